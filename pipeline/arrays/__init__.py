@@ -1,0 +1,1 @@
+"""Labelled arrays: their axes, times, packing, schemas and zarr encoding."""

@@ -1,0 +1,143 @@
+"""What a data stage yields, without its values.
+
+The `Index` (how many rows, and their labels) is always known when a run is planned, because keys are
+built on it. The *template* (variables, axes, static values) is a dataset with no rows; it may be
+learnt later, from a stage's first rows.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from pipeline.arrays import times
+from pipeline.arrays.axes import SPLIT
+from pipeline.errors import ConfigError, suggest
+
+Rows = range | Sequence[range]
+"""Some rows: a range, or several that are read one after another."""
+Codec = Literal["lz4", "zstd", "none"]
+
+
+def as_ranges(rows: Rows) -> list[range]:
+    return [part for part in ([rows] if isinstance(rows, range) else rows) if len(part)]
+
+
+def runs(mask: NDArray[np.bool_]) -> list[range]:
+    """The stretches in which a mask is true."""
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
+    return [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
+
+
+@dataclass(frozen=True, eq=False)
+class Index:
+    """The sample axis of a stage."""
+
+    axis: str
+    size: int
+    coords: Mapping[str, xr.Variable] = field(default_factory=dict)
+    """One label a row each: times, sample numbers, splits."""
+    partition_rows: int | None = None
+    """Overrides the rows of a partition, here and downstream."""
+    codec: Codec = "lz4"
+
+    def with_coords(self, **coords: xr.Variable) -> Index:
+        return replace(self, coords={**self.coords, **coords})
+
+    def labels(self, rows: range | NDArray[np.int64]) -> dict[str, xr.Variable]:
+        """The coordinates of some rows."""
+        key = slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
+        return {name: coord[key] for name, coord in self.coords.items()}
+
+    @cached_property
+    def splits(self) -> list[str]:
+        """The names of the splits that have rows, in order of appearance."""
+        if SPLIT not in self.coords:
+            return []
+        names, first = np.unique(self.coords[SPLIT].values, return_index=True)
+        return [str(name) for name in names[np.argsort(first)] if name]
+
+    def rows_of(self, split: str | None, *, field: str = "split") -> list[range]:
+        """The rows of a split; all of them for None. `field` is the stage's field to blame."""
+        if split is None:
+            return [range(self.size)]
+        if split not in self.splits:
+            hint = suggest(split, self.splits, "splits") if self.splits else "put a `split` stage before this one"
+            raise ConfigError(f"the data has no split '{split}'", hint=hint, field=field)
+        return runs(self.coords[SPLIT].values == split)
+
+    def digest(self, rows: range) -> str:
+        """Names the labels of some rows, whatever the other rows hold."""
+        hasher = hashlib.sha256(f"{self.axis} {len(rows)}".encode())
+        for name, (kind, values) in self._hashable.items():
+            part = values[rows.start : rows.stop : rows.step]
+            hasher.update(f"\n{name} {kind} ".encode())
+            hasher.update("\0".join(part.tolist()).encode() if kind == "text" else part.tobytes())
+        return hasher.hexdigest()[:32]
+
+    @cached_property
+    def _hashable(self) -> dict[str, tuple[str, NDArray[Any]]]:
+        found: dict[str, tuple[str, NDArray[Any]]] = {}
+        for name in sorted(self.coords):
+            values = self.coords[name].values
+            if times.is_time(values):
+                ticks, calendar = times.to_ticks(values)
+                found[name] = calendar, ticks
+            elif values.dtype.kind in "OTU":
+                found[name] = "text", values.astype(object)
+            else:
+                found[name] = values.dtype.str, values
+        return found
+
+
+@dataclass(frozen=True, eq=False)
+class Schema:
+    """An index and a template: everything about a dataset but the values in its rows."""
+
+    index: Index
+    template: xr.Dataset
+
+    @classmethod
+    def like(cls, data: xr.Dataset, index: Index) -> Schema:
+        """The schema of a dataset that has `index`, given any of its rows."""
+        empty = data.drop_vars(list(index.coords), errors="ignore").isel({index.axis: slice(0, 0)})
+        template = empty.transpose(index.axis, ...).drop_encoding().compute().copy(deep=True)
+        return cls(index, template)
+
+    @property
+    def axis(self) -> str:
+        return self.index.axis
+
+    @cached_property
+    def row_variables(self) -> dict[str, xr.Variable]:
+        """The variables that run along the sample axis, which is their first."""
+        return {str(name): var for name, var in self.template.variables.items() if self.axis in var.dims}
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(math.prod(var.shape[1:]) * var.dtype.itemsize for var in self.row_variables.values())
+
+    def empty(self) -> xr.Dataset:
+        """The dataset with all its coordinates and no rows."""
+        return self.template.assign_coords(self.index.labels(range(0)))
+
+    def assemble(self, rows: range | NDArray[np.int64], values: Mapping[str, NDArray[Any]]) -> xr.Dataset:
+        """A dataset of some rows, from their values. Row variables that are not given are left out."""
+        data_vars: dict[str, xr.Variable] = {}
+        coords = {name: label.copy() for name, label in self.index.labels(rows).items()}
+        for key, variable in self.template.variables.items():
+            name = str(key)
+            target = coords if name in self.template.coords else data_vars
+            if name in values:
+                target[name] = xr.Variable(variable.dims, values[name], dict(variable.attrs))
+            elif self.axis not in variable.dims:
+                target[name] = variable.copy()  # a stage may change what it is given
+        return xr.Dataset(data_vars, coords, dict(self.template.attrs))

@@ -1,0 +1,154 @@
+"""Zarr v3 shards, encoded and decoded directly.
+
+A shard is its inner chunks (each compressed, then followed by its CRC-32C) and, at the end, an index
+of their offsets and lengths. zarr-python reads and writes the same bytes, but several times slower,
+and it cannot decode into memory that the caller owns or tell a missing chunk from an empty one.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import google_crc32c
+import numpy as np
+from numcodecs import blosc
+from numpy.typing import NDArray
+
+blosc.use_threads = False  # callers bring their own threads, and blosc's pool does not survive a fork
+
+_ABSENT = 2**64 - 1
+_LEVELS = {"lz4": 5, "zstd": 1}
+_LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
+
+
+def checksum(data: bytes | NDArray[np.uint8]) -> int:
+    return int(google_crc32c.value(data))
+
+
+@dataclass(frozen=True)
+class ShardFormat:
+    """The layout of one variable. A shard holds `shard[0]` whole rows."""
+
+    dtype: np.dtype[Any]
+    shard: tuple[int, ...]
+    chunk: tuple[int, ...]
+    codec: str
+
+    @classmethod
+    def parse(cls, metadata: Mapping[str, Any]) -> ShardFormat | None:
+        """The format of a zarr array that is laid out as ours are; None for any other."""
+        try:
+            (sharding,) = metadata["codecs"]
+            config = sharding["configuration"]
+            inner = [codec["name"] for codec in config["codecs"]]
+            shard = tuple(metadata["chunk_grid"]["configuration"]["chunk_shape"])
+            keys = metadata["chunk_key_encoding"]
+            known = (
+                sharding["name"] == "sharding_indexed"
+                and config.get("index_location", "end") == "end"
+                and [codec["name"] for codec in config["index_codecs"]] == ["bytes", "crc32c"]
+                and inner in (["bytes", "crc32c"], ["bytes", "blosc", "crc32c"])
+                and config["codecs"][0].get("configuration", {}).get("endian", "little") == "little"
+                and keys["name"] == "default"
+                and keys.get("configuration", {}).get("separator", "/") == "/"
+                and all(a >= b for a, b in zip(shard[1:], metadata["shape"][1:], strict=True))
+            )
+            codec = config["codecs"][1]["configuration"]["cname"] if "blosc" in inner else "none"
+            dtype = np.dtype(metadata["data_type"])
+        except (KeyError, TypeError, ValueError):
+            return None
+        return cls(dtype, shard, tuple(config["chunk_shape"]), codec) if known else None
+
+    def metadata(self, shape: tuple[int, ...], dims: tuple[str, ...], attrs: Mapping[str, Any]) -> dict[str, Any]:
+        """The array's `zarr.json`."""
+        codecs: list[dict[str, Any]] = [_LITTLE_ENDIAN, {"name": "crc32c"}]
+        if self.codec != "none":
+            settings = {"cname": self.codec, "clevel": _LEVELS[self.codec], "shuffle": "shuffle"}
+            settings |= {"typesize": self.dtype.itemsize, "blocksize": 0}
+            codecs.insert(1, {"name": "blosc", "configuration": settings})
+        sharding = {
+            "chunk_shape": list(self.chunk),
+            "codecs": codecs,
+            "index_codecs": [_LITTLE_ENDIAN, {"name": "crc32c"}],
+            "index_location": "end",
+        }
+        return {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": list(shape),
+            "data_type": self.dtype.name,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(self.shard)}},
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+            "fill_value": {"f": "NaN", "b": False, "c": ["NaN", "NaN"]}.get(self.dtype.kind, 0),
+            "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
+            "attributes": dict(attrs),
+            "dimension_names": list(dims),
+        }
+
+    @cached_property
+    def grid(self) -> tuple[int, ...]:
+        """Chunks along each axis of a shard."""
+        return tuple(whole // part for whole, part in zip(self.shard, self.chunk, strict=True))
+
+    @cached_property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunk) * self.dtype.itemsize
+
+    @property
+    def index_bytes(self) -> int:
+        return 16 * math.prod(self.grid) + 4
+
+    def key(self, number: int) -> str:
+        """Where shard `number` lies below its array."""
+        return f"c/{number}" + "/0" * (len(self.shard) - 1)
+
+    def encode(self, values: NDArray[Any]) -> bytes:
+        """The shard of some rows. Every chunk that holds a value is written, fill or not."""
+        index = np.full((*self.grid, 2), _ABSENT, dtype="<u8")
+        counts = [-(-length // step) for length, step in zip(values.shape, self.chunk, strict=True)]
+        places = list(itertools.product(*map(range, counts)))
+        if len(counts) > 2:
+            places.sort(key=lambda place: place[-2])  # a band of latitudes is then one range of bytes
+        parts, offset = [], 0
+        for place in places:
+            box = tuple(slice(i * step, (i + 1) * step) for i, step in zip(place, self.chunk, strict=True))
+            data = self._compress(values[box])
+            parts += [data, checksum(data).to_bytes(4, "little")]
+            index[place] = offset, len(data) + 4
+            offset += len(data) + 4
+        table = index.tobytes()
+        return b"".join([*parts, table, checksum(table).to_bytes(4, "little")])
+
+    def decode_index(self, tail: bytes) -> NDArray[np.int64]:
+        """Shape `(*grid, 2)`: each chunk's offset and length, or -1. Raises ValueError on damage."""
+        if len(tail) != self.index_bytes or checksum(tail[:-4]) != int.from_bytes(tail[-4:], "little"):
+            raise ValueError("its index is cut short or fails its checksum")
+        return np.frombuffer(tail[:-4], "<i8").reshape(*self.grid, 2)
+
+    def decode_chunk(self, data: NDArray[np.uint8], out: NDArray[Any]) -> None:
+        """Decode one chunk into contiguous memory of its size. Raises ValueError on damage."""
+        if checksum(data) != _VALID_RESIDUE:
+            raise ValueError("it fails its checksum")
+        if self.codec == "none":
+            out.reshape(-1)[:] = data[:-4].view(self.dtype)
+        else:
+            blosc.decompress(data[:-4], out)
+
+    def _compress(self, values: NDArray[Any]) -> bytes:
+        if values.shape != self.chunk:
+            padded = np.full(self.chunk, np.nan if self.dtype.kind in "fc" else 0, self.dtype)
+            padded[tuple(map(slice, values.shape))] = values
+            values = padded
+        values = np.ascontiguousarray(values, self.dtype)
+        if self.codec == "none":
+            return values.tobytes()
+        return bytes(blosc.compress(values, self.codec.encode(), _LEVELS[self.codec], blosc.SHUFFLE))
+
+
+# The CRC of any message followed by its own CRC is this constant, which spares slicing the two apart.
+_VALID_RESIDUE = checksum(bytes(4))

@@ -1,0 +1,84 @@
+"""Durable writes to a local or shared disk: a file appears whole or not at all, and is never rewritten."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+
+PARTIAL = ".partial"
+"""Suffix of files still being written. A kill can leave them behind; listings ignore them."""
+
+_NO_HARD_LINKS = (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS)
+
+
+def write(path: str, data: bytes, *, exclusive: bool) -> bool:
+    """Publish `data` at `path`. With `exclusive`, an existing file stays and the answer is False."""
+    with _draft(path) as draft:
+        with open(draft, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        return _publish(draft, path, exclusive)
+
+
+def link(source: str, path: str) -> bool:
+    """Give `source` a second name, or copy it where the disk has no hard links. Never overwrites."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    try:
+        os.link(source, path)
+    except FileExistsError:
+        return False
+    except OSError as error:
+        if error.errno not in _NO_HARD_LINKS:
+            raise
+        with _draft(path) as draft:
+            shutil.copyfile(source, draft)
+            _sync(draft)
+            return _publish(draft, path, exclusive=True)
+    _sync(os.path.dirname(path))
+    return True
+
+
+@contextlib.contextmanager
+def _draft(path: str) -> Iterator[str]:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    draft = f"{path}.{uuid.uuid4().hex[:12]}{PARTIAL}"
+    try:
+        yield draft
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft)
+
+
+def _publish(draft: str, path: str, exclusive: bool) -> bool:
+    if not exclusive:
+        os.replace(draft, path)
+    else:
+        try:
+            os.link(draft, path)
+        except FileExistsError:
+            return False
+        except OSError as error:
+            if error.errno not in _NO_HARD_LINKS:
+                raise
+            # Without hard links there is no atomic exclusive create; the file still appears whole.
+            if os.path.exists(path):
+                return False
+            os.replace(draft, path)
+    _sync(os.path.dirname(path))
+    return True
+
+
+def _sync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network disks cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,51 @@
+"""Sizes and counts: of bytes, cores and batches."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from pipeline.errors import ConfigError
+
+_SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def parse_bytes(size: int | str) -> int:
+    """`"256MB"` is 256 x 10^6 bytes and `"256MiB"` is 256 x 2^20."""
+    match = _SIZE.fullmatch(str(size))
+    if not match or float(match[1]) <= 0:
+        raise ConfigError(f"{size!r} is not a size", hint="write it like 512MB, 2GB or 1GiB")
+    power = " kmgt".index((match[2] or " ").lower())
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if size < 999.5 or unit == "TB":
+            break
+        size /= 1000
+    return f"{size:.3g} {unit}" if size < 999.5 else f"{size:,.0f} {unit}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def cores() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def check_batch_size(batch_size: int, ranks: int) -> None:
+    """Refuse a global batch that the ranks cannot share equally."""
+    if batch_size < 1:
+        raise ConfigError(f"batch_size must be at least 1, not {batch_size}", field="batch_size")
+    if batch_size % ranks:
+        below = batch_size - batch_size % ranks
+        sizes = " or ".join(str(size) for size in (below, below + ranks) if size)
+        worlds = ", ".join(str(count) for count in range(1, min(batch_size, 4 * ranks) + 1) if not batch_size % count)
+        raise ConfigError(
+            f"batch_size {batch_size} is global, and cannot be shared equally by {ranks} ranks",
+            hint=f"use a batch_size of {sizes}, or one of these numbers of ranks: {worlds}",
+            field="batch_size",
+        )
