@@ -1,0 +1,1 @@
+"""Immutable stores, their partitions and their manifests."""

@@ -1,0 +1,71 @@
+"""How a store is cut into partitions and chunks. Both depend on a row's size, never on the number of rows."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from pipeline.arrays.schema import Schema
+from pipeline.arrays.shards import ShardFormat
+from pipeline.errors import DataError
+
+PARTITION_BYTES = 1 << 26
+"""The most that a partition holds, unless one row is larger. It bounds a worker's memory."""
+CHUNK_BYTES = 1 << 17
+"""About what an inner chunk holds: small enough to shuffle finely and to decode within the CPU's cache."""
+_MOST_ROWS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Layout:
+    partition_rows: int
+    formats: dict[str, ShardFormat]
+    """One for each variable that runs along the sample axis."""
+
+    @classmethod
+    def of(cls, schema: Schema) -> Layout:
+        rows = partition_rows(schema)
+        widest = max((math.prod(v.shape[1:]) * v.dtype.itemsize for v in schema.row_variables.values()), default=1)
+        formats = {}
+        for name, variable in schema.row_variables.items():
+            if variable.dtype.kind not in "biufc" or 0 in variable.shape[1:] or "/" in name:
+                raise DataError(
+                    f"'{name}' ({variable.dtype}, {dict(variable.sizes)}) cannot be stored",
+                    hint="a variable along the sample axis holds numbers, has no empty axis and no / in its name",
+                )
+            row = _row_chunk(variable.shape[1:], variable.dtype.itemsize)
+            # Narrow variables are read with the widest, so their chunks span few more rows than its do.
+            own = max(math.prod(row) * variable.dtype.itemsize, widest // 16, 1)
+            chunk_rows = _divisor(rows, CHUNK_BYTES // own) if row == variable.shape[1:] else 1
+            padded = (-(-length // step) * step for length, step in zip(variable.shape[1:], row, strict=True))
+            dtype = variable.dtype.newbyteorder("=")
+            formats[name] = ShardFormat(dtype, (rows, *padded), (chunk_rows, *row), schema.index.codec)
+        return cls(rows, formats)
+
+
+def partition_rows(schema: Schema) -> int:
+    """A power of two, so that the partitions of successive stages nest."""
+    fitting = min(max(PARTITION_BYTES // max(schema.row_bytes, 1), 1), _MOST_ROWS)
+    return schema.index.partition_rows or 1 << (fitting.bit_length() - 1)
+
+
+def partitions(size: int, rows: int) -> list[range]:
+    return [range(start, min(start + rows, size)) for start in range(0, size, rows)]
+
+
+def _row_chunk(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    """Cut a large row along its outer axes first, so that a chunk is one stretch of the row's memory."""
+    chunk = list(shape)
+    for axis, length in enumerate(shape):
+        inner = math.prod(shape[axis + 1 :]) * itemsize
+        if length * inner <= CHUNK_BYTES * 3 // 2:
+            break
+        fitting = max(CHUNK_BYTES // inner, 1)
+        even = _divisor(length, fitting)
+        chunk[axis] = even if 2 * even > fitting else -(-length // -(-length // fitting))
+    return tuple(chunk)
+
+
+def _divisor(number: int, limit: int) -> int:
+    """The largest divisor of `number` that is at most `limit`."""
+    return next(d for d in range(max(min(limit, number), 1), 0, -1) if number % d == 0)

@@ -1,0 +1,196 @@
+"""One data stage's store: writing its partitions, committing it, and reading rows back."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pipeline.arrays import moments, serial
+from pipeline.arrays.axes import SPLIT
+from pipeline.arrays.group import AXIS_ATTR, FORMAT, FORMAT_ATTR
+from pipeline.arrays.schema import Index, Schema
+from pipeline.arrays.sharded import ShardedArray
+from pipeline.arrays.shards import ShardFormat, checksum
+from pipeline.cache.cache import Cache, Record, marker_name
+from pipeline.cache.layout import Layout
+
+GROUP = "data.zarr"
+_LABEL_CHUNK_ROWS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Store:
+    """A store's place and shape. Each object in it has one writer: the first to create it."""
+
+    cache: Cache
+    folder: str
+    family: str
+    schema: Schema
+    layout: Layout
+
+    @classmethod
+    def committed(cls, cache: Cache, folder: str, family: str, index: Index) -> Store:
+        """A finished store, in the layout that it was written in."""
+        record = cache.get(f"{folder}/schema.json")
+        formats = {
+            name: ShardFormat(np.dtype(dtype), tuple(shard), tuple(chunk), codec)
+            for name, (dtype, shard, chunk, codec) in record["formats"].items()
+        }
+        return cls(cache, folder, family, Schema(index, record["template"]), Layout(record["rows"], formats))
+
+    @property
+    def url(self) -> str:
+        return f"{self.cache.url}/{self.folder}/{GROUP}"
+
+    def read(self, rows: range) -> xr.Dataset:
+        values = {}
+        for name, variable in self.schema.row_variables.items():
+            values[name] = np.empty((len(rows), *variable.shape[1:]), self.layout.formats[name].dtype)
+            box = (slice(rows.start, rows.stop), *(slice(0, length) for length in variable.shape[1:]))
+            self._arrays[name].read_into(box, values[name])
+        return self.schema.assemble(rows, values)
+
+    def write_partition(self, number: int, fingerprint: str, data: xr.Dataset) -> Record:
+        """Write the shards, then the marker that vouches for them."""
+        objects = {}
+        for name, form in self.layout.formats.items():
+            url = self._shard_url(self.folder, name, number)
+            shard = form.encode(data.variables[name].values)
+            if not self.cache.storage.create(url, shard):
+                shard = self.cache.storage.read(url)  # a killed or racing run wrote it whole
+            objects[name] = [len(shard), checksum(shard)]
+        summary = moments.summarize_rows(data, self.schema.axis)
+        return self._mark(fingerprint, {"objects": objects, "moments": summary}, number)
+
+    def reuse_partition(self, number: int, fingerprint: str) -> Record | None:
+        """Link or copy a partition that some store has already. None if none has it whole."""
+        storage = self.cache.storage
+        marker: Record | None = self.cache.get(marker_name(self.family, fingerprint))
+        if marker is None or marker["formats"] != self._formats:
+            return None
+        sources = {name: self._shard_url(marker["store"], name, marker["number"]) for name in marker["objects"]}
+        try:
+            if any(storage.stat(url).size != marker["objects"][name][0] for name, url in sources.items()):
+                return None
+            if (marker["store"], marker["number"]) == (self.folder, number):
+                return marker
+            for name, source in sources.items():
+                url = self._shard_url(self.folder, name, number)
+                if not storage.copy(source, url):
+                    shard = storage.read(url)
+                    marker["objects"][name] = [len(shard), checksum(shard)]
+        except FileNotFoundError:  # that store has been deleted
+            return None
+        return self._mark(fingerprint, marker, number)
+
+    def commit(self, partitions: Sequence[Record], manifest: Record) -> Record:
+        """Write the metadata, then the group's own, which lets zarr open it, and the manifest last."""
+        objects = self._metadata_objects()
+        for key in sorted(objects, key=lambda key: key == "zarr.json"):
+            self.cache.storage.create(f"{self.url}/{key}", objects[key])
+        described = {key: [len(data), checksum(data)] for key, data in objects.items()}
+        self.cache.create(f"{self.folder}/inventory.json", {"partitions": partitions, "objects": described})
+        shape = {
+            "template": self.schema.template,
+            "rows": self.layout.partition_rows,
+            "formats": self._formats,
+        }
+        self.cache.create(f"{self.folder}/schema.json", shape)
+        inventories = [described, *(partition["objects"] for partition in partitions)]
+        facts = {
+            "path": GROUP,
+            "family": self.family,
+            "rows": self.schema.index.size,
+            "partitions": len(partitions),
+            "bytes": sum(size for inventory in inventories for size, _ in inventory.values()),
+        }
+        return self.cache.commit(self.folder, {**manifest, **facts})
+
+    @cached_property
+    def _arrays(self) -> dict[str, ShardedArray]:
+        storage = self.cache.storage
+        return {name: ShardedArray(storage, f"{self.url}/{name}", form) for name, form in self.layout.formats.items()}
+
+    @cached_property
+    def _formats(self) -> dict[str, list[Any]]:
+        return {
+            name: [form.dtype.name, list(form.shard), list(form.chunk), form.codec]
+            for name, form in self.layout.formats.items()
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_arrays"}
+
+    def _shard_url(self, folder: str, name: str, number: int) -> str:
+        return f"{self.cache.url}/{folder}/{GROUP}/{name}/{self.layout.formats[name].key(number)}"
+
+    def _mark(self, fingerprint: str, marker: Record, number: int) -> Record:
+        # It names the newest store that holds the partition, since older ones are deleted first.
+        marker = {**marker, "store": self.folder, "number": number, "formats": self._formats}
+        self.cache.put(marker_name(self.family, fingerprint), marker)
+        return marker
+
+    def _metadata_objects(self) -> dict[str, bytes]:
+        """Every object but the shards: coordinates and static variables, as xarray encodes them."""
+        from zarr.storage import MemoryStore
+
+        schema = self.schema
+        small = schema.template.drop_vars(list(schema.row_variables)).assign_coords(schema.index.coords)
+        small = small.drop_encoding().copy()
+        encoding: dict[str, dict[str, Any]] = {}
+        for key, variable in small.variables.items():
+            variable.attrs = serial.plain_attrs(variable.attrs)
+            encoding[str(key)] = {"compressors": _checked_compressors()}
+            if variable.dims == (schema.axis,):
+                encoding[str(key)]["chunks"] = (min(schema.index.size, _LABEL_CHUNK_ROWS),)
+            if variable.dtype.kind == "U" or key == SPLIT:
+                small[key] = variable.astype(object)  # only variable-length text is standard zarr
+        buffers: dict[str, Any] = {}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            small.to_zarr(
+                MemoryStore(buffers),
+                zarr_format=3,
+                consolidated=False,
+                encoding=encoding,
+                write_empty_chunks=True,
+            )
+        objects = {key: bytes(buffer.to_bytes()) for key, buffer in buffers.items()}
+        for name, variable in schema.row_variables.items():
+            shape, dims = (schema.index.size, *variable.shape[1:]), tuple(map(str, variable.dims))
+            metadata = self.layout.formats[name].metadata(shape, dims, serial.plain_attrs(variable.attrs))
+            objects[f"{name}/zarr.json"] = json.dumps(metadata).encode()
+        objects["zarr.json"] = self._group_metadata(objects)
+        return objects
+
+    def _group_metadata(self, objects: Mapping[str, bytes]) -> bytes:
+        data = self.schema.empty()
+        attrs = {**serial.plain_attrs(data.attrs), FORMAT_ATTR: FORMAT, AXIS_ATTR: self.schema.axis}
+        if labels := sorted(str(name) for name in data.coords if name not in data.dims):
+            attrs["coordinates"] = " ".join(labels)
+        arrays = {
+            key.removesuffix("/zarr.json"): json.loads(text)
+            for key, text in sorted(objects.items())
+            if key.endswith("/zarr.json")
+        }
+        consolidated = {"kind": "inline", "must_understand": False, "metadata": arrays}
+        group = {
+            "zarr_format": 3,
+            "node_type": "group",
+            "attributes": attrs,
+            "consolidated_metadata": consolidated,
+        }
+        return json.dumps(group).encode()
+
+
+def _checked_compressors() -> tuple[Any, ...]:
+    from zarr.codecs import Crc32cCodec, ZstdCodec
+
+    return ZstdCodec(level=3), Crc32cCodec()

@@ -1,0 +1,53 @@
+"""What happens during a run. Progress bars, logs and tests all listen to this one stream."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pipeline.execution.result import Result
+
+
+@dataclass(frozen=True)
+class Event:
+    stage: str
+
+
+@dataclass(frozen=True)
+class StageStarted(Event):
+    reason: str
+
+
+@dataclass(frozen=True)
+class Progress(Event):
+    """`done` of `total` units (partitions, steps, batches) of the stage's current phase."""
+
+    unit: str
+    done: int
+    total: int
+    figures: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class PartitionWritten(Event):
+    index: int
+    stored_bytes: int
+    reused: bool
+
+
+@dataclass(frozen=True)
+class EpochFinished(Event):
+    epoch: int
+    figures: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class StageFinished(Event):
+    """A stage ran, failed, was found in the cache, or is fused."""
+
+    result: Result
+
+
+Listener = Callable[[Event], None]

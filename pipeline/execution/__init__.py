@@ -1,0 +1,1 @@
+"""Planning a graph against a cache, and running the plan on Dask."""

@@ -1,0 +1,97 @@
+"""`run` and `plan`, as Python calls them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from pipeline.cache.cache import Cache
+from pipeline.errors import ConfigError
+from pipeline.events import Event, Listener
+from pipeline.execution.plan import Plan, make_plan
+from pipeline.execution.result import Result
+from pipeline.execution.runner import Runner
+from pipeline.execution.schedulers import make_scheduler
+from pipeline.graph.stage import Settings, Stage
+from pipeline.storage.access import Options, Storage
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+DEFAULT_CACHE = ".pipeline"
+
+
+def run(
+    stage: Stage,
+    *,
+    cache: str | os.PathLike[str] | None = None,
+    storage: Options | None = None,
+    scheduler: str | Client | None = None,
+    workers: int | None = None,
+    force: Stage | Collection[Stage] = (),
+    listeners: Iterable[Listener] = (),
+) -> Result:
+    """Store a stage's result, computing only what the cache lacks.
+
+    A stage from a catalog brings the catalog's cache, storage options and scheduler as the defaults.
+    For any other, the cache is `.pipeline` in the working directory.
+
+    Args:
+        storage: fsspec options by URL prefix.
+        scheduler: `"threads"`, `"local"` (a Dask cluster of processes), a scheduler's address or a `Client`.
+        workers: Threads or local processes; by default one a core.
+        force: Stages to run again although they are cached, with all that depends on them.
+        listeners: Callables that are given every event.
+    """
+    settings = _settings(stage)
+    planned = _plan(stage, cache, storage, force)
+    results = execute(planned, scheduler or settings.scheduler, workers or settings.workers, list(listeners))
+    return replace(results[planned.targets[0].name], stages=results)
+
+
+def plan(
+    stage: Stage,
+    *,
+    cache: str | os.PathLike[str] | None = None,
+    storage: Options | None = None,
+    force: Stage | Collection[Stage] = (),
+) -> dict[str, Result]:
+    """What `run` would do with each stage, and why. Nothing is computed."""
+    return {node.name: result for node, result in _plan(stage, cache, storage, force).results.items()}
+
+
+def execute(
+    planned: Plan, scheduler: str | Client | None, workers: int | None, listeners: Sequence[Listener]
+) -> dict[str, Result]:
+    def emit(event: Event) -> None:
+        for listener in listeners:
+            listener(event)
+
+    backend = make_scheduler(scheduler, workers)
+    runner = Runner(planned, backend, emit)
+    try:
+        runner.run()
+    finally:
+        backend.close()
+    return runner.results
+
+
+def _settings(stage: Stage) -> Settings:
+    if not isinstance(stage, Stage):
+        raise ConfigError(f"a {type(stage).__name__} is not a stage", hint='pass one stage: run(catalog["scores"])')
+    origins = (part._origin for part in (stage, *stage.upstream()))
+    return next((origin.settings for origin in origins if origin), Settings())
+
+
+def _plan(
+    stage: Stage,
+    cache: str | os.PathLike[str] | None,
+    storage: Options | None,
+    force: Stage | Collection[Stage],
+) -> Plan:
+    settings = _settings(stage)
+    url = os.fspath(cache or settings.cache or DEFAULT_CACHE)
+    forced = [force] if isinstance(force, Stage) else force
+    return make_plan([stage], Cache(url, Storage({**settings.storage, **(storage or {})})), force=forced)

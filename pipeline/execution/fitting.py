@@ -1,0 +1,95 @@
+"""A stage's fit: a map over its input's partitions, cached by fingerprint and merged in order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.arrays import serial
+from pipeline.arrays.schema import as_ranges
+from pipeline.cache.cache import Cache, marker_name
+from pipeline.cache.layout import partition_rows
+from pipeline.errors import ConfigError
+from pipeline.events import Listener, Progress
+from pipeline.execution.node import DataNode, blaming
+from pipeline.execution.readers import Reader, read_rows
+from pipeline.execution.resolver import Resolver
+from pipeline.execution.schedulers import Scheduler
+from pipeline.graph.data import DataStage
+
+_LARGEST_CACHED_SUMMARY = 1 << 20  # larger ones, such as a mean per grid point, would rival the data
+
+
+@dataclass(frozen=True)
+class _Part:
+    rows: list[range]
+    fingerprint: str
+    marker: str | None
+    """The marker of the stored partition that holds exactly these values, if there is one."""
+
+
+@dataclass(frozen=True)
+class _Summarize:
+    name: str
+    stage: DataStage
+    reader: Reader
+    cache: Cache
+
+    def __call__(self, part: _Part) -> bytes:
+        storage, url = self.cache.storage, f"{self.cache.url}/summaries/{part.fingerprint}.json"
+        with blaming(self.stage, self.name):
+            if part.marker and (marker := self.cache.get(part.marker)):
+                summary = self.stage.fit_from_moments(marker["moments"], self.reader.schema.empty())
+                if summary is not None:
+                    return serial.dumps(summary)
+            if (text := storage.read_if_present(url)) is None:
+                text = serial.dumps(self.stage.fit(read_rows(self.reader, part.rows)))
+                if len(text) <= _LARGEST_CACHED_SUMMARY:
+                    storage.create(url, text)
+            return text
+
+
+def run_fit(node: DataNode, resolver: Resolver, scheduler: Scheduler, emit: Listener) -> None:
+    """Fit a node and store its state."""
+    assert node.fit_rows is not None
+    source = node.data_inputs[node.fit_rows[0]]
+    stage, reader = node.stage.bound(node.context), resolver.reader(source)
+    parts = _cut(node, source, partition_rows(reader.schema))
+    if not parts:
+        raise ConfigError("there are no rows to fit on")
+    early: dict[int, bytes] = {}
+    merged, total = 0, None
+
+    def fold(position: int, text: bytes) -> None:
+        nonlocal merged, total
+        early[position] = text
+        while merged in early:  # always in the rows' order, so that the rounding never varies
+            summary: Any = serial.loads(early.pop(merged))
+            total = stage.merge_fits(total, summary) if merged else summary
+            merged += 1
+        emit(Progress(node.name, "partitions fitted", merged + len(early), len(parts)))
+
+    scheduler.map(_Summarize(node.name, stage, reader, node.cache), parts, fold)
+    node.cache.create(resolver.fit_name(node), {"state": stage.finish_fit(total, reader.schema.empty())})
+    resolver.refresh()
+
+
+def _cut(node: DataNode, source: DataNode, step: int) -> list[_Part]:
+    """The fit's rows, cut where the input's partitions are, whether it is stored or fused."""
+    assert node.fit_rows is not None
+    groups: dict[int, list[range]] = {}
+    for rows in as_ranges(node.fit_rows[1]):
+        for piece in [rows] if rows.step == 1 else [range(row, row + 1) for row in rows]:
+            for number in range(piece.start // step, (piece.stop - 1) // step + 1):
+                inside = range(max(piece.start, number * step), min(piece.stop, (number + 1) * step))
+                groups.setdefault(number, []).append(inside)
+    holder = source
+    while not holder.manifest and holder.stage.keeps_values:
+        holder = holder.data_inputs["input"]
+    parts = []
+    for number, group in groups.items():
+        whole = range(number * step, min((number + 1) * step, source.index.size))
+        stored = holder.manifest and group == [whole]
+        marker = marker_name(holder.family, holder.fingerprint(whole)) if stored else None
+        parts.append(_Part(group, node.fit_part_fingerprint(group), marker))
+    return parts

@@ -1,0 +1,188 @@
+"""A stage placed in a graph and a cache: its key, its rows' fingerprints, and where its result lives."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from pipeline.arrays import serial
+from pipeline.arrays.group import FORMAT
+from pipeline.arrays.schema import Index, Rows, as_ranges
+from pipeline.cache.cache import Cache, Record
+from pipeline.errors import ConfigError, PipelineError, StageError
+from pipeline.graph import usercode
+from pipeline.graph.component import Role
+from pipeline.graph.data import Context, DataStage, Surveyor
+from pipeline.graph.job import Job
+from pipeline.graph.recipe import recipe
+from pipeline.graph.stage import Stage
+
+_MOST_RANGES = 64  # beyond this, scattered rows are fingerprinted by the range that covers them
+
+
+class Node:
+    """Two names identify a result.
+
+    The **key** names its recipe, and is known before anything runs. The **stamp** adds what a recipe
+    cannot tell: the weights of the models upstream, and whether anything upstream was forced. Methods
+    with an `exact` argument give the stamp's kind of digest for True, and the key's for False.
+    """
+
+    stage: Stage
+    area: str
+
+    def __init__(self, stage: Stage, name: str, inputs: Mapping[str, Node], cache: Cache) -> None:
+        self.stage, self.name, self.inputs, self.cache = stage, name, inputs, cache
+        self.data_inputs = {key: node for key, node in inputs.items() if isinstance(node, DataNode)}
+        self.job_inputs = {key: node for key, node in inputs.items() if isinstance(node, JobNode)}
+        self.recipe = recipe(stage)
+        self.row_recipe = serial.digest([FORMAT, recipe(stage, without=[Role.PICKS_ROWS])])
+        self.family: str = serial.digest([self.row_recipe, [[k, n.family] for k, n in inputs.items()]])
+        """Shared by stages that differ only in which rows they have, and so may share partitions."""
+        self.lineage: str = serial.digest([self.recipe, [[k, n.lineage] for k, n in inputs.items()]])
+        """The recipe of the stage and all before it, whatever their sources hold today."""
+        self.generation = cache.generation(self.lineage)
+        self._manifest: Record | None = None
+        self._looked_up = False
+
+    @cached_property
+    def key(self) -> str:
+        return self._identify(exact=False)
+
+    @cached_property
+    def salted(self) -> bool:
+        """Whether the stamp differs from the key."""
+        return bool(self.generation or self.job_inputs) or any(node.salted for node in self.inputs.values())
+
+    @property
+    def settled(self) -> bool:
+        """Whether the stamp is known, because every job upstream has its result."""
+        jobs_done = all(node.manifest for node in self.job_inputs.values())
+        return jobs_done and all(node.settled for node in self.data_inputs.values())
+
+    @cached_property
+    def folder(self) -> str:
+        """Relative to the cache. Only for a settled node."""
+        return f"{self.area}/{self.key}" + (f"-{self._identify(exact=True)[:12]}" if self.salted else "")
+
+    @property
+    def manifest(self) -> Record | None:
+        if not self._looked_up and self.settled:
+            self._manifest, self._looked_up = self.cache.manifest(self.folder), True
+        return self._manifest
+
+    def publish(self, manifest: Record) -> None:
+        self._manifest, self._looked_up = manifest, True
+
+    @property
+    def url(self) -> str | None:
+        return f"{self.cache.url}/{self.folder}/{self.manifest['path']}" if self.manifest else None
+
+    def rows_used(self) -> Mapping[str, Rows]:
+        """The rows of each data input that the whole result depends on."""
+        raise NotImplementedError
+
+    def input_digests(self, needs: Mapping[str, Rows], exact: bool) -> dict[str, Any]:
+        digests: dict[str, Any] = {k: self.data_inputs[k].fingerprints(needs[k], exact) for k in sorted(needs)}
+        for name, job in self.job_inputs.items():
+            digests[name] = [job.folder, (job.manifest or {})["digest"]] if exact else job.key
+        return digests
+
+    @contextlib.contextmanager
+    def blame(self) -> Iterator[None]:
+        """Give errors inside the block this stage's name and catalog line."""
+        with blaming(self.stage, self.name):
+            yield
+
+    def _identify(self, exact: bool) -> str:
+        raise NotImplementedError
+
+
+class JobNode(Node):
+    stage: Job
+    area = "jobs"
+
+    def rows_used(self) -> Mapping[str, Rows]:
+        return self.stage.rows_used({name: node.index for name, node in self.data_inputs.items()})
+
+    def _identify(self, exact: bool) -> str:
+        inputs = self.input_digests(self.rows_used(), exact)
+        return serial.digest([self.row_recipe, inputs, self.generation if exact else ""])
+
+
+class DataNode(Node):
+    stage: DataStage
+    area = "stores"
+
+    def __init__(self, stage: DataStage, name: str, inputs: Mapping[str, Node], cache: Cache) -> None:
+        super().__init__(stage, name, inputs, cache)
+        found = stage.survey(Surveyor(cache.storage, f"{cache.url}/notes/{self.lineage}.json"))
+        indexes = {key: node.index for key, node in self.data_inputs.items()}
+        self.context = Context(cache.storage, indexes, {}, {}, found)
+        self.index: Index = stage.output_index(self.context)
+        if self.index.size < 1:
+            raise ConfigError("it has no rows")
+        self.fit_rows = stage.fit_rows(self.context)
+        self._fingerprints: dict[tuple[range, bool], str] = {}
+        self._fit_fingerprints: dict[bool, str] = {}
+
+    def rows_used(self) -> Mapping[str, Rows]:
+        return self.stage.rows_needed(range(self.index.size), self.context)
+
+    def fingerprint(self, rows: range, exact: bool = True) -> str:
+        """Equal fingerprints mean equal rows, in whichever store and at whichever place they lie."""
+        exact = exact and self.salted
+        if (rows, exact) not in self._fingerprints:
+            parts = [
+                self.row_recipe,
+                self.index.digest(rows),
+                self.stage.identify_rows(rows, self.context),
+                self.input_digests(self.stage.rows_needed(rows, self.context), exact),
+                self.fit_fingerprint(exact),
+                self.generation if exact else "",
+            ]
+            self._fingerprints[rows, exact] = serial.digest(parts)
+        return self._fingerprints[rows, exact]
+
+    def fingerprints(self, rows: Rows, exact: bool = True) -> list[Any]:
+        parts = as_ranges(rows)
+        if len(parts) <= _MOST_RANGES and all(part.step == 1 for part in parts):
+            return [self.fingerprint(part, exact) for part in parts]
+        start = min(min(part[0], part[-1]) for part in parts)
+        stop = max(max(part[0], part[-1]) for part in parts) + 1
+        pattern = serial.digest([[part.start - start, len(part), part.step] for part in parts])
+        return [self.fingerprint(range(start, stop), exact), pattern]
+
+    def fit_fingerprint(self, exact: bool = True) -> str:
+        """Names the fitted state; empty for a stage without a fit."""
+        if self.fit_rows is None:
+            return ""
+        exact = exact and self.salted
+        if exact not in self._fit_fingerprints:
+            self._fit_fingerprints[exact] = self.fit_part_fingerprint(self.fit_rows[1], exact)
+        return self._fit_fingerprints[exact]
+
+    def fit_part_fingerprint(self, rows: Rows, exact: bool = True) -> str:
+        assert self.fit_rows is not None
+        source = self.data_inputs[self.fit_rows[0]].fingerprints(rows, exact)
+        return serial.digest(["fit", self.row_recipe, source, self.generation if exact else ""])
+
+    def _identify(self, exact: bool) -> str:
+        return self.fingerprint(range(self.index.size), exact)
+
+
+@contextlib.contextmanager
+def blaming(stage: Stage, name: str) -> Iterator[None]:
+    """Name the stage in any error, unless one further in has been named already."""
+    try:
+        yield
+    except Exception as cause:
+        error = cause if isinstance(cause, PipelineError) else StageError(usercode.describe(cause))
+        if error.stage is None:
+            error.stage = name
+            error.at = error.at or (stage._origin.locate(error.field) if stage._origin else None)
+        if error is cause:
+            raise
+        raise error from cause

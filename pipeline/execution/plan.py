@@ -1,0 +1,147 @@
+"""Planning: which stages will run, and why. A dry run and a real one read the same plan."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from pipeline.arrays.schema import Schema
+from pipeline.cache.cache import Cache, unique_name
+from pipeline.cache.layout import Layout, partitions
+from pipeline.errors import ConfigError
+from pipeline.execution import reasons
+from pipeline.execution.node import DataNode, JobNode, Node, blaming
+from pipeline.execution.resolver import Resolver
+from pipeline.execution.result import Result
+from pipeline.graph.data import DataStage
+from pipeline.graph.job import Job
+from pipeline.graph.stage import Stage
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The stages that a run touches, each after its inputs."""
+
+    cache: Cache
+    nodes: list[Node]
+    stored: set[Node]
+    """Those that have or will get a result of their own. The others are fused."""
+    forced: set[Node]
+    targets: list[Node]
+    resolver: Resolver
+    results: Mapping[Node, Result]
+    """What is expected of each."""
+
+
+def make_plan(targets: Iterable[Stage], cache: Cache, *, force: Collection[Stage] = (), complete: bool = False) -> Plan:
+    """Plan to store `targets`. With `complete`, also every stage before them that is not fused.
+
+    It lists sources and reads their headers, and raises for any mistake that those reveal.
+    """
+    cache.check_format()
+    graph = _Graph(cache, force)
+    wanted = list(dict.fromkeys(graph.add(stage) for stage in targets))
+    nodes = graph.nodes
+    if missed := [stage for stage in force if id(stage) not in graph.by_stage]:
+        raise ConfigError(
+            f"'{_label(missed[0])}' is forced, but the stages asked for do not depend on it",
+            hint="name it as a stage to run too",
+        )
+    feeding = {source for node in nodes if isinstance(node, JobNode) for source in node.data_inputs.values()}
+    stored = {node for node in nodes if node in wanted or node in feeding or node.manifest or not _fuses(node)}
+    needed = {*wanted, *graph.forced, *(stored if complete else ())}
+    for node in reversed(nodes):
+        if node in needed and not node.manifest:
+            needed.update(node.inputs.values())
+    # A store that is gone is not rebuilt for the sake of results that are still there.
+    nodes = [node for node in nodes if node in needed or node.manifest or node not in stored]
+    plan = Plan(cache, nodes, stored, graph.forced, wanted, Resolver(), {})
+    return replace(plan, results={node: _expect(plan, node, node in needed) for node in nodes})
+
+
+class _Graph:
+    def __init__(self, cache: Cache, force: Collection[Stage]) -> None:
+        self.cache = cache
+        self.nodes: list[Node] = []
+        self.by_stage: dict[int, Node] = {}
+        self.forced: set[Node] = set()
+        self._force = {id(stage) for stage in force}
+        self._generations: dict[str, str] = {}
+
+    def add(self, stage: Stage, consumer: str = "") -> Node:
+        if id(stage) in self.by_stage:
+            return self.by_stage[id(stage)]
+        name = _label(stage) if stage._origin or not consumer else f"{consumer}.{_label(stage)}"
+        with blaming(stage, name):
+            sources = stage.inputs()
+        prefix = name if stage._origin else consumer
+        inputs = {field: self.add(source, prefix) for field, source in sources.items()}
+        if stage._origin is None:
+            twins = [node for node in self.nodes if node.stage == stage]
+            if twins:
+                return twins[0]
+        taken, base = {node.name for node in self.nodes}, name
+        name = next(n for n in (base, *(f"{base}_{i + 2}" for i in range(len(taken)))) if n not in taken)
+        with blaming(stage, name):
+            node = self._node(stage, name, inputs)
+        self.by_stage[id(stage)] = node
+        self.nodes.append(node)
+        return node
+
+    def _node(self, stage: Stage, name: str, inputs: Mapping[str, Node]) -> Node:
+        node: Node
+        if isinstance(stage, DataStage):
+            node = DataNode(stage, name, inputs, self.cache)
+        elif isinstance(stage, Job):
+            node = JobNode(stage, name, inputs, self.cache)
+        else:
+            raise ConfigError(f"{type(stage).__name__} cannot run", hint="derive it from Transform, DataStage or Job")
+        if id(stage) in self._force:
+            node.generation = self._generations.setdefault(node.lineage, unique_name())
+            self.forced.add(node)
+        _ = node.key  # here, so that a failure to make it names this stage
+        return node
+
+
+def _label(stage: Stage) -> str:
+    if stage._origin:
+        return stage._origin.name
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", stage.definition()[0].__name__).lower()
+
+
+def _fuses(node: Node) -> bool:
+    if not isinstance(node, DataNode):
+        return False
+    return node.stage.cheap if node.stage.cache is None else not node.stage.cache
+
+
+def _expect(plan: Plan, node: Node, needed: bool) -> Result:
+    if node.manifest:
+        return Result.of(node, "cached", plan.resolver)
+    if isinstance(node, JobNode):
+        check_job(node, plan.resolver)
+    schema = plan.resolver.schema(node) if isinstance(node, DataNode) and needed else None
+    if node not in plan.stored:
+        refit = needed and isinstance(node, DataNode) and plan.resolver.needs_fit(node)
+        return Result.of(node, "fused", plan.resolver, reason=reasons.explain(node, plan.forced) if refit else None)
+    result = Result.of(node, "run", plan.resolver, reason=reasons.explain(node, plan.forced))
+    return _estimate(node, schema, result) if isinstance(node, DataNode) and schema else result
+
+
+def check_job(node: JobNode, resolver: Resolver) -> None:
+    schemas = {name: resolver.schema(source) for name, source in node.data_inputs.items()}
+    if all(schemas.values()):
+        with node.blame():
+            node.stage.check({name: schema for name, schema in schemas.items() if schema})
+
+
+def _estimate(node: DataNode, schema: Schema, result: Result) -> Result:
+    with node.blame():
+        parts = partitions(node.index.size, Layout.of(schema).partition_rows)
+        marked = node.cache.marked(node.family) if node.settled else set()
+        reused = [rows for rows in parts if marked and node.fingerprint(rows) in marked]
+    reused_bytes = sum(map(len, reused)) * schema.row_bytes
+    work = {"compute": node.index.size * schema.row_bytes - reused_bytes, "copy": reused_bytes}
+    counts = {"computed": len(parts) - len(reused), "reused": len(reused)}
+    return replace(result, partitions=counts, details={"estimated_bytes": work})

@@ -1,0 +1,131 @@
+"""From nodes to the things that run: schemas, fitted states, readers and chains."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from pipeline.arrays import serial
+from pipeline.arrays.schema import Schema
+from pipeline.cache.layout import Layout
+from pipeline.cache.store import Store
+from pipeline.execution.node import DataNode
+from pipeline.execution.readers import Computation, Computed, Reader
+from pipeline.graph.chain import Chain
+from pipeline.graph.data import Context
+from pipeline.graph.transform import Transform
+
+
+class Resolver:
+    """Answers from the cache and from what stages declare. It computes nothing.
+
+    A schema is *final* once the fits and learnt templates that it rests on are in the cache. Before
+    that it is a draft, good for checks and estimates, or it is unknown.
+    """
+
+    def __init__(self) -> None:
+        self._records: dict[str, Any] = {}
+        self._schemas: dict[DataNode, Schema] = {}
+        self._drafts: dict[DataNode, Schema | None] = {}
+        self._stores: dict[DataNode, Store] = {}
+
+    def refresh(self) -> None:
+        """Forget the drafts, after something was added to the cache."""
+        self._drafts.clear()
+        self._records = {name: record for name, record in self._records.items() if record is not None}
+
+    def fit_name(self, node: DataNode) -> str:
+        return f"fits/{node.fit_fingerprint()}.json"
+
+    def template_name(self, node: DataNode) -> str:
+        return f"templates/{serial.digest(['template', node.fingerprint(probe_rows(node))])}.json"
+
+    def needs_fit(self, node: DataNode) -> bool:
+        return node.fit_rows is not None and not (node.settled and self._record(node, self.fit_name(node)))
+
+    def state(self, node: DataNode) -> Any:
+        if node.fit_rows is None or self.needs_fit(node):
+            return None
+        return self._record(node, self.fit_name(node))["state"]
+
+    def is_final(self, node: DataNode) -> bool:
+        return self.schema(node) is not None and node in self._schemas
+
+    def schema(self, node: DataNode) -> Schema | None:
+        if node.manifest:
+            self._schemas[node] = self.store(node).schema
+        if node not in self._schemas and node not in self._drafts:
+            self._drafts[node] = draft = self._draft(node)
+            inputs_final = all(self.is_final(source) for source in node.data_inputs.values())
+            if draft and inputs_final and node.settled and not self.needs_fit(node):
+                self._schemas[node] = draft
+        return self._schemas.get(node) or self._drafts[node]
+
+    def final_schema(self, node: DataNode) -> Schema:
+        assert self.is_final(node), node.name
+        return self._schemas[node]
+
+    def store(self, node: DataNode) -> Store:
+        """The node's store, committed or to be written."""
+        if node not in self._stores:
+            if node.manifest:
+                self._stores[node] = Store.committed(node.cache, node.folder, node.manifest["family"], node.index)
+            else:
+                schema = self.final_schema(node)
+                self._stores[node] = Store(node.cache, node.folder, node.family, schema, Layout.of(schema))
+        return self._stores[node]
+
+    def reader(self, node: DataNode) -> Reader:
+        return self.store(node) if node.manifest else Computed(self.computation(node), self.final_schema(node))
+
+    def computation(self, node: DataNode) -> Computation:
+        inputs = {name: self.reader(node.data_inputs[name]) for name in node.rows_used()}
+        context = self._context(node)
+        assert context is not None
+        return Computation(node.name, node.stage, node.index, context, inputs)
+
+    def chain(self, node: DataNode) -> Chain:
+        """The transforms that lead to a node. Their fits must be in the cache."""
+        steps, records = [], []
+        for link in chain_nodes(node):
+            if isinstance(link.stage, Transform):
+                steps.append((link.name, link.stage.bound(replace(link.context, state=self.state(link)))))
+                records.append({"name": link.name, **link.recipe, "state": self.state(link)})
+        return Chain(steps, records)
+
+    def _draft(self, node: DataNode) -> Schema | None:
+        context = self._context(node)
+        if context is None:
+            return None
+        with node.blame():
+            template = node.stage.output_template(context)
+            if template is None and node.settled:
+                template = self._record(node, self.template_name(node))
+            return None if template is None else Schema.like(template, node.index)
+
+    def _context(self, node: DataNode) -> Context | None:
+        schemas = {name: self.schema(source) for name, source in node.data_inputs.items()}
+        if not all(schemas.values()):
+            return None
+        templates = {name: schema.empty() for name, schema in schemas.items() if schema}
+        folders = {name: job.url for name, job in node.job_inputs.items() if job.url}
+        return replace(node.context, templates=templates, folders=folders, state=self.state(node))
+
+    def _record(self, node: DataNode, name: str) -> Any:
+        if name not in self._records:
+            self._records[name] = node.cache.get(name)
+        return self._records[name]
+
+
+def probe_rows(node: DataNode) -> range:
+    """The rows that an undeclared template is learnt from; two, so that they can be checked by halves."""
+    return range(min(2, node.index.size))
+
+
+def chain_nodes(node: DataNode) -> list[DataNode]:
+    """The row-for-row nodes that end in this one, in order."""
+    links = []
+    while isinstance(node.stage, Transform) or node.stage.keeps_values:
+        links.append(node)
+        node = node.data_inputs["input"]
+    return links[::-1]

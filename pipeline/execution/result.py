@@ -1,0 +1,88 @@
+"""What became of a stage, or what a plan expects of it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import xarray as xr
+
+from pipeline.arrays.group import AXIS_ATTR, FORMAT_ATTR, open_store
+from pipeline.errors import ConfigError
+from pipeline.execution.node import DataNode, Node
+from pipeline.graph.chain import Chain
+from pipeline.storage import urls
+from pipeline.storage.access import Storage
+
+if TYPE_CHECKING:
+    from pipeline.execution.resolver import Resolver
+
+Status = Literal["run", "ran", "cached", "fused", "failed"]
+
+
+@dataclass(frozen=True)
+class Result:
+    """A stage's outcome. `url` is a data stage's zarr group, or the folder of a job's files."""
+
+    name: str
+    status: Status
+    key: str
+    url: str = ""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    reason: str | None = None
+    partitions: Mapping[str, int] | None = None
+    """How many were `computed`, and how many `reused`."""
+    seconds: float | None = None
+    stored_bytes: int | None = None
+    details: Mapping[str, Any] = field(default_factory=dict)
+    storage: Storage = field(default_factory=Storage, repr=False, compare=False)
+    stages: Mapping[str, Result] = field(default_factory=dict, repr=False, compare=False)
+    """On the result that `run` returns: every stage of that run, by name."""
+    _chain: Callable[[], Chain] | None = field(default=None, repr=False, compare=False)
+
+    @classmethod
+    def of(cls, node: Node, status: Status, resolver: Resolver, **facts: Any) -> Result:
+        manifest = node.manifest or {}
+        metrics = manifest.get("metrics", {})
+        if isinstance(node, DataNode):
+            if not manifest and (state := resolver.state(node)) is not None:
+                metrics = node.stage.fit_metrics(state)
+            facts["_chain"] = lambda: resolver.chain(node)
+        facts = {"details": manifest.get("details", {}), "stored_bytes": manifest.get("bytes"), **facts}
+        return cls(node.name, status, node.key, node.url or "", metrics, storage=node.cache.storage, **facts)
+
+    def open(self, **options: Any) -> xr.Dataset:
+        """The stored data, lazily. `options` go to `xarray.open_zarr`."""
+        self._require_store()
+        data: xr.Dataset = xr.open_zarr(open_store(self.storage, self.url), **options)
+        data.attrs = {name: value for name, value in data.attrs.items() if name not in (FORMAT_ATTR, AXIS_ATTR)}
+        return data
+
+    def invert(self, data: xr.Dataset) -> xr.Dataset:
+        """Take some of this stage's data back towards its source: detokenised, in physical units."""
+        self._require_store()
+        assert self._chain is not None
+        return self._chain().invert(data)
+
+    def to_json(self) -> dict[str, Any]:
+        """The stage's entry in the command's JSON. A figure that is not finite is null."""
+        entry = {
+            "status": self.status,
+            "key": self.key,
+            "url": urls.redact(self.url) if self.url else None,
+            "reason": self.reason,
+            "partitions": self.partitions,
+            "metrics": {name: value if math.isfinite(value) else None for name, value in self.metrics.items()} or None,
+            "seconds": None if self.seconds is None else round(self.seconds, 3),
+            "bytes": self.stored_bytes,
+            **self.details,
+        }
+        return {name: value for name, value in entry.items() if value not in (None, "")}
+
+    def _require_store(self) -> None:
+        if self._chain is None:
+            raise ConfigError(f"'{self.name}' is not a data stage", hint=f"its files are in {urls.redact(self.url)}")
+        if not self.url:
+            raise ConfigError(f"'{self.name}' is not stored", hint="run it by name, or give it `cache: true`")

@@ -1,0 +1,196 @@
+"""Running a plan: stage after stage, each one's partitions in parallel."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import xarray as xr
+
+from pipeline.arrays import moments, serial
+from pipeline.arrays.schema import Schema
+from pipeline.cache.cache import Record, unique_name
+from pipeline.cache.layout import partitions
+from pipeline.cache.store import Store
+from pipeline.errors import PipelineError
+from pipeline.events import Listener, PartitionWritten, Progress, StageFinished, StageStarted
+from pipeline.execution import reasons
+from pipeline.execution.fitting import run_fit
+from pipeline.execution.node import DataNode, JobNode, Node
+from pipeline.execution.plan import Plan, check_job
+from pipeline.execution.readers import Computation, Reader
+from pipeline.execution.resolver import chain_nodes, probe_rows
+from pipeline.execution.result import Result
+from pipeline.execution.schedulers import Scheduler
+from pipeline.graph.job import JobContext, StoredData
+
+
+class Runner:
+    """Runs one plan. `results` holds what has finished or failed, also after an error."""
+
+    def __init__(self, plan: Plan, scheduler: Scheduler, emit: Listener) -> None:
+        self._plan, self._scheduler, self._emit = plan, scheduler, emit
+        self._resolver = plan.resolver
+        self.results: dict[str, Result] = {}
+
+    def run(self) -> None:
+        plan = self._plan
+        if any(result.status == "run" for result in plan.results.values()):
+            plan.cache.claim()
+        for node in plan.forced:
+            plan.cache.set_generation(node.lineage, node.generation)
+        for node in plan.nodes:
+            try:
+                with node.blame():
+                    result = self._finish(node)
+                    reasons.remember(node)
+            except PipelineError as error:
+                culprit = next((other for other in plan.nodes if other.name == error.stage), node)
+                for failed in dict.fromkeys([culprit, node]):
+                    self._report(Result(failed.name, "failed", failed.key, details={"error": str(error)}))
+                raise
+            self._report(result)
+
+    def _report(self, result: Result) -> None:
+        self.results[result.name] = result
+        self._emit(StageFinished(result.name, result))
+
+    def _finish(self, node: Node) -> Result:
+        expected, started = self._plan.results[node], time.perf_counter()
+        if node.manifest:  # as planned, or just made by a twin of this stage
+            return Result.of(node, "cached", self._resolver)
+        if node not in self._plan.stored:
+            assert isinstance(node, DataNode)
+            if expected.reason is None:
+                return expected
+            self._emit(StageStarted(node.name, expected.reason))
+            self._prepare(node)
+            return Result.of(
+                node, "fused", self._resolver, reason=expected.reason, seconds=time.perf_counter() - started
+            )
+        self._emit(StageStarted(node.name, expected.reason or ""))
+        counts = None
+        if isinstance(node, DataNode):
+            counts = self._store(node)
+        elif isinstance(node, JobNode):
+            self._run_job(node)
+        self._resolver.refresh()
+        seconds = time.perf_counter() - started
+        return Result.of(node, "ran", self._resolver, reason=expected.reason, partitions=counts, seconds=seconds)
+
+    def _prepare(self, node: DataNode) -> None:
+        """Make a node readable: fit it and learn its template, and likewise what is fused into it."""
+        if self._resolver.is_final(node):
+            return
+        self._prepare_fit(node)
+        for source in node.data_inputs.values():
+            self._prepare(source)
+        if not self._resolver.is_final(node):
+            task, name = _Probe(self._resolver.computation(node)), self._resolver.template_name(node)
+            with node.blame():
+                self._scheduler.map(task, [probe_rows(node)], lambda _, found: node.cache.create(name, found))
+            self._resolver.refresh()
+
+    def _prepare_fit(self, node: DataNode) -> None:
+        if node.fit_rows is not None and self._resolver.needs_fit(node):
+            self._prepare(node.data_inputs[node.fit_rows[0]])
+            with node.blame():
+                run_fit(node, self._resolver, self._scheduler, self._emit)
+
+    def _store(self, node: DataNode) -> dict[str, int]:
+        self._prepare(node)
+        store = self._resolver.store(node)
+        marked = node.cache.marked(node.family)
+        work = []
+        for number, rows in enumerate(partitions(node.index.size, store.layout.partition_rows)):
+            fingerprint = node.fingerprint(rows)
+            work.append(_Partition(number, rows, fingerprint, fingerprint in marked))
+        markers: dict[int, Record] = {}
+        counts = {"computed": 0, "reused": 0}
+
+        def written(number: int, outcome: tuple[Record, bool]) -> None:
+            markers[number], reused = outcome
+            counts["reused" if reused else "computed"] += 1
+            size = sum(size for size, _ in markers[number]["objects"].values())
+            self._emit(PartitionWritten(node.name, number, size, reused))
+            self._emit(Progress(node.name, "partitions", len(markers), len(work)))
+
+        self._emit(Progress(node.name, "partitions", 0, len(work)))
+        self._scheduler.map(_Write(store, self._resolver.reader(node)), work, written)
+        total = dict(markers[0]["moments"])
+        for part in work[1:]:
+            total = {
+                name: moments.merge(so_far, markers[part.number]["moments"][name]) for name, so_far in total.items()
+            }
+        state = self._resolver.state(node)
+        manifest = {
+            "key": node.key,
+            "name": node.name,
+            "moments": total,
+            "metrics": {} if state is None else dict(node.stage.fit_metrics(state)),
+        }
+        inventory = [{"fingerprint": part.fingerprint, "objects": markers[part.number]["objects"]} for part in work]
+        node.publish(store.commit(inventory, manifest))
+        return counts
+
+    def _run_job(self, node: JobNode) -> None:
+        data = {}
+        for name, source in node.data_inputs.items():
+            for link in chain_nodes(source):
+                self._prepare_fit(link)
+            data[name] = StoredData(source.url or "", self._resolver.final_schema(source), self._resolver.chain(source))
+        check_job(node, self._resolver)
+        cache, attempt = node.cache, unique_name()
+        folder = f"{cache.url}/{node.folder}/{attempt}"
+        folders = {name: job.url or "" for name, job in node.job_inputs.items()}
+        outcome = node.stage.run(JobContext(node.name, node.recipe, cache.storage, data, folders, folder), self._emit)
+        files: dict[str, list[Any]] = {
+            entry.url[len(folder) + 1 :]: [entry.size, self._digest(entry.url, entry.size)]
+            for entry in cache.storage.walk(folder)
+        }
+        manifest = {
+            "key": node.key,
+            "name": node.name,
+            "path": attempt,
+            "files": files,
+            "digest": serial.digest(files),
+            "bytes": sum(size for size, _ in files.values()),
+            "metrics": dict(outcome.metrics),
+            "details": dict(outcome.details),
+        }
+        node.publish(cache.commit(node.folder, manifest))
+
+    def _digest(self, url: str, size: int) -> str:
+        hasher, step = hashlib.sha256(), 1 << 25
+        for start in range(0, size, step):
+            hasher.update(self._plan.cache.storage.read(url, start, min(start + step, size)))
+        return hasher.hexdigest()
+
+
+@dataclass(frozen=True)
+class _Partition:
+    number: int
+    rows: range
+    fingerprint: str
+    marked: bool
+
+
+@dataclass(frozen=True)
+class _Write:
+    store: Store
+    reader: Reader
+
+    def __call__(self, part: _Partition) -> tuple[Record, bool]:
+        if part.marked and (marker := self.store.reuse_partition(part.number, part.fingerprint)):
+            return marker, True
+        return self.store.write_partition(part.number, part.fingerprint, self.reader.read(part.rows)), False
+
+
+@dataclass(frozen=True)
+class _Probe:
+    computation: Computation
+
+    def __call__(self, rows: range) -> xr.Dataset:
+        return Schema.like(self.computation.compute(rows), self.computation.index).template

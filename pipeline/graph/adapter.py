@@ -1,0 +1,89 @@
+"""Components that stand for any class or function, whose signature gives their fields."""
+
+from __future__ import annotations
+
+import inspect
+import typing
+import warnings
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, create_model
+
+from pipeline.errors import ConfigError
+from pipeline.graph.component import Component
+
+
+class Adaptable(Component):
+    """A kind of component for which a plain class will do as well: a torch module, a torch optimizer."""
+
+    supplied: ClassVar[tuple[str, ...]] = ()
+    """Parameters that the engine passes, where the class declares them."""
+
+    @classmethod
+    def adapter(cls) -> type[Adapter]:
+        """The subclass of this kind that wraps a plain class."""
+        raise NotImplementedError
+
+    @classmethod
+    def schema_of(cls, target: Any) -> type[BaseModel]:
+        if isinstance(target, type) and issubclass(target, Component):
+            return super().schema_of(target)
+        if not (inspect.isclass(target) or inspect.isfunction(target)):
+            raise ConfigError(
+                f"a {type(target).__name__} object cannot be part of a key",
+                hint=f'give its class and arguments: {{"use": {type(target).__name__}, ...}}',
+            )
+        return _signature_model(target, cls.supplied)
+
+    @classmethod
+    def create(cls, target: Any, fields: BaseModel) -> Self:
+        if isinstance(fields, cls):
+            return fields
+        given = {name: value for name, value in fields if name in fields.model_fields_set}
+        return typing.cast("Self", cls.adapter()(target=target, arguments=given))
+
+
+class Adapter(Adaptable):
+    """A plain class or function, and the arguments to call it with."""
+
+    target: Any
+    arguments: Mapping[str, Any]
+
+    def call(self, **supplied: Any) -> Any:
+        declared = inspect.signature(self.target).parameters
+        return self.target(**{k: v for k, v in supplied.items() if k in declared}, **self.arguments)
+
+    def definition(self) -> tuple[Any, BaseModel]:
+        return self.target, self.schema_of(self.target).model_construct(**self.arguments)
+
+
+def _signature_model(target: Any, supplied: tuple[str, ...]) -> type[BaseModel]:
+    function = target.__init__ if inspect.isclass(target) else target
+    # A torch module without a constructor inherits (*args, **kwargs) but accepts nothing.
+    bare = inspect.isclass(target) and function.__qualname__ in ("Module.__init__", "object.__init__")
+    fields: dict[str, Any] = {}
+    extra: typing.Literal["allow", "forbid"] = "forbid"
+    for name, parameter in ({} if bare else inspect.signature(target).parameters).items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            extra = "allow"
+        elif name not in supplied and parameter.kind is not parameter.VAR_POSITIONAL:
+            default = ... if parameter.default is parameter.empty else parameter.default
+            fields[name] = (_annotation(function, parameter), default)
+    config = ConfigDict(extra=extra, arbitrary_types_allowed=True, protected_namespaces=())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # a parameter may share its name with a method of pydantic's
+        return create_model(target.__name__, __config__=config, **fields)
+
+
+def _annotation(function: Any, parameter: inspect.Parameter) -> Any:
+    """The declared type; else that of a text or flag default, so that `NO` keeps its meaning; else any."""
+    if parameter.annotation is parameter.empty:
+        return type(parameter.default) | None if type(parameter.default) in (str, bool) else Any
+    holder = type("Holder", (), {"__annotations__": {"value": parameter.annotation}})
+    try:
+        scope = getattr(inspect.unwrap(function), "__globals__", {})
+        hint = typing.get_type_hints(holder, scope, include_extras=True)["value"]
+    except NameError:  # imported for type checkers only
+        return Any
+    return hint | None if parameter.default is None else hint

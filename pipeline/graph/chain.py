@@ -1,0 +1,88 @@
+"""The transforms between a source and a model, with their fitted state: replayable both ways."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import xarray as xr
+
+from pipeline.graph.data import DataStage
+from pipeline.graph.recipe import recipe
+from pipeline.graph.transform import Transform
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Transforms in the order that they were applied, each with its state and its stage's name."""
+
+    steps: Sequence[tuple[str, Transform]]
+    records: Sequence[Mapping[str, Any]]
+    """The same as plain data, which a model's folder keeps."""
+
+    @property
+    def stops_at(self) -> str | None:
+        """The last stage without `invert`, whose output `invert` returns; None if it reaches the source."""
+        return next((name for name, step in reversed(self.steps) if not step.invertible), None)
+
+    def apply(self, data: xr.Dataset) -> xr.Dataset:
+        """Take data like the source's through every step, without refitting."""
+        for _, step in self.steps:
+            data = step.apply(data)
+        return data
+
+    def invert(self, data: xr.Dataset) -> xr.Dataset:
+        """Undo the steps from the last, as far as they can be undone."""
+        for _, step in reversed(self.steps):
+            if not step.invertible:
+                break
+            data = step.invert(data)
+        return data
+
+
+def row_for_row(stage: DataStage) -> list[DataStage]:
+    """A stage and those before it that keep rows as they are, from the stage that made the rows."""
+
+    def walk(last: DataStage) -> Iterator[DataStage]:
+        yield last
+        while isinstance(last, Transform) or last.keeps_values:
+            source = last.inputs()["input"]
+            assert isinstance(source, DataStage)
+            yield (last := source)
+
+    return list(walk(stage))[::-1]
+
+
+def replay(prepared: DataStage, data: DataStage) -> DataStage:
+    """`data`, taken through the transforms that led to `prepared`, with their state and never refitted.
+
+    Transforms that `data` has had already are not repeated. Where it has its own version of one, such
+    as a `normalize` fitted on itself, it is taken from just before that.
+    """
+    missing = [step for step in row_for_row(prepared)[1:] if isinstance(step, Transform)]
+    start, *own = row_for_row(data)
+    kept = 0
+    for stage in own:
+        twin = next((step for step in missing if type(step) is type(stage)), None)
+        if twin is not None and isinstance(stage, Transform):
+            if twin is not missing[0] or not _same_step(twin, stage):
+                break
+            missing.pop(0)
+        start, kept = stage, kept + 1
+    for stage in own[kept:]:
+        if stage.keeps_values:  # its own splits
+            start = _rewired(stage, input=start)
+    for step in missing:
+        start = _rewired(step, input=start, fit_on=(step.fit_on or step.input) if step.has_fit else None)
+    return start
+
+
+def _same_step(a: Transform, b: Transform) -> bool:
+    return recipe(a) == recipe(b) and (not a.has_fit or (a.fit_on or a.input) == (b.fit_on or b.input))
+
+
+def _rewired(stage: DataStage, **inputs: DataStage | None) -> DataStage:
+    copy = stage.model_copy(update={**inputs, "cache": None})
+    copy._origin = None  # it is not the stage that the catalog named
+    return copy

@@ -1,0 +1,118 @@
+"""Components: the things that `use` names. A component's fields are its constructor, schema and key."""
+
+from __future__ import annotations
+
+import enum
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ModelWrapValidatorHandler, model_validator
+
+from pipeline.errors import ConfigError
+from pipeline.graph import code, registry
+from pipeline.storage import urls
+
+
+class Role(enum.Enum):
+    """How a field takes part in keys: `log_every: Annotated[int, Role.OPERATIONAL] = 50`."""
+
+    OPERATIONAL = enum.auto()
+    """It cannot change a result, and is in no key."""
+    PICKS_ROWS = enum.auto()
+    """It only decides which rows there are and how they are labelled. The rows themselves are in the
+    key instead, so that changing it keeps the partitions that it does not touch."""
+    UNORDERED = enum.auto()
+    """A mapping or list whose order means nothing."""
+    URL = enum.auto()
+    """A path or URL. In a catalog, a relative one starts at the catalog's folder."""
+
+
+def _absolute(value: Any) -> Any:
+    return urls.absolute(value) if isinstance(value, str | os.PathLike) else value
+
+
+Url = Annotated[str, BeforeValidator(_absolute), Role.URL]
+"""The type of a field that holds a path or URL."""
+
+
+def _is_method(member: Any) -> bool:
+    return callable(member) or isinstance(member, property | classmethod)
+
+
+# `halo: int = 2` on a user's transform is meant; a field that hides a method is refused below instead.
+warnings.filterwarnings("ignore", message='Field name "(halo|version)" in .* shadows an attribute')
+
+
+class Component(BaseModel):
+    """A frozen, validated recipe. Wherever a field expects one, `{"use": name, **fields}` will do."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", arbitrary_types_allowed=True, protected_namespaces=(), defer_build=True
+    )
+
+    entry_points: ClassVar[str] = "components"
+    """Names of this kind of component are the entry points in the group `chunkline.<entry_points>`."""
+    version: ClassVar[int] = 1
+    """Stands for the code of an installed component in keys. Raise it when its results change."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        super().__pydantic_init_subclass__(**kwargs)
+        engine = [base for base in cls.__mro__[1:] if base.__module__.startswith("pipeline.")]
+        for name in cls.__dict__.get("__pydantic_fields__", ()):
+            if name in ("use", "sweep") or any(_is_method(vars(base).get(name)) for base in engine):
+                raise ConfigError(f"{cls.__name__} cannot have a field '{name}'", hint="the name is taken; rename it")
+        code.snapshot(cls)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _accept_references(cls, value: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        value = cls.coerce(value)
+        if isinstance(value, cls) or (isinstance(value, Mapping) and "use" not in value):
+            return handler(value)
+        if isinstance(value, Mapping):
+            return cls.named(value["use"], {name: item for name, item in value.items() if name != "use"})
+        if isinstance(value, str) or callable(value):
+            return cls.named(value, {})
+        return handler(value)
+
+    @classmethod
+    def named(cls, use: Any, fields: Mapping[str, Any]) -> Self:
+        """The component of this kind that `use` names or is, with these fields."""
+        target = registry.resolve(cls.entry_points, use) if isinstance(use, str) else use
+        return cls.create(target, cls.schema_of(target).model_validate(dict(fields)))
+
+    @classmethod
+    def schema_of(cls, target: Any) -> type[BaseModel]:
+        """The model that validates the fields of `target`, which must be of this kind."""
+        if isinstance(target, type) and issubclass(target, cls):
+            return target
+        name = getattr(target, "__name__", type(target).__name__)
+        raise ConfigError(
+            f"{name} is not a {cls.__name__}",
+            hint=f"derive it from pipeline.{cls.__name__} or one of its subclasses",
+        )
+
+    @classmethod
+    def create(cls, target: Any, fields: BaseModel) -> Self:
+        """The component for `target`, given fields that `schema_of` has validated."""
+        assert isinstance(fields, cls)
+        return fields
+
+    @classmethod
+    def coerce(cls, value: Any) -> Any:
+        """Turn some other object into a component of this kind, where that has one meaning."""
+        return value
+
+    def definition(self) -> tuple[Any, BaseModel]:
+        """The class or function that does the work, and its fields."""
+        return type(self), self
+
+    def __eq__(self, other: object) -> bool:
+        # Where a component was written down is private, and does not make it another one.
+        return type(self) is type(other) and self.__dict__ == other.__dict__
+
+    def __hash__(self) -> int:
+        return hash(type(self))

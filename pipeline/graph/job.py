@@ -1,0 +1,64 @@
+"""Jobs: stages that consume whole stores and leave a folder of files, such as a model or its scores."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipeline.arrays.schema import Index, Rows, Schema
+from pipeline.events import Listener
+from pipeline.graph.chain import Chain
+from pipeline.graph.stage import Stage
+from pipeline.storage.access import Storage
+
+
+@dataclass(frozen=True)
+class StoredData:
+    """A data input of a job."""
+
+    url: str
+    schema: Schema
+    chain: Chain
+    """The transforms that led to it from its source."""
+
+
+@dataclass(frozen=True)
+class JobContext:
+    """What a running job is given. Inputs are named as `Stage.inputs` names them."""
+
+    name: str
+    recipe: Mapping[str, Any]
+    """The stage's name, code identity and fields, as its key has them."""
+    storage: Storage
+    data: Mapping[str, StoredData]
+    folders: Mapping[str, str]
+    """The folder of each input that is itself a job."""
+    folder: str
+    """The URL below which this job writes. No other run shares it."""
+
+    def write(self, name: str, data: bytes) -> None:
+        self.storage.write(f"{self.folder}/{name}", data)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a job reports."""
+
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """Further entries for the stage's JSON."""
+
+
+class Job(Stage):
+    """A stage that runs as a whole. Its data inputs are always stored, so that a loader can read them."""
+
+    def rows_used(self, indexes: Mapping[str, Index]) -> Mapping[str, Rows]:
+        """The rows of each data input that the result depends on. A change to others leaves it cached."""
+        return {name: range(index.size) for name, index in indexes.items()}
+
+    def check(self, schemas: Mapping[str, Schema]) -> None:
+        """Raise `ConfigError` if the job cannot work on these inputs. Called as soon as they are known."""
+
+    def run(self, context: JobContext, emit: Listener) -> Outcome:
+        raise NotImplementedError(f"{type(self).__name__} must define run")

@@ -1,0 +1,148 @@
+"""Hashing code that has no file of its own to hash: a notebook's cells, a script, a function's locals."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import functools
+import hashlib
+import inspect
+import pickle
+import textwrap
+from collections.abc import Iterator, Mapping
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from pydantic import BaseModel
+
+from pipeline.arrays import serial
+from pipeline.graph import code, syntax, usercode
+
+_BOOKKEEPING = ("_abc_", "model_config", "model_post_init", "model_fields", "model_computed_fields")
+
+
+def digest(target: Any) -> str:
+    """Hash a class or function with every function, class and value that it refers to, as they are now."""
+    return serial.digest(_Walk(target).describe(target))
+
+
+class _Walk:
+    def __init__(self, root: Any) -> None:
+        self._root = root
+        self._seen: dict[int, Any] = {}
+
+    def describe(self, value: Any) -> Any:
+        if value is None or isinstance(value, str | bool | int | float):
+            return value
+        if isinstance(value, tuple):
+            return [self.describe(item) for item in value]
+        if id(value) in self._seen:
+            return ["again", list(self._seen).index(id(value))]
+        self._seen[id(value)] = value
+        match value:
+            case list():
+                return ["list", *map(self.describe, value)]
+            case set() | frozenset():
+                return ["set", *sorted(serial.digest(_Walk(None).describe(item)) for item in value)]
+            case Mapping():
+                return ["mapping", *map(self.describe, value.items())]
+            case np.ndarray() | xr.Dataset() | xr.DataArray() if getattr(value, "dtype", None) != "O":
+                return serial.digest(value)
+            case ModuleType():
+                path = usercode.file_of(value)
+                return code.hash_files(path) if path and usercode.is_users(path) else value.__name__
+            case staticmethod() | classmethod():
+                return self.describe(value.__func__)
+            case property():
+                return self.describe((value.fget, value.fset))
+            case functools.cached_property():
+                return self.describe(value.func)
+            case functools.partial():
+                return self.describe((value.func, value.args, value.keywords))
+            case type() | FunctionType():
+                return self._definition(value)
+        return self._instance(value)
+
+    def _definition(self, target: Any) -> Any:
+        if not code.is_users(target):
+            return [target.__module__.partition(".")[0], target.__qualname__]
+        if target is not self._root and (files := code.hash_definition(target)):
+            return files
+        if isinstance(target, type):
+            members = {
+                name: member
+                for name, member in vars(target).items()
+                if not name.startswith(_BOOKKEEPING) and (not name.endswith("__") or _is_written(member))
+            }
+            return [
+                target.__name__,
+                self.describe(target.__bases__),
+                self.describe(dict(sorted(members.items()))),
+            ]
+        if target.__module__ != target.__globals__.get("__name__") and hasattr(target, "__wrapped__"):
+            return self.describe(target.__wrapped__)  # a library's decorator
+        scope = {name: target.__globals__[name] for name in _globals(target.__code__) if name in target.__globals__}
+        for name, cell in zip(target.__code__.co_freevars, target.__closure__ or (), strict=True):
+            scope[name] = _contents(cell)
+        defaults = (target.__defaults__, target.__kwdefaults__)
+        return [_body(target), self.describe(defaults), self.describe(dict(sorted(scope.items())))]
+
+    def _instance(self, value: Any) -> Any:
+        if isinstance(value, BaseModel):
+            return self.describe((type(value), dict(value)))
+        if hasattr(value, "detach") and hasattr(value, "numpy"):  # a tensor's pickle holds its address
+            return self.describe(value.detach().cpu().double().numpy())
+        if hasattr(value, "__wrapped__"):
+            return self.describe(value.__wrapped__)
+        if hasattr(value, "__dict__") and (code.is_users(type(value)) or hasattr(value, "state_dict")):
+            return self.describe((type(value), vars(value)))
+        try:
+            return hashlib.sha256(pickle.dumps(value, protocol=4)).hexdigest()
+        except (pickle.PicklingError, TypeError, AttributeError):  # a lock, a file, a connection
+            return type(value).__qualname__
+
+
+def _is_written(member: Any) -> bool:
+    return isinstance(member, FunctionType) and code.is_users(member)
+
+
+def _contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
+def _globals(block: CodeType) -> Iterator[str]:
+    for instruction in dis.get_instructions(block):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            yield instruction.argval
+        elif isinstance(instruction.argval, CodeType):
+            yield from _globals(instruction.argval)
+
+
+@functools.lru_cache(maxsize=1024)
+def _source_digest(block: CodeType) -> str | None:
+    try:
+        statements = ast.parse(textwrap.dedent(inspect.getsource(block))).body
+    except (OSError, SyntaxError, TypeError):
+        return None
+    named = isinstance(statements[0], ast.FunctionDef) and statements[0].name == block.co_name
+    return syntax.digest(statements) if named else None
+
+
+def _body(function: FunctionType) -> Any:
+    """The source where there is any; else the bytecode, which holds for one Python version only."""
+    return _source_digest(function.__code__) or _bytecode(function.__code__)
+
+
+def _bytecode(block: CodeType) -> Any:
+    def argument(value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return _bytecode(value)
+        return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
+
+    steps = [step for step in dis.get_instructions(block) if step.opname != "NOP"]
+    return [block.co_varnames, [(step.opname, argument(step.argval)) for step in steps]]

@@ -1,0 +1,87 @@
+"""Stages: the nodes of a graph. A stage's inputs are its fields that hold other stages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, PositiveInt, PrivateAttr
+
+from pipeline.errors import Location
+from pipeline.graph.component import Component
+
+
+class Resources(BaseModel):
+    """The hardware that a stage runs on. It never changes a key."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    ranks: PositiveInt = 1
+    """Processes that share each batch: one a GPU, or several on the CPU's cores."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    threads: PositiveInt | None = None
+    """torch's threads in each rank; by default the cores are shared out."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a catalog says about where to run."""
+
+    name: str = ""
+    cache: str | None = None
+    storage: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)
+    scheduler: str | None = None
+    workers: int | None = None
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where in a catalog a stage was written."""
+
+    name: str
+    lines: Mapping[str, Location]
+    """By dotted field path; the stage's own line is under the empty path."""
+    settings: Settings
+
+    def locate(self, path: str | None) -> Location:
+        path = path or ""
+        while path not in self.lines:
+            path = path.rpartition(".")[0]
+        return self.lines[path]
+
+
+class Stage(Component):
+    """A step whose result is cached. Derive from `Transform`, `DataStage` or `Job`."""
+
+    entry_points: ClassVar[str] = "stages"
+
+    cache: bool | None = None
+    """Store the result (true) or fuse it into its consumers (false). By default cheap stages are fused."""
+    resources: Resources | None = None
+
+    _origin: Origin | None = PrivateAttr(default=None)
+
+    def inputs(self) -> Mapping[str, Stage]:
+        """The stages that this one consumes, by field: `input`, or `inputs.0` for an item of a list."""
+        return {
+            f"{name}.{key}" if key else name: stage for name, value in self for key, stage in stages_in(value).items()
+        }
+
+    def upstream(self) -> Iterator[Stage]:
+        """Every stage that this one depends on, nearest first."""
+        seen, pending = set(), list(self.inputs().values())
+        while pending:
+            stage = pending.pop(0)
+            if id(stage) not in seen:
+                seen.add(id(stage))
+                yield stage
+                pending += stage.inputs().values()
+
+
+def stages_in(value: Any) -> dict[str, Stage]:
+    """The stages that a field's value is or holds."""
+    if isinstance(value, Stage):
+        return {"": value}
+    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list | tuple) else ()
+    return {str(key): item for key, item in items if isinstance(item, Stage)}

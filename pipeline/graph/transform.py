@@ -1,0 +1,131 @@
+"""`Transform`: the row-for-row data stage."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import xarray as xr
+from pydantic import PrivateAttr
+
+from pipeline.arrays.schema import Rows
+from pipeline.errors import DataError
+from pipeline.graph import code
+from pipeline.graph.data import Context, DataStage
+
+
+class Transform(DataStage):
+    """Turns each row of its input into one row of output. Define `apply`, and `invert` if it can be undone.
+
+    For statistics of the data, define `fit` and `merge_fits`: they run over the training split, and
+    `apply` finds the result in `self.state`.
+    """
+
+    input: DataStage
+    fit_on: DataStage | None = None
+    """Take the fit from this stage instead of `input`: new data scaled by the old statistics."""
+
+    halo: ClassVar[int] = 0
+    """Rows that `apply` needs on either side of those it answers for, as for a rolling mean."""
+
+    _state: Any = PrivateAttr(default=None)
+    _axis: str = PrivateAttr(default="")
+
+    def apply(self, data: xr.Dataset) -> xr.Dataset:
+        """Transform some rows, halo included. The result must not depend on which rows come together."""
+        raise NotImplementedError(f"{type(self).__name__} must define apply(self, data)")
+
+    def invert(self, data: xr.Dataset) -> xr.Dataset:
+        """Undo `apply`. `data` may hold only some of the variables."""
+        raise NotImplementedError(f"{type(self).__name__} cannot be inverted")
+
+    @property
+    def state(self) -> Any:
+        """The fitted state, inside `apply` and `invert`."""
+        return self._state
+
+    @property
+    def sample_axis(self) -> str:
+        """The name of the axis that rows lie along, inside `fit`, `apply` and `invert`."""
+        return self._axis
+
+    @property
+    def invertible(self) -> bool:
+        return type(self).invert is not Transform.invert
+
+    @property
+    def has_fit(self) -> bool:
+        return type(self).fit is not DataStage.fit
+
+    def bound(self, context: Context) -> Self:
+        bound = self.model_copy()
+        bound._state, bound._axis = context.state, context.indexes["input"].axis
+        return bound
+
+    def rows_needed(self, rows: range, context: Context) -> Mapping[str, Rows]:
+        return {"input": self._with_halo(rows, context)}
+
+    def identify_rows(self, rows: range, context: Context) -> Any:
+        return rows.start - self._with_halo(rows, context).start
+
+    def fit_rows(self, context: Context) -> tuple[str, Rows] | None:
+        if not self.has_fit:
+            return None
+        name = "input" if self.fit_on is None else "fit_on"
+        index = context.indexes[name]
+        return name, index.rows_of("train" if index.splits else None)
+
+    def compute(self, rows: range, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
+        axis, given = context.indexes["input"].axis, self._with_halo(rows, context)
+        # `verify` needs the input as it was, and a user's code may change it in place.
+        data = inputs["input"].copy(deep=True) if self._is_checked(rows) else inputs["input"]
+        output: object = self.bound(context).apply(data)
+        name = type(self).__name__
+        if not isinstance(output, xr.Dataset):
+            hint = "return data.assign(...), or wrap an array with .to_dataset()"
+            raise DataError(f"{name}.apply returned {type(output).__name__}, not an xarray.Dataset", hint=hint)
+        if output.sizes.get(axis) != len(given):
+            raise DataError(
+                f"{name}.apply turned {len(given)} rows of '{axis}' into {output.sizes.get(axis, 'none')}",
+                hint="a Transform keeps every row; derive from DataStage to change them",
+            )
+        return output.isel({axis: slice(rows.start - given.start, rows.stop - given.start)})
+
+    def verify(self, rows: range, inputs: Mapping[str, xr.Dataset], output: xr.Dataset, context: Context) -> None:
+        if not self._is_checked(rows) or len(rows) < 2:
+            return
+        axis, middle = context.indexes["input"].axis, len(rows) // 2
+        for half in (rows[:middle], rows[middle:]):
+            given = self._with_halo(half, context)
+            data = inputs["input"].isel({axis: slice(given.start, given.stop)}).copy(deep=True)
+            alone = self.compute(half, {"input": data}, context)
+            together = output.isel({axis: slice(half.start, half.stop)})
+            for name in {*together.variables, *alone.variables}:
+                if (
+                    name not in alone.variables
+                    or name not in together.variables
+                    or not _close(alone.variables[name], together.variables[name])
+                ):
+                    raise DataError(
+                        f"{type(self).__name__}.apply gives other values of '{name}' for rows "
+                        f"{half.start}:{half.stop} alone than within rows {rows.start}:{rows.stop}, "
+                        "so its result would depend on the partition size",
+                        hint="put statistics over rows in `fit`, declare a `halo` for neighbouring rows, "
+                        "and seed random numbers from each row's label",
+                    )
+
+    def _is_checked(self, rows: range) -> bool:
+        return rows.start == 0 and code.is_users(type(self))
+
+    def _with_halo(self, rows: range, context: Context) -> range:
+        return range(max(rows.start - self.halo, 0), min(rows.stop + self.halo, context.indexes["input"].size))
+
+
+def _close(a: xr.Variable, b: xr.Variable) -> bool:
+    """Equal but for rounding, which may differ with the length of a sum."""
+    if a.shape != b.shape or a.dtype.kind not in "fc" or b.dtype.kind not in "fc":
+        return bool(a.equals(b))
+    scale = np.abs(b.values).max(where=np.isfinite(b.values), initial=0)
+    tolerance = min(32 * np.finfo(np.result_type(b.dtype, np.float32)).eps, 1e-5) + 1e-9
+    return bool(np.allclose(a.values, b.values, rtol=0, atol=tolerance * scale, equal_nan=True))
