@@ -1,0 +1,1 @@
+"""From zarr to shuffled torch batches, in bounded memory."""

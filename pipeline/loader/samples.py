@@ -1,0 +1,190 @@
+"""Which samples exist. A sample is a first row, an offset in time within it, and a crop's origin."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.arrays import times
+from pipeline.arrays.axes import SPLIT, TIME
+from pipeline.errors import ConfigError, suggest
+from pipeline.loader.shuffle import Ints
+from pipeline.loader.source import Source
+
+
+@dataclass(frozen=True)
+class Window:
+    """The steps of time that one sample holds."""
+
+    frames: tuple[int, ...]
+    """Each step's distance from the first."""
+    stride: int = 1
+
+    @classmethod
+    def of(cls, length: int | None, stride: int, step: int, lead: int | Sequence[int] | None) -> Window | None:
+        leads = [] if lead is None else [lead] if isinstance(lead, int) else list(lead)
+        for name, values in {
+            "window": [1 if length is None else length],
+            "stride": [stride],
+            "step": [step],
+            "lead": leads,
+        }.items():
+            if any(not isinstance(value, int | np.integer) or value < 1 for value in values):
+                raise ConfigError(f"{name} takes whole numbers from 1, not {values[0] if len(values) == 1 else values}")
+        if length is None and not leads:
+            if stride != 1 or step != 1:
+                raise ConfigError("`stride` and `step` space windows, but there is no `window`", hint="give window=1")
+            return None
+        history = [i * step for i in range(length or 1)]
+        return cls((*history, *(history[-1] + ahead for ahead in leads)), stride)
+
+    @property
+    def span(self) -> int:
+        return max(self.frames) + 1
+
+
+@dataclass(frozen=True)
+class CropAxis:
+    dim: str
+    size: int
+    length: int
+    wraps: bool
+    """Whether it is a longitude that closes the circle."""
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    axis: str
+    window_axis: str
+    window: Window | None
+    starts: Ints
+    """The first row of every valid sample, ascending."""
+    offsets: Ints
+    """Where time lies inside a row, the first step of every valid window; else just 0."""
+    crop: tuple[CropAxis, ...]
+    """The last axis is tiled with disjoint crops; each position on the others is a band."""
+
+    @property
+    def inside(self) -> bool:
+        """Whether windows lie inside rows."""
+        return self.window_axis != self.axis
+
+    @property
+    def span(self) -> int:
+        return self.window.span if self.window else 1
+
+    @property
+    def columns(self) -> int:
+        """Crops in a band."""
+        return self.crop[-1].length // self.crop[-1].size if self.crop else 1
+
+    @property
+    def bands(self) -> tuple[int, ...]:
+        """Bands along each other crop axis: as many as make an epoch draw grid area / crop area crops."""
+        counts: list[int] = []
+        share = self.crop[-1].length / self.crop[-1].size / self.columns if self.crop else 1.0
+        for axis in self.crop[:-1]:
+            share *= axis.length / axis.size
+            counts.append(min(max(round(share), 1), axis.length - axis.size + 1))
+            share /= counts[-1]
+        return tuple(counts)
+
+    def __len__(self) -> int:
+        return len(self.starts) * len(self.offsets) * math.prod(self.bands) * self.columns
+
+
+def find_samples(source: Source, split: str | None, window: Window | None, crop: Mapping[str, int]) -> Samples:
+    axis, inside = source.axis, source.window_axis != source.axis
+    splits = source.labels(SPLIT, axis)
+    chosen = _rows_of(splits, split, source.sizes[axis])
+    starts, offsets = np.flatnonzero(chosen), np.zeros(1, np.int64)
+    if window and inside:
+        everywhere = np.ones(source.sizes[TIME], bool)
+        offsets = _window_starts(everywhere, [_time_breaks(source, TIME, everywhere, split)], window, "a trajectory")
+    elif window:
+        if axis in ("sample", "trajectory") and window.span > 1 and TIME not in source.arrays:
+            raise ConfigError(
+                f"windows run along time, but the data has only independent rows along '{axis}'",
+                hint="leave `window` out, or name the time axis `time`",
+            )
+        groups = [labels for labels in (splits, source.labels("trajectory", axis)) if labels is not None]
+        cuts = [_time_breaks(source, axis, chosen, split), *(labels[1:] != labels[:-1] for labels in groups)]
+        starts = _window_starts(chosen, cuts, window, f"split '{split}'" if split else "the data")
+    return Samples(axis, source.window_axis, window, starts, offsets, _crop_axes(source, crop))
+
+
+def _rows_of(splits: NDArray[Any] | None, split: str | None, size: int) -> NDArray[np.bool_]:
+    if split is None:
+        return np.ones(size, bool)
+    if splits is None:
+        raise ConfigError(
+            f"the data has no splits, so no split '{split}'", hint="add a `split` stage, or leave `split` out"
+        )
+    splits = np.char.decode(splits) if splits.dtype.kind == "S" else splits
+    chosen = np.asarray(splits == split)
+    if not chosen.any():
+        raise ConfigError(
+            f"the data has no split '{split}'", hint=suggest(split, set(map(str, splits)) - {""}, "splits")
+        )
+    return chosen
+
+
+def _time_breaks(source: Source, dim: str, chosen: NDArray[np.bool_], split: str | None) -> NDArray[np.bool_]:
+    labels = source.labels(TIME, dim)
+    if labels is None and dim in source.arrays and times.is_cf_time(source.arrays[dim].attrs):
+        labels = source.labels(dim, dim)
+    if labels is None or labels.dtype.kind not in "iufm":
+        return np.zeros(len(chosen) - 1, bool)
+    labels = labels.astype(np.int64) if labels.dtype.kind in "um" else labels
+    # The step is that of the split's own rows, so that rows added to another split change nothing here.
+    return times.breaks(labels, times.usual_step(labels[chosen]))
+
+
+def _window_starts(chosen: NDArray[np.bool_], cuts: list[NDArray[np.bool_]], window: Window, where: str) -> Ints:
+    """The first step of each window that lies wholly within one unbroken stretch of chosen steps."""
+    broken = np.logical_or.reduce([*cuts, chosen[1:] != chosen[:-1]])
+    edges = np.concatenate([[0], np.flatnonzero(broken) + 1, [len(chosen)]])
+    firsts, lengths = edges[:-1][chosen[edges[:-1]]], np.diff(edges)[chosen[edges[:-1]]]
+    counts = np.maximum((lengths - window.span) // window.stride + 1, 0)
+    if not counts.any():
+        raise ConfigError(
+            f"a window spans {window.span} steps, but the longest unbroken stretch of {where} has {lengths.max()}",
+            hint="shorten the window, or give the split more steps; no window crosses a gap in time",
+        )
+    within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    return np.asarray(np.repeat(firsts, counts) + within * window.stride, dtype=np.int64)
+
+
+def _crop_axes(source: Source, crop: Mapping[str, int]) -> tuple[CropAxis, ...]:
+    free = [dim for dim in source.sizes if dim not in (source.axis, source.window_axis)]
+    for dim, size in crop.items():
+        if dim not in free:
+            raise ConfigError(f"'{dim}' cannot be cropped", hint=suggest(dim, free, "axes that can"), field="crop")
+        if not isinstance(size, int | np.integer) or not 1 <= size <= source.sizes[dim]:
+            raise ConfigError(f"a crop of {size} does not fit the {source.sizes[dim]} steps of '{dim}'", field="crop")
+    return tuple(
+        CropAxis(dim, crop[dim], source.sizes[dim], _closes_circle(source, dim)) for dim in free if dim in crop
+    )
+
+
+def _closes_circle(source: Source, dim: str) -> bool:
+    labels = source.labels(dim, dim)
+    if labels is None or len(labels) < 2 or labels.dtype.kind not in "iuf":
+        return False
+    attrs = source.arrays[dim].attrs
+    east = str(attrs.get("units", "")).lower().replace("_", "") in (
+        "degreeseast",
+        "degreeeast",
+        "degreese",
+        "degreee",
+    )
+    if not (east or dim.lower() in ("lon", "longitude") or attrs.get("standard_name") == "longitude"):
+        return False
+    degrees = labels.astype(np.float64)
+    steps = np.abs((np.diff(degrees, append=degrees[0]) + 180) % 360 - 180)
+    return bool(np.allclose(steps, 360 / len(degrees), rtol=0.01))

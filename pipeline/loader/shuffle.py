@@ -1,0 +1,60 @@
+"""Random numbers and permutations as pure functions of a position.
+
+They need no table and no state, so any step of an epoch is reached at once; and they are ours, so a
+new numpy cannot change an experiment's order.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Ints = NDArray[np.int64]
+Keys = NDArray[np.uint64]
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_ROUNDS = 6
+
+
+def mix(*parts: ArrayLike) -> Keys:
+    """Hash integers, or arrays of them that broadcast, with SplitMix64's finaliser."""
+    state = np.zeros(1, np.uint64)
+    for part in parts:
+        state = state + np.asarray(part).astype(np.uint64) + _GOLDEN
+        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        state ^= state >> np.uint64(31)
+    return state
+
+
+def below(keys: Keys, limits: ArrayLike) -> Ints:
+    """A uniform integer in `[0, limit)` for each key."""
+    return (keys % np.asarray(limits).astype(np.uint64)).astype(np.int64)
+
+
+def permute(positions: Ints, sizes: ArrayLike, keys: Keys) -> Ints:
+    """Where each position lands in the permutation of `range(size)` that its key names.
+
+    A Feistel network over the next power of two, applied again while a value falls outside the range.
+    """
+    values = positions.astype(np.uint64)
+    limits = np.broadcast_to(np.asarray(sizes).astype(np.uint64), values.shape)
+    keys = np.broadcast_to(keys, values.shape)
+    bits = np.maximum(np.frexp(limits - np.uint64(1))[1], 4).astype(np.uint64)
+    pending = np.arange(len(values))
+    while pending.size:
+        values[pending] = _feistel(values[pending], bits[pending], keys[pending])
+        pending = pending[values[pending] >= limits[pending]]
+    return values.astype(np.int64)
+
+
+def _feistel(values: Keys, bits: Keys, keys: Keys) -> Keys:
+    one, low_bits = np.uint64(1), bits >> np.uint64(1)
+    halves = [values & ((one << low_bits) - one), values >> low_bits]
+    shifts = [np.uint64(64) - low_bits, np.uint64(64) - (bits - low_bits)]
+    for turn in range(_ROUNDS):
+        keys = keys * _GOLDEN + one
+        noise = (halves[1 - turn % 2] + keys) * np.uint64(0xBF58476D1CE4E5B9)
+        noise = (noise ^ (noise >> np.uint64(32))) * np.uint64(0x94D049BB133111EB)
+        halves[turn % 2] ^= noise >> shifts[turn % 2]
+    return np.asarray((halves[1] << low_bits) | halves[0])

@@ -1,0 +1,149 @@
+"""A zarr group as the loader sees it: decoded variables, with the sample axis first."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.arrays import times
+from pipeline.arrays.axes import FLOAT64, TIME, sample_axis
+from pipeline.arrays.group import AXIS_ATTR, ZarrGroup, coordinate_names
+from pipeline.arrays.packing import Packing
+from pipeline.errors import ConfigError, DataError, suggest
+from pipeline.storage import urls
+from pipeline.storage.access import Storage
+
+BATCH_KEYS = ("index", "offset", "origin")
+
+
+@dataclass(frozen=True)
+class Variable:
+    """An array with its axes in the order of a batch: the sample axis, the window's axis, the rest."""
+
+    name: str
+    sizes: Mapping[str, int]
+    dtype: np.dtype[Any]
+    stored_dims: tuple[str, ...]
+    chunks: Mapping[str, int]
+    packing: Packing | None
+
+    def bytes_of(self, extents: Mapping[str, int]) -> int:
+        """The size of a box that is whole along the axes not given."""
+        return math.prod(extents.get(dim, size) for dim, size in self.sizes.items()) * self.dtype.itemsize
+
+
+class Source:
+    """It pickles and forks as a URL: each process opens the group for itself."""
+
+    def __init__(
+        self, storage: Storage, url: str, names: Sequence[str] | None, along: str | None, windowed: bool
+    ) -> None:
+        self.storage, self.url = storage, url
+        self._groups: dict[int, ZarrGroup] = {}
+        group = self.group
+        self.arrays = group.arrays
+        coords = coordinate_names(group.arrays, group.attrs)
+        bounds = {array.attrs.get("bounds") for array in group.arrays.values()}
+        data = {name: array for name, array in group.arrays.items() if name not in coords and name not in bounds}
+        if not group.arrays:
+            raise DataError(f"{urls.redact(url)} holds no arrays", hint="give the URL of the group that does")
+        for name in names or ():
+            if name not in group.arrays:
+                hint = suggest(name, group.arrays, "variables")
+                raise ConfigError(f"{urls.redact(url)} has no variable '{name}'", hint=hint, field="variables")
+        chosen = [group.arrays[name] for name in names or () if name in data] or data.values()
+        self.axis = sample_axis((array.dims for array in chosen), along or group.attrs.get(AXIS_ATTR))
+        if names is None:
+            names = [n for n, array in data.items() if self.axis in array.dims and array.dtype.kind in "biufc"]
+        inside = windowed and any({self.axis, TIME} <= set(group.arrays[name].dims) for name in names)
+        self.window_axis = TIME if inside else self.axis
+        variables = [self._describe(name) for name in dict.fromkeys(names)]
+        self.sizes = _agreed_sizes(variables)
+        self.names = [variable.name for variable in variables]
+        self.pooled = [v for v in variables if self.axis in v.sizes and not (v.name in coords and len(v.sizes) == 1)]
+        """Variables that are read block by block."""
+        self.held = [variable for variable in variables if variable not in self.pooled]
+        """Static variables and coordinates, which are read whole."""
+        if not self.pooled:
+            raise ConfigError(f"none of the variables {self.names} holds data along '{self.axis}'", field="variables")
+
+    @property
+    def group(self) -> ZarrGroup:
+        if os.getpid() not in self._groups:
+            self._groups[os.getpid()] = ZarrGroup(self.storage, self.url)
+        return self._groups[os.getpid()]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_groups": {}}
+
+    def labels(self, name: str, dim: str) -> NDArray[Any] | None:
+        """A coordinate along `dim`, if there is one. Dates come as microseconds."""
+        info = self.arrays.get(name)
+        if info is None or info.dims != (dim,):
+            return None
+        values = self.group.read(name, info.whole)
+        if times.is_cf_time(info.attrs):
+            return times.cf_to_ticks(values, info.attrs)[0]
+        return times.to_ticks(values)[0] if times.is_time(values) else values
+
+    def read_whole(self, variable: Variable) -> NDArray[Any]:
+        out = np.empty(tuple(variable.sizes.values()), variable.dtype)
+        self.read_into(variable, {}, out)
+        return out
+
+    def read_into(self, variable: Variable, box: Mapping[str, slice], out: NDArray[Any]) -> None:
+        """Decode a box, which is whole along the axes not given, into `out`."""
+        parts = tuple(box.get(dim) or slice(0, variable.sizes[dim]) for dim in variable.stored_dims)
+        if variable.stored_dims != tuple(variable.sizes):
+            out = out.transpose([list(variable.sizes).index(dim) for dim in variable.stored_dims])
+        group = self.group
+        if variable.packing is None and (direct := group.direct(variable.name)):
+            direct.read_into(parts, out)
+            return
+        values, attrs = group.read(variable.name, parts), self.arrays[variable.name].attrs
+        if times.is_cf_time(attrs):
+            values = times.cf_to_ticks(values, attrs)[0] // 10**6
+        elif variable.packing:
+            values = variable.packing.decode(values)
+        out[...] = values
+
+    def _describe(self, name: str) -> Variable:
+        info = self.arrays[name]
+        if name in BATCH_KEYS:
+            raise ConfigError(
+                f"the variable '{name}' has the name of a batch's own entry",
+                hint="rename it, or leave it out of `variables`",
+            )
+        if info.dtype.kind not in "biufc":
+            raise ConfigError(f"'{name}' holds {info.dtype}, which no tensor can", hint="leave it out of `variables`")
+        dates = times.is_cf_time(info.attrs)
+        # In our own stores the values are physical already.
+        packing = Packing.of(info.dtype, info.attrs) if dates or not self.group.ours else None
+        dtype = np.dtype(np.int64) if dates else packing.dtype if packing else info.dtype
+        if dtype.kind == "f":
+            dtype = np.dtype(np.float64 if info.attrs.get(FLOAT64) else np.float32)
+        elif dtype.kind == "u" and dtype.itemsize > 1:  # torch can hold these, but hardly compute with them
+            dtype = np.dtype(np.int32 if dtype.itemsize == 2 else np.int64)
+        first = [dim for dim in (self.axis, self.window_axis) if dim in info.dims]
+        stored = dict(zip(info.dims, info.shape, strict=True))
+        sizes = {dim: stored[dim] for dim in (*first, *info.dims)}
+        chunks = dict(zip(info.dims, info.chunks or info.shape, strict=True))
+        return Variable(name, sizes, dtype.newbyteorder("="), info.dims, chunks, packing)
+
+
+def _agreed_sizes(variables: Sequence[Variable]) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for variable in sorted(variables, key=lambda variable: -len(variable.sizes)):
+        for dim, size in variable.sizes.items():
+            if sizes.setdefault(dim, size) != size:
+                raise DataError(
+                    f"'{variable.name}' has {size} steps along '{dim}', but other variables have {sizes[dim]}",
+                    hint="choose `variables` that belong together",
+                )
+    return sizes

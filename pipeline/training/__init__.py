@@ -1,0 +1,1 @@
+"""Tasks, the training loop and the ranks that run it."""
