@@ -1,0 +1,68 @@
+"""The engine: catalogs, the cache, the loader and the training loop. It knows no science.
+
+Every public name is exported here. Each is imported on first use, so that the command starts fast and
+torch is loaded only by what needs it.
+"""
+
+from typing import TYPE_CHECKING
+
+from pipeline.exports import lazy_exports as lazy_exports
+
+if TYPE_CHECKING:
+    from pipeline import events as events
+    from pipeline.arrays import axes as axes
+    from pipeline.arrays import moments as moments
+    from pipeline.arrays import packing as packing
+    from pipeline.arrays import serial as serial
+    from pipeline.arrays import times as times
+    from pipeline.arrays.group import ArrayInfo as ArrayInfo
+    from pipeline.arrays.group import ZarrGroup as ZarrGroup
+    from pipeline.arrays.group import coordinate_names as coordinate_names
+    from pipeline.arrays.schema import Codec as Codec
+    from pipeline.arrays.schema import Index as Index
+    from pipeline.arrays.schema import Rows as Rows
+    from pipeline.arrays.schema import Schema as Schema
+    from pipeline.catalog.catalog import Catalog as Catalog
+    from pipeline.errors import CatalogError as CatalogError
+    from pipeline.errors import ConfigError as ConfigError
+    from pipeline.errors import DataError as DataError
+    from pipeline.errors import PipelineError as PipelineError
+    from pipeline.errors import StageError as StageError
+    from pipeline.errors import StorageError as StorageError
+    from pipeline.errors import suggest as suggest
+    from pipeline.execution.api import plan as plan
+    from pipeline.execution.api import run as run
+    from pipeline.execution.result import Result as Result
+    from pipeline.graph.chain import replay as replay
+    from pipeline.graph.component import Role as Role
+    from pipeline.graph.component import Url as Url
+    from pipeline.graph.data import Context as Context
+    from pipeline.graph.data import DataStage as DataStage
+    from pipeline.graph.data import Surveyor as Surveyor
+    from pipeline.graph.job import Job as Job
+    from pipeline.graph.job import JobContext as JobContext
+    from pipeline.graph.job import Outcome as Outcome
+    from pipeline.graph.job import StoredData as StoredData
+    from pipeline.graph.stage import Resources as Resources
+    from pipeline.graph.stage import Stage as Stage
+    from pipeline.graph.transform import Transform as Transform
+    from pipeline.loader.dataset import ShardedDataset as ShardedDataset
+    from pipeline.storage import urls as urls
+    from pipeline.storage.access import Entry as Entry
+    from pipeline.storage.access import Storage as Storage
+    from pipeline.training.folder import restore_model as restore_model
+    from pipeline.training.launch import launch as launch
+    from pipeline.training.parts import Loss as Loss
+    from pipeline.training.parts import Metric as Metric
+    from pipeline.training.parts import Model as Model
+    from pipeline.training.parts import Optimizer as Optimizer
+    from pipeline.training.parts import Prediction as Prediction
+    from pipeline.training.parts import Scheduler as Scheduler
+    from pipeline.training.parts import Spec as Spec
+    from pipeline.training.parts import Task as Task
+    from pipeline.training.training import Training as Training
+    from pipeline.training.world import World as World
+else:
+    __all__, __getattr__ = lazy_exports(__name__, __file__)
+
+__version__ = "0.1.0"

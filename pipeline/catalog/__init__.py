@@ -1,0 +1,1 @@
+"""From YAML to stage objects, keeping the file and line of every value."""

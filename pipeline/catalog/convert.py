@@ -1,0 +1,198 @@
+"""From a tree of text to validated objects, each scalar read by the type of its field."""
+
+from __future__ import annotations
+
+import collections.abc
+import types
+import typing
+from collections.abc import Callable
+from pathlib import Path, PurePath
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from pipeline.catalog import tree as trees
+from pipeline.catalog.tree import Items, Scalar, Table, Tree
+from pipeline.errors import ConfigError, Location, suggest
+from pipeline.graph import registry
+from pipeline.graph.component import Component, Role
+from pipeline.graph.stage import Stage
+from pipeline.storage import urls
+
+_SEQUENCES = (list, tuple, set, frozenset, collections.abc.Sequence)
+_MAPPINGS = (dict, collections.abc.Mapping)
+
+
+class Invalid(Exception):
+    """A value could not be built. Its problems have been recorded."""
+
+
+class Converter:
+    """Builds the objects of one catalog entry, recording every problem and every field's line."""
+
+    def __init__(self, folder: Path, problems: list[ConfigError], stage_named: Callable[[Scalar], Stage]) -> None:
+        self._folder, self._problems, self._stage_named = folder, problems, stage_named
+        self.lines: dict[str, Location] = {}
+
+    def component(self, kind: type[Component], tree: Tree, path: str = "") -> Component:
+        """`{use: name, **fields}`, or the name alone."""
+        if isinstance(tree, Scalar) and not tree.is_null:
+            tree = Table({"use": tree}, {"use": tree.at}, tree.at)
+        use = tree.entries.get("use") if isinstance(tree, Table) else None
+        if not isinstance(tree, Table) or not isinstance(use, Scalar):
+            names = ", ".join(sorted(registry.installed(kind.entry_points)))
+            hint = f"add `use:` with one of {names}, or file.py:Name"
+            raise self._fail(f"{_name(path, 'the stage')} does not say what it uses", hint, tree.at)
+        try:
+            target = registry.resolve(kind.entry_points, use.text, use.base if ":" in use.text else self._folder)
+            if kind is not Stage and isinstance(target, type) and issubclass(target, Stage):
+                raise ConfigError(f"{target.__name__} is a stage, not one of the {kind.entry_points}")
+            schema = kind.schema_of(target)
+        except ConfigError as error:
+            error.at = use.at
+            self._problems.append(error)
+            raise Invalid from error
+        return kind.create(target, self.model(schema, tree.without("use"), path, use.text))
+
+    def model(self, schema: type[BaseModel], table: Table, path: str, title: str) -> BaseModel:
+        if not schema.__pydantic_complete__:
+            schema.model_rebuild()
+        values, failed = {}, set()
+        for name, tree in table.entries.items():
+            inner = f"{path}.{name}".lstrip(".")
+            self.lines[inner] = table.lines[name]
+            info = schema.model_fields.get(name)
+            try:
+                if info is None and schema.model_config.get("extra") != "allow":
+                    hint = suggest(name, schema.model_fields, "fields")
+                    raise self._fail(f"`{title}` has no field '{name}'", hint, table.lines[name])
+                annotation: Any = Annotated[info.annotation, None, *info.metadata] if info else Any
+                values[name] = self._value(tree, annotation, inner)
+            except Invalid:
+                failed.add(name)
+        try:
+            built = schema.model_validate(values)
+        except ValidationError as error:
+            reported = {*failed}
+            for detail in error.errors():
+                name = str(detail["loc"][0]) if detail["loc"] else ""
+                # A check across fields cannot be trusted while one of them is missing.
+                if name not in reported and (name or not failed):
+                    reported.add(name)
+                    self._problems.append(_explain(detail, table, path, title))
+            raise Invalid from error
+        if failed:
+            raise Invalid
+        return built
+
+    def _value(self, tree: Tree, annotation: Any, path: str) -> Any:
+        options = _options(annotation)
+        kinds = [typing.get_origin(option) or option for option, _ in options]
+        if isinstance(tree, Scalar) and tree.is_null and (type(None) in kinds or Any in kinds):
+            return None
+        for (option, _), kind in zip(options, kinds, strict=True):
+            arguments = typing.get_args(option)
+            if isinstance(tree, Items) and kind in _SEQUENCES:
+                fixed = kind is tuple and len(arguments) == len(tree.items) and ... not in arguments
+                each = arguments if fixed else [(*arguments, Any)[0]] * len(tree.items)
+                return list(self._all(dict(enumerate(zip(tree.items, each, strict=True))), path).values())
+            if isinstance(tree, Table) and kind in _MAPPINGS:
+                inner = (*arguments, Any, Any)[1]
+                return self._all({key: (value, inner) for key, value in tree.entries.items()}, path)
+            if isinstance(kind, type) and issubclass(kind, Stage) and not isinstance(tree, Items):
+                return self._stage(tree, kind, path)
+            if isinstance(kind, type) and issubclass(kind, Component) and not isinstance(tree, Items):
+                return self.component(kind, tree, path)
+            if isinstance(kind, type) and issubclass(kind, BaseModel) and isinstance(tree, Table):
+                return self.model(kind, tree, path, path)
+        if not isinstance(tree, Scalar) or Any in kinds:
+            return trees.plain(tree)
+        if tree.is_null:
+            raise self._fail(f"'{path}' has no value", "give it one, or remove the line", tree.at)
+        if all(kind in (*_SEQUENCES, type(None)) for kind in kinds):  # one value stands for a list of one
+            return self._value(Items([tree], tree.at), annotation, path)
+        return _scalar(tree, options, kinds)
+
+    def _all(self, children: dict[Any, tuple[Tree, Any]], path: str) -> dict[Any, Any]:
+        values = {}
+        for key, (tree, annotation) in children.items():
+            self.lines[f"{path}.{key}"] = tree.at
+            try:
+                values[key] = self._value(tree, annotation, f"{path}.{key}")
+            except Invalid:
+                continue
+        if len(values) < len(children):
+            raise Invalid
+        return values
+
+    def _stage(self, tree: Tree, kind: type[Stage], path: str) -> Stage:
+        if not isinstance(tree, Scalar):
+            raise self._fail(f"'{path}' names a stage", "define it under `stages`, and give its name here", tree.at)
+        stage = self._stage_named(tree)
+        if not isinstance(stage, kind):
+            wanted = "a data stage" if kind.__name__ == "DataStage" else f"a {kind.__name__.lower()} stage"
+            message = f"'{path}' must be {wanted}, but '{tree.text}' is a {type(stage).__name__.lower()} stage"
+            raise self._fail(message, f"name {wanted} here", tree.at)
+        return stage
+
+    def _fail(self, message: str, hint: str, at: Location) -> Invalid:
+        self._problems.append(ConfigError(message, hint=hint, at=at))
+        return Invalid()
+
+
+def _options(annotation: Any, marks: tuple[Any, ...] = ()) -> list[tuple[Any, tuple[Any, ...]]]:
+    """The members of a union, each with the marks that `Annotated` put on it."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated:
+        return _options(arguments[0], (*marks, *arguments[1:]))
+    if origin in (typing.Union, types.UnionType):
+        return [option for member in arguments for option in _options(member, marks)]
+    return [(annotation, marks)]
+
+
+def _scalar(scalar: Scalar, options: list[tuple[Any, tuple[Any, ...]]], kinds: list[Any]) -> Any:
+    """The value to hand to pydantic, which parses numbers and flags from text itself."""
+    guess = scalar.guess()
+    for (option, marks), kind in zip(options, kinds, strict=True):
+        if kind is Literal:
+            for choice in typing.get_args(option):
+                if choice == scalar.text or (type(choice) is type(guess) and choice == guess):
+                    return choice
+        elif (kind is str and any(mark is Role.URL for mark in marks)) or (
+            isinstance(kind, type) and issubclass(kind, PurePath)
+        ):
+            return urls.absolute(scalar.text, scalar.base)
+    fits = type(guess) in kinds or (type(guess) is int and float in kinds)
+    whole = isinstance(guess, float) and int in kinds and guess.is_integer() and str not in kinds
+    return int(guess) if whole and not fits else guess if fits else scalar.text
+
+
+def _name(path: str, otherwise: str) -> str:
+    return f"'{path}'" if path else otherwise
+
+
+def _explain(detail: ErrorDetails, table: Table, path: str, title: str) -> ConfigError:
+    cause = detail.get("ctx", {}).get("error")
+    parts = [
+        *map(str, detail["loc"]),
+        *((cause.field or "").split(".") if isinstance(cause, ConfigError) else ()),
+    ]
+    tree: Tree = table
+    found = [path] if path else []
+    for part in parts:  # pydantic also puts the names of a union's members in the path
+        if isinstance(tree, Table) and part in tree.entries:
+            tree = tree.entries[part]
+            found.append(part)
+        elif isinstance(tree, Items) and part.isdigit() and int(part) < len(tree.items):
+            tree = tree.items[int(part)]
+            found.append(part)
+    if isinstance(cause, ConfigError):
+        return ConfigError(cause.message, hint=cause.hint, at=tree.at)
+    if detail["type"] == "missing":
+        return ConfigError(f"`{title}` needs the field '{parts[-1]}'", hint=f"add `{parts[-1]}: ...`", at=tree.at)
+    given = f"'{tree.text}'" if isinstance(tree, Scalar) else "this list" if isinstance(tree, Items) else "this mapping"
+    rule = str(cause) if cause else detail["msg"].replace("Input should", "it should").partition(", unable to")[0]
+    rule = rule.replace("valid tuple", "list").replace("valid dictionary", "mapping").replace("valid string", "text")
+    rule = rule.replace("Tuple", "the list").replace("Dictionary", "the mapping").replace(" after validation", "")
+    return ConfigError(f"{_name('.'.join(found), f'`{title}`')} cannot be {given}", hint=rule, at=tree.at)

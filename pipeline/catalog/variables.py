@@ -1,0 +1,131 @@
+"""`${var}`, `${env:NAME}` and `--set`."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pipeline.catalog import tree as trees
+from pipeline.catalog.tree import MOST_BYTES, MOST_VALUES, Items, Scalar, Table, Tree
+from pipeline.errors import ConfigError, Location, suggest
+
+_REFERENCE = re.compile(r"\$\{([^{}]*)\}")
+SECTIONS = ("vars", "storage", "compute", "cache", "stages")
+
+
+def override(root: Table, settings: Mapping[str, Any], problems: list[ConfigError]) -> Table:
+    """Apply `--set`: each key is a var, or a dotted path such as `stages.model.epochs`."""
+    for key, given in settings.items():
+        at = Location(f"--set {key}")
+        path = key.split(".")
+        if len(path) == 1 or path[0] not in SECTIONS:
+            path = ["vars", key]
+        section = root.entries.get(path[0])
+        known = section.entries if isinstance(section, Table) else {}
+        try:
+            if path[0] in ("vars", "stages") and path[1] not in known:
+                stages = root.entries.get("stages")
+                hint = suggest(path[1], known, path[0])
+                if isinstance(stages, Table) and key.partition(".")[0] in stages.entries and "." in key:
+                    hint = f"write --set stages.{key}=..."
+                raise ConfigError(f"the catalog has no {path[0][:-1]} '{path[1]}'", hint=hint, at=at)
+            changed = trees.assign(root, path, _setting(given, at, problems))
+            assert isinstance(changed, Table)
+            root = changed
+        except ConfigError as error:
+            problems.append(error)
+    return root
+
+
+def _setting(given: Any, at: Location, problems: list[ConfigError]) -> Tree:
+    if not isinstance(given, str | os.PathLike):
+        given = yaml.safe_dump(given, default_flow_style=True, sort_keys=False).removesuffix("...\n")
+        return trees.parse(given, at, Path.cwd(), problems)
+    text = os.fspath(given)
+    if text.startswith(("[", "{", '"', "'")):
+        return trees.parse(text, at, Path.cwd(), problems)
+    return Scalar(text, False, at, Path.cwd())  # as typed: a path may hold `#` or `: `
+
+
+class Substitution:
+    """Replaces references. Each one that cannot be replaced goes to `problems`."""
+
+    def __init__(self, variables: Mapping[str, Tree], problems: list[ConfigError]) -> None:
+        self._variables, self._problems = variables, problems
+        self._open: list[str] = []
+        self._budget = MOST_VALUES
+
+    def resolve(self, tree: Tree) -> Tree | None:
+        """The tree without references; None if some could not be replaced."""
+        before = len(self._problems)
+        resolved = self._walk(tree)
+        return resolved if len(self._problems) == before else None
+
+    def _walk(self, tree: Tree) -> Tree:
+        self._budget -= 1
+        if self._budget < 0:
+            raise ConfigError(f"with its vars expanded, the catalog has over {MOST_VALUES:,} values", at=tree.at)
+        if isinstance(tree, Items):
+            return Items([self._walk(item) for item in tree.items], tree.at)
+        if isinstance(tree, Table):
+            names = {key: self._text(Scalar(key, True, tree.lines[key], Path())).text for key in tree.entries}
+            entries = {names[key]: self._walk(value) for key, value in tree.entries.items()}
+            return Table(entries, {names[key]: tree.lines[key] for key in tree.entries}, tree.at)
+        if whole := _REFERENCE.fullmatch(tree.text):
+            value = self._lookup(whole[1], tree)  # it may be a list or a mapping
+            return replace(value, at=tree.at) if isinstance(value, Scalar) else value
+        return self._text(tree)
+
+    def _text(self, scalar: Scalar) -> Scalar:
+        base = scalar.base
+
+        def fill(match: re.Match[str]) -> str:
+            nonlocal base
+            value = self._lookup(match[1], scalar)
+            if not isinstance(value, Scalar):
+                self._problems.append(ConfigError(f"{match[0]} is a list or mapping, inside text", at=scalar.at))
+                return ""
+            if match.start() == 0:
+                base = value.base
+            return (
+                value.text.removesuffix("/")
+                if scalar.text[match.end() :].startswith("/") and not value.text.endswith("://")
+                else value.text
+            )
+
+        if "${" in _REFERENCE.sub("", scalar.text):
+            self._problems.append(ConfigError("a `${` is never closed", hint="write ${name}", at=scalar.at))
+        text = _REFERENCE.sub(fill, scalar.text)
+        if len(text) > MOST_BYTES:
+            raise ConfigError(f"with its vars expanded, this value has over {MOST_BYTES:,} characters", at=scalar.at)
+        return replace(scalar, text=text, base=base)
+
+    def _lookup(self, name: str, user: Scalar) -> Tree:
+        name = name.strip()
+        if name.startswith("env:"):
+            if (text := os.environ.get(name[4:])) is not None:
+                return Scalar(text, False, user.at, user.base)
+            message, hint = f"the environment variable {name[4:]} is not set", f"export {name[4:]}=..."
+        elif name in self._open:
+            message, hint = (
+                f"vars refer to each other: {' -> '.join([*self._open, name])}",
+                "give one a plain value",
+            )
+        elif name not in self._variables:
+            message, hint = f"there is no var '{name}'", suggest(name, self._variables, "vars")
+        elif isinstance(value := self._variables[name], Scalar) and not value.text and not value.quoted:
+            message, hint = f"the var '{name}' has no value", f"pass --set {name}=..."
+        else:
+            self._open.append(name)
+            try:
+                return self._walk(value)
+            finally:
+                self._open.pop()
+        self._problems.append(ConfigError(message, hint=hint, at=user.at))
+        return replace(user, text="")

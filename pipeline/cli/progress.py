@@ -1,0 +1,84 @@
+"""Progress on standard error: bars on a terminal, plain lines elsewhere."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterator, Mapping
+
+from pipeline.events import EpochFinished, Event, Listener, Progress, StageFinished, StageStarted
+
+_LINE_SECONDS = 10.0
+
+
+@contextlib.contextmanager
+def progress_display() -> Iterator[Listener]:
+    if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
+        yield _Lines()
+        return
+    bars = _Bars()
+    with bars.display:
+        yield bars
+
+
+def _figures(figures: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
+
+
+def _line(event: Event) -> str | None:
+    match event:
+        case StageStarted():
+            return f"{event.stage}: started ({event.reason})"
+        case EpochFinished():
+            return f"{event.stage}: epoch {event.epoch}: {_figures(event.figures)}"
+        case StageFinished(result=result) if result.seconds is not None:
+            return f"{event.stage}: {'fitted' if result.status == 'fused' else 'done'} in {result.seconds:.1f} s"
+        case StageFinished(result=result):
+            return f"{event.stage}: {result.status}"
+    return None
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+
+    def __call__(self, event: Event) -> None:
+        line = _line(event)
+        if isinstance(event, Progress) and time.monotonic() - self._last > _LINE_SECONDS:
+            line = f"{event.stage}: {event.done:,}/{event.total:,} {event.unit}  {_figures(event.figures)}".rstrip()
+        if line:
+            self._last = time.monotonic()
+            print(line, file=sys.stderr, flush=True)
+
+
+class _Bars:
+    def __init__(self) -> None:
+        from rich import progress
+        from rich.console import Console
+
+        self.display = progress.Progress(
+            progress.TextColumn("{task.description}", style="bold", markup=False),
+            progress.BarColumn(),
+            progress.TextColumn("{task.fields[note]}", markup=False),
+            progress.TimeRemainingColumn(),
+            console=Console(stderr=True),
+            transient=True,
+        )
+        self._bar = self.display.add_task("", visible=False, note="")
+        self._unit: str | None = None
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, StageStarted):
+            self.display.remove_task(self._bar)
+            self._bar, self._unit = self.display.add_task(event.stage, total=None, note=event.reason), None
+        elif isinstance(event, Progress):
+            if event.unit != self._unit:
+                self._unit = event.unit
+                self.display.reset(self._bar, total=event.total)
+            note = f"{event.done:,}/{event.total:,} {event.unit}  {_figures(event.figures)}"
+            self.display.update(self._bar, completed=event.done, total=event.total, note=note)
+        elif line := _line(event):
+            self.display.update(self._bar, visible=not isinstance(event, StageFinished))
+            self.display.console.print(line, markup=False, highlight=False)

@@ -1,0 +1,93 @@
+"""The tables that close `run` and `plan`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from pipeline.execution.result import Result
+from pipeline.units import format_bytes, plural
+
+_STYLES = {"ran": "green", "run": "yellow", "cached": "cyan", "fused": "dim", "failed": "red"}
+_MOST_FIGURES = 6
+
+
+def print_plan(results: Mapping[str, Result]) -> None:
+    rows = []
+    for name, result in results.items():
+        work = result.details.get("estimated_bytes", {}) if result.status == "run" else {}
+        amounts = ", ".join(f"{verb} {format_bytes(size)}" for verb, size in work.items() if size)
+        rows.append([name, result.status, _partitions(result, "to compute"), amounts, result.reason or ""])
+    _print(["stage", "plan", "partitions", "about", "why"], rows)
+    count = sum(result.status == "run" for result in results.values())
+    print(f"{plural(count, 'stage')} to run." if count else "Nothing to run.")
+
+
+def print_run(results: Mapping[str, Result], seconds: float) -> None:
+    rows = []
+    for name, result in results.items():
+        time = "" if result.seconds is None else f"{result.seconds:.1f} s"
+        size = "" if result.stored_bytes is None else format_bytes(result.stored_bytes)
+        rows.append([name, result.status, time, size, _summary(result)])
+    _print(["stage", "status", "time", "size", ""], rows, right={"time", "size"})
+    _print_scores([result for result in results.values() if "scores" in result.details])
+    last = list(results.values())[-1]
+    print(f"Finished in {seconds:.1f} s. '{last.name}' is in {last.to_json()['url']}")
+
+
+def _partitions(result: Result, verb: str) -> str:
+    counts = result.partitions
+    return f"{counts['computed']:,} {verb}, {counts['reused']:,} reused" if counts else ""
+
+
+def _summary(result: Result) -> str:
+    if "scores" in result.details:
+        return plural(int(result.metrics.get("samples", 0)), "sample")
+    if result.partitions:
+        return "partitions: " + _partitions(result, "computed")
+    figures = [f"{name} {_number(value)}" for name, value in result.metrics.items()]
+    return ", ".join([*figures[:_MOST_FIGURES], *(["..."] if figures[_MOST_FIGURES:] else [])])
+
+
+def _print_scores(results: Sequence[Result]) -> None:
+    """One table for all of them, so that a sweep's variants stand side by side.
+
+    A job's `scores` detail is a list of rows, each a label for who is scored, on what, and its figures.
+    """
+    entries = [(result, row) for result in results for row in result.details["scores"]]
+    if not entries:
+        return
+    columns = list(dict.fromkeys(name for _, row in entries for name in row["figures"]))
+    rows: list[list[str]] = []
+    for result, row in sorted(entries, key=lambda entry: (entry[1]["variable"], entry[1]["by"] != "model")):
+        who = result.name if row["by"] == "model" else row["by"]
+        figures = [_number(row["figures"][name]) if name in row["figures"] else "" for name in columns]
+        line = [f"{row['variable']} ({row['units']})" if row["units"] else row["variable"], who, *figures]
+        if line not in rows:  # the variants of a sweep share their baselines
+            rows.append(line)
+    _print(["variable", "", *columns], rows, right=set(columns))
+    for result in results:
+        if (space := result.details.get("space", "physical")) != "physical":
+            print(f"'{result.name}' is in the units of '{space}', which has no `invert`; they may not be physical.")
+
+
+def _number(value: float | None) -> str:
+    return "nan" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.5g}"
+
+
+def _print(headers: Sequence[str], rows: Sequence[Sequence[str]], right: set[str] | None = None) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    shown = [i for i in range(len(headers)) if any(row[i] for row in rows)]
+    for i in shown:
+        table.add_column(Text(headers[i]), justify="right" if headers[i] in (right or ()) else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(row[i], style=_STYLES.get(row[i], "") if i == 1 else "") for i in shown))
+    console = Console(width=None if sys.stdout.isatty() else 200)
+    console.print()
+    console.print(table)
+    console.print()
