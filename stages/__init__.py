@@ -1,0 +1,26 @@
+"""The library of stages and of the parts that training is put together from.
+
+It uses only what `pipeline` exports, so a user's own stage can do all that these can.
+"""
+
+from typing import TYPE_CHECKING
+
+from pipeline import lazy_exports
+
+if TYPE_CHECKING:
+    from stages.evaluate.stage import Evaluate as Evaluate
+    from stages.fetch.stage import Fetch as Fetch
+    from stages.forecast import Forecast as Forecast
+    from stages.models import TokenTransformer as TokenTransformer
+    from stages.normalize import Normalize as Normalize
+    from stages.optimizers import SGD as SGD
+    from stages.optimizers import Adam as Adam
+    from stages.optimizers import AdamW as AdamW
+    from stages.optimizers import Cosine as Cosine
+    from stages.split import Split as Split
+    from stages.tokenize import Tokenize as Tokenize
+    from stages.tokens import from_tokens as from_tokens
+    from stages.tokens import to_tokens as to_tokens
+    from stages.train import Train as Train
+else:
+    __all__, __getattr__ = lazy_exports(__name__, __file__)

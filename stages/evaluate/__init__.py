@@ -1,0 +1,1 @@
+"""Scoring a model in physical units, beside baselines."""

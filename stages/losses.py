@@ -1,0 +1,24 @@
+"""Losses at each point."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pipeline import Loss
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class SquaredError(Loss):
+    """Its mean is the MSE."""
+
+    def pointwise(self, predicted: Tensor, target: Tensor) -> Tensor:
+        return (predicted - target).square()
+
+
+class AbsoluteError(Loss):
+    """Its mean is the MAE."""
+
+    def pointwise(self, predicted: Tensor, target: Tensor) -> Tensor:
+        return (predicted - target).abs()

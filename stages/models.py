@@ -1,0 +1,54 @@
+"""The built-in models, described without importing torch."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Annotated, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from pipeline import ConfigError, Model, Spec
+from stages.tokenize import PATCH
+
+if TYPE_CHECKING:
+    import torch
+
+_MOST_UNTOKENIZED_POINTS = 1024
+
+
+class TokenTransformer(Model):
+    """A transformer over a grid's tokens, for `forecast`. It predicts the change from the last step.
+
+    On a small grid that was not tokenized, each point is a token.
+    """
+
+    width: PositiveInt = 64
+    depth: PositiveInt = 2
+    heads: PositiveInt = 4
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.width % self.heads:
+            raise ConfigError(
+                f"{self.heads} heads do not divide a width of {self.width}",
+                hint="change `width` or `heads`",
+                field="width",
+            )
+        return self
+
+    def check(self, spec: Spec) -> None:
+        if list(spec.axes[:2]) != ["history", "channel"]:
+            raise ConfigError("token_transformer takes the input of the `forecast` task", field="model")
+        points = math.prod(spec.shape[2:])
+        if points > _MOST_UNTOKENIZED_POINTS and not any(axis.endswith(PATCH) for axis in spec.axes):
+            message = f"token_transformer would attend over all {points:,} points of the grid"
+            raise ConfigError(message, hint="put a `tokenize` stage before this one", field="input")
+
+    def build(self, spec: Spec) -> torch.nn.Module:
+        from stages.transformer import ChangeTransformer
+
+        history, channels, *grid = spec.shape
+        patch = math.prod(spec.sizes[axis] for axis in spec.axes if axis.endswith(PATCH))
+        change = spec.extras.get("change", [1.0] * channels)
+        return ChangeTransformer(history, math.prod(grid) // patch, patch, change, **dict(self))

@@ -1,0 +1,76 @@
+"""Ranges of labels as people write them, where an end includes the whole period that it names."""
+
+from __future__ import annotations
+
+import datetime
+import re
+from typing import Annotated, Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+from pydantic import BaseModel, BeforeValidator, ConfigDict
+
+from pipeline import ConfigError, times
+
+_DATE = re.compile(r"(\d{1,4})(?:-(\d\d?)(?:-(\d\d?)(?:[T ](\d\d?)(?::(\d\d)(?::(\d\d)(?:\.0*)?)?)?Z?)?)?)?")
+_LIMITS = ((0, 9999), (1, 12), (1, 31), (0, 23), (0, 59), (0, 59))
+
+
+def _text(value: Any) -> Any:
+    return str(value) if isinstance(value, int | float | datetime.date | np.generic) else value
+
+
+Bound = Annotated[str, BeforeValidator(_text)]
+
+
+class Period(BaseModel):
+    """Dates (`2017`, `2017-06`, `2017-06-30T18`) on a time axis, and numbers on any other. Both ends count."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    start: Bound | None = None
+    end: Bound | None = None
+
+    def holds(self, labels: NDArray[Any]) -> NDArray[np.bool_]:
+        """Which of the labels lie in the period."""
+        dated = times.is_time(labels)
+        values = _as_numbers(labels) if dated else labels
+        inside = np.ones(len(labels), bool)
+        if self.start is not None:
+            inside &= values >= (_date_number(self.start, filler=0) if dated else _number(self.start, labels))
+        if self.end is not None:
+            inside &= values <= (_date_number(self.end, filler=99) if dated else _number(self.end, labels))
+        return inside
+
+
+def _as_numbers(dates: NDArray[Any]) -> NDArray[np.int64]:
+    """Dates as YYYYMMDDhhmmss, which orders them in any calendar."""
+    parts = xr.DataArray(dates).dt
+    total = np.zeros(len(dates), np.int64)
+    for part in (parts.year, parts.month, parts.day, parts.hour, parts.minute, parts.second):
+        total = total * 100 + part.values
+    return total
+
+
+def _date_number(text: str, filler: int) -> int:
+    match = _DATE.fullmatch(text.strip())
+    parts = [None if part is None else int(part) for part in match.groups()] if match else []
+    if not parts or any(
+        part is not None and not low <= part <= high for part, (low, high) in zip(parts, _LIMITS, strict=True)
+    ):
+        raise ConfigError(f"'{text}' is not a date", hint="write it like 2017, 2017-06, 2017-06-30 or 2017-06-30T18:00")
+    total = 0
+    for part in parts:
+        total = total * 100 + (filler if part is None else part)
+    return total
+
+
+def _number(text: str, labels: NDArray[Any]) -> Any:
+    if labels.dtype.kind not in "iuf":
+        return text
+    try:
+        return float(text)  # a Python float is compared in the labels' own precision
+    except ValueError:
+        hint = f"its labels are numbers from {labels.min()} to {labels.max()}"
+        raise ConfigError(f"'{text}' is not a number, and the axis has no dates", hint=hint) from None

@@ -1,0 +1,107 @@
+"""`tokenize`: cuts a grid into patches."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import xarray as xr
+from pydantic import Field, PositiveInt
+
+from pipeline import ConfigError, Context, Role, Transform, axes, suggest
+from stages.tokens import dividing_sizes, from_tokens, to_tokens
+
+TOKEN, PATCH, VALID = "_token", "_patch", "_valid"
+_DIMS, _DTYPE = "untokenized_dims", "untokenized_dtype"
+
+
+class Tokenize(Transform):
+    """`(time, ..., lat, lon)` becomes `(time, ..., lat_token, lon_token, lat_patch, lon_patch)`.
+
+    Coordinates are cut likewise, and `lat_valid` is false where `lat` was padded. Padding is NaN.
+    """
+
+    size: Annotated[dict[str, PositiveInt], Field(min_length=1), Role.UNORDERED]
+    """Points in a token, by axis."""
+    edge: Literal["pad", "trim"] | None = None
+    """What to do at the far end of an axis that the size does not divide."""
+
+    def output_template(self, context: Context) -> xr.Dataset:
+        template, axis = context.templates["input"], context.indexes["input"].axis
+        free = [str(dim) for dim in template.dims if dim not in (axis, axes.TIME)]
+        for dim, size in self.size.items():
+            field = f"size.{dim}"
+            if dim in (axis, axes.TIME) and dim in template.dims:
+                role = "windows run" if dim == axes.TIME else "rows lie"
+                hint = "tokenize the other axes; a task sets the steps of time in a sample"
+                raise ConfigError(f"'{dim}' cannot be tokenized, because {role} along it", hint=hint, field=field)
+            if dim not in free:
+                raise ConfigError(f"there is no axis '{dim}'", hint=suggest(dim, free, "axes"), field=field)
+            length = template.sizes[dim]
+            if length % size and (self.edge is None or (self.edge == "trim" and size > length)):
+                remedy = "`edge: pad`" + (" or `edge: trim`" if size < length else "")
+                hint = f"add {remedy}, or choose one of the {dividing_sizes(length)}"
+                raise ConfigError(
+                    f"tokens of {size} do not divide the {length} steps of '{dim}'", hint=hint, field=field
+                )
+        return self.apply(template)
+
+    def apply(self, data: xr.Dataset) -> xr.Dataset:
+        widest = sorted(data.data_vars.values(), key=lambda array: -array.ndim)
+        order = [str(dim) for dim in dict.fromkeys(dim for array in widest for dim in array.dims) if dim in self.size]
+        order += [dim for dim in sorted(self.size) if dim not in order]
+        coords = {name: self._cut(data.variables[name], order, is_label=True) for name in data.coords}
+        for dim in order:
+            steps = np.arange(self._length(dim, data.sizes[dim])).reshape(-1, self.size[dim])
+            coords[dim + VALID] = xr.Variable((dim + TOKEN, dim + PATCH), steps < data.sizes[dim])
+        data_vars = {name: self._cut(data.variables[name], order, is_label=False) for name in data.data_vars}
+        return xr.Dataset(data_vars, coords, data.attrs)
+
+    def invert(self, data: xr.Dataset) -> xr.Dataset:
+        """Exact, but for what `edge: trim` has cut off."""
+        lengths = {dim: int(data[dim + VALID].sum()) for dim in self.size if dim + VALID in data.coords}
+        data = data.drop_vars([dim + VALID for dim in lengths])
+        coords = {name: self._join(data.variables[name], lengths) for name in data.coords}
+        return xr.Dataset(
+            {name: self._join(data.variables[name], lengths) for name in data.data_vars}, coords, data.attrs
+        )
+
+    def _length(self, dim: str, length: int) -> int:
+        return length - length % self.size[dim] if self.edge == "trim" else length + -length % self.size[dim]
+
+    def _cut(self, variable: xr.Variable, order: list[str], is_label: bool) -> xr.Variable:
+        cut = [dim for dim in order if dim in variable.dims]
+        if not cut:
+            return variable
+        attrs = {**variable.attrs, _DIMS: list(variable.dims)}
+        moved = variable.to_base_variable().transpose(..., *cut)
+        lengths = [self._length(dim, moved.sizes[dim]) for dim in cut]
+        values = moved.isel(dict(zip(cut, map(slice, lengths), strict=True))).values
+        padding = [(0, 0)] * (moved.ndim - len(cut)) + [
+            (0, max(n - moved.sizes[dim], 0)) for dim, n in zip(cut, lengths, strict=True)
+        ]
+        if any(after for _, after in padding):
+            if is_label and values.dtype.kind != "f":
+                values = np.pad(values, padding, mode="edge")
+            else:
+                attrs |= {} if values.dtype.kind in "fc" else {_DTYPE: values.dtype.name}
+                values = np.pad(
+                    values.astype(np.result_type(values.dtype, np.float32), copy=False),
+                    padding,
+                    constant_values=np.nan,
+                )
+        dims = (*moved.dims[: -len(cut)], *(dim + TOKEN for dim in cut), *(dim + PATCH for dim in cut))
+        return xr.Variable(dims, np.ascontiguousarray(to_tokens(values, [self.size[dim] for dim in cut])), attrs)
+
+    def _join(self, variable: xr.Variable, lengths: dict[str, int]) -> xr.Variable:
+        cut = [name for dim in variable.dims if (name := str(dim).removesuffix(TOKEN)) != dim and name in self.size]
+        if not cut:
+            return variable
+        moved = variable.transpose(..., *(dim + TOKEN for dim in cut), *(dim + PATCH for dim in cut))
+        values = from_tokens(moved.data, len(cut))[(..., *(slice(lengths[dim]) for dim in cut))]
+        attrs: dict[Any, Any] = dict(variable.attrs)
+        dims, dtype = attrs.pop(_DIMS, []), attrs.pop(_DTYPE, None)
+        if dtype and bool((values == np.rint(values)).all()):  # a model's prediction of whole numbers stays as it is
+            values = values.astype(dtype)
+        joined = xr.Variable((*moved.dims[: -2 * len(cut)], *cut), values, attrs)
+        return joined.transpose(*dims) if set(dims) == set(joined.dims) else joined

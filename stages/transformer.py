@@ -1,0 +1,75 @@
+"""The network behind `token_transformer`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class Block(nn.Module):
+    """Self-attention and a feed-forward layer, each normalised before and added to its input."""
+
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.attended = nn.Sequential(nn.Linear(width, width), nn.Dropout(dropout))
+        self.feed = nn.Sequential(
+            nn.LayerNorm(width),
+            nn.Linear(width, 4 * width),
+            nn.GELU(),
+            nn.Linear(4 * width, width),
+            nn.Dropout(dropout),
+        )
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        query, key, value = self.project(tokens).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(query, key, value)
+        tokens = tokens + self.attended(mixed.transpose(1, 2).flatten(2))
+        return torch.add(tokens, self.feed(tokens))
+
+
+class ChangeTransformer(nn.Module):
+    """Maps `(batch, history, channel, *tokens, *patch)` to the next `(batch, channel, *tokens, *patch)`.
+
+    It sees the last step and its differences to those before, in units of each channel's usual `change`:
+    successive steps are nearly equal, and their differences carry the signal. Untrained, it is persistence.
+    """
+
+    change: Tensor
+
+    def __init__(
+        self,
+        history: int,
+        tokens: int,
+        patch: int,
+        change: Sequence[float],
+        width: int,
+        depth: int,
+        heads: int,
+        dropout: float,
+    ) -> None:
+        super().__init__()
+        self.tokens, self.patch = tokens, patch
+        self.register_buffer("change", torch.tensor(change, dtype=torch.float32).clamp(min=1e-6).view(-1, 1, 1))
+        outputs = len(change) * patch
+        self.embed = nn.Linear(history * outputs, width)
+        self.position = nn.Parameter(0.02 * torch.randn(tokens, width))
+        self.blocks = nn.Sequential(*(Block(width, heads, dropout) for _ in range(depth)), nn.LayerNorm(width))
+        self.head = nn.Linear(width, outputs)
+        # Each point's own history, which need not squeeze through the width.
+        self.local = nn.Parameter(torch.zeros(history, len(change), 1, 1))
+        nn.init.zeros_(self.head.weight)
+        nn.init.zeros_(self.head.bias)
+
+    def forward(self, history: Tensor) -> Tensor:
+        frames = history.reshape(*history.shape[:3], self.tokens, self.patch)
+        last = frames[:, -1:]
+        features = torch.cat([(frames[:, :-1] - last) / self.change, last], dim=1)
+        hidden = self.blocks(self.embed(features.permute(0, 3, 1, 2, 4).flatten(2)) + self.position)
+        step = self.head(hidden).unflatten(-1, (-1, self.patch)).transpose(1, 2) + (features * self.local).sum(1)
+        predicted: Tensor = last[:, 0] + self.change * step
+        return predicted.reshape(history[:, -1].shape)
