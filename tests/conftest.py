@@ -1,0 +1,79 @@
+"""The environment of every test, and the S3 server that some of them talk to."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+import urllib.request
+import uuid
+
+import pytest
+from helpers import Bucket, free_port
+
+for name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[name]
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="throwaway-key",
+    AWS_SECRET_ACCESS_KEY="throwaway-secret",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    # A test that forgets its endpoint meets a closed port on this machine, never AWS.
+    AWS_ENDPOINT_URL="http://127.0.0.1:1",
+    MINIO_UPDATE="off",
+    MINIO_BROWSER="off",
+    MINIO_CALLHOME_ENABLE="off",
+    OMP_NUM_THREADS="1",
+)
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint(tmp_path_factory):
+    """MinIO if it is on the PATH, else moto's server; on 127.0.0.1."""
+    port, folder = free_port(), tmp_path_factory.mktemp("s3")
+    endpoint = f"http://127.0.0.1:{port}"
+    if shutil.which("minio"):
+        command = [
+            "minio",
+            "server",
+            "--quiet",
+            "--address",
+            f"127.0.0.1:{port}",
+            "--certs-dir",
+            folder / "certs",
+            folder / "data",
+        ]
+        health = f"{endpoint}/minio/health/cluster"
+    else:
+        command, health = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], endpoint
+    keys = {
+        "MINIO_ROOT_USER": os.environ["AWS_ACCESS_KEY_ID"],
+        "MINIO_ROOT_PASSWORD": os.environ["AWS_SECRET_ACCESS_KEY"],
+    }
+    with open(folder / "log", "wb") as log:
+        server = subprocess.Popen(command, env={**os.environ, **keys}, stdout=log, stderr=log)
+    try:
+        for _ in range(600):
+            try:
+                urllib.request.urlopen(health, timeout=2).close()
+                break
+            except OSError:
+                time.sleep(0.1)
+        else:
+            pytest.fail(f"the S3 server did not start:\n{(folder / 'log').read_text()}")
+        yield endpoint
+    finally:
+        server.kill()
+        server.wait()
+
+
+@pytest.fixture
+def bucket(s3_endpoint):
+    return Bucket(s3_endpoint, f"test-{uuid.uuid4().hex[:12]}")
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"

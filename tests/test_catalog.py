@@ -1,0 +1,195 @@
+import json
+import os
+import pty
+import subprocess
+
+import pytest
+from helpers import COMMAND, cli, write, write_files
+
+from pipeline import Catalog, CatalogError
+
+TYPED = """
+    from pathlib import Path
+    from typing import Any
+    from pipeline import Transform
+
+    class Typed(Transform):
+        text: str = ""
+        number: float = 0
+        count: int = 0
+        flag: bool = False
+        file: Path | None = None
+        anything: Any = None
+
+        def apply(self, data):
+            print("noise")
+            return data / self.count
+"""
+
+TRAIN = """
+    vars: {data: "air_*.nc", rate: 1e-3}
+    stages:
+      raw: {use: fetch, url: "${data}"}
+      parts: {use: split, input: raw, fractions: {train: 0.5, test: 0.5}}
+      model:
+        use: train
+        input: parts
+        task: forecast
+        model: token_transformer
+        optimizer: {use: adamw, lr: "${rate}"}
+        steps: 2
+      scores: {use: evaluate, input: model}
+"""
+
+
+def typed(tmp_path, fields):
+    write(tmp_path / "typed.py", TYPED)
+    return write(
+        tmp_path / "c.yaml",
+        f"stages:\n  raw: {{use: fetch, url: air_0.nc}}\n  t: {{use: 'typed.py:Typed', input: raw, {fields}}}",
+    )
+
+
+@pytest.mark.parametrize(
+    ("field", "text", "expected"),
+    [
+        ("number", "1e-3", 0.001),
+        ("number", '"2.5"', 2.5),
+        ("text", "NO", "NO"),
+        ("text", "0001", "0001"),
+        ("text", "1.10", "1.10"),
+        ("text", "12:30", "12:30"),
+        ("count", "010", 10),
+        ("count", "1e3", 1000),
+        ("flag", "NO", False),
+        ("flag", "on", True),
+        ("anything", "[1e-3, NO, 0001, 2, true, '3']", [0.001, "NO", "0001", 2, True, "3"]),
+    ],
+)
+def test_scalars_are_read_by_the_type_of_their_field(tmp_path, field, text, expected):
+    value = getattr(Catalog.load(typed(tmp_path, f"{field}: {text}"))["t"], field)
+    assert (value, type(value)) == (expected, type(expected))
+
+
+def test_relative_paths_start_at_the_catalog_or_the_working_directory(tmp_path, monkeypatch):
+    catalog = write(tmp_path / "project/c.yaml", 'vars: {data: here}\nstages: {raw: {use: fetch, url: "${data}/*.nc"}}')
+    monkeypatch.chdir(tmp_path)
+    assert Catalog.load(catalog)["raw"].url == f"{tmp_path}/project/here/*.nc"
+    assert Catalog.load(catalog, {"data": "./there"})["raw"].url == f"{tmp_path}/there/*.nc"
+    assert Catalog.load(catalog, {"data": "s3://b/x/"})["raw"].url == "s3://b/x/*.nc"
+    assert Catalog.load(catalog, {"stages.raw.url": "a.nc"})["raw"].url == f"{tmp_path}/a.nc"
+    assert Catalog.load(typed(tmp_path / "project", "file: w.npy"))["t"].file == tmp_path / "project/w.npy"
+
+
+def test_storage_section_with_environment(tmp_path, bucket, monkeypatch):
+    write_files(tmp_path, 1)
+    text = f"""
+        storage:
+          {bucket.url}: {{endpoint_url: "${{env:S3_ENDPOINT}}"}}
+        stages:
+          raw: {{use: fetch, url: "{bucket.upload(tmp_path / "air_0.nc")}"}}
+    """
+    catalog = write(tmp_path / "c.yaml", text)
+    assert "c.yaml:2: the environment variable S3_ENDPOINT is not set" in cli("run", catalog).err
+    monkeypatch.setenv("S3_ENDPOINT", bucket.endpoint)
+    assert cli("run", catalog, "--json").statuses == {"raw": "ran"}
+
+
+def test_every_mistake_is_reported_with_its_line(tmp_path):
+    catalog = write(
+        tmp_path / "c.yaml",
+        """
+        stages:
+          raw: {use: fetch, url: a.nc, varaibles: [air]}
+          parts: {use: splt, input: raw}
+          a: {use: normalize, input: b}
+          b: {use: normalize, input: a}
+          c: {use: normalize, input: rwa}
+          d: {use: fetch, url: "${dta}"}
+          e: {use: fetch, url: a.nc, url: b.nc}
+          f: {use: fetch, url: a.nc, partition_rows: many}
+          g: {use: fetch}
+        """,
+    )
+    with pytest.raises(CatalogError) as caught:
+        Catalog.load(catalog)
+    expected = {2: "did you mean 'variables'", 3: "did you mean 'split'", 5: "cycle: a -> b -> a", 6: "no stage 'rwa'"}
+    expected |= {7: "no var 'dta'", 8: "'url' is given twice", 9: "cannot be 'many'", 10: "needs the field 'url'"}
+    assert [problem.at.line for problem in caught.value.problems] == list(expected)
+    for problem in caught.value.problems:
+        assert expected[problem.at.line] in str(problem)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--set", "dat=x"], "did you mean 'data'"),
+        (["--set", "data"], "not KEY=VALUE"),
+        (["--set", "data=absent.nc"], "c.yaml:3: stage 'raw': nothing matches"),
+        (["--set", "stages.model.resources.ranks=3"], "use a batch_size of 30 or 33"),
+        (["--set", "stages.scores.split=tset"], "did you mean 'test'"),
+        (["--set", "stages.scores.input=raw"], "'raw' is a fetch stage"),
+        (["--set", "stages.model.task.variables=[wind]"], "no variable 'wind'"),
+        (["--set", "stages.model.task.history=20"], "a window spans 21 steps"),
+        (["socres"], "did you mean 'scores'"),
+        (["--scheduler", "fast"], "not a scheduler"),
+    ],
+)
+def test_a_mistake_exits_with_2_and_no_traceback(tmp_path, arguments, message):
+    write_files(tmp_path, 2)
+    reply = cli("run", write(tmp_path / "c.yaml", TRAIN), *arguments)
+    assert reply.status == 2
+    assert message in reply.err and "Traceback" not in reply.err
+
+
+def test_failing_stage_exits_with_1_and_points_at_the_users_line(tmp_path):
+    write_files(tmp_path, 1)
+    catalog = typed(tmp_path, "count: 1")
+    write(tmp_path / "typed.py", TYPED.replace("data / self.count", "data.wind"))
+    reply = cli("run", catalog, "--json")
+    assert reply.status == 1
+    assert {name: stage["status"] for name, stage in json.loads(reply.out)["stages"].items()} == {
+        "raw": "ran",
+        "t": "failed",
+    }
+    assert "c.yaml:3: stage 't': AttributeError" in reply.err and "typed.py:15" in reply.err
+    assert "Traceback" not in reply.err and "Traceback" in cli("run", catalog, "--debug").err
+
+
+def test_plan_runs_nothing_and_a_named_stage_is_stored(tmp_path):
+    write_files(tmp_path, 2)
+    catalog = write(
+        tmp_path / "c.yaml",
+        TRAIN.replace("input: parts", "input: scaled") + "      scaled: {use: normalize, input: parts}",
+    )
+    expected = {"raw": "run", "parts": "fused", "scaled": "run", "model": "run", "scores": "run"}
+    assert cli("plan", catalog, "--json").statuses == expected
+    assert not (tmp_path / ".pipeline/stores").exists()
+    assert cli("run", catalog, "parts", "--json").statuses == {"raw": "ran", "parts": "ran"}
+
+
+def test_sweep_fans_out_dependents_and_shares_what_is_upstream(tmp_path):
+    write_files(tmp_path, 2)
+    catalog = write(
+        tmp_path / "c.yaml", TRAIN.replace("steps: 2", "steps: 2\n        sweep: {optimizer.lr: [1e-3, 0.01]}")
+    )
+    variants = [f"{stage}[optimizer.lr={rate}]" for stage in ("model", "scores") for rate in (0.001, 0.01)]
+    stages = Catalog.load(catalog)
+    assert list(stages) == ["raw", "parts", *variants]
+    assert stages["scores[optimizer.lr=0.01]"].input.optimizer.lr == 0.01
+    assert cli("run", catalog, "scores", "--json").statuses == dict.fromkeys(stages, "ran")
+
+
+def test_progress_is_a_bar_on_a_terminal(tmp_path):
+    write_files(tmp_path, 2)
+    ours, theirs = pty.openpty()
+    arguments = [*COMMAND, "run", write(tmp_path / "c.yaml", TRAIN), "raw", "--json"]
+    with subprocess.Popen(
+        arguments, stdout=subprocess.PIPE, stderr=theirs, env={**os.environ, "TERM": "xterm"}
+    ) as process:
+        os.close(theirs)
+        out = process.communicate(timeout=60)[0]
+    screen = os.read(ours, 1 << 16).decode()
+    os.close(ours)
+    assert "\x1b[" in screen and "raw" in screen
+    assert json.loads(out)["stages"]["raw"]["status"] == "ran"

@@ -1,0 +1,187 @@
+"""Every value in these stores encodes its own position, so a batch can be checked against its indices."""
+
+import itertools
+import threading
+
+import numpy as np
+import pytest
+import torch
+import xarray as xr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pipeline import ConfigError, ShardedDataset, run
+from stages import Fetch, Split
+
+pytestmark = pytest.mark.filterwarnings("ignore:this pass repeats")
+quick = settings(max_examples=40, deadline=None, derandomize=True)
+
+HOURS = np.r_[0:150, 155:400]  # a gap after row 149
+SERIES = np.arange(len(HOURS) * 6 * 8, dtype="float32").reshape(-1, 6, 8)
+RUNS = np.arange(30 * 12 * 6 * 8, dtype="float32").reshape(30, 12, 6, 8)
+LABELS = ["train"] * 316 + ["test"] * 79
+
+
+@pytest.fixture(scope="module")
+def stores(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("loader")
+    grid = {"lat": np.arange(6.0), "lon": np.arange(8) * 45.0}
+    time = np.datetime64("2020-01-01", "ns") + HOURS * np.timedelta64(1, "h")
+    series = xr.Dataset(
+        {
+            "v": (("time", "lat", "lon"), SERIES),
+            "row": ("time", np.arange(len(HOURS))),
+            "land": (("lat", "lon"), SERIES[0]),
+        },
+        {"time": time, **grid},
+    )
+    runs = xr.Dataset(
+        {"v": (("sample", "time", "lat", "lon"), RUNS), "row": ("sample", np.arange(30))}, {"time": np.arange(12.0)}
+    )
+    urls = {}
+    for name, data in {"series": series, "runs": runs}.items():
+        data.to_netcdf(folder / f"{name}.nc")
+        source = Fetch(url=folder / f"{name}.nc", gaps="allow", partition_rows=20)
+        urls[name] = run(Split(input=source, fractions={"train": 0.8, "test": 0.2}), cache=folder).url
+    return urls
+
+
+def identities(batch):
+    columns = [
+        batch[key].reshape(len(batch[key]), -1)
+        for key in ("index", "offset", "origin")
+        if key in batch and len(batch[key])
+    ]
+    return list(map(tuple, torch.cat(columns, dim=1).tolist())) if columns else []
+
+
+def global_batches(url, world, epoch=0, state=None, **arguments):
+    ranks = [ShardedDataset(url, rank=rank, world_size=world, **arguments) for rank in range(world)]
+    for data in ranks:
+        data.load_state_dict(state) if state else data.set_epoch(epoch)
+    return [[sample for batch in step for sample in identities(batch)] for step in zip(*ranks, strict=True)]
+
+
+orders = st.fixed_dictionaries(
+    {
+        "batch_size": st.sampled_from([4, 12, 60]),
+        "buffer": st.sampled_from([1, 20_000, 50_000, "1GB"]),
+        "shuffle": st.booleans(),
+        "seed": st.integers(0, 3),
+    }
+)
+
+
+@quick
+@given(
+    order=orders,
+    window=st.integers(1, 5),
+    stride=st.integers(1, 3),
+    step=st.integers(1, 2),
+    lead=st.none() | st.integers(1, 3),
+    split=st.sampled_from([None, "train", "test"]),
+)
+def test_each_valid_window_comes_once_with_its_values(stores, order, window, stride, step, lead, split):
+    frames = [i * step for i in range(window)] + ([(window - 1) * step + lead] if lead else [])
+    expected = [
+        row
+        for first, stop in ((0, 150), (150, 316), (316, 395))
+        if split in (None, LABELS[first])
+        for row in range(first, stop - frames[-1], stride)
+    ]
+    data = ShardedDataset(stores["series"], split=split, window=window, stride=stride, step=step, lead=lead, **order)
+    batches = list(data)
+    assert len(batches) == len(data) == -(-len(expected) // order["batch_size"])
+    index = torch.cat([batch["index"] for batch in batches]).numpy()
+    assert (sorted(index) if order["shuffle"] else index.tolist()) == expected
+    np.testing.assert_array_equal(torch.cat([batch["v"] for batch in batches]), SERIES[index[:, None] + frames])
+    np.testing.assert_array_equal(torch.cat([batch["row"] for batch in batches]), index[:, None] + frames)
+
+
+@quick
+@given(order=orders, window=st.integers(1, 12), crop=st.sampled_from([None, {"lon": 3}, {"lat": 2, "lon": 4}]))
+def test_windows_inside_trajectories(stores, order, window, crop):
+    batches = list(ShardedDataset(stores["runs"], split="train", window=window, crop=crop, **order))
+    samples = [sample for batch in batches for sample in identities(batch)]
+    assert len(set(samples)) == len(samples)
+    assert {sample[:2] for sample in samples} == set(itertools.product(range(24), range(13 - window)))
+    for (row, offset, *origin), values in zip(samples, torch.cat([batch["v"] for batch in batches]), strict=True):
+        box = {dim: slice(start, start + crop[dim]) for dim, start in zip(crop or (), origin, strict=True)}
+        assert np.array_equal(
+            values, RUNS[row, offset : offset + window, box.get("lat", slice(None)), box.get("lon", slice(None))]
+        )
+    assert all(torch.equal(batch["row"], batch["index"]) for batch in batches)
+
+
+@quick
+@given(order=orders, height=st.integers(2, 6), width=st.integers(2, 8))
+def test_crops_wrap_in_longitude_and_bring_static_fields_and_coordinates(stores, order, height, width):
+    names = ["v", "land", "lon", "time"]
+    data = ShardedDataset(
+        stores["series"], split="test", variables=names, window=2, crop={"lon": width, "lat": height}, **order
+    )
+    batch = {
+        key: torch.cat(parts).numpy()
+        for key, *parts in zip([*names, "index", "origin"], *(b.values() for b in data), strict=True)
+    }
+    lon = (batch["origin"][:, :1] + np.arange(width)) % 8
+    lat = batch["origin"][:, 1:] + np.arange(height)
+    rows = batch["index"][:, None] + np.arange(2)
+    np.testing.assert_array_equal(
+        batch["v"], SERIES[rows[:, :, None, None], lat[:, None, :, None], lon[:, None, None, :]]
+    )
+    np.testing.assert_array_equal(batch["land"], SERIES[0][lat[:, :, None], lon[:, None, :]])
+    np.testing.assert_array_equal(batch["lon"], 45 * lon)
+    np.testing.assert_array_equal(batch["time"], 1577836800 + 3600 * HOURS[rows])
+    assert len({(row, *origin) for row, origin in zip(batch["index"], batch["origin"].tolist(), strict=True)}) == len(
+        rows
+    )
+    if height < 6:  # otherwise there is only one band
+        assert abs(len(rows) / 78 - 48 / (height * width)) <= 8 // width / 2
+
+
+@quick
+@given(
+    order=orders,
+    name=st.sampled_from(["series", "runs"]),
+    crop=st.sampled_from([None, {"lat": 3, "lon": 4}]),
+    taken=st.floats(0, 1),
+)
+def test_global_batches_and_resumption_do_not_depend_on_the_ranks(stores, order, name, crop, taken):
+    arguments = {"split": "train", "window": 3, "crop": crop, **order}
+    whole = global_batches(stores[name], 1, epoch=2, **arguments)
+    assert global_batches(stores[name], 4, epoch=2, **arguments) == whole
+    data, steps = ShardedDataset(stores[name], **arguments), round(taken * len(whole))
+    data.set_epoch(2)
+    list(itertools.islice(data, steps))
+    assert global_batches(stores[name], 2, state=data.state_dict(), **arguments) == whole[steps:]
+
+
+@pytest.mark.parametrize("buffer", [50_000, "1GB"])
+def test_order_changes_with_epoch_and_seed(stores, buffer):
+    drawn = [
+        global_batches(stores["series"], 1, epoch, seed=seed, buffer=buffer)
+        for epoch, seed in ((0, 0), (0, 0), (1, 0), (0, 1))
+    ]
+    assert drawn[0] == drawn[1] and drawn[0] != drawn[2] != drawn[3] != drawn[0]
+
+
+def test_rows_have_no_window_axis_and_drop_last_drops(stores):
+    data = ShardedDataset(stores["runs"], batch_size=8, drop_last=True)
+    assert [tuple(batch["v"].shape) for batch in data] == [(8, 12, 6, 8)] * 3
+
+
+def test_mistakes(stores):
+    with pytest.raises(ConfigError, match=r"30 or 33.*1, 2, 4, 8"):
+        ShardedDataset(stores["series"], batch_size=32, rank=0, world_size=3)
+    with pytest.raises(ConfigError, match="did you mean 'train'"):
+        ShardedDataset(stores["series"], split="trian")
+    with pytest.raises(ConfigError, match="another sample order"):
+        ShardedDataset(stores["series"], seed=1).load_state_dict(ShardedDataset(stores["series"]).state_dict())
+
+
+def test_leaving_early_leaves_no_thread(stores):
+    for _ in ShardedDataset(stores["series"], buffer=20_000, batch_size=4):
+        assert any(thread.name.startswith("chunkline-") for thread in threading.enumerate())
+        break
+    assert not any(thread.name.startswith("chunkline-") for thread in threading.enumerate())
