@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-import hashlib
 import time
 from dataclasses import dataclass
-from typing import Any
 
 import xarray as xr
 
-from pipeline.arrays import moments, serial
+from pipeline.arrays import moments
 from pipeline.arrays.schema import Schema
-from pipeline.cache.cache import Record, unique_name
+from pipeline.cache.cache import Record
 from pipeline.cache.layout import partitions
 from pipeline.cache.store import Store
 from pipeline.errors import PipelineError
 from pipeline.events import Listener, PartitionWritten, Progress, StageFinished, StageStarted
 from pipeline.execution import reasons
 from pipeline.execution.fitting import run_fit
+from pipeline.execution.jobs import run_job
 from pipeline.execution.node import DataNode, JobNode, Node
 from pipeline.execution.plan import Plan, check_job
 from pipeline.execution.readers import Computation, Reader
 from pipeline.execution.resolver import chain_nodes, probe_rows
 from pipeline.execution.result import Result
 from pipeline.execution.schedulers import Scheduler
-from pipeline.graph.job import JobContext, StoredData
 
 
 class Runner:
@@ -136,37 +134,11 @@ class Runner:
         return counts
 
     def _run_job(self, node: JobNode) -> None:
-        data = {}
-        for name, source in node.data_inputs.items():
+        for source in node.data_inputs.values():
             for link in chain_nodes(source):
                 self._prepare_fit(link)
-            data[name] = StoredData(source.url or "", self._resolver.final_schema(source), self._resolver.chain(source))
         check_job(node, self._resolver)
-        cache, attempt = node.cache, unique_name()
-        folder = f"{cache.url}/{node.folder}/{attempt}"
-        folders = {name: job.url or "" for name, job in node.job_inputs.items()}
-        outcome = node.stage.run(JobContext(node.name, node.recipe, cache.storage, data, folders, folder), self._emit)
-        files: dict[str, list[Any]] = {
-            entry.url[len(folder) + 1 :]: [entry.size, self._digest(entry.url, entry.size)]
-            for entry in cache.storage.walk(folder)
-        }
-        manifest = {
-            "key": node.key,
-            "name": node.name,
-            "path": attempt,
-            "files": files,
-            "digest": serial.digest(files),
-            "bytes": sum(size for size, _ in files.values()),
-            "metrics": dict(outcome.metrics),
-            "details": dict(outcome.details),
-        }
-        node.publish(cache.commit(node.folder, manifest))
-
-    def _digest(self, url: str, size: int) -> str:
-        hasher, step = hashlib.sha256(), 1 << 25
-        for start in range(0, size, step):
-            hasher.update(self._plan.cache.storage.read(url, start, min(start + step, size)))
-        return hasher.hexdigest()
+        run_job(node, self._resolver, self._emit)
 
 
 @dataclass(frozen=True)

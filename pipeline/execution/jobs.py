@@ -1,0 +1,50 @@
+"""Running one job in a folder of its own, and committing what it leaves there."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+from pipeline.arrays import serial
+from pipeline.cache.cache import unique_name
+from pipeline.events import Listener
+from pipeline.execution.node import JobNode
+from pipeline.execution.resolver import Resolver
+from pipeline.graph.job import JobContext, StoredData
+from pipeline.storage.access import Entry, Storage
+
+_READ_BYTES = 1 << 25
+
+
+def run_job(node: JobNode, resolver: Resolver, emit: Listener) -> None:
+    """Its inputs must be stored, and the transforms before them fitted."""
+    data = {
+        name: StoredData(source.url or "", resolver.final_schema(source), resolver.chain(source))
+        for name, source in node.data_inputs.items()
+    }
+    cache, attempt = node.cache, unique_name()
+    folder = f"{cache.url}/{node.folder}/{attempt}"
+    folders = {name: job.url or "" for name, job in node.job_inputs.items()}
+    outcome = node.stage.run(JobContext(node.name, node.recipe, cache.storage, data, folders, folder), emit)
+    files: dict[str, list[Any]] = {
+        entry.url[len(folder) + 1 :]: [entry.size, file_digest(cache.storage, entry)]
+        for entry in cache.storage.walk(folder)
+    }
+    manifest = {
+        "key": node.key,
+        "name": node.name,
+        "path": attempt,
+        "files": files,
+        "digest": serial.digest(files),
+        "bytes": sum(size for size, _ in files.values()),
+        "metrics": dict(outcome.metrics),
+        "details": dict(outcome.details),
+    }
+    node.publish(cache.commit(node.folder, manifest))
+
+
+def file_digest(storage: Storage, entry: Entry) -> str:
+    hasher = hashlib.sha256()
+    for start in range(0, entry.size, _READ_BYTES):
+        hasher.update(storage.read(entry.url, start, min(start + _READ_BYTES, entry.size)))
+    return hasher.hexdigest()
