@@ -38,6 +38,8 @@ class Surveyor:
     storage: Storage
     notes: str
     """The URL of an object in the cache for this stage's own use, to spare reading headers twice."""
+    forced: bool = False
+    """Whether the stage is forced, so that its notes must not be trusted."""
 
 
 class DataStage(Stage):
@@ -90,6 +92,10 @@ class DataStage(Stage):
     def source_versions(self, context: Context) -> Mapping[str, str]:
         """The outside objects that the stage reads, and a version of each; it explains what changed."""
         return {}
+
+    def advise(self, context: Context, previous_rows: int) -> str | None:
+        """How to spare work next time, for a plan to show. The stage had `previous_rows` when it last ran."""
+        return None
 
     def compute(self, rows: range, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
         """These output rows, from the input rows that `rows_needed` asked for."""

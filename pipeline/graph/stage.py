@@ -33,6 +33,8 @@ class Settings:
     storage: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)
     scheduler: str | None = None
     workers: int | None = None
+    slurm: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """Arguments of dask-jobqueue's `SLURMCluster`."""
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 from pathlib import Path
 
 _REMOTE = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
+
+# The parts of a query that authorise a request (S3, Google, Azure, CloudFront, API keys), and change with each signing.
+_CREDENTIAL = re.compile(
+    r"x-(amz|goog)-.*|awsaccesskeyid|googleaccessid|expires|policy|key-pair-id|sig(nature)?"
+    r"|.*(token|secret|password|api_?key)|s(e|p|pr|r|rt|s|t|v|k(e|oid|s|t|tid|v))",
+    re.IGNORECASE,
+)
 
 
 def is_local(url: str) -> bool:
@@ -34,8 +42,18 @@ def redact(url: str) -> str:
     """A URL fit for messages and manifests: without its password or signed query."""
     if is_local(url):
         return url
-    url = re.sub(r"(?<=://)[^/@]*@", "", url)
-    return url.partition("?")[0] if scheme(url) in ("http", "https") else url
+    url = re.sub(r"(?<=://)[^/?]*@", "", url)
+    return re.sub(r"(https?://[^?]*)\?.*", r"\1", url)
+
+
+def identity(url: str) -> str:
+    """A URL fit for keys. Signing it anew changes nothing; the rest of its query counts, as a digest."""
+    if is_local(url) or not (query := re.search(r"https?://[^?]*\?(.*)", url)):
+        return redact(url)
+    parts = [(part.partition("=")[0], part) for part in query[1].split("&")]
+    azure = any(name == "sig" for name, _ in parts)  # its short names mean other things elsewhere
+    kept = [part for name, part in parts if not _CREDENTIAL.fullmatch(name) or (len(name) < 4 and not azure)]
+    return redact(url) + (f"?{hashlib.sha256('&'.join(kept).encode()).hexdigest()[:16]}" if kept else "")
 
 
 def natural_key(url: str) -> list[tuple[str, int]]:
