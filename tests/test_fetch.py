@@ -193,3 +193,12 @@ def test_real_files_equal_xarrays_reading(cache, name):
         np.testing.assert_allclose(array, expected[variable].where(written), rtol=2e-7)
         for dim in array.dims:
             np.testing.assert_array_equal(array[dim], expected[dim])
+
+
+def test_immutable_source_is_not_touched_once_cached(tmp_path, cache):
+    pattern = write_files(tmp_path / "data", 2)
+    fetched(cache, pattern, immutable=True)
+    (tmp_path / "data").rename(tmp_path / "gone")
+    xr.testing.assert_equal(fetched(cache, pattern, immutable=True), weather(16))
+    with pytest.raises(ConfigError, match="nothing matches"):
+        fetched(cache, pattern)

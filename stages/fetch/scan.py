@@ -29,12 +29,14 @@ class File:
         return urls.redact(self.entry.url)
 
 
-def scan(patterns: Sequence[str], choices: Choices, surveyor: Surveyor) -> list[File]:
+def scan(patterns: Sequence[str], choices: Choices, surveyor: Surveyor, immutable: bool) -> list[File]:
     """The files that match, in natural order."""
     storage = surveyor.storage
-    entries = list({entry.url: entry for pattern in patterns for entry in _match(storage, pattern)}.values())
     text = storage.read_if_present(surveyor.notes)
     notes = serial.loads(text) if text else {"headers": {}, "templates": {}}
+    if immutable and "listing" in notes:
+        return [File(Entry(**e), Header(**h), notes["templates"][h["template"]], v) for e, h, v in notes["listing"]]
+    entries = list({entry.url: entry for pattern in patterns for entry in _match(storage, pattern)}.values())
 
     def look(entry: Entry) -> File:
         if (noted := notes["headers"].get(_identity(entry))) is None:
@@ -50,8 +52,8 @@ def scan(patterns: Sequence[str], choices: Choices, surveyor: Surveyor) -> list[
             pool.shutdown(cancel_futures=True)
             raise
     files = [fresh.get(entry) or look(entry) for entry in entries]
-    if any(not entry.is_folder for entry in unseen):
-        _note([file for file in files if not file.entry.is_folder], surveyor)
+    if immutable or "listing" in notes or any(not entry.is_folder for entry in unseen):
+        _note(files, surveyor, immutable)
     return files
 
 
@@ -106,9 +108,14 @@ def _identity(entry: Entry) -> str:
     return f"{urls.redact(entry.url)} {_version(entry)}"
 
 
-def _note(files: Sequence[File], surveyor: Surveyor) -> None:
-    headers = {_identity(file.entry): vars(file.header) for file in files}
-    notes = {"headers": headers, "templates": {file.header.template: file.template for file in files}}
+def _note(files: Sequence[File], surveyor: Surveyor, immutable: bool) -> None:
+    headers = {_identity(file.entry): vars(file.header) for file in files if not file.entry.is_folder}
+    notes: dict[str, object] = {
+        "headers": headers,
+        "templates": {file.header.template: file.template for file in files},
+    }
+    if immutable:
+        notes["listing"] = [[vars(file.entry), vars(file.header), file.versions] for file in files]
     try:
         surveyor.storage.write(surveyor.notes, serial.dumps(notes))
     except StorageError as error:  # a read-only cache can still be planned against

@@ -63,6 +63,8 @@ class Fetch(DataStage):
     """A stored value that means "missing" though the files do not say so. `none`: a zarr 2 fill of 0 is data."""
     float64: Annotated[tuple[str, ...], Role.UNORDERED] = ()
     """Variables that must stay float64 all the way into batches, such as energies."""
+    immutable: Annotated[bool, Role.OPERATIONAL] = False
+    """Promises that the source never changes: it is listed once, and later plans do not touch it."""
     partition_rows: PositiveInt | None = None
     """Rows in a partition, here and downstream. By default as many as make 32 to 64 MB."""
     codec: Codec = "lz4"
@@ -70,7 +72,7 @@ class Fetch(DataStage):
 
     def survey(self, surveyor: Surveyor) -> _Survey:
         patterns = [self.url] if isinstance(self.url, str) else self.url
-        joined = join(scan(patterns, self._choices, surveyor), allow_gaps=self.gaps == "allow")
+        joined = join(scan(patterns, self._choices, surveyor, self.immutable), allow_gaps=self.gaps == "allow")
         template, first = joined.template.copy(), joined.files[0].header
         for name in self.float64:
             if name not in template.data_vars:
