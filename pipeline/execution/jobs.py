@@ -25,7 +25,11 @@ def run_job(node: JobNode, resolver: Resolver, emit: Listener) -> None:
     cache, attempt = node.cache, unique_name()
     folder = f"{cache.url}/{node.folder}/{attempt}"
     folders = {name: job.url or "" for name, job in node.job_inputs.items()}
-    outcome = node.stage.run(JobContext(node.name, node.recipe, cache.storage, data, folders, folder), emit)
+    series = f"checkpoints/{_series(node)}"
+    context = JobContext(
+        node.name, node.recipe, cache.storage, data, folders, folder, f"{cache.url}/{series}", cache.url
+    )
+    outcome = node.stage.run(context, emit)
     files: dict[str, list[Any]] = {
         entry.url[len(folder) + 1 :]: [entry.size, file_digest(cache.storage, entry)]
         for entry in cache.storage.walk(folder)
@@ -39,8 +43,17 @@ def run_job(node: JobNode, resolver: Resolver, emit: Listener) -> None:
         "bytes": sum(size for size, _ in files.values()),
         "metrics": dict(outcome.metrics),
         "details": dict(outcome.details),
+        **({"checkpoints": series} if node.stage.length_fields else {}),
     }
     node.publish(cache.commit(node.folder, manifest))
+
+
+def _series(node: JobNode) -> str:
+    """The job's identity, but for its length."""
+    fields = {name: value for name, value in node.recipe["fields"].items() if name not in node.stage.length_fields}
+    inputs = node.input_digests(node.rows_used(), exact=True)
+    sources = node.stage.identify_sources(node.cache.storage)
+    return serial.digest([{**node.recipe, "fields": fields}, inputs, sources, node.generation])
 
 
 def file_digest(storage: Storage, entry: Entry) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from pipeline.arrays.schema import Index, Rows, Schema
 from pipeline.events import Listener
@@ -36,6 +36,14 @@ class JobContext:
     """The folder of each input that is itself a job."""
     folder: str
     """The URL below which this job writes. No other run shares it."""
+    checkpoints: str
+    """The URL below which every attempt at this job, of any length, keeps a folder of checkpoints."""
+    cache: str
+
+    @property
+    def attempt(self) -> str:
+        """The name of this one try at the job."""
+        return self.folder.rpartition("/")[2]
 
     def write(self, name: str, data: bytes) -> None:
         self.storage.write(f"{self.folder}/{name}", data)
@@ -52,6 +60,13 @@ class Outcome:
 
 class Job(Stage):
     """A stage that runs as a whole. Its data inputs are always stored, so that a loader can read them."""
+
+    length_fields: ClassVar[tuple[str, ...]] = ()
+    """Fields that only say how long it runs. Jobs that differ in nothing else see each other's checkpoints."""
+
+    def identify_sources(self, storage: Storage) -> Any:
+        """Whatever decides the result besides the fields, the code and the inputs, such as a file's version."""
+        return None
 
     def rows_used(self, indexes: Mapping[str, Index]) -> Mapping[str, Rows]:
         """The rows of each data input that the result depends on. A change to others leaves it cached."""

@@ -1,26 +1,25 @@
-"""Starting the ranks of a job on this machine, and relaying their events, result and errors."""
+"""Running a job on all its ranks, and relaying their events, result and errors."""
 
 from __future__ import annotations
 
 import contextlib
-import multiprocessing
 import multiprocessing.connection
-import os
-import pickle
-import signal
-import subprocess
+import random
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+import warnings
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from pipeline.errors import PipelineError, StageError
+import numpy as np
+
 from pipeline.events import Listener
 from pipeline.graph import usercode
 from pipeline.graph.stage import Resources
+from pipeline.training import cluster, signals
+from pipeline.training.placement import Placement
+from pipeline.training.processes import LOOPBACK, Assignment, Failure, RankProcess
 from pipeline.units import cores
 
 if TYPE_CHECKING:
@@ -28,17 +27,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_EXIT_SECONDS = 10.0
-_GRACE_SECONDS = 0.5
-
-
-@dataclass(frozen=True)
-class Failure:
-    """A rank's error, and when it struck: the first is the cause, and the others only lost their peer."""
-
-    error: PipelineError
-    trace: str
-    time: float
+_GRACE_SECONDS = 2.0
 
 
 class RankTraceback(Exception):
@@ -46,24 +35,42 @@ class RankTraceback(Exception):
 
 
 def launch(work: Callable[[World], T], resources: Resources | None, emit: Listener) -> T:
-    """Run `work` on every rank, and return rank 0's result. A single rank runs in this process."""
-    resources = resources or Resources()
-    if resources.ranks == 1:
+    """Run `work` on every rank, and return rank 0's result.
+
+    Under torchrun or srun the ranks are the launcher's. Otherwise `resources.ranks` are started on this
+    machine, and a single one runs in this process.
+    """
+    resources, leader = resources or Resources(), cluster.current_leader()
+    if leader is None and resources.ranks == 1:
         return _in_process(work, resources, emit)
-    with tempfile.TemporaryDirectory(prefix="chunkline-") as folder:
-        setup = (sys.path, list(usercode.search_folders()), resources, usercode.dumps(work))
-        Path(folder, "work").write_bytes(pickle.dumps(setup))
-        ranks: list[_Rank] = []
-        try:
-            ranks += (_Rank(number, resources, folder) for number in range(resources.ranks))
-            result: T = _supervise(ranks, emit)
-            for rank in ranks:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    rank.process.wait(_EXIT_SECONDS)
-            return result
-        finally:
-            for rank in ranks:
-                rank.end()
+    common = (usercode.dumps(work), resources, sys.path, list(usercode.search_folders()))
+    with contextlib.ExitStack() as stack:
+        own: list[RankProcess] = []
+        others: Sequence[cluster.Follower] = ()
+        if leader:
+            assignment = Assignment(*common, leader.new_meeting())
+            others = stack.enter_context(leader.working(assignment))
+            own.append(cluster.start_rank(leader.place, resources, leader.address))
+            stack.callback(own[0].end)
+        else:
+            # A file, because torch's TCP store listens on every interface.
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="chunkline-"))
+            assignment, size = Assignment(*common, f"{folder}/rendezvous"), resources.ranks
+            interfaces = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
+            for rank in range(size):
+                threads = resources.threads or max(cores() // size, 1)
+                own.append(RankProcess(Placement(rank, size, rank, size), threads, interfaces))
+                stack.callback(own[-1].end)
+
+        def forward(number: int) -> None:
+            for process in own:
+                process.signal(number)
+
+        stack.enter_context(signals.handling(signals.STOPS, forward))
+        for process in own:
+            process.assign(assignment)
+        result: T = _supervise([*own, *others], emit)
+        return result
 
 
 def _in_process(work: Callable[[World], T], resources: Resources, emit: Listener) -> T:
@@ -71,78 +78,41 @@ def _in_process(work: Callable[[World], T], resources: Resources, emit: Listener
 
     from pipeline.training.world import World, choose_device
 
-    device, threads = choose_device(resources, 0), torch.get_num_threads()
+    device, threads = choose_device(resources, Placement(0, 1, 0, 1)), torch.get_num_threads()
     torch.set_num_threads(resources.threads or threads)
+    # The caller's random numbers go on as if nothing had drawn any.
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        # The caller's random numbers go on as if nothing had drawn any.
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             return work(World(0, 1, device, emit))
     finally:
         torch.set_num_threads(threads)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
-class _Rank:
-    def __init__(self, number: int, resources: Resources, folder: str) -> None:
-        self.number = number
-        self.channel, theirs = multiprocessing.Pipe()
-        threads = str(resources.threads or max(cores() // resources.ranks, 1))
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        place = {
-            "RANK": number,
-            "LOCAL_RANK": number,
-            "WORLD_SIZE": resources.ranks,
-            "LOCAL_WORLD_SIZE": resources.ranks,
-        }
-        environment = {
-            **os.environ,
-            **{name: str(value) for name, value in place.items()},
-            "OMP_NUM_THREADS": threads,
-        }
-        environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-        with theirs:
-            self.process = subprocess.Popen(
-                # -P keeps the working directory, with any `stages/` of the user's, off the path.
-                [sys.executable, "-P", "-m", "pipeline.training.rank", folder, str(theirs.fileno())],
-                env=environment,
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # standard output belongs to --json
-            )
-
-    def death(self) -> Failure:
-        noticed, status = time.time(), self.process.wait()
-        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-        hint = "if the machine ran out of memory, lower `buffer` or `batch_size`" if status == -signal.SIGKILL else None
-        # Its peers may have reported losing it before its own end was noticed.
-        return Failure(StageError(f"rank {self.number} {how}", hint=hint), "", noticed - 3600)
-
-    def end(self) -> None:
-        self.process.kill()
-        self.process.wait()
-        self.channel.close()
-
-
-def _supervise(ranks: list[_Rank], emit: Listener) -> Any:
-    running: dict[Any, _Rank] = {rank.channel: rank for rank in ranks}
+def _supervise(ranks: Sequence[RankProcess | cluster.Follower], emit: Listener) -> Any:
+    running: dict[Any, RankProcess | cluster.Follower] = {rank.channel: rank for rank in ranks}
     failures: list[Failure] = []
-    result, deadline = None, None
-    while running and (deadline is None or time.monotonic() < deadline):
-        for channel in multiprocessing.connection.wait(list(running), timeout=0.2):
-            rank = running[channel]
-            try:
-                kind, value = pickle.loads(rank.channel.recv_bytes())
-            except (EOFError, ConnectionError):
-                kind, value = "failure", rank.death()
+    result, deadline = None, float("inf")
+    while running:
+        # Once the job has failed, what was already sent is still heard.
+        ready = multiprocessing.connection.wait(list(running), timeout=0 if time.monotonic() > deadline else 0.2)
+        if not ready and time.monotonic() > deadline:
+            break
+        for channel in ready:
+            kind, value = running[channel].receive()
             if kind == "event":
                 emit(value)
-                continue
-            del running[channel]
-            if kind == "failure":
+            elif kind == "warning":
+                warnings.warn(value, stacklevel=1)
+            elif kind == "failure":
+                del running[channel]
                 failures.append(value)
-                deadline = deadline or time.monotonic() + _GRACE_SECONDS
-            elif rank.number == 0:
+                deadline = min(deadline, time.monotonic() + (_GRACE_SECONDS if value.doubtful else 0))
+            elif running.pop(channel) is ranks[0]:
                 result = value
     if failures:
-        first = min(failures, key=lambda failure: failure.time)
-        raise first.error from RankTraceback(first.trace)
+        cause = min(failures, key=lambda failure: failure.doubtful)
+        raise cause.error from RankTraceback(cause.trace)
     return result

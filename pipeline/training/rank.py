@@ -1,67 +1,81 @@
-"""The program that each launched rank runs."""
+"""The program that each launched rank runs. It never exits by itself: its parent ends it, or is gone."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import pickle
 import signal
 import sys
 import threading
-import time
 import traceback
+import warnings
+from collections.abc import Callable
+from datetime import timedelta
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 from pipeline.errors import PipelineError, StageError
 from pipeline.graph import usercode
-from pipeline.training.launch import Failure
+from pipeline.training.placement import SILENCE_SECONDS, Placement, seconds
+from pipeline.training.processes import Assignment, Failure, receive, send
 
 
-def main(folder: str, descriptor: str) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the launcher too, which ends the ranks
+def main(descriptor: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends the ranks
     channel = Connection(int(descriptor))
     os.set_inheritable(channel.fileno(), False)
-    threading.Thread(target=_die_with_launcher, args=[channel], daemon=True).start()
+    kind, order = receive(channel)
+    if kind == "gone":
+        return
+    watcher = threading.Thread(target=_die_with_parent, args=[channel])
+    watcher.start()
+    place, assignment = order
+    sending = threading.Lock()
 
-    def send(kind: str, value: Any) -> None:
-        channel.send_bytes(pickle.dumps((kind, value)))
+    def report(kind: str, value: Any) -> None:
+        with sending:
+            send(channel, kind, value)
 
-    rank = int(os.environ["RANK"])
+    warnings.showwarning = lambda message, *_, **__: report("warning", str(message)) if place.rank == 0 else None
     try:
-        send("result", _work(Path(folder), rank, send))
-    except Exception as cause:
-        now = time.time()
-        error = cause if isinstance(cause, PipelineError) else StageError(f"rank {rank}: {usercode.describe(cause)}")
-        send("failure", Failure(error, traceback.format_exc(), now))
+        last = "result", _work(place, assignment, report)
+    except BaseException as cause:
+        error = cause
+        if not isinstance(error, PipelineError):
+            error = StageError(f"rank {place.rank}: {usercode.describe(cause)}")
+        # torch reports a lost peer as a RuntimeError.
+        last = "failure", Failure(error, traceback.format_exc(), doubtful=isinstance(cause, RuntimeError))
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(0)  # tearing torch down takes a second, and can hang once a peer is gone
+    report(*last)
+    watcher.join()  # were it to exit, its peers would fail too, and bury the cause
 
 
-def _work(folder: Path, rank: int, send: Any) -> Any:
-    sys.path[:], folders, resources, payload = pickle.loads((folder / "work").read_bytes())
-    usercode.use_folders(folders)
+def _work(place: Placement, assignment: Assignment, report: Callable[[str, Any], None]) -> Any:
+    sys.path[:] = assignment.path
+    usercode.use_folders(assignment.folders)
 
     import torch.distributed as dist
+    from torch.distributed import FileStore, PrefixStore, TCPStore  # type: ignore[attr-defined]
 
     from pipeline.training.world import World, choose_device
 
-    device = choose_device(resources, rank)
-    # A file, because torch's TCP store listens on every interface.
-    rendezvous = f"file://{folder}/rendezvous"
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo", init_method=rendezvous, rank=rank, world_size=resources.ranks
-    )
-    result = pickle.loads(payload)(World(rank, resources.ranks, device, lambda event: send("event", event)))
-    dist.barrier()
-    return result if rank == 0 else None
+    device, timeout = choose_device(assignment.resources, place), timedelta(seconds=seconds(SILENCE_SECONDS))
+    store: Any
+    if place.port:
+        store = PrefixStore(assignment.meeting, TCPStore(place.address, place.port, timeout=timeout))
+    else:
+        store = FileStore(assignment.meeting, place.size)
+        store.set_timeout(timeout)
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=timeout)
+    world = World(place.rank, place.size, device, lambda event: report("event", event))
+    result = pickle.loads(assignment.work)(world)
+    return result if place.rank == 0 else None
 
 
-def _die_with_launcher(channel: Connection) -> None:
-    with contextlib.suppress(EOFError, OSError):
-        channel.recv_bytes()  # the launcher sends nothing, so this returns when it is gone
+def _die_with_parent(channel: Connection[Any, Any]) -> None:
+    receive(channel)  # the parent sends nothing more, so this returns when it is gone
     os._exit(1)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from pipeline.errors import ConfigError
 from pipeline.events import Event, Listener
 from pipeline.graph.stage import Resources
+from pipeline.training.placement import Placement
 
 T = TypeVar("T")
 
@@ -33,11 +35,9 @@ class World:
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
         """The sum over all ranks, on every rank. May reuse the memory of `values`."""
-        if self.size == 1:
-            return values
-        total = values.to(self.device)
-        dist.all_reduce(total)
-        return total.to(values.device)
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values
 
     def share(self, value: T) -> T:
         """Rank 0's value, on every rank."""
@@ -54,15 +54,20 @@ class World:
         return values
 
 
-def choose_device(resources: Resources, local_rank: int) -> torch.device:
+def choose_device(resources: Resources, place: Placement) -> torch.device:
     gpus = torch.cuda.device_count()
     if resources.device == "cpu" or (resources.device == "auto" and not gpus):
         return torch.device("cpu")
-    if resources.ranks > gpus:
+    # With --gpus-per-task, SLURM shows each rank only its own.
+    bound = gpus == 1 and ("SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", ""))
+    if place.local_size > gpus and not (bound and place.port):
         raise ConfigError(
-            f"{resources.ranks} ranks need a GPU each, and this machine has {gpus}",
-            hint=f"set resources: {{ranks: {gpus}}}, or {{device: cpu}}" if gpus else "set resources: {device: cpu}",
+            f"{place.local_size} ranks need a GPU each, and this machine has {gpus}",
+            hint=f"start {gpus} a machine, or set resources: {{device: cpu}}"
+            if gpus
+            else "set resources: {device: cpu}",
             field="resources",
         )
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
+    device = torch.device("cuda", place.local_rank % gpus)
+    torch.cuda.set_device(device)
+    return device

@@ -1,0 +1,109 @@
+"""A rank as a child process. Its parent computes nothing, and so can end it even inside a collective."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import PipelineError, StageError
+from pipeline.graph.stage import Resources
+from pipeline.training.placement import Placement
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_EXIT_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What every rank of one job is told."""
+
+    work: bytes
+    resources: Resources
+    path: Sequence[str]
+    folders: Sequence[Path]
+    """Where the user's modules are."""
+    meeting: str
+    """A file for ranks on one machine; under a launcher, a prefix in its store."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: PipelineError
+    trace: str = ""
+    doubtful: bool = False
+    """Whether it may be only the echo of another rank's death."""
+
+
+def send(channel: Connection[Any, Any], kind: str, value: Any = None) -> None:
+    """A peer that is gone is noticed by whoever reads from it."""
+    with contextlib.suppress(OSError):
+        channel.send_bytes(pickle.dumps((kind, value)))
+
+
+def receive(channel: Connection[Any, Any]) -> tuple[str, Any]:
+    """The next message; of the kind `gone` if the peer is."""
+    try:
+        message: tuple[str, Any] = pickle.loads(channel.recv_bytes())
+    except (EOFError, OSError):
+        return "gone", None
+    return message
+
+
+class RankProcess:
+    def __init__(self, place: Placement, threads: int, interfaces: dict[str, str]) -> None:
+        self.place = place
+        self.channel, theirs = multiprocessing.Pipe()
+        settings = {
+            "RANK": place.rank,
+            "LOCAL_RANK": place.local_rank,
+            "WORLD_SIZE": place.size,
+            "LOCAL_WORLD_SIZE": place.local_size,
+            "OMP_NUM_THREADS": threads,
+            **interfaces,
+        }
+        with theirs:
+            self._process = subprocess.Popen(
+                # -P keeps the working directory, with any `stages/` of the user's, off the path.
+                [sys.executable, "-P", "-m", "pipeline.training.rank", str(theirs.fileno())],
+                env={**os.environ, **{name: str(value) for name, value in settings.items()}},
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # standard output belongs to --json
+            )
+
+    def assign(self, assignment: Assignment) -> None:
+        send(self.channel, "work", (self.place, assignment))
+
+    def receive(self) -> tuple[str, Any]:
+        kind, value = receive(self.channel)
+        return ("failure", self._death()) if kind == "gone" else (kind, value)
+
+    def signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def end(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self.channel.close()
+
+    def _death(self) -> Failure:
+        try:
+            status = self._process.wait(_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            return Failure(StageError(f"rank {self.place.rank} closed its connection"))
+        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        hint = "if the machine ran out of memory, lower `buffer` or `batch_size`" if status == -signal.SIGKILL else None
+        error = StageError(f"rank {self.place.rank} {how}", hint=hint)
+        if status == -signal.SIGUSR1:  # a job script requeues on this status, whichever stage was running
+            error.exit_status = 128 + signal.SIGUSR1
+        return Failure(error)
