@@ -6,6 +6,8 @@ import difflib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from pipeline import secrets
+
 
 @dataclass(frozen=True)
 class Location:
@@ -41,7 +43,7 @@ class PipelineError(Exception):
         place = f"{self.at}: " if self.at else ""
         stage = f"stage '{self.stage}': " if self.stage else ""
         hint = f"\n  fix: {self.hint}" if self.hint else ""
-        return f"{place}{stage}{self.message}{hint}"
+        return str(secrets.mask(f"{place}{stage}{self.message}{hint}"))
 
 
 class ConfigError(PipelineError, ValueError):

@@ -98,7 +98,7 @@ def test_fusion_changes_neither_keys_nor_values(tmp_path):
 
 def test_fit_reads_only_the_partition_that_the_split_cuts(tmp_path, cache):
     run(tokens(write_files(tmp_path, 4), fractions={"train": 0.6, "test": 0.4}), cache=cache)
-    assert len(list(cache.glob("summaries/*.json"))) == 1
+    assert len(list(cache.glob("summaries/*/*.json"))) == 1
 
 
 def test_force_writes_a_new_generation_and_reruns_dependents(tmp_path, cache):

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
-import json
+import functools
+import importlib.metadata
+import platform
 import uuid
+from collections.abc import Callable
 from typing import Any
 
+from pipeline import __version__
 from pipeline.arrays import serial
 from pipeline.arrays.group import FORMAT
 from pipeline.errors import ConfigError, DataError
@@ -41,10 +46,10 @@ class Cache:
         text = self.storage.read_if_present(f"{self.url}/{name}")
         try:
             return None if text is None else serial.loads(text)
-        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        except (ValueError, KeyError, TypeError) as error:
             raise DataError(
                 f"{urls.redact(self.url)}/{name} is damaged: {error}",
-                hint="delete it; the next run rebuilds it",
+                hint="run `pipeline verify --cache URL --repair`; the next run rebuilds it",
             ) from error
 
     def put(self, name: str, record: Any) -> None:
@@ -55,6 +60,14 @@ class Cache:
         text = serial.dumps(record)
         return serial.loads(text) if self.storage.create(f"{self.url}/{name}", text) else self.get(name)
 
+    def delete(self, name: str) -> None:
+        self.storage.delete(f"{self.url}/{name}")
+
+    def names(self, folder: str) -> list[str]:
+        """The records below a folder, in order."""
+        entries = self.storage.walk(f"{self.url}/{folder}")
+        return [entry.url[len(self.url) + 1 :] for entry in entries if entry.url.endswith(".json")]
+
     def manifest(self, folder: str) -> Record | None:
         """Without one, whatever the folder holds does not exist."""
         record: Record | None = self.get(f"{folder}/manifest.json")
@@ -63,20 +76,35 @@ class Cache:
     def commit(self, folder: str, manifest: Record) -> Record:
         """Publish a result. Of two racing runs the first wins, and both go on with its manifest."""
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        record: Record = self.create(f"{folder}/manifest.json", {"format": FORMAT, "created": now, **manifest})
+        facts = {"format": FORMAT, "created": now, "versions": _versions()}
+        record: Record = self.create(f"{folder}/manifest.json", {**facts, **manifest})
         return record
 
     def marked(self, family: str) -> set[str]:
         """The fingerprints of the finished partitions of a family of stages."""
-        entries = self.storage.walk(f"{self.url}/partitions/{family}")
-        return {entry.url.rpartition("/")[2].removesuffix(".json") for entry in entries}
+        return {name.rpartition("/")[2].removesuffix(".json") for name in self.names(f"partitions/{family}")}
 
-    def generation(self, lineage: str) -> str:
-        """What tells a stage's forced results from earlier ones; empty if it was never forced."""
-        return str((self.get(f"generations/{lineage}.json") or {}).get("generation", ""))
+    def generation(self, scope: str, sources: Callable[[], set[str]]) -> str:
+        """What tells forced results from earlier ones; empty unless something in scope with a shared source was."""
+        for name in reversed(self.names(f"generations/{scope}")):
+            forced = self.get(name)
+            if forced and (not forced["sources"] or not sources().isdisjoint(forced["sources"])):
+                return str(forced["generation"])
+        return ""
 
-    def set_generation(self, lineage: str, generation: str) -> None:
-        self.put(f"generations/{lineage}.json", {"generation": generation})
+    def start_generation(self, scope: str, generation: str, sources: set[str]) -> None:
+        number = len(self.names(f"generations/{scope}"))
+        record = {"generation": generation, "sources": sorted(sources)}
+        self.put(f"generations/{scope}/{number:06}-{unique_name()}.json", record)
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    found = {"chunkline": __version__, "python": platform.python_version()}
+    for package in ("numpy", "xarray", "zarr", "dask", "torch"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found
 
 
 def marker_name(family: str, fingerprint: str) -> str:

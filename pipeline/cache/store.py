@@ -59,13 +59,19 @@ class Store:
 
     def write_partition(self, number: int, fingerprint: str, data: xr.Dataset) -> Record:
         """Write the shards, then the marker that vouches for them."""
-        objects = {}
+        storage, objects, adopted = self.cache.storage, {}, False
         for name, form in self.layout.formats.items():
             url = self._shard_url(self.folder, name, number)
             shard = form.encode(data.variables[name].values)
-            if not self.cache.storage.create(url, shard):
-                shard = self.cache.storage.read(url)  # a killed or racing run wrote it whole
+            if not storage.create(url, shard) and (there := storage.read(url)) != shard:
+                if is_sound(there, form):  # a killed or racing run of a stage that is not deterministic
+                    shard, adopted = there, True
+                else:
+                    storage.write(url, shard)
             objects[name] = [len(shard), checksum(shard)]
+        if adopted:
+            first = number * self.layout.partition_rows
+            data = self.read(range(first, first + data.sizes[self.schema.axis]))
         summary = moments.summarize_rows(data, self.schema.axis)
         return self._mark(fingerprint, {"objects": objects, "moments": summary}, number)
 
@@ -77,24 +83,31 @@ class Store:
             return None
         sources = {name: self._shard_url(marker["store"], name, marker["number"]) for name in marker["objects"]}
         try:
-            if any(storage.stat(url).size != marker["objects"][name][0] for name, url in sources.items()):
+            if not all(self._matches(url, name, marker) for name, url in sources.items()):
                 return None
             if (marker["store"], marker["number"]) == (self.folder, number):
                 return marker
             for name, source in sources.items():
                 url = self._shard_url(self.folder, name, number)
-                if not storage.copy(source, url):
-                    shard = storage.read(url)
-                    marker["objects"][name] = [len(shard), checksum(shard)]
+                if not storage.copy(source, url) and not self._matches(url, name, marker):
+                    return None
         except FileNotFoundError:  # that store has been deleted
             return None
         return self._mark(fingerprint, marker, number)
+
+    def _matches(self, url: str, name: str, marker: Record) -> bool:
+        """Whether a shard is what a marker says. It is read only if something has touched it since."""
+        size, crc = marker["objects"][name]
+        entry = self.cache.storage.stat(url)
+        untouched = bool(entry.version) and entry.version == marker.get("versions", {}).get(name)
+        return bool(entry.size == size and (untouched or checksum(self.cache.storage.read(url)) == crc))
 
     def commit(self, partitions: Sequence[Record], manifest: Record) -> Record:
         """Write the metadata, then the group's own, which lets zarr open it, and the manifest last."""
         objects = self._metadata_objects()
         for key in sorted(objects, key=lambda key: key == "zarr.json"):
-            self.cache.storage.create(f"{self.url}/{key}", objects[key])
+            if not self.cache.storage.create(f"{self.url}/{key}", objects[key]):
+                objects[key] = self._settle(f"{self.url}/{key}", objects[key])
         described = {key: [len(data), checksum(data)] for key, data in objects.items()}
         self.cache.create(f"{self.folder}/inventory.json", {"partitions": partitions, "objects": described})
         shape = {
@@ -112,6 +125,14 @@ class Store:
             "bytes": sum(size for inventory in inventories for size, _ in inventory.values()),
         }
         return self.cache.commit(self.folder, {**manifest, **facts})
+
+    def _settle(self, url: str, ours: bytes) -> bytes:
+        """What stands at a small object that exists already: a committed run's version of it, else ours."""
+        there = self.cache.storage.read(url)
+        if there == ours or self.cache.get(f"{self.folder}/inventory.json"):
+            return there
+        self.cache.storage.write(url, ours)
+        return ours
 
     @cached_property
     def _arrays(self) -> dict[str, ShardedArray]:
@@ -133,7 +154,9 @@ class Store:
 
     def _mark(self, fingerprint: str, marker: Record, number: int) -> Record:
         # It names the newest store that holds the partition, since older ones are deleted first.
-        marker = {**marker, "store": self.folder, "number": number, "formats": self._formats}
+        stat = self.cache.storage.stat
+        versions = {name: stat(self._shard_url(self.folder, name, number)).version for name in marker["objects"]}
+        marker = {**marker, "store": self.folder, "number": number, "formats": self._formats, "versions": versions}
         self.cache.put(marker_name(self.family, fingerprint), marker)
         return marker
 
@@ -188,6 +211,16 @@ class Store:
             "consolidated_metadata": consolidated,
         }
         return json.dumps(group).encode()
+
+
+def is_sound(shard: bytes, form: ShardFormat) -> bool:
+    """Whether a shard's index and all its chunks pass their own checksums."""
+    try:
+        extents = form.decode_index(shard[-form.index_bytes :]).reshape(-1, 2).tolist()
+    except ValueError:
+        return False
+    chunks = (shard[offset : offset + length] for offset, length in extents if offset >= 0)
+    return all(len(data) > 4 and checksum(data[:-4]) == int.from_bytes(data[-4:], "little") for data in chunks)
 
 
 def _checked_compressors() -> tuple[Any, ...]:

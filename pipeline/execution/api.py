@@ -40,8 +40,8 @@ def run(
 
     Args:
         storage: fsspec options by URL prefix.
-        scheduler: `"threads"`, `"local"` (a Dask cluster of processes), a scheduler's address or a `Client`.
-        workers: Threads or local processes; by default one a core.
+        scheduler: `"threads"`, `"local"` (a Dask cluster of processes), `"slurm"`, a scheduler's address or a `Client`.
+        workers: Threads or local processes, by default one a core; or SLURM jobs, by default one.
         force: Stages to run again although they are cached, with all that depends on them.
         listeners: Callables that are given every event.
     """
@@ -69,7 +69,7 @@ def execute(
         for listener in listeners:
             listener(event)
 
-    backend = make_scheduler(scheduler, workers)
+    backend = make_scheduler(scheduler, workers, _settings(planned.targets[0].stage).slurm, planned.cache)
     runner = Runner(planned, backend, emit)
     try:
         runner.run()

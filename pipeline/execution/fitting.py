@@ -34,9 +34,10 @@ class _Summarize:
     stage: DataStage
     reader: Reader
     cache: Cache
+    family: str
 
     def __call__(self, part: _Part) -> bytes:
-        storage, url = self.cache.storage, f"{self.cache.url}/summaries/{part.fingerprint}.json"
+        storage, url = self.cache.storage, f"{self.cache.url}/summaries/{self.family}/{part.fingerprint}.json"
         with blaming(self.stage, self.name):
             if part.marker and (marker := self.cache.get(part.marker)):
                 summary = self.stage.fit_from_moments(marker["moments"], self.reader.schema.empty())
@@ -69,7 +70,7 @@ def run_fit(node: DataNode, resolver: Resolver, scheduler: Scheduler, emit: List
             merged += 1
         emit(Progress(node.name, "partitions fitted", merged + len(early), len(parts)))
 
-    scheduler.map(_Summarize(node.name, stage, reader, node.cache), parts, fold)
+    scheduler.map(_Summarize(node.name, stage, reader, node.cache, source.family), parts, fold)
     node.cache.create(resolver.fit_name(node), {"state": stage.finish_fit(total, reader.schema.empty())})
     resolver.refresh()
 

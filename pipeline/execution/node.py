@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
+from pipeline import secrets
 from pipeline.arrays import serial
 from pipeline.arrays.group import FORMAT
 from pipeline.arrays.schema import Index, Rows, as_ranges
@@ -18,6 +19,7 @@ from pipeline.graph.data import Context, DataStage, Surveyor
 from pipeline.graph.job import Job
 from pipeline.graph.recipe import recipe
 from pipeline.graph.stage import Stage
+from pipeline.storage import urls
 
 _MOST_RANGES = 64  # beyond this, scattered rows are fingerprinted by the range that covers them
 
@@ -37,19 +39,38 @@ class Node:
         self.stage, self.name, self.inputs, self.cache = stage, name, inputs, cache
         self.data_inputs = {key: node for key, node in inputs.items() if isinstance(node, DataNode)}
         self.job_inputs = {key: node for key, node in inputs.items() if isinstance(node, JobNode)}
-        self.recipe = recipe(stage)
-        self.row_recipe = serial.digest([FORMAT, recipe(stage, without=[Role.PICKS_ROWS])])
+        whole, named = recipe(stage), list[str]()
+        self.recipe: Record = secrets.mask(whole)
+        """Fit to be stored and shown."""
+        of_rows = recipe(stage, without=[Role.PICKS_ROWS], files=named)
+        tracks = isinstance(stage, DataStage) and type(stage).source_versions is not DataStage.source_versions
+        self.files = {} if tracks else {urls.identity(url): _version(url, cache) for url in sorted(named)}
+        """What the stage reads for itself, by its fields. A source that tracks its files row by row has none here."""
+        self.row_recipe = serial.digest([FORMAT, of_rows, *([self.files] if self.files else [])])
         self.family: str = serial.digest([self.row_recipe, [[k, n.family] for k, n in inputs.items()]])
         """Shared by stages that differ only in which rows they have, and so may share partitions."""
-        self.lineage: str = serial.digest([self.recipe, [[k, n.lineage] for k, n in inputs.items()]])
+        self.lineage: str = serial.digest([whole, [[k, n.lineage] for k, n in inputs.items()]])
         """The recipe of the stage and all before it, whatever their sources hold today."""
-        self.generation = cache.generation(self.lineage)
         self._manifest: Record | None = None
         self._looked_up = False
 
     @cached_property
     def key(self) -> str:
         return self._identify(exact=False)
+
+    @property
+    def force_scope(self) -> str:
+        """What `--force` applies to: all that could otherwise hand this stage its earlier results."""
+        raise NotImplementedError
+
+    @cached_property
+    def source_names(self) -> set[str]:
+        """Digests of the names of the outside objects upstream. They confine `--force` to one dataset."""
+        return set()
+
+    @cached_property
+    def generation(self) -> str:
+        return self.cache.generation(self.force_scope, lambda: self.source_names)
 
     @cached_property
     def salted(self) -> bool:
@@ -104,6 +125,10 @@ class JobNode(Node):
     stage: Job
     area = "jobs"
 
+    @property
+    def force_scope(self) -> str:
+        return self.key
+
     def rows_used(self) -> Mapping[str, Rows]:
         return self.stage.rows_used({name: node.index for name, node in self.data_inputs.items()})
 
@@ -116,9 +141,10 @@ class DataNode(Node):
     stage: DataStage
     area = "stores"
 
-    def __init__(self, stage: DataStage, name: str, inputs: Mapping[str, Node], cache: Cache) -> None:
+    def __init__(self, stage: DataStage, name: str, inputs: Mapping[str, Node], cache: Cache, forced: bool) -> None:
         super().__init__(stage, name, inputs, cache)
-        found = stage.survey(Surveyor(cache.storage, f"{cache.url}/notes/{self.lineage}.json"))
+        self.notes_name = f"notes/{self.lineage}.json"
+        found = stage.survey(Surveyor(cache.storage, f"{cache.url}/{self.notes_name}", forced))
         indexes = {key: node.index for key, node in self.data_inputs.items()}
         self.context = Context(cache.storage, indexes, {}, {}, found)
         self.index: Index = stage.output_index(self.context)
@@ -127,6 +153,15 @@ class DataNode(Node):
         self.fit_rows = stage.fit_rows(self.context)
         self._fingerprints: dict[tuple[range, bool], str] = {}
         self._fit_fingerprints: dict[bool, str] = {}
+
+    @property
+    def force_scope(self) -> str:
+        return self.family
+
+    @cached_property
+    def source_names(self) -> set[str]:
+        own = {serial.digest(name)[:12] for name in self.stage.source_versions(self.context)}
+        return own.union(*(node.source_names for node in self.data_inputs.values()))
 
     def rows_used(self) -> Mapping[str, Rows]:
         return self.stage.rows_needed(range(self.index.size), self.context)
@@ -171,6 +206,15 @@ class DataNode(Node):
 
     def _identify(self, exact: bool) -> str:
         return self.fingerprint(range(self.index.size), exact)
+
+
+def _version(url: str, cache: Cache) -> str:
+    """Changes when a file does, or any file in a folder or among a glob's matches. Absence is a version too."""
+    files = []
+    for entry in cache.storage.glob(url):
+        files += cache.storage.walk(entry.url) if entry.is_folder else [entry]
+    outside = [file for file in files if urls.contains(cache.url, url) or not urls.contains(cache.url, file.url)]
+    return serial.digest([[urls.identity(file.url), file.size, file.version] for file in outside])
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from pipeline.arrays.schema import Schema
 from pipeline.cache.cache import Cache, unique_name
@@ -92,13 +93,13 @@ class _Graph:
     def _node(self, stage: Stage, name: str, inputs: Mapping[str, Node]) -> Node:
         node: Node
         if isinstance(stage, DataStage):
-            node = DataNode(stage, name, inputs, self.cache)
+            node = DataNode(stage, name, inputs, self.cache, forced=id(stage) in self._force)
         elif isinstance(stage, Job):
             node = JobNode(stage, name, inputs, self.cache)
         else:
             raise ConfigError(f"{type(stage).__name__} cannot run", hint="derive it from Transform, DataStage or Job")
         if id(stage) in self._force:
-            node.generation = self._generations.setdefault(node.lineage, unique_name())
+            node.generation = self._generations.setdefault(node.force_scope, unique_name())
             self.forced.add(node)
         _ = node.key  # here, so that a failure to make it names this stage
         return node
@@ -122,11 +123,16 @@ def _expect(plan: Plan, node: Node, needed: bool) -> Result:
     if isinstance(node, JobNode):
         check_job(node, plan.resolver)
     schema = plan.resolver.schema(node) if isinstance(node, DataNode) and needed else None
+    details: dict[str, Any] = {"advice": advice} if needed and (advice := reasons.advise(node)) else {}
     if node not in plan.stored:
         refit = needed and isinstance(node, DataNode) and plan.resolver.needs_fit(node)
-        return Result.of(node, "fused", plan.resolver, reason=reasons.explain(node, plan.forced) if refit else None)
-    result = Result.of(node, "run", plan.resolver, reason=reasons.explain(node, plan.forced))
-    return _estimate(node, schema, result) if isinstance(node, DataNode) and schema else result
+        reason = reasons.explain(node, plan.forced) if refit else None
+        return Result.of(node, "fused", plan.resolver, reason=reason, details=details)
+    details |= reasons.changed_sources(node)
+    result = Result.of(node, "run", plan.resolver, reason=reasons.explain(node, plan.forced), details=details)
+    if not isinstance(node, DataNode):
+        return result
+    return _estimate(node, schema, result) if schema else _guess(node, plan.resolver, result)
 
 
 def check_job(node: JobNode, resolver: Resolver) -> None:
@@ -144,4 +150,16 @@ def _estimate(node: DataNode, schema: Schema, result: Result) -> Result:
     reused_bytes = sum(map(len, reused)) * schema.row_bytes
     work = {"compute": node.index.size * schema.row_bytes - reused_bytes, "copy": reused_bytes}
     counts = {"computed": len(parts) - len(reused), "reused": len(reused)}
-    return replace(result, partitions=counts, details={"estimated_bytes": work})
+    return replace(result, partitions=counts, details={**result.details, "estimated_bytes": work})
+
+
+def _guess(node: DataNode, resolver: Resolver, result: Result) -> Result:
+    """A stage whose template is not known yet is taken to have rows as large as its input's."""
+    source: DataNode | None = node
+    schema = None
+    while source and not (schema := resolver.schema(source)):
+        source = next(iter(source.data_inputs.values()), None)
+    if not schema:
+        return result
+    work = {"compute": node.index.size * schema.row_bytes, "copy": 0}
+    return replace(result, details={**result.details, "estimated_bytes": work})

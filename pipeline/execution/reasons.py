@@ -6,45 +6,92 @@ import json
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from pipeline import secrets
 from pipeline.arrays import serial
 from pipeline.cache.cache import Record
 from pipeline.execution.node import DataNode, Node
+from pipeline.graph.data import DataStage
 from pipeline.units import plural
+
+_MOST_NAMED = 10
 
 
 def ingredients(node: Node) -> Record:
     """What a node's key is made of, in a form that can be compared part by part."""
     inputs = {name: serial.digest(digest) for name, digest in node.input_digests(node.rows_used(), False).items()}
-    record = {**node.recipe, "inputs": inputs}
+    record = {**node.recipe, "recipe": node.row_recipe, "files": node.files, "inputs": inputs}
     if isinstance(node, DataNode):
         record["rows"] = node.index.size
         record["fit"] = node.fit_fingerprint(exact=False)
-        record["sources"] = dict(node.stage.source_versions(node.context))
+        record["sources"] = _source_versions(node)
     return record
 
 
 def remember(node: Node) -> None:
     """Record the node as the last that ran under its name."""
-    if node.cache.get(_pointer(node)) != {"key": node.key}:
+    last = {"key": node.key, "folder": node.folder if node.settled else None}
+    if node.cache.get(_pointer(node)) != last:
         node.cache.create(f"recipes/{node.key}.json", ingredients(node))
-        node.cache.put(_pointer(node), {"key": node.key})
+        node.cache.put(_pointer(node), last)
 
 
 def explain(node: Node, forced: Collection[Node]) -> str:
     if node in forced:
         return "forced"
-    last = node.cache.get(_pointer(node))
-    before = last and node.cache.get(f"recipes/{last['key']}.json")
+    last, before = _last_run(node)
     if not before:
         return "not in the cache"
     if last["key"] == node.key:
         renewed = [
             source.name for source in node.inputs.values() if source.salted or source in node.job_inputs.values()
         ]
-        return f"'{renewed[0]}' has a new result" if renewed else "not in the cache"
-    changes = list(_changes(node, before, serial.loads(serial.dumps(ingredients(node)))))
+        if node.settled and last.get("folder") == node.folder:
+            return "its result was removed from the cache, or is being repaired"
+        return f"'{renewed[0]}' has a new result" if renewed else "forced by an earlier run"
+    now = serial.loads(serial.dumps(ingredients(node)))
+    changes = list(_changes(node, before, now))
     more = f"; and {len(changes) - 3} more" if len(changes) > 3 else ""
-    return "; ".join(changes[:3]) + more or "its rows changed"
+    hidden = "its rows changed" if before.get("recipe") == now["recipe"] else "a field that holds a secret changed"
+    return "; ".join(changes[:3]) + more or hidden
+
+
+def advise(node: Node) -> str | None:
+    """What the stage itself has to say about the change since its last run."""
+    if not isinstance(node, DataNode) or type(node.stage).advise is DataStage.advise:
+        return None
+    last, before = _last_run(node)
+    if "rows" not in before or last["key"] == node.key:
+        return None
+    with node.blame():
+        return node.stage.advise(node.context, before["rows"])
+
+
+def changed_sources(node: Node) -> Record:
+    """The first few source files that are new, changed or gone, as an entry for the stage's JSON."""
+    if not isinstance(node, DataNode) or node.data_inputs or not (before := _last_run(node)[1]):
+        return {}
+    found = _source_changes(before.get("sources", {}), _source_versions(node))
+    named = {kind: names[:_MOST_NAMED] for kind, names in found.items() if names}
+    return {"sources": named} if named else {}
+
+
+def _source_versions(node: DataNode) -> dict[str, str]:
+    versions = node.stage.source_versions(node.context)
+    return dict(zip(secrets.mask(list(versions)), versions.values(), strict=True))
+
+
+def _source_changes(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, list[str]]:
+    return {
+        "new": [url for url in new if url not in old],
+        "changed": [url for url in new if old.get(url, new[url]) != new[url]],
+        "gone": [url for url in old if url not in new],
+    }
+
+
+def _last_run(node: Node) -> tuple[Record, Record]:
+    """What last ran under the node's name, and its ingredients; both empty if nothing did."""
+    last = node.cache.get(_pointer(node)) or {}
+    return last, (last and node.cache.get(f"recipes/{last['key']}.json")) or {}
 
 
 def _pointer(node: Node) -> str:
@@ -54,13 +101,15 @@ def _pointer(node: Node) -> str:
 
 def _changes(node: Node, before: Record, now: Record) -> Iterator[str]:
     yield from _component_changes("", before, now)
-    old, new = before.get("sources", {}), now.get("sources", {})
-    if added := new.keys() - old.keys():
+    for url in _source_changes(before.get("files", {}), now["files"])["changed"]:
+        yield f"{url.rpartition('/')[2]} changed"
+    sources = _source_changes(before.get("sources", {}), now.get("sources", {}))
+    if added := sources["new"]:
         yield plural(len(added), "new source file")
-    if changed := sorted(url for url in new.keys() & old.keys() if new[url] != old[url]):
+    if changed := sources["changed"]:
         example = changed[0].rpartition("/")[2] + (", ..." if changed[1:] else "")
         yield f"{plural(len(changed), 'changed source file')} ({example})"
-    if gone := old.keys() - new.keys():
+    if gone := sources["gone"]:
         yield f"{plural(len(gone), 'source file')} gone"
     if now.get("fit") != before.get("fit") and now["fields"] == before["fields"] and now["code"] == before["code"]:
         yield "the rows it is fitted on changed"

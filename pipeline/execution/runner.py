@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import xarray as xr
 
 from pipeline.arrays import moments
 from pipeline.arrays.schema import Schema
+from pipeline.cache import leases
 from pipeline.cache.cache import Record
 from pipeline.cache.layout import partitions
 from pipeline.cache.store import Store
-from pipeline.errors import PipelineError
+from pipeline.errors import PipelineError, StorageError
 from pipeline.events import Listener, PartitionWritten, Progress, StageFinished, StageStarted
 from pipeline.execution import reasons
 from pipeline.execution.fitting import run_fit
@@ -35,10 +36,22 @@ class Runner:
 
     def run(self) -> None:
         plan = self._plan
-        if any(result.status == "run" for result in plan.results.values()):
-            plan.cache.claim()
-        for node in plan.forced:
-            plan.cache.set_generation(node.lineage, node.generation)
+        if not plan.forced and not any(result.reason for result in plan.results.values()):
+            self._run_nodes()
+            return
+        plan.cache.claim()
+        keys, families = [node.key for node in plan.nodes], [node.family for node in plan.nodes]
+        with leases.holding(plan.cache, {"keys": keys, "families": families}):
+            leases.wait_for_collection(plan.cache)
+            for node in plan.nodes:
+                if plan.results[node].status == "cached" and not plan.cache.manifest(node.folder):
+                    raise StorageError(f"'{node.name}' left the cache while the run was planned", hint="run again")
+            for node in plan.forced:
+                plan.cache.start_generation(node.force_scope, node.generation, node.source_names)
+            self._run_nodes()
+
+    def _run_nodes(self) -> None:
+        plan = self._plan
         for node in plan.nodes:
             try:
                 with node.blame():
@@ -65,9 +78,8 @@ class Runner:
                 return expected
             self._emit(StageStarted(node.name, expected.reason))
             self._prepare(node)
-            return Result.of(
-                node, "fused", self._resolver, reason=expected.reason, seconds=time.perf_counter() - started
-            )
+            fitted = Result.of(node, "fused", self._resolver, reason=expected.reason, details=expected.details)
+            return replace(fitted, seconds=time.perf_counter() - started)
         self._emit(StageStarted(node.name, expected.reason or ""))
         counts = None
         if isinstance(node, DataNode):
@@ -76,7 +88,9 @@ class Runner:
             self._run_job(node)
         self._resolver.refresh()
         seconds = time.perf_counter() - started
-        return Result.of(node, "ran", self._resolver, reason=expected.reason, partitions=counts, seconds=seconds)
+        result = Result.of(node, "ran", self._resolver, reason=expected.reason, partitions=counts, seconds=seconds)
+        foreseen = {name: value for name, value in expected.details.items() if name != "estimated_bytes"}
+        return replace(result, details={**foreseen, **result.details})
 
     def _prepare(self, node: DataNode) -> None:
         """Make a node readable: fit it and learn its template, and likewise what is fused into it."""

@@ -4,26 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import logging
 import pickle
+import queue
+import socket
+import threading
 import uuid
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from pipeline.errors import ConfigError
-from pipeline.graph import usercode
+from pipeline.cache.cache import Cache
+from pipeline.errors import ConfigError, PipelineError
+from pipeline.execution import clusters
+from pipeline.graph import shipping
+from pipeline.storage import urls
 from pipeline.units import cores
 
 if TYPE_CHECKING:
-    from distributed import Client
+    from distributed import Client, Future
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 _WAVE = 2048  # tasks known to Dask at once, so that neither it nor the client grows with the data
 _LAST_KEY = 10**12 - 1
+_THREAD_NAME = "chunkline-worker"
+_PATIENCE_SECONDS = 10.0
 
 
 class Scheduler(Protocol):
@@ -33,16 +41,24 @@ class Scheduler(Protocol):
     def close(self) -> None: ...
 
 
-def make_scheduler(choice: str | Client | None, workers: int | None) -> Scheduler:
+def make_scheduler(
+    choice: str | Client | None, workers: int | None, slurm: Mapping[str, Any], cache: Cache
+) -> Scheduler:
     """Nothing is started or connected until the first task."""
     if choice is None or choice == "threads":
         return _Threads(workers or cores())
-    if isinstance(choice, str) and choice != "local" and ":" not in choice:
+    if isinstance(choice, str) and choice not in ("local", "slurm") and ":" not in choice:
         raise ConfigError(
             f"'{choice}' is not a scheduler",
-            hint="give `threads`, `local`, or an address like tcp://host:8786",
+            hint="give `threads`, `local`, `slurm`, or an address like tcp://host:8786",
         )
-    return _Distributed(choice, workers or cores())
+    reach = clusters.connect(choice, workers, slurm) if isinstance(choice, str) else contextlib.nullcontext(choice)
+    return _Distributed(reach, cache)
+
+
+def threads_at_work() -> bool:
+    """Whether an interrupted run has left tasks behind, which Python would wait for at its exit."""
+    return any(thread.name.startswith(_THREAD_NAME) for thread in threading.enumerate())
 
 
 class _Threads:
@@ -58,7 +74,8 @@ class _Threads:
         def finished(key: tuple[str, int], box: list[Value], *_: Any) -> None:
             done(_LAST_KEY - key[1], box.pop())  # emptied, or Dask would hold every value until the end
 
-        pool = ThreadPoolExecutor(self._workers, thread_name_prefix="chunkline-worker")
+        pool = ThreadPoolExecutor(self._workers, thread_name_prefix=_THREAD_NAME)
+        interrupted = False
         try:
             for start in range(0, len(items), _WAVE):
                 # Dask starts from the key whose text sorts last. This way sources are read from front to back.
@@ -67,74 +84,100 @@ class _Threads:
                     for i in range(start, min(start + _WAVE, len(items)))
                 }
                 dask.threaded.get(graph, list(graph), pool=pool, callbacks=[(None, None, None, finished, None)])
+        except KeyboardInterrupt:
+            interrupted = True  # a task may take minutes, and abandoning one is as safe as a kill
+            raise
         finally:
-            pool.shutdown(cancel_futures=True)
+            pool.shutdown(wait=not interrupted, cancel_futures=True)
 
     def close(self) -> None:
         pass
 
 
 class _Distributed:
-    def __init__(self, choice: str | Client, workers: int) -> None:
-        self._choice, self._workers = choice, workers
+    def __init__(self, reach: contextlib.AbstractContextManager[Client], cache: Cache) -> None:
+        self._reach, self._cache = reach, cache
         self._client: Client | None = None
         self._owned = contextlib.ExitStack()
 
     def map(self, task: Callable[[Item], Value], items: Sequence[Item], done: Callable[[int, Value], None]) -> None:
-        from distributed import as_completed
-
         if not items:
             return
-        client, name = self._connect(), uuid.uuid4().hex
+        client = self._client = self._client or self._owned.enter_context(self._reach)
+        name, finished = uuid.uuid4().hex, queue.SimpleQueue["Future[Value]"]()
         # A task rather than scattered data: it is sent once, and survives the loss of a worker.
-        shared = client.submit(partial(pickle.loads, usercode.dumps(task)), key=f"stage-{name}")
-        waiting, running = iter(range(len(items))), {}
-        stream = as_completed(loop=client.loop)
+        # Its value is bytes, since workers could not pass users' classes among themselves.
+        shared = client.submit(partial(bytes, shipping.dumps((task, self._cache))), key=f"stage-{name}")
+        waiting, running = iter(range(len(items))), dict[Any, tuple[int, "Future[Value]"]]()
 
         def submit(count: int) -> None:
             for i in itertools.islice(waiting, count):
-                future = client.submit(_call, shared, pickle.dumps(items[i]), key=f"rows-{name}-{i}", priority=-i)
-                running[future] = i
-                stream.add(future)
+                key = f"rows-{name}-{i}"
+                future = client.submit(_call, shared, name, pickle.dumps(items[i]), key=key, priority=-i)
+                running[key] = i, future
+                future.add_done_callback(finished.put)
 
         try:
             submit(_WAVE)
-            for future in stream:
-                done(running.pop(future), future.result())
+            while running:
+                position, future = running.pop(_next(finished, client).key)
+                done(position, _result(future))
                 submit(1)
         finally:
-            client.cancel([*running, shared])
+            if client.status == "running":
+                client.cancel([*(future for _, future in running.values()), shared])
 
     def close(self) -> None:
         self._owned.close()
 
-    def _connect(self) -> Client:
-        from distributed import Client, LocalCluster
 
-        if self._client is not None:
-            return self._client
-        if not isinstance(self._choice, str):
-            self._client = self._choice
-            return self._client
-        address: Any = self._choice
-        if address == "local":
-            address = LocalCluster(
-                n_workers=self._workers,
-                threads_per_worker=1,
-                host="127.0.0.1",
-                dashboard_address="127.0.0.1:0",
-                worker_dashboard_address="127.0.0.1:0",
-                silence_logs=logging.CRITICAL,
-            )
-            self._owned.callback(address.close)
-        try:
-            self._client = Client(address, timeout=20, set_as_default=False)
-        except OSError as error:
-            hint = "start it with `dask scheduler`, or use `--scheduler threads`"
-            raise ConfigError(f"no Dask scheduler answers at {self._choice}", hint=hint) from error
-        self._owned.callback(self._client.close)
-        return self._client
+def _next(finished: queue.SimpleQueue[Future[Value]], client: Client) -> Future[Value]:
+    warned = False
+    while True:
+        with contextlib.suppress(queue.Empty):
+            return finished.get(timeout=_PATIENCE_SECONDS)
+        if client.status != "running":
+            raise _lost_scheduler()
+        if not warned and not client.nthreads():
+            warnings.warn("the Dask scheduler has no workers; waiting for one", stacklevel=1)
+            warned = True
 
 
-def _call(task: Callable[[Any], Value], item: bytes) -> Value:
+def _result(future: Future[Value]) -> Value:
+    from distributed import KilledWorker
+
+    try:
+        value: Value = future.result()
+    except KilledWorker as error:
+        raise PipelineError(
+            "every worker that took one of its partitions died, most likely for want of memory",
+            hint="give the workers more memory or fewer threads, or lower `partition_rows`; finished work is kept",
+        ) from error
+    except CancelledError as error:
+        raise _lost_scheduler() from error
+    return value
+
+
+def _lost_scheduler() -> PipelineError:
+    return PipelineError("the Dask scheduler was lost, or cancelled the work", hint="run again: finished work is kept")
+
+
+_unpacked: dict[str, Callable[[Any], Any]] = {}
+_unpacking = threading.Lock()
+
+
+def _call(parcel: bytes, name: str, item: bytes) -> Any:
+    """Runs on a worker, which unpacks each map's task once."""
+    with _unpacking:
+        if name not in _unpacked:
+            task, cache = pickle.loads(parcel)
+            # Otherwise it would write to a disk of its own, and the store would be committed without its shards.
+            if cache.get("chunkline.json") is None:
+                raise ConfigError(
+                    f"the worker on {socket.gethostname()} cannot see the cache {urls.redact(cache.url)}",
+                    hint="put the cache on S3, or on a disk that every worker has at the same path",
+                )
+            _unpacked.clear()
+            _unpacked[name] = task
+        task = _unpacked[name]
     return task(pickle.loads(item))

@@ -17,7 +17,7 @@ import importlib.metadata
 import inspect
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +66,7 @@ def hash_definition(target: Any) -> Identity | None:
 
 def hash_files(path: Path, name: str | None = None) -> Identity:
     """Hash what `name` in a file can reach (or all of it), and the user's modules that this imports."""
-    tree = _parse(path.read_bytes())
+    tree = _read(path)
 
     def is_own(statement: ast.stmt) -> bool:
         return isinstance(statement, ast.Import | ast.ImportFrom) and any(_imported([statement], path))
@@ -76,16 +76,29 @@ def hash_files(path: Path, name: str | None = None) -> Identity:
     while pending:
         importer = pending.pop()
         for file in _imported(found[importer], importer):
-            whole = _parse(file.read_bytes()).body
+            whole = _read(file).body
             if found.get(file) != whole:
                 found[file] = whole
                 pending.append(file)
-    usercode.hashed_files.update(found)
     digests: dict[str, list[str]] = {}
     for file, statements in found.items():
         label = f"{file.parent.name}/{file.name}" if file.name == "__init__.py" else file.name
         digests.setdefault(label, []).append(syntax.digest(statements))
     return {label: "+".join(sorted(digests[label])) for label in sorted(digests)}
+
+
+def hash_imports(modules: Iterable[str]) -> Identity:
+    """Hash those of some modules that are the user's, for code that has no file of its own."""
+    statements: list[ast.stmt] = [ast.Import([ast.alias(name)]) for name in modules]
+    files = dict.fromkeys(_imported(statements, Path.cwd() / "__main__.py"))
+    return {label: digest for file in files for label, digest in hash_files(file).items()}
+
+
+def _read(path: Path) -> ast.Module:
+    source = path.read_bytes()
+    tree = _parse(source)
+    usercode.hashed_files[path] = source
+    return tree
 
 
 def _file(target: Any) -> Path | None:
@@ -132,6 +145,9 @@ def _imported(statements: list[ast.stmt], importer: Path) -> Iterator[Path]:
             files = [file for stem in stems for file in (stem / "__init__.py", Path(f"{stem}.py"))]
             files += [base / "__init__.py"] if dots else []
             if own := [file for file in files if file.is_file() and usercode.is_users(file)]:
+                if not dots:
+                    usercode.hashed_roots.pop(base, None)
+                    usercode.hashed_roots[base] = None
                 yield from own
                 break
 

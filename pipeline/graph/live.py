@@ -87,7 +87,8 @@ class _Walk:
         for name, cell in zip(target.__code__.co_freevars, target.__closure__ or (), strict=True):
             scope[name] = _contents(cell)
         defaults = (target.__defaults__, target.__kwdefaults__)
-        return [_body(target), self.describe(defaults), self.describe(dict(sorted(scope.items())))]
+        parts = [_body(target), self.describe(defaults), self.describe(dict(sorted(scope.items())))]
+        return [*parts, code.hash_imports(_imports(target.__code__))]
 
     def _instance(self, value: Any) -> Any:
         if isinstance(value, BaseModel):
@@ -121,6 +122,17 @@ def _globals(block: CodeType) -> Iterator[str]:
             yield instruction.argval
         elif isinstance(instruction.argval, CodeType):
             yield from _globals(instruction.argval)
+
+
+def _imports(block: CodeType) -> Iterator[str]:
+    module = ""
+    for instruction in dis.get_instructions(block):
+        if instruction.opname == "IMPORT_NAME" and (module := instruction.argval):
+            yield module
+        elif instruction.opname == "IMPORT_FROM" and module:
+            yield f"{module}.{instruction.argval}"
+        elif isinstance(instruction.argval, CodeType):
+            yield from _imports(instruction.argval)
 
 
 @functools.lru_cache(maxsize=1024)

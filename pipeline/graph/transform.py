@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -31,6 +31,11 @@ class Transform(DataStage):
 
     _state: Any = PrivateAttr(default=None)
     _axis: str = PrivateAttr(default="")
+
+    @staticmethod
+    def from_function(function: Callable[..., xr.Dataset], /, **fields: Any) -> Transform:
+        """The stage that calls `function(data, ...)`. `fields` are `input`, its other parameters, and any `halo`."""
+        return Transform.named(function, fields)
 
     def apply(self, data: xr.Dataset) -> xr.Dataset:
         """Transform some rows, halo included. The result must not depend on which rows come together."""
@@ -81,13 +86,13 @@ class Transform(DataStage):
         # `verify` needs the input as it was, and a user's code may change it in place.
         data = inputs["input"].copy(deep=True) if self._is_checked(rows) else inputs["input"]
         output: object = self.bound(context).apply(data)
-        name = type(self).__name__
+        name = self._title
         if not isinstance(output, xr.Dataset):
             hint = "return data.assign(...), or wrap an array with .to_dataset()"
-            raise DataError(f"{name}.apply returned {type(output).__name__}, not an xarray.Dataset", hint=hint)
+            raise DataError(f"{name} returned {type(output).__name__}, not an xarray.Dataset", hint=hint)
         if output.sizes.get(axis) != len(given):
             raise DataError(
-                f"{name}.apply turned {len(given)} rows of '{axis}' into {output.sizes.get(axis, 'none')}",
+                f"{name} turned {len(given)} rows of '{axis}' into {output.sizes.get(axis, 'none')}",
                 hint="a Transform keeps every row; derive from DataStage to change them",
             )
         return output.isel({axis: slice(rows.start - given.start, rows.stop - given.start)})
@@ -108,15 +113,20 @@ class Transform(DataStage):
                     or not _close(alone.variables[name], together.variables[name])
                 ):
                     raise DataError(
-                        f"{type(self).__name__}.apply gives other values of '{name}' for rows "
+                        f"{self._title} gives other values of '{name}' for rows "
                         f"{half.start}:{half.stop} alone than within rows {rows.start}:{rows.stop}, "
                         "so its result would depend on the partition size",
                         hint="put statistics over rows in `fit`, declare a `halo` for neighbouring rows, "
                         "and seed random numbers from each row's label",
                     )
 
+    @property
+    def _title(self) -> str:
+        target = self.definition()[0]
+        return f"{target.__name__}.apply" if isinstance(target, type) else str(target.__name__)
+
     def _is_checked(self, rows: range) -> bool:
-        return rows.start == 0 and code.is_users(type(self))
+        return rows.start == 0 and code.is_users(self.definition()[0])
 
     def _with_halo(self, rows: range, context: Context) -> range:
         return range(max(rows.start - self.halo, 0), min(rows.stop + self.halo, context.indexes["input"].size))

@@ -1,7 +1,8 @@
-"""Users' own modules: telling them from installed ones, loading them, and shipping them to other processes."""
+"""Users' own modules: telling them from installed ones, loading them, and naming their lines in errors."""
 
 from __future__ import annotations
 
+import ast
 import functools
 import hashlib
 import importlib
@@ -20,18 +21,23 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from pipeline.errors import ConfigError
+from pipeline.graph import shadowing
 
-_PREFIX = "_chunkline_user_"
+PREFIX = "_chunkline_user_"
 _lock = threading.RLock()
 _loaded: dict[str, tuple[Path, bytes]] = {}
 """The modules imported from catalogs' folders, and the source that each was run from."""
-hashed_files: set[Path] = set()
-"""Files that some key depends on. They travel by value, since a worker may not have them."""
+hashed_files: dict[Path, bytes] = {}
+"""Files that some key depends on, as they were hashed. This is what runs, here and on workers."""
+hashed_roots: dict[Path, None] = {}
+"""The folders in which their top-level names were found, oldest first."""
+packages: dict[str, Path] = {}
+"""The folder of each private package."""
+_HOME = Path(__file__).resolve().parents[2]
 
 
 def is_builtin(path: Path) -> bool:
-    root = Path(__file__).resolve().parents[2]
-    return any(path.resolve().is_relative_to(root / package) for package in ("pipeline", "stages"))
+    return any(path.resolve().is_relative_to(_HOME / package) for package in ("pipeline", "stages"))
 
 
 @functools.cache
@@ -56,24 +62,47 @@ def load(source: str, folder: Path) -> ModuleType:
         if path and not path.is_file():
             raise ConfigError(f"there is no file {path}", hint="a relative path starts at the catalog's folder")
         _enter([path.parent, folder] if path else [folder])
-        if path is None:
-            return importlib.import_module(source)
-        # A package of its own keeps `stages.py` or `model.py` from clashing, and lets it import relatively.
-        package = _PREFIX + hashlib.sha256(os.fsencode(path.parent)).hexdigest()[:12]
-        if package not in sys.modules:
-            spec = importlib.machinery.ModuleSpec(package, None, is_package=True)
-            spec.submodule_search_locations = [str(path.parent)]
-            sys.modules[package] = importlib.util.module_from_spec(spec)
-        return importlib.import_module(f"{package}.{path.stem}")
+        if path is not None:
+            return importlib.import_module(f"{package_of(path.parent)}.{path.stem}")
+        theirs = shadowing.holds(folder, source) and not is_builtin(folder / shadowing.NAME)
+        return importlib.import_module(f"{package_of(folder)}.{source}" if theirs else source)
+
+
+def package_of(folder: Path) -> str:
+    """A package of its own keeps a folder's `stages.py` or `model.py` from clashing, and lets it import relatively."""
+    package = PREFIX + hashlib.sha256(os.fsencode(folder)).hexdigest()[:12]
+    if package not in sys.modules:
+        spec = importlib.machinery.ModuleSpec(package, None, is_package=True)
+        spec.submodule_search_locations = [str(folder)]
+        sys.modules[package] = importlib.util.module_from_spec(spec)
+    packages[package] = folder
+    return package
+
+
+def prepared(path: Path, source: bytes) -> bytes:
+    """A file's source as it is run, for a process that cannot look at the folders around it."""
+    tree = _redirected(path, source)
+    return source if tree is None else ast.unparse(tree).encode()
+
+
+def _redirected(path: Path, source: bytes) -> ast.Module | None:
+    """The file with its imports of the user's own `stages` pointed there; None if they have no such thing."""
+    homes = (f for f in _finder.folders if shadowing.holds(f, shadowing.NAME) and not is_builtin(f / shadowing.NAME))
+    if shadowing.NAME.encode() not in source or (home := next(homes, None)) is None:
+        return None
+    tree: ast.Module = shadowing.Redirect(home, package_of(home), path).visit(ast.parse(source, path))
+    return ast.fix_missing_locations(tree)
 
 
 class _FreshLoader(importlib.machinery.SourceFileLoader):
     """Compiles the source every time: bytecode files miss an edit of equal length within one second."""
 
     def get_code(self, fullname: str) -> CodeType:
-        source = self.get_data(self.path)
-        _loaded[fullname] = Path(self.path), source
-        return compile(source, self.path, "exec", dont_inherit=True)
+        path = Path(self.path)
+        # An import inside a function may come hours after the key was made, and after an edit.
+        source = hashed_files[path] if path in hashed_files else self.get_data(self.path)
+        _loaded[fullname] = path, source
+        return compile(_redirected(path, source) or source, self.path, "exec", dont_inherit=True)
 
 
 class _Finder(importlib.abc.MetaPathFinder):
@@ -85,11 +114,13 @@ class _Finder(importlib.abc.MetaPathFinder):
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
         top = name.partition(".")[0]
-        if not (path is None or top.startswith(_PREFIX) or top in _loaded):
+        if name == shadowing.NAME:  # the installed one, even with the user's folder first on the path
+            return importlib.machinery.PathFinder.find_spec(name, [str(_HOME)])
+        if not (path is None or top.startswith(PREFIX) or top in _loaded):
             return None
         if path is None and not any(_holds(folder, name) for folder in self.folders):
             return None
-        if path is None and _is_installed(name):
+        if path is None and is_installed(name):
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path or list(map(str, self.folders)))
         if spec and spec.origin and spec.origin.endswith(".py"):
@@ -118,7 +149,7 @@ def _holds(folder: Path, name: str) -> bool:
     return (folder / f"{name}.py").is_file() or (folder / name).is_dir()
 
 
-def _is_installed(name: str) -> bool:
+def is_installed(name: str) -> bool:
     spec = importlib.machinery.PathFinder.find_spec(name)
     return bool(spec and spec.origin and not is_users(Path(spec.origin)))
 
@@ -133,35 +164,22 @@ def _enter(folders: Sequence[Path]) -> None:
         home = next((folder for folder in folders if _holds(folder, top)), None)
         return home is not None and not path.is_relative_to(home)
 
-    if any(stale(name, *origin) for name, origin in _loaded.items()):
-        for name in _loaded:
+    edited = [path for path, source in hashed_files.items() if not path.is_file() or path.read_bytes() != source]
+    if edited or any(stale(name, *origin) for name, origin in _loaded.items()):
+        for name in [*_loaded, *packages]:
             sys.modules.pop(name, None)
         _loaded.clear()
+    for path in edited:
+        del hashed_files[path]
     use_folders(folders)
     importlib.invalidate_caches()
 
 
 def dumps(value: Any) -> bytes:
-    """Pickle for a worker or a rank, with users' code by value. Never for storage."""
-    import cloudpickle
+    """Pickle for a worker or a rank, with users' code. Never for storage."""
+    from pipeline.graph import shipping
 
-    with _lock:
-        known = cloudpickle.list_registry_pickle_by_value()
-        modules = [
-            module
-            for name, module in list(sys.modules.items())
-            if name not in known
-            and name != "__main__"
-            and (name.startswith(_PREFIX) or file_of(module) in hashed_files)
-            and module.__name__ == name
-        ]
-        for module in modules:
-            cloudpickle.register_pickle_by_value(module)
-        try:
-            return bytes(cloudpickle.dumps(value))
-        finally:
-            for module in modules:
-                cloudpickle.unregister_pickle_by_value(module)
+    return shipping.dumps(value)
 
 
 def describe(error: BaseException) -> str:

@@ -10,11 +10,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO, cast
 
+from pipeline import secrets
 from pipeline.errors import ConfigError
 from pipeline.storage import local, urls
-from pipeline.storage.failures import attempt
+from pipeline.storage.failures import CONNECT_SECONDS, STALL_SECONDS, attempt
 
 Options = Mapping[str, Mapping[str, Any]]
+
+_SLOWEST_UPLOAD = 100_000  # bytes a second
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Storage:
                     hint=f'write {{"s3://bucket": {{"{prefix}": ...}}}}',
                 )
             self._options[urls.absolute(prefix)] = dict(values)
+            secrets.register(values)
         self._systems: dict[tuple[int, str, str], Any] = {}
         self._lock = threading.Lock()
 
@@ -62,6 +66,8 @@ class Storage:
         options = self._options.get(prefix, {})
         if urls.scheme(url) not in ("s3", "s3a"):
             try:
+                if urls.scheme(url) in ("http", "https"):
+                    options = _web_options(options)
                 return cast("tuple[Any, str]", fsspec.core.url_to_fs(url, **options))
             except (ImportError, ValueError) as error:
                 raise ConfigError(f"cannot open {urls.redact(url)}: {error}") from error
@@ -130,10 +136,13 @@ class Storage:
             return False
         return True
 
-    def walk(self, folder: str) -> list[Entry]:
-        """Every file below a folder, sorted. A folder that is absent holds none."""
+    def walk(self, folder: str, *, literal: bool = False) -> list[Entry]:
+        """Every file below a folder, sorted. A folder that is absent holds none.
+
+        With `literal`, no symbolic link is followed, and the drafts that a kill left behind are listed too.
+        """
         if urls.is_local(folder):
-            found = attempt("list", folder, lambda: _walk_local(folder))
+            found = attempt("list", folder, lambda: _walk_local(folder, literal))
         else:
             system, path = self.filesystem(folder)
             listed = attempt("list", folder, lambda: system.find(path, detail=True))
@@ -163,9 +172,11 @@ class Storage:
         if urls.is_local(url):
             return attempt("write", url, lambda: local.write(url, data, exclusive=exclusive))
         system, path = self.filesystem(url)
-        mode = "create" if exclusive else "overwrite"
+        options: dict[str, Any] = {"mode": "create" if exclusive else "overwrite"}
+        if urls.scheme(url) in ("s3", "s3a"):  # the read timeout starts only once the body is sent
+            options["timeout"] = STALL_SECONDS + len(data) / _SLOWEST_UPLOAD
         try:
-            attempt("write", url, lambda: system.pipe_file(path, data, mode=mode))
+            attempt("write", url, lambda: system.pipe_file(path, data, **options))
         except FileExistsError:
             return False
         return True
@@ -178,7 +189,16 @@ def _connect_s3(options: Mapping[str, Any]) -> Any:
     settings = {**options, "config_kwargs": {**config, **options.get("config_kwargs", {})}}
     system = s3fs.S3FileSystem(**{**settings, "use_listings_cache": False, "skip_instance_cache": True})
     system.retries = 1  # `attempt` owns the retry budget; nested retries multiply
+    system.connect_timeout, system.read_timeout = CONNECT_SECONDS, STALL_SECONDS
     return system
+
+
+def _web_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """By default aiohttp waits five minutes for a silent server, and allows a healthy download no longer."""
+    import aiohttp
+
+    timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=STALL_SECONDS)
+    return {**options, "client_kwargs": {"timeout": timeout, **options.get("client_kwargs", {})}}
 
 
 def _sibling(url: str, path: str, name: str) -> str:
@@ -209,15 +229,15 @@ def _stat_local(path: str) -> Entry:
     return Entry(path, status.st_size, str(status.st_mtime_ns), os.path.isdir(path))
 
 
-def _walk_local(folder: str) -> list[Entry]:
+def _walk_local(folder: str, literal: bool) -> list[Entry]:
     def fail(error: OSError) -> None:
         if not isinstance(error, FileNotFoundError):
             raise error
 
     found = []
-    for parent, _, names in os.walk(folder, onerror=fail, followlinks=True):
+    for parent, _, names in os.walk(folder, onerror=fail, followlinks=not literal):
         for name in names:
-            if not name.endswith(local.PARTIAL):
+            if literal or not name.endswith(local.PARTIAL):
                 with contextlib.suppress(FileNotFoundError):  # deleted since it was listed
                     found.append(_stat_local(os.path.join(parent, name)))
     return found

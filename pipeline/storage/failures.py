@@ -13,12 +13,16 @@ from pipeline.storage import urls
 
 T = TypeVar("T")
 
-RETRY_SECONDS = 15.0
+RETRY_SECONDS = 12.0
 """No new try of a request starts later than this after its first. The libraries' own retries are off."""
+CONNECT_SECONDS = 5.0
+STALL_SECONDS = 10.0
+"""How long a server may stay silent. With `RETRY_SECONDS`, it bounds the time until any failure is reported."""
 
 _BUSY_CODES = {"SlowDown", "RequestTimeout", "InternalError", "ServiceUnavailable", "OperationAborted"}
 _BUSY_STATUS = {408, 429, 500, 502, 503, 504}
-_DENIED_CODES = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "AccessDenied", "403"}
+_CREDENTIAL_CODES = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
+_DENIED_CODES = {"AccessDenied", "403"}
 # Matched by name, so that neither botocore nor aiohttp is imported for a local run.
 _UNREACHABLE = {"EndpointConnectionError", "ConnectTimeoutError", "ClientConnectorError"}
 _INTERRUPTED = {
@@ -102,10 +106,17 @@ def _explain(action: str, url: str, error: Exception) -> Exception:
             "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE; "
             "for a public bucket, set `anon: true` under `storage`",
         )
+    if code in _CREDENTIAL_CODES:
+        return fault(
+            f"access was denied, because the credentials are wrong or have expired ({code})",
+            "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, the profile, or `key` and `secret` under `storage`",
+        )
     if code in _DENIED_CODES or status in (401, 403):
         return fault(f"access was denied ({code or status})", "check the credentials, and what they are allowed to do")
     if kinds & _UNREACHABLE:
         return fault("the endpoint does not answer", "check the endpoint_url under `storage`, and the network")
+    if kinds & {"TimeoutError", "ReadTimeoutError"}:
+        return fault("the endpoint has stopped answering", "check the network, and run again: finished work is kept")
     if _may_pass(error):
         cause = code or type(error).__name__
         return fault(f"still failing after {RETRY_SECONDS:.0f} s ({cause})", "run again: finished work is kept")

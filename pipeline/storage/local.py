@@ -82,3 +82,10 @@ def _sync(path: str) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def prune(folder: str) -> None:
+    """Remove a folder and those below it, where they hold no file."""
+    for parent, _, _ in os.walk(folder, topdown=False):
+        with contextlib.suppress(OSError):
+            os.rmdir(parent)
