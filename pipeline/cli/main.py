@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from pipeline import __version__
+from pipeline.cli.sbatch import sbatch
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -60,3 +61,6 @@ def plan(**options: Any) -> None:
     from pipeline.cli.running import Request, plan_catalog
 
     plan_catalog(Request(**options))
+
+
+main.add_command(sbatch)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import sys
 import time
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline.cache.cache import Cache
@@ -22,6 +23,7 @@ from pipeline.execution.api import DEFAULT_CACHE, execute
 from pipeline.execution.plan import Plan, make_plan
 from pipeline.execution.result import Result
 from pipeline.storage.access import Storage
+from pipeline.training.cluster import together
 
 _INTERRUPTED = 130
 
@@ -66,7 +68,11 @@ def run_catalog(request: Request) -> None:
         if isinstance(event, StageFinished):
             results[event.stage] = event.result
 
-    with _reporting(request, results):
+    if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) != "0":
+        request = replace(request, as_json=False)
+    with _reporting(request, results), together() as leading:
+        if not leading:  # another rank under torchrun or srun: it has done its share, and only rank 0 reports
+            sys.exit(0)
         catalog = request.load()
         planned, settings = request.plan(catalog), catalog.settings
         with progress_display() as display:

@@ -16,6 +16,7 @@ from pipeline.execution.runner import Runner
 from pipeline.execution.schedulers import make_scheduler
 from pipeline.graph.stage import Settings, Stage
 from pipeline.storage.access import Options, Storage
+from pipeline.training.cluster import together
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -46,8 +47,9 @@ def run(
         listeners: Callables that are given every event.
     """
     settings = _settings(stage)
-    planned = _plan(stage, cache, storage, force)
-    results = execute(planned, scheduler or settings.scheduler, workers or settings.workers, list(listeners))
+    with together() as leading:  # under torchrun or srun, the other ranks go on once everything is cached
+        planned = _plan(stage, cache, storage, force if leading else ())
+        results = execute(planned, scheduler or settings.scheduler, workers or settings.workers, list(listeners))
     return replace(results[planned.targets[0].name], stages=results)
 
 

@@ -25,7 +25,7 @@ def run_job(node: JobNode, resolver: Resolver, emit: Listener) -> None:
     cache, attempt = node.cache, unique_name()
     folder = f"{cache.url}/{node.folder}/{attempt}"
     folders = {name: job.url or "" for name, job in node.job_inputs.items()}
-    series = f"checkpoints/{_series(node)}"
+    series = checkpoint_folder(node)
     context = JobContext(
         node.name, node.recipe, cache.storage, data, folders, folder, f"{cache.url}/{series}", cache.url
     )
@@ -48,12 +48,13 @@ def run_job(node: JobNode, resolver: Resolver, emit: Listener) -> None:
     node.publish(cache.commit(node.folder, manifest))
 
 
-def _series(node: JobNode) -> str:
-    """The job's identity, but for its length."""
+def checkpoint_folder(node: JobNode) -> str:
+    """Named by the job's identity, but for its length. Only for a settled node."""
     fields = {name: value for name, value in node.recipe["fields"].items() if name not in node.stage.length_fields}
     inputs = node.input_digests(node.rows_used(), exact=True)
     sources = node.stage.identify_sources(node.cache.storage)
-    return serial.digest([{**node.recipe, "fields": fields}, inputs, sources, node.generation])
+    identity = [{**node.recipe, "fields": fields}, node.files, inputs, sources, node.generation]
+    return f"checkpoints/{serial.digest(identity)}"
 
 
 def file_digest(storage: Storage, entry: Entry) -> str:

@@ -134,7 +134,10 @@ class JobNode(Node):
 
     def _identify(self, exact: bool) -> str:
         inputs = self.input_digests(self.rows_used(), exact)
-        return serial.digest([self.row_recipe, inputs, self.generation if exact else ""])
+        sources = self.stage.identify_sources(self.cache.storage)
+        return serial.digest(
+            [self.row_recipe, inputs, self.generation if exact else "", *([sources] if sources else [])]
+        )
 
 
 class DataNode(Node):

@@ -185,7 +185,7 @@ class Storage:
 def _connect_s3(options: Mapping[str, Any]) -> Any:
     import s3fs
 
-    config = {"max_pool_connections": 64, "retries": {"total_max_attempts": 1}}
+    config = {"max_pool_connections": 64, "retries": {"total_max_attempts": 1}, "signature_version": "s3v4"}
     settings = {**options, "config_kwargs": {**config, **options.get("config_kwargs", {})}}
     system = s3fs.S3FileSystem(**{**settings, "use_listings_cache": False, "skip_instance_cache": True})
     system.retries = 1  # `attempt` owns the retry budget; nested retries multiply
