@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from pipeline.execution.api import run as run
     from pipeline.execution.result import Result as Result
     from pipeline.graph.chain import replay as replay
+    from pipeline.graph.component import Component as Component
     from pipeline.graph.component import Role as Role
     from pipeline.graph.component import Url as Url
     from pipeline.graph.data import Context as Context

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 from pydantic import Field, PositiveInt
 
-from pipeline import ConfigError, Context, Role, Transform, axes, suggest
+from pipeline import ConfigError, Context, DataError, Role, Transform, axes, suggest
 from stages.tokens import dividing_sizes, from_tokens, to_tokens
 
 TOKEN, PATCH, VALID = "_token", "_patch", "_valid"
@@ -84,6 +84,9 @@ class Tokenize(Transform):
             if is_label and values.dtype.kind != "f":
                 values = np.pad(values, padding, mode="edge")
             else:
+                if values.dtype.kind in "iu" and values.size and max(-int(values.min()), int(values.max())) > 2**53:
+                    message = "padding needs NaN, and some whole numbers are too large for a float to hold exactly"
+                    raise DataError(message, hint="use `edge: trim`, or a size that divides the axis", field="edge")
                 attrs |= {} if values.dtype.kind in "fc" else {_DTYPE: values.dtype.name}
                 values = np.pad(
                     values.astype(np.result_type(values.dtype, np.float32), copy=False),
@@ -97,8 +100,11 @@ class Tokenize(Transform):
         cut = [name for dim in variable.dims if (name := str(dim).removesuffix(TOKEN)) != dim and name in self.size]
         if not cut:
             return variable
+        if lost := [dim + VALID for dim in cut if dim not in lengths and self.edge == "pad"]:
+            hint = "keep the coordinates of the stored tokens: tokens.copy(data=...)"
+            raise DataError(f"without the coordinate '{lost[0]}', padding cannot be told from data", hint=hint)
         moved = variable.transpose(..., *(dim + TOKEN for dim in cut), *(dim + PATCH for dim in cut))
-        values = from_tokens(moved.data, len(cut))[(..., *(slice(lengths[dim]) for dim in cut))]
+        values = from_tokens(moved.data, len(cut))[(..., *(slice(lengths.get(dim)) for dim in cut))]
         attrs: dict[Any, Any] = dict(variable.attrs)
         dims, dtype = attrs.pop(_DIMS, []), attrs.pop(_DTYPE, None)
         if dtype and bool((values == np.rint(values)).all()):  # a model's prediction of whole numbers stays as it is

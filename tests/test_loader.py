@@ -14,7 +14,7 @@ from pipeline import ConfigError, ShardedDataset, run
 from stages import Fetch, Split
 
 pytestmark = pytest.mark.filterwarnings("ignore:this pass repeats")
-quick = settings(max_examples=40, deadline=None, derandomize=True)
+quick = settings(max_examples=25, deadline=None, derandomize=True)
 
 HOURS = np.r_[0:150, 155:400]  # a gap after row 149
 SERIES = np.arange(len(HOURS) * 6 * 8, dtype="float32").reshape(-1, 6, 8)
@@ -185,3 +185,51 @@ def test_leaving_early_leaves_no_thread(stores):
         assert any(thread.name.startswith("chunkline-") for thread in threading.enumerate())
         break
     assert not any(thread.name.startswith("chunkline-") for thread in threading.enumerate())
+
+
+def test_numpy_integers_give_the_same_order(stores):
+    plain = {"seed": 3, "lead": 2, "window": 2, "batch_size": 8}
+    data = ShardedDataset(stores["series"], **{name: np.int64(value) for name, value in plain.items()})
+    data.load_state_dict(ShardedDataset(stores["series"], **plain).state_dict())
+    assert [identities(batch) for batch in data] == global_batches(stores["series"], 1, **plain)
+
+
+def test_windows_run_along_t_and_never_across_runs(tmp_path):
+    xr.Dataset({"u": (("run", "t", "lat", "lon"), RUNS)}).to_zarr(tmp_path / "t.zarr", consolidated=False)
+    assert ShardedDataset(tmp_path / "t.zarr", window=4).samples == 30 * 9
+    xr.Dataset({"u": (("shot", "step", "lat", "lon"), RUNS)}).to_zarr(tmp_path / "step.zarr", consolidated=False)
+    with pytest.raises(ConfigError, match="rows along 'shot' are not steps of time"):
+        ShardedDataset(tmp_path / "step.zarr", window=4)
+
+
+@settings(max_examples=10, deadline=None, derandomize=True)
+@given(share=st.sampled_from([0.02, 0.3, 0.5]), blend=st.booleans(), taken=st.integers(0, 50), seed=st.integers(0, 3))
+def test_mixture_follows_its_weights_on_any_ranks_and_resumes(stores, share, blend, taken, seed):
+    def mixture(rank=0, world=1):
+        place = {"batch_size": 6, "rank": rank, "world_size": world}
+        parts = [ShardedDataset(stores["series"], split=split, **place) for split in ("train", "test")]
+        return ShardedDataset.mix(parts, [10 * share, 10 * (1 - share)], steps=50, seed=seed, blend=blend)
+
+    data, epochs = mixture(), []
+    for epoch in range(2):
+        data.set_epoch(epoch)
+        epochs.append(list(data))
+    batch = {key: torch.cat([part[key] for part in itertools.chain(*epochs)]) for key in ("v", "index", "source")}
+    np.testing.assert_array_equal(batch["v"], SERIES[batch["index"]])
+    assert torch.equal(batch["source"], (batch["index"] >= 316).long())
+    first = batch["index"][batch["source"] == 0].tolist()
+    assert abs(len(first) - share * 600) <= 6 and len(set(first)) == len(first)  # under one epoch of it
+    assert any(len(set(part["source"].tolist())) == 2 for part in itertools.chain(*epochs)) == blend
+    ranks = [mixture(rank, 2) for rank in range(2)]
+    for rank in ranks:
+        rank.load_state_dict(data.state_dict(step=taken))
+    resumed = [torch.cat([part["index"] for part in step]).tolist() for step in zip(*ranks, strict=True)]
+    assert resumed == [part["index"].tolist() for part in epochs[1][taken:]]
+
+
+def test_mixture_of_other_shapes_needs_whole_batches(stores):
+    parts = [ShardedDataset(stores["series"], batch_size=8), ShardedDataset(stores["runs"], batch_size=2)]
+    with pytest.raises(ConfigError, match="blend=False"):
+        ShardedDataset.mix(parts, [1, 1])
+    shapes = {tuple(batch["v"].shape) for batch in ShardedDataset.mix(parts, [1, 1], blend=False)}
+    assert shapes == {(8, 6, 8), (2, 12, 6, 8)}

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import base64
+import itertools
 import json
 import struct
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.arrays.sharded import Box, ShardedArray
-from pipeline.arrays.shards import ShardFormat
+from pipeline.arrays.sharded import REPAIR, Box, ShardedArray, overlaps
+from pipeline.arrays.shards import ShardFormat, is_whole
 from pipeline.errors import DataError, PipelineError
 from pipeline.storage import urls
 from pipeline.storage.access import Storage
+from pipeline.storage.direct import RangeReader
 from pipeline.storage.failures import attempt
+from pipeline.storage.mirror import Mirror
 
 if TYPE_CHECKING:
     import zarr
@@ -55,9 +58,11 @@ def coordinate_names(arrays: Mapping[str, ArrayInfo], attrs: Mapping[str, Any]) 
 class ZarrGroup:
     """The arrays directly in a group. Ours take a fast path that treats a missing chunk as damage."""
 
-    def __init__(self, storage: Storage, url: str) -> None:
+    def __init__(self, storage: Storage, url: str, disk_cache: str | None = None) -> None:
         self.url = url
-        group = _open(storage, url)
+        mirrored = disk_cache and not urls.is_local(url)
+        reader = Mirror(storage, disk_cache or "", is_whole) if mirrored else RangeReader(storage)
+        group = _open(reader, url)
         self.attrs: dict[str, Any] = dict(group.attrs)
         self.ours = FORMAT_ATTR in self.attrs
         if self.attrs.get(FORMAT_ATTR, FORMAT) > FORMAT:
@@ -65,14 +70,11 @@ class ZarrGroup:
                 f"{urls.redact(url)} has store format {self.attrs[FORMAT_ATTR]}; this release reads up to {FORMAT}",
                 hint="upgrade chunkline",
             )
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about files in the folder that are not zarr's
-            self._arrays = dict(sorted(attempt("read", url, lambda: list(group.arrays()))))
-        self.arrays = {name: self._describe(name, array) for name, array in self._arrays.items()}
-        self._direct: dict[str, ShardedArray] = {}
-        for name in self._arrays if self.ours else ():
-            if form := ShardFormat.parse(self.metadata(name)):
-                self._direct[name] = ShardedArray(storage, f"{url}/{name}", form)
+        self._reader = reader
+        self._arrays = _Members(url, group)
+        self.arrays: Mapping[str, ArrayInfo] = _Described(self._arrays, self._describe)
+        """Opened as they are asked for: a group may hold hundreds, each a request away."""
+        self._direct: dict[str, ShardedArray | None] = {}
 
     def metadata(self, name: str) -> dict[str, Any]:
         """An array's zarr metadata, as JSON types."""
@@ -89,16 +91,37 @@ class ZarrGroup:
         return tuple(range(int(i) * step, (int(i) + 1) * step) for i, step in zip(numbers, steps, strict=True))
 
     def read(self, name: str, box: Box) -> NDArray[Any]:
-        if name in self._direct:
+        if direct := self.direct(name):
             out = np.empty([part.stop - part.start for part in box], self.arrays[name].dtype)
-            self._direct[name].read_into(box, out)
+            direct.read_into(box, out)
             return out
-        array = self._arrays[name]
-        return np.asarray(attempt("read", f"{self.url}/{name}", lambda: array[box]))
+        array, _ = self._arrays[name], self.arrays[name]  # describing it refuses the pickle codec
+        if self.ours and self._lacks_chunk(name, box):
+            raise DataError(f"{urls.redact(self.url)}/{name} is damaged: a chunk of it is missing", hint=REPAIR)
+        try:
+            return np.asarray(array[box])
+        except PipelineError:
+            raise
+        except Exception as error:  # each codec has its own
+            rows = ", ".join(f"{part.start}:{part.stop}" for part in box)
+            message = f"{urls.redact(self.url)}/{name} is damaged within [{rows}]: {error}"
+            raise DataError(message, hint=REPAIR if self.ours else "copy or write the store again") from error
 
     def direct(self, name: str) -> ShardedArray | None:
         """The fast reader of an array, if it has one."""
-        return self._direct.get(name)
+        if name not in self._direct:
+            form = ShardFormat.parse(self.metadata(name)) if self.ours else None
+            self._direct.setdefault(name, ShardedArray(self._reader, f"{self.url}/{name}", form) if form else None)
+        return self._direct[name]
+
+    def _lacks_chunk(self, name: str, box: Box) -> bool:
+        """For our coordinates and static variables, which zarr would fill in silently."""
+        array = self._arrays[name]
+        places = itertools.product(
+            *(overlaps(part, n)[0] for part, n in zip(box, array.shards or array.chunks, strict=True))
+        )
+        keys = (array.metadata.encode_chunk_key(place) for place in places)
+        return not all(self._reader.storage.exists(f"{self.url}/{name}/{key}") for key in keys)
 
     def _describe(self, name: str, array: zarr.Array[Any]) -> ArrayInfo:
         attrs: dict[str, Any] = dict(array.attrs)
@@ -122,30 +145,72 @@ class ZarrGroup:
         return ArrayInfo(dims, array.shape, np.dtype(array.dtype), attrs, array.chunks)
 
 
-def open_store(storage: Storage, url: str) -> Any:
+class _Members(Mapping[str, "zarr.Array[Any]"]):
+    def __init__(self, url: str, group: zarr.Group) -> None:
+        self._url, self._group = url, group
+        self._opened: dict[str, zarr.Array[Any]] = {}
+        self._names: list[str] | None = None
+
+    def __getitem__(self, name: str) -> zarr.Array[Any]:
+        import zarr
+
+        if name not in self._opened:
+            member = self._open(lambda: self._group.get(name)) if name and self._names is None else None
+            if not isinstance(member, zarr.Array):
+                raise KeyError(name)
+            self._opened[name] = member
+        return self._opened[name]
+
+    def __iter__(self) -> Iterator[str]:
+        if self._names is None:
+            self._opened.update(self._open(lambda: list(self._group.arrays())))
+            self._names = sorted(self._opened)
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def _open(self, request: Callable[[], Any]) -> Any:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about files in the folder that are not zarr's
+            return attempt("read", self._url, request)
+
+
+class _Described(Mapping[str, ArrayInfo]):
+    def __init__(self, members: _Members, describe: Callable[[str, zarr.Array[Any]], ArrayInfo]) -> None:
+        self._members, self._describe = members, describe
+        self._known: dict[str, ArrayInfo] = {}
+
+    def __getitem__(self, name: str) -> ArrayInfo:
+        if name not in self._known:
+            self._known[name] = self._describe(name, self._members[name])
+        return self._known[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+
+def open_store(storage: Storage | RangeReader, url: str) -> Any:
     """A read-only zarr store at a URL, for zarr or xarray to open."""
-    from zarr.storage import FsspecStore, LocalStore
+    from zarr.storage import LocalStore
+
+    from pipeline.arrays.zarr_store import RemoteStore
 
     if urls.is_local(url):
         return LocalStore(url, read_only=True)
-    system, path = storage.filesystem(url)
-    if not system.async_impl:
-        from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
-
-        system = AsyncFileSystemWrapper(system, asynchronous=True)
-    else:  # zarr runs its own event loop, so it needs its own connection
-        options = {**system.storage_options, "asynchronous": True, "skip_instance_cache": True}
-        system = type(system)(*system.storage_args, **options)
-    return FsspecStore(system, read_only=True, path=path)
+    return RemoteStore(RangeReader(storage) if isinstance(storage, Storage) else storage, url)
 
 
-def _open(storage: Storage, url: str) -> zarr.Group:
+def _open(reader: RangeReader, url: str) -> zarr.Group:
     import zarr
 
     def request() -> zarr.Group:
-        store = open_store(storage, url)
+        store = open_store(reader, url)
         group = zarr.open_group(store, mode="r")
-        if FORMAT_ATTR in group.attrs or not store.supports_listing or urls.scheme(url).startswith("http"):
+        if FORMAT_ATTR in group.attrs or urls.scheme(url).startswith("http"):
             return group
         # Consolidated metadata goes stale when rows are appended; each array's own is the truth.
         return zarr.open_group(store, mode="r", use_consolidated=False)
@@ -153,7 +218,7 @@ def _open(storage: Storage, url: str) -> zarr.Group:
     try:
         return attempt("read", url, request)
     except (FileNotFoundError, PipelineError) as error:
-        if not any(storage.read_if_present(f"{url}/{name}") for name in ("zarr.json", ".zgroup")):
+        if not any(reader.storage.read_if_present(f"{url}/{name}") for name in ("zarr.json", ".zgroup")):
             raise DataError(
                 f"there is no zarr group at {urls.redact(url)}",
                 hint="give the folder that holds zarr.json or .zgroup",

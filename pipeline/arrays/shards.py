@@ -30,6 +30,12 @@ def checksum(data: bytes | NDArray[np.uint8]) -> int:
     return int(google_crc32c.value(data))
 
 
+def is_whole(chunk: NDArray[np.uint8]) -> bool:
+    """Whether a chunk ends with the checksum of what comes before."""
+    # The CRC of any message followed by its own CRC is one constant, which spares slicing the two apart.
+    return len(chunk) > 4 and google_crc32c.value(chunk) == 0x48674BC7
+
+
 @dataclass(frozen=True)
 class ShardFormat:
     """The layout of one variable. A shard holds `shard[0]` whole rows."""
@@ -95,10 +101,6 @@ class ShardFormat:
         """Chunks along each axis of a shard."""
         return tuple(whole // part for whole, part in zip(self.shard, self.chunk, strict=True))
 
-    @cached_property
-    def chunk_bytes(self) -> int:
-        return math.prod(self.chunk) * self.dtype.itemsize
-
     @property
     def index_bytes(self) -> int:
         return 16 * math.prod(self.grid) + 4
@@ -132,12 +134,12 @@ class ShardFormat:
 
     def decode_chunk(self, data: NDArray[np.uint8], out: NDArray[Any]) -> None:
         """Decode one chunk into contiguous memory of its size. Raises ValueError on damage."""
-        if checksum(data) != _VALID_RESIDUE:
-            raise ValueError("it fails its checksum")
+        if not is_whole(data):
+            raise ValueError("it is cut short or fails its checksum")
         if self.codec == "none":
             out.reshape(-1)[:] = data[:-4].view(self.dtype)
         else:
-            blosc.decompress(data[:-4], out)
+            blosc.decompress(data, out)  # its header gives its length, so the checksum may trail
 
     def _compress(self, values: NDArray[Any]) -> bytes:
         if values.shape != self.chunk:
@@ -148,7 +150,3 @@ class ShardFormat:
         if self.codec == "none":
             return values.tobytes()
         return bytes(blosc.compress(values, self.codec.encode(), _LEVELS[self.codec], blosc.SHUFFLE))
-
-
-# The CRC of any message followed by its own CRC is this constant, which spares slicing the two apart.
-_VALID_RESIDUE = checksum(bytes(4))

@@ -13,6 +13,9 @@ PARTITION_BYTES = 1 << 26
 """The most that a partition holds, unless one row is larger. It bounds a worker's memory."""
 CHUNK_BYTES = 1 << 17
 """About what an inner chunk holds: small enough to shuffle finely and to decode within the CPU's cache."""
+_LARGEST_CHUNK = CHUNK_BYTES * 3 // 2
+_THINNEST_BAND = 8
+_WIDE_GRID = 128  # a shorter last axis holds channels or a patch, not longitudes
 _MOST_ROWS = 1 << 16
 
 
@@ -54,16 +57,26 @@ def partitions(size: int, rows: int) -> list[range]:
 
 
 def _row_chunk(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    """Cut a large row along its outer axes first, so that a chunk is one stretch of the row's memory."""
+    """Cut a large row along its outer axes first, so that a chunk is one stretch of the row's memory.
+
+    A large grid is first cut into thin bands of latitude, so that a crop decodes little that it does not hold.
+    """
     chunk = list(shape)
+    if len(shape) > 1 and shape[-2] * shape[-1] * itemsize > _LARGEST_CHUNK and shape[-1] >= _WIDE_GRID:
+        line = math.prod(shape) // shape[-2] * itemsize
+        chunk[-2] = _even_step(shape[-2], max(CHUNK_BYTES // line, _THINNEST_BAND))
     for axis, length in enumerate(shape):
-        inner = math.prod(shape[axis + 1 :]) * itemsize
-        if length * inner <= CHUNK_BYTES * 3 // 2:
+        inner = math.prod(chunk[axis + 1 :]) * itemsize
+        if chunk[axis] * inner <= _LARGEST_CHUNK:
             break
-        fitting = max(CHUNK_BYTES // inner, 1)
-        even = _divisor(length, fitting)
-        chunk[axis] = even if 2 * even > fitting else -(-length // -(-length // fitting))
+        chunk[axis] = _even_step(length, max(CHUNK_BYTES // inner, 1))
     return tuple(chunk)
+
+
+def _even_step(length: int, most: int) -> int:
+    """A step of at most `most` that leaves the last chunk of an axis little or nothing to pad."""
+    even = _divisor(length, most)
+    return even if 3 * even > 2 * most else -(-length // -(-length // most))
 
 
 def _divisor(number: int, limit: int) -> int:

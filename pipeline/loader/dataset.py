@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import operator
 import os
-import warnings
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import get_worker_info
 
 from pipeline.errors import ConfigError
+from pipeline.loader.assembly import Assembler, uploader
 from pipeline.loader.blocks import Blocks
-from pipeline.loader.memory import Recycler
+from pipeline.loader.epochs import Batch, Epochs
+from pipeline.loader.mixture import Mixture
 from pipeline.loader.order import BlockShuffle, Order, ResidentOrder, SequentialOrder
 from pipeline.loader.pool import Pool
-from pipeline.loader.samples import Window, find_samples
+from pipeline.loader.samples import Window, find_samples, whole
 from pipeline.loader.schedule import Step, schedule
 from pipeline.loader.shuffle import Ints
 from pipeline.loader.slots import Slots
@@ -27,15 +31,24 @@ from pipeline.storage import urls
 from pipeline.storage.access import Options, Storage
 from pipeline.units import check_batch_size, cores, parse_bytes
 
-Batch = dict[str, torch.Tensor]
+__all__ = ["Batch", "ShardedDataset"]
 
 ORDER_VERSION = 1
 """Raised whenever the same arguments would give another order."""
 _FEWEST_SPARE_SLOTS = 3
-_EPOCH, _START, _IN_WORKERS = range(3)
+_DISK_THREADS, _REMOTE_THREADS = 8, 24
 
 
-class ShardedDataset(IterableDataset[Batch]):
+@dataclass(frozen=True)
+class _Workspace:
+    process: int
+    slots: Slots
+    assembler: Assembler
+    kept: set[int] | None
+    """Where the data fit in the buffer, the pieces that have been decoded."""
+
+
+class ShardedDataset(Epochs):
     """This rank's share of every global batch of an epoch.
 
     Each sample appears once an epoch across the ranks. Every rank yields the same number of batches;
@@ -59,7 +72,9 @@ class ShardedDataset(IterableDataset[Batch]):
         along: The sample axis, where the usual rule would pick another.
         storage: fsspec options by URL prefix.
         threads: Threads that read and decode; by default up to 8 on a disk and 24 on an object store.
-        pin_memory: Page-locked batches, for copies to a GPU that overlap with its work.
+        disk_cache: A local folder that keeps what is read from a remote store, for later epochs and runs.
+        pin_memory: Page-locked batches, where there is a GPU, for your own `non_blocking` copies.
+        device: Deliver batches on this device. Copies to a GPU overlap with the step before.
     """
 
     def __init__(
@@ -83,25 +98,50 @@ class ShardedDataset(IterableDataset[Batch]):
         along: str | None = None,
         storage: Options | Storage | None = None,
         threads: int | None = None,
+        disk_cache: str | os.PathLike[str] | None = None,
         pin_memory: bool = False,
+        device: str | torch.device | None = None,
     ) -> None:
+        super().__init__(bool(shuffle))
         self.rank, self.world_size = _place_in_world(rank, world_size)
+        batch_size, seed = whole("batch_size", batch_size), whole("seed", seed, least=0)
         check_batch_size(batch_size, self.world_size)
-        self.batch_size, self.shuffle, self.seed, self.drop_last = batch_size, shuffle, seed, drop_last
-        self._buffer, self._threads, self._pin_memory = parse_bytes(buffer), threads, pin_memory
+        if not isinstance(url, str | os.PathLike):
+            raise ConfigError(f"a {type(url).__name__} is not a URL", hint="give the store's: run(stage).url")
+        self.batch_size, self.seed, self.drop_last = batch_size, seed, drop_last
+        self._buffer, self._threads, self._crop_order = parse_bytes(buffer), threads, list(crop or ())
+        self._device, self._pin_memory = torch.device(device or "cpu"), pin_memory
         frames = Window.of(window, stride, step, lead)
         names = [variables] if isinstance(variables, str) else variables
-        self._source = Source(Storage(storage), urls.absolute(url), names, along, frames is not None)
+        mirror = None if disk_cache is None else urls.absolute(disk_cache)
+        self._source = Source(Storage(storage), urls.absolute(url), names, along, frames is not None, mirror)
         self._samples = find_samples(self._source, split, frames, crop or {})
+        if not len(self):
+            raise ConfigError(f"drop_last leaves no batch: there are {self.samples} samples", hint="lower batch_size")
         self._blocks = Blocks(self._samples, self._source.pooled, batch_size, self._buffer, shuffle)
         self._held = {variable.name: self._source.read_whole(variable) for variable in self._source.held}
-        dims = [axis.dim for axis in self._samples.crop]
-        self._origin_columns = [dims.index(dim) for dim in crop or ()]
-        # Shared, so that `set_epoch` reaches a DataLoader's persistent workers.
-        self._shared = torch.zeros(3, dtype=torch.int64).share_memory_()
-        self._step = 0
-        self._finished_epoch: int | None = None
-        self._resident: tuple[Slots, set[int]] | None = None
+        self._idle: list[_Workspace] = []
+
+    @staticmethod
+    def mix(
+        datasets: Sequence[ShardedDataset],
+        weights: Sequence[float],
+        *,
+        steps: int | None = None,
+        seed: int = 0,
+        blend: bool = True,
+    ) -> Epochs:
+        """Several datasets as one, whose batches come from each in proportion to its weight.
+
+        It is deterministic and resumable on any number of ranks, but not exactly-once: each dataset
+        goes through its own epochs at its own pace. A batch's `source` is each sample's dataset.
+
+        Args:
+            steps: Batches in an epoch; by default as many as the datasets have together.
+            blend: Mix the datasets within batches. With False each batch comes whole from one of
+                them, so they may differ in shapes and in batch size.
+        """
+        return Mixture(datasets, weights, steps, seed, blend)
 
     @property
     def samples(self) -> int:
@@ -109,85 +149,38 @@ class ShardedDataset(IterableDataset[Batch]):
         return len(self._samples)
 
     @property
-    def epoch(self) -> int:
-        return int(self._shared[_EPOCH])
+    def layout(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+        """The type and shape of one sample of each variable."""
+        variables = [*self._source.pooled, *self._source.held]
+        return {variable.name: (variable.dtype.name, self._samples.shape_of(variable)) for variable in variables}
 
     def __len__(self) -> int:
         return self.samples // self.batch_size if self.drop_last else -(-self.samples // self.batch_size)
 
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch's order. A loaded state's place is kept, if it lies in this epoch."""
-        if epoch != self.epoch:
-            self._shared[:] = torch.tensor([epoch, 0, 0])
-        self._step, self._finished_epoch = int(self._shared[_START]), None
-
-    def state_dict(self, step: int | None = None) -> dict[str, Any]:
-        """The place after the last batch taken. It is the same on every rank, and valid for any world size.
-
-        A DataLoader's workers run ahead of the loop, so with them give `step`: the batches of this
-        epoch that the loop has taken.
-        """
-        if step is None and self._shared[_IN_WORKERS]:
-            raise ConfigError(
-                "a DataLoader's workers are reading this dataset, so it cannot know how far the loop is",
-                hint="call state_dict(step=n), with the number of batches of this epoch taken so far",
-            )
-        return {"epoch": self.epoch, "step": self._step if step is None else step, "order": self._signature()}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass begin where `state` was taken."""
-        if state.get("order", self._signature()) != self._signature():
-            raise ConfigError(
-                "this state comes from another sample order, so resuming would repeat and skip samples",
-                hint="use the same data, split, window, crop, batch_size, seed and buffer; only the ranks may change",
-            )
-        if not 0 <= state["step"] <= len(self) or state["epoch"] < 0:
-            raise ConfigError(f"step {state['step']} of epoch {state['epoch']} is not in an epoch of {len(self)} steps")
-        self._shared[:] = torch.tensor([state["epoch"], state["step"], 0])
-        self._step, self._finished_epoch = state["step"], None
-
-    def __iter__(self) -> Iterator[Batch]:
-        steps, worker = range(int(self._shared[_START]), len(self)), get_worker_info()
-        self._shared[_IN_WORKERS] = worker is not None
-        if worker is not None:  # a DataLoader takes from its workers in turn
-            return self._pass(steps[worker.id :: worker.num_workers], in_worker=True)
-        if self.shuffle and self._finished_epoch == self.epoch:
-            warnings.warn("this pass repeats the last one's order: call set_epoch(epoch) before each", stacklevel=2)
-        self._shared[_START], self._step = 0, steps.start
-        return self._pass(steps, in_worker=False)
-
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_resident": None}
+        return {**vars(self), "_idle": []}
 
-    def _pass(self, steps: range, in_worker: bool) -> Generator[Batch, None, None]:
-        epoch, share = self.epoch, self.batch_size // self.world_size
+    def batches(self, epoch: int, steps: range) -> Generator[Batch, None, None]:
+        share, in_worker = self.batch_size // self.world_size, get_worker_info() is not None
+        if in_worker and self._device.type != "cpu":
+            raise ConfigError("a DataLoader's workers cannot fill a GPU", hint="use num_workers=0, which is faster too")
+        # Kept between epochs, since fresh pages cost as much as decoding into them. A fork starts afresh.
+        self._idle = [space for space in self._idle if space.process == os.getpid()]
+        space = self._idle.pop() if self._idle else self._workspace(share, in_worker)
+        start = uploader(self._device)
+
+        def assemble(where: Ints, step: Step, helpers: Executor) -> Callable[[], Batch]:
+            return start(space.assembler.assemble(space.slots, where, step, helpers))
+
         lanes = range(self.rank * share, (self.rank + 1) * share)
-        slots, kept = self._memory(share)
-        source, pinned = self._source, self._pin_memory and not in_worker and torch.cuda.is_available()
-        recyclers = {v.name: Recycler((share, *slots.sample_shape(v)), v.dtype, pinned) for v in source.pooled}
-
-        def assemble(step: Step, where: Ints) -> Batch:
-            batch = {}
-            for variable in source.pooled:
-                array, batch[variable.name] = recyclers[variable.name].take(len(where))
-                slots.gather(variable, where, step, array)
-            for variable in source.held:
-                batch[variable.name] = torch.from_numpy(slots.pick(variable, self._held[variable.name], step))
-            batch["index"] = torch.from_numpy(step.row.copy())
-            if self._samples.inside:
-                batch["offset"] = torch.from_numpy(step.offset.copy())
-            if self._samples.crop:
-                batch["origin"] = torch.from_numpy(step.origin[:, self._origin_columns].copy())
-            return batch
-
-        _ = source.group  # opened here, once, rather than by each reader
-        threads = self._threads or (min(cores(), 8) if urls.is_local(source.url) else 24)
-        pool = Pool(slots, schedule(self._order(epoch), steps, lanes), assemble, threads, kept)
-        with contextlib.closing(pool.batches()) as batches:
-            for number, batch in batches:
-                self._step = number + 1
-                yield batch
-        self._finished_epoch = epoch
+        threads = self._threads or (min(cores(), _DISK_THREADS) if urls.is_local(self._source.url) else _REMOTE_THREADS)
+        pool = Pool(space.slots, schedule(self._order(epoch), steps, lanes), assemble, threads, space.kept)
+        try:
+            with contextlib.closing(pool.batches()) as started:
+                yield from map(operator.call, started)
+        finally:
+            if pool.finished:
+                self._idle = [space]
 
     def _order(self, epoch: int) -> Order:
         blocks, share = self._blocks, self.batch_size // self.world_size
@@ -201,16 +194,21 @@ class ShardedDataset(IterableDataset[Batch]):
         alone = share + edges < self.batch_size
         return SequentialOrder(blocks, self.batch_size, self.seed, epoch, share if alone else None)
 
-    def _memory(self, share: int) -> tuple[Slots, set[int] | None]:
+    def _workspace(self, share: int, in_worker: bool) -> _Workspace:
         blocks = self._blocks
         if blocks.resident:
             count = len(blocks.counts) // blocks.blocks_per_cell
-            self._resident = self._resident or (Slots(self._source, blocks, count), set())
-            return self._resident
-        needed = share * blocks.tracks_per_lane + _FEWEST_SPARE_SLOTS
-        return Slots(self._source, blocks, max(needed, self._buffer // self.world_size // blocks.slot_bytes)), None
+        else:
+            needed = share * blocks.tracks_per_lane + _FEWEST_SPARE_SLOTS
+            count = max(needed, self._buffer // self.world_size // blocks.slot_bytes)
+        pinned = (self._pin_memory or self._device.type == "cuda") and not in_worker and torch.cuda.is_available()
+        threads = self._threads or min(cores(), _DISK_THREADS)
+        assembler = Assembler(self._source, self._samples, self._held, self._crop_order, share, threads, pinned)
+        return _Workspace(
+            os.getpid(), Slots(self._source, blocks, count), assembler, set() if blocks.resident else None
+        )
 
-    def _signature(self) -> str:
+    def signature(self) -> str:
         samples, blocks = self._samples, self._blocks
         settings = [ORDER_VERSION, self.batch_size, self.shuffle, self.seed, samples.window, samples.crop]
         hasher = hashlib.sha256(repr([*settings, blocks.resident, blocks.tracks_per_lane]).encode())
@@ -236,4 +234,4 @@ def _place_in_world(rank: int | None, world_size: int | None) -> tuple[int, int]
         rank = torch.distributed.get_rank() if world_size > 1 else 0
     if not 0 <= rank < world_size:
         raise ConfigError(f"rank {rank} is not in a world of {world_size}", hint="ranks count from 0")
-    return rank, world_size
+    return int(rank), int(world_size)

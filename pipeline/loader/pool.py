@@ -7,7 +7,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -37,15 +37,18 @@ class Pool(Generic[Batch]):
         self,
         slots: Slots,
         steps: Iterator[Step],
-        assemble: Callable[[Step, Ints], Batch],
+        assemble: Callable[[Ints, Step, Executor], Batch],
         threads: int,
         kept: set[int] | None,
     ) -> None:
         self._slots, self._steps, self._assemble, self._kept = slots, steps, assemble, kept
         self._readers = ThreadPoolExecutor(threads, thread_name_prefix="chunkline-reader")
-        self._results: queue.SimpleQueue[tuple[int, Batch] | BaseException | None] = queue.SimpleQueue()
+        self._gatherers = ThreadPoolExecutor(threads, thread_name_prefix="chunkline-gatherer")
+        self._results: queue.SimpleQueue[Batch | BaseException | None] = queue.SimpleQueue()
         self._room = threading.Semaphore(BATCHES_AHEAD)
         self._stopping = False
+        self.finished = False
+        """Whether every thread has let go of the slots."""
         self._free = list(range(slots.count))[::-1]
         self._slot_of: dict[int, int] = {}
         self._expiry: list[tuple[int, int]] = []
@@ -53,8 +56,8 @@ class Pool(Generic[Batch]):
         self._waiting: deque[Piece] = deque()
         self._loading: dict[int, Future[None]] = {}
 
-    def batches(self) -> Generator[tuple[int, Batch], None, None]:
-        """Each step's number and batch. Closing the generator ends every thread."""
+    def batches(self) -> Generator[Batch, None, None]:
+        """Each step's batch. Closing the generator ends every thread."""
         producer = threading.Thread(target=self._produce, name="chunkline-batches", daemon=True)
         producer.start()
         try:
@@ -87,13 +90,15 @@ class Pool(Generic[Batch]):
                 self._room.acquire()
                 if self._stopping:
                     break
-                self._results.put((step.number, self._assemble(step, slots)))
+                self._results.put(self._assemble(slots, step, self._gatherers))
             self._results.put(None)
         except BaseException as error:
             self._results.put(error)
         finally:
             self._stopping = True
             self._readers.shutdown(cancel_futures=True)
+            self._gatherers.shutdown()
+            self.finished = True
 
     def _evict(self, before: int) -> None:
         while self._expiry and self._expiry[0][0] < before:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,10 @@ from pipeline.arrays import times
 from pipeline.arrays.axes import SPLIT, TIME
 from pipeline.errors import ConfigError, suggest
 from pipeline.loader.shuffle import Ints
-from pipeline.loader.source import Source
+from pipeline.loader.source import Source, Variable
+
+_INDEPENDENT = {"case", "member", "number", "realization", "run", "sample", "simulation", "trajectory"}
+_TIME_LIKE = {"frame", "frames", "lead", "lead_time", "step", "steps", "times", "timestep", "valid_time"}
 
 
 @dataclass(frozen=True)
@@ -27,15 +32,9 @@ class Window:
 
     @classmethod
     def of(cls, length: int | None, stride: int, step: int, lead: int | Sequence[int] | None) -> Window | None:
-        leads = [] if lead is None else [lead] if isinstance(lead, int) else list(lead)
-        for name, values in {
-            "window": [1 if length is None else length],
-            "stride": [stride],
-            "step": [step],
-            "lead": leads,
-        }.items():
-            if any(not isinstance(value, int | np.integer) or value < 1 for value in values):
-                raise ConfigError(f"{name} takes whole numbers from 1, not {values[0] if len(values) == 1 else values}")
+        leads = [whole("lead", ahead) for ahead in ([] if lead is None else np.ravel(lead))]
+        length = None if length is None else whole("window", length)
+        stride, step = whole("stride", stride), whole("step", step)
         if length is None and not leads:
             if stride != 1 or step != 1:
                 raise ConfigError("`stride` and `step` space windows, but there is no `window`", hint="give window=1")
@@ -94,8 +93,31 @@ class Samples:
             share /= counts[-1]
         return tuple(counts)
 
+    @cached_property
+    def frames(self) -> Ints:
+        return np.array(self.window.frames if self.window else [0])
+
+    @cached_property
+    def runs(self) -> list[tuple[int, int, int]]:
+        """The window's unbroken runs of frames: each one's distance from the first step, length and position."""
+        edges = [0, *(np.flatnonzero(np.diff(self.frames) != 1) + 1).tolist(), len(self.frames)]
+        return [(int(self.frames[start]), stop - start, start) for start, stop in itertools.pairwise(edges)]
+
+    def shape_of(self, variable: Variable) -> tuple[int, ...]:
+        """The shape of one sample of a variable."""
+        sizes = {**variable.sizes, **{axis.dim: axis.size for axis in self.crop if axis.dim in variable.sizes}}
+        rest = [size for dim, size in sizes.items() if dim not in (self.axis, self.window_axis)]
+        return (len(self.frames), *rest) if self.window and self.window_axis in sizes else tuple(rest)
+
     def __len__(self) -> int:
         return len(self.starts) * len(self.offsets) * math.prod(self.bands) * self.columns
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    """An argument as a Python integer."""
+    if not isinstance(value, int | np.integer) or value < least:
+        raise ConfigError(f"{name} takes a whole number from {least}, not {value!r}", field=name)
+    return int(value)
 
 
 def find_samples(source: Source, split: str | None, window: Window | None, crop: Mapping[str, int]) -> Samples:
@@ -104,16 +126,18 @@ def find_samples(source: Source, split: str | None, window: Window | None, crop:
     chosen = _rows_of(splits, split, source.sizes[axis])
     starts, offsets = np.flatnonzero(chosen), np.zeros(1, np.int64)
     if window and inside:
-        everywhere = np.ones(source.sizes[TIME], bool)
-        offsets = _window_starts(everywhere, [_time_breaks(source, TIME, everywhere, split)], window, "a trajectory")
+        everywhere = np.ones(source.sizes[source.window_axis], bool)
+        offsets = _window_starts(
+            everywhere, [_time_breaks(source, source.window_axis, everywhere)], window, "a trajectory"
+        )
     elif window:
-        if axis in ("sample", "trajectory") and window.span > 1 and TIME not in source.arrays:
+        if window.span > 1 and _time_labels(source, axis) is None and _are_independent(source):
             raise ConfigError(
-                f"windows run along time, but the data has only independent rows along '{axis}'",
+                f"windows run along time, but the rows along '{axis}' are not steps of time",
                 hint="leave `window` out, or name the time axis `time`",
             )
         groups = [labels for labels in (splits, source.labels("trajectory", axis)) if labels is not None]
-        cuts = [_time_breaks(source, axis, chosen, split), *(labels[1:] != labels[:-1] for labels in groups)]
+        cuts = [_time_breaks(source, axis, chosen), *(labels[1:] != labels[:-1] for labels in groups)]
         starts = _window_starts(chosen, cuts, window, f"split '{split}'" if split else "the data")
     return Samples(axis, source.window_axis, window, starts, offsets, _crop_axes(source, crop))
 
@@ -121,6 +145,8 @@ def find_samples(source: Source, split: str | None, window: Window | None, crop:
 def _rows_of(splits: NDArray[Any] | None, split: str | None, size: int) -> NDArray[np.bool_]:
     if split is None:
         return np.ones(size, bool)
+    if not isinstance(split, str):
+        raise ConfigError(f"split is the name of one split, and cannot be {split!r}", hint="None takes every row")
     if splits is None:
         raise ConfigError(
             f"the data has no splits, so no split '{split}'", hint="add a `split` stage, or leave `split` out"
@@ -134,10 +160,20 @@ def _rows_of(splits: NDArray[Any] | None, split: str | None, size: int) -> NDArr
     return chosen
 
 
-def _time_breaks(source: Source, dim: str, chosen: NDArray[np.bool_], split: str | None) -> NDArray[np.bool_]:
+def _are_independent(source: Source) -> bool:
+    """Whether rows without times are runs or images, by their axis's name or because time lies elsewhere."""
+    others = {dim.lower() for dim in source.sizes if dim != source.axis}
+    return source.axis.lower() in _INDEPENDENT or (source.axis not in (TIME, "t") and bool(others & _TIME_LIKE))
+
+
+def _time_labels(source: Source, dim: str) -> NDArray[Any] | None:
     labels = source.labels(TIME, dim)
-    if labels is None and dim in source.arrays and times.is_cf_time(source.arrays[dim].attrs):
-        labels = source.labels(dim, dim)
+    dated = dim in source.arrays and times.is_cf_time(source.arrays[dim].attrs)
+    return source.labels(dim, dim) if labels is None and (dated or dim == "t") else labels
+
+
+def _time_breaks(source: Source, dim: str, chosen: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    labels = _time_labels(source, dim)
     if labels is None or labels.dtype.kind not in "iufm":
         return np.zeros(len(chosen) - 1, bool)
     labels = labels.astype(np.int64) if labels.dtype.kind in "um" else labels
@@ -161,6 +197,8 @@ def _window_starts(chosen: NDArray[np.bool_], cuts: list[NDArray[np.bool_]], win
 
 
 def _crop_axes(source: Source, crop: Mapping[str, int]) -> tuple[CropAxis, ...]:
+    if not isinstance(crop, Mapping):
+        raise ConfigError(f"crop maps axes to sizes, and cannot be {crop!r}", hint='write crop={"lat": 72, "lon": 72}')
     free = [dim for dim in source.sizes if dim not in (source.axis, source.window_axis)]
     for dim, size in crop.items():
         if dim not in free:
@@ -168,7 +206,7 @@ def _crop_axes(source: Source, crop: Mapping[str, int]) -> tuple[CropAxis, ...]:
         if not isinstance(size, int | np.integer) or not 1 <= size <= source.sizes[dim]:
             raise ConfigError(f"a crop of {size} does not fit the {source.sizes[dim]} steps of '{dim}'", field="crop")
     return tuple(
-        CropAxis(dim, crop[dim], source.sizes[dim], _closes_circle(source, dim)) for dim in free if dim in crop
+        CropAxis(dim, int(crop[dim]), source.sizes[dim], _closes_circle(source, dim)) for dim in free if dim in crop
     )
 
 

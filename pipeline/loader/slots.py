@@ -3,103 +3,158 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.arrays.mapped import MappedArray, MappedBox
+from pipeline.arrays.sharded import Box
 from pipeline.loader.blocks import Blocks
+from pipeline.loader.samples import Samples
 from pipeline.loader.schedule import Step
 from pipeline.loader.shuffle import Ints
 from pipeline.loader.source import Source, Variable
+from pipeline.storage import urls
+
+_SMALLEST_MAPPED_SAMPLE = 1 << 17  # smaller ones are quicker to gather all at once, from a copy
+_MOST_MAPS = 256  # each holds a file descriptor
 
 
 class Slots:
     def __init__(self, source: Source, blocks: Blocks, count: int) -> None:
-        self._source, self._samples, self.count = source, blocks.samples, count
-        extents = blocks.extents
-        self._arrays = {
-            v.name: np.empty((count, *(extents.get(dim, size) for dim, size in v.sizes.items())), v.dtype)
-            for v in source.pooled
-        }
-        window = self._samples.window
-        self._frames = np.array(window.frames if window else [0])
-        self._crop = {axis.dim: axis.size for axis in self._samples.crop}
+        self.count = count
+        self._columns: dict[str, _Decoded | _Mapped] = {}
+        for variable in source.pooled:
+            array = source.group.direct(variable.name)
+            size = np.prod(blocks.samples.shape_of(variable)) * variable.dtype.itemsize
+            mappable = not blocks.resident and urls.is_local(source.url) and count * len(source.pooled) <= _MOST_MAPS
+            plain = variable.packing is None and variable.stored_dims == tuple(variable.sizes)
+            if array and array.form.codec == "none" and mappable and plain and size >= _SMALLEST_MAPPED_SAMPLE:
+                self._columns[variable.name] = _Mapped(MappedArray(array), variable, blocks.samples, count)
+            else:
+                self._columns[variable.name] = _Decoded(source, variable, blocks, count)
 
     def fill(self, slot: int, box: Mapping[str, slice]) -> None:
-        """Read a piece's box into the start of a slot."""
-        for variable in self._source.pooled:
-            cut = {dim: part for dim, part in box.items() if dim in variable.sizes}
-            for pairs in itertools.product(*(_unwrapped(part, variable.sizes[dim]) for dim, part in cut.items())):
-                stored = {dim: pair[0] for dim, pair in zip(cut, pairs, strict=True)}
-                placed = {dim: pair[1] for dim, pair in zip(cut, pairs, strict=True)}
-                target = self._arrays[variable.name][slot][
-                    tuple(placed.get(dim, slice(None)) for dim in variable.sizes)
-                ]
-                self._source.read_into(variable, stored, target)
+        """Make a slot hold a piece's box."""
+        for column in self._columns.values():
+            column.fill(slot, box)
 
-    def sample_shape(self, variable: Variable) -> tuple[int, ...]:
+    def gather(self, name: str, slots: Ints, step: Step, part: slice, out: NDArray[Any]) -> None:
+        """Copy some of a batch's samples of one variable into their places in `out`."""
+        self._columns[name].gather(slots, step, part, out)
+
+
+class _Decoded:
+    """One variable's slots, as one array."""
+
+    def __init__(self, source: Source, variable: Variable, blocks: Blocks, count: int) -> None:
+        self._source, self._variable, self._samples = source, variable, blocks.samples
+        samples, extents = blocks.samples, blocks.extents
+        self._array = np.empty((count, *(extents.get(dim, n) for dim, n in variable.sizes.items())), variable.dtype)
+        self._windowed = samples.window is not None and samples.window_axis in variable.sizes
+        self._leading = 3 if self._windowed and samples.inside else 2
+        self._steps = self._array.reshape(-1, *self._array.shape[self._leading :])
+        self._grid = list(variable.sizes)[self._leading - 1 :]
+        self._crop = {axis.dim: axis.size for axis in samples.crop if axis.dim in variable.sizes}
+
+    def fill(self, slot: int, box: Mapping[str, slice]) -> None:
+        for stored, placed in _boxes(self._variable, box):
+            self._source.read_into(self._variable, stored, self._array[slot][placed])
+
+    def gather(self, slots: Ints, step: Step, part: slice, out: NDArray[Any]) -> None:
         samples = self._samples
-        rest = [
-            self._crop.get(dim, size)
-            for dim, size in variable.sizes.items()
-            if dim not in (samples.axis, samples.window_axis)
-        ]
-        return (len(self._frames), *rest) if samples.window and samples.window_axis in variable.sizes else tuple(rest)
-
-    def gather(self, variable: Variable, slot: Ints, step: Step, out: NDArray[Any]) -> None:
-        """Copy a batch of one variable out of the slots."""
-        samples, array = self._samples, self._arrays[variable.name]
-        leading = 3 if samples.inside and samples.window_axis in variable.sizes else 2
-        place = slot * array.shape[1] + step.within[samples.axis]
-        if leading == 3:
-            place = place * array.shape[2] + step.within[samples.window_axis]
-        steps = array.reshape(-1, *array.shape[leading:])
-        if samples.window and samples.window_axis in variable.sizes:
-            place = place[:, None] + self._frames
-        dims = list(variable.sizes)[leading - 1 :]
-        if not self._crop.keys() & set(dims):
-            np.take(steps, place, axis=0, out=out, mode="clip")  # the default mode would copy twice
+        place = slots[part] * self._array.shape[1] + step.within[samples.axis][part]
+        if self._leading == 3:
+            place = place * self._array.shape[2] + step.within[samples.window_axis][part]
+        if not self._crop:
+            frames = place[:, None] + samples.frames if self._windowed else place
+            np.take(self._steps, frames, axis=0, out=out[part], mode="clip")  # the default mode would copy twice
             return
-        starts = {dim: step.within[dim].tolist() for dim in dims if dim in self._crop}
-        for i, frames in enumerate(place.tolist()):
-            if isinstance(frames, list) and frames == list(range(frames[0], frames[0] + len(frames))):
-                frames = slice(frames[0], frames[-1] + 1)
+        runs = samples.runs if self._windowed else [(0, 1, 0)]
+        starts = {dim: step.within[dim][part].tolist() for dim in self._crop}
+        whole = [(slice(None), slice(None))]
+        for i, (first, sample) in enumerate(zip(place.tolist(), out[part], strict=True)):
+            target = sample if self._windowed else sample[None]
             parts = [
-                _unwrapped(slice(starts[dim][i], starts[dim][i] + self._crop[dim]), size)
-                if dim in starts
-                else [(slice(None), slice(None))]
-                for dim, size in zip(dims, steps.shape[1:], strict=True)
+                _unwrapped(starts[dim][i], self._crop[dim], size) if dim in starts else whole
+                for dim, size in zip(self._grid, self._steps.shape[1:], strict=True)
             ]
-            for pairs in itertools.product(*parts):
-                place_in_batch: Any = (i, ..., *(pair[1] for pair in pairs))
-                out[place_in_batch] = steps[(frames, *(pair[0] for pair in pairs))]
-
-    def pick(self, variable: Variable, values: NDArray[Any], step: Step) -> NDArray[Any]:
-        """A batch of a static variable or coordinate, windowed and cropped as the samples are."""
-        samples, count = self._samples, len(step.row)
-        windowed = samples.window is not None
-        places = {samples.window_axis: step.offset, samples.axis: step.row}
-        origins = dict(zip(self._crop, step.origin.T, strict=True))
-        if not variable.sizes.keys() & {*places, *origins}:
-            return np.broadcast_to(values, (count, *values.shape)).copy()
-        keys = []
-        for position, (dim, size) in enumerate(variable.sizes.items()):
-            if dim in places:
-                key = places[dim][:, None] + (self._frames if windowed and dim == samples.window_axis else 0)
-            elif dim in origins:
-                key = (origins[dim][:, None] + np.arange(self._crop[dim])) % size
-            else:
-                key = np.arange(size)[None]
-            keys.append(np.expand_dims(key, [i + 1 for i in range(values.ndim) if i != position]))
-        picked: NDArray[Any] = values[tuple(keys)].reshape(count, *self.sample_shape(variable))
-        return picked
+            for distance, count, position in runs:
+                frames, into = (
+                    self._steps[first + distance : first + distance + count],
+                    target[position : position + count],
+                )
+                for pairs in itertools.product(whole, *parts):
+                    stored, placed = zip(*pairs, strict=True)
+                    into[placed] = frames[stored]
 
 
-def _unwrapped(part: slice, size: int) -> list[tuple[slice, slice]]:
-    """A slice that may run past the end of a circular axis, as pairs of (on the axis, within the slice)."""
-    length, head = part.stop - part.start, size - part.start
+class _Mapped:
+    """One uncompressed variable's slots, each a mapping of its shards."""
+
+    def __init__(self, array: MappedArray, variable: Variable, samples: Samples, count: int) -> None:
+        self._array, self._variable, self._samples = array, variable, samples
+        self._slots: list[MappedBox | None] = [None] * count
+
+    def fill(self, slot: int, box: Mapping[str, slice]) -> None:
+        self._slots[slot] = None
+        sizes = self._variable.sizes
+        # A band that wraps round is mapped whole.
+        parts = (box[dim] if dim in box and box[dim].stop <= size else slice(0, size) for dim, size in sizes.items())
+        self._slots[slot] = self._array.map(tuple(parts))
+
+    def gather(self, slots: Ints, step: Step, part: slice, out: NDArray[Any]) -> None:
+        samples = self._samples
+        windowed = samples.window is not None and samples.window_axis in self._variable.sizes
+        for i in range(part.start, part.stop):
+            mapped, row = self._slots[slots[i]], int(step.row[i])
+            assert mapped is not None
+            origin = zip(samples.crop, step.origin[i].tolist(), strict=True)
+            box = {samples.axis: slice(row, row + 1), **{axis.dim: slice(at, at + axis.size) for axis, at in origin}}
+            for distance, count, position in samples.runs if windowed else [(0, 1, 0)]:
+                target = out[i, position : position + count] if windowed else out[i]
+                if windowed:
+                    first = (int(step.offset[i]) if samples.inside else row) + distance
+                    box[samples.window_axis] = slice(first, first + count)
+                for stored, placed in _boxes(self._variable, box):
+                    mapped.read_into(stored, (target if windowed and not samples.inside else target[None])[placed])
+
+
+def pick(samples: Samples, variable: Variable, values: NDArray[Any], step: Step) -> NDArray[Any]:
+    """A batch of a static variable or coordinate, windowed and cropped as the samples are."""
+    places = {samples.window_axis: step.offset, samples.axis: step.row}
+    origins = {axis.dim: (origin, axis.size) for axis, origin in zip(samples.crop, step.origin.T, strict=True)}
+    if not variable.sizes.keys() & {*places, *origins}:
+        return np.broadcast_to(values, (len(step.row), *values.shape)).copy()
+    keys = []
+    for position, (dim, size) in enumerate(variable.sizes.items()):
+        if dim in places:
+            key = places[dim][:, None] + (samples.frames if dim == samples.window_axis else 0)
+        elif dim in origins:
+            key = (origins[dim][0][:, None] + np.arange(origins[dim][1])) % size
+        else:
+            key = np.arange(size)[None]
+        keys.append(np.expand_dims(key, [i + 1 for i in range(values.ndim) if i != position]))
+    picked: NDArray[Any] = values[tuple(keys)].reshape(len(step.row), *samples.shape_of(variable))
+    return picked
+
+
+def _boxes(variable: Variable, box: Mapping[str, slice]) -> Iterator[tuple[Box, Box]]:
+    """A box that may wrap round, as plain ones: each in the array, and within the box."""
+    parts = [
+        _unwrapped(box[dim].start, box[dim].stop - box[dim].start, size) if dim in box else _unwrapped(0, size, size)
+        for dim, size in variable.sizes.items()
+    ]
+    for pairs in itertools.product(*parts):
+        stored, placed = zip(*pairs, strict=True)
+        yield stored, placed
+
+
+def _unwrapped(start: int, length: int, size: int) -> list[tuple[slice, slice]]:
+    """A stretch that may run past the end of a circular axis, as pairs of (on the axis, within the stretch)."""
+    head = size - start
     if length <= head:
-        return [(part, slice(0, length))]
-    return [(slice(part.start, size), slice(0, head)), (slice(0, length - head), slice(head, length))]
+        return [(slice(start, start + length), slice(0, length))]
+    return [(slice(start, size), slice(0, head)), (slice(0, length - head), slice(head, length))]

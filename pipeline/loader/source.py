@@ -15,6 +15,7 @@ from pipeline.arrays import times
 from pipeline.arrays.axes import FLOAT64, TIME, sample_axis
 from pipeline.arrays.group import AXIS_ATTR, ZarrGroup, coordinate_names
 from pipeline.arrays.packing import Packing
+from pipeline.arrays.sharded import Box
 from pipeline.errors import ConfigError, DataError, suggest
 from pipeline.storage import urls
 from pipeline.storage.access import Storage
@@ -42,12 +43,18 @@ class Source:
     """It pickles and forks as a URL: each process opens the group for itself."""
 
     def __init__(
-        self, storage: Storage, url: str, names: Sequence[str] | None, along: str | None, windowed: bool
+        self,
+        storage: Storage,
+        url: str,
+        names: Sequence[str] | None,
+        along: str | None,
+        windowed: bool,
+        disk_cache: str | None,
     ) -> None:
-        self.storage, self.url = storage, url
+        self.storage, self.url, self._disk_cache = storage, url, disk_cache
         self._groups: dict[int, ZarrGroup] = {}
         group = self.group
-        self.arrays = group.arrays
+        self.arrays = dict(group.arrays)
         coords = coordinate_names(group.arrays, group.attrs)
         bounds = {array.attrs.get("bounds") for array in group.arrays.values()}
         data = {name: array for name, array in group.arrays.items() if name not in coords and name not in bounds}
@@ -61,8 +68,8 @@ class Source:
         self.axis = sample_axis((array.dims for array in chosen), along or group.attrs.get(AXIS_ATTR))
         if names is None:
             names = [n for n, array in data.items() if self.axis in array.dims and array.dtype.kind in "biufc"]
-        inside = windowed and any({self.axis, TIME} <= set(group.arrays[name].dims) for name in names)
-        self.window_axis = TIME if inside else self.axis
+        beside = {dim for name in names if self.axis in self.arrays[name].dims for dim in self.arrays[name].dims}
+        self.window_axis = next((dim for dim in (TIME, "t") if windowed and dim in beside), self.axis)
         variables = [self._describe(name) for name in dict.fromkeys(names)]
         self.sizes = _agreed_sizes(variables)
         self.names = [variable.name for variable in variables]
@@ -76,7 +83,7 @@ class Source:
     @property
     def group(self) -> ZarrGroup:
         if os.getpid() not in self._groups:
-            self._groups[os.getpid()] = ZarrGroup(self.storage, self.url)
+            self._groups[os.getpid()] = ZarrGroup(self.storage, self.url, self._disk_cache)
         return self._groups[os.getpid()]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -94,14 +101,15 @@ class Source:
 
     def read_whole(self, variable: Variable) -> NDArray[Any]:
         out = np.empty(tuple(variable.sizes.values()), variable.dtype)
-        self.read_into(variable, {}, out)
+        self.read_into(variable, tuple(slice(0, size) for size in out.shape), out)
         return out
 
-    def read_into(self, variable: Variable, box: Mapping[str, slice], out: NDArray[Any]) -> None:
-        """Decode a box, which is whole along the axes not given, into `out`."""
-        parts = tuple(box.get(dim) or slice(0, variable.sizes[dim]) for dim in variable.stored_dims)
+    def read_into(self, variable: Variable, box: Box, out: NDArray[Any]) -> None:
+        """Decode a box into `out`. Both have their axes in the variable's order, not the stored one."""
+        parts = box
         if variable.stored_dims != tuple(variable.sizes):
-            out = out.transpose([list(variable.sizes).index(dim) for dim in variable.stored_dims])
+            order = [list(variable.sizes).index(dim) for dim in variable.stored_dims]
+            parts, out = tuple(box[axis] for axis in order), out.transpose(order)
         group = self.group
         if variable.packing is None and (direct := group.direct(variable.name)):
             direct.read_into(parts, out)

@@ -1,0 +1,95 @@
+"""A read-only zarr store over `Storage`, so that zarr's requests share its options, retries and messages."""
+
+from __future__ import annotations
+
+import asyncio
+import glob
+from collections.abc import AsyncIterator, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
+from zarr.core.buffer import Buffer, BufferPrototype
+
+from pipeline.storage import urls
+from pipeline.storage.direct import RangeReader
+
+
+class RemoteStore(Store):
+    supports_writes = False
+    supports_deletes = False
+    supports_listing = True
+
+    def __init__(self, reader: RangeReader, url: str) -> None:
+        super().__init__(read_only=True)
+        self._reader, self._url = reader, url
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RemoteStore) and other._url == self._url
+
+    def __repr__(self) -> str:
+        return urls.redact(self._url)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self._reader.storage, self._url)
+
+    async def get(self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None) -> Buffer | None:
+        limits: tuple[int, ...] = ()
+        if isinstance(byte_range, RangeByteRequest):
+            limits = byte_range.start, byte_range.end
+        elif byte_range is not None:
+            limits = (byte_range.offset if isinstance(byte_range, OffsetByteRequest) else -byte_range.suffix,)
+        try:
+            return prototype.buffer.from_bytes(await _blocking(self._reader.read, _join(self._url, key), *limits))
+        except FileNotFoundError:
+            return None
+
+    async def get_partial_values(
+        self, prototype: BufferPrototype, key_ranges: Iterable[tuple[str, ByteRequest | None]]
+    ) -> list[Buffer | None]:
+        return await asyncio.gather(*(self.get(key, prototype, byte_range) for key, byte_range in key_ranges))
+
+    async def exists(self, key: str) -> bool:
+        return bool(await _blocking(self._reader.storage.exists, _join(self._url, key)))
+
+    async def set(self, key: str, value: Buffer) -> None:
+        self._check_writable()
+
+    async def delete(self, key: str) -> None:
+        self._check_writable()
+
+    def list(self) -> AsyncIterator[str]:
+        return self.list_prefix("")
+
+    async def list_prefix(self, prefix: str) -> AsyncIterator[str]:
+        for entry in await _blocking(self._reader.storage.walk, _join(self._url, prefix)):
+            yield _path(entry.url)[len(_path(self._url)) :].lstrip("/")
+
+    async def list_dir(self, prefix: str) -> AsyncIterator[str]:
+        folder = _join(self._url, prefix)
+        pattern = _join(glob.escape(_path(folder)) + folder[len(_path(folder)) :], "*")
+        for entry in await _blocking(self._reader.storage.glob, pattern):
+            yield _path(entry.url).rpartition("/")[2]
+
+
+def _path(url: str) -> str:
+    return url.partition("::")[0]
+
+
+def _join(url: str, key: str) -> str:
+    """In a chained URL such as `zip://a.zarr::s3://b/all.zip`, the path is the first link's."""
+    path = _path(url)
+    return (path if path.endswith("/") or not key else path + "/") + key.rstrip("/") + url[len(path) :]
+
+
+def _reopen(storage: Any, url: str) -> RemoteStore:
+    return RemoteStore(RangeReader(storage), url)
+
+
+async def _blocking(function: Any, *arguments: Any) -> Any:
+    # A thread for each request: asyncio's own pool has only a few, and zarr bounds how many are in flight.
+    pool = ThreadPoolExecutor(1)
+    try:
+        return await asyncio.wrap_future(pool.submit(function, *arguments))
+    finally:
+        pool.shutdown(wait=False)

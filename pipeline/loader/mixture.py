@@ -1,0 +1,114 @@
+"""Several datasets as one, each drawn from by weight."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import math
+from collections.abc import Generator, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from pipeline.errors import ConfigError
+from pipeline.loader.epochs import Batch, Epochs
+from pipeline.loader.shuffle import Ints, mix
+
+if TYPE_CHECKING:
+    from pipeline.loader.dataset import ShardedDataset
+
+_BLENDED_STEPS = 8
+
+
+class Mixture(Epochs):
+    """See `ShardedDataset.mix`.
+
+    Each step draws one dataset's next full batch. Then, a few steps at a time, every lane shuffles its
+    own samples among those steps: that blends the datasets within batches, alike on any number of ranks.
+    """
+
+    def __init__(
+        self, datasets: Sequence[ShardedDataset], weights: Sequence[float], steps: int | None, seed: int, blend: bool
+    ) -> None:
+        super().__init__(shuffle=True)
+        if len(weights) != len(datasets) or not datasets or not all(0 < weight < math.inf for weight in weights):
+            raise ConfigError(f"{len(datasets)} datasets need as many positive weights, not {list(weights)}")
+        if len({(data.rank, data.world_size) for data in datasets}) > 1:
+            raise ConfigError("the datasets of a mixture must have the same rank and world_size")
+        self._lengths = [data.samples // data.batch_size for data in datasets]
+        for i, data in enumerate(datasets):
+            if not self._lengths[i]:
+                message = f"dataset {i} has {data.samples} samples, fewer than its batch of {data.batch_size}"
+                raise ConfigError(message, hint="lower its batch_size")
+            if blend and (data.batch_size, data.layout) != (datasets[0].batch_size, datasets[0].layout):
+                raise ConfigError(
+                    f"dataset {i} gives batches of {data.batch_size} x {data.layout}, "
+                    f"and dataset 0 of {datasets[0].batch_size} x {datasets[0].layout}",
+                    hint="make them alike, or pass blend=False to take each batch whole from one of them",
+                )
+        if steps is not None and steps < 1:
+            raise ConfigError(f"an epoch needs at least 1 step, not {steps}")
+        self._datasets, self._seed, self._cycle = list(datasets), seed % 2**63, _BLENDED_STEPS if blend else 1
+        self._steps = steps or sum(self._lengths)
+        self._shares = np.array(weights, np.float64) / sum(weights)
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def signature(self) -> str:
+        parts = [self._steps, self._seed, self._cycle, self._shares.tolist(), [d.signature() for d in self._datasets]]
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+    def batches(self, epoch: int, steps: range) -> Generator[Batch, None, None]:
+        if not steps:
+            return
+        sources, taken = self._sources(epoch)
+        first = steps[0] - steps[0] % self._cycle
+        taken += np.bincount(sources[:first], minlength=len(taken))
+        with contextlib.ExitStack() as stack:
+            streams = [stack.enter_context(contextlib.closing(self._stream(i, int(n)))) for i, n in enumerate(taken)]
+            for start in range(first, steps[-1] + 1, self._cycle):
+                drawn = [next(streams[source]) for source in sources[start : start + self._cycle]]
+                for step, batch in enumerate(self._blend(drawn, epoch, start), start):
+                    if step in steps:
+                        yield batch
+
+    def _sources(self, epoch: int) -> tuple[Ints, Ints]:
+        """The dataset of each step of an epoch, and the batches that each has given in earlier epochs.
+
+        A dataset's n-th batch is due at time (n + a random fraction) / share, and steps go by the time
+        due: so the shares are exact over any long stretch, however small.
+        """
+        count = len(self._shares)
+        low = np.maximum(np.floor((epoch * self._steps - count) * self._shares) - 1, 0).astype(np.int64)
+        high = np.ceil(((epoch + 1) * self._steps + count) * self._shares).astype(np.int64) + 1
+        source = np.repeat(np.arange(count), high - low)
+        nth = np.concatenate([np.arange(start, stop) for start, stop in zip(low, high, strict=True)])
+        due = (nth + mix(self._seed, source, nth) / 2.0**64) / self._shares[source]
+        ordered, skipped = source[np.argsort(due, kind="stable")], epoch * self._steps - int(low.sum())
+        return ordered[skipped : skipped + self._steps], low + np.bincount(ordered[:skipped], minlength=count)
+
+    def _stream(self, source: int, taken: int) -> Generator[Batch, None, None]:
+        """A dataset's full batches, through one of its own epochs after another."""
+        first_epoch, step = divmod(taken, self._lengths[source])
+        for epoch in itertools.count(first_epoch):
+            steps = range(step if epoch == first_epoch else 0, self._lengths[source])
+            with contextlib.closing(self._datasets[source].batches(epoch, steps)) as batches:
+                for batch in batches:
+                    yield {**batch, "source": torch.full_like(batch["index"], source)}
+
+    def _blend(self, drawn: list[Batch], epoch: int, start: int) -> Iterator[Batch]:
+        if len(drawn) == 1:
+            yield drawn[0]
+            return
+        share = len(drawn[0]["index"])
+        lanes = self._datasets[0].rank * share + np.arange(share)
+        for picks in np.argsort(mix(self._seed, epoch, start + np.arange(len(drawn))[:, None], lanes), axis=0):
+            batch = {name: torch.empty_like(tensor) for name, tensor in drawn[0].items()}
+            for nth in np.unique(picks):
+                chosen = torch.from_numpy(np.flatnonzero(picks == nth))
+                for name, tensor in batch.items():
+                    tensor[chosen] = drawn[nth][name][chosen]
+            yield batch

@@ -1,0 +1,72 @@
+"""A local copy of whatever has been read from remote objects, so that later epochs download nothing.
+
+fsspec's caches do not serve: they fetch a whole shard for one chunk, or are unsafe across processes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Callable, Generator, Sequence
+
+from pipeline.storage import local, urls
+from pipeline.storage.access import Storage
+from pipeline.storage.direct import Bytes, RangeReader
+
+
+class Mirror(RangeReader):
+    """Any number of processes may share the folder, and it may be emptied at any time.
+
+    An object is named by its URL, size and version, which each process asks for once.
+    `is_whole` tells a piece that passes its own checksum.
+    """
+
+    def __init__(self, storage: Storage, folder: str, is_whole: Callable[[Bytes], bool]) -> None:
+        super().__init__(storage)
+        self._folder, self._is_whole = folder, is_whole
+        self._paths: dict[str, str | None] = {}
+
+    def pieces(self, url: str, start: int, lengths: Sequence[int]) -> Generator[Bytes, None, None]:
+        """The copy is a sparse file with each piece in its place. A hole fails the checksum, so no index is kept."""
+        path, done = self._path(url), 0
+        if os.path.exists(path):
+            with contextlib.closing(self.from_file(path, start, lengths)) as kept:
+                for piece in kept:
+                    if len(piece) != lengths[done] or not self._is_whole(piece):
+                        break
+                    yield piece
+                    start, done = start + len(piece), done + 1
+        if done == len(lengths):
+            return
+        for piece in super().pieces(url, start, lengths[done:]):
+            with contextlib.suppress(OSError):  # a full disk only costs the download again
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+                try:
+                    os.pwrite(descriptor, piece.data, start)
+                finally:
+                    os.close(descriptor)
+            yield piece
+            start += len(piece)
+
+    def read(self, url: str, start: int | None = None, stop: int | None = None) -> bytes:
+        """As `Storage.read`, for bytes without a checksum of their own: each range is a file, written whole."""
+        path = f"{self._path(url)}.{start}.{stop}"
+        if (data := self.storage.read_if_present(path)) is None:
+            data = self.storage.read(url, start, stop)
+            with contextlib.suppress(OSError):
+                local.write(path, data, exclusive=False)
+        return data
+
+    def _path(self, url: str) -> str:
+        if url not in self._paths:
+            try:
+                entry = self.storage.stat(url)
+                name = hashlib.sha256(f"{urls.redact(url)} {entry.size} {entry.version}".encode()).hexdigest()
+                self._paths[url] = os.path.join(self._folder, name[:2], name[2:32])
+            except FileNotFoundError:
+                self._paths[url] = None
+        if (path := self._paths[url]) is None:
+            raise FileNotFoundError(url)
+        return path
