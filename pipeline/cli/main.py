@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -20,47 +21,153 @@ def main() -> None:
     """
 
 
-def _catalog_options(command: Callable[..., None]) -> Callable[..., None]:
-    options = [
-        click.argument("catalog", type=click.Path()),
-        click.argument("stages", nargs=-1, metavar="[STAGE]..."),
-        click.option(
-            "--set",
-            "settings",
-            multiple=True,
-            metavar="K=V",
-            help="Set a var, or a field: stages.model.epochs=1.",
-        ),
-        click.option("--cache", metavar="URL", help="Where results are kept.  [default: .pipeline beside the catalog]"),
-        click.option("--force", multiple=True, metavar="STAGE", help="Run this stage and its dependents again."),
-        click.option("--scheduler", metavar="NAME", help="threads, local (a Dask cluster), or a scheduler's address."),
-        click.option(
-            "--workers", type=click.IntRange(min=1), help="Threads or local processes.  [default: one a core]"
-        ),
-        click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of the table."),
-        click.option("--debug", is_flag=True, help="Show the traceback of an error."),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+Command = Callable[..., None]
+
+_CATALOG = click.argument("catalog", type=click.Path())
+_ANY_CATALOG = click.argument("catalog", type=click.Path(), required=False)
+_STAGES = click.argument("stages", nargs=-1, metavar="[STAGE]...")
+_STAGE = click.argument("stages", metavar="STAGE", callback=lambda _context, _option, name: (name,))
+_SET = click.option(
+    "--set", "settings", multiple=True, metavar="K=V", help="Set a var, or a field: stages.model.epochs=1."
+)
+_CACHE = click.option("--cache", metavar="URL", help="Where results are kept.  [default: .pipeline beside the catalog]")
+_JSON = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead.")
+_DEBUG = click.option("--debug", is_flag=True, help="Show the traceback of an error.")
+_COMMON = (_SET, _CACHE, _JSON, _DEBUG)
+_RUNNING = (
+    click.option("--force", multiple=True, metavar="STAGE", help="Run this stage and its dependents again."),
+    click.option(
+        "--scheduler", metavar="NAME", help="threads, local (a Dask cluster), slurm, or a scheduler's address."
+    ),
+    click.option(
+        "--workers", type=click.IntRange(min=1), help="Threads or local processes (one a core), or SLURM jobs."
+    ),
+)
 
 
-@main.command()
-@_catalog_options
+def _command(*parameters: Callable[[Command], Command]) -> Callable[[Command], click.Command]:
+    def register(function: Command) -> click.Command:
+        for parameter in reversed(parameters):
+            function = parameter(function)
+        return main.command()(function)
+
+    return register
+
+
+@_command(_CATALOG, _STAGES, *_RUNNING, *_COMMON)
 def run(**options: Any) -> None:
     """Run a catalog's stages, or only those named and what they need."""
-    from pipeline.cli.running import Request, run_catalog
+    from pipeline.cli import request, running
 
-    run_catalog(Request(**options))
+    running.run_catalog(request.Request(**options))
 
 
-@main.command()
-@_catalog_options
+@_command(_CATALOG, _STAGES, *_RUNNING, *_COMMON)
 def plan(**options: Any) -> None:
     """Say what `run` would do, and why. Nothing is computed."""
-    from pipeline.cli.running import Request, plan_catalog
+    from pipeline.cli import request, running
 
-    plan_catalog(Request(**options))
+    running.plan_catalog(request.Request(**options))
+
+
+@_command(
+    click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default="."),
+    click.option("--example", default="quickstart", show_default=True, help="The shipped catalog to start from."),
+)
+def init(folder: Path, example: str) -> None:
+    """Write a catalog.yaml that runs as it is, with its data."""
+    from pipeline.cli import starting
+
+    starting.write_example(folder, example)
+
+
+@_command(_ANY_CATALOG, *_COMMON)
+def ls(**options: Any) -> None:
+    """List what a cache holds, marking a catalog's current results."""
+    from pipeline.cli import looking, request
+
+    looking.list_cache(request.Request(**options))
+
+
+@_command(_CATALOG, _STAGE, *_COMMON)
+def show(**options: Any) -> None:
+    """Show a stage's shape, statistics, lineage and versions."""
+    from pipeline.cli import looking, request
+
+    looking.show_stage(request.Request(**options))
+
+
+@_command(_CATALOG, _STAGE, _SET, _CACHE, _DEBUG)
+def path(**options: Any) -> None:
+    """Print the URL of a stage's current result."""
+    from pipeline.cli import looking, request
+
+    looking.print_path(request.Request(**options))
+
+
+@_command(
+    _CATALOG,
+    click.option("--format", "form", type=click.Choice(["text", "dot", "mermaid"]), default="text"),
+    _SET,
+    _DEBUG,
+)
+def graph(form: str, **options: Any) -> None:
+    """Draw a catalog's stages. No data is read."""
+    from pipeline.cli import looking, request
+
+    looking.print_graph(request.Request(**options), form)
+
+
+@_command(click.argument("names", nargs=-1, metavar="[NAME]..."), _JSON)
+def stages(names: tuple[str, ...], as_json: bool) -> None:
+    """List the components that `use` can name, or explain their fields."""
+    from pipeline.cli import describing
+
+    describing.list_components(names, as_json)
+
+
+@_command()
+def schema() -> None:
+    """Print the JSON schema of catalogs, for an editor."""
+    from pipeline.cli.schema import print_schema
+
+    print_schema()
+
+
+@_command(
+    _ANY_CATALOG,
+    _STAGES,
+    click.option("--repair", is_flag=True, help="Drop what is damaged, so that the next run makes it again."),
+    *_COMMON,
+)
+def verify(repair: bool, **options: Any) -> None:
+    """Check every byte of a catalog's results, or of a whole cache.
+
+    Exits with 1 if it finds damage and does not repair it.
+    """
+    from pipeline.cli import request, upkeep
+
+    upkeep.verify_cache(request.Request(**options), repair)
+
+
+@_command(_CATALOG, _STAGE, click.argument("url"), *_COMMON)
+def publish(url: str, **options: Any) -> None:
+    """Copy a store or a model to a URL that gc never touches."""
+    from pipeline.cli import request, upkeep
+
+    upkeep.publish_result(request.Request(**options), url)
+
+
+@_command(
+    click.argument("catalogs", nargs=-1, type=click.Path(), metavar="[CATALOG]..."),
+    click.option("--delete/--dry-run", help="Delete, or only say what would go.  [default: dry-run]"),
+    *_COMMON,
+)
+def gc(catalogs: tuple[str, ...], delete: bool, **options: Any) -> None:
+    """Delete what neither these catalogs nor a running job needs."""
+    from pipeline.cli import request, upkeep
+
+    upkeep.collect_garbage(request.Request(**options), catalogs, delete)
 
 
 main.add_command(sbatch)

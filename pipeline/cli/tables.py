@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -13,7 +14,7 @@ from rich.text import Text
 from pipeline.execution.result import Result
 from pipeline.units import format_bytes, plural
 
-_STYLES = {"ran": "green", "run": "yellow", "cached": "cyan", "fused": "dim", "failed": "red"}
+_STYLES = {"ran": "green", "run": "yellow", "cached": "cyan", "fused": "dim", "failed": "red", "current": "green"}
 _MOST_FIGURES = 6
 
 
@@ -23,7 +24,11 @@ def print_plan(results: Mapping[str, Result]) -> None:
         work = result.details.get("estimated_bytes", {}) if result.status == "run" else {}
         amounts = ", ".join(f"{verb} {format_bytes(size)}" for verb, size in work.items() if size)
         rows.append([name, result.status, _partitions(result, "to compute"), amounts, result.reason or ""])
-    _print(["stage", "plan", "partitions", "about", "why"], rows)
+    print_table(["stage", "plan", "partitions", "about", "why"], rows)
+    for name, result in results.items():
+        for kind, sources in result.details.get("sources", {}).items():
+            print(f"{name}: {kind}: {', '.join(url.rpartition('/')[2] for url in sources)}")
+    _print_advice(results)
     count = sum(result.status == "run" for result in results.values())
     print(f"{plural(count, 'stage')} to run." if count else "Nothing to run.")
 
@@ -34,10 +39,37 @@ def print_run(results: Mapping[str, Result], seconds: float) -> None:
         time = "" if result.seconds is None else f"{result.seconds:.1f} s"
         size = "" if result.stored_bytes is None else format_bytes(result.stored_bytes)
         rows.append([name, result.status, time, size, _summary(result)])
-    _print(["stage", "status", "time", "size", ""], rows, right={"time", "size"})
-    _print_scores([result for result in results.values() if "scores" in result.details])
+    print_table(["stage", "status", "time", "size", ""], rows, right={"time", "size"})
+    _print_advice(results)
+    scored = [result for result in results.values() if "scores" in result.details]
+    _print_scores(scored)
+    if not any("[" in result.name for result in scored):
+        _print_variants([result for result in results.values() if "[" in result.name and result.metrics])
     last = list(results.values())[-1]
     print(f"Finished in {seconds:.1f} s. '{last.name}' is in {last.to_json()['url']}")
+
+
+def print_held(entries: Sequence[Mapping[str, Any]]) -> None:
+    rows = []
+    for entry in entries:
+        count, size = "" if entry["rows"] is None else number(entry["rows"]), format_bytes(entry["bytes"])
+        created = (entry["created"] or "")[:16].replace("T", " ")
+        rows.append([entry["name"] or "", entry["state"], entry["kind"], entry["key"][:12], count, size, created])
+    print_table(["stage", "state", "kind", "key", "rows", "size", "created (UTC)"], rows, right={"rows", "size"})
+
+
+def _print_advice(results: Mapping[str, Result]) -> None:
+    for name, result in results.items():
+        if "advice" in result.details:
+            print(f"advice on '{name}': {result.details['advice']}")
+
+
+def _print_variants(results: Sequence[Result]) -> None:
+    """A sweep that ends without scores is compared by the metrics of its last stage."""
+    last = [result for result in results if result.name.partition("[")[0] == results[-1].name.partition("[")[0]]
+    columns = list(dict.fromkeys(name for result in last for name in result.metrics))[: 2 * _MOST_FIGURES]
+    rows = [[r.name, *(number(r.metrics[name]) if name in r.metrics else "" for name in columns)] for r in last]
+    print_table(["variant", *columns], rows, right=set(columns))
 
 
 def _partitions(result: Result, verb: str) -> str:
@@ -50,7 +82,7 @@ def _summary(result: Result) -> str:
         return plural(int(result.metrics.get("samples", 0)), "sample")
     if result.partitions:
         return "partitions: " + _partitions(result, "computed")
-    figures = [f"{name} {_number(value)}" for name, value in result.metrics.items()]
+    figures = [f"{name} {number(value)}" for name, value in result.metrics.items()]
     return ", ".join([*figures[:_MOST_FIGURES], *(["..."] if figures[_MOST_FIGURES:] else [])])
 
 
@@ -66,21 +98,23 @@ def _print_scores(results: Sequence[Result]) -> None:
     rows: list[list[str]] = []
     for result, row in sorted(entries, key=lambda entry: (entry[1]["variable"], entry[1]["by"] != "model")):
         who = result.name if row["by"] == "model" else row["by"]
-        figures = [_number(row["figures"][name]) if name in row["figures"] else "" for name in columns]
+        figures = [number(row["figures"][name]) if name in row["figures"] else "" for name in columns]
         line = [f"{row['variable']} ({row['units']})" if row["units"] else row["variable"], who, *figures]
         if line not in rows:  # the variants of a sweep share their baselines
             rows.append(line)
-    _print(["variable", "", *columns], rows, right=set(columns))
+    print_table(["variable", "", *columns], rows, right=set(columns))
     for result in results:
         if (space := result.details.get("space", "physical")) != "physical":
             print(f"'{result.name}' is in the units of '{space}', which has no `invert`; they may not be physical.")
 
 
-def _number(value: float | None) -> str:
+def number(value: float | None) -> str:
     return "nan" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.5g}"
 
 
-def _print(headers: Sequence[str], rows: Sequence[Sequence[str]], right: set[str] | None = None) -> None:
+def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]], right: set[str] | None = None) -> None:
+    if not rows:
+        return
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     shown = [i for i in range(len(headers)) if any(row[i] for row in rows)]
     for i in shown:

@@ -37,16 +37,17 @@ class _Summarize:
     family: str
 
     def __call__(self, part: _Part) -> bytes:
-        storage, url = self.cache.storage, f"{self.cache.url}/summaries/{self.family}/{part.fingerprint}.json"
+        name = f"summaries/{self.family}/{part.fingerprint}.json"
         with blaming(self.stage, self.name):
             if part.marker and (marker := self.cache.get(part.marker)):
                 summary = self.stage.fit_from_moments(marker["moments"], self.reader.schema.empty())
                 if summary is not None:
                     return serial.dumps(summary)
-            if (text := storage.read_if_present(url)) is None:
-                text = serial.dumps(self.stage.fit(read_rows(self.reader, part.rows)))
-                if len(text) <= _LARGEST_CACHED_SUMMARY:
-                    storage.create(url, text)
+            if record := self.cache.get(name):
+                return serial.dumps(record["summary"])
+            summary = self.stage.fit(read_rows(self.reader, part.rows))
+            if len(text := serial.dumps(summary)) <= _LARGEST_CACHED_SUMMARY:
+                self.cache.create(name, {"summary": summary})
             return text
 
 

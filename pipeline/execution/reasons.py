@@ -140,13 +140,15 @@ def _is_component(value: Any) -> bool:
     return isinstance(value, Mapping) and "use" in value and "code" in value
 
 
-def _show(value: Any) -> str:
-    def plain(item: Any) -> Any:
-        if _is_component(item):
-            return {"use": item["use"], **plain(item.get("fields", {}))}
-        if isinstance(item, Mapping):
-            return {str(key): plain(part) for key, part in item.get("pairs", item.items())}
-        return [plain(part) for part in item] if isinstance(item, list) else item
+def plain(item: Any) -> Any:
+    """Part of a recipe, as a catalog would spell it."""
+    if _is_component(item):
+        return {"use": item["use"], **plain(item.get("fields", {}))}
+    if isinstance(item, Mapping):
+        return {str(key): plain(part) for key, part in item.get("pairs", item.items())}
+    return [plain(part) for part in item] if isinstance(item, list) else item
 
+
+def _show(value: Any) -> str:
     text = "default" if value is ... else json.dumps(plain(value), ensure_ascii=False).replace('"', "")
     return text if len(text) <= 60 else f"{text[:28]}...{text[-28:]}"

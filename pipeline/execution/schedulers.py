@@ -47,13 +47,17 @@ def make_scheduler(
     """Nothing is started or connected until the first task."""
     if choice is None or choice == "threads":
         return _Threads(workers or cores())
-    if isinstance(choice, str) and choice not in ("local", "slurm") and ":" not in choice:
+    check_choice(choice)
+    reach = clusters.connect(choice, workers, slurm) if isinstance(choice, str) else contextlib.nullcontext(choice)
+    return _Distributed(reach, cache)
+
+
+def check_choice(choice: str | Client | None) -> None:
+    if isinstance(choice, str) and choice not in ("threads", "local", "slurm") and ":" not in choice:
         raise ConfigError(
             f"'{choice}' is not a scheduler",
             hint="give `threads`, `local`, `slurm`, or an address like tcp://host:8786",
         )
-    reach = clusters.connect(choice, workers, slurm) if isinstance(choice, str) else contextlib.nullcontext(choice)
-    return _Distributed(reach, cache)
 
 
 def threads_at_work() -> bool:

@@ -1,0 +1,130 @@
+"""Checking every stored byte against what was committed, and retracting what is damaged."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from pipeline.arrays.shards import checksum
+from pipeline.cache import contents
+from pipeline.cache.cache import Cache, Record, marker_name
+from pipeline.cache.contents import Held
+from pipeline.cache.store import GROUP
+from pipeline.errors import DataError
+from pipeline.storage import urls
+
+
+@dataclass(frozen=True)
+class Item:
+    """One object of a result, as it was committed."""
+
+    name: str
+    """Within the result's folder."""
+    size: int
+    check: int | str
+    """A CRC-32C, or a SHA-256 as text."""
+    partition: int | None = None
+    fingerprint: str = ""
+
+    def fault(self, data: bytes | None) -> str | None:
+        if data is None:
+            return "is missing"
+        if len(data) != self.size:
+            return f"is {'short' if len(data) < self.size else 'too long'}: {len(data):,} bytes, not {self.size:,}"
+        found = checksum(data) if isinstance(self.check, int) else hashlib.sha256(data).hexdigest()
+        return None if found == self.check else "fails its checksum"
+
+
+@dataclass(frozen=True)
+class Damage:
+    name: str
+    """The object, relative to the cache."""
+    problem: str
+    result: Held | None = None
+    item: Item | None = None
+
+
+def items(cache: Cache, folder: str, manifest: Record) -> list[Item]:
+    """Everything that a manifest vouches for. Raises `DataError` if a store's own records are damaged."""
+    if "files" in manifest:
+        return [Item(f"{manifest['path']}/{name}", *facts) for name, facts in manifest["files"].items()]
+    inventory, schema = cache.get(f"{folder}/inventory.json"), cache.get(f"{folder}/schema.json")
+    if not inventory or not schema:
+        raise DataError(f"{urls.redact(cache.url)}/{folder} has lost its inventory or its schema")
+    found = []
+    for number, partition in enumerate(inventory["partitions"]):
+        for variable, (size, crc) in partition["objects"].items():
+            key = f"c/{number}" + "/0" * (len(schema["formats"][variable][1]) - 1)
+            found.append(Item(f"{GROUP}/{variable}/{key}", size, crc, number, partition["fingerprint"]))
+    return found + [Item(f"{GROUP}/{key}", *facts) for key, facts in inventory["objects"].items()]
+
+
+def check_records(cache: Cache, held: list[Held]) -> list[Damage]:
+    """The records that cannot be read. A plan would stop at them, so they come first."""
+    names: dict[str, Held | None] = {name: None for name in contents.records(cache) if name.endswith(".json")}
+    for result in held:
+        own = [name for name in ("manifest.json", "inventory.json", "schema.json") if name in result.files]
+        if result.manifest and result.area == "stores":
+            own = ["inventory.json", "schema.json"]
+        names |= {f"{result.folder}/{name}": result for name in own}
+
+    def look(name: str) -> Damage | None:
+        try:
+            lost = cache.get(name) is None and names[name] is not None
+        except DataError:
+            return Damage(name, "cannot be read", names[name])
+        return Damage(name, "is missing", names[name]) if lost else None
+
+    return [damage for damage in contents.in_parallel(cache, look, names) if damage]
+
+
+def check_results(cache: Cache, held: list[Held]) -> list[Damage]:
+    """Read all that some finished results hold."""
+    verdicts: dict[tuple[int, int | str], str | None] = {}
+
+    def look(work: tuple[Held, Item]) -> Damage | None:
+        result, item = work
+        name, entry = f"{result.folder}/{item.name}", result.files.get(item.name)
+        if entry and urls.is_local(entry.url):  # stores share their partitions by hard links: read each once
+            shared = os.stat(entry.url).st_ino, item.check
+            if shared not in verdicts:
+                verdicts[shared] = item.fault(cache.storage.read_if_present(entry.url))
+            problem = verdicts[shared]
+        else:
+            problem = item.fault(cache.storage.read_if_present(f"{cache.url}/{name}"))
+        return Damage(name, problem, result, item) if problem else None
+
+    work = [(result, item) for result in held for item in items(cache, result.folder, result.manifest or {})]
+    return [damage for damage in contents.in_parallel(cache, look, work) if damage]
+
+
+def repair(cache: Cache, damages: Collection[Damage], held: list[Held]) -> None:
+    """Drop what is damaged, so that the next run makes that again and reuses the rest."""
+    markers = {
+        marker_name(damage.result.manifest["family"], damage.item.fingerprint)
+        for damage in damages
+        if damage.result and damage.result.manifest and damage.item and damage.item.fingerprint
+    }
+    copies = list(_copies(cache, markers, held))
+    results = {damage.result.folder: damage.result for damage in damages if damage.result}
+    for result in (results | {result.folder: result for result, _ in copies}).values():
+        # The manifest goes first, and the group's metadata next, so that nothing opens a store with a hole in it.
+        order = ["manifest.json", f"{GROUP}/zarr.json", "inventory.json", "schema.json"]
+        attempt = [n for n in result.files if result.manifest and n.startswith(f"{result.manifest['path']}/")]
+        for name in order if result.area == "stores" else ["manifest.json", *attempt]:
+            cache.delete(f"{result.folder}/{name}")
+    shards = [f"{result.folder}/{item.name}" for result, item in copies]
+    for name in dict.fromkeys([*markers, *shards, *(damage.name for damage in damages)]):
+        cache.delete(name)
+
+
+def _copies(cache: Cache, markers: set[str], held: list[Held]) -> Iterator[tuple[Held, Item]]:
+    """The shards of some partitions in every store: linked files share their damage."""
+    families = {name.split("/")[1] for name in markers}
+    for result in held:
+        if result.manifest and (family := result.manifest.get("family")) in families:
+            for item in items(cache, result.folder, result.manifest):
+                if marker_name(family, item.fingerprint) in markers:
+                    yield result, item

@@ -1,0 +1,157 @@
+"""`pipeline stages`: the installed components and their fields."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import itertools
+import json
+import textwrap
+import types
+import typing
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from pipeline.cli import tables
+from pipeline.cli.reporting import reporting
+from pipeline.errors import ConfigError, suggest
+from pipeline.graph import registry
+from pipeline.graph.component import Component
+from pipeline.graph.stage import Stage
+
+Kinds = dict[type[Component], dict[str, Any]]
+"""For each kind of component, the class or function behind each name."""
+
+_WORDS = {str: "text", int: "integer", float: "number", bool: "true or false", type(None): "null", Any: "any"}
+
+
+def installed() -> Kinds:
+    """Importing the stages reveals the other kinds, whose components may reveal more."""
+    found: Kinds = {}
+    while kinds := [kind for kind in _kinds(Component) if kind not in found]:
+        for kind in sorted(kinds, key=lambda kind: kind is not Stage):
+            found[kind] = {}
+            for name in sorted(registry.installed(kind.entry_points)):
+                try:
+                    target = registry.resolve(kind.entry_points, name)
+                    kind.schema_of(target)
+                    found[kind][name] = target
+                except Exception as error:  # one broken plugin must not hide the rest
+                    warnings.warn(f"'{name}' of the {kind.entry_points} cannot be loaded: {error}", stacklevel=1)
+    return found
+
+
+def _kinds(base: type[Component]) -> Iterator[type[Component]]:
+    for kind in base.__subclasses__():
+        yield from [kind] if "entry_points" in vars(kind) else _kinds(kind)
+
+
+def fields_of(model: type[BaseModel]) -> dict[str, FieldInfo]:
+    if not model.__pydantic_complete__:
+        model.model_rebuild()
+    return dict(sorted(model.model_fields.items(), key=lambda item: item[0] in Stage.model_fields))
+
+
+@functools.cache
+def field_docs(model: type[BaseModel]) -> dict[str, str]:
+    """The docstring below each field. They are read here, since pydantic would parse them at every import."""
+    docs = {}
+    for base in reversed([base for base in model.__mro__ if issubclass(base, BaseModel) and base is not BaseModel]):
+        try:
+            body = typing.cast("ast.ClassDef", ast.parse(textwrap.dedent(inspect.getsource(base))).body[0]).body
+        except (OSError, TypeError, SyntaxError):  # made from a signature, or in a notebook
+            continue
+        for field, below in itertools.pairwise(body):
+            if (
+                isinstance(field, ast.AnnAssign)
+                and isinstance(below, ast.Expr)
+                and isinstance(below.value, ast.Constant)
+            ):
+                docs[ast.unparse(field.target)] = " ".join(str(below.value.value).split())
+    return docs | {name: info.description for name, info in model.model_fields.items() if info.description}
+
+
+def members(annotation: Any) -> list[Any]:
+    """The types that a union allows, without their annotations."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated:
+        return members(arguments[0])
+    unions = (typing.Union, types.UnionType)
+    return [member for part in arguments for member in members(part)] if origin in unions else [annotation]
+
+
+def list_components(names: Sequence[str], as_json: bool) -> None:
+    with reporting(as_json, debug=False) as report:
+        kinds = installed()
+        for name in names:
+            if ":" in name:
+                target = registry.resolve("stages", name)
+                kind = next((k for k in kinds if isinstance(target, type) and issubclass(target, k)), Stage)
+                kinds[kind][name] = target
+            elif not any(name in targets for targets in kinds.values()):
+                known = {known for targets in kinds.values() for known in targets}
+                raise ConfigError(f"there is no component '{name}'", hint=suggest(name, known, "components"))
+        for kind, targets in kinds.items():
+            if chosen := {name: _describe(kind, t) for name, t in targets.items() if name in names or not names}:
+                report[kind.entry_points] = chosen
+    if as_json:
+        return
+    for group, components in report.items():
+        if not names:
+            rows = [
+                [name, found["doc"].partition("\n")[0], _listed(found["fields"])] for name, found in components.items()
+            ]
+            tables.print_table([group, "", "fields"], rows)
+        for name, found in components.items() if names else ():
+            print(f"{name} (one of the {group})\n\n{found['doc']}")
+            rows = [[key, f["type"], f.get("default", "required"), f["doc"]] for key, f in found["fields"].items()]
+            tables.print_table(["field", "type", "default", ""], rows)
+    if not names:
+        print("`pipeline stages NAME` explains a component's fields.")
+
+
+def _listed(fields: Mapping[str, Any]) -> str:
+    return ", ".join(name for name in fields if name not in Stage.model_fields)
+
+
+def _describe(kind: type[Component], target: Any) -> dict[str, Any]:
+    model, fields = kind.schema_of(target), {}
+    for name, info in fields_of(model).items():
+        fields[name] = {"type": _type_name(info.annotation), "doc": field_docs(model).get(name, "")}
+        if not info.is_required():
+            default = info.get_default(call_default_factory=True)
+            fields[name]["default"] = json.dumps(default, default=_default_name).replace('"', "")
+    return {"doc": inspect.cleandoc(target.__doc__ or ""), "fields": fields}
+
+
+def _default_name(value: Any) -> Any:
+    if not isinstance(value, Component):
+        return value.model_dump() if isinstance(value, BaseModel) else str(value)
+    target = value.definition()[0]
+    names = registry.installed(value.entry_points)
+    return next((name for name in names if names[name] == f"{target.__module__}:{target.__name__}"), target.__name__)
+
+
+def _type_name(annotation: Any) -> str:
+    words = []
+    for member in members(annotation):
+        kind, arguments = typing.get_origin(member) or member, typing.get_args(member)
+        if kind is Literal:
+            words += [json.dumps(choice).strip('"') for choice in arguments]
+        elif kind in _WORDS or not isinstance(kind, type):
+            words.append(_WORDS.get(kind, "any"))
+        elif issubclass(kind, Component):
+            words.append("a stage's name" if issubclass(kind, Stage) else f"one of the {kind.entry_points}")
+        elif issubclass(kind, BaseModel):
+            words.append("{" + ", ".join(kind.model_fields) + "}")
+        elif arguments:
+            inner = _type_name(arguments[-1] if issubclass(kind, Mapping) else arguments[0])
+            words.append(f"{{name: {inner}}}" if issubclass(kind, Mapping) else f"[{inner}]")
+        else:
+            words.append(kind.__name__.lower())
+    return " | ".join(dict.fromkeys(words))

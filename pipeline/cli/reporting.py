@@ -1,0 +1,61 @@
+"""What every command does around its work: errors as messages and exit statuses, and one JSON object."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from pipeline import secrets
+from pipeline.arrays.startup import defer_dask_array
+from pipeline.errors import CatalogError, PipelineError, StageError
+from pipeline.execution.schedulers import threads_at_work
+from pipeline.graph import usercode
+
+_INTERRUPTED = 130
+
+
+@contextlib.contextmanager
+def reporting(as_json: bool, debug: bool, report: dict[str, Any] | None = None) -> Iterator[dict[str, Any]]:
+    """Yields the object that `--json` prints, whatever happens. Within the block, printing goes to standard error."""
+    report, status = {} if report is None else report, 0
+    defer_dask_array()
+    usercode.use_folders(usercode.search_folders())  # from here on, `stages` is the installed package
+    try:
+        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            yield report
+    except KeyboardInterrupt:
+        status, report["error"] = _INTERRUPTED, "interrupted"
+        print("interrupted: finished work is kept, and running again (without --force) continues", file=sys.stderr)
+    except Exception as cause:
+        error = cause if isinstance(cause, PipelineError) else StageError(f"{type(cause).__name__}: {cause}")
+        status, report["error"] = error.exit_status, str(error)
+        if error.stage and status == 1 and "stages" in report:
+            report["stages"].setdefault(error.stage, {"status": "failed", "error": str(error)})
+        _print_error(error, debug)
+    if as_json:
+        print(json.dumps(report, indent=2))
+    if status == _INTERRUPTED and threads_at_work():
+        sys.stdout.flush()
+        os._exit(status)
+    if status:
+        sys.exit(status)
+
+
+def _print_error(error: PipelineError, debug: bool) -> None:
+    if debug:
+        print(secrets.mask(traceback.format_exc()), file=sys.stderr)
+    for problem in error.problems if isinstance(error, CatalogError) else [error]:
+        print(f"error: {problem}", file=sys.stderr)
+    if isinstance(error, StageError) and not debug:
+        print("  --debug shows the traceback", file=sys.stderr)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"warning: {secrets.mask(str(message))}", file=sys.stderr)
