@@ -40,7 +40,7 @@ def bytes_read(monkeypatch):
     counts, pieces = [], RangeReader.pieces
 
     def counting(self, url, start, lengths):
-        counts.append(sum(lengths))
+        counts.append(sum(map(sum, lengths)))
         return pieces(self, url, start, lengths)
 
     monkeypatch.setattr(RangeReader, "pieces", counting)

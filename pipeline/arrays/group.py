@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.arrays.sharded import REPAIR, Box, ShardedArray, overlaps
+from pipeline.arrays.sharded import REPAIR, Box, ShardedArray
 from pipeline.arrays.shards import ShardFormat, is_whole
+from pipeline.arrays.tiles import bounds_of, touched
 from pipeline.errors import DataError, PipelineError
 from pipeline.storage import urls
 from pipeline.storage.access import Storage
@@ -117,9 +118,8 @@ class ZarrGroup:
     def _lacks_chunk(self, name: str, box: Box) -> bool:
         """For our coordinates and static variables, which zarr would fill in silently."""
         array = self._arrays[name]
-        places = itertools.product(
-            *(overlaps(part, n)[0] for part, n in zip(box, array.shards or array.chunks, strict=True))
-        )
+        chunks = touched(bounds_of(box), array.shards or array.chunks)
+        places = itertools.product(*(range(part.start, part.stop) for part in chunks))
         keys = (array.metadata.encode_chunk_key(place) for place in places)
         return not all(self._reader.storage.exists(f"{self.url}/{name}/{key}") for key in keys)
 

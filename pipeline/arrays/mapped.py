@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import mmap
+import os
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,20 @@ from numpy.typing import NDArray
 
 from pipeline.arrays.sharded import Box, ShardedArray
 from pipeline.arrays.shards import is_whole
+from pipeline.arrays.tiles import Bounds, copy_box, interleave, touched
 from pipeline.storage.failures import attempt
 
-_KEPT_CHECKS = 8192
+_KEPT_SHARDS = 8192
+_TOUCH_BYTES = 1 << 12  # often enough that numpy finds the copy long, and releases the GIL
+
+
+@dataclass(frozen=True)
+class _Shard:
+    shape: tuple[int, ...]
+    """`(*chunks, *chunk)`."""
+    strides: tuple[int, ...]
+    size: int
+    checked: NDArray[np.bool_]
 
 
 class MappedArray:
@@ -22,7 +34,7 @@ class MappedArray:
 
     def __init__(self, array: ShardedArray) -> None:
         self._array = array
-        self._checked: dict[int, NDArray[np.bool_]] = {}
+        self._shards: dict[int, _Shard] = {}
 
     def map(self, box: Box) -> MappedBox:
         """Bring a box into memory. Its pages are let go with the result."""
@@ -34,48 +46,40 @@ class MappedArray:
                 raise self._array.damaged(number, "it is missing") from error
         return MappedBox(self._array, shards)
 
-    def _map_shard(self, number: int, box: Box) -> NDArray[Any]:
-        """The shard with every axis split in two: the chunk, and the place within it."""
-        array, form = self._array, self._array.form
-        index, path = array.index(number), array.shard_url(number)
-        with attempt("read", path, lambda: open(path, "rb")) as file:
-            data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-        if len(self._checked) > _KEPT_CHECKS:
-            self._checked.clear()
-        checked = self._checked.setdefault(number, np.zeros(form.grid, bool))
-        touched = tuple(
-            slice(part.start // step, -(-part.stop // step)) for part, step in zip(box, form.chunk, strict=True)
-        )
-        extents = index[touched].reshape(-1, 2)
-        if extents.min() < 0:
-            raise array.damaged(number, "a chunk is missing")
-        chunks = self._strided(number, data, index)
-        # Touched by numpy, which lets go of the GIL while the disk answers. The checksum does not.
-        pages = chunks[touched].reshape(*chunks[touched].shape[: len(box)], -1)[
-            ..., :: mmap.PAGESIZE * 4 // form.dtype.itemsize
-        ]
-        pages.copy()
-        for offset, length in extents[~checked[touched].ravel()].tolist():
-            if not is_whole(data[offset : offset + length]):
-                raise array.damaged(number, f"the chunk at byte {offset} fails its checksum")
-        checked[touched] = True
-        return chunks.transpose([axis + half for axis in range(len(box)) for half in (0, len(box))])
+    def _map_shard(self, number: int, bounds: Bounds) -> NDArray[Any]:
+        array, form, path = self._array, self._array.form, self._array.shard_url(number)
+        if (shard := self._shards.get(number)) is None:
+            if len(self._shards) > _KEPT_SHARDS:
+                self._shards.clear()
+            shard = self._shards[number] = self._describe(number)
+        data = attempt("read", path, lambda: _map_file(path))
+        if len(data) < shard.size:
+            raise array.damaged(number, "it is cut short")
+        chunks = np.ndarray(shard.shape, form.dtype, data, strides=shard.strides)
+        wanted = touched(bounds, form.chunk)
+        if any(part.stop > count for part, count in zip(wanted, shard.shape, strict=False)):
+            raise array.damaged(number, "it lacks a chunk")
+        # Touched here by numpy, which lets go of the GIL while the disk answers. The checksum does not.
+        values = chunks[wanted]
+        values.reshape(*values.shape[: len(bounds)], -1)[..., :: _TOUCH_BYTES // form.dtype.itemsize].copy()
+        if not shard.checked[wanted].all():
+            octets = np.frombuffer(data, np.uint8)
+            for offset, length in array.index(number)[wanted][~shard.checked[wanted]].tolist():
+                if not is_whole(octets[offset : offset + length]):
+                    raise array.damaged(number, f"the chunk at byte {offset} fails its checksum")
+            shard.checked[wanted] = True
+        return interleave(chunks)
 
-    def _strided(self, number: int, data: NDArray[np.uint8], index: NDArray[np.int64]) -> NDArray[Any]:
-        """Shape `(*chunks, *chunk)`. Uncompressed chunks are of one length, and are written in a regular order."""
-        form = self._array.form
-        offsets = index[..., 0]
+    def _describe(self, number: int) -> _Shard:
+        """Uncompressed chunks are of one length, and are written in a regular order, so strides reach them all."""
+        form, offsets = self._array.form, self._array.index(number)[..., 0]
         offsets = offsets[: np.count_nonzero(offsets.reshape(len(offsets), -1)[:, 0] >= 0)]
-        steps = [
-            int(np.moveaxis(offsets, axis, -1).flat[1]) if count > 1 else 0 for axis, count in enumerate(offsets.shape)
-        ]
-        regular = np.tensordot(steps, np.indices(offsets.shape), axes=1)
-        if not np.array_equal(offsets, regular) or offsets.max() + math.prod(form.chunk) * form.dtype.itemsize > len(
-            data
-        ):
-            raise self._array.damaged(number, "it is cut short, or was rewritten by another program")
-        inner = [math.prod(form.chunk[axis + 1 :]) * form.dtype.itemsize for axis in range(len(form.chunk))]
-        return np.ndarray((*offsets.shape, *form.chunk), form.dtype, data.data, strides=(*steps, *inner))
+        steps = [int(np.moveaxis(offsets, axis, -1).flat[1]) if n > 1 else 0 for axis, n in enumerate(offsets.shape)]
+        if not offsets.size or not np.array_equal(offsets, np.tensordot(steps, np.indices(offsets.shape), axes=1)):
+            raise self._array.damaged(number, "it lacks a chunk, or was rewritten by another program")
+        inner = [math.prod(form.chunk[axis:]) * form.dtype.itemsize for axis in range(len(form.chunk) + 1)]
+        size = int(offsets.max()) + inner[0]
+        return _Shard((*offsets.shape, *form.chunk), (*steps, *inner[1:]), size, np.zeros(form.grid, bool))
 
 
 class MappedBox:
@@ -83,23 +87,14 @@ class MappedBox:
         self._array, self._shards = array, shards
 
     def read_into(self, box: Box, out: NDArray[Any]) -> None:
-        """Copy part of what was mapped, in as few strided copies as the chunks allow."""
+        """Copy part of what was mapped."""
         for number, inside, rows in self._array.shards_of(box):
-            shard, target = self._shards[number], out[rows]
-            for parts in itertools.product(*map(_stretches, inside, self._array.form.chunk)):
-                source = shard[tuple([index for part in parts for index in part[0]])]
-                # Splitting axes never copies, whatever the strides.
-                target[tuple([part[1] for part in parts])].reshape(source.shape)[...] = source
+            copy_box(self._shards[number], inside, out[rows])
 
 
-def _stretches(part: slice, step: int) -> list[tuple[tuple[slice, slice], slice]]:
-    """A slice as a head, whole chunks and a tail: each as (chunks, within a chunk), and within the slice."""
-    found, start = [], part.start
-    while start < part.stop:
-        number, within = divmod(start, step)
-        count = (part.stop - start) // step if not within else 0
-        stop = start + count * step if count else min(part.stop, start - within + step)
-        chunks = (slice(number, number + (count or 1)), slice(within, step if count else within + stop - start))
-        found.append((chunks, slice(start - part.start, stop - part.start)))
-        start = stop
-    return found
+def _map_file(path: str) -> mmap.mmap:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+    finally:
+        os.close(descriptor)

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
+import math
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.arrays.shards import ShardFormat
+from pipeline.arrays.tiles import Bounds, Box, bounds_of, copy_box, interleave, stretches, touched
 from pipeline.errors import DataError
 from pipeline.storage import urls
 from pipeline.storage.access import Storage
-from pipeline.storage.direct import RangeReader
+from pipeline.storage.direct import Bytes, RangeReader
 
-Box = tuple[slice, ...]
-"""One slice an axis, each with its start and stop, and no step."""
+__all__ = ["REPAIR", "Box", "ShardedArray"]
 
 REPAIR = "run `pipeline verify CATALOG --repair`; the next run then computes only what is damaged"
+_RUN_BYTES = 1 << 20  # decoded in one call: each call waits for the GIL, and more would leave the cache
 _KEPT_INDEX_BYTES = 16_000_000
 
 
@@ -31,6 +35,7 @@ class ShardedArray:
         self._reader = RangeReader(storage) if isinstance(storage, Storage) else storage
         self.url, self.form = url, form
         self._indexes: dict[int, NDArray[np.int64]] = {}
+        self._local = threading.local()
         self._locks = [threading.Lock() for _ in range(64)]
 
     def read_into(self, box: Box, out: NDArray[Any]) -> None:
@@ -41,10 +46,14 @@ class ShardedArray:
             except FileNotFoundError as error:
                 raise self.damaged(number, "it is missing") from error
 
-    def shards_of(self, box: Box) -> Iterator[tuple[int, Box, slice]]:
+    def shards_of(self, box: Box) -> Iterator[tuple[int, Bounds, slice]]:
         """The shards that a box touches: each one's number, the box within it, and its rows within the box."""
-        for number, inside, rows in zip(*overlaps(box[0], self.form.shard[0]), strict=True):
-            yield number, (inside, *box[1:]), rows
+        (first, last), *rest = bounds_of(box)
+        rows = self.form.shard[0]
+        for number in range(first // rows, -(-last // rows)):
+            edge = number * rows
+            start, stop = max(first, edge), min(last, edge + rows)
+            yield number, ((start - edge, stop - edge), *rest), slice(start - first, stop - first)
 
     def index(self, number: int) -> NDArray[np.int64]:
         """A shard's index, which is read once however many threads want it."""
@@ -70,61 +79,100 @@ class ShardedArray:
             hint=REPAIR,
         )
 
-    def _read_shard(self, number: int, box: Box, out: NDArray[Any]) -> None:
-        form = self.form
-        numbers, insides, outsides = zip(*map(overlaps, box, form.chunk), strict=True)
-        if not all(numbers):
-            return
-        extents = self.index(number)[tuple(slice(axis.start, axis.stop) for axis in numbers)].reshape(-1, 2).tolist()
-        chunks = sorted(
-            zip(
-                extents,
-                itertools.product(*insides),
-                itertools.product(*outsides),
-                itertools.product(*numbers),
-                strict=True,
-            )
+    def _read_shard(self, number: int, bounds: Bounds, out: NDArray[Any]) -> None:
+        form, index, url = self.form, self.index(number), self.shard_url(number)
+        # A plan serves every box that lies alike within its first chunk of rows.
+        first = bounds[0][0] // form.chunk[0]
+        skipped = first * form.chunk[0]
+        runs = _plan(
+            ((bounds[0][0] - skipped, bounds[0][1] - skipped), *bounds[1:]), form.chunk, form.grid, form.dtype.itemsize
         )
-        if chunks[0][0][0] < 0:
-            raise self.damaged(number, f"its chunk {chunks[0][3]} is missing")
-        shape, same_type, url = form.chunk, out.dtype == form.dtype, self.shard_url(number)
-        scratch = None
-        for start, lengths, group in _requests(chunks):
-            with contextlib.closing(self._reader.pieces(url, start, lengths)) as pieces:
-                for data, (_, inside, outside, place) in zip(pieces, group, strict=True):
-                    target = out[outside]
+        index = index[first:]
+        requests: list[tuple[int, list[list[int]], list[_Run]]] = []
+        end = -1
+        for run in runs:
+            extents = index[run.chunks].ravel().tolist()
+            start, lengths = extents[0], extents[1::2]
+            if min(lengths) < 0 or extents[0::2] != list(itertools.accumulate(lengths[:-1], initial=start)):
+                raise self.damaged(number, "it lacks a chunk, or was rewritten by another program")
+            if start != end:
+                requests.append((start, [], []))
+            requests[-1][1].append(lengths)
+            requests[-1][2].append(run)
+            end = extents[-2] + extents[-1]
+        for start, groups, members in requests:
+            with contextlib.closing(self._reader.pieces(url, start, groups)) as pieces:
+                for data, lengths, run in zip(pieces, groups, members, strict=True):
                     try:
-                        if same_type and target.shape == shape and target.flags.c_contiguous:
-                            form.decode_chunk(data, target)
-                        else:
-                            scratch = np.empty(shape, form.dtype) if scratch is None else scratch
-                            form.decode_chunk(data, scratch)
-                            target[...] = scratch[inside]
+                        self._decode(data, lengths, run, out[run.placed])
                     except ValueError as error:
-                        raise self.damaged(number, f"chunk {place}: {error}") from error
+                        rows = skipped + number * form.shard[0] + run.chunks[0].start * form.chunk[0]
+                        raise self.damaged(number, f"from row {rows}, {error}") from error
+
+    def _decode(self, data: Bytes, lengths: list[int], run: _Run, target: NDArray[Any]) -> None:
+        form = self.form
+        if run.in_place and target.dtype == form.dtype and target.flags.c_contiguous:
+            form.decode_chunks(data, lengths, target)
+            return
+        size = math.prod(run.shape)
+        scratch = getattr(self._local, "scratch", None)
+        if scratch is None or len(scratch) < size:
+            scratch = self._local.scratch = np.empty(size, form.dtype)
+        form.decode_chunks(data, lengths, scratch[:size])
+        copy_box(interleave(scratch[:size].reshape(run.shape)), run.inside, target)
 
 
-_Chunk = tuple[list[int], Box, Box, tuple[int, ...]]
+@dataclass(frozen=True)
+class _Run:
+    """Chunks that lie end to end in a shard, and are decoded in one call."""
+
+    chunks: Box
+    shape: tuple[int, ...]
+    """`(*chunks, *chunk)`."""
+    inside: Bounds
+    """What is wanted of them."""
+    placed: Box
+    """Where that goes in the whole box."""
+    in_place: bool
+    """Whether all of them is wanted, in the order that it is decoded in."""
 
 
-def overlaps(part: slice, step: int) -> tuple[range, list[slice], list[slice]]:
-    """Along one axis: the chunks that a slice touches, its part within each, and each one's part within it."""
-    first, last = part.start, part.stop
-    numbers, insides, outsides = range(first // step, -(-last // step)), [], []
-    for edge in range(numbers.start * step, last, step):
-        start, stop = edge if edge > first else first, edge + step if edge + step < last else last
-        insides.append(slice(start - edge, stop - edge))
-        outsides.append(slice(start - first, stop - first))
-    return numbers, insides, outsides
+@functools.lru_cache(maxsize=512)
+def _plan(whole: Bounds, chunk: tuple[int, ...], grid: tuple[int, ...], itemsize: int) -> list[_Run]:
+    """Cut a box into runs, in the shard's order: by band of latitude first, then by the axes in turn."""
+    band = [len(chunk) - 2] if len(chunk) > 2 else []
+    order = [*band, *(axis for axis in range(len(chunk)) if axis not in band)]
+    most = max(_RUN_BYTES // (math.prod(chunk) * itemsize), 1)
 
+    def cut(bounds: Bounds) -> Iterator[Bounds]:
+        chunks = touched(bounds, chunk)
+        counts = [part.stop - part.start for part in chunks]
+        axis = next((axis for axis in order if counts[axis] > 1), None)
+        if axis is None:
+            yield bounds
+            return
+        inner = order[order.index(axis) + 1 :]
+        adjacent = axis not in band and all(counts[other] == grid[other] for other in inner)
+        count = max(most // math.prod(counts[other] for other in inner), 1) if adjacent else 1
+        for numbers, _, part in stretches(*bounds[axis], chunk[axis]):
+            parts = -(-(numbers.stop - numbers.start) // count)
+            edges = [
+                (numbers.start + (numbers.stop - numbers.start) * i // parts) * chunk[axis] for i in range(parts + 1)
+            ]
+            edges[0], edges[-1] = bounds[axis][0] + part.start, bounds[axis][0] + part.stop
+            for limits in itertools.pairwise(edges):
+                smaller = (*bounds[:axis], limits, *bounds[axis + 1 :])
+                yield from [smaller] if count > 1 else cut(smaller)
 
-def _requests(chunks: list[_Chunk]) -> Iterator[tuple[int, list[int], list[_Chunk]]]:
-    """Group chunks that lie end to end into one range of bytes each: its start, and their lengths."""
-    first, stop = 0, chunks[0][0][0]
-    lengths = [chunk[0][1] for chunk in chunks]
-    for i, chunk in enumerate(chunks):
-        if chunk[0][0] != stop:
-            yield chunks[first][0][0], lengths[first:i], chunks[first:i]
-            first = i
-        stop = chunk[0][0] + lengths[i]
-    yield chunks[first][0][0], lengths[first:], chunks[first:]
+    runs = []
+    for bounds in cut(whole) if all(start < stop for start, stop in whole) else ():
+        chunks = touched(bounds, chunk)
+        counts = [part.stop - part.start for part in chunks]
+        inside = tuple((a - c.start * n, b - c.start * n) for (a, b), c, n in zip(bounds, chunks, chunk, strict=True))
+        placed = tuple(slice(a - origin, b - origin) for (a, b), (origin, _) in zip(bounds, whole, strict=True))
+        all_wanted = all(limits == (0, count * step) for limits, count, step in zip(inside, counts, chunk, strict=True))
+        widened = next((axis for axis, step in enumerate(chunk) if step > 1), len(chunk))
+        runs.append(
+            _Run(chunks, (*counts, *chunk), inside, placed, all_wanted and math.prod(counts[widened + 1 :]) == 1)
+        )
+    return runs

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping
+import struct
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -19,8 +20,12 @@ import numpy as np
 from numcodecs import blosc
 from numpy.typing import NDArray
 
+from pipeline.storage.direct import HEADROOM
+
 blosc.use_threads = False  # callers bring their own threads, and blosc's pool does not survive a fork
 
+_FRAME_HEAD = struct.Struct("<4sII")  # versions, flags and item size; bytes decoded; bytes in a block
+_BLOSC_FORMAT, _STORED_RAW = 2, 0x2
 _ABSENT = 2**64 - 1
 _LEVELS = {"lz4": 5, "zstd": 1}
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
@@ -132,14 +137,23 @@ class ShardFormat:
             raise ValueError("its index is cut short or fails its checksum")
         return np.frombuffer(tail[:-4], "<i8").reshape(*self.grid, 2)
 
-    def decode_chunk(self, data: NDArray[np.uint8], out: NDArray[Any]) -> None:
-        """Decode one chunk into contiguous memory of its size. Raises ValueError on damage."""
-        if not is_whole(data):
-            raise ValueError("it is cut short or fails its checksum")
-        if self.codec == "none":
-            out.reshape(-1)[:] = data[:-4].view(self.dtype)
-        else:
-            blosc.decompress(data, out)  # its header gives its length, so the checksum may trail
+    def decode_chunks(self, buffer: NDArray[np.uint8], lengths: Sequence[int], out: NDArray[Any]) -> None:
+        """Decode chunks that lie end to end, after `HEADROOM` spare bytes, into contiguous memory of their size.
+
+        Raises ValueError on damage.
+        """
+        starts = list(itertools.accumulate(lengths, initial=HEADROOM))
+        chunks = [buffer[start:stop] for start, stop in itertools.pairwise(starts)]
+        if len(buffer) < starts[-1] or not all(map(is_whole, chunks)):
+            raise ValueError("a chunk is cut short or fails its checksum")
+        if self.codec != "none" and (frame := _one_frame(buffer, starts)) is not None:
+            blosc.decompress(frame, out)
+            return
+        for chunk, target in zip(chunks, out.reshape(len(chunks), -1), strict=True):
+            if self.codec == "none":
+                target[:] = chunk[:-4].view(self.dtype)
+            else:
+                blosc.decompress(chunk, target)  # its header gives its length, so the checksum may trail
 
     def _compress(self, values: NDArray[Any]) -> bytes:
         if values.shape != self.chunk:
@@ -150,3 +164,21 @@ class ShardFormat:
         if self.codec == "none":
             return values.tobytes()
         return bytes(blosc.compress(values, self.codec.encode(), _LEVELS[self.codec], blosc.SHUFFLE))
+
+
+def _one_frame(buffer: NDArray[np.uint8], starts: list[int]) -> NDArray[np.uint8] | None:
+    """Several blosc frames as one, so that a single call, and a single wait for the GIL, decodes them all.
+
+    A frame is a 16-byte header, the offset of each block, and the blocks, which are independent. So where
+    each frame is one block, a new header and offsets in front of them make a frame of them all.
+    """
+    count, view = len(starts) - 1, buffer.data
+    kind, size, block = _FRAME_HEAD.unpack_from(view, starts[0])
+    first, head = starts[0] - 16 - 4 * count, view[starts[0] : starts[0] + _FRAME_HEAD.size]
+    if first < 0 or size != block or kind[0] != _BLOSC_FORMAT or kind[2] & _STORED_RAW:
+        return None
+    if any(view[start : start + _FRAME_HEAD.size] != head for start in starts[1:-1]):
+        return None
+    offsets = [start + 20 - first for start in starts[:-1]]
+    struct.pack_into(f"<4s{3 + count}I", view, first, kind, size * count, block, starts[-1] - first, *offsets)
+    return buffer[first:]

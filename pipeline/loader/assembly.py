@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Executor
+from functools import partial
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
+from pipeline.loader.crew import Crew
 from pipeline.loader.epochs import Batch
 from pipeline.loader.memory import Recycler
 from pipeline.loader.samples import Samples
@@ -18,6 +19,7 @@ from pipeline.loader.shuffle import Ints
 from pipeline.loader.slots import Slots, pick
 from pipeline.loader.source import Source
 
+_BUNDLE_BYTES = 4_000_000
 _BYTES_A_THREAD = 3_000_000  # less is copied sooner than another thread wakes
 
 
@@ -36,10 +38,12 @@ class Assembler:
         self._origin_columns = [[axis.dim for axis in samples.crop].index(dim) for dim in crop_order]
         self._recyclers = {v.name: Recycler((share, *samples.shape_of(v)), v.dtype, pinned) for v in source.pooled}
         size = share * sum(math.prod(samples.shape_of(v)) * v.dtype.itemsize for v in source.pooled)
+        self.bundle = min(max(_BUNDLE_BYTES // size, 1), 8)
+        """How many batches are worth handing over at once."""
         self._parts = max(min(size // _BYTES_A_THREAD, threads, share), 1)
 
-    def assemble(self, slots: Slots, where: Ints, step: Step, helpers: Executor) -> Batch:
-        """`where` is each sample's slot. A large batch is shared out among `helpers`."""
+    def assemble(self, slots: Slots, where: Ints, step: Step, crew: Crew) -> Batch:
+        """`where` is each sample's slot. A large batch is shared out among the crew."""
         count = len(where)
         taken = {name: recycler.take(count) for name, recycler in self._recyclers.items()}
 
@@ -48,12 +52,10 @@ class Assembler:
             for name, (array, _) in taken.items():
                 slots.gather(name, where, step, part, array)
 
-        others = [helpers.submit(gather, nth) for nth in range(1, self._parts)]
+        others = [crew.submit(partial(gather, nth), urgent=True) for nth in range(1, self._parts)]
         gather(0)
-        for future in others:
-            future.result()
+        crew.wait(others, do_any=False)
         batch = {name: tensor for name, (_, tensor) in taken.items()}
-        taken.clear()  # an idle helper still refers to it
         for variable in self._source.held:
             batch[variable.name] = torch.from_numpy(pick(self._samples, variable, self._held[variable.name], step))
         batch["index"] = torch.from_numpy(step.row.copy())

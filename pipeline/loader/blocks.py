@@ -120,6 +120,9 @@ class Blocks:
 
     def locate(self, block: Ints, number: Ints, key: Keys) -> Located:
         """Sample `number` of each block. `key` stands for the seed and the epoch."""
+        if not self.samples.crop and not self.samples.inside:
+            row = self._rows.positions[self._rows.bounds[block] + number]
+            return Located(row, np.zeros_like(row), np.empty((len(row), 0), np.int64))
         row_cell, offset_cell, band, group = np.unravel_index(block, self._radix)
         rest, column = np.divmod(number, self._columns[group])
         nth_row, nth_offset = np.divmod(rest, self._offsets.counts[offset_cell])

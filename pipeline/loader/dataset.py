@@ -7,7 +7,6 @@ import hashlib
 import operator
 import os
 from collections.abc import Callable, Generator, Mapping, Sequence
-from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +17,7 @@ from torch.utils.data import get_worker_info
 from pipeline.errors import ConfigError
 from pipeline.loader.assembly import Assembler, uploader
 from pipeline.loader.blocks import Blocks
+from pipeline.loader.crew import Crew
 from pipeline.loader.epochs import Batch, Epochs
 from pipeline.loader.mixture import Mixture
 from pipeline.loader.order import BlockShuffle, Order, ResidentOrder, SequentialOrder
@@ -169,12 +169,25 @@ class ShardedDataset(Epochs):
         space = self._idle.pop() if self._idle else self._workspace(share, in_worker)
         start = uploader(self._device)
 
-        def assemble(where: Ints, step: Step, helpers: Executor) -> Callable[[], Batch]:
-            return start(space.assembler.assemble(space.slots, where, step, helpers))
+        def assemble(where: Ints, step: Step, crew: Crew) -> Callable[[], Batch]:
+            return start(space.assembler.assemble(space.slots, where, step, crew))
 
         lanes = range(self.rank * share, (self.rank + 1) * share)
-        threads = self._threads or (min(cores(), _DISK_THREADS) if urls.is_local(self._source.url) else _REMOTE_THREADS)
-        pool = Pool(space.slots, schedule(self._order(epoch), steps, lanes), assemble, threads, space.kept)
+        order, local = self._order(epoch), urls.is_local(self._source.url)
+        # On a disk the pool's own thread reads too, and counts as one of them.
+        readers = (
+            max((self._threads or min(cores(), _DISK_THREADS)) - 1, 1) if local else self._threads or _REMOTE_THREADS
+        )
+        pool = Pool(
+            space.slots,
+            schedule(order, steps, lanes),
+            assemble,
+            space.kept,
+            readers,
+            local,
+            order.piece_count,
+            space.assembler.bundle,
+        )
         try:
             with contextlib.closing(pool.batches()) as started:
                 yield from map(operator.call, started)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections import deque
 from typing import Any
@@ -10,8 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+_IDLE_BYTES = 16_000_000
 _SMALL = 1 << 16  # malloc recycles these by itself
-_MOST_IDLE = 4
+_MOST_IDLE = 32
 
 
 class Recycler:
@@ -19,7 +21,8 @@ class Recycler:
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], pinned: bool) -> None:
         self._shape, self._dtype, self._pinned = shape, dtype, pinned
-        self._idle: deque[NDArray[Any]] = deque(maxlen=_MOST_IDLE)
+        size = math.prod(shape) * dtype.itemsize
+        self._idle: deque[NDArray[Any]] = deque(maxlen=max(4, min(_MOST_IDLE, _IDLE_BYTES // max(size, 1))))
 
     def take(self, count: int) -> tuple[NDArray[Any], torch.Tensor]:
         """Room for `count` samples: as an array to fill, and as the tensor to hand over."""

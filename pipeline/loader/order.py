@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.loader.blocks import Blocks, Located
-from pipeline.loader.shuffle import Ints, mix, permute
+from pipeline.loader.shuffle import Ints, SmallPermutations, mix, permute
 
 NEVER = np.iinfo(np.int64).max
 _GOLDEN_RATIO = 0.6180339887498949
@@ -31,6 +31,8 @@ class Pieces:
 
 class Order(ABC):
     """One epoch. Lane `l` has a sample at step `s` if `s * batch_size + l` is below the number of samples."""
+
+    piece_count: int
 
     def __init__(self, blocks: Blocks, batch_size: int, seed: int, epoch: int) -> None:
         self.blocks, self.batch_size = blocks, batch_size
@@ -51,7 +53,7 @@ class ResidentOrder(Order):
 
     def __init__(self, blocks: Blocks, batch_size: int, seed: int, epoch: int, shuffle: bool) -> None:
         super().__init__(blocks, batch_size, seed, epoch)
-        self._shuffle = shuffle
+        self._shuffle, self.piece_count = shuffle, len(blocks.counts) // blocks.blocks_per_cell
         self._bounds = _bounds(blocks.counts)
 
     def draw(self, steps: Ints, lanes: Ints) -> tuple[Ints, Located]:
@@ -74,6 +76,7 @@ class SequentialOrder(Order):
         super().__init__(blocks, batch_size, seed, epoch)
         self._bounds = _bounds(blocks.counts)
         self._cuts = np.union1d(self._bounds, np.arange(0, self.size, share or self.size))
+        self.piece_count = len(self._cuts) - 1
 
     def draw(self, steps: Ints, lanes: Ints) -> tuple[Ints, Located]:
         position = steps * self.batch_size + lanes
@@ -103,20 +106,22 @@ class BlockShuffle(Order):
         self._edges = _bounds(self._lengths)
         self._turns = self._stagger()
         self._cuts = np.unique(np.concatenate([self._bounds, self._edges, self._edges[:-1] + self._turns]))
+        self.piece_count = len(self._cuts) - 1
+        self._places = _find(self._bounds, self._cuts[:-1])
+        self._within = SmallPermutations(np.diff(self._cuts), mix(self.key, 2, np.arange(self.piece_count)))
 
     def draw(self, steps: Ints, lanes: Ints) -> tuple[Ints, Located]:
         nth, turn = np.divmod(steps, self._tracks)
         track = lanes * self._tracks + turn
         position = self._edges[track] + (nth + self._turns[track]) % self._lengths[track]
         piece = _find(self._cuts, position)
-        start = self._cuts[piece]
-        position = start + permute(position - start, self._cuts[piece + 1] - start, mix(self.key, 2, piece))
-        place = _find(self._bounds, start)
+        start, place = self._cuts[piece], self._places[piece]
+        position = start + self._within.apply(piece, position - start)
         return piece, self.blocks.locate(self._order[place], position - self._bounds[place], self.key)
 
     def pieces(self, numbers: Ints) -> Pieces:
         start, stop = self._cuts[numbers], self._cuts[numbers + 1]
-        place, track = _find(self._bounds, start), _find(self._edges, start)
+        place, track = self._places[numbers], _find(self._edges, start)
         nth = (stop - 1 - self._edges[track] - self._turns[track]) % self._lengths[track]
         first = self._bounds[place]
         return Pieces(self._order[place], start - first, stop - first, nth * self._tracks + track % self._tracks)

@@ -93,6 +93,11 @@ class Samples:
             share /= counts[-1]
         return tuple(counts)
 
+    @property
+    def rows(self) -> range:
+        """From the first row that a sample holds to the last."""
+        return range(int(self.starts[0]), int(self.starts[-1]) + (1 if self.inside else self.span))
+
     @cached_property
     def frames(self) -> Ints:
         return np.array(self.window.frames if self.window else [0])

@@ -10,7 +10,7 @@ import numpy as np
 from pipeline.loader.order import Order
 from pipeline.loader.shuffle import Ints
 
-_SAMPLES_AT_ONCE = 8192  # enough to hide numpy's cost per call
+_SAMPLES_AT_ONCE = 16384  # enough to hide numpy's cost per call
 
 
 @dataclass(slots=True)
@@ -36,7 +36,7 @@ class Step:
 def schedule(order: Order, steps: range, lanes: range) -> Iterator[Step]:
     """Begins at any step, and names no piece that only the skipped ones need."""
     samples = order.blocks.samples
-    known: dict[int, int] = {}
+    known, first_use = np.zeros(order.piece_count, bool), np.zeros(order.piece_count, np.int64)
     count = max(_SAMPLES_AT_ONCE // len(lanes), 1)
     for first in range(0, len(steps), count):
         numbers = np.array(steps[first : first + count])
@@ -44,7 +44,13 @@ def schedule(order: Order, steps: range, lanes: range) -> Iterator[Step]:
         real = step * order.batch_size + lane < order.size
         step, lane = step[real], lane[real]
         piece, found = order.draw(step, lane)
-        unique, first_use, which = np.unique(piece, return_index=True, return_inverse=True)
+        # As np.unique would, but without a sort.
+        first_use[piece] = len(piece)
+        np.minimum.at(first_use, piece, np.arange(len(piece)))
+        uses = np.flatnonzero(first_use[piece] == np.arange(len(piece)))
+        unique = piece[uses]
+        first_use[unique] = np.arange(len(unique))
+        which = first_use[piece]
         pieces = order.pieces(unique)
         boxes = order.blocks.boxes(pieces.block, pieces.start, pieces.stop, order.key)
         places = {samples.window_axis: found.offset, samples.axis: found.row}
@@ -53,13 +59,16 @@ def schedule(order: Order, steps: range, lanes: range) -> Iterator[Step]:
             start = boxes[axis.dim][0][which] if axis.dim in boxes else 0
             within[axis.dim] = (found.origin[:, i] - start) % axis.length
         new: dict[int, list[Piece]] = {}
-        limits = {dim: (start.tolist(), stop.tolist()) for dim, (start, stop) in boxes.items()}
-        needs = zip(unique.tolist(), step[first_use].tolist(), pieces.last_step.tolist(), strict=True)
+        fresh = np.flatnonzero(~known[unique])
+        known[unique] = True
+        limits = {
+            dim: list(map(slice, start[fresh].tolist(), stop[fresh].tolist())) for dim, (start, stop) in boxes.items()
+        }
+        needs = zip(unique[fresh].tolist(), step[uses[fresh]].tolist(), pieces.last_step[fresh].tolist(), strict=True)
         for i, (number, first_step, last_step) in enumerate(needs):
-            if number not in known:
-                known[number] = last_step
-                box = {dim: slice(start[i], stop[i]) for dim, (start, stop) in limits.items()}
-                new.setdefault(first_step, []).append(Piece(number, box, last_step))
+            new.setdefault(first_step, []).append(
+                Piece(number, {dim: parts[i] for dim, parts in limits.items()}, last_step)
+            )
         edges = [*np.searchsorted(step, numbers).tolist(), len(step)]
         for i, number in enumerate(numbers.tolist()):
             part = slice(edges[i], edges[i + 1])
@@ -73,5 +82,3 @@ def schedule(order: Order, steps: range, lanes: range) -> Iterator[Step]:
                 inside,
                 new.get(number, []),
             )
-        if not order.blocks.resident:
-            known = {piece_number: last for piece_number, last in known.items() if last > number}

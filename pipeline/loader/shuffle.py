@@ -48,6 +48,29 @@ def permute(positions: Ints, sizes: ArrayLike, keys: Keys) -> Ints:
     return values.astype(np.int64)
 
 
+class SmallPermutations:
+    """A permutation of `range(size)` for each of many sizes, at a fifth of the cost of `permute`.
+
+    Two affine maps modulo the size, with the reversal of a random prefix between them to break their pattern.
+    """
+
+    def __init__(self, sizes: Ints, keys: Keys) -> None:
+        self._sizes = sizes
+        self._shifts = [below(mix(keys, i), sizes) for i in range(3)]
+        self._factors = []
+        for i in range(2):
+            factors = below(mix(keys, 3 + i), sizes)
+            while (shared := np.gcd(factors, sizes) != 1).any():
+                factors += shared
+            self._factors.append(factors)
+
+    def apply(self, which: Ints, positions: Ints) -> Ints:
+        sizes, pivot = self._sizes[which], self._shifts[2][which]
+        positions = (positions * self._factors[0][which] + self._shifts[0][which]) % sizes
+        positions = np.where(positions <= pivot, pivot - positions, positions)
+        return np.asarray((positions * self._factors[1][which] + self._shifts[1][which]) % sizes)
+
+
 def _feistel(values: Keys, bits: Keys, keys: Keys) -> Keys:
     one, low_bits = np.uint64(1), bits >> np.uint64(1)
     halves = [values & ((one << low_bits) - one), values >> low_bits]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,19 +20,28 @@ from pipeline.loader.source import Source, Variable
 from pipeline.storage import urls
 
 _SMALLEST_MAPPED_SAMPLE = 1 << 17  # smaller ones are quicker to gather all at once, from a copy
+_NARROW_SHARE = 0.1  # of the pool, that narrow variables may add to it
+_NARROW_READ_BYTES = 1 << 17
 _MOST_MAPS = 256  # each holds a file descriptor
 
 
 class Slots:
     def __init__(self, source: Source, blocks: Blocks, count: int) -> None:
         self.count = count
-        self._columns: dict[str, _Decoded | _Mapped] = {}
+        self._columns: dict[str, _Decoded | _Mapped | _Narrow] = {}
+        rows = blocks.samples.rows
+        narrow = count * blocks.slot_bytes * _NARROW_SHARE / len(source.pooled)
         for variable in source.pooled:
             array = source.group.direct(variable.name)
             size = np.prod(blocks.samples.shape_of(variable)) * variable.dtype.itemsize
             mappable = not blocks.resident and urls.is_local(source.url) and count * len(source.pooled) <= _MOST_MAPS
             plain = variable.packing is None and variable.stored_dims == tuple(variable.sizes)
-            if array and array.form.codec == "none" and mappable and plain and size >= _SMALLEST_MAPPED_SAMPLE:
+            simple = not variable.sizes.keys() & (
+                {blocks.samples.window_axis, *(a.dim for a in blocks.samples.crop)} - {source.axis}
+            )
+            if simple and not blocks.resident and variable.bytes_of({source.axis: len(rows)}) <= narrow:
+                self._columns[variable.name] = _Narrow(source, variable, blocks.samples)
+            elif array and array.form.codec == "none" and mappable and plain and size >= _SMALLEST_MAPPED_SAMPLE:
                 self._columns[variable.name] = _Mapped(MappedArray(array), variable, blocks.samples, count)
             else:
                 self._columns[variable.name] = _Decoded(source, variable, blocks, count)
@@ -89,6 +99,35 @@ class _Decoded:
                 for pairs in itertools.product(whole, *parts):
                     stored, placed = zip(*pairs, strict=True)
                     into[placed] = frames[stored]
+
+
+class _Narrow:
+    """A variable so small, as labels are, that all its rows are kept once read. That spares a request a piece."""
+
+    def __init__(self, source: Source, variable: Variable, samples: Samples) -> None:
+        self._source, self._variable, self._rows = source, variable, samples.rows
+        self._frames = samples.frames if samples.window and not samples.inside else None
+        self._array = np.empty((len(self._rows), *list(variable.sizes.values())[1:]), variable.dtype)
+        chunk = variable.chunks[source.axis]
+        self._step = max(_NARROW_READ_BYTES // variable.bytes_of({source.axis: chunk}), 1) * chunk
+        self._read: set[int] = set()
+        self._locks: dict[int, threading.Lock] = {}
+
+    def fill(self, slot: int, box: Mapping[str, slice]) -> None:
+        rows, wanted = self._rows, box[self._source.axis]
+        for cell in range(wanted.start // self._step, -(-wanted.stop // self._step)):
+            if cell in self._read:
+                continue
+            with self._locks.setdefault(cell, threading.Lock()):
+                if cell not in self._read:
+                    start, stop = max(cell * self._step, rows.start), min((cell + 1) * self._step, rows.stop)
+                    ((stored, _),) = _boxes(self._variable, {self._source.axis: slice(start, stop)})
+                    self._source.read_into(self._variable, stored, self._array[start - rows.start : stop - rows.start])
+                    self._read.add(cell)
+
+    def gather(self, slots: Ints, step: Step, part: slice, out: NDArray[Any]) -> None:
+        rows = step.row[part] - self._rows.start
+        out[part] = self._array[rows if self._frames is None else rows[:, None] + self._frames]
 
 
 class _Mapped:

@@ -7,16 +7,18 @@ there is left to `Storage`, which has the retries, the proxies and the messages.
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import functools
 import http.client
+import itertools
 import os
 import ssl
 import threading
 import time
 import urllib.parse
 import urllib.request
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,8 +28,10 @@ from pipeline.storage.access import Storage
 from pipeline.storage.failures import attempt
 
 Bytes = NDArray[np.uint8]
+Groups = Sequence[Sequence[int]]
 
-_READ_BYTES = 1 << 18  # read at once, so that it is still in the processor's cache when it is decoded
+HEADROOM = 1024
+_KEPT_FILES = 64
 _REQUEST_BYTES = 1 << 22  # held at once by a request that cannot be streamed
 _SIGNED_SECONDS = 600
 _KEPT_SIGNATURES = 4096
@@ -43,54 +47,62 @@ class RangeReader:
         self._local = threading.local()
         self._signed: dict[str, tuple[float, urllib.parse.SplitResult]] = {}
         self._idle: dict[str, list[http.client.HTTPConnection]] = {}
+        self._files: dict[str, _OpenFile] = {}
         self._refusals = 0
 
-    def pieces(self, url: str, start: int, lengths: Sequence[int]) -> Generator[Bytes, None, None]:
-        """The pieces that lie end to end from `start`. Each is valid until the next is asked for.
+    def pieces(self, url: str, start: int, groups: Groups) -> Generator[Bytes, None, None]:
+        """Groups of chunks that lie end to end from `start`, given by their chunks' lengths.
 
-        Those beyond the end of the object come short or empty.
+        Each group comes after `HEADROOM` bytes that the caller may overwrite, and is valid until the
+        next is asked for. Those beyond the end of the object come short.
         """
         if urls.is_local(url):
-            return self.from_file(url, start, lengths)
-        return self._from_remote(url, start, lengths)
+            return self.from_file(url, start, groups)
+        return self._from_remote(url, start, list(map(sum, groups)))
 
     def read(self, url: str, start: int | None = None, stop: int | None = None) -> bytes:
         return self.storage.read(url, start, stop)
 
-    def from_file(self, path: str, start: int, lengths: Sequence[int]) -> Generator[Bytes, None, None]:
-        try:
-            descriptor = os.open(path, os.O_RDONLY)
-        except OSError:
-            descriptor = attempt("read", path, lambda: os.open(path, os.O_RDONLY))
-        try:
-            for group, size in _groups(lengths, _READ_BYTES):
-                buffer = self._buffer(size)
-                try:
-                    data = buffer[: os.preadv(descriptor, [buffer.data], start)]
-                except OSError:
-                    data = np.frombuffer(self.storage.read(path, start, start + size), np.uint8)
-                yield from _cut(data, group)
-                start += size
-        finally:
-            os.close(descriptor)
+    def from_file(self, path: str, start: int, groups: Groups) -> Generator[Bytes, None, None]:
+        if (file := self._files.get(path)) is None:
+            file = attempt("read", path, lambda: _OpenFile(path))
+            if len(self._files) >= _KEPT_FILES:
+                self._files.clear()
+            self._files[path] = file
+        for size in map(sum, groups):
+            buffer = self._buffer(size)
+            try:
+                count = os.preadv(file.descriptor, [buffer[HEADROOM:].data], start)
+                yield buffer if count == size else buffer[: HEADROOM + count]
+            except OSError:
+                yield self._copied(self.storage.read(path, start, start + size))
+            start += size
 
-    def _from_remote(self, url: str, start: int, lengths: Sequence[int]) -> Generator[Bytes, None, None]:
+    def _from_remote(self, url: str, start: int, sizes: Sequence[int]) -> Generator[Bytes, None, None]:
         done = 0
         if urls.scheme(url) in ("s3", "s3a") and self._refusals < _MOST_REFUSALS:
             with contextlib.suppress(OSError, http.client.HTTPException):
-                for piece in self._from_socket(url, start, lengths):
+                for piece in self._from_socket(url, start, sizes):
                     yield piece
                     done += 1
-        start += sum(lengths[:done])
-        for group, size in _groups(lengths[done:], _REQUEST_BYTES):
-            yield from _cut(np.frombuffer(self.storage.read(url, start, start + size), np.uint8), group)
-            start += size
+        edges = list(itertools.accumulate(sizes, initial=start))[done:]
+        while edges[1:]:
+            count = max(bisect.bisect_right(edges, edges[0] + _REQUEST_BYTES) - 1, 1)
+            data = memoryview(self.storage.read(url, edges[0], edges[count]))
+            for first, last in itertools.pairwise(edges[: count + 1]):
+                yield self._copied(data[first - edges[0] : last - edges[0]])
+            del edges[:count]
 
-    def _from_socket(self, url: str, start: int, lengths: Sequence[int]) -> Iterator[Bytes]:
+    def _copied(self, data: bytes | memoryview) -> Bytes:
+        buffer = self._buffer(len(data))
+        buffer[HEADROOM:] = np.frombuffer(data, np.uint8)
+        return buffer
+
+    def _from_socket(self, url: str, start: int, sizes: Sequence[int]) -> Iterator[Bytes]:
         """As many of the pieces as arrive whole."""
         if (address := self._sign(url)) is None:
             return
-        idle, left = self._idle.setdefault(address.netloc, []), sum(lengths)
+        idle, left = self._idle.setdefault(address.netloc, []), sum(sizes)
         wanted = f"{start}-{start + left - 1}"
         try:
             connection = idle.pop()
@@ -109,14 +121,14 @@ class RangeReader:
                 self._signed.pop(url, None)  # the credentials may have been renewed
                 return
             self._refusals = 0
-            for group, size in _groups(lengths, _READ_BYTES):
+            for size in sizes:
                 buffer = self._buffer(size)
-                if response.readinto(buffer.data) != size:
+                if response.readinto(buffer[HEADROOM:].data) != size:
                     return
                 left -= size
                 if not left and not response.will_close:
                     idle.append(connection)
-                yield from _cut(buffer, group)
+                yield buffer
         finally:
             if left:
                 connection.close()
@@ -137,9 +149,9 @@ class RangeReader:
 
     def _buffer(self, size: int) -> Bytes:
         buffer: Bytes | None = getattr(self._local, "buffer", None)
-        if buffer is None or len(buffer) < size:
-            buffer = self._local.buffer = np.empty(max(size, _READ_BYTES), np.uint8)
-        return buffer[:size]
+        if buffer is None or len(buffer) < HEADROOM + size:
+            buffer = self._local.buffer = np.empty(HEADROOM + size + size // 8, np.uint8)
+        return buffer[: HEADROOM + size]
 
     def __del__(self) -> None:
         for connections in self._idle.values():
@@ -147,23 +159,17 @@ class RangeReader:
                 connection.close()
 
 
-def _groups(lengths: Sequence[int], limit: int) -> Iterator[tuple[Sequence[int], int]]:
-    """Runs of pieces that together fit `limit`, or are one piece, with their size."""
-    first = size = 0
-    for i, length in enumerate(lengths):
-        if size and size + length > limit:
-            yield lengths[first:i], size
-            first, size = i, 0
-        size += length
-    if size:
-        yield lengths[first:], size
+class _OpenFile:
+    """Closed once no thread reads it."""
 
+    descriptor = -1
 
-def _cut(data: Bytes, lengths: Sequence[int]) -> Iterator[Bytes]:
-    start = 0
-    for length in lengths:
-        yield data[start : start + length]
-        start += length
+    def __init__(self, path: str) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self.descriptor >= 0:
+            close(self.descriptor)
 
 
 @functools.cache

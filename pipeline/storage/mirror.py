@@ -7,19 +7,20 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import os
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 
 from pipeline.storage import local, urls
 from pipeline.storage.access import Storage
-from pipeline.storage.direct import Bytes, RangeReader
+from pipeline.storage.direct import HEADROOM, Bytes, Groups, RangeReader
 
 
 class Mirror(RangeReader):
     """Any number of processes may share the folder, and it may be emptied at any time.
 
     An object is named by its URL, size and version, which each process asks for once.
-    `is_whole` tells a piece that passes its own checksum.
+    `is_whole` tells a chunk that passes its own checksum.
     """
 
     def __init__(self, storage: Storage, folder: str, is_whole: Callable[[Bytes], bool]) -> None:
@@ -27,28 +28,29 @@ class Mirror(RangeReader):
         self._folder, self._is_whole = folder, is_whole
         self._paths: dict[str, str | None] = {}
 
-    def pieces(self, url: str, start: int, lengths: Sequence[int]) -> Generator[Bytes, None, None]:
-        """The copy is a sparse file with each piece in its place. A hole fails the checksum, so no index is kept."""
+    def pieces(self, url: str, start: int, groups: Groups) -> Generator[Bytes, None, None]:
+        """The copy is a sparse file with each chunk in its place. A hole fails the checksum, so no index is kept."""
         path, done = self._path(url), 0
-        if os.path.exists(path):
-            with contextlib.closing(self.from_file(path, start, lengths)) as kept:
-                for piece in kept:
-                    if len(piece) != lengths[done] or not self._is_whole(piece):
-                        break
-                    yield piece
-                    start, done = start + len(piece), done + 1
-        if done == len(lengths):
+        with contextlib.suppress(FileNotFoundError):
+            for piece in self.from_file(path, start, groups):
+                edges = list(itertools.accumulate(groups[done], initial=HEADROOM))
+                if len(piece) < edges[-1] or not all(self._is_whole(piece[a:b]) for a, b in itertools.pairwise(edges)):
+                    break
+                yield piece
+                start, done = start + sum(groups[done]), done + 1
+        if done == len(groups):
             return
-        for piece in super().pieces(url, start, lengths[done:]):
+        self._files.pop(path, None)  # it may have been deleted since it was opened
+        for piece in super().pieces(url, start, groups[done:]):
             with contextlib.suppress(OSError):  # a full disk only costs the download again
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
                 try:
-                    os.pwrite(descriptor, piece.data, start)
+                    os.pwrite(descriptor, piece[HEADROOM:].data, start)
                 finally:
                     os.close(descriptor)
             yield piece
-            start += len(piece)
+            start += len(piece) - HEADROOM
 
     def read(self, url: str, start: int | None = None, stop: int | None = None) -> bytes:
         """As `Storage.read`, for bytes without a checksum of their own: each range is a file, written whole."""
