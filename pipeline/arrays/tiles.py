@@ -41,7 +41,7 @@ def _copies(bounds: Bounds, chunk: tuple[int, ...]) -> list[tuple[Box, Box]]:
 
 @functools.lru_cache(maxsize=8192)
 def stretches(first: int, last: int, step: int) -> list[tuple[slice, slice, slice]]:
-    """Steps `first:last` as a head, whole chunks and a tail: each one's chunks, part of a chunk, and part of the steps."""
+    """Steps `first:last` as a head, whole chunks and a tail: each as chunks, part of a chunk, part of the steps."""
     found, start = [], first
     while start < last:
         number, within = divmod(start, step)
