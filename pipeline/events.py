@@ -38,9 +38,32 @@ class PartitionWritten(Event):
 
 
 @dataclass(frozen=True)
+class TrainingStarted(Event):
+    run: str
+    """The run's id, which resuming keeps."""
+    steps: int
+    resumed_from: int | None
+
+
+@dataclass(frozen=True)
+class StepsLogged(Event):
+    """The means over the steps since the last such event, and the learning rate."""
+
+    step: int
+    figures: Mapping[str, float]
+
+
+@dataclass(frozen=True)
 class EpochFinished(Event):
     epoch: int
+    step: int
     figures: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class CheckpointSaved(Event):
+    step: int
+    url: str
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ def unstack(frame: Tensor, spec: Spec) -> dict[str, Tensor]:
     for name in spec.variables:
         order, shape = _order(name, spec), list(spec.extras["layouts"][name].values())
         count = math.prod(shape) // math.prod(frame.shape[2:])
-        moved = frame[:, first : first + count].reshape(len(frame), *(shape[i] for i in order))
+        moved = frame[:, first : first + count].reshape(frame.shape[0], *(shape[i] for i in order))
         found[name] = moved.permute(0, *(1 + order.index(i) for i in range(len(order))))
         first += count
     return found

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Task, axes, suggest
+from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task, axes, suggest, times
 from stages import channels
 from stages.losses import SquaredError
 
@@ -57,23 +57,22 @@ class Forecast(Task):
             counts += change.isfinite().sum(1).numpy()
         return replace(spec, extras={**spec.extras, "change": np.sqrt(squares / np.maximum(counts, 1)).tolist()})
 
-    def training_step(self, model: torch.nn.Module, batch: Mapping[str, Tensor], spec: Spec) -> tuple[Tensor, Tensor]:
-        frames = channels.stack(batch, spec)
-        target, known = frames[:, -1], frames[:, -1].isfinite()
-        # Masked before the loss as well as after it, since 0 * NaN in a gradient is NaN.
-        losses = self.loss.pointwise(_forward(model, frames).where(known, 0), target.where(known, 0))
-        return losses.where(known, 0).sum(), known.sum()
+    def training_step(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> tuple[Tensor, Tensor]:
+        frames = channels.stack(batch, step.spec)
+        return self.loss.total(_forward(model, frames), frames[:, -1])
 
-    def predict(self, model: torch.nn.Module, batch: Mapping[str, Tensor], spec: Spec) -> Prediction:
-        frames = channels.stack(batch, spec)
+    def predict(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> Prediction:
+        frames = channels.stack(batch, step.spec)
         predicted, truth, latest = (
-            channels.unstack(x, spec) for x in (_forward(model, frames), frames[:, -1], frames[:, -2])
+            channels.unstack(x, step.spec) for x in (_forward(model, frames), frames[:, -1], frames[:, -2])
         )
         return Prediction(predicted, truth, self.history - 1 + self.lead, latest, self.history - 1)
 
     def _variables(self, schema: Schema) -> list[str]:
         template = schema.template
-        if axes.TIME not in template.dims and schema.axis in ("sample", "trajectory"):
+        labels = schema.index.coords.get(schema.axis)
+        timed = labels is not None and (labels.dtype.kind == "m" or times.is_time(labels.values))
+        if axes.TIME not in template.dims and not timed:
             hint = f"name the time axis `time`; the axes are {', '.join(map(str, template.dims))}"
             raise ConfigError("a forecast needs a time axis, and the data has none", hint=hint, field="task")
         needed = {schema.axis, axes.TIME} & set(template.dims)

@@ -19,9 +19,6 @@ class _MeanError(Metric):
     def sums(self, predicted: Floats, truth: Floats, weights: Floats) -> Sequence[float]:
         return float((weights * self._of_error(predicted - truth)).sum()), float(weights.sum())
 
-    def score(self, sums: Sequence[float]) -> float:
-        return sums[0] / sums[1] if sums[1] else math.nan
-
     def _of_error(self, error: Floats) -> Floats:
         raise NotImplementedError
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from pipeline import Optimizer, Scheduler
 
@@ -25,7 +25,7 @@ class Adam(Optimizer):
     weight_decay: NonNegativeFloat = 0.0
     amsgrad: bool = False
 
-    def build(self, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
+    def build(self, parameters: Iterable[Any]) -> torch.optim.Optimizer:
         import torch
 
         return torch.optim.Adam(parameters, **dict(self))
@@ -36,7 +36,7 @@ class AdamW(Adam):
 
     weight_decay: NonNegativeFloat = 0.01
 
-    def build(self, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
+    def build(self, parameters: Iterable[Any]) -> torch.optim.Optimizer:
         import torch
 
         return torch.optim.AdamW(parameters, **dict(self))
@@ -50,25 +50,37 @@ class SGD(Optimizer):
     weight_decay: NonNegativeFloat = 0.0
     nesterov: bool = False
 
-    def build(self, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
+    def build(self, parameters: Iterable[Any]) -> torch.optim.Optimizer:
         import torch
 
         return torch.optim.SGD(parameters, **dict(self))
 
 
-class Cosine(Scheduler):
-    """A linear warm-up, then half a cosine down to `floor` times the rate at the end of the run."""
+class Constant(Scheduler):
+    """The configured rate, for a warm-up alone."""
 
-    warmup_steps: NonNegativeInt = 0
+    @property
+    def spans_run(self) -> bool:
+        return False
+
+    def build(self, optimizer: torch.optim.Optimizer, steps: int) -> torch.optim.lr_scheduler.LRScheduler:
+        import torch
+
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1.0)
+
+
+class Cosine(Scheduler):
+    """Half a cosine, from the end of the warm-up down to `floor` times the rate at the end of the run."""
+
     floor: Share = 0.0
 
     def build(self, optimizer: torch.optim.Optimizer, steps: int) -> torch.optim.lr_scheduler.LRScheduler:
         import torch
 
+        start = self.warmup_steps // self.every if self.unit == "step" else 0
+
         def factor(step: int) -> float:
-            if step < self.warmup_steps:
-                return (step + 1) / (self.warmup_steps + 1)
-            progress = (step - self.warmup_steps) / max(steps - self.warmup_steps, 1)
+            progress = max(step - start, 0) / max(steps - start, 1)
             return self.floor + (1 - self.floor) * (1 + math.cos(math.pi * progress)) / 2
 
         return torch.optim.lr_scheduler.LambdaLR(optimizer, factor)

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 
-from pipeline.events import EpochFinished, Event, Listener, Progress, StageFinished, StageStarted
+from pipeline.events import EpochFinished, Event, Listener, Progress, StageFinished, StageStarted, TrainingStarted
 
 _LINE_SECONDS = 10.0
 
@@ -31,6 +31,8 @@ def _line(event: Event) -> str | None:
     match event:
         case StageStarted():
             return f"{event.stage}: started ({event.reason})"
+        case TrainingStarted(resumed_from=int(step)):
+            return f"{event.stage}: resuming from step {step:,} of {event.steps:,}"
         case EpochFinished():
             return f"{event.stage}: epoch {event.epoch}: {_figures(event.figures)}"
         case StageFinished(result=result) if result.seconds is not None:

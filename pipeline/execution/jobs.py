@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import hashlib
+from dataclasses import replace
 from typing import Any
 
 from pipeline.arrays import serial
 from pipeline.cache.cache import unique_name
 from pipeline.events import Listener
-from pipeline.execution.node import JobNode
-from pipeline.execution.resolver import Resolver
+from pipeline.execution.node import DataNode, JobNode
+from pipeline.execution.resolver import Resolver, chain_nodes
+from pipeline.graph.chain import Chain
 from pipeline.graph.job import JobContext, StoredData
+from pipeline.graph.transform import Transform
 from pipeline.storage.access import Entry, Storage
 
 _READ_BYTES = 1 << 25
@@ -19,7 +22,7 @@ _READ_BYTES = 1 << 25
 def run_job(node: JobNode, resolver: Resolver, emit: Listener) -> None:
     """Its inputs must be stored, and the transforms before them fitted."""
     data = {
-        name: StoredData(source.url or "", resolver.final_schema(source), resolver.chain(source))
+        name: StoredData(source.url or "", resolver.final_schema(source), _chain(source, resolver))
         for name, source in node.data_inputs.items()
     }
     cache, attempt = node.cache, unique_name()
@@ -55,6 +58,13 @@ def checkpoint_folder(node: JobNode) -> str:
     sources = node.stage.identify_sources(node.cache.storage)
     identity = [{**node.recipe, "fields": fields}, node.files, inputs, sources, node.generation]
     return f"checkpoints/{serial.digest(identity)}"
+
+
+def _chain(node: DataNode, resolver: Resolver) -> Chain:
+    links = chain_nodes(node)
+    start = links[0].data_inputs["input"] if links else node
+    changed = any(isinstance(stage, Transform) for stage in start.stage.upstream())
+    return replace(resolver.chain(node), start=start.name if changed else None)
 
 
 def file_digest(storage: Storage, entry: Entry) -> str:

@@ -34,14 +34,15 @@ class Adaptable(Component):
                 f"a {type(target).__name__} object cannot be part of a key",
                 hint=f'give its class and arguments: {{"use": {type(target).__name__}, ...}}',
             )
-        return _signature_model(target, cls.supplied)
+        return _signature_model(target, cls)
 
     @classmethod
     def create(cls, target: Any, fields: BaseModel) -> Self:
         if isinstance(fields, cls):
             return fields
         given = {name: value for name, value in fields if name in fields.model_fields_set}
-        return typing.cast("Self", cls.adapter()(target=target, arguments=given))
+        own = {name: given.pop(name) for name in _kind_fields(target, cls) if name in given}
+        return typing.cast("Self", cls.adapter()(target=target, arguments=given, **own))
 
 
 class Adapter(Adaptable):
@@ -50,15 +51,22 @@ class Adapter(Adaptable):
     target: Any
     arguments: Mapping[str, Any]
 
-    def call(self, **supplied: Any) -> Any:
+    def call(self, *positional: Any, **supplied: Any) -> Any:
         declared = inspect.signature(self.target).parameters
-        return self.target(**{k: v for k, v in supplied.items() if k in declared}, **self.arguments)
+        return self.target(*positional, **{k: v for k, v in supplied.items() if k in declared}, **self.arguments)
 
     def definition(self) -> tuple[Any, BaseModel]:
-        return self.target, self.schema_of(self.target).model_construct(**self.arguments)
+        own = {name: getattr(self, name) for name in _kind_fields(self.target, type(self)) & self.model_fields_set}
+        return self.target, self.schema_of(self.target).model_construct(**self.arguments, **own)
 
 
-def _signature_model(target: Any, supplied: tuple[str, ...]) -> type[BaseModel]:
+def _kind_fields(target: Any, kind: type[Adaptable]) -> set[str]:
+    """The fields that every component of a kind has, such as a scheduler's warm-up, unless `target` has its own."""
+    names = kind.model_fields.keys() - Adapter.model_fields.keys()
+    return names - inspect.signature(target).parameters.keys() if names else names
+
+
+def _signature_model(target: Any, kind: type[Adaptable]) -> type[BaseModel]:
     function = target.__init__ if inspect.isclass(target) else target
     # A torch module without a constructor inherits (*args, **kwargs) but accepts nothing.
     bare = inspect.isclass(target) and function.__qualname__ in ("Module.__init__", "object.__init__")
@@ -67,9 +75,11 @@ def _signature_model(target: Any, supplied: tuple[str, ...]) -> type[BaseModel]:
     for name, parameter in ({} if bare else inspect.signature(target).parameters).items():
         if parameter.kind is parameter.VAR_KEYWORD:
             extra = "allow"
-        elif name not in supplied and parameter.kind is not parameter.VAR_POSITIONAL:
+        elif name not in kind.supplied and parameter.kind is not parameter.VAR_POSITIONAL:
             default = ... if parameter.default is parameter.empty else parameter.default
             fields[name] = (_annotation(function, parameter), default)
+    for name in sorted(_kind_fields(target, kind)):
+        fields[name] = (kind.model_fields[name].annotation, kind.model_fields[name])
     config = ConfigDict(extra=extra, arbitrary_types_allowed=True, protected_namespaces=())
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # a parameter may share its name with a method of pydantic's

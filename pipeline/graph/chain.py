@@ -8,8 +8,11 @@ from typing import Any
 
 import xarray as xr
 
+from pipeline.errors import ConfigError
+from pipeline.graph.conformity import Conforming
 from pipeline.graph.data import DataStage
 from pipeline.graph.recipe import recipe
+from pipeline.graph.stage import Stage
 from pipeline.graph.transform import Transform
 
 
@@ -20,11 +23,13 @@ class Chain:
     steps: Sequence[tuple[str, Transform]]
     records: Sequence[Mapping[str, Any]]
     """The same as plain data, which a model's folder keeps."""
+    start: str | None = None
+    """The stage that made the rows, if a transform before it has already changed their values."""
 
     @property
     def stops_at(self) -> str | None:
         """The last stage without `invert`, whose output `invert` returns; None if it reaches the source."""
-        return next((name for name, step in reversed(self.steps) if not step.invertible), None)
+        return next((name for name, step in reversed(self.steps) if not step.invertible), self.start)
 
     def apply(self, data: xr.Dataset) -> xr.Dataset:
         """Take data like the source's through every step, without refitting."""
@@ -60,22 +65,46 @@ def replay(prepared: DataStage, data: DataStage) -> DataStage:
     Transforms that `data` has had already are not repeated. Where it has its own version of one, such
     as a `normalize` fitted on itself, it is taken from just before that.
     """
-    missing = [step for step in row_for_row(prepared)[1:] if isinstance(step, Transform)]
+    steps = row_for_row(prepared)
+    if data in steps:
+        return prepared
+    missing = [step for step in steps[1:] if isinstance(step, Transform)]
     start, *own = row_for_row(data)
-    kept = 0
+    for step in steps[0].upstream():
+        twins = (twin for twin in start.upstream() if isinstance(twin, Transform))
+        if isinstance(step, Transform) and step.has_fit and not any(_same_step(step, twin) for twin in twins):
+            raise ConfigError(
+                f"{_name(step)} cannot be repeated on other data, because {_name(steps[0])} comes after it",
+                hint=f"prepare the data with the same stages, and give its own {_name(step)} a `fit_on`",
+                field="data",
+            )
+    kept, source, shared = 0, start, False
     for stage in own:
         twin = next((step for step in missing if type(step) is type(stage)), None)
         if twin is not None and isinstance(stage, Transform):
             if twin is not missing[0] or not _same_step(twin, stage):
                 break
             missing.pop(0)
-        start, kept = stage, kept + 1
+            shared = True
+        start, kept, source = stage, kept + 1, source if shared else stage
     for stage in own[kept:]:
         if stage.keeps_values:  # its own splits
             start = _rewired(stage, input=start)
+        elif not any(recipe(stage) == recipe(step) for step in missing):
+            raise ConfigError(
+                f"the data passes through {_name(stage)}, which the model's own input did not, at that place",
+                hint="put it before the stages that the model repeats, and leave those out: they are added for you",
+                field="data",
+            )
+    if row_for_row(source)[0] != steps[0]:
+        start = Conforming(input=start, source=source, like=steps[0])
     for step in missing:
         start = _rewired(step, input=start, fit_on=(step.fit_on or step.input) if step.has_fit else None)
     return start
+
+
+def _name(stage: Stage) -> str:
+    return f"'{stage._origin.name}'" if stage._origin else str(stage.definition()[0].__name__)
 
 
 def _same_step(a: Transform, b: Transform) -> bool:

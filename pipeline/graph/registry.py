@@ -11,6 +11,8 @@ from typing import Any
 from pipeline.errors import ConfigError, PipelineError, suggest
 from pipeline.graph import usercode
 
+_TORCH_HOMES = {"optimizers": ("torch.optim", "Optimizer"), "schedulers": ("torch.optim.lr_scheduler", "LRScheduler")}
+
 
 @functools.cache
 def installed(group: str) -> dict[str, str]:
@@ -27,6 +29,8 @@ def resolve(group: str, use: str, folder: Path | None = None) -> Any:
     """The class or function that `use` names. Files and modules are looked for in `folder` too."""
     if ":" not in use:
         names = installed(group)
+        if use not in names and group in _TORCH_HOMES:
+            return _from_torch(group, use)
         if use not in names:
             hint = f"name the class too: {use}:Name" if use.endswith(".py") else suggest(use, names, group)
             raise ConfigError(f"'{use}' is not one of the {group}", hint=hint)
@@ -37,10 +41,29 @@ def resolve(group: str, use: str, folder: Path | None = None) -> Any:
         module = usercode.load(source, folder or Path.cwd())
     except PipelineError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # a script's argparse exits
         raise ConfigError(f"importing {source} failed: {usercode.describe(error)}") from error
     try:
         return functools.reduce(getattr, name.split("."), module)
     except AttributeError:
         own = [key for key, item in vars(module).items() if getattr(item, "__module__", "") == module.__name__]
         raise ConfigError(f"{source} has no '{name}'", hint=suggest(name, own, "names it defines")) from None
+
+
+def _from_torch(group: str, use: str) -> Any:
+    """`MultiStepLR`, `multi_step_lr` and `multi_step` are one name."""
+
+    def plain(name: str) -> str:
+        return name.lower().replace("_", "").removesuffix("lr")
+
+    if own := [name for name in installed(group) if name == use.lower()]:
+        return resolve(group, own[0])
+    module = importlib.import_module(_TORCH_HOMES[group][0])
+    base = getattr(module, _TORCH_HOMES[group][1])
+    found = {name: item for name, item in vars(module).items() if isinstance(item, type) and base in item.__mro__[1:]}
+    found = {name: item for name, item in found.items() if not name.startswith("_")}
+    for name, item in found.items():
+        if plain(name) == plain(use):
+            return item
+    names = {*installed(group), *(name for name in found if name.lower() not in installed(group))}
+    raise ConfigError(f"'{use}' is not one of the {group}", hint=suggest(use, names, group))

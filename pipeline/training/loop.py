@@ -2,161 +2,267 @@
 
 from __future__ import annotations
 
-import json
+import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
+import torch.distributed as dist
+from torch import Tensor
 
-from pipeline.errors import ConfigError, PipelineError
-from pipeline.events import EpochFinished, Progress
-from pipeline.graph.job import JobContext, Outcome
-from pipeline.loader.dataset import Batch, ShardedDataset
-from pipeline.training import folder
+from pipeline.errors import ConfigError, PipelineError, suggest
+from pipeline.events import EpochFinished, Progress, StepsLogged
+from pipeline.loader.dataset import Batch
+from pipeline.training.feed import Feed
+from pipeline.training.figures import Figures, mean
+from pipeline.training.folder import detached
+from pipeline.training.optimization import Average, build_optimizers
+from pipeline.training.stepper import Stepper, seed_everything
+from pipeline.training.task import Spec, Step
 from pipeline.training.training import Training
 from pipeline.training.world import World
 
-_CALIBRATION_BATCH = 16
 _REPORT_SECONDS = 0.2
 
 
+@dataclass
+class State:
+    """How far a run has come. It is the same on every rank."""
+
+    step: int = 0
+    closed: int = 0
+    """The step at which the last epoch was validated."""
+    epoch_sums: dict[str, list[float]] = field(default_factory=dict)
+    recent_sums: dict[str, list[float]] = field(default_factory=dict)
+    """Each figure's sum and count, since the epoch began and since the last line of the log."""
+    figures: dict[str, float] = field(default_factory=dict)
+    """The last epoch's."""
+    best_step: int | None = None
+    best_figures: dict[str, float] = field(default_factory=dict)
+    bar: float = math.inf
+    """What early stopping wants to see beaten."""
+    stale_epochs: int = 0
+    log: list[dict[str, float]] = field(default_factory=list)
+
+
 class Loop:
-    """One rank's part of a run."""
+    """One rank's part of a run of `steps`. A subclass saves checkpoints at the points that it offers."""
 
-    def __init__(self, training: Training, context: JobContext, world: World) -> None:
-        self.training, self.context, self.world = training, context, world
-        split, validation = training.splits(context.data["input"].schema.index)
-        self.data = self._dataset(split, "task")
-        self.held_out = self._dataset(validation, "validation") if validation else None
-        spec = training.task.spec(context.data["input"].schema)
-        if world.rank == 0:
-            spec = training.task.calibrate(spec, iter(self._sample(split, _CALIBRATION_BATCH)))
-        self.spec = world.share(spec)
-        self.total_steps = training.steps or (training.epochs or 1) * len(self.data)
-
-        torch.manual_seed(training.seed)
-        self.module = training.model.build(self.spec).to(world.device)
-        if not any(parameter.requires_grad for parameter in self.module.parameters()):
-            raise ConfigError("the model has no parameters to train", field="model")
-        self.model = self.module
-        if world.size > 1:
-            self.model = DistributedDataParallel(self.module, [world.device] if world.device.type == "cuda" else None)
-            torch.manual_seed(training.seed + 1 + world.rank)  # or every rank would drop the same units
-        self.optimizer = training.optimizer.build(self.module.parameters())
-        self.scheduler = training.scheduler and training.scheduler.build(self.optimizer, self.total_steps)
-
-        self.step = 0
-        self.log: list[dict[str, float]] = []
-        self._spare: Batch | None = None
+    def __init__(
+        self,
+        training: Training,
+        module: torch.nn.Module,
+        spec: Spec,
+        feed: Feed,
+        world: World,
+        *,
+        name: str,
+        steps: int,
+        patch_loss: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        self.training, self.module, self.feed, self.world = training, module, feed, world
+        self.name, self.steps, self._per_epoch = name, steps, len(feed.batches)
+        self.optimizers = build_optimizers(training, module, steps, -(-steps // self._per_epoch))
+        self.stepper = Stepper(training, module, self.optimizers, feed, world, patch_loss)
+        self.average = Average(module, training.ema) if training.ema else None
+        self.state = State()
+        self.best_weights: dict[str, Tensor] | None = None
+        self._first = Step(spec, training.seed, optimizer=next(iter(self.optimizers)))
         self._waited = self._trained = self._reported = 0.0
 
-    def run(self) -> Outcome:
-        while self.step < self.total_steps:
-            epoch = self.step // len(self.data)
-            figures = {"train/loss": self._train_epoch(epoch)}
-            if self.held_out is not None:
-                figures["val/loss"] = self._validate(self.held_out)
-            self.log.append({"epoch": epoch + 1, "step": self.step, **figures})
-            self.world.emit(EpochFinished(self.context.name, epoch + 1, figures))
-        if self.world.rank == 0:
-            folder.save_model(self.context, self.module, self.spec)
-            self.context.write(folder.LOG, "".join(json.dumps(line) + "\n" for line in self.log).encode())
-        waiting = max(self.world.gather(self._waited / self._trained))
-        parameters = sum(parameter.numel() for parameter in self.module.parameters())
-        return Outcome({"steps": self.step, **figures, "parameters": parameters, "data_wait": waiting})
+    @property
+    def data_wait(self) -> float:
+        """The share of this rank's training time that went to waiting for batches."""
+        return self._waited / self._trained if self._trained else 0.0
 
-    def _train_epoch(self, epoch: int) -> float:
-        self.model.train()
-        self.data.set_epoch(epoch)
-        total = weight = 0.0
-        started = time.perf_counter()
-        for batch in self._timed(self.data):
-            loss, count = self._train_step(batch)
-            total, weight = total + loss, weight + count
-            self._report(total / weight if weight else math.nan)
-            if self.step == self.total_steps:
-                break
-        self._trained += time.perf_counter() - started
-        if not weight and self.step >= len(self.data):
-            raise PipelineError(f"no sample of epoch {epoch + 1} has a target", hint="check the data for NaN")
-        return total / weight if weight else math.nan
+    @property
+    def stopped_early(self) -> bool:
+        stopping = self.training.early_stopping
+        return stopping is not None and self.state.stale_epochs >= stopping.patience
 
-    def _train_step(self, batch: Batch) -> tuple[float, float]:
-        """One optimizer step. Returns the loss sum and the count of the global batch."""
-        world, rows = self.world, batch["index"]
-        # A rank without samples still joins the step, which DDP needs, with a batch that counts for nothing.
-        share = 1.0 if len(rows) else 0.0
-        self._spare = batch if len(rows) else self._spare or self._any_batch()
-        loss, count = self.training.task.training_step(self.model, world.place(self._spare), self.spec)
-        own = torch.stack([loss.detach().double(), torch.as_tensor(count, device=loss.device).double()])
-        total, weight = world.sum(own * share).tolist()
-        if not math.isfinite(total):
-            culprits = sorted(row for part in world.gather(rows.tolist()) for row in part)
-            raise PipelineError(
-                f"the loss is {total} at step {self.step + 1}, on the samples that start at rows {culprits}",
-                hint="lower the learning rate, set `clip_norm`, or check those rows for extreme values",
-            )
-        self.optimizer.zero_grad(set_to_none=True)
-        # DDP averages over ranks; this makes it the mean over the global batch, however that is shared.
-        (loss * (share * world.size / weight if weight else 0.0)).backward()
-        if self.training.clip_norm:
-            torch.nn.utils.clip_grad_norm_(self.module.parameters(), self.training.clip_norm)
-        self.optimizer.step()
-        if self.scheduler:
-            self.scheduler.step()
-        self.step += 1
-        return total, weight
+    def run(self) -> None:
+        """Train, and leave in the model the weights to keep: the last or the best, averaged or not."""
+        with self.stepper.ready():
+            while True:
+                if self.state.step > self.state.closed and not self.state.step % self._per_epoch:
+                    self._close_epoch()
+                    self.after_epoch()
+                if self.state.step == self.steps or self.stopped_early:
+                    break
+                self._train_epoch()
+            self._check_weights()
+            self.at_end()  # before a part of an epoch is validated, which a longer run would not do
+            if self.state.step > self.state.closed:
+                self._close_epoch()
+        with self._averaged():
+            weights = self.best_weights or (detached(self.module.state_dict()) if self.average else None)
+        if weights:
+            self.module.load_state_dict(weights)
 
-    @torch.no_grad()
-    def _validate(self, data: ShardedDataset) -> float:
-        self.module.eval()
-        sums = torch.zeros(2, dtype=torch.float64, device=self.world.device)
-        data.set_epoch(0)
-        for batch in data:
-            if len(batch["index"]):
-                loss, count = self.training.task.training_step(self.module, self.world.place(batch), self.spec)
-                sums[0] += loss
-                sums[1] += count
-        total, weight = self.world.sum(sums).tolist()
-        return float(total / weight) if weight else math.nan
+    def votes(self) -> list[float]:
+        """This rank's wishes: to save, then to stop for each reason. Their sums reach `between_batches`."""
+        return []
 
-    def _dataset(self, split: str | None, field: str, **overrides: Any) -> ShardedDataset:
-        training, stored, world = self.training, self.context.data["input"], self.world
-        arguments = {
-            "batch_size": training.batch_size,
-            "seed": training.seed,
-            "buffer": training.buffer,
-            "rank": world.rank,
-            "world_size": world.size,
-            "pin_memory": world.device.type == "cuda",
-            **training.task.sampling(stored.schema),
-            **overrides,
+    def between_batches(self, votes: list[float]) -> None:
+        """Called on all ranks together, at a state that can be saved."""
+
+    def after_epoch(self) -> None:
+        """Called once a whole epoch has been validated."""
+
+    def at_end(self) -> None:
+        """Called after the last step."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """All ranks call it together."""
+        self._collect()
+        self._check_weights()
+        return {
+            "progress": vars(self.state),
+            "model": self.module.state_dict(),
+            "optimizers": {name: scheduled.state_dict() for name, scheduled in self.optimizers.items()},
+            "scaler": self.stepper.scaler.state_dict(),
+            "average": self.average.values if self.average else None,
+            "best": self.best_weights,
         }
-        try:
-            return ShardedDataset(stored.url, split=split, storage=self.context.storage, **arguments)
-        except ConfigError as error:
-            error.field = field
-            raise
 
-    def _sample(self, split: str | None, batch_size: int) -> ShardedDataset:
-        """Training samples that are the same on every rank, and that need no pool to be filled."""
-        return self._dataset(split, "task", batch_size=batch_size, rank=0, world_size=1, buffer=1)
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.state, self.best_weights = State(**state["progress"]), state["best"]
+        self.module.load_state_dict(state["model"])
+        for name, scheduled in self.optimizers.items():
+            scheduled.load_state_dict(state["optimizers"][name])
+        self.stepper.scaler.load_state_dict(state["scaler"])
+        if self.average:
+            self.average.load(state["average"])
 
-    def _any_batch(self) -> Batch:
-        split, _ = self.training.splits(self.context.data["input"].schema.index)
-        return next(iter(self._sample(split, 2)))
+    def validate(self) -> dict[str, float]:
+        """The task's figures on the validation split, each sample counted once."""
+        data, task, world = self.feed.held_out, self.training.task, self.world
+        if data is None:
+            return {}
+        self.module.eval()
+        if world.size > 1:  # each rank's running statistics have seen its own last batch
+            for buffer in self.module.buffers():
+                dist.broadcast(buffer, 0)
+        seed_everything(world, self.training.seed, -1)
+        figures, step = Figures(task.reducers()), self._step(training=False)
+        data.set_epoch(0)
+        votes: list[float] = []
+        with self._averaged(), torch.set_grad_enabled(task.needs_gradients):
+            for batch in data:
+                if samples := len(batch["index"]):
+                    with self.stepper.autocast():
+                        figures.add(task.evaluation_step(self.module, world.place(batch), step), samples)
+                # A validation may outlast the notice that a scheduler gives.
+                if (votes := self.votes()) and any((votes := world.sum(torch.tensor(votes).double()).tolist())[1:]):
+                    break
+        if any(votes[1:]):
+            self.between_batches(votes)
+        return figures.take(world)
 
-    def _timed(self, data: ShardedDataset) -> Iterator[Batch]:
-        asked = time.perf_counter()
-        for batch in data:
-            self._waited += time.perf_counter() - asked
-            yield batch
-            asked = time.perf_counter()
+    def _train_epoch(self) -> None:
+        state, data = self.state, self.feed.batches
+        epoch, done = divmod(state.step, self._per_epoch)
+        data.load_state_dict({"epoch": epoch, "step": done})
+        self.module.train()
+        for batch in self._timed(iter(data)):
+            step = self._step(training=True)
+            rate = next(iter(self.optimizers.values())).rate(state.step)
+            losses, votes = self.stepper.step(batch, step, self.votes())
+            state.step += 1
+            names = ["loss", *(f"{name}/loss" for name in self.optimizers)] if len(losses) > 1 else ["loss"]
+            self._add(dict(zip(names, [losses[0], *losses], strict=False)))
+            for scheduled in self.optimizers.values():
+                scheduled.advance("step", lambda: mean(*state.recent_sums["loss"]))
+                if self.training.task.advances_schedule(step):
+                    scheduled.advance("manual", lambda: mean(*state.recent_sums["loss"]))
+            if self.average:
+                self.average.update()
+            self._report(rate)
+            self.between_batches(votes)
+            if state.step == self.steps:
+                break
 
-    def _report(self, loss: float) -> None:
-        if time.monotonic() - self._reported > _REPORT_SECONDS or self.step == self.total_steps:
+    def _close_epoch(self) -> None:
+        state, training = self.state, self.training
+        self._collect()
+        epoch, whole = -(-state.step // self._per_epoch), not state.step % self._per_epoch
+        if whole and not any(count for _, count in state.epoch_sums.values()):
+            raise PipelineError(f"no sample of epoch {epoch} has a target", hint="check the data for NaN")
+        figures = {f"train/{name}": mean(*sums) for name, sums in state.epoch_sums.items()}
+        figures |= {f"val/{name}": value for name, value in self.validate().items()}
+        state.figures, state.epoch_sums, state.closed = figures, {}, state.step
+        if training.monitor in figures or training.saves_best or training.early_stopping:
+            self._judge(self._monitored())
+        for scheduled in self.optimizers.values() if whole else ():
+            scheduled.advance("epoch", self._monitored)
+        state.log.append({"epoch": epoch, "step": state.step, **figures})
+        self.world.emit(EpochFinished(self.name, epoch, state.step, figures))
+
+    def _monitored(self) -> float:
+        name, figures = self.training.monitor, self.state.figures
+        if name not in figures:
+            raise ConfigError(f"there is no figure '{name}'", hint=suggest(name, figures, "figures"), field="monitor")
+        return figures[name]
+
+    def _judge(self, value: float) -> None:
+        state, training = self.state, self.training
+        sign = -1 if training.maximize else 1
+        if sign * value < sign * state.best_figures.get(training.monitor, sign * math.inf):
+            state.best_step, state.best_figures = state.step, state.figures
+            if training.saves_best:
+                with self._averaged():
+                    self.best_weights = detached(self.module.state_dict())
+        if training.early_stopping:
+            better = sign * value < state.bar - training.early_stopping.min_delta
+            state.bar, state.stale_epochs = (sign * value, 0) if better else (state.bar, state.stale_epochs + 1)
+
+    def _step(self, training: bool) -> Step:
+        number = self.state.step
+        rate = next(iter(self.optimizers.values())).share(number)
+        epoch = (number if training else max(number - 1, 0)) // self._per_epoch
+        return replace(self._first, training=training, epoch=epoch, number=number, rate=rate)
+
+    def _averaged(self) -> contextlib.AbstractContextManager[None]:
+        return self.average.applied() if self.average else contextlib.nullcontext()
+
+    def _check_weights(self) -> None:
+        for name, parameter in self.module.named_parameters():
+            if parameter.isnan().any():
+                hint = "set `clip_norm`, which names the step and the samples of a gradient that is not finite"
+                raise PipelineError(f"the parameter '{name}' holds NaN after step {self.state.step}", hint=hint)
+
+    def _add(self, figures: Mapping[str, list[float]]) -> None:
+        for sums in (self.state.epoch_sums, self.state.recent_sums):
+            for name, (total, count) in figures.items():
+                before = sums.get(name, (0.0, 0.0))
+                sums[name] = [before[0] + total, before[1] + count]
+
+    def _collect(self) -> None:
+        self._add(self.stepper.figures.take_sums(self.world))
+
+    def _report(self, rate: float) -> None:
+        state = self.state
+        if not state.step % self.training.log_every:
+            self._collect()
+            figures = {**{f"batch/{name}": mean(*sums) for name, sums in state.recent_sums.items()}, "lr": rate}
+            state.log.append({"step": state.step, **figures})
+            state.recent_sums = {}
+            self.world.emit(StepsLogged(self.name, state.step, figures))
+        if time.monotonic() - self._reported > _REPORT_SECONDS or state.step == self.steps:
             self._reported = time.monotonic()
-            self.world.emit(Progress(self.context.name, "steps", self.step, self.total_steps, {"loss": loss}))
+            loss = mean(*state.epoch_sums["loss"])
+            self.world.emit(Progress(self.name, "steps", state.step, self.steps, {"loss": loss}))
+
+    def _timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        asked = time.perf_counter()
+        for batch in batches:
+            given = time.perf_counter()
+            self._waited, self._trained = self._waited + given - asked, self._trained + given - asked
+            try:
+                yield batch
+            finally:
+                asked = time.perf_counter()
+                self._trained += asked - given

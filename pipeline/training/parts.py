@@ -2,82 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+import inspect
+import math
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import NonNegativeInt, PositiveInt
 
-from pipeline.arrays.schema import Schema
 from pipeline.errors import ConfigError
+from pipeline.events import Listener
 from pipeline.graph.adapter import Adaptable, Adapter
-from pipeline.graph.component import Component
+from pipeline.training.task import Spec
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    Batch = Mapping[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Spec:
-    """What a model is built for. A model receives it if its constructor has a parameter `spec`."""
-
-    variables: Sequence[str]
-    """The variables that the model sees, in the order of its channels."""
-    axes: Sequence[str]
-    """The axes of one sample of the model's input."""
-    sizes: Mapping[str, int]
-    """The length of each of those axes."""
-    extras: Mapping[str, Any] = field(default_factory=dict)
-    """Whatever else the task documents, such as statistics of the training data. Stored with the model."""
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.sizes[axis] for axis in self.axes)
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """What a task makes of a batch when it is scored, in the space that the model works in.
-
-    Each array holds, for every sample, one row of the data; or one step of time, where time lies inside rows.
-    """
-
-    predicted: Mapping[str, Tensor]
-    truth: Mapping[str, Tensor]
-    frame: int = 0
-    """How many steps after a sample's first the truth lies."""
-    latest: Mapping[str, Tensor] | None = None
-    """The last state that the model saw, where that makes a persistence forecast."""
-    latest_frame: int = 0
-
-
-class Task(Component):
-    """Says what a sample is, and turns a model and a batch into a loss or into predictions."""
-
-    entry_points: ClassVar[str] = "tasks"
-
-    def sampling(self, schema: Schema) -> Mapping[str, Any]:
-        """The arguments of `ShardedDataset` that define a sample: `variables`, `window`, `crop`, ..."""
-        return {}
-
-    def spec(self, schema: Schema) -> Spec:
-        """Describe the model's input. Raise `ConfigError` if the task cannot work on such data."""
-        raise NotImplementedError(f"{type(self).__name__} must define spec")
-
-    def calibrate(self, spec: Spec, batches: Iterator[Batch]) -> Spec:
-        """Add statistics of some training batches to the spec. They are the same on any number of ranks."""
-        return spec
-
-    def training_step(self, model: torch.nn.Module, batch: Batch, spec: Spec) -> tuple[Tensor, Tensor | float]:
-        """The loss summed over the batch, and the count that makes it a mean."""
-        raise NotImplementedError(f"{type(self).__name__} must define training_step")
-
-    def predict(self, model: torch.nn.Module, batch: Batch, spec: Spec) -> Prediction:
-        raise NotImplementedError(f"{type(self).__name__} must define predict to be evaluated")
+Floats = NDArray[np.float64]
+Interval = Literal["step", "epoch", "manual"]
 
 
 class Model(Adaptable):
@@ -98,17 +45,22 @@ class Model(Adaptable):
 
 
 class _ModuleClass(Model, Adapter):
+    def check(self, spec: Spec) -> None:
+        torch = sys.modules.get("torch")  # a module's class has imported it
+        if inspect.isclass(self.target) and not (torch and issubclass(self.target, torch.nn.Module)):
+            raise ConfigError(f"{self.target.__name__} is not a torch.nn.Module", field="model")
+
     def build(self, spec: Spec) -> torch.nn.Module:
         import torch
 
         module = self.call(spec=spec)
         if not isinstance(module, torch.nn.Module):
-            raise ConfigError(f"{self.target.__name__} is not a torch.nn.Module", field="model")
+            raise ConfigError(f"{self.target.__name__} does not give a torch.nn.Module", field="model")
         return module
 
 
 class Optimizer(Adaptable):
-    """A recipe for a torch optimizer. Any optimizer class serves as one: `use: torch.optim:RMSprop`."""
+    """A recipe for a torch optimizer. Any optimizer class serves as one, and torch's by name: `use: rmsprop`."""
 
     entry_points: ClassVar[str] = "optimizers"
     supplied: ClassVar[tuple[str, ...]] = ("params",)
@@ -117,50 +69,173 @@ class Optimizer(Adaptable):
     def adapter(cls) -> type[Adapter]:
         return _OptimizerClass
 
-    def build(self, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
+    def build(self, parameters: Iterable[Any]) -> torch.optim.Optimizer:
         raise NotImplementedError
 
 
 class _OptimizerClass(Optimizer, Adapter):
-    def build(self, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
+    def build(self, parameters: Iterable[Any]) -> torch.optim.Optimizer:
         optimizer: torch.optim.Optimizer = self.target(parameters, **self.arguments)
         return optimizer
 
 
-class Scheduler(Component):
-    """A schedule for the learning rate, stepped after every optimizer step."""
+class Scheduler(Adaptable):
+    """A schedule for the learning rate. Any of torch's serves as one, by name: `use: multi_step`."""
 
     entry_points: ClassVar[str] = "schedulers"
+    supplied: ClassVar[tuple[str, ...]] = ("optimizer", "total_steps")
+
+    warmup_steps: NonNegativeInt = 0
+    """Optimizer steps over which the scheduled rate is scaled up linearly."""
+    interval: Interval | None = None
+    """What it steps after. By default each epoch for torch's, but for the cyclic ones; else each step."""
+    every: PositiveInt = 1
+    """Intervals between its steps."""
+
+    @classmethod
+    def adapter(cls) -> type[Adapter]:
+        return _SchedulerClass
+
+    @property
+    def unit(self) -> Interval:
+        return self.interval or "step"
+
+    @property
+    def spans_run(self) -> bool:
+        """Whether it depends on the run's length, so that a longer run cannot continue a finished one."""
+        return True
 
     def build(self, optimizer: torch.optim.Optimizer, steps: int) -> torch.optim.lr_scheduler.LRScheduler:
-        """`steps` is the length of the whole run."""
+        """`steps` is how often it will step in the whole run."""
         raise NotImplementedError
 
 
-class Loss(Component):
-    """A loss at each point. The task leaves out the points that have no target, and sums the rest."""
+class _SchedulerClass(Scheduler, Adapter):
+    @property
+    def unit(self) -> Interval:
+        by_epoch = self.target.__module__.startswith("torch.") and "Cycl" not in self.target.__name__
+        return self.interval or ("epoch" if by_epoch else "step")
+
+    @property
+    def spans_run(self) -> bool:
+        return "total_steps" in inspect.signature(self.target).parameters
+
+    def build(self, optimizer: torch.optim.Optimizer, steps: int) -> torch.optim.lr_scheduler.LRScheduler:
+        scheduler: torch.optim.lr_scheduler.LRScheduler = self.call(optimizer=optimizer, total_steps=steps)
+        return scheduler
+
+
+class Loss(Adaptable):
+    """A loss at each point. The task leaves out the points that have no target, and sums the rest.
+
+    A function of `(predicted, target)` serves as one, and so does a module such as `torch.nn:HuberLoss`.
+    """
 
     entry_points: ClassVar[str] = "losses"
+    supplied: ClassVar[tuple[str, ...]] = ("predicted", "input", "target", "reduction")
+
+    @classmethod
+    def adapter(cls) -> type[Adapter]:
+        return _LossCallable
 
     def pointwise(self, predicted: Tensor, target: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def total(self, predicted: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The sum over the points whose target is finite, and their count."""
+        known = target.isfinite()
+        # Masked before the loss as well as after it, since 0 * NaN in a gradient is NaN.
+        losses = self.pointwise(predicted.to(target.dtype).where(known, 0), target.where(known, 0))
+        if losses.shape != target.shape:
+            raise ConfigError(
+                f"the loss has the shape {tuple(losses.shape)}, and its target {tuple(target.shape)}",
+                hint="return the loss at each point, without a mean or a sum",
+                field="task.loss",
+            )
+        return losses.where(known, 0).sum(), known.sum()
 
-class Metric(Component):
-    """A score that is built from sums, so that it depends on neither the batch size nor the ranks."""
+
+class _LossCallable(Loss, Adapter):
+    def pointwise(self, predicted: Tensor, target: Tensor) -> Tensor:
+        function = self.call(reduction="none") if inspect.isclass(self.target) else partial(self.call, reduction="none")
+        losses: Tensor = function(predicted, target)
+        return losses
+
+
+class Metric(Adaptable):
+    """A score that is built from sums, so that it depends on neither the batch size nor the ranks.
+
+    A function of the arrays `(predicted, truth)` serves as one: it gives a value at each point, to be averaged.
+    """
 
     entry_points: ClassVar[str] = "metrics"
+    supplied: ClassVar[tuple[str, ...]] = ("predicted", "truth")
+
+    @classmethod
+    def adapter(cls) -> type[Adapter]:
+        return _MetricFunction
 
     @property
     def name(self) -> str:
-        return type(self).__name__.lower()
+        return str(self.definition()[0].__name__).lower()
 
-    def sums(
-        self, predicted: NDArray[np.float64], truth: NDArray[np.float64], weights: NDArray[np.float64]
-    ) -> Sequence[float]:
+    def sums(self, predicted: Floats, truth: Floats, weights: Floats) -> Sequence[float]:
         """Sums over a batch. The arrays have one shape, samples first; a missing point has weight 0 and value 0."""
         raise NotImplementedError
 
     def score(self, sums: Sequence[float]) -> float:
-        """The score, from the sums over all batches."""
+        """The score, from the sums over all batches; by default the first over the second."""
+        return sums[0] / sums[1] if sums[1] else math.nan
+
+
+class _MetricFunction(Metric, Adapter):
+    def sums(self, predicted: Floats, truth: Floats, weights: Floats) -> Sequence[float]:
+        with np.errstate(invalid="ignore", divide="ignore"):  # missing points hold zeros
+            values = np.asarray(self.call(predicted, truth), np.float64)
+        if values.shape != truth.shape:
+            raise ConfigError(
+                f"{self.name} returned the shape {values.shape} for arrays of {truth.shape}",
+                hint="return a value at each point, or derive a class from pipeline.Metric",
+                field="metrics",
+            )
+        return float((weights * np.where(weights > 0, values, 0)).sum()), float(weights.sum())
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a tracker is told of a training run."""
+
+    id: str
+    """It stays the same when the run is resumed or continued."""
+    stage: str
+    resumed_from: int | None
+    config: dict[str, Any]
+    """The train stage's fields."""
+    folder: str
+    """A local folder for this run's files."""
+
+
+class Tracker(Adaptable):
+    """A recipe for a listener to one training run. Any class with `__call__(event)` serves as one.
+
+    Its constructor receives `run` if it asks for it, and its `close()` is called however the run ends.
+    """
+
+    entry_points: ClassVar[str] = "trackers"
+    supplied: ClassVar[tuple[str, ...]] = ("run",)
+
+    @classmethod
+    def adapter(cls) -> type[Adapter]:
+        return _ListenerClass
+
+    def check(self) -> None:
+        """Raise `ConfigError` if it cannot work here. Called when the run is planned."""
+
+    def open(self, run: Run) -> Listener:
         raise NotImplementedError
+
+
+class _ListenerClass(Tracker, Adapter):
+    def open(self, run: Run) -> Listener:
+        listener: Listener = self.call(run=run)
+        return listener

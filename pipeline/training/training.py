@@ -2,48 +2,127 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from pipeline.arrays.schema import Index, Rows, Schema
 from pipeline.errors import ConfigError
 from pipeline.events import Listener
+from pipeline.graph.component import Role, Url
 from pipeline.graph.data import DataStage
 from pipeline.graph.job import Job, JobContext, Outcome
+from pipeline.storage import urls
+from pipeline.storage.access import Storage
+from pipeline.training import folder, records
 from pipeline.training.launch import launch
-from pipeline.training.parts import Model, Optimizer, Scheduler, Task
+from pipeline.training.parts import Model, Optimizer, Scheduler, Tracker
+from pipeline.training.placement import find_placement
+from pipeline.training.task import Task
 from pipeline.units import check_batch_size, parse_bytes
 
 if TYPE_CHECKING:
     from pipeline.training.world import World
 
 
-class Training(Job):
+class Checkpointing(BaseModel):
+    """When a run saves its state. It also does so at its end, and when a signal stops it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    every_steps: PositiveInt | None = None
+    every_epochs: PositiveInt | None = None
+    every_minutes: PositiveFloat | None = 15
+    keep: PositiveInt = 2
+    """How many of the latest are kept. With two, a damaged one has another behind it."""
+    best: bool = True
+    """Also save and keep the epoch with the best `monitor`."""
+
+
+class EarlyStopping(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    patience: PositiveInt
+    """Epochs in a row without an improvement of `monitor`, after which the run ends."""
+    min_delta: NonNegativeFloat = 0.0
+    """The least change that counts as one."""
+
+
+class Trained(Job):
+    """A job whose folder holds a model, which `evaluate`, `export` and `init_from` accept."""
+
+    @property
+    def training(self) -> Training:
+        """The run that defines the model, its task and its data."""
+        raise NotImplementedError
+
+
+class Training(Trained):
     """Trains `model` for `task` on the training split of `input`."""
+
+    length_fields: ClassVar[tuple[str, ...]] = ("epochs", "steps")
 
     input: DataStage
     task: Task
     model: Model
+    init_from: Trained | Url | None = None
+    """Start from the weights of another stage, or of a model's folder."""
     optimizer: Optimizer
+    optimizers: Annotated[dict[str, Optimizer], Role.UNORDERED] = Field(default_factory=dict)
+    """For a task with several: those that differ from `optimizer`, by name."""
     scheduler: Scheduler | None = None
-    """Without one, the learning rate is constant."""
+    """Without one, the learning rate is constant. Each optimizer gets its own."""
     batch_size: PositiveInt = 32
-    """Global, whatever the number of ranks."""
+    """The samples of one optimizer step, whatever the number of ranks."""
+    accumulate: PositiveInt = 1
+    """Each rank takes its share of a batch in this many parts, to save memory."""
+    drop_last: bool = False
+    """Leave out each epoch's last batch if it is short."""
     epochs: PositiveInt | None = None
     steps: PositiveInt | None = None
     """The length of the run, instead of `epochs`."""
     seed: NonNegativeInt = 0
     clip_norm: PositiveFloat | None = None
     """Scale the gradient down where its norm is larger."""
+    precision: Literal["fp32", "tf32", "bf16", "fp16"] = "fp32"
+    deterministic: bool = False
+    """Allow only deterministic kernels."""
+    sync_batch_norm: bool = False
+    """Take batch norm's statistics over all ranks."""
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The decay of a moving average of the weights, which is what is validated and saved."""
+    monitor: str = "val/loss"
+    """The figure that says which epoch is best."""
+    maximize: bool = False
+    """Whether more of it is better."""
+    early_stopping: EarlyStopping | None = None
+    weights: Literal["last", "best"] | None = None
+    """Which to save; by default the best with `early_stopping`, else the last."""
     buffer: Annotated[int, BeforeValidator(parse_bytes)] = 2_000_000_000
     """The loader's mixing pool, for all ranks together. It decides the order of the samples."""
     split: str | None = "train"
     """The rows to train on. Data that was never split is used whole."""
     validation: str | None = "val"
-    """The split whose loss is reported after each epoch; the default one need not exist."""
+    """The split that is evaluated after each epoch; the default one need not exist."""
+    compile: Annotated[bool | str, Role.OPERATIONAL] = False
+    """Run the model through `torch.compile`; text names a backend."""
+    checkpoint: Annotated[Checkpointing, Role.OPERATIONAL] = Field(default_factory=Checkpointing)
+    log_every: Annotated[PositiveInt, Role.OPERATIONAL] = 50
+    """Steps between lines of `metrics.jsonl`."""
+    trackers: Annotated[tuple[Tracker, ...], Role.OPERATIONAL] = ()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -52,7 +131,18 @@ class Training(Job):
         if not (self.epochs or self.steps):
             raise ConfigError("the length of the run is not given", hint="add `epochs: 5` or `steps: 1000`")
         check_batch_size(self.batch_size, self.resources.ranks if self.resources else 1)
+        if self.accumulate > self.batch_size:
+            message = f"a batch of {self.batch_size} cannot be cut into {self.accumulate} parts"
+            raise ConfigError(message, hint="`batch_size` counts the samples of all parts together", field="accumulate")
         return self
+
+    @property
+    def training(self) -> Training:
+        return self
+
+    @property
+    def saves_best(self) -> bool:
+        return self.weights == "best" or (self.weights is None and self.early_stopping is not None)
 
     def splits(self, index: Index) -> tuple[str | None, str | None]:
         """The training split (None for all rows) and the validation split (None for no validation)."""
@@ -65,14 +155,44 @@ class Training(Job):
         held_out = index.rows_of(validation, field="validation") if validation else []
         return {"input": [*index.rows_of(training), *held_out]}
 
+    def identify_sources(self, storage: Storage) -> Any:
+        if not isinstance(self.init_from, str):
+            return None
+        try:
+            entry = storage.stat(f"{self.init_from}/{folder.WEIGHTS}")
+        except (FileNotFoundError, NotADirectoryError):
+            hint = "give a train stage's name, or the `url` that a run reported for one"
+            message = f"{urls.redact(self.init_from)} holds no {folder.WEIGHTS}"
+            raise ConfigError(message, hint=hint, field="init_from") from None
+        return [entry.size, entry.version]
+
     def check(self, schemas: Mapping[str, Schema]) -> None:
-        self.model.check(self.task.spec(schemas["input"]))
+        schema = schemas["input"]
+        split, validation = self.splits(schema.index)
+        self.model.check(self.task.spec(schema))
+        self.task.check_split(schema, split, "task")
+        if validation:
+            self.task.check_split(schema, validation, "validation")
+        elif self.monitor.startswith("val/") and (self.saves_best or self.early_stopping):
+            raise ConfigError(
+                f"the best epoch is chosen by '{self.monitor}', but there is no validation split",
+                hint="add a split named `val`, or set `monitor: train/loss`",
+                field="early_stopping" if self.early_stopping else "weights",
+            )
+        elif self.validation and (near := [name for name in schema.index.splits if name.lower().startswith("val")]):
+            warnings.warn(f"nothing is validated: add `validation: {near[0]}` to use that split", stacklevel=1)
+        if place := find_placement():
+            check_batch_size(self.batch_size, place.size)
+        for tracker in self.trackers:
+            tracker.check()
 
     def run(self, context: JobContext, emit: Listener) -> Outcome:
-        return launch(partial(_train, self, context), self.resources, emit)
+        records.save_description(self, context, context.data["input"])
+        with records.tracking(self, context, emit) as listener:
+            return launch(partial(_train, self, context), self.resources, listener)
 
 
 def _train(training: Training, context: JobContext, world: World) -> Outcome:
-    from pipeline.training.loop import Loop
+    from pipeline.training.fit import fit
 
-    return Loop(training, context, world).run()
+    return fit(training, context, world)

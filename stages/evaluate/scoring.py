@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import math
+import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,12 +16,14 @@ import xarray as xr
 from pipeline import (
     ConfigError,
     DataError,
+    Figures,
     JobContext,
     Metric,
     Outcome,
     Prediction,
     ShardedDataset,
     Spec,
+    Step,
     StoredData,
     World,
     events,
@@ -33,7 +37,7 @@ MODEL = "model"
 
 
 def score(stage: Evaluate, context: JobContext, world: World) -> Outcome:
-    training, stored = stage.input, context.data["data"]
+    training, stored = stage.input.training, context.data["data"]
     module, spec = restore_model(training.model, context.storage, context.folders["input"])
     module.to(world.device)
     _check_fits(spec, training.task.spec(stored.schema))
@@ -63,23 +67,36 @@ def score(stage: Evaluate, context: JobContext, world: World) -> Outcome:
 
     sampling = training.task.sampling(stored.schema)
     data = dataset(stored, stage.scored_split(stored.schema.index), **sampling)
-    climatology = None
+    climatology, windowed = None, bool(sampling.get("window") or sampling.get("lead"))
     if past := context.data.get("training_data"):
-        steps = dataset(past, training.splits(past.schema.index)[0], variables=spec.variables, window=1)
+        steps = dataset(
+            past, training.splits(past.schema.index)[0], variables=spec.targets, window=1 if windowed else None
+        )
         parts = (
             part
             for batch in counted(steps, "batches of climatology")
-            for part in restore(past, batch, 0, {name: batch[name][:, 0] for name in spec.variables})
+            for part in restore(
+                past, batch, 0, {name: batch[name][:, 0] if windowed else batch[name] for name in spec.targets}
+            )
         )
         climatology = Climatology(parts, past.schema.axis, world)
     tally = _Tally(stage.metrics, stored.schema.axis)
+    task, step = training.task, Step(spec, training.seed)
+    own = Figures(task.reducers())
+    torch.manual_seed(training.seed + world.rank)
     for batch in counted(data, "batches"):
-        with torch.no_grad():
-            prediction = training.task.predict(module, world.place(batch), spec)
         tally.samples += len(batch["index"])
-        for truth, forecasts in _forecasts(stage, stored, batch, prediction, climatology):
+        with torch.set_grad_enabled(task.needs_gradients):
+            if task.defines("evaluation_step") or not task.defines("predict"):
+                own.add(task.evaluation_step(module, world.place(batch), step), len(batch["index"]))
+            prediction = task.predict(module, world.place(batch), step) if task.defines("predict") else None
+        for truth, forecasts in _forecasts(stage, stored, batch, prediction, climatology) if prediction else ():
             tally.add(truth, forecasts)
     outcome = tally.finish(world, stored.chain.stops_at or "physical")
+    if reported := own.take(world):
+        shown = {name: value if math.isfinite(value) else None for name, value in reported.items()}
+        rows = [*outcome.details["scores"], {"variable": "task", "units": "", "by": MODEL, "figures": shown}]
+        outcome = Outcome({**reported, **outcome.metrics}, {**outcome.details, "scores": rows})
     if world.rank == 0:
         figures = {name: value if math.isfinite(value) else None for name, value in outcome.metrics.items()}
         context.write("scores.json", json.dumps({"metrics": figures, **outcome.details}, indent=2).encode())
@@ -87,7 +104,7 @@ def score(stage: Evaluate, context: JobContext, world: World) -> Outcome:
 
 
 def _check_fits(trained: Spec, given: Spec) -> None:
-    if (list(trained.variables), dict(trained.sizes)) != (list(given.variables), dict(given.sizes)):
+    if not trained.same_input(given):
         raise ConfigError(
             f"the model was trained on {list(trained.variables)} as {dict(trained.sizes)}, "
             f"but the data gives {list(given.variables)} as {dict(given.sizes)}",
@@ -121,6 +138,7 @@ class _Tally:
         self._metrics, self._axis = metrics, axis
         self._sums: dict[tuple[str, str, int], Any] = {}
         self._units: dict[str, str] = {}
+        self._points: Counter[tuple[str, str]] = Counter()
         self.samples = 0
 
     def add(self, truth: xr.Dataset, forecasts: Mapping[str, xr.Dataset]) -> None:
@@ -136,6 +154,7 @@ class _Tally:
                     raise DataError(
                         f"the model predicts NaN or infinity at {skipped:,} points of '{name}' that have a truth"
                     )
+                self._points[name, who] += int(np.count_nonzero(known))
                 arrays = [np.where(known, part, 0.0).astype(np.float64) for part in (values, array.values, weights)]
                 for i, metric in enumerate(self._metrics):
                     self._sums[who, name, i] = self._sums.get((who, name, i), 0) + np.array(
@@ -153,4 +172,12 @@ class _Tally:
             metrics[f"{name}/{metric.name}" if who == MODEL else f"{who}/{name}/{metric.name}"] = value
             row = rows.setdefault((name, who), {"variable": name, "units": units[name], "by": who, "figures": {}})
             row["figures"][metric.name] = value if math.isfinite(value) else None
+        points = sum(world.gather(self._points), Counter[tuple[str, str]]())
+        for (name, who), row in rows.items():
+            row["points"] = points[name, who]
+            if world.rank == 0 and points[name, who] != points[name, MODEL]:
+                counts = f"{points[name, who]:,} of the {points[name, MODEL]:,} points of '{name}'"
+                warnings.warn(
+                    f"{who} has a value at only {counts}, so its scores are not the model's peers", stacklevel=1
+                )
         return Outcome(metrics, {"space": space, "scores": list(rows.values())})

@@ -1,0 +1,99 @@
+"""Whether other data is of the kind that a model was trained on: the same units, grid and step of time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import xarray as xr
+
+from pipeline.arrays import times
+from pipeline.arrays.axes import TIME
+from pipeline.arrays.schema import Index, Rows
+from pipeline.errors import ConfigError
+from pipeline.graph.data import Context, DataStage
+
+_MONTH_SLACK = 1.15  # months of 28 to 31 days are one step
+
+
+class Conforming(DataStage):
+    """`input` as it is, once `source` is found to be like `like`."""
+
+    cheap: ClassVar[bool] = True
+    keeps_values: ClassVar[bool] = True
+
+    input: DataStage
+    source: DataStage
+    like: DataStage
+
+    def output_template(self, context: Context) -> xr.Dataset:
+        given, wanted = context.templates["source"], context.templates["like"]
+        check_units(given, wanted)
+        check_grid(given, wanted, context.indexes["like"].axis)
+        check_step(step_of(given, context.indexes["source"]), step_of(wanted, context.indexes["like"]))
+        return context.templates["input"]
+
+    def rows_needed(self, rows: range, context: Context) -> Mapping[str, Rows]:
+        return {"input": rows}
+
+    def identify_rows(self, rows: range, context: Context) -> Any:
+        return None
+
+    def compute(self, rows: range, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
+        return inputs["input"]
+
+
+def step_of(data: xr.Dataset, index: Index | None = None) -> float | None:
+    """The usual step of time, in microseconds for dates and durations. None with fewer than two times."""
+    labels = index.coords.get(TIME) if index and index.axis == TIME else data.variables.get(TIME)
+    if labels is None or labels.ndim != 1 or labels.size < 2:
+        return None
+    values = labels.values
+    if times.is_time(values):
+        values = times.to_ticks(values)[0]
+    elif values.dtype.kind == "m":
+        values = values.astype("timedelta64[us]").astype(np.int64)
+    return float(times.usual_step(values)) if values.dtype.kind in "iuf" else None
+
+
+def check_units(given: xr.Dataset, wanted: xr.Dataset) -> None:
+    for name in wanted.data_vars.keys() & given.data_vars.keys():
+        theirs, ours = given[name].attrs.get("units"), wanted[name].attrs.get("units")
+        if theirs and ours and theirs != ours:
+            hint = "convert it first; if they are two spellings of one unit, set its `units` attribute"
+            raise _unlike(f"'{name}' is in {theirs}, but the model was trained on {ours}", hint)
+
+
+def check_grid(given: xr.Dataset, wanted: xr.Dataset, axis: str) -> None:
+    for name in sorted(map(str, wanted.coords.keys() & given.coords.keys())):
+        theirs, ours = given.variables[name], wanted.variables[name]
+        if not ours.ndim or {axis, TIME} & set(ours.dims):
+            continue
+        if theirs.shape != ours.shape or not _close(theirs.values, ours.values):
+            hint = "select the same points, in the same order"
+            raise _unlike(
+                f"'{name}' is {_span(theirs.values)}, but the model was trained on {_span(ours.values)}", hint
+            )
+
+
+def check_step(given: float | None, wanted: float | None) -> None:
+    if given and wanted and not 1 / _MONTH_SLACK < given / wanted < _MONTH_SLACK:
+        message = f"the step of time is {given / wanted:.3g} times the one that the model was trained on"
+        raise _unlike(message, "resample it to that step")
+
+
+def _close(a: Any, b: Any) -> bool:
+    if a.dtype.kind not in "iuf" or b.dtype.kind not in "iuf":
+        return bool(np.array_equal(a, b))
+    # One source may have rounded its coordinates to float32.
+    return bool(np.allclose(a, b, rtol=0, atol=1e-5 * float(np.nanmax(np.abs(b), initial=0)), equal_nan=True))
+
+
+def _span(values: Any) -> str:
+    known = values[np.isfinite(values)] if values.dtype.kind == "f" else values.ravel()
+    return f"{known.size} points from {known[0]} to {known[-1]}" if known.size else "empty"
+
+
+def _unlike(message: str, hint: str) -> ConfigError:
+    return ConfigError(f"in the data given, {message}", hint=hint, field="data")

@@ -1,0 +1,157 @@
+"""Checkpoints: tensors as safetensors, then the JSON that vouches for them. Without that, one does not exist.
+
+Each attempt at a job writes into a folder of its own, and reads from those of all attempts.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import hashlib
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from pipeline.arrays import serial
+from pipeline.storage import urls
+from pipeline.storage.access import Storage
+from pipeline.training.folder import detached
+
+_RECORD = "checkpoint.json"
+_PATH = re.compile(r"([^/]+)/step-(\d+)/[^/]+")
+_FILE_BYTES = 1 << 29  # bounds the memory that writing takes
+
+
+@dataclass(frozen=True, order=True)
+class Checkpoint:
+    step: int
+    attempt: str
+
+    @property
+    def path(self) -> str:
+        return f"{self.attempt}/step-{self.step:09d}"
+
+
+class Checkpoints:
+    def __init__(self, storage: Storage, url: str, attempt: str) -> None:
+        self._storage, self._url, self._attempt = storage, url, attempt
+        self._own = [attempt]
+        """The attempts whose checkpoints this one replaces: itself, and the unfinished ones that it continues."""
+        self._damaged: set[Checkpoint] = set()
+
+    def save(self, step: int, steps: int, state: Any) -> str:
+        """Store the state at `step` of a run of `steps`. Returns its URL."""
+        folder, tensors = f"{self._url}/{Checkpoint(step, self._attempt).path}", dict[str, torch.Tensor]()
+        skeleton, files = _flatten(state, tensors), {}
+        for number, part in enumerate(_parts(tensors)):
+            name, data = f"tensors-{number}.safetensors", safetensors.torch.save(detached(part))
+            self._storage.write(f"{folder}/{name}", data)
+            files[name] = hashlib.sha256(data).hexdigest()
+        body = {"step": step, "steps": steps, "attempts": self._own, "files": files, "state": skeleton}
+        self._storage.write(f"{folder}/{_RECORD}", serial.dumps({"digest": serial.digest(body), "body": body}))
+        return folder
+
+    def newest(self, steps: int, any_length: bool) -> Any:
+        """The furthest sound state that a run of `steps` passes through; None if there is none."""
+        for checkpoint, names in sorted(self._list().items(), reverse=True):
+            if checkpoint.step > steps or _RECORD not in names:
+                continue
+            folder = f"{self._url}/{checkpoint.path}"
+            try:
+                body = self._read_record(folder)
+                if not (any_length or body["steps"] == steps):
+                    continue
+                state = _unflatten(body["state"], self._read_tensors(folder, body["files"]).__getitem__)
+            except (FileNotFoundError, ValueError) as error:
+                self._damaged.add(checkpoint)
+                warnings.warn(f"skipping the damaged checkpoint {urls.redact(folder)}: {error}", stacklevel=1)
+                continue
+            if body["steps"] == steps:
+                self._own += body["attempts"]
+            return state
+        return None
+
+    def prune(self, keep: int, best: int | None) -> None:
+        """Delete all that this attempt replaces, but for the latest `keep` and the one at step `best`."""
+        own = {checkpoint: names for checkpoint, names in self._list().items() if checkpoint.attempt in self._own}
+        sound = [
+            checkpoint for checkpoint, names in own.items() if _RECORD in names and checkpoint not in self._damaged
+        ]
+        latest = max(checkpoint.step for checkpoint in sound if checkpoint.attempt == self._attempt)
+        # Of two at one step, this attempt's stands. One further on belongs to a run that is still going.
+        by_step = {
+            c.step: c for c in sorted(sound, key=lambda c: (c.step, c.attempt == self._attempt)) if c.step <= latest
+        }
+        kept = {by_step.get(step) for step in [*list(by_step)[-keep:], best or 0]}
+        for checkpoint, names in own.items():
+            if checkpoint not in kept and checkpoint.step <= latest:
+                folder = f"{self._url}/{checkpoint.path}"
+                for name in sorted(names, key=lambda name: name != _RECORD):
+                    self._storage.delete(f"{folder}/{name}")
+                if urls.is_local(folder):
+                    with contextlib.suppress(OSError):
+                        os.rmdir(folder)
+
+    def _list(self) -> dict[Checkpoint, list[str]]:
+        found: dict[Checkpoint, list[str]] = {}
+        for entry in self._storage.walk(self._url):
+            if match := _PATH.fullmatch(entry.url[len(self._url) + 1 :]):
+                found.setdefault(Checkpoint(int(match[2]), match[1]), []).append(entry.url.rpartition("/")[2])
+        return found
+
+    def _read_record(self, folder: str) -> Any:
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            record = serial.loads(self._storage.read(f"{folder}/{_RECORD}"))
+            if serial.digest(record["body"]) == record["digest"]:
+                return record["body"]
+        raise ValueError(f"{_RECORD} does not match its digest")
+
+    def _read_tensors(self, folder: str, files: dict[str, str]) -> dict[str, torch.Tensor]:
+        tensors: dict[str, torch.Tensor] = {}
+        for name, digest in files.items():
+            data = self._storage.read(f"{folder}/{name}")
+            if hashlib.sha256(data).hexdigest() != digest:
+                raise ValueError(f"{name} does not match its digest")
+            tensors |= safetensors.torch.load(data)
+        return tensors
+
+
+def _parts(tensors: dict[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
+    part, size = dict[str, torch.Tensor](), 0
+    for name, tensor in tensors.items():
+        if part and size + tensor.nbytes > _FILE_BYTES:
+            yield part
+            part, size = {}, 0
+        part[name], size = tensor, size + tensor.nbytes
+    yield part
+
+
+def _flatten(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    """Nested state as plain data that keeps its containers' types, with its tensors moved to `tensors`."""
+    if isinstance(value, torch.Tensor):
+        tensors[name := str(len(tensors))] = value
+        return {"tensor": name}
+    if isinstance(value, dict):
+        kind = "counter" if isinstance(value, collections.Counter) else "dict"
+        return {kind: [[key, _flatten(item, tensors)] for key, item in value.items()]}
+    if isinstance(value, list | tuple):
+        return {"list" if isinstance(value, list) else "tuple": [_flatten(item, tensors) for item in value]}
+    return value
+
+
+def _unflatten(value: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
+    if not isinstance(value, dict):
+        return value
+    [(kind, content)] = value.items()
+    if kind == "tensor":
+        return tensor(content)
+    if kind in ("list", "tuple"):
+        return (list if kind == "list" else tuple)(_unflatten(item, tensor) for item in content)
+    found = {key: _unflatten(item, tensor) for key, item in content}
+    return collections.Counter(found) if kind == "counter" else found

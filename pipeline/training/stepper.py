@@ -1,0 +1,254 @@
+"""One optimizer step on a global batch: the same gradient however ranks and parts share it."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import math
+import os
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from pipeline.errors import ConfigError, PipelineError
+from pipeline.loader.dataset import Batch
+from pipeline.training.batchnorm import SharedStatistics
+from pipeline.training.feed import Feed
+from pipeline.training.figures import Figures, mean
+from pipeline.training.optimization import Scheduled
+from pipeline.training.task import Step, Task
+from pipeline.training.training import Training
+from pipeline.training.world import World
+
+_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_MOST_NAMED_SAMPLES = 32
+
+
+class Stepper:
+    def __init__(
+        self,
+        training: Training,
+        module: torch.nn.Module,
+        optimizers: Mapping[str, Scheduled],
+        feed: Feed,
+        world: World,
+        patch_loss: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        self._training, self._module, self._optimizers = training, module, optimizers
+        self._feed, self._world = feed, world
+        self._objective = _Objective(module, training.task, patch_loss)
+        self._forward: Any = self._objective
+        self._statistics = SharedStatistics()
+        self._parts = min(training.accumulate, training.batch_size // world.size)
+        self.scaler = torch.amp.GradScaler(world.device.type, enabled=training.precision == "fp16")
+        self.figures = Figures()
+        """What the task's steps have reported besides the loss."""
+
+    @contextlib.contextmanager
+    def ready(self) -> Iterator[None]:
+        """Set torch and the model up for steps, and put them back afterwards."""
+        training, world = self._training, self._world
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_kernels(training))
+            if world.size > 1:
+                if training.sync_batch_norm:
+                    stack.enter_context(self._statistics.applied(self._module))
+                # Looking for unused parameters also keeps DDP from regrouping them after its first step,
+                # which would change the order of sums, and so the bits, of a resumed run.
+                self._forward = DistributedDataParallel(self._objective.to(world.device), find_unused_parameters=True)
+                stack.callback(setattr, self, "_forward", self._objective)
+            if training.compile:
+                backend = "inductor" if training.compile is True else training.compile
+                if backend not in (known := torch.compiler.list_backends(exclude_tags=())):
+                    hint = f"use true, or one of: {', '.join(known)}"
+                    raise ConfigError(f"torch.compile has no backend '{backend}'", hint=hint, field="compile")
+                self._module.compile(backend=backend)
+                stack.callback(setattr, self._module, "_compiled_call_impl", None)
+            yield
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        half = _HALF_TYPES.get(self._training.precision)
+        return torch.autocast(self._world.device.type, half) if half else contextlib.nullcontext()
+
+    def step(self, batch: Batch, step: Step, votes: Sequence[float]) -> tuple[list[list[float]], list[float]]:
+        """Returns each optimizer's loss sum and count, and the sums over all ranks of `votes`.
+
+        The votes travel with the loss, so that ranks agree on stopping without a collective of their own.
+        """
+        seed_everything(self._world, step.seed, step.number)
+        parts, losses, scaled = self._cut(self._world.place(batch)), [], False
+        for name, scheduled in self._optimizers.items():
+            asked = replace(step, optimizer=name, rate=scheduled.share(step.number))
+            with self._only(scheduled), scheduled.warmed(step.number):
+                total, count, *tally = self._gradient(parts, asked, scheduled, votes)
+                if count and scheduled.reevaluates:
+                    scheduled.optimizer.step(self._closure(mean(total, count), parts, asked, scheduled))
+                elif count:
+                    self.scaler.step(scheduled.optimizer)
+                    scaled = True
+            losses.append([total, count])
+        if scaled:
+            self.scaler.update()
+        return losses, tally
+
+    def _cut(self, batch: Batch) -> list[Batch]:
+        if self._parts == 1:
+            return [batch]
+        pieces = {name: tensor.tensor_split(self._parts) for name, tensor in batch.items()}
+        parts = [{name: pieces[name][i] for name in batch} for i in range(self._parts)]
+        return parts if self._world.size > 1 else [part for part in parts if len(part["index"])]
+
+    def _gradient(self, parts: list[Batch], step: Step, scheduled: Scheduled, votes: Sequence[float]) -> list[float]:
+        """Leave the gradient of the global batch's mean loss. Returns its sum, its count and the votes' sums."""
+        world = self._world
+        self._module.zero_grad(set_to_none=True)
+        sums = torch.zeros(2 + len(votes), dtype=torch.float64, device=world.device)
+        for i, vote in enumerate(votes):
+            if vote:
+                sums[2 + i] = vote
+        for number, part in enumerate(parts):
+            real = self._statistics.counts = len(part["index"]) > 0
+            alone = world.size > 1 and number < len(parts) - 1
+            with self._forward.no_sync() if alone else contextlib.nullcontext():
+                with self.autocast():
+                    loss, count, figures = self._forward(part if real else self._feed.filler, step)
+                if real:
+                    sums[0] += loss.detach()
+                    sums[1] += count
+                    self.figures.add(figures, len(part["index"]))
+                if number == 0:
+                    # The whole count is known only after the last part. A guess keeps fp16's gradients in range.
+                    agreed = world.sum(sums.clone())
+                    guess = torch.where(agreed[1] > 0, agreed[1] * len(parts), 1.0)
+                # DDP averages over ranks; this makes it the mean over samples, however they are shared.
+                self.scaler.scale(loss * (real * world.size / guess).to(loss.dtype)).backward()
+        found: list[float] = (agreed if len(parts) == 1 else world.sum(sums)).tolist()
+        if not math.isfinite(found[0]):
+            self._blame(parts, step, f"the loss is {found[0]}")
+        if found[1]:
+            self._finish(scheduled, float(guess) / found[1] if len(parts) > 1 else 1.0, parts, step)
+        return found
+
+    def _finish(self, scheduled: Scheduled, correction: float, parts: list[Batch], step: Step) -> None:
+        if self.scaler.is_enabled():
+            self.scaler.unscale_(scheduled.optimizer)
+        if correction != 1 and (gradients := [p.grad for p in scheduled.parameters if p.grad is not None]):
+            torch._foreach_mul_(gradients, correction)
+        if self._training.clip_norm:
+            norm = torch.nn.utils.clip_grad_norm_(scheduled.parameters, self._training.clip_norm)
+            if not self.scaler.is_enabled() and not norm.isfinite():  # fp16 skips such a step instead
+                self._blame(parts, step, f"the gradient's norm is {float(norm)}")
+
+    def _closure(self, first: float, parts: list[Batch], step: Step, scheduled: Scheduled) -> Callable[[], float]:
+        known = [first]
+
+        def evaluate() -> float:
+            if known:
+                return known.pop()
+            seed_everything(self._world, step.seed, step.number)  # a line search needs one function
+            return mean(*self._gradient(parts, step, scheduled, ()))
+
+        return evaluate
+
+    @contextlib.contextmanager
+    def _only(self, scheduled: Scheduled) -> Iterator[None]:
+        """Spare the gradients of the other optimizers' parameters."""
+        others = [p for other in self._optimizers.values() if other is not scheduled for p in other.parameters]
+        own = {id(parameter) for parameter in scheduled.parameters} if others else set()
+        frozen = [
+            parameter.requires_grad_(False)
+            for parameter in others
+            if parameter.requires_grad and id(parameter) not in own
+        ]
+        try:
+            yield
+        finally:
+            for parameter in frozen:
+                parameter.requires_grad_(True)
+
+    def _blame(self, parts: list[Batch], step: Step, what: str) -> NoReturn:
+        """Stop the run, naming the samples whose own loss is not finite; or, if there are none, the whole batch."""
+        self._module.eval()  # so that a sample can be taken alone, and no rank waits for another
+        names, guilty = [], []
+        for part in parts:
+            for i in range(len(part["index"])):
+                one = {name: tensor[i : i + 1] for name, tensor in part.items()}
+                places = "".join(f" ({key} {one[key][0].tolist()})" for key in ("offset", "origin") if key in one)
+                names.append((int(one["index"]), places))
+                with contextlib.suppress(Exception), self.autocast():  # a task may be unable to take one sample
+                    if not self._objective(one, step)[0].isfinite():
+                        guilty.append(names[-1])
+        shares = self._world.gather((guilty, names))
+        named = sorted(
+            [name for share in shares for name in share[0]] or [name for share in shares for name in share[1]]
+        )
+        listed = [f"{row}{places}" for row, places in named[:_MOST_NAMED_SAMPLES]]
+        listed += [f"and {len(named) - len(listed)} more"] if named[len(listed) :] else []
+        raise PipelineError(
+            f"{what} at step {step.number + 1}, on the samples that start at rows [{', '.join(listed)}]",
+            hint="check those rows for extreme values, lower the learning rate, or set `clip_norm`",
+        )
+
+
+class _Objective(torch.nn.Module):
+    """A task's whole step as one forward pass, so that under DDP it may call the model and its parts as it likes."""
+
+    def __init__(self, model: torch.nn.Module, task: Task, patch: Callable[[Tensor], Tensor] | None) -> None:
+        super().__init__()
+        self.model, self._task, self._patch = model, task, patch
+        # Gives a constant loss a backward pass. Being otherwise unused, it also keeps DDP from advising
+        # against the search for unused parameters.
+        self.anchor = torch.nn.Parameter(torch.zeros(()))
+
+    def forward(self, batch: Batch, step: Step) -> tuple[Tensor, Any, Mapping[str, Any]]:
+        found: Any = self._task.training_step(self.model, batch, step)
+        if not (isinstance(found, tuple) and len(found) in (2, 3) and getattr(found[0], "ndim", None) == 0):
+            raise ConfigError(
+                f"{type(self._task).__name__}.training_step must return the loss's sum and its count",
+                hint="return losses.sum(), losses.numel()",
+                field="task",
+            )
+        loss, count = found[0], found[1].detach() if isinstance(found[1], Tensor) else found[1]
+        if self._patch and count:
+            loss = self._patch(loss / count) * count
+        if not loss.requires_grad:
+            if count and torch.is_grad_enabled():
+                hint = "compute it from the model's output, without detach() or item()"
+                raise ConfigError(f"the loss does not depend on the parameters of '{step.optimizer}'", hint=hint)
+            loss = loss + 0 * self.anchor
+        return loss.to(torch.promote_types(loss.dtype, torch.float32)), count, found[2] if found[2:] else {}
+
+
+def seed_everything(world: World, seed: int, step: int) -> None:
+    """Seed torch, numpy and Python anew for each step, so that a checkpoint needs no random state."""
+    number = int.from_bytes(hashlib.blake2b(f"{seed} {step} {world.rank}".encode(), digest_size=8).digest())
+    torch.default_generator.manual_seed(number)  # torch.manual_seed visits every backend, and is far slower
+    if world.device.type == "cuda":
+        torch.cuda.manual_seed(number)
+    np.random.seed(number % 2**32)
+    random.seed(number)
+
+
+@contextlib.contextmanager
+def _kernels(training: Training) -> Iterator[None]:
+    cudnn, tf32 = torch.backends.cudnn, training.precision != "fp32"
+    settings: list[tuple[Any, str, Any]] = [
+        (torch.backends.cuda.matmul, "allow_tf32", tf32),
+        (cudnn, "allow_tf32", tf32),
+    ]
+    with contextlib.ExitStack() as stack:
+        if training.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            settings += [(cudnn, "benchmark", False), (cudnn, "deterministic", True)]
+            stack.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+            torch.use_deterministic_algorithms(True)
+        for owner, name, value in settings:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield

@@ -1,0 +1,172 @@
+"""Tasks: what a sample is, and what a model is asked to do with it. Describing one does not import torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.arrays.axes import TIME
+from pipeline.arrays.schema import Schema
+from pipeline.errors import ConfigError
+from pipeline.graph.component import Component
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    Batch = Mapping[str, Tensor]
+    Figure = Tensor | float | tuple[Tensor, Tensor | float]
+    Losses = tuple[Tensor, Tensor | float] | tuple[Tensor, Tensor | float, Mapping[str, Figure]]
+
+Reducer = Literal["mean", "sum", "min", "max"] | Callable[[NDArray[Any]], float]
+MAIN = "main"
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What a model is built for. A model receives it if its constructor has a parameter `spec`."""
+
+    variables: Sequence[str]
+    """The variables that the model sees, in the order of its channels."""
+    axes: Sequence[str]
+    """The axes of one sample of the model's input."""
+    sizes: Mapping[str, int]
+    """The length of each of those axes."""
+    extras: Mapping[str, Any] = field(default_factory=dict)
+    """Whatever else the task documents, such as statistics of the training data. Stored with the model."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.sizes[axis] for axis in self.axes)
+
+    @property
+    def targets(self) -> Sequence[str]:
+        """The variables that the model predicts: `extras["targets"]`, else those that it sees."""
+        return list(self.extras.get("targets", self.variables))
+
+    def same_input(self, other: Spec) -> bool:
+        return (list(self.variables), dict(self.sizes)) == (list(other.variables), dict(other.sizes))
+
+
+@dataclass(frozen=True)
+class Step:
+    """Where in a run a task is called. It is the same on every rank."""
+
+    spec: Spec
+    seed: int = 0
+    training: bool = False
+    epoch: int = 0
+    """Counted from 0."""
+    number: int = 0
+    """Optimizer steps taken so far."""
+    rate: float = 1.0
+    """The learning rate as a share of the configured one, for a loss whose weights follow the schedule."""
+    optimizer: str = MAIN
+    """Whose loss is asked for, among the names that `Task.parameters` gave."""
+
+    def generators(self, batch: Batch, stream: int = 0) -> list[np.random.Generator]:
+        """One for each sample, for masks and augmentation. Neither the ranks nor the batch change its draws.
+
+        They differ from epoch to epoch in training, and never in evaluation. Other `stream`s are independent.
+        """
+        columns = [batch[name].cpu().numpy() for name in ("index", "offset", "origin") if name in batch]
+        head = [self.seed, self.epoch + 1 if self.training else 0, stream]
+        return [np.random.default_rng([*head, *sample]) for sample in np.column_stack(columns).tolist()]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What a task makes of a batch when it is scored, in the space that the model works in.
+
+    Each array holds, for every sample, one row of the data; or one step of time, where time lies inside rows.
+    """
+
+    predicted: Mapping[str, Tensor]
+    truth: Mapping[str, Tensor]
+    frame: int = 0
+    """How many steps after a sample's first the truth lies."""
+    latest: Mapping[str, Tensor] | None = None
+    """The last state that the model saw, where that makes a persistence forecast."""
+    latest_frame: int = 0
+
+
+class Task(Component):
+    """Says what a sample is, and turns a model and a batch into a loss or into predictions.
+
+    The loop owns devices, ranks, precision, the backward pass and the optimizers' steps.
+    """
+
+    entry_points: ClassVar[str] = "tasks"
+    needs_gradients: ClassVar[bool] = False
+    """Whether evaluation differentiates too, as forces do."""
+
+    def sampling(self, schema: Schema) -> Mapping[str, Any]:
+        """The arguments of `ShardedDataset` that define a sample: `variables`, `window`, `crop`, ..."""
+        return {}
+
+    def spec(self, schema: Schema) -> Spec:
+        """Describe the model's input; by default, a row of the first variable. Raise `ConfigError` for unfit data."""
+        names = self.sampling(schema).get("variables") or [
+            n for n in schema.row_variables if n in schema.template.data_vars
+        ]
+        sizes = {str(dim): size for dim, size in schema.template[names[0]].sizes.items() if dim != schema.axis}
+        return Spec(list(names), list(sizes), sizes)
+
+    def calibrate(self, spec: Spec, batches: Iterator[Batch]) -> Spec:
+        """Add statistics of some training batches to the spec. They are the same on any number of ranks."""
+        return spec
+
+    def parameters(self, model: torch.nn.Module) -> Mapping[str, Iterable[Any]]:
+        """The parameters (or torch's parameter groups) of each optimizer, in the order that they step."""
+        return {MAIN: model.parameters()}
+
+    def training_step(self, model: torch.nn.Module, batch: Batch, step: Step) -> Losses:
+        """The loss summed over the batch, the count that makes it a mean, and optionally figures to log.
+
+        It is called once for each optimizer. One whose count is 0 on all ranks sits this step out.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define training_step")
+
+    def evaluation_step(self, model: torch.nn.Module, batch: Batch, step: Step) -> Mapping[str, Figure]:
+        """Figures of a held-out batch. Each is a tensor of values, the batch's mean, or a sum and a count."""
+        total, count, *figures = self.training_step(model, batch, step)
+        return {"loss": (total, count), **(figures[0] if figures else {})}
+
+    def reducers(self) -> Mapping[str, Reducer]:
+        """How figures of `evaluation_step` are combined, if not by their mean. A function gets all the values."""
+        return {}
+
+    def advances_schedule(self, step: Step) -> bool:
+        """With `interval: manual`, whether the scheduler steps after this step."""
+        return False
+
+    def predict(self, model: torch.nn.Module, batch: Batch, step: Step) -> Prediction:
+        raise NotImplementedError(f"{type(self).__name__} must define predict")
+
+    def defines(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Task, method)
+
+    def check_split(self, schema: Schema, split: str | None, field: str) -> None:
+        """Refuse a split that is too short for one sample."""
+        seen, ahead = frames(self.sampling(schema))
+        span = max([0, *seen, *ahead]) + 1
+        inside = TIME in schema.template.dims and schema.axis != TIME
+        longest = schema.template.sizes[TIME] if inside else max(map(len, schema.index.rows_of(split, field=field)))
+        if span > longest:
+            where = "a trajectory" if inside else f"split '{split}'" if split else "the data"
+            raise ConfigError(
+                f"a sample spans {span} steps, but the longest stretch of {where} has {longest}",
+                hint="shorten the sample, or give the split more steps",
+                field=field,
+            )
+
+
+def frames(sampling: Mapping[str, Any]) -> tuple[list[int], list[int]]:
+    """The steps after a sample's first at which its window's frames lie, and those of its leads."""
+    leads = [] if sampling.get("lead") is None else np.atleast_1d(sampling["lead"]).tolist()
+    seen = [i * sampling.get("step", 1) for i in range(sampling.get("window") or bool(leads))]
+    return seen, [seen[-1] + lead for lead in leads]

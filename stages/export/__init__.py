@@ -1,0 +1,1 @@
+"""A model as a program that needs only torch."""

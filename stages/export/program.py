@@ -1,0 +1,154 @@
+"""Tracing a model, with its task and its transforms, into one program."""
+
+from __future__ import annotations
+
+import io
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pipeline import (
+    ConfigError,
+    JobContext,
+    Outcome,
+    Schema,
+    ShardedDataset,
+    Step,
+    StoredData,
+    Task,
+    axes,
+    restore_model,
+)
+from stages.export.affine import Affine
+from stages.export.stage import Export
+
+_CHECKED_ROWS = 7
+
+
+def export(stage: Export, context: JobContext) -> Outcome:
+    training, stored = stage.input.training, context.data["data"]
+    with torch.random.fork_rng([]):
+        module, spec = restore_model(training.model, context.storage, context.folders["input"])
+    sampling, split = training.task.sampling(stored.schema), training.splits(stored.schema.index)[0]
+    data = ShardedDataset(stored.url, split=split, batch_size=1, buffer=1, storage=context.storage, **sampling)
+    sample = next(iter(data))
+    window = sampling.get("window") or (1 if sampling.get("lead") else 0)
+    space = _Space(stored, windowed=bool(window), physical=stage.units == "physical", cropped="crop" in sampling)
+    names = [name for name in spec.variables if name in stored.schema.row_variables]
+    program = _Program(module.requires_grad_(False), training.task, Step(spec, training.seed), sample, names, window)
+    known = {name: sample[name][:, :window] if window else sample[name] for name in names}
+    for name in names if space.physical else ():
+        program.before.append(space.into_model(name))
+        known[name] = space.out_of_model(name)(known[name])
+    program.after.extend(space.out_of_model(name) for name in (spec.targets if space.physical else ()))
+
+    def batch(size: int) -> tuple[Tensor, ...]:
+        return tuple(torch.cat([tensor] * size) for tensor in known.values())
+
+    traced = torch.export.export(
+        program.eval(), batch(2), dynamic_shapes=(({0: torch.export.Dim.DYNAMIC},) * len(names),)
+    )
+    file = io.BytesIO()
+    torch.export.save(traced, file)
+    expected = program(*batch(3))
+    torch.testing.assert_close(traced.module()(*batch(3)), expected, equal_nan=True, rtol=1e-4, atol=1e-5)
+    signature = {
+        "inputs": {name: space.describe(name, tensor, bool(window)) for name, tensor in known.items()},
+        "outputs": {name: space.describe(name, tensor, False) for name, tensor in expected.items()},
+        "torch": torch.__version__,
+    }
+    context.write("model.pt2", file.getvalue())
+    context.write("signature.json", json.dumps(signature, indent=2).encode())
+    return Outcome(details={"units": stage.units})
+
+
+class _Program(torch.nn.Module):
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        task: Task,
+        step: Step,
+        sample: Mapping[str, Tensor],
+        names: list[str],
+        window: int,
+    ) -> None:
+        super().__init__()
+        self.model, self._task, self._step, self._names, self._window = model, task, step, names, window
+        self.before, self.after = torch.nn.ModuleList(), torch.nn.ModuleList()
+        # What the caller does not give: static fields, and blanks for the targets, which must not be shipped.
+        static = [name for name in step.spec.variables if name not in names]
+        self._rest = {name: part.clone() if name in static else torch.zeros_like(part) for name, part in sample.items()}
+
+    def forward(self, *inputs: Tensor) -> dict[str, Tensor]:
+        batch = {name: part.expand(inputs[0].shape[0], *part.shape[1:]) for name, part in self._rest.items()}
+        for i, name in enumerate(self._names):
+            given = self.before[i](inputs[i]) if self.before else inputs[i]
+            batch[name] = torch.cat([given, batch[name][:, self._window :]], dim=1) if self._window else given
+        predicted = self._task.predict(self.model, batch, self._step).predicted
+        names = self._step.spec.targets
+        return {name: self.after[i](predicted[name]) if self.after else predicted[name] for i, name in enumerate(names)}
+
+
+class _Space:
+    """The maps between one frame of a variable as its source has it, and as the model sees it."""
+
+    def __init__(self, stored: StoredData, windowed: bool, physical: bool, cropped: bool) -> None:
+        self._chain, schema, self.physical = stored.chain, stored.schema, physical
+        if physical and (cropped or stored.chain.stops_at):
+            raise _refusal("the model works on crops" if cropped else f"'{stored.chain.stops_at}' cannot be inverted")
+        inside = windowed and axes.TIME in schema.template.dims and schema.axis != axes.TIME
+        self._stepped = [schema.axis, axes.TIME] if inside else [schema.axis]
+        # Frames from all over the data, to notice a transform that depends on the date.
+        self._frames = []
+        for share in np.linspace(0, 1, _CHECKED_ROWS) ** 1.3:
+            template = schema.template
+            if inside:
+                template = template.isel({axes.TIME: [round(share * (template.sizes[axes.TIME] - 1))]})
+            one = Schema(schema.index, template)
+            zeros = {name: np.zeros((1, *v.shape[1:]), v.dtype) for name, v in one.row_variables.items()}
+            self._frames.append(one.assemble(np.array([round(share * (schema.index.size - 1))]), zeros))
+        self._sources = [self._chain.invert(frame) for frame in self._frames] if physical else self._frames
+
+    def into_model(self, name: str) -> Affine:
+        return self._affine(name, self._sources, self._chain.apply)
+
+    def out_of_model(self, name: str) -> Affine:
+        return self._affine(name, self._frames, self._chain.invert)
+
+    def describe(self, name: str, tensor: Tensor, windowed: bool) -> dict[str, Any]:
+        array = self._sources[0][name]
+        dims = ["batch", *(["window"] if windowed else []), *(dim for dim in array.dims if dim not in self._stepped)]
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return {"axes": dims, "shape": [None, *tensor.shape[1:]], "dtype": dtype, "units": array.attrs.get("units")}
+
+    def _affine(self, name: str, frames: list[xr.Dataset], convert: Callable[[xr.Dataset], xr.Dataset]) -> Affine:
+        if name not in frames[0]:
+            raise _refusal(f"'{name}' is made by a transform")
+        first = dict.fromkeys(self._stepped, 0)
+        shape, random = frames[0][name].isel(first, missing_dims="ignore").shape, np.random.default_rng(0)
+
+        def function(values: NDArray[Any], frame: xr.Dataset = frames[0]) -> NDArray[Any]:
+            array = frame[name].copy(data=values.reshape(frame[name].shape))
+            return np.asarray(convert(frame.assign({name: array}))[name].isel(first, missing_dims="ignore").values)
+
+        found = Affine(function, shape)
+        for i, frame in enumerate(frames):
+            # The other variables move too, so that one which leaks into this one shows.
+            others = {key: array + 1 for key, array in frame.data_vars.items() if i and array.dtype.kind == "f"}
+            values = random.normal(size=shape) * 10.0 ** (i - 2)
+            real = function(values, frame.assign({k: a.assign_attrs(frame[k].attrs) for k, a in others.items()}))
+            tolerance = 1e-5 * float(np.abs(real).max(where=np.isfinite(real), initial=0))
+            if not np.allclose(found(torch.as_tensor(values)).numpy(), real, rtol=0, atol=tolerance, equal_nan=True):
+                raise _refusal(f"the transforms of '{name}' do more than move and scale each value, at all times alike")
+        return found
+
+
+def _refusal(reason: str) -> ConfigError:
+    hint = "set `units: prepared`, or use pipeline.load_model, which runs the transforms themselves"
+    return ConfigError(f"the program cannot work in physical units: {reason}", hint=hint, field="units")

@@ -1,0 +1,36 @@
+"""`export`: writes a `torch.export` program."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal
+
+from pipeline import ConfigError, Index, Job, JobContext, Outcome, Rows, Schema, Stage, Trained, events
+
+
+class Export(Job):
+    """Writes `model.pt2`, which `torch.export.load` runs without this package, and `signature.json`.
+
+    The program takes a tensor `(batch, ...)` for each variable that the model sees, with a window's steps
+    after the batch, and returns a dict of the predicted ones.
+    """
+
+    input: Trained
+    units: Literal["physical", "prepared"] = "physical"
+    """`physical` builds the transforms before the model, and their inverses, into the program."""
+
+    def inputs(self) -> Mapping[str, Stage]:
+        return {"input": self.input, "data": self.input.training.input}
+
+    def rows_used(self, indexes: Mapping[str, Index]) -> Mapping[str, Rows]:
+        training = self.input.training
+        return {"data": indexes["data"].rows_of(training.splits(indexes["data"])[0])}
+
+    def check(self, schemas: Mapping[str, Schema]) -> None:
+        if not (task := self.input.training.task).defines("predict"):
+            raise ConfigError(f"{type(task).__name__} makes no predictions", hint="define its `predict`", field="input")
+
+    def run(self, context: JobContext, emit: events.Listener) -> Outcome:
+        from stages.export.program import export
+
+        return export(self, context)
