@@ -51,16 +51,29 @@ if TYPE_CHECKING:
     from pipeline.storage import urls as urls
     from pipeline.storage.access import Entry as Entry
     from pipeline.storage.access import Storage as Storage
+    from pipeline.training.figures import Figures as Figures
     from pipeline.training.folder import restore_model as restore_model
+    from pipeline.training.function_evaluator import FunctionEvaluator as FunctionEvaluator
+    from pipeline.training.hooks import BackwardHook as BackwardHook
+    from pipeline.training.hooks import Evaluator as Evaluator
+    from pipeline.training.hooks import ForwardHook as ForwardHook
+    from pipeline.training.hooks import TensorHook as TensorHook
     from pipeline.training.launch import launch as launch
+    from pipeline.training.lightning_evaluator import LightningEvaluator as LightningEvaluator
+    from pipeline.training.loaded import load_model as load_model
     from pipeline.training.parts import Loss as Loss
     from pipeline.training.parts import Metric as Metric
     from pipeline.training.parts import Model as Model
     from pipeline.training.parts import Optimizer as Optimizer
-    from pipeline.training.parts import Prediction as Prediction
+    from pipeline.training.parts import Run as Run
     from pipeline.training.parts import Scheduler as Scheduler
-    from pipeline.training.parts import Spec as Spec
-    from pipeline.training.parts import Task as Task
+    from pipeline.training.parts import Tracker as Tracker
+    from pipeline.training.refinement import Refinement as Refinement
+    from pipeline.training.task import Prediction as Prediction
+    from pipeline.training.task import Spec as Spec
+    from pipeline.training.task import Step as Step
+    from pipeline.training.task import Task as Task
+    from pipeline.training.training import Trained as Trained
     from pipeline.training.training import Training as Training
     from pipeline.training.world import World as World
 else:

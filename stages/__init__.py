@@ -9,6 +9,7 @@ from pipeline import lazy_exports
 
 if TYPE_CHECKING:
     from stages.evaluate.stage import Evaluate as Evaluate
+    from stages.export.stage import Export as Export
     from stages.fetch.stage import Fetch as Fetch
     from stages.forecast import Forecast as Forecast
     from stages.models import TokenTransformer as TokenTransformer
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from stages.optimizers import AdamW as AdamW
     from stages.optimizers import Cosine as Cosine
     from stages.split import Split as Split
+    from stages.supervised import Supervised as Supervised
     from stages.tokenize import Tokenize as Tokenize
     from stages.tokens import from_tokens as from_tokens
     from stages.tokens import to_tokens as to_tokens
