@@ -176,7 +176,7 @@ def test_rows_larger_than_a_chunk_read_back_through_zarr(tmp_path, cache, codec)
     data.to_netcdf(tmp_path / "a.nc")
     result = run(Fetch(url=tmp_path / "a.nc", codec=codec, partition_rows=2), cache=cache)
     xr.testing.assert_equal(xr.open_zarr(result.url), data)
-    assert zarr.open_group(result.url)["z"].chunks == (1, 1, 91, 360)
+    assert zarr.open_group(result.url)["z"].chunks == (1, 2, 37, 360)
     tokenized = run(
         Tokenize(input=Fetch(url=tmp_path / "a.nc", codec=codec, partition_rows=2), size={"lon": 4}), cache=cache
     )

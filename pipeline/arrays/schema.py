@@ -65,6 +65,17 @@ class Index:
         names, first = np.unique(self.coords[SPLIT].values, return_index=True)
         return [str(name) for name in names[np.argsort(first)] if name]
 
+    @cached_property
+    def seams(self) -> NDArray[np.int64]:
+        """The rows that do not continue the one before: another split starts, or time jumps."""
+        broken = np.zeros(max(self.size - 1, 0), bool)
+        if SPLIT in self.coords:
+            names = self.coords[SPLIT].values
+            broken |= names[1:] != names[:-1]
+        if self.axis == "time" and self.axis in self.coords and self.size > 1:
+            broken |= times.breaks(self.coords[self.axis].values)
+        return np.flatnonzero(broken) + 1
+
     def rows_of(self, split: str | None, *, field: str = "split") -> list[range]:
         """The rows of a split; all of them for None. `field` is the stage's field to blame."""
         if split is None:

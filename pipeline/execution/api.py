@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pipeline.cache.cache import Cache
 from pipeline.errors import ConfigError
@@ -95,5 +95,9 @@ def _plan(
 ) -> Plan:
     settings = _settings(stage)
     url = os.fspath(cache or settings.cache or DEFAULT_CACHE)
-    forced = [force] if isinstance(force, Stage) else force
+    forced: list[Any] = list(force) if isinstance(force, Collection) and not isinstance(force, str) else [force]
+    if not all(isinstance(item, Stage) for item in forced):
+        raise ConfigError(
+            "`force` takes stages, not names or flags", hint='pass force=catalog["raw"], or a list of stages'
+        )
     return make_plan([stage], Cache(url, Storage({**settings.storage, **(storage or {})})), force=forced)

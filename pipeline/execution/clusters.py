@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import logging
 import shutil
+import sys
 from collections.abc import Iterator, Mapping
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from pipeline.errors import ConfigError
@@ -42,14 +44,20 @@ def connect(choice: str, workers: int | None, slurm: Mapping[str, Any]) -> Itera
 def _local(workers: int) -> Any:
     from distributed import LocalCluster
 
-    return LocalCluster(
-        n_workers=workers,
-        threads_per_worker=1,
-        host="127.0.0.1",
-        dashboard_address=_LOOPBACK,
-        worker_dashboard_address=_LOOPBACK,
-        silence_logs=logging.CRITICAL,
-    )
+    # A spawned process would run the caller's script again. It has no need to, since that code travels by value.
+    script = sys.modules["__main__"]
+    sys.modules["__main__"] = ModuleType("__main__")
+    try:
+        return LocalCluster(
+            n_workers=workers,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address=_LOOPBACK,
+            worker_dashboard_address=_LOOPBACK,
+            silence_logs=logging.CRITICAL,
+        )
+    finally:
+        sys.modules["__main__"] = script
 
 
 def _slurm(options: Mapping[str, Any]) -> Any:

@@ -94,6 +94,10 @@ class Node:
             self._manifest, self._looked_up = self.cache.manifest(self.folder), True
         return self._manifest
 
+    def look_again(self) -> None:
+        """Forget a miss: a stage with the same key, or another run, may have made the result since."""
+        self._looked_up = self._manifest is not None
+
     def publish(self, manifest: Record) -> None:
         self._manifest, self._looked_up = manifest, True
 

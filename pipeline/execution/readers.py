@@ -7,13 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import xarray as xr
+from numpy.typing import NDArray
 
 from pipeline.arrays.schema import Index, Rows, Schema, as_ranges
-from pipeline.cache.layout import partition_rows
+from pipeline.cache.layout import PARTITION_BYTES, partition_rows
 from pipeline.errors import DataError
 from pipeline.execution.node import blaming
 from pipeline.graph.data import Context, DataStage
@@ -64,6 +65,20 @@ class Computation:
                 self.stage.verify(rows, inputs, output, self.context)
             return output
 
+    def pieces(self, rows: range) -> list[range]:
+        """The rows, halved until each piece's input fits in memory: a mean makes tiny rows of huge ones."""
+        whole = self._input_bytes(rows)
+        if len(rows) < 2 or whole <= 2 * PARTITION_BYTES:
+            return [rows]
+        halves = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+        if min(map(self._input_bytes, halves)) > 0.8 * whole:  # each half would read nearly all of it again
+            return [rows]
+        return [piece for half in halves for piece in self.pieces(half)]
+
+    def _input_bytes(self, rows: range) -> int:
+        needs = self.stage.rows_needed(rows, self.context)
+        return sum(sum(map(len, as_ranges(needs[name]))) * self.inputs[name].schema.row_bytes for name in needs)
+
     def _check_rows(self, rows: range, output: xr.Dataset) -> None:
         axis = self.index.axis
         found = output.sizes.get(axis, 0) if isinstance(output, xr.Dataset) else None
@@ -88,11 +103,20 @@ class Computed:
     schema: Schema
 
     def read(self, rows: range) -> xr.Dataset:
-        output = self.computation.compute(rows)
         with blaming(self.computation.stage, self.computation.name):
-            return self._conform(rows, output)
+            pieces = self.computation.pieces(rows)
+            if len(pieces) == 1:
+                return self.schema.assemble(rows, self._values(rows))
+            shapes = self.schema.row_variables.items()
+            values = {name: np.empty((len(rows), *v.shape[1:]), v.dtype) for name, v in shapes}
+            for piece in pieces:
+                for name, part in self._values(piece).items():
+                    values[name][piece.start - rows.start : piece.stop - rows.start] = part
+            return self.schema.assemble(rows, values)
 
-    def _conform(self, rows: range, output: xr.Dataset) -> xr.Dataset:
+    def _values(self, rows: range) -> dict[str, NDArray[Any]]:
+        output = self.computation.compute(rows)
+
         def mismatch(what: str) -> DataError:
             return DataError(
                 f"rows {rows.start}:{rows.stop} {what}",
@@ -117,7 +141,7 @@ class Computed:
                 )
             else:
                 values[str(name)] = np.require(found.values, requirements=["C", "W"])
-        return self.schema.assemble(rows, values)
+        return values
 
 
 def _same_labels(a: xr.Variable, b: xr.Variable) -> bool:

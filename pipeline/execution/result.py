@@ -60,11 +60,11 @@ class Result:
         data.attrs = {name: value for name, value in data.attrs.items() if name not in (FORMAT_ATTR, AXIS_ATTR)}
         return data
 
-    def invert(self, data: xr.Dataset) -> xr.Dataset:
+    def invert(self, data: xr.Dataset | xr.DataArray) -> xr.Dataset:
         """Take some of this stage's data back towards its source: detokenised, in physical units."""
         self._require_store()
         assert self._chain is not None
-        return self._chain().invert(data)
+        return self._chain().invert(data.to_dataset() if isinstance(data, xr.DataArray) else data)
 
     def to_json(self) -> dict[str, Any]:
         """The stage's entry in the command's JSON. A figure that is not finite is null."""

@@ -70,7 +70,9 @@ class Runner:
 
     def _finish(self, node: Node) -> Result:
         expected, started = self._plan.results[node], time.perf_counter()
-        if node.manifest:  # as planned, or just made by a twin of this stage
+        if node in self._plan.stored:
+            node.look_again()
+        if node.manifest:
             return Result.of(node, "cached", self._resolver)
         if node not in self._plan.stored:
             assert isinstance(node, DataNode)

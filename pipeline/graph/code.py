@@ -19,14 +19,16 @@ import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from pipeline.graph import syntax, usercode
+from pipeline.errors import ConfigError
+from pipeline.graph import loaded, syntax, usercode
 
 Identity = dict[str, str]
 """Digests or versions, by the file or package that each stands for."""
 
-_snapshots: weakref.WeakKeyDictionary[Any, Identity] = weakref.WeakKeyDictionary()
+_snapshots: weakref.WeakKeyDictionary[Any, tuple[Identity, dict[Path, bytes]]] = weakref.WeakKeyDictionary()
 
 
 def identify(target: Any) -> Identity:
@@ -52,21 +54,35 @@ def is_users(target: Any) -> bool:
 
 
 def snapshot(target: Any) -> None:
-    """Hash a definition's files now, so that a later edit cannot stand for code that is already loaded."""
-    if target not in _snapshots and is_users(target) and _is_top_level(target) and (path := _file(target)):
-        with contextlib.suppress(OSError, SyntaxError):
-            _snapshots[target] = hash_files(path, target.__name__)
+    """Hash a definition's files as it is loaded, so that a later edit cannot stand for it."""
+    with contextlib.suppress(ConfigError):  # raised again when a key is made
+        hash_definition(target)
 
 
 def hash_definition(target: Any) -> Identity | None:
     """The identity of a class or function at the top level of a user's file; None for any other."""
-    snapshot(target)
-    return _snapshots.get(target)
+    module, path = sys.modules.get(target.__module__), _file(target)
+    with contextlib.suppress(OSError, SyntaxError):
+        if target in _snapshots:
+            identity, sources = _snapshots[target]
+            replaced = getattr(module, target.__name__, None) is not target  # by a reload; it keeps its own identity
+            if replaced or all(loaded.source_of(f, module if f == path else None) == s for f, s in sources.items()):
+                usercode.hashed_files.update({} if replaced else sources)
+                return identity
+        if path and is_users(target) and _is_top_level(target, loaded.parse(loaded.source_of(path, module))):
+            _snapshots[target] = _hash(path, target.__name__, module)
+    return _snapshots[target][0] if target in _snapshots else None
 
 
-def hash_files(path: Path, name: str | None = None) -> Identity:
-    """Hash what `name` in a file can reach (or all of it), and the user's modules that this imports."""
-    tree = _read(path)
+def hash_files(path: Path) -> Identity:
+    """Hash a file, and the user's modules that it imports."""
+    return _hash(path, None, None)[0]
+
+
+def _hash(path: Path, name: str | None, module: ModuleType | None) -> tuple[Identity, dict[Path, bytes]]:
+    """The identity of what `name` in a file can reach (or of all of it), and the sources that went into it."""
+    sources = {path: loaded.source_of(path, module)}
+    tree = loaded.parse(sources[path])
 
     def is_own(statement: ast.stmt) -> bool:
         return isinstance(statement, ast.Import | ast.ImportFrom) and any(_imported([statement], path))
@@ -76,15 +92,18 @@ def hash_files(path: Path, name: str | None = None) -> Identity:
     while pending:
         importer = pending.pop()
         for file in _imported(found[importer], importer):
-            whole = _read(file).body
+            if file not in sources:
+                sources[file] = loaded.source_of(file)
+            whole = loaded.parse(sources[file]).body
             if found.get(file) != whole:
                 found[file] = whole
                 pending.append(file)
+    usercode.hashed_files.update(sources)
     digests: dict[str, list[str]] = {}
     for file, statements in found.items():
         label = f"{file.parent.name}/{file.name}" if file.name == "__init__.py" else file.name
         digests.setdefault(label, []).append(syntax.digest(statements))
-    return {label: "+".join(sorted(digests[label])) for label in sorted(digests)}
+    return {label: "+".join(sorted(digests[label])) for label in sorted(digests)}, sources
 
 
 def hash_imports(modules: Iterable[str]) -> Identity:
@@ -94,34 +113,16 @@ def hash_imports(modules: Iterable[str]) -> Identity:
     return {label: digest for file in files for label, digest in hash_files(file).items()}
 
 
-def _read(path: Path) -> ast.Module:
-    source = path.read_bytes()
-    tree = _parse(source)
-    usercode.hashed_files[path] = source
-    return tree
-
-
 def _file(target: Any) -> Path | None:
     module = getattr(target, "__module__", None)
     return None if module in ("__main__", "__mp_main__") else usercode.file_of(sys.modules.get(module or ""))
 
 
-def _is_top_level(target: Any) -> bool:
+def _is_top_level(target: Any, tree: ast.Module) -> bool:
     """Whether a statement of its file defines it, rather than a call that could take any arguments."""
-    path = _file(target)
-    if path is None or target.__qualname__ != target.__name__ or not path.is_file():
-        return False
     kinds = ast.ClassDef if inspect.isclass(target) else ast.FunctionDef
-    try:
-        body = _parse(path.read_bytes()).body
-    except (SyntaxError, ValueError):
-        return False
-    return any(isinstance(node, kinds) and node.name == target.__name__ for node in body)
-
-
-@functools.lru_cache(maxsize=256)
-def _parse(source: bytes) -> ast.Module:
-    return ast.parse(source)
+    defined = any(isinstance(node, kinds) and node.name == target.__name__ for node in tree.body)
+    return defined and bool(target.__qualname__ == target.__name__)
 
 
 def _imported(statements: list[ast.stmt], importer: Path) -> Iterator[Path]:

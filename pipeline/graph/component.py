@@ -6,11 +6,13 @@ import enum
 import os
 import warnings
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ModelWrapValidatorHandler, model_validator
+import numpy as np
+import xarray as xr
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
 
-from pipeline.errors import ConfigError
+from pipeline.errors import ConfigError, suggest
 from pipeline.graph import code, registry
 from pipeline.storage import urls
 
@@ -56,6 +58,16 @@ class Component(BaseModel):
     """Names of this kind of component are the entry points in the group `chunkline.<entry_points>`."""
     version: ClassVar[int] = 1
     """Stands for the code of an installed component in keys. Raise it when its results change."""
+
+    if not TYPE_CHECKING:  # type checkers keep the signature that the fields give
+
+        def __init__(self, /, **fields):
+            try:
+                super().__init__(**fields)
+            except ValidationError as error:
+                raise _mistake(type(self), error) from error
+
+        __init__.__pydantic_base_init__ = True  # validation need not call it, and keeps its own errors
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
@@ -112,7 +124,39 @@ class Component(BaseModel):
 
     def __eq__(self, other: object) -> bool:
         # Where a component was written down is private, and does not make it another one.
-        return type(self) is type(other) and self.__dict__ == other.__dict__
+        return type(self) is type(other) and _equal(self.__dict__, other.__dict__)
 
     def __hash__(self) -> int:
         return hash(type(self))
+
+
+def _equal(a: Any, b: Any) -> bool:
+    """Unlike `==`, it minds the order of mappings and takes arrays."""
+    if a is b:
+        return True
+    if isinstance(a, Mapping) and isinstance(b, Mapping) and not isinstance(a, xr.Dataset):
+        return _equal(list(a.items()), list(b.items()))
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_equal, a, b))
+    if isinstance(a, xr.Dataset | xr.DataArray):
+        return type(a) is type(b) and bool(b.identical(a))
+    if hasattr(a, "shape") or hasattr(b, "shape"):
+        return type(a) is type(b) and a.dtype == b.dtype and np.array_equal(a, b)
+    return bool(a == b)
+
+
+def _mistake(kind: type[BaseModel], error: ValidationError) -> ConfigError:
+    """The first thing wrong with a constructor's arguments."""
+    detail = min(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
+    name, cause = str(detail["loc"][0]) if detail["loc"] else "", detail.get("ctx", {}).get("error")
+    title = f"{kind.__name__}'s '{name}'" if name else kind.__name__
+    if isinstance(cause, ConfigError):
+        return ConfigError(f"{title}: {cause.message}", hint=cause.hint, field=name or cause.field)
+    if detail["type"] == "extra_forbidden" and len(detail["loc"]) == 1:
+        return ConfigError(f"{kind.__name__} has no field '{name}'", hint=suggest(name, kind.model_fields, "fields"))
+    given, path = detail["input"], ".".join(map(str, detail["loc"]))
+    if detail["type"] in ("missing", "extra_forbidden"):
+        return ConfigError(f"{kind.__name__} {'needs the' if detail['type'] == 'missing' else 'has no'} field '{path}'")
+    shown = repr(given) if isinstance(given, str | int | float | None) else f"this {type(given).__name__}"
+    hints = {"DataArray": "give a Dataset: array.to_dataset()", "Result": "give the stage itself, not its result"}
+    return ConfigError(f"{title} cannot be {shown}", hint=hints.get(type(given).__name__, detail["msg"]), field=name)

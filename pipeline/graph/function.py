@@ -41,7 +41,7 @@ def transform_class(function: Callable[..., xr.Dataset]) -> type[FunctionTransfo
     for parameter in parameters[1:]:
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             continue
-        taken = (*Transform.model_fields, "function", "parameters")
+        taken = (*Transform.model_fields.keys() - {"split"}, "function", "parameters")
         if parameter.name in taken or parameter.name.startswith("_") or parameter.kind is parameter.POSITIONAL_ONLY:
             hint = "rename it; after the data, every parameter is a field that a catalog gives by name"
             raise ConfigError(f"{name} cannot have a parameter '{parameter.name}'", hint=hint)

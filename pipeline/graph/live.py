@@ -10,7 +10,7 @@ import inspect
 import pickle
 import textwrap
 from collections.abc import Iterator, Mapping
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ import xarray as xr
 from pydantic import BaseModel
 
 from pipeline.arrays import serial
-from pipeline.graph import code, syntax, usercode
+from pipeline.graph import code, loaded, syntax, usercode
 
 _BOOKKEEPING = ("_abc_", "model_config", "model_post_init", "model_fields", "model_computed_fields")
 
@@ -55,6 +55,8 @@ class _Walk:
                 return code.hash_files(path) if path and usercode.is_users(path) else value.__name__
             case staticmethod() | classmethod():
                 return self.describe(value.__func__)
+            case MethodType():
+                return self.describe((value.__func__, value.__self__))
             case property():
                 return self.describe((value.fget, value.fset))
             case functools.cached_property():
@@ -147,14 +149,4 @@ def _source_digest(block: CodeType) -> str | None:
 
 def _body(function: FunctionType) -> Any:
     """The source where there is any; else the bytecode, which holds for one Python version only."""
-    return _source_digest(function.__code__) or _bytecode(function.__code__)
-
-
-def _bytecode(block: CodeType) -> Any:
-    def argument(value: Any) -> Any:
-        if isinstance(value, CodeType):
-            return _bytecode(value)
-        return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
-
-    steps = [step for step in dis.get_instructions(block) if step.opname != "NOP"]
-    return [block.co_varnames, [(step.opname, argument(step.argval)) for step in steps]]
+    return _source_digest(function.__code__) or loaded.bytecode(function.__code__)

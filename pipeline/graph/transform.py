@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
@@ -25,9 +26,14 @@ class Transform(DataStage):
     input: DataStage
     fit_on: DataStage | None = None
     """Take the fit from this stage instead of `input`: new data scaled by the old statistics."""
+    split: str | None = "train"
+    """The rows to fit on, if the stage has a fit; null for all. Data that was never split is used whole."""
 
     halo: ClassVar[int] = 0
-    """Rows that `apply` needs on either side of those it answers for, as for a rolling mean."""
+    """Rows that `apply` needs on either side of those it answers for, as for a rolling mean.
+
+    It stops where the split changes and at gaps in time, as it does at the data's ends.
+    """
 
     _state: Any = PrivateAttr(default=None)
     _axis: str = PrivateAttr(default="")
@@ -72,30 +78,42 @@ class Transform(DataStage):
         return {"input": self._with_halo(rows, context)}
 
     def identify_rows(self, rows: range, context: Context) -> Any:
-        return rows.start - self._with_halo(rows, context).start
+        given = self._with_halo(rows, context)
+        cuts = [piece.start - given.start for piece in self._stretches(given, context)[1:]]
+        return [rows.start - given.start, cuts] if cuts else rows.start - given.start
 
     def fit_rows(self, context: Context) -> tuple[str, Rows] | None:
         if not self.has_fit:
             return None
         name = "input" if self.fit_on is None else "fit_on"
         index = context.indexes[name]
-        return name, index.rows_of("train" if index.splits else None)
+        return name, index.rows_of(None if self.split == "train" and not index.splits else self.split)
 
     def compute(self, rows: range, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
         axis, given = context.indexes["input"].axis, self._with_halo(rows, context)
         # `verify` needs the input as it was, and a user's code may change it in place.
         data = inputs["input"].copy(deep=True) if self._is_checked(rows) else inputs["input"]
+        pieces = [
+            slice(piece.start - given.start, piece.stop - given.start) for piece in self._stretches(given, context)
+        ]
+        parts = [data] if len(pieces) == 1 else [data.isel({axis: piece}).copy(deep=True) for piece in pieces]
+        outputs = [self._applied(part, axis, context) for part in parts]
+        output = outputs[0] if len(outputs) == 1 else _join_rows(outputs, axis)
+        return output.isel({axis: slice(rows.start - given.start, rows.stop - given.start)})
+
+    def _applied(self, data: xr.Dataset, axis: str, context: Context) -> xr.Dataset:
+        count = data.sizes[axis]
         output: object = self.bound(context).apply(data)
         name = self._title
         if not isinstance(output, xr.Dataset):
             hint = "return data.assign(...), or wrap an array with .to_dataset()"
             raise DataError(f"{name} returned {type(output).__name__}, not an xarray.Dataset", hint=hint)
-        if output.sizes.get(axis) != len(given):
+        if output.sizes.get(axis) != count:
             raise DataError(
-                f"{name} turned {len(given)} rows of '{axis}' into {output.sizes.get(axis, 'none')}",
+                f"{name} turned {count} rows of '{axis}' into {output.sizes.get(axis, 'none')}",
                 hint="a Transform keeps every row; derive from DataStage to change them",
             )
-        return output.isel({axis: slice(rows.start - given.start, rows.stop - given.start)})
+        return output
 
     def verify(self, rows: range, inputs: Mapping[str, xr.Dataset], output: xr.Dataset, context: Context) -> None:
         if not self._is_checked(rows) or len(rows) < 2:
@@ -129,7 +147,23 @@ class Transform(DataStage):
         return rows.start == 0 and code.is_users(self.definition()[0])
 
     def _with_halo(self, rows: range, context: Context) -> range:
-        return range(max(rows.start - self.halo, 0), min(rows.stop + self.halo, context.indexes["input"].size))
+        wide = range(max(rows.start - self.halo, 0), min(rows.stop + self.halo, context.indexes["input"].size))
+        touched = [
+            piece for piece in self._stretches(wide, context) if piece.start < rows.stop and rows.start < piece.stop
+        ]
+        return range(touched[0].start, touched[-1].stop) if touched else rows
+
+    def _stretches(self, rows: range, context: Context) -> list[range]:
+        """The rows, cut wherever a halo must not reach across."""
+        if not self.halo:
+            return [rows]
+        seams = context.indexes["input"].seams
+        inside = seams[np.searchsorted(seams, rows.start, "right") : np.searchsorted(seams, rows.stop)].tolist()
+        return [range(start, stop) for start, stop in itertools.pairwise([rows.start, *inside, rows.stop])]
+
+
+def _join_rows(parts: list[xr.Dataset], axis: str) -> xr.Dataset:
+    return xr.concat(parts, axis, data_vars="minimal", coords="minimal", compat="equals", join="exact")
 
 
 def _close(a: xr.Variable, b: xr.Variable) -> bool:

@@ -62,10 +62,20 @@ def load(source: str, folder: Path) -> ModuleType:
         if path and not path.is_file():
             raise ConfigError(f"there is no file {path}", hint="a relative path starts at the catalog's folder")
         _enter([path.parent, folder] if path else [folder])
-        if path is not None:
-            return importlib.import_module(f"{package_of(path.parent)}.{path.stem}")
-        theirs = shadowing.holds(folder, source) and not is_builtin(folder / shadowing.NAME)
-        return importlib.import_module(f"{package_of(folder)}.{source}" if theirs else source)
+        name = f"{package_of(path.parent)}.{path.stem}" if path else source
+        if not path and shadowing.holds(folder, source) and not is_builtin(folder / shadowing.NAME):
+            name = f"{package_of(folder)}.{source}"
+        try:
+            return importlib.import_module(name)
+        except SystemExit as error:
+            hint = 'put what it does as a script under `if __name__ == "__main__":`'
+            raise ConfigError(f"{source} exits when it is imported", hint=hint) from error
+
+
+def loaded_source(module: ModuleType) -> bytes | None:
+    """The source that a module from a catalog's folder was run from; None for any other module."""
+    loader = module.__spec__ and module.__spec__.loader
+    return loader.source if isinstance(loader, _FreshLoader) else None
 
 
 def package_of(folder: Path) -> str:
@@ -97,11 +107,13 @@ def _redirected(path: Path, source: bytes) -> ast.Module | None:
 class _FreshLoader(importlib.machinery.SourceFileLoader):
     """Compiles the source every time: bytecode files miss an edit of equal length within one second."""
 
+    source = b""
+
     def get_code(self, fullname: str) -> CodeType:
         path = Path(self.path)
         # An import inside a function may come hours after the key was made, and after an edit.
         source = hashed_files[path] if path in hashed_files else self.get_data(self.path)
-        _loaded[fullname] = path, source
+        self.source, _loaded[fullname] = source, (path, source)
         return compile(_redirected(path, source) or source, self.path, "exec", dont_inherit=True)
 
 
