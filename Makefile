@@ -1,8 +1,9 @@
 PYTHON ?= python3
+PEER_PYTHON ?= python3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint format
+.PHONY: install demo test lint format bench
 
 install: $(VENV)/.installed
 
@@ -23,6 +24,22 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python .ci/check_imports.py
+
+# About half an hour on 2 cores, with 35 GB of temporary files. It needs `minio` on the PATH.
+bench: install .venv-insitubatch/.installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/python -m benchmarks.loader.speed
+	$(BIN)/python -m benchmarks.loader.memory
+	$(BIN)/python -m benchmarks.loader.quality
+	$(BIN)/python -m benchmarks.preprocess
+	$(BIN)/python -m benchmarks.fetch
+	$(BIN)/python -m benchmarks.training
+
+# This peer needs a newer Python than chunkline does.
+.venv-insitubatch/.installed:
+	$(PEER_PYTHON) -m venv .venv-insitubatch
+	.venv-insitubatch/bin/pip install --quiet insitubatch==0.2.0
+	touch $@
 
 format: install
 	$(BIN)/ruff check --fix-only --quiet .

@@ -17,7 +17,7 @@ from pipeline.loader.source import Variable
 
 MIXED_BLOCKS = 48
 """At least this many blocks are open at once. Fewer cost accuracy on data sorted by class."""
-_SPARE = 1 / 3
+_SPARE = 1 / 4
 """Blocks on their way in, as a share of the open ones."""
 _LARGE_BLOCK = 8_000_000
 """Larger blocks read no faster, so a larger buffer mixes more of them instead."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import operator
 import os
@@ -222,6 +223,10 @@ class ShardedDataset(Epochs):
         )
 
     def signature(self) -> str:
+        return self._signature
+
+    @functools.cached_property
+    def _signature(self) -> str:
         samples, blocks = self._samples, self._blocks
         settings = [ORDER_VERSION, self.batch_size, self.shuffle, self.seed, samples.window, samples.crop]
         hasher = hashlib.sha256(repr([*settings, blocks.resident, blocks.tracks_per_lane]).encode())

@@ -1,0 +1,1 @@
+"""`ShardedDataset` against other loaders."""

@@ -1,0 +1,237 @@
+"""Each loader, as an endless stream of shuffled batches. Each imports only its own library."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from benchmarks.loader.workloads import BUFFER, DIMS, Workload
+
+Stream = Callable[[], Iterator[int]]
+"""Starts a pass, which yields the samples finished since it last did."""
+
+
+def chunkline(workload: Workload, url: str, endpoint: str | None) -> Stream:
+    from pipeline import ShardedDataset
+
+    data, epochs = (
+        ShardedDataset(url, storage={"s3://": {"endpoint_url": endpoint}}, **workload.arguments),
+        itertools.count(),
+    )
+
+    def stream() -> Iterator[int]:
+        for epoch in epochs:
+            data.set_epoch(epoch)
+            for batch in data:
+                yield len(batch["x"])
+
+    return stream
+
+
+def tensorstore(workload: Workload, url: str, endpoint: str | None, method: str, cache: bool, ahead: int) -> Stream:
+    """Batched asynchronous reads, some batches ahead: one indexed read a batch, or one a sample into its place."""
+    import tensorstore as ts
+
+    limits = {"cache_pool": {"total_bytes_limit": BUFFER if cache else 0}, "s3_request_concurrency": {"limit": 64}}
+    context = ts.Context({**limits, "aws_credentials": {"type": "environment"}})
+
+    def open_array(name: str) -> Any:
+        store: Any = f"file://{url}/{name}"
+        if endpoint:
+            bucket, _, path = url.removeprefix("s3://").partition("/")
+            store = {
+                "driver": "s3",
+                "bucket": bucket,
+                "path": f"{path}/{name}",
+                "endpoint": endpoint,
+                "aws_region": "us-east-1",
+            }
+        return ts.open({"driver": "zarr3", "kvstore": store, "recheck_cached_data": False}, context=context).result()
+
+    x, rng = open_array("x"), np.random.default_rng(0)
+    labels = open_array("label").read().result() if workload.labels else None  # small enough to hold
+    buffers = itertools.cycle(
+        [np.empty((workload.batch, *workload.sample_shape), np.float32) for _ in range(ahead + 1)]
+    )
+
+    def start() -> list[Any]:
+        if method == "indexed":
+            rows = rng.integers(0, workload.shape[0] - workload.sample_shape[0] + 1, workload.batch)
+            _ = labels is None or labels[rows]
+            with ts.Batch() as together:
+                return [x[rows[:, None] + np.arange(workload.sample_shape[0])].read(batch=together)]
+        samples = ts.stack([x[box].translate_to[0] for box in workload.draw(rng, workload.batch)], context=context)
+        with ts.Batch() as together:
+            return [ts.array(next(buffers), copy=False, write=True).write(samples, batch=together)]
+
+    def stream() -> Iterator[int]:
+        pending = deque(start() for _ in range(ahead))
+        try:
+            while True:
+                for future in pending.popleft():
+                    future.result()
+                pending.append(start())
+                yield workload.batch
+        finally:
+            for future in itertools.chain(*pending):
+                future.result()
+
+    return stream
+
+
+def insitubatch(workload: Workload, url: str, endpoint: str | None, inflight: int, blocks: int) -> Stream:
+    """`blocks` is how many of its shuffle blocks share the memory budget. It has no crops."""
+    import insitubatch as ib
+
+    options = {"endpoint": endpoint, "region": "us-east-1", "client_options": {"allow_http": True}} if endpoint else {}
+    store = ib.obstore_store(url if endpoint else f"file://{url}", **options)
+    found = ib.open_geometries(store)
+    x = found.pop("x")
+    steps = {f"x{i}": x.shift(i) for i in range(workload.window or 1)}
+    data = ib.InSituDataset(
+        store,
+        ib.split_by_chunk(x, fractions=(1.0, 0.0, 0.0)),
+        geometries={**steps, **found},
+        batch_size=workload.batch,
+        block_chunks=BUFFER // blocks // x.chunk_bytes,
+        max_inflight=inflight,
+    )
+    epochs = itertools.count()
+
+    def stream() -> Iterator[int]:
+        for epoch in epochs:
+            data.set_epoch(epoch)
+            # It fills a whole block before its first batch, so part of an epoch would understate it.
+            # A window's steps stay separate arrays, which spares it a copy.
+            yield sum(len(batch) for batch in data.train)
+
+    return stream
+
+
+class _PerSample:
+    """A map-style dataset that opens its store in each worker."""
+
+    def __init__(self, length: int, opener: Callable[[], Callable[[int], Any]]) -> None:
+        self._length, self._opener = length, opener
+        self._read: Callable[[int], Any] | None = None
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, i: int) -> Any:
+        self._read = self._read or self._opener()
+        return self._read(i)
+
+
+def _through_dataloader(workload: Workload, length: int, opener: Any, workers: int) -> Stream:
+    from torch.utils.data import DataLoader
+
+    data: Any = _PerSample(length, opener)
+    loader = DataLoader(data, workload.batch, shuffle=True, num_workers=workers, persistent_workers=True)
+
+    def stream() -> Iterator[int]:
+        while True:
+            for batch in loader:
+                yield len(batch)
+
+    return stream
+
+
+def zarr(workload: Workload, url: str, endpoint: str | None, workers: int) -> Stream:
+    """zarr-python, a read a sample, in a DataLoader."""
+    import zarr
+
+    def opener() -> Callable[[int], Any]:
+        x = zarr.open_array(f"{url}/x", mode="r", storage_options={"endpoint_url": endpoint} if endpoint else None)
+        return lambda i: x[workload.draw(np.random.default_rng(i), 1)[0]]
+
+    return _through_dataloader(workload, 100_000, opener, workers)
+
+
+def xbatcher(workload: Workload, url: str, endpoint: str | None, workers: int) -> Stream:
+    """Its generator of samples, over xarray without Dask, in a DataLoader."""
+    import xarray as xr
+    from xbatcher import BatchGenerator
+
+    rows = workload.sample_shape[0]
+    sizes = dict(zip(("sample" if workload.labels else "time", *DIMS[1:]), workload.sample_shape, strict=True))
+    tiles = (workload.shape[2] // sizes["lat"]) * (workload.shape[3] // sizes["lon"])
+
+    def opener() -> Callable[[int], Any]:
+        options = {"endpoint_url": endpoint} if endpoint else None
+        x = xr.open_zarr(url, chunks=None, consolidated=False, storage_options=options).x
+        samples = BatchGenerator(x, input_dims=sizes, input_overlap={x.dims[0]: rows - 1})
+        return lambda i: samples[i].values
+
+    return _through_dataloader(workload, (workload.shape[0] - rows + 1) * tiles, opener, workers)
+
+
+def limit(workload: Workload, url: str, endpoint: str | None, half: str) -> Stream:
+    """On every core, with no checksum and no order to keep: only read and decode, or only gather."""
+    from pipeline.units import cores
+
+    rows = BUFFER // (4 * int(np.prod(workload.shape[1:])))
+    pool = np.ones((rows, *workload.shape[1:]), np.float32)
+    work = (_decode_only if half == "decode" else _gather_only)(workload, url, pool, cores())
+
+    def stream() -> Iterator[int]:
+        def spell(thread: int) -> float:
+            done, until = 0.0, time.perf_counter() + 0.1
+            while time.perf_counter() < until:
+                done += next(work[thread])
+            return done
+
+        with ThreadPoolExecutor(cores()) as threads:
+            while True:
+                yield round(sum(threads.map(spell, range(cores()))))
+
+    return stream
+
+
+def _decode_only(workload: Workload, url: str, pool: np.ndarray, threads: int) -> list[Iterator[float]]:
+    """Every stored byte is decoded once an epoch, but for crops, whose windows each have their own."""
+    import os
+
+    from numcodecs import blosc
+
+    from pipeline import Storage, ZarrGroup
+
+    array = ZarrGroup(Storage(), url).direct("x")
+    size = int(np.prod(array.form.chunk))
+    samples = size / np.prod(workload.sample_shape if workload.crop else workload.shape[1:])
+    places = pool.reshape(-1)[: pool.size // size * size].reshape(-1, size)
+
+    def decode(thread: int) -> Iterator[float]:
+        scratch, targets = np.empty(2 * 4 * size, np.uint8), itertools.cycle(places[thread::threads])
+        for number in itertools.cycle(range(thread, workload.shape[0] // array.form.shard[0], threads)):
+            with open(array.shard_url(number), "rb") as file:
+                for offset, length in sorted(array.index(number).reshape(-1, 2).tolist()):
+                    os.preadv(file.fileno(), [scratch[:length]], offset)
+                    blosc.decompress(scratch[:length], next(targets))
+                    yield samples
+
+    return [decode(thread) for thread in range(threads)]
+
+
+def _gather_only(workload: Workload, url: str, pool: np.ndarray, threads: int) -> list[Iterator[float]]:
+    inside = Workload("", pool.shape, workload.batch, workload.window, workload.crop)
+
+    def gather(thread: int) -> Iterator[float]:
+        rng, out = np.random.default_rng(thread), np.empty((workload.batch, *workload.sample_shape), np.float32)
+        steps = np.arange(out.shape[1])
+        while True:
+            if workload.crop:
+                for sample, box in zip(out, inside.draw(rng, workload.batch), strict=True):
+                    sample[...] = pool[box]
+            else:
+                rows = rng.integers(0, len(pool) - len(steps), (workload.batch, 1))
+                np.take(pool, rows + steps, axis=0, out=out, mode="clip")
+            yield workload.batch
+
+    return [gather(thread) for thread in range(threads)]

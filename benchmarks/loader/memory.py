@@ -1,0 +1,74 @@
+"""Peak memory over an idle process with torch, and the wait for the first batch; also at ten times the rows."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.loader.workloads import BUFFER, WORKLOADS, Stores
+
+
+def _resident(field: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * int(next(line.split()[1] for line in lines if line.startswith(field)))
+
+
+def measure(name: str, url: str) -> None:
+    """In a fresh process. The loader's own imports count against it."""
+    import torch  # noqa: F401
+
+    idle = _resident("VmRSS")
+    from pipeline import ShardedDataset
+
+    started, first = time.perf_counter(), None
+    for _ in ShardedDataset(url, **WORKLOADS[name].arguments):
+        first = first or time.perf_counter() - started
+        if time.perf_counter() - started > 12:
+            break
+    print(json.dumps([_resident("VmHWM") - idle, first]))
+
+
+def repeated(store: Path, copy: Path, times: int) -> Path:
+    """A store with its rows several times over, as hard links."""
+    shutil.rmtree(copy, ignore_errors=True)
+    shutil.copytree(store, copy, copy_function=os.link)
+    group = json.loads((copy / "zarr.json").read_text())
+    for name in {"x", "label"} & set(group["consolidated_metadata"]["metadata"]):
+        group["consolidated_metadata"]["metadata"][name]["shape"][0] *= times
+        shards = len(list((copy / name / "c").iterdir()))
+        for number in range(shards, shards * times):
+            original, target = (copy / name / "c" / str(i) for i in (number % shards, number))
+            shutil.copytree(original, target, copy_function=os.link) if original.is_dir() else os.link(original, target)
+    (copy / "zarr.json").unlink()
+    (copy / "zarr.json").write_text(json.dumps(group))
+    return copy
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="keep the stores here, for the next run")
+    options = parser.parse_args()
+    print("| | Added (MB) | At 10x the rows | Allowed | First batch (s) | At 10x the rows |\n|---" + "|--:" * 5 + "|")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (options.data or Path(scratch)).resolve()
+        for name, workload in WORKLOADS.items():
+            store, figures = Stores(folder, workload).ours("lz4"), []
+            for url in (store, repeated(store, folder / f"{name}-tenfold.zarr", 10)):
+                script = f"from benchmarks.loader.memory import measure; measure({name!r}, {str(url)!r})"
+                figures.append(json.loads(subprocess.check_output([sys.executable, "-c", script])))
+            batch = 4 * workload.batch * math.prod(workload.sample_shape)
+            in_flight = 4 * batch * max(4_000_000 // batch, 1)
+            sizes = [f"{size / 1e6:.0f}" for size in (figures[0][0], figures[1][0], 1.25 * BUFFER + in_flight)]
+            print(f"| {name} | {' | '.join(sizes)} | {figures[0][1]:.2f} | {figures[1][1]:.2f} |")
+
+
+if __name__ == "__main__":
+    main()

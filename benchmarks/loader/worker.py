@@ -1,0 +1,40 @@
+"""A contender in a process of its own. It reads a request a line, and answers with samples a second."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+import time
+
+from benchmarks.loader import contenders
+from benchmarks.loader.workloads import WORKLOADS
+
+
+def rate(stream: contenders.Stream, seconds: float) -> float:
+    """Timed from the start of a pass, so that nothing read ahead is counted for free."""
+    started, samples = time.perf_counter(), 0
+    with contextlib.closing(stream()) as batches:
+        for count in batches:
+            samples += count
+            if (elapsed := time.perf_counter() - started) >= seconds:
+                break
+    return samples / elapsed
+
+
+def main() -> None:
+    current, stream = None, None
+    for line in sys.stdin:
+        request = json.loads(line)
+        seconds = request.pop("seconds")
+        if request != current:
+            current, stream = dict(request), None
+            make = getattr(contenders, request.pop("contender"))
+            stream = make(WORKLOADS[request.pop("workload")], **request)
+            if current["contender"] != "insitubatch":  # which is timed over whole epochs
+                rate(stream, 0.5)  # workers start, connections open and caches fill
+        print(rate(stream, seconds), flush=True)
+
+
+if __name__ == "__main__":
+    main()
