@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
-from helpers import trajectories, weather, write_files
+from helpers import cli, trajectories, weather, write, write_files
 
-from pipeline import ConfigError, DataError, StageError, Transform, events, plan, run
+from pipeline import ConfigError, DataError, DataStage, StageError, Transform, events, plan, run
 from stages import Evaluate, Fetch, Normalize, Split, Tokenize, Train
 
 RANGES = {"train": {"end": "2020-01-04"}, "test": {"start": "2020-01-05"}}  # 16 rows train
+ORDERS = (["train", "test"], ["test", "train"])
 
 
 def tokens(url, fused=True, **split):
@@ -208,3 +209,34 @@ def test_newer_format_is_refused(cache):
     (cache / "chunkline.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(ConfigError, match="format 99"):
         run(Normalize(input=weather()), cache=cache)
+
+
+def test_force_outlasts_a_harmless_edit_and_spares_other_datasets(tmp_path, cache):
+    mine, other = Fetch(url=write_files(tmp_path / "a", 1)), Fetch(url=write_files(tmp_path / "b", 1))
+    run(mine, cache=cache), run(other, cache=cache)
+    forced = run(mine, cache=cache, force=mine)
+    assert run(Fetch(url=tmp_path / "a/air_0.nc", gaps="allow"), cache=cache).url == forced.url
+    assert run(other, cache=cache).status == "cached"
+    with pytest.raises(ConfigError, match="`force` takes stages"):
+        run(mine, cache=cache, force="fetch")
+
+
+def test_stages_of_a_graph_are_merged_only_if_they_are_the_same(cache):
+    class Difference(DataStage):
+        a: DataStage
+        b: DataStage
+
+        def compute(self, rows, inputs, context):
+            return inputs["a"].drop_vars("split") - inputs["b"].drop_vars("split")
+
+    data = weather(8)
+    a, b = (Normalize(input=Split(input=data, fractions=dict.fromkeys(names, 0.5))) for names in ORDERS)
+    early, late = data.air[:4].astype("float64"), data.air[4:].astype("float64")
+    expected = (data.air - early.mean()) / early.std() - (data.air - late.mean()) / late.std()
+    np.testing.assert_allclose(run(Difference(a=a, b=b), cache=cache).open().air, expected, atol=1e-5)
+
+
+def test_two_stages_with_one_key_run_once(tmp_path):
+    write_files(tmp_path, 1)
+    catalog = write(tmp_path / "c.yaml", "stages: {a: {use: fetch, url: air_0.nc}, b: {use: fetch, url: air_*.nc}}")
+    assert cli("run", catalog, "--json").statuses == {"a": "ran", "b": "cached"}

@@ -1,14 +1,18 @@
 """Users' stages: the forms that they take, the checks on them, and the identity of their code."""
 
+import importlib
+import json
 import subprocess
 import sys
+from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import pytest
 import xarray as xr
-from helpers import cli, weather, write, write_files
+from helpers import cli, command, weather, write, write_files
 
-from pipeline import DataError, DataStage, Index, Transform, run
+from pipeline import ConfigError, DataError, DataStage, Index, Transform, Url, plan, run
 from stages import Fetch, Split
 
 
@@ -178,3 +182,194 @@ def test_values_that_a_notebook_class_refers_to_are_in_its_key(cache):
         return scope["Scale"](input=weather(4))
 
     assert [run(define(factor), cache=cache).status for factor in (2, 2, 3)] == ["ran", "cached", "ran"]
+
+
+def catalog_of(folder, entry):
+    write_files(folder, 1)
+    return write(folder / "c.yaml", f"stages: {{raw: {{use: fetch, url: air_0.nc}}, mine: {{input: raw, {entry}}}}}")
+
+
+def values_of(catalog, *arguments):
+    stage = cli("run", catalog, "--json", *arguments).stages["mine"]
+    return stage["status"], float((xr.open_zarr(stage["url"]).air - weather(8).air).mean().round(2))
+
+
+def shift(data, by: float = 1.0):
+    return data + by
+
+
+def test_a_plain_function_is_a_stage(tmp_path):
+    write(tmp_path / "mine.py", "def shift(data, by: float = 1.0):\n    return data + by")
+    catalog = catalog_of(tmp_path, "use: 'mine.py:shift', by: 2e0")
+    assert [values_of(catalog), values_of(catalog)] == [("ran", 2), ("cached", 2)]
+    write(tmp_path / "mine.py", "def shift(data, by: float = 1.0):\n    return data - by")
+    assert values_of(catalog) == ("ran", -2)
+    assert "has no field 'bye'" in cli("run", catalog, "--set", "stages.mine.bye=1").err
+    result = run(Transform.from_function(shift, input=weather(4), by=3), cache=tmp_path / "cache")
+    xr.testing.assert_equal(result.open(), weather(4) + 3)
+
+
+@pytest.mark.parametrize("use", ["stages/normalize.py:shift", "stages.normalize:shift"])
+def test_a_users_stages_folder_does_not_clash(tmp_path, use):
+    write(tmp_path / "stages/__init__.py", "ONE = 1")
+    write(tmp_path / "stages/split.py", "TEN = 10")
+    source = """
+        from stages import ONE, Normalize
+        import stages.split
+
+        def shift(data):
+            from stages.split import TEN
+            return data + ONE + TEN + stages.split.TEN + len(Normalize.__name__)
+    """
+    write(tmp_path / "stages/normalize.py", source)
+    catalog = catalog_of(tmp_path, f"use: '{use}'")
+    assert values_of(catalog) == ("ran", 30)
+    write(tmp_path / "stages/split.py", "TEN = 20")
+    assert values_of(catalog) == ("ran", 50)
+    if ".py" not in use:  # even with their folder first on the path
+        assert command("run", catalog, "--json", env={"PYTHONPATH": str(tmp_path)}).statuses["mine"] == "cached"
+
+
+def test_an_installed_package_adds_a_stage_by_entry_point(tmp_path):
+    site = tmp_path / "site-packages"
+    source = "from pipeline import Transform\nclass Warm(Transform):\n    def apply(self, data): return data + 4"
+    write(site / "warming.py", source)
+    write(site / "warming-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: warming\nVersion: 1.0")
+    write(site / "warming-1.0.dist-info/top_level.txt", "warming")
+    write(site / "warming-1.0.dist-info/entry_points.txt", "[chunkline.stages]\nwarm = warming:Warm")
+    reply = command("run", catalog_of(tmp_path, "use: warm"), "--json", env={"PYTHONPATH": str(site)})
+    xr.testing.assert_equal(xr.open_zarr(reply.stages["mine"]["url"]), weather(8) + 4)
+    recipe = json.loads((tmp_path / f".pipeline/recipes/{reply.stages['mine']['key']}.json").read_text())
+    assert recipe["code"] == {"warming": "1.0"}
+
+
+def test_editing_a_users_model_changes_the_plan(tmp_path):
+    source = "import torch\nclass Net(torch.nn.Module):\n    def forward(self, x):\n        return x[:, -1]"
+    catalog, keys = catalog_of(tmp_path, "use: train, task: forecast, model: 'net.py:Net', steps: 1"), []
+    for text in (source, source + "  # the last step", source + " * 2"):
+        write(tmp_path / "net.py", text)
+        keys.append(cli("plan", catalog, "--json").stages["mine"]["key"])
+    assert keys[0] == keys[1] != keys[2]
+
+
+def test_a_file_that_exits_when_imported(tmp_path):
+    write(tmp_path / "mine.py", "raise SystemExit(0)")
+    reply = cli("run", catalog_of(tmp_path, "use: 'mine.py:f'"), "--json")
+    assert (reply.status, "mine.py exits when it is imported" in json.loads(reply.out)["error"]) == (2, True)
+
+
+@pytest.fixture
+def modules(tmp_path, monkeypatch):
+    """A folder on the path, as a notebook's is."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    yield tmp_path
+    for name in ("lender", "borrower"):
+        sys.modules.pop(name, None)
+
+
+def in_notebook(cell, **scope):
+    scope |= {"__name__": "__main__", "Transform": Transform}
+    exec(cell, scope)
+    return scope
+
+
+@pytest.mark.parametrize("edit", ["K = 2\ndef f(d): return d * K * 150", "K = 300\ndef f(d): return d * K"])
+def test_old_code_never_gets_the_key_of_the_edited_file(modules, cache, edit):
+    write(modules / "lender.py", "K = 2\ndef f(d): return d * K")
+    lender = importlib.import_module("lender")
+    stage = in_notebook("class T(Transform):\n def apply(self, d): return lender.f(d)", lender=lender)["T"]
+    write(modules / "lender.py", edit)
+    with pytest.raises(ConfigError, match=r"lender\.py has changed since it was imported"):
+        run(stage(input=weather(4)), cache=cache)
+    importlib.reload(lender)
+    xr.testing.assert_allclose(run(stage(input=weather(4)), cache=cache).open(), weather(4) * 300)
+
+
+@pytest.mark.parametrize(("line", "call"), [("import lender", "lender.f"), ("from lender import f", "f")])
+def test_a_reload_is_followed(modules, cache, line, call):
+    write(modules / "lender.py", "def f(d): return d * 2")
+    write(
+        modules / "borrower.py",
+        f"import pipeline\n{line}\nclass T(pipeline.Transform):\n def apply(s, d): return {call}(d)",
+    )
+    borrower = importlib.import_module("borrower")
+    run(borrower.T(input=weather(4)), cache=cache)
+    write(modules / "lender.py", "def f(d): return d * 300")
+    assert run(borrower.T(input=weather(4)), cache=cache).status == "cached"  # the loaded code is unchanged
+    importlib.reload(sys.modules["lender"])
+    if call == "f":
+        with pytest.raises(ConfigError, match=r"reload\(borrower\)"):
+            run(borrower.T(input=weather(4)), cache=cache)
+        importlib.reload(borrower)
+    xr.testing.assert_equal(run(borrower.T(input=weather(4)), cache=cache).open(), weather(4) * 300)
+
+
+def test_a_module_that_a_notebook_imports_inside_a_function_is_in_the_key(modules, cache):
+    stage = in_notebook("class T(Transform):\n def apply(self, d):\n  from lender import K\n  return d * K")["T"]
+    keys = set()
+    for factor in (2, 3):
+        write(modules / "lender.py", f"K = {factor}")
+        keys.add(plan(stage(input=weather(4)), cache=cache)["t"].key)
+    assert len(keys) == 2
+
+
+def test_a_bound_method_in_a_field_is_keyed_by_its_code(cache):
+    class Call(Transform):
+        call: Callable
+
+        def apply(self, data):
+            return self.call(data)
+
+    methods = [in_notebook(f"class K:\n def go(self, d): return d * {k}")["K"]().go for k in (2, 2, 3)]
+    assert [run(Call(input=weather(4), call=go), cache=cache).status for go in methods] == ["ran", "cached", "ran"]
+
+
+class Reads(Transform):
+    folder: Path | None = None
+    urls: tuple[Url, ...] = ()
+
+    def apply(self, data):
+        return data
+
+
+def test_files_that_fields_name_are_in_the_key(tmp_path, cache, bucket):
+    remote = bucket.upload(write(tmp_path / "mask.zarr" / "0", "a"))
+    stage = Reads(input=weather(4), folder=tmp_path / "mask.zarr", urls=[remote])
+    assert [run(stage, cache=cache, storage=bucket.storage).status for _ in range(2)] == ["ran", "cached"]
+    write(tmp_path / "mask.zarr" / "0", "bb")
+    assert run(stage, cache=cache, storage=bucket.storage).reason == "mask.zarr changed"
+    bucket.fs.pipe(remote, b"c")
+    assert run(stage, cache=cache, storage=bucket.storage).reason == "0 changed"
+
+
+def test_a_halo_crosses_neither_a_split_nor_a_gap(cache):
+    values = [0.0, 0, 0, 9, 9, 9, 3, 3, 3]
+    data = xr.Dataset({"v": ("time", values)}, {"time": weather(30).time.values[[0, 1, 2, 3, 4, 5, 20, 21, 22]]})
+    parts = Split(input=data, fractions={"train": 1 / 3, "test": 2 / 3})
+    assert run(SmoothWithHalo(input=parts), cache=cache).open().v.values.tolist() == values
+
+
+def test_a_stage_that_shrinks_its_rows_reads_them_a_few_at_a_time(cache, monkeypatch):
+    class Mean(Transform):
+        def apply(self, data):
+            assert data.sizes["time"] <= 10
+            return data.mean(["lat", "lon"])
+
+    monkeypatch.setattr("pipeline.execution.readers.PARTITION_BYTES", 5 * weather(1).air.nbytes)
+    result = run(Mean(input=weather(37)), cache=cache)
+    xr.testing.assert_allclose(result.open(), weather(37).mean(["lat", "lon"]))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Split(input=weather(4), fractions={"train": 0.5}), "add up to 0.5"),
+        (lambda: Celsius(input=weather(4), ofset=1), "did you mean 'offset'"),
+        (lambda: Celsius(input=weather(4).air), "to_dataset"),
+        (lambda: Celsius(), "needs the field 'input'"),
+    ],
+)
+def test_mistakes_in_a_constructor(make, message):
+    with pytest.raises(ConfigError, match=message):
+        make()

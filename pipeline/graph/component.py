@@ -81,6 +81,10 @@ class Component(BaseModel):
     @model_validator(mode="wrap")
     @classmethod
     def _accept_references(cls, value: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        for base in cls.__mro__:
+            # pydantic keeps the locals around a class until it is built. They would be pickled for workers with it.
+            if vars(base).get("__pydantic_parent_namespace__"):
+                base.__pydantic_parent_namespace__ = None  # type: ignore[attr-defined]
         value = cls.coerce(value)
         if isinstance(value, cls) or (isinstance(value, Mapping) and "use" not in value):
             return handler(value)

@@ -186,7 +186,8 @@ def _connect_s3(options: Mapping[str, Any]) -> Any:
     import s3fs
 
     config = {"max_pool_connections": 64, "retries": {"total_max_attempts": 1}, "signature_version": "s3v4"}
-    settings = {**options, "config_kwargs": {**config, **options.get("config_kwargs", {})}}
+    # With more concurrency s3fs sends HEAD before every read: twice the requests, and a reply without an error code.
+    settings = {"max_concurrency": 1, **options, "config_kwargs": {**config, **options.get("config_kwargs", {})}}
     system = s3fs.S3FileSystem(**{**settings, "use_listings_cache": False, "skip_instance_cache": True})
     system.retries = 1  # `attempt` owns the retry budget; nested retries multiply
     system.connect_timeout, system.read_timeout = CONNECT_SECONDS, STALL_SECONDS
