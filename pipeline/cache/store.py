@@ -17,7 +17,7 @@ from pipeline.arrays.axes import SPLIT
 from pipeline.arrays.group import AXIS_ATTR, FORMAT, FORMAT_ATTR
 from pipeline.arrays.schema import Index, Schema
 from pipeline.arrays.sharded import ShardedArray
-from pipeline.arrays.shards import ShardFormat, checksum
+from pipeline.arrays.shards import ShardFormat, checksum, is_whole
 from pipeline.cache.cache import Cache, Record, marker_name
 from pipeline.cache.layout import Layout
 
@@ -219,8 +219,8 @@ def is_sound(shard: bytes, form: ShardFormat) -> bool:
         extents = form.decode_index(shard[-form.index_bytes :]).reshape(-1, 2).tolist()
     except ValueError:
         return False
-    chunks = (shard[offset : offset + length] for offset, length in extents if offset >= 0)
-    return all(len(data) > 4 and checksum(data[:-4]) == int.from_bytes(data[-4:], "little") for data in chunks)
+    data = np.frombuffer(shard, np.uint8)
+    return all(is_whole(data[offset : offset + length]) for offset, length in extents if offset >= 0)
 
 
 def _checked_compressors() -> tuple[Any, ...]:
