@@ -37,6 +37,8 @@ class WeightsAndBiases(Tracker):
         _require("wandb")
 
     def open(self, run: Run) -> events.Listener:
+        if self.mode == "offline":  # or it would still send its makers reports of errors
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
         os.makedirs(folder := self.folder or run.folder, exist_ok=True)

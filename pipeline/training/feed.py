@@ -19,9 +19,6 @@ class Feed:
         self._training, self._stored, self._storage, self._world = training, stored, storage, world
         self._split, validation = training.splits(stored.schema.index)
         self.batches = self._dataset(self._split, "task", drop_last=training.drop_last)
-        if not len(self.batches):
-            message = f"the {self.batches.samples} training samples do not fill one batch of {training.batch_size}"
-            raise ConfigError(message, hint="lower `batch_size`, or remove `drop_last`", field="drop_last")
         self.held_out = self._dataset(validation, "validation", shuffle=False) if validation else None
 
     @property
@@ -41,11 +38,11 @@ class Feed:
 
     def sample(self, batch_size: int) -> ShardedDataset:
         """Training samples that are the same on every rank, and that need no pool to be filled."""
-        return self._dataset(self._split, "task", batch_size=batch_size, rank=0, world_size=1, buffer=1)
+        return self._dataset(self._split, "task", batch_size=batch_size, rank=0, world_size=1, buffer=1, device=None)
 
     @cached_property
     def filler(self) -> Batch:
-        """What a rank without samples computes on, for nothing, since DDP needs every rank in every step."""
+        """Two samples, for when the model must run and its result does not count."""
         return self._world.place(next(iter(self.sample(2))))
 
     def _dataset(self, split: str | None, field: str, **overrides: Any) -> ShardedDataset:
@@ -56,7 +53,8 @@ class Feed:
             "buffer": training.buffer,
             "rank": world.rank,
             "world_size": world.size,
-            "pin_memory": world.device.type == "cuda",
+            "device": world.device,
+            "disk_cache": training.disk_cache,
             **training.task.sampling(self._stored.schema),
             **overrides,
         }

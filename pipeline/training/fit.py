@@ -44,6 +44,9 @@ def fit(training: Training, context: JobContext, world: World) -> Outcome:
         if world.rank == 0:
             folder.save_model(context, module.state_dict(), spec)
         waiting = max(world.gather(loop.data_wait))
+        # A signal during the last step must still end the command, and a rerun has nothing left to train.
+        if late := [number for caught in world.gather(loop.signals) for number in caught]:
+            raise signals.Stopped.by(late[0], loop.state.step)
     state, best = loop.state, loop.best_weights is not None
     metrics = {
         "steps": state.step,

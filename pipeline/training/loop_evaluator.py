@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
@@ -41,7 +42,9 @@ class LoopEvaluator(Evaluator):
         limits = [limit for limit in (max_steps, max_epochs and max_epochs * len(self._feed.batches)) if limit]
         # As in the other flavours, a call takes steps and nothing else: a validation would fire forward hooks.
         training = self._training.model_copy(update={"early_stopping": None, "weights": "last"})
-        loop = self._loop(training, model, self._feed.without_validation(), min(limits, default=self._feed.steps))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "the scheduler counts")  # a tool means to run only part of the schedule
+            loop = self._loop(training, model, self._feed.without_validation(), min(limits, default=self._feed.steps))
         if any(scheduled.follows_figure for scheduled in loop.optimizers.values()):
             loop.feed = self._feed
         with self._around(next(iter(loop.optimizers.values())).optimizer):

@@ -117,7 +117,7 @@ class Stepper:
             alone = world.size > 1 and number < len(parts) - 1
             with self._forward.no_sync() if alone else contextlib.nullcontext():
                 with self.autocast():
-                    loss, count, figures = self._forward(part if real else self._feed.filler, step)
+                    loss, count, figures = self._forward(part if real else self._stand_in(), step)
                 if real:
                     sums[0] += loss.detach()
                     sums[1] += count
@@ -134,6 +134,10 @@ class Stepper:
         if found[1]:
             self._finish(scheduled, float(guess) / found[1] if len(parts) > 1 else 1.0, parts, step)
         return found
+
+    def _stand_in(self) -> Batch | None:
+        """For a rank without samples. Running the model marks its parameters as used, so only batch norm may ask it."""
+        return self._feed.filler if self._training.sync_batch_norm else None
 
     def _finish(self, scheduled: Scheduled, correction: float, parts: list[Batch], step: Step) -> None:
         if self.scaler.is_enabled():
@@ -206,7 +210,9 @@ class _Objective(torch.nn.Module):
         # against the search for unused parameters.
         self.anchor = torch.nn.Parameter(torch.zeros(()))
 
-    def forward(self, batch: Batch, step: Step) -> tuple[Tensor, Any, Mapping[str, Any]]:
+    def forward(self, batch: Batch | None, step: Step) -> tuple[Tensor, Any, Mapping[str, Any]]:
+        if batch is None:
+            return 0 * self.anchor, 0, {}
         found: Any = self._task.training_step(self.model, batch, step)
         if not (isinstance(found, tuple) and len(found) in (2, 3) and getattr(found[0], "ndim", None) == 0):
             raise ConfigError(

@@ -117,6 +117,8 @@ class Training(Trained):
     """The rows to train on. Data that was never split is used whole."""
     validation: str | None = "val"
     """The split that is evaluated after each epoch; the default one need not exist."""
+    disk_cache: Annotated[Url | None, Role.OPERATIONAL] = None
+    """A local folder that keeps what is read from a remote cache, for later epochs and runs."""
     compile: Annotated[bool | str, Role.OPERATIONAL] = False
     """Run the model through `torch.compile`; text names a backend."""
     checkpoint: Annotated[Checkpointing, Role.OPERATIONAL] = Field(default_factory=Checkpointing)
