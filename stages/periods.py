@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import datetime
+import operator
 import re
 from typing import Annotated, Any
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 
 from pipeline import ConfigError, times
 
@@ -32,16 +33,31 @@ class Period(BaseModel):
     start: Bound | None = None
     end: Bound | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_bare(cls, value: Any) -> Any:
+        if cls is Period and isinstance(value, str | int | float):
+            raise ConfigError(f"'{value}' is not a range", hint=f"write {{start: {value}, end: {value}}}")
+        return value
+
     def holds(self, labels: NDArray[Any]) -> NDArray[np.bool_]:
         """Which of the labels lie in the period."""
         dated = times.is_time(labels)
         values = _as_numbers(labels) if dated else labels
         inside = np.ones(len(labels), bool)
-        if self.start is not None:
-            inside &= values >= (_date_number(self.start, filler=0) if dated else _number(self.start, labels))
-        if self.end is not None:
-            inside &= values <= (_date_number(self.end, filler=99) if dated else _number(self.end, labels))
+        for text, filler, compare in ((self.start, 0, operator.ge), (self.end, 99, operator.le)):
+            if text is not None:
+                bound = _date_number(text, filler) if dated else as_number(text, labels)
+                inside &= compare(values, bound) | _is_rounded(values, bound)
         return inside
+
+
+def _is_rounded(values: NDArray[Any], bound: Any) -> NDArray[np.bool_] | bool:
+    """Whether labels are the bound but for rounding, as 0.1 + 0.2 is 0.3."""
+    if values.dtype.kind != "f" or values.size < 2:
+        return False
+    step = np.diff(np.unique(values)).min(initial=abs(bound) or 1)
+    return np.asarray(np.abs(values - np.float64(bound)) <= min(1e-6 * max(abs(bound), step), 1e-2 * step))
 
 
 def _as_numbers(dates: NDArray[Any]) -> NDArray[np.int64]:
@@ -66,7 +82,7 @@ def _date_number(text: str, filler: int) -> int:
     return total
 
 
-def _number(text: str, labels: NDArray[Any]) -> Any:
+def as_number(text: str, labels: NDArray[Any]) -> Any:
     if labels.dtype.kind not in "iuf":
         return text
     try:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from pipeline.errors import ConfigError, suggest
 
@@ -45,9 +45,25 @@ def sample_axis(variable_dims: Iterable[Sequence[Hashable]], along: str | None =
 
 def level_axes(data: xr.Dataset) -> set[str]:
     """Axes whose steps are different quantities (levels, channels), and so keep separate statistics."""
-    found = set()
-    for dim in map(str, data.dims):
-        attrs = data.variables[dim].attrs if dim in data.variables else {}
-        if dim.lower() in _LEVEL_NAMES or attrs.get("axis") == "Z" or "positive" in attrs:
-            found.add(dim)
-    return found
+    attrs = {str(dim): data.variables[dim].attrs if dim in data.variables else {} for dim in data.dims}
+    # Beside a width, and with nothing to describe them, these are the sides of an image or a volume.
+    sides = {"height", "depth"} if any(dim.lower().startswith("width") for dim in attrs) else set()
+    return {dim for dim, own in attrs.items() if is_level(dim, own) and (own or dim.lower() not in sides)}
+
+
+def is_level(name: str, attrs: Mapping[Any, Any]) -> bool:
+    return name.lower() in _LEVEL_NAMES or attrs.get("axis") == "Z" or "positive" in attrs
+
+
+def is_latitude(name: str, attrs: Mapping[Any, Any]) -> bool:
+    return _is_geographic(name, attrs, "latitude", "north")
+
+
+def is_longitude(name: str, attrs: Mapping[Any, Any]) -> bool:
+    return _is_geographic(name, attrs, "longitude", "east")
+
+
+def _is_geographic(name: str, attrs: Mapping[Any, Any], word: str, direction: str) -> bool:
+    unit = str(attrs.get("units", "")).lower().replace("_", "").replace("degrees", "degree")
+    named = name.lower() in (word, word[:3]) or attrs.get("standard_name") == word
+    return named or unit in (f"degree{direction}", f"degree{direction[0]}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,8 @@ ATTRIBUTES = frozenset(
 """Attributes that describe stored numbers. They are spent by decoding, and must not outlive it."""
 
 _NETCDF_FLOAT_FILL = 9.969209968386869e36
+_USUAL_MARKERS = (-999, -9999, -99999, -999.9, -9999.9, 9999, 99999, -32767, -32768, -2147483647)
+_HUGE = 9e19
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Packing:
     """Stored values that mean "missing"."""
     valid: tuple[float, float] | None = None
     valid_is_physical: bool = False
+    fill_is_declared: bool = True
+    """Whether the file itself names netCDF's default fill as a marker."""
 
     @classmethod
     def of(cls, dtype: np.dtype[Any], attrs: Mapping[str, Any]) -> Packing:
@@ -54,6 +59,7 @@ class Packing:
             return values.astype(signed).view(stored) if stored != signed and (values < 0).any() else values
 
         declared = [*numbers("_FillValue"), *numbers("missing_value")]
+        told = any(np.isclose(value, _NETCDF_FLOAT_FILL) for value in declared)
         if stored.kind == "f":
             # What netCDF returns for cells never written, whether or not the file says so.
             declared += [_NETCDF_FLOAT_FILL] if stored.itemsize >= 4 else []
@@ -61,7 +67,7 @@ class Packing:
                 markers = [stored.type(value) for value in declared if not np.isnan(value)]
         else:
             limits = np.iinfo(stored)
-            markers = [stored.type(value) for value in declared if limits.min <= value <= limits.max]
+            markers = [stored.type(value) for value in declared if limits.min <= value <= limits.max and value % 1 == 0]
         scale, offset = (*numbers("scale_factor"), 1.0)[0], (*numbers("add_offset"), 0.0)[0]
         low = (*numbers("valid_range")[:1], *numbers("valid_min"), None)[0]
         high = (*numbers("valid_range")[1:], *numbers("valid_max"), None)[0]
@@ -70,7 +76,7 @@ class Packing:
         # CF gives the range in stored numbers, but NCEP and others give packed integers a physical one.
         physical = stored.kind != "f" and any(np.asarray(limit).dtype.kind == "f" for limit in given)
         unique = tuple(dict.fromkeys(markers))
-        return cls(stored, float(scale), float(offset), unique, valid if given else None, physical)
+        return cls(stored, float(scale), float(offset), unique, valid if given else None, physical, told)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -86,8 +92,16 @@ class Packing:
     def _scaled(self) -> bool:
         return self.scale != 1 or self.offset != 0
 
-    def decode(self, raw: NDArray[Any]) -> NDArray[Any]:
-        """Physical values. May reuse the memory of `raw`."""
+    @property
+    def resolution(self) -> float:
+        """The step between the values that packed integers can stand for; 0 for any others."""
+        return abs(self.scale) if self.stored.kind in "iu" and self._scaled else 0.0
+
+    def decode(self, raw: NDArray[Any], tally: Counter[str] | None = None) -> NDArray[Any]:
+        """Physical values. May reuse the memory of `raw`.
+
+        `tally` counts the values that a user should hear of, by a phrase that says what they are.
+        """
         if self.stored.kind not in "iuf":
             return raw
         raw = raw.astype(raw.dtype.newbyteorder("="), copy=False).view(self.stored)
@@ -98,9 +112,41 @@ class Packing:
             with np.errstate(over="ignore"):  # in the values' own type, or a limit of 0.1 excludes 0.1f
                 low, high = np.array(self.valid, dtype=judged.dtype if judged.dtype.kind == "f" else None)
             missing.append((judged < low) | (judged > high))
+        hits = [mask for mask in missing if mask.any()]
+        if tally is not None:
+            self._count(raw, missing, hits, tally)
         values = np.asarray(values, dtype=self.dtype)
-        for mask in missing:
-            if mask.any():
-                values = values if values.flags.writeable else values.copy()
-                values[mask] = np.nan
+        for mask in hits:
+            values = values if values.flags.writeable else values.copy()
+            values[mask] = np.nan
         return values
+
+    def _count(
+        self, raw: NDArray[Any], masks: list[NDArray[np.bool_]], hits: list[NDArray[np.bool_]], tally: Counter[str]
+    ) -> None:
+        if hits:
+            marked = np.zeros(raw.shape, bool)
+            for marker, mask in zip(self.markers, masks, strict=False):
+                marked |= mask
+                if not self.fill_is_declared and np.isclose(marker, _NETCDF_FLOAT_FILL):
+                    tally["were never written (netCDF's default fill), and are now missing"] += int(mask.sum())
+            if self.valid:
+                tally["lie outside its valid range, and are now missing"] += int((masks[-1] & ~marked).sum())
+            raw = raw[~(marked | masks[-1])]
+        if raw.size == 0 or raw.itemsize == 1:
+            return
+        for extreme in {np.fmin.reduce(raw, axis=None), np.fmax.reduce(raw, axis=None)}:
+            if self._looks_like_marker(extreme):
+                same = raw == extreme
+                rest = raw[~same & np.isfinite(raw)].astype(np.float64)
+                # Packed data reaches its type's limits by design, but then it has neighbours there.
+                apart = not rest.size or np.abs(rest - float(extreme)).min() > 0.1 * np.ptp(rest)
+                if apart and not (self._scaled and self.markers):
+                    phrase = f"are {extreme!s}, which looks like a missing-value marker that the file does not declare"
+                    tally[f"{phrase}; if it is one, add `fill_value: {extreme!s}` on fetch"] += int(same.sum())
+
+    def _looks_like_marker(self, value: Any) -> bool:
+        if self.stored.kind == "f":
+            return bool(_HUGE <= abs(float(value)) < np.inf or np.isclose(value, _USUAL_MARKERS, rtol=1e-7).any())
+        limits = np.iinfo(self.stored)
+        return int(value) in (*_USUAL_MARKERS, limits.max, limits.min or limits.max)

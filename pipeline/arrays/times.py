@@ -5,6 +5,7 @@ Ticks are exact, cheap to compare and hash, and the same for every CF calendar.
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -17,12 +18,19 @@ from pipeline.errors import DataError
 
 _UNITS = "microseconds since 1970-01-01"
 _ALIASES = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
+_ALIASES |= {"360": "360_day", "365": "noleap", "366": "all_leap", "no_leap": "noleap", "": "standard"}
+_MONTHS = re.compile(r"(?:calendar[ _])?(mon(?:th)?|y(?:ea)?r)s? since (.*)", re.IGNORECASE)
+_ABSOLUTE = "day as %Y%m%d.%f"  # CDO's
+_DAY = 86400 * 10**6
+MISSING = np.iinfo(np.int64).min
+"""The tick of a time that is not known."""
 _NANOSECOND_RANGE = np.iinfo(np.int64).max // 1000
 _GREGORIAN_START = -12219292800 * 10**6
 
 
 def is_cf_time(attrs: Mapping[Any, Any]) -> bool:
-    return " since " in str(attrs.get("units", "")).lower()
+    units = str(attrs.get("units", "")).strip()
+    return " since " in units.lower() or units == _ABSOLUTE
 
 
 def is_time(values: NDArray[Any]) -> bool:
@@ -34,20 +42,52 @@ def is_time(values: NDArray[Any]) -> bool:
 
 def cf_to_ticks(values: NDArray[Any], attrs: Mapping[Any, Any]) -> tuple[NDArray[np.int64], str]:
     """Decode numbers in CF time units. Returns the ticks and their calendar."""
-    units = str(attrs["units"])
-    calendar = str(attrs.get("calendar", "standard")).lower()
+    units = " ".join(str(attrs["units"]).split())
+    calendar = str(attrs.get("calendar", "standard")).strip().lower()
     calendar = _ALIASES.get(calendar, calendar)
+    known = np.isfinite(values) if values.dtype.kind == "f" else values != MISSING
+    ticks = np.full(values.shape, MISSING)
+    decode = _from_absolute if units == _ABSOLUTE else _from_months if _MONTHS.fullmatch(units) else _from_steps
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", cftime.CFWarning)
-            # cftime has no nanoseconds, but the epoch is all that is needed from it then.
-            nano = units.lower().startswith("nanosecond")
-            dates = cftime.num2date([0, 1], "micro" + units[4:] if nano else units, calendar)
-            epoch, following = (int(tick) for tick in cftime.date2num(dates, _UNITS, calendar))
-    except (ValueError, TypeError) as error:
+            ticks[known] = decode(values[known], units, calendar)
+    except (ValueError, TypeError, OverflowError) as error:
         raise DataError(f"time units '{units}' in calendar '{calendar}' cannot be read: {error}") from error
-    if values.dtype.kind == "f" and not np.isfinite(values).all():
-        raise DataError(f"{np.count_nonzero(~np.isfinite(values))} of the times are missing")
+    if calendar == "proleptic_gregorian" and (ticks[known] >= _GREGORIAN_START).all():
+        calendar = "standard"  # the two agree since 1582
+    return ticks, calendar
+
+
+def _from_months(values: NDArray[Any], units: str, calendar: str) -> NDArray[np.int64]:
+    """Months and years of the calendar, as those who write such units mean; a fraction is of that month."""
+    unit, _, origin = units.lower().partition(" since ")
+    origin += "-01" * max(2 - origin.split()[0].count("-"), 0)
+    epoch = cftime.num2date(0, f"days since {origin.upper()}", calendar)
+    months = np.round(values.astype(np.float64) * (1 if "mon" in unit else 12), 6)
+
+    def tick(count: int) -> int:
+        years, month = divmod(epoch.month - 1 + count, 12)
+        first = epoch.replace(year=epoch.year + years, month=month + 1, day=1)
+        return int(cftime.date2num(first, _UNITS, calendar)) + (min(epoch.day, first.daysinmonth) - 1) * _DAY
+
+    whole = np.floor(months).astype(np.int64)
+    starts, ends = (np.array([tick(count + more) for count in whole.tolist()], np.int64) for more in (0, 1))
+    return np.asarray(starts + np.rint((months - whole) * (ends - starts) / 1e6).astype(np.int64) * 10**6)
+
+
+def _from_absolute(values: NDArray[Any], units: str, calendar: str) -> NDArray[np.int64]:
+    days = values.astype(np.int64)
+    dates = [cftime.datetime(day // 10000, day // 100 % 100, day % 100, calendar=calendar) for day in days.tolist()]
+    midnights = np.array([cftime.date2num(date, _UNITS, calendar) for date in dates], np.int64)
+    return np.asarray(midnights + np.rint((values - days) * 86400).astype(np.int64) * 10**6)
+
+
+def _from_steps(values: NDArray[Any], units: str, calendar: str) -> NDArray[np.int64]:
+    # cftime has no nanoseconds, but the epoch is all that is needed from it then.
+    nano = units.lower().startswith("nanosecond")
+    dates = cftime.num2date([0, 1], "micro" + units[4:] if nano else units, calendar)
+    epoch, following = (int(tick) for tick in cftime.date2num(dates, _UNITS, calendar))
     if nano:
         values = values // 1000
     step = following - epoch
@@ -61,9 +101,7 @@ def cf_to_ticks(values: NDArray[Any], attrs: Mapping[Any, Any]) -> tuple[NDArray
         seconds = np.rint(exact / 1e6) * 1e6
         blurred = np.abs(exact - seconds) <= np.spacing(np.abs(values)).astype(np.float64) * step
         ticks = ticks + np.rint(np.where(blurred, seconds, exact)).astype(np.int64)
-    if calendar == "proleptic_gregorian" and (ticks >= _GREGORIAN_START).all():
-        calendar = "standard"  # the two agree since 1582
-    return np.asarray(ticks, dtype=np.int64), calendar
+    return np.asarray(ticks, dtype=np.int64)
 
 
 def to_ticks(dates: NDArray[Any]) -> tuple[NDArray[np.int64], str]:

@@ -1,8 +1,8 @@
-"""Joining files along the sample axis. Whatever they disagree on is an error, never a guess."""
+"""Files as one dataset, cut to a selection."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,156 +10,119 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline import DataError, axes, times
+from pipeline import ConfigError, DataError, suggest
+from stages import picks
+from stages.fetch.declare import Choices, flat
+from stages.fetch.grid import Grid, Lane, Positions, join_grids
+from stages.fetch.rows import JoinedRows, Overlap, Track, check_complete, check_gaps, in_order, join_rows
 from stages.fetch.scan import File
 
-_INDEPENDENT_AXES = ("sample", "trajectory")
+CLASSES = "classes"
+"""The attribute that lists the names behind a variable's class numbers."""
 
 
 @dataclass(frozen=True)
 class Joined:
-    files: Sequence[File]
-    """In the order of their rows."""
-    starts: NDArray[np.int64]
-    """The first row of each file, and then the number of rows."""
-    flips: dict[str, tuple[str, ...]]
-    """By template, the axes that run against the first file's."""
-    labels: dict[str, xr.Variable]
     template: xr.Dataset
+    rows: JoinedRows
+    lanes: Sequence[Sequence[Lane]]
+    """For each track, those that are read from its files."""
+    places: Mapping[str, Mapping[str, Positions]]
+    """By template and axis: for each selected step, the file's own step, or -1."""
+    steps: Mapping[str, Positions]
+    """The selected steps of each axis that the selection names, other than the sample axis."""
+    known: Mapping[str, NDArray[Any]]
+    """Variables of one value a row, which the headers hold."""
 
 
-def join(files: Sequence[File], allow_gaps: bool) -> Joined:
-    filled = [file for file in files if file.header.rows]
-    if not filled:
-        raise DataError(f"{files[0].name} has no steps along '{files[0].header.axis}'", field="url")
-    files, axis = filled, filled[0].header.axis
-    for file in files:
-        _check_rows_alike(files[0], file)
-    ordered = axis in files[0].header.labels and axis not in _INDEPENDENT_AXES
-    if ordered:
-        files = sorted(files, key=lambda file: file.header.labels[axis][0])
-    first, starts = files[0], np.cumsum([0, *(file.header.rows for file in files)])
-    template, flips = first.template, {}
-    for digest, file in {file.header.template: file for file in reversed(files)}.items():
-        flips[digest] = _flipped_axes(first, file)
-        template = _reconcile(
-            template, first, file, file.template.isel(dict.fromkeys(flips[digest], slice(None, None, -1)))
-        )
-    labels = {}
-    for name in first.header.labels:
-        calendar = first.header.calendars.get(name)
-        if all(name in file.header.labels and file.header.calendars.get(name) == calendar for file in files):
-            values = np.concatenate([file.header.labels[name] for file in files])
-            if name == axis and ordered and (axis == axes.TIME or len(files) > 1):
-                _check_steps(values, calendar, files, starts, allow_gaps or axis != axes.TIME)
-            attrs = first.template.variables[name].attrs
-            labels[name] = xr.Variable(axis, times.from_ticks(values, calendar) if calendar else values, attrs)
-    template = template.drop_vars(list(first.header.labels), errors="ignore")
-    return Joined(files, starts, flips, labels, template)
+def join(
+    files: Sequence[File], choices: Choices, where: Mapping[str, picks.Pick], overlap: Overlap, allow_gaps: bool
+) -> Joined:
+    _check_names(files, choices)
+    files = [file for file in files if file.template.data_vars]
+    axis = next((f.header.axis for f in files if f.header.axis in f.template.dims), "")
+    if not axis:
+        names = {str(dim) for file in files for dim in file.template.dims}
+        hint = suggest(str(choices.along), names, "axes") + "; where each file is one sample, add `stack: true`"
+        raise ConfigError(f"there is no axis '{choices.along}'", hint=hint, field="along")
+    static = [file for file in files if file.header.axis not in file.template.dims]
+    if not (filled := [file for file in files if file.header.rows]):
+        raise DataError(f"{files[0].name} has no steps along '{axis}'", field="url")
+    filled = in_order(filled, axis)
+    grid = join_grids([*filled, *static], axis)
+    along = {axis, "split", *(name for file in filled for name in file.header.labels)}
+    inner = {name: pick for name, pick in where.items() if name not in along}
+    template, steps = picks.cut(grid.template, inner, "select", also=along & {axis})
+    groups = _group(grid, steps)
+    tracks = [
+        Track.of(lanes[0].title, [file for file in filled if file.header.template in owners])
+        for owners, lanes in groups.items()
+    ]
+    if empty := next((track for track in tracks if not track.files), None):
+        hint = "add the missing files, or `select` the levels that every variable has"
+        raise DataError(f"no file has {empty.variable}, though other variables have that step", hint=hint, field="url")
+    rows = join_rows(tracks, axis, overlap, allow_gaps)
+    outer = {name: pick for name, pick in where.items() if name in along}
+    chosen = picks.rows(axis, rows.size, rows.labels, outer, "select")
+    if not allow_gaps and not picks.is_list(outer.get(axis)):
+        check_gaps(rows, np.arange(chosen.min(), chosen.max() + 1))
+    rows = rows.take(chosen) if outer else rows
+    check_complete(rows)
+    template, known = _known(template, rows, list(groups.values()))
+    lanes = [[lane for lane in own if lane.name not in known] for own in groups.values()]
+    places = {key: {d: own[steps[d]] if d in steps else own for d, own in p.items()} for key, p in grid.places.items()}
+    return Joined(template, rows, lanes, places, steps, known)
 
 
-def _disagree(first: File, other: File, what: str, found: Sequence[Any], hint: str) -> DataError:
-    return DataError(f"{what} is {found[0]} in {first.name}, but {found[1]} in {other.name}", hint=hint, field="url")
+def _check_names(files: Sequence[File], choices: Choices) -> None:
+    offered = {name for file in files for name in file.header.offered}
+    if not offered:
+        raise DataError(f"{files[0].name} holds no numeric variable with an axis", field="url")
+    templates = {file.header.template: file.template for file in files}.values()
+    present = offered | {str(name) for template in templates for name in template.variables}
+    dims = {str(dim) for template in templates for dim in template.dims}
+    dated = any("time" in file.header.calendars for file in files)  # then an axis may have been renamed
+    by_name = choices.dims if isinstance(choices.dims, Mapping) else ()
+    for field, names, known in (
+        ("variables", choices.variables or (), offered),
+        ("static", choices.static, offered),
+        ("dims", by_name, present),
+        ("units", choices.units, present),
+        ("coords", choices.coords, dims),
+    ):
+        for name in names:
+            if flat(name) not in known and not (field == "coords" and dated):
+                noun = "axis" if field == "coords" else "data variable"
+                hint = suggest(name, known, "axes" if field == "coords" else "variables")
+                raise ConfigError(f"there is no {noun} '{name}' in {files[0].name}", hint=hint, field=field)
 
 
-def _check_rows_alike(first: File, other: File) -> None:
-    a, b, axis = first.header, other.header, first.header.axis
-    if b.axis != axis:
-        raise _disagree(first, other, "the sample axis", (axis, b.axis), "name it with `along`")
-    if (axis in a.labels) != (axis in b.labels) or a.calendars.get(axis) != b.calendars.get(axis):
-        found = [h.calendars.get(axis, "undated" if axis in h.labels else "absent") for h in (a, b)]
-        raise _disagree(first, other, f"the calendar of '{axis}'", found, hint="fetch them in separate stages")
+def _group(grid: Grid, steps: Mapping[str, Positions]) -> dict[frozenset[str], list[Lane]]:
+    """The lanes that the selection touches, with its numbering, by the templates that have them."""
+    groups: dict[frozenset[str], list[Lane]] = {}
+    for lane in grid.lanes:
+        part = {
+            dim: np.flatnonzero(np.isin(steps[dim], own)) if dim in steps else own for dim, own in lane.part.items()
+        }
+        if all(own.size for own in part.values()):
+            groups.setdefault(lane.templates, []).append(Lane(lane.name, part, lane.templates, lane.title))
+    return groups
 
 
-def _flipped_axes(first: File, other: File) -> tuple[str, ...]:
-    """Check that two files share a grid, within the rounding of float32, in either direction."""
-    flipped = []
-    for dim in map(str, first.template.dims):
-        if dim == first.header.axis or dim not in other.template.dims:
-            continue
-        sizes = first.template.sizes[dim], other.template.sizes[dim]
-        if sizes[0] != sizes[1]:
-            raise _disagree(first, other, f"the length of '{dim}'", sizes, hint="files must share one grid")
-        a, b = first.template[dim].values, other.template[dim].values
-        if not _close(a, b):
-            if not _close(a, b[::-1]):
-                place = next(i for i in range(len(a)) if not _close(a[i : i + 1], b[i : i + 1]))
-                raise _disagree(
-                    first, other, f"step {place} of '{dim}'", (a[place], b[place]), "files must share one grid"
-                )
-            flipped.append(dim)
-    return tuple(flipped)
-
-
-def _close(a: NDArray[Any], b: NDArray[Any]) -> bool:
-    if a.shape != b.shape:
-        return False
-    if a.dtype.kind not in "fiu" or b.dtype.kind not in "fiu" or "f" not in a.dtype.kind + b.dtype.kind:
-        return bool(a.tolist() == b.tolist())
-    return bool(np.allclose(a, b, rtol=1e-6, atol=1e-9, equal_nan=True))
-
-
-def _reconcile(template: xr.Dataset, first: File, other: File, theirs: xr.Dataset) -> xr.Dataset:
-    """The template that holds both files: types wide enough, and only the coordinates that both have."""
-    axis = first.header.axis
-    for name in sorted(set(map(str, template.data_vars)) ^ set(map(str, theirs.data_vars))):
-        found = ["present" if name in data else "absent" for data in (template, theirs)]
-        raise _disagree(first, other, f"'{name}'", found, hint="list `variables` that every file has")
-    for key, ours in list(template.variables.items()):
-        name, found_variable = str(key), theirs.variables.get(key)
-        if found_variable is None or (not ours.dims and times.is_time(ours.values) and not ours.equals(found_variable)):
-            template = template.drop_vars(name)
-            continue
-        if set(ours.dims) != set(found_variable.dims):
-            raise _disagree(
-                first,
-                other,
-                f"the layout of '{name}'",
-                (ours.dims, found_variable.dims),
-                "files must share their axes",
-            )
-        units = [str(variable.attrs.get("units", "")).strip() for variable in (ours, found_variable)]
-        if units[0] != units[1] and (name in template.data_vars or (name == axis and all(units))):
-            shown = [f"'{unit}'" if unit else "not given" for unit in units]
-            raise _disagree(first, other, f"the unit of '{name}'", shown, hint="convert the files to one unit")
-        if axis not in ours.dims and not _close(ours.values, found_variable.transpose(*ours.dims).values):
-            hint = "leave it out of `variables`" if name in template.data_vars else "files must share one grid"
-            raise DataError(
-                f"the static '{name}' differs between {first.name} and {other.name}", hint=hint, field="url"
-            )
-        if axis in ours.dims and ours.dtype != found_variable.dtype:
-            template = template.assign({name: ours.astype(np.result_type(ours.dtype, found_variable.dtype))})
-    return template
-
-
-def _check_steps(
-    values: NDArray[Any],
-    calendar: str | None,
-    files: Sequence[File],
-    starts: NDArray[np.int64],
-    allow_gaps: bool,
-) -> None:
-    def show(value: Any) -> str:
-        return times.format_tick(value, calendar) if calendar else str(value)
-
-    def file_of(row: int) -> str:
-        return files[int(np.searchsorted(starts, row, side="right")) - 1].name
-
-    if backwards := np.flatnonzero(~(values[1:] > values[:-1]))[:1].tolist():
-        row = backwards[0]
-        if file_of(row) != file_of(row + 1):
-            message = f"{file_of(row)} and {file_of(row + 1)} overlap from {show(values[row + 1])}"
-            raise DataError(message, hint="narrow the pattern, so that each step is in one file", field="url")
-        message = f"in {file_of(row)}, {show(values[row + 1])} follows {show(values[row])}"
-        raise DataError(message, hint="sort the file by time, and remove repeated steps", field="url")
-    if allow_gaps or values.dtype.kind not in "iuf":
-        return
-    step = times.usual_step(values)
-    if gaps := np.flatnonzero(np.diff(values) >= 1.5 * step).tolist():
-        row = gaps[0]
-        raise DataError(
-            f"there is no step at {show(values[row] + step)}: {show(values[row])} in {file_of(row)} is followed by "
-            f"{show(values[row + 1])} in {file_of(row + 1)}" + (f", and {len(gaps) - 1} more gaps" if gaps[1:] else ""),
-            hint="add the missing data, or `gaps: allow` on fetch; no window will span a gap",
-            field="url",
-        )
+def _known(
+    template: xr.Dataset, rows: JoinedRows, lanes: Sequence[Sequence[Lane]]
+) -> tuple[xr.Dataset, dict[str, NDArray[Any]]]:
+    known = {}
+    for track, own in zip(rows.tracks, lanes, strict=True):
+        for name in [lane.name for lane in own if not lane.part]:
+            parts = [file.header.known.get(name) for file in track.files]
+            if any(part is not None and part.dtype.kind == "U" for part in parts):
+                if (values := track.column(parts)) is None:
+                    raise DataError(f"'{name}' is text in some files and numbers in others", field="url")
+                # From every row, so that a class has one number whichever rows are selected.
+                classes = np.setdiff1d(np.concatenate([np.asarray(part, str) for part in parts]), [""])
+                known[name] = np.where(values == "", -1, np.searchsorted(classes, values))
+                template = template.assign({name: template[name].assign_attrs({CLASSES: classes.tolist()})})
+            elif not track.repeats.size and (values := track.column(parts)) is not None:
+                known[name] = values.astype(template[name].dtype)
+    return template, known

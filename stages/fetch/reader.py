@@ -2,39 +2,75 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
-from pipeline import ArrayInfo, Entry, Storage
+from pipeline import ArrayInfo, Component, DataError, Entry, Storage
+
+Box = tuple[slice, ...]
+Version = tuple[int, int, str]
+"""A range of rows, and a name that changes whenever their values may have."""
+
+UNNAMED = ""
+"""The name of an axis that the file does not name, or of an array that is to be named after its file."""
 
 
-class Reader(ABC):
-    """One open file, as named arrays of stored numbers. Decoding and joining are done for it."""
+@dataclass(frozen=True)
+class Contents:
+    """One open file, as named arrays of stored numbers. Decoding, selecting and joining are done for it."""
 
     arrays: Mapping[str, ArrayInfo]
-    attrs: Mapping[str, Any]
-
-    @abstractmethod
-    def __init__(self, storage: Storage, entry: Entry) -> None:
-        """Open the file and read its header, but no data."""
+    read: Callable[[str, Box], NDArray[Any]]
+    """Part of an array, as it is stored. Every slice has a start and a stop."""
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    versions: Callable[[Mapping[str, int]], Sequence[Version]] | None = None
+    """For a folder whose rows change separately; it is given each array's row axis."""
 
     @classmethod
-    @abstractmethod
-    def recognises(cls, head: bytes) -> bool:
-        """Whether a file that starts with these bytes has this format."""
+    def of(cls, arrays: Mapping[str, NDArray[Any]], dims: Mapping[str, Sequence[str]] | None = None) -> Self:
+        """Arrays that are in memory. Those without an entry in `dims` have unnamed axes."""
+        named = dims or {}
+        infos = {
+            name: ArrayInfo(tuple(named.get(name, [UNNAMED] * array.ndim)), array.shape, array.dtype, {})
+            for name, array in arrays.items()
+        }
+        return cls(infos, lambda name, box: np.array(arrays[name][box]))
 
-    @abstractmethod
-    def read(self, name: str, box: tuple[slice, ...]) -> NDArray[Any]:
-        """Part of an array, as it is stored. Every slice has a start and a stop."""
 
-    def close(self) -> None:  # noqa: B027
-        pass
+class Reader(Component):
+    """A file format, which `format:` names. Its fields are the format's options. Define `open`."""
 
-    def __enter__(self) -> Self:
-        return self
+    entry_points: ClassVar[str] = "readers"
+    samples_first: ClassVar[bool] = False
+    """Whether, by the format's custom, the first of an array's unnamed axes counts samples."""
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def open(self, storage: Storage, entry: Entry) -> AbstractContextManager[Contents]:
+        """Open a file, reading as little as will describe it. Raise `DataError` for a damaged one."""
+        raise NotImplementedError(f"{type(self).__name__} must define open(self, storage, entry)")
+
+    @classmethod
+    def recognises(cls, head: bytes, name: str) -> bool:
+        """Whether a file of this name, which starts with these bytes once un-gzipped, has this format."""
+        return False
+
+    def gather(self, storage: Storage, found: Sequence[Entry]) -> tuple[Self, Sequence[Entry]] | None:
+        """For a format whose units are folders: the units in or below what `url` matched, and the reader
+        to open them with, which may have fields filled in from all of them."""
+        return None
+
+
+def damaged(cause: str) -> DataError:
+    return DataError(cause, hint="download or write the file again")
+
+
+class Undeclared(DataError):
+    """Data that can be read once fields of `fetch` say how. `inspect` proposes `fields`."""
+
+    def __init__(self, message: str, *, hint: str = "", fields: Mapping[str, Any] | None = None) -> None:
+        super().__init__(message, hint=hint, field="url")
+        self.fields = dict(fields or {})

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
-import glob
+import contextlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
+import numpy as np
 import xarray as xr
+from numpy.typing import NDArray
 
-from pipeline import ConfigError, DataError, Entry, Storage, StorageError, Surveyor, serial, urls
+from pipeline import DataError, Entry, Storage, StorageError, Surveyor, axes, serial, urls
 from stages.fetch import formats
-from stages.fetch.header import Choices, Header, read_header
-from stages.fetch.zarr_store import Zarr
+from stages.fetch.declare import Choices
+from stages.fetch.header import Header, read_header
+from stages.fetch.reader import Reader, Version
+from stages.fetch.readers.tables import Table
+from stages.fetch.source import INDEPENDENT_AXES, Source, opened
+
+_NOTES_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -21,83 +30,178 @@ class File:
     entry: Entry
     header: Header
     template: xr.Dataset
-    versions: Sequence[tuple[int, int, str]]
-    """Ranges of rows, each with a version that changes when they may have."""
+    versions: Sequence[Version]
+    split: str = ""
+    """The split that `url` puts it in."""
 
     @property
     def name(self) -> str:
-        return urls.redact(self.entry.url)
+        return urls.identity(self.entry.url)
+
+    def versions_of(self, rows: NDArray[np.int64]) -> list[str]:
+        """The versions that cover some rows. A zarr group has one for each chunk, so they are searched."""
+        if len(self.versions) == 1:
+            return [self.versions[0][2]]
+        found: set[int] = set()
+        for length, (starts, numbers) in self._by_length.items():
+            firsts, stops = np.searchsorted(starts, rows - length, "right"), np.searchsorted(starts, rows, "right")
+            for first, stop in set(zip(firsts.tolist(), stops.tolist(), strict=True)):
+                found.update(numbers[first:stop].tolist())
+        return [self.versions[number][2] for number in sorted(found)]
+
+    @cached_property
+    def _by_length(self) -> dict[int, NDArray[np.int64]]:
+        groups: dict[int, list[tuple[int, int]]] = {}
+        for number, (start, stop, _) in enumerate(self.versions):
+            groups.setdefault(stop - start, []).append((start, number))
+        return {length: np.array(sorted(pairs)).T.copy() for length, pairs in groups.items()}
 
 
-def scan(patterns: Sequence[str], choices: Choices, surveyor: Surveyor, immutable: bool) -> list[File]:
-    """The files that match, in natural order."""
-    storage = surveyor.storage
-    text = storage.read_if_present(surveyor.notes)
-    notes = serial.loads(text) if text else {"headers": {}, "templates": {}}
-    if immutable and "listing" in notes:
-        return [File(Entry(**e), Header(**h), notes["templates"][h["template"]], v) for e, h, v in notes["listing"]]
-    entries = list({entry.url: entry for pattern in patterns for entry in _match(storage, pattern)}.values())
+@dataclass(frozen=True)
+class Scanner:
+    surveyor: Surveyor
+    choices: Choices
+    reader: Reader | None
+    immutable: bool
 
-    def look(entry: Entry) -> File:
-        if (noted := notes["headers"].get(_identity(entry))) is None:
-            return _read(storage, entry, choices)
-        header = Header(**noted)
-        return File(entry, header, notes["templates"][header.template], [(0, header.rows, _version(entry))])
+    def scan(self, patterns: Mapping[str, Sequence[str]]) -> tuple[list[File], Reader | None]:
+        """The files that match each split's patterns, in natural order, and the reader as it settled on them."""
+        storage = self.surveyor.storage
+        text = None if self.surveyor.forced else storage.read_if_present(self.surveyor.notes)
+        notes = serial.loads(text) if text else {}
+        if notes.get("format") != _NOTES_FORMAT:
+            notes = {"headers": {}, "templates": {}}
+        if self.immutable and "listing" in notes:
+            reader = self.reader and type(self.reader).model_validate(notes["reader"])
+            return _recall(notes, [pattern for own in patterns.values() for pattern in own]), reader
+        reader, splits = self._list(patterns)
+        settled = replace(self, reader=reader)
+        if notes.get("reader", {}) != _options(reader):  # it has settled otherwise, and reads every file otherwise
+            notes = {"headers": {}, "templates": {}}
+        files = settled._look(list(splits), notes)
+        files = [replace(file, split=splits[file.entry]) if splits[file.entry] else file for file in files]
+        fresh = any(
+            not f.entry.is_folder and notes["headers"].get(_identity(f.entry), {}).get("axis") != f.header.axis
+            for f in files
+        )
+        if fresh or self.immutable or "listing" in notes:
+            settled._note(files)
+        return files, reader
 
-    unseen = [entry for entry in entries if _identity(entry) not in notes["headers"]]
-    with ThreadPoolExecutor(1 if urls.is_local(entries[0].url) else 16) as pool:
+    def _list(self, patterns: Mapping[str, Sequence[str]]) -> tuple[Reader | None, dict[Entry, str]]:
+        storage, reader = self.surveyor.storage, self.reader
+        found = {split: [e for p in own for e in formats.match(storage, p)] for split, own in patterns.items()}
+        gathered = reader and reader.gather(storage, [entry for own in found.values() for entry in own])
+        splits: dict[Entry, str] = {}
+        for split, own in found.items():
+            if gathered:
+                reader = gathered[0]
+                entries = [unit for e in own for unit in gathered[1] if urls.contains(e.url, unit.url)]
+            else:
+                entries = formats.expand(storage, own)
+            for entry in entries:
+                if splits.setdefault(entry, split) != split:
+                    raise DataError(f"{urls.redact(entry.url)} is in both '{splits[entry]}' and '{split}'", field="url")
+        return reader, splits
+
+    def _look(self, entries: Sequence[Entry], notes: Mapping[str, Any]) -> list[File]:
+        def recall(entry: Entry) -> File | None:
+            if (noted := notes["headers"].get(_identity(entry))) is None:
+                return None
+            header = Header(**noted)
+            return File(entry, header, notes["templates"][header.template], [(0, header.rows, _version(entry))])
+
+        mixed, along = len(entries) > 1, self.choices.along
+        files = {entry: file for entry in entries if (file := recall(entry))}
+        files |= _each([entry for entry in entries if entry not in files], lambda e: self._read(e, along, mixed))
+        if along is None:  # a file of static fields, such as a land mask, would prefer an axis of the grid
+            wishes = dict.fromkeys(files[entry].header.preferred for entry in entries)
+            axis = next(filter(wishes.__contains__, (*INDEPENDENT_AXES, axes.TIME, *filter(None, wishes))), "")
+            others = [entry for entry in entries if files[entry].header.axis != axis]
+            files |= _each(others, lambda entry: self._read(entry, axis, mixed))
+        return [files[entry] for entry in entries]
+
+    def _read(self, entry: Entry, along: str | None, mixed: bool) -> File:
+        storage, form = self.surveyor.storage, ""
+        if self.reader is None:
+            with formats.naming(entry):
+                form = formats.detect(storage, entry)
+        elif mixed and not entry.is_folder:
+            # Arrays often come with a table of labels, and `format` can be meant for only one of the two.
+            with contextlib.suppress(DataError):
+                form = formats.detect(storage, entry)
+            tabular = form and isinstance(formats.reader_named(form), Table)
+            other_kind = (
+                not tabular if isinstance(self.reader, Table) else tabular and entry.url.endswith((".csv", ".json"))
+            )
+            form = form if other_kind else ""
+        with opened(reader_of(form, self.reader), storage, entry, self.choices) as source:
+            header, template = read_header(source, form, along)
+            return File(entry, header, template, self._versions(entry, source, header, template))
+
+    def _versions(self, entry: Entry, source: Source, header: Header, template: xr.Dataset) -> Sequence[Version]:
+        if not entry.is_folder:
+            return [(0, header.rows, _version(entry))]
+        if self.immutable:  # a public archive may have millions of chunks
+            return [(0, header.rows, "immutable")]
+        if source.contents.versions:
+            names = [str(n) for n, v in template.variables.items() if header.axis in v.dims and n not in header.labels]
+            return source.contents.versions(dict(source.stored_axis(name, header.axis) for name in names))
+        below = [[e.url[len(entry.url) :], _version(e)] for e in self.surveyor.storage.walk(entry.url)]
+        return [(0, header.rows, serial.digest(below))]
+
+    def _note(self, files: Sequence[File]) -> None:
+        notes: dict[str, Any] = {
+            "format": _NOTES_FORMAT,
+            "reader": _options(self.reader),
+            "headers": {_identity(file.entry): vars(file.header) for file in files if not file.entry.is_folder},
+            "templates": {file.header.template: file.template for file in files},
+        }
+        if self.immutable:
+            notes["listing"] = [
+                [{**vars(f.entry), "url": f.name}, vars(f.header) if f.entry.is_folder else None, f.versions, f.split]
+                for f in files
+            ]
         try:
-            fresh = dict(zip(unseen, pool.map(look, unseen), strict=True))
-        except BaseException:
-            pool.shutdown(cancel_futures=True)
-            raise
-    files = [fresh.get(entry) or look(entry) for entry in entries]
-    if immutable or "listing" in notes or any(not entry.is_folder for entry in unseen):
-        _note(files, surveyor, immutable)
+            self.surveyor.storage.write(self.surveyor.notes, serial.dumps(notes))
+        except StorageError as error:  # a read-only cache can still be planned against
+            warnings.warn(f"the files' headers will be read again next time: {error.message}", stacklevel=1)
+
+
+def reader_of(form: str, named: Reader | None) -> Reader:
+    return formats.reader_named(form) if form or named is None else named
+
+
+def unchanged(storage: Storage, entry: Entry) -> bool:
+    return entry.is_folder or _version(storage.stat(entry.url)) == _version(entry)
+
+
+def _options(reader: Reader | None) -> dict[str, Any]:
+    return reader.model_dump(mode="json", exclude_defaults=True) if reader else {}
+
+
+def _recall(notes: Mapping[str, Any], patterns: Sequence[str]) -> list[File]:
+    """The noted listing. It holds no password or signature, so those come from the patterns."""
+    whole = {urls.identity(pattern): pattern for pattern in patterns}
+    hosts = {"/".join(urls.redact(p).split("/")[:3]): "/".join(p.split("/")[:3]) for p in patterns if "://" in p}
+    files = []
+    for fields, noted, versions, split in notes["listing"]:
+        name, host = fields["url"], "/".join(fields["url"].split("/")[:3])
+        entry = Entry(**{**fields, "url": whole.get(name) or hosts.get(host, host) + name[len(host) :]})
+        header = Header(**(noted or notes["headers"][_identity(entry)]))
+        files.append(File(entry, header, notes["templates"][header.template], versions, split))
     return files
 
 
-def _match(storage: Storage, pattern: str) -> list[Entry]:
-    web = urls.scheme(pattern) in ("http", "https")
-    if web and not glob.has_magic(pattern) and pattern.endswith(".zarr") and formats.is_zarr(storage, pattern):
-        return [Entry(pattern, 0, "", is_folder=True)]  # a web server need not admit to having folders
-    if entries := storage.glob(pattern):
-        return entries
-    hint = "check the path; in a catalog a relative one starts at its folder, in --set at the working directory"
-    raise ConfigError(f"nothing matches {urls.redact(pattern)}", hint=hint, field="url")
-
-
-def _read(storage: Storage, entry: Entry, choices: Choices) -> File:
-    with formats.naming(entry):
-        form = formats.detect(storage, entry)
-        with formats.READERS[form](storage, entry) as reader:
-            try:
-                header, template = read_header(reader, form, choices)
-            except ConfigError as error:
-                error.message = f"in {urls.redact(entry.url)}, {error.message}"
-                raise
-            except ValueError as error:  # xarray's, about axes that contradict each other
-                raise DataError(str(error)) from error
-            if not isinstance(reader, Zarr):
-                return File(entry, header, template, [(0, header.rows, _version(entry))])
-            if urls.scheme(entry.url) in ("http", "https"):
-                warnings.warn(
-                    f"{urls.redact(entry.url)} cannot be listed, so a changed chunk will go unnoticed",
-                    stacklevel=1,
-                )
-                return File(entry, header, template, [(0, header.rows, "unlisted")])
-            stored = next((old for old, new in header.renames.items() if new == header.axis), header.axis)
-            names = [
-                str(name)
-                for name, var in template.variables.items()
-                if header.axis in var.dims and name not in header.labels
-            ]
-            return File(
-                entry,
-                header,
-                template,
-                reader.chunk_versions({n: reader.arrays[n].dims.index(stored) for n in names}),
-            )
+def _each(entries: Sequence[Entry], read: Callable[[Entry], File]) -> dict[Entry, File]:
+    if not entries or urls.is_local(entries[0].url):
+        return {entry: read(entry) for entry in entries}
+    with ThreadPoolExecutor(16) as pool:
+        try:
+            return dict(zip(entries, pool.map(read, entries), strict=True))
+        except BaseException:
+            pool.shutdown(cancel_futures=True)
+            raise
 
 
 def _version(entry: Entry) -> str:
@@ -105,18 +209,4 @@ def _version(entry: Entry) -> str:
 
 
 def _identity(entry: Entry) -> str:
-    return f"{urls.redact(entry.url)} {_version(entry)}"
-
-
-def _note(files: Sequence[File], surveyor: Surveyor, immutable: bool) -> None:
-    headers = {_identity(file.entry): vars(file.header) for file in files if not file.entry.is_folder}
-    notes: dict[str, object] = {
-        "headers": headers,
-        "templates": {file.header.template: file.template for file in files},
-    }
-    if immutable:
-        notes["listing"] = [[vars(file.entry), vars(file.header), file.versions] for file in files]
-    try:
-        surveyor.storage.write(surveyor.notes, serial.dumps(notes))
-    except StorageError as error:  # a read-only cache can still be planned against
-        warnings.warn(f"the files' headers will be read again next time: {error.message}", stacklevel=1)
+    return f"{urls.identity(entry.url)} {_version(entry)}"

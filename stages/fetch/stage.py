@@ -2,65 +2,72 @@
 
 from __future__ import annotations
 
-import bisect
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 from pydantic import Field, PositiveInt
 
-from pipeline import (
-    Codec,
-    ConfigError,
-    Context,
-    DataError,
-    DataStage,
-    Index,
-    Role,
-    Schema,
-    Storage,
-    Surveyor,
-    Url,
-    axes,
-    serial,
-    suggest,
+from pipeline import Codec, Context, DataStage, Role, Schema, Storage, Surveyor, Url, axes, serial
+from stages import picks
+from stages.fetch.declare import Choices
+from stages.fetch.join import join
+from stages.fetch.reader import Reader
+from stages.fetch.reading import Reading
+from stages.fetch.rows import Overlap
+from stages.fetch.scan import File, Scanner
+from stages.matching import SourceIndex, check_variables
+
+Urls = Url | Annotated[tuple[Url, ...], Field(min_length=1)]
+_VOLATILE = re.compile(
+    r"history|(^|_)date|creat|updat|modif|time_coverage|valid_time|timestamp|tracking|uuid|^id$|checksum|file_?name",
+    re.IGNORECASE,
 )
-from stages.fetch import formats
-from stages.fetch.header import Choices, read_values
-from stages.fetch.join import Joined, join
-from stages.fetch.scan import File, scan
 
 
 @dataclass(frozen=True)
-class _Survey:
-    joined: Joined
+class Survey:
+    files: Sequence[File]
+    reading: Reading
     schema: Schema
-    template_digest: str
-
-    def overlaps(self, rows: range) -> Iterator[tuple[File, range, int]]:
-        """The files that hold some rows: each with its own numbers for them, and their place among `rows`."""
-        starts = self.joined.starts
-        for i in range(bisect.bisect_right(starts, rows.start) - 1, bisect.bisect_left(starts, rows.stop)):
-            first, last = max(rows.start, int(starts[i])), min(rows.stop, int(starts[i + 1]))
-            yield self.joined.files[i], range(first - starts[i], last - starts[i]), first - rows.start
+    layout: str
+    """A digest of all that decides a row's values besides its files."""
 
 
 class Fetch(DataStage):
-    """Reads netCDF or zarr into physical values, with NaN where they are missing."""
+    """Reads files of any known format into physical values, with NaN where they are missing."""
 
-    url: Annotated[Url | Annotated[tuple[Url, ...], Field(min_length=1)], Role.PICKS_ROWS]
-    """A file, a zarr group, a glob, or a list of those; a path or any fsspec URL."""
+    url: Annotated[Urls | Annotated[dict[str, Urls], Field(min_length=1)], Role.PICKS_ROWS]
+    """A file, a folder, a glob, or a list of those; a path or any fsspec URL. Or those by split: `{train: ...}`."""
+    format: Reader | None = None
+    """The reader, with its options. By default it is found from each file's content."""
     variables: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """By default, every numeric variable that is neither a coordinate nor a helper such as bounds."""
+    select: Annotated[dict[str, picks.Pick], Role.PICKS_ROWS] = Field(default_factory=dict)
+    """Steps by axis, as in the `select` stage. The rest is not read."""
     along: str | None = None
     """The sample axis. By default `sample` or `trajectory`, else `time`, else the first axis."""
+    dims: tuple[str, ...] | dict[str, tuple[str, ...]] | None = None
+    """The names of axes that the files do not name: for all arrays of that rank, or by variable."""
+    coords: dict[str, str] = Field(default_factory=dict)
+    """The array that labels each axis, or part of it: `{time: "t-coordinate[:-1]"}`."""
+    stack: bool = False
+    """Whether each file is one sample, named after it."""
+    static: Annotated[tuple[str, ...], Role.UNORDERED] = ()
+    """Variables that never change, though the files give them a time, such as a land mask."""
     gaps: Annotated[Literal["refuse", "allow"], Role.PICKS_ROWS] = "refuse"
-    """Whether steps of time may be missing."""
-    fill_value: float | Literal["none"] | None = None
-    """A stored value that means "missing" though the files do not say so. `none`: a zarr 2 fill of 0 is data."""
+    """Whether steps of time may be missing or uneven."""
+    overlap: Annotated[Overlap, Role.PICKS_ROWS] = "refuse"
+    """Which file wins where a step is repeated with other values. Equal values are always kept once."""
+    fill_value: float | tuple[float, ...] | Literal["none"] | None = None
+    """Stored values that mean "missing" though the files do not say so. `none`: a zarr 2 fill of 0 is data."""
+    units: dict[str, str] = Field(default_factory=dict)
+    """Convert variables to these units, file by file: `{t2m: K}`."""
+    attrs: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """Attributes to set before decoding, where the files' are wrong: `{time: {calendar: noleap}}`."""
     float64: Annotated[tuple[str, ...], Role.UNORDERED] = ()
     """Variables that must stay float64 all the way into batches, such as energies."""
     immutable: Annotated[bool, Role.OPERATIONAL] = False
@@ -70,75 +77,57 @@ class Fetch(DataStage):
     codec: Codec = "lz4"
     """The compression of this store and those downstream."""
 
-    def survey(self, surveyor: Surveyor) -> _Survey:
-        patterns = [self.url] if isinstance(self.url, str) else self.url
-        joined = join(scan(patterns, self._choices, surveyor, self.immutable), allow_gaps=self.gaps == "allow")
-        template, first = joined.template.copy(), joined.files[0].header
-        for name in self.float64:
-            if name not in template.data_vars:
-                hint = suggest(name, map(str, template.data_vars), "variables")
-                raise ConfigError(f"there is no variable '{name}'", hint=hint, field="float64")
-            template[name] = template[name].astype(np.float64).assign_attrs({axes.FLOAT64: 1})
-        index = Index(first.axis, int(joined.starts[-1]), joined.labels, self.partition_rows, self.codec)
-        # The files' own attributes are left out of the digest: they hold each file's history.
-        return _Survey(joined, Schema(index, template.assign_attrs(first.attrs)), serial.digest(template))
+    @classmethod
+    def inspect(cls, given: Mapping[str, Any], storage: Storage) -> dict[str, Any]:
+        """What a source holds, what looks wrong with it, and fields that read it; for `pipeline inspect`."""
+        from stages.fetch.inspection import inspect
 
-    def output_index(self, context: Context) -> Index:
-        return _found(context).schema.index
+        return inspect(given, storage)
+
+    def survey(self, surveyor: Surveyor) -> Survey:
+        by_split = self.url if isinstance(self.url, dict) else {"": self.url}
+        patterns = {split: [own] if isinstance(own, str) else own for split, own in by_split.items()}
+        choices = Choices(**{field.name: getattr(self, field.name) for field in fields(Choices)})
+        files, reader = Scanner(surveyor, choices, self.format, self.immutable).scan(patterns)
+        joined = join(files, choices, self.select, self.overlap, self.gaps == "allow")
+        template, rows = joined.template.copy(), joined.rows
+        check_variables(self.float64, template, "float64")
+        for name in self.float64:
+            template[name] = template[name].astype(np.float64).assign_attrs({axes.FLOAT64: 1})
+        index = SourceIndex(rows.axis, rows.size, rows.labels, self.partition_rows, self.codec, joined.known)
+        # What is passed on must be in the digest, so a file's history is left out of both.
+        template.attrs = {k: v for k, v in rows.tracks[0].file_of(0).header.attrs.items() if not _VOLATILE.search(k)}
+        layout = serial.digest([template, sorted(joined.steps.items())] if joined.steps else template)
+        return Survey(files, Reading(joined, choices, reader), Schema(index, template), layout)
+
+    def output_index(self, context: Context) -> SourceIndex:
+        index = _found(context).schema.index
+        assert isinstance(index, SourceIndex)
+        return index
 
     def output_template(self, context: Context) -> xr.Dataset:
         return _found(context).schema.template
 
     def identify_rows(self, rows: range, context: Context) -> Any:
         found, parts = _found(context), []
-        for file, own, _ in found.overlaps(rows):
-            versions = [version for start, stop, version in file.versions if start < own.stop and own.start < stop]
-            parts.append([file.name, file.header.template, own.start, own.stop, versions])
-        return [found.template_digest, parts]
+        for file, places, own in found.reading.parts(rows):
+            plain = len(own) == 1 or ((np.diff(own) == 1).all() and (np.diff(places) == 1).all())
+            pattern = [] if plain else [serial.digest([places, own])]
+            parts.append(
+                [file.name, file.header.template, int(own.min()), int(own.max()) + 1, file.versions_of(own), *pattern]
+            )
+        return [found.layout, parts]
 
     def source_versions(self, context: Context) -> Mapping[str, str]:
-        files = _found(context).joined.files
+        files = _found(context).files
         return {file.name: serial.digest([file.header.template, file.header.rows, file.versions]) for file in files}
 
     def compute(self, rows: range, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
         found = _found(context)
-        values = {name: np.empty((len(rows), *v.shape[1:]), v.dtype) for name, v in found.schema.row_variables.items()}
-        for file, own, place in found.overlaps(rows):
-            with formats.naming(file.entry):
-                self._read(
-                    context.storage,
-                    found,
-                    file,
-                    own,
-                    {n: v[place : place + len(own)] for n, v in values.items()},
-                )
-        return found.schema.assemble(rows, values)
-
-    def _read(self, storage: Storage, found: _Survey, file: File, rows: range, out: Mapping[str, NDArray[Any]]) -> None:
-        header, entry = file.header, file.entry
-        flips = dict.fromkeys(found.joined.flips[header.template], slice(None, None, -1))
-        try:
-            with formats.READERS[header.format](storage, entry) as reader:
-                for name, target in out.items():
-                    info = reader.arrays[name]
-                    dims = [header.renames.get(dim, dim) for dim in info.dims]
-                    box = tuple(
-                        slice(rows.start, rows.stop) if dim == header.axis else part
-                        for dim, part in zip(dims, info.whole, strict=True)
-                    )
-                    variable = xr.Variable(dims, read_values(reader, name, box, self._choices))
-                    variable = variable.isel(flips, missing_dims="ignore")
-                    target[...] = variable.transpose(*found.schema.row_variables[name].dims).values
-        finally:
-            # Otherwise the new values would be cached under the old file's fingerprint.
-            if not entry.is_folder and storage.stat(entry.url) != entry:
-                raise DataError("it has changed since the run was planned", hint="run again once it is complete")
-
-    @property
-    def _choices(self) -> Choices:
-        return Choices(self.variables, self.along, self.fill_value)
+        values, model = found.reading.read(context.storage, rows), found.schema.row_variables
+        return found.schema.assemble(rows, {n: v.astype(model[n].dtype, copy=False) for n, v in values.items()})
 
 
-def _found(context: Context) -> _Survey:
-    found: _Survey = context.survey
+def _found(context: Context) -> Survey:
+    found: Survey = context.survey
     return found

@@ -1,0 +1,259 @@
+"""GRIB 1 and 2, through ecCodes. Every message gets a place in some variable, or is the subject of an error."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field as Default
+
+from pipeline import ArrayInfo, ConfigError, DataError, Entry, Storage
+from stages.fetch import ranges
+from stages.fetch.reader import Box, Contents, Reader, damaged
+from stages.fetch.readers import grib_messages
+from stages.fetch.readers.grib_messages import Field
+
+_lock = threading.Lock()
+_TELLING = ("typeOfLevel", "stepType", "md5GridSection")
+_KEYS = ("cfVarName", "shortName", "paramId", "name", "units", "gridType", *_TELLING)
+_PRODUCT = ("discipline", "parameterCategory", "parameterNumber", "indicatorOfParameter")
+_SECONDS = {"units": "seconds since 1970-01-01", "standard_name": "time"}
+_PLACES = {"latitude": "degrees_north", "longitude": "degrees_east"}
+_MISSING = 1e36
+
+
+@dataclass(frozen=True)
+class _Message:
+    field: Field
+    keys: dict[str, str]
+    reference: int
+    valid: int
+    level: float
+    number: int
+
+
+@dataclass(frozen=True)
+class _Grid:
+    dims: tuple[str, ...]
+    shape: tuple[int, ...]
+    coords: dict[str, tuple[tuple[str, ...], NDArray[Any]]]
+
+
+class Grib(Reader):
+    """Variables are `(time, [step], [number], [level], *grid)`, named as cfgrib names them.
+
+    A name that stands for several kinds of level, step or grid gets each as a suffix.
+    """
+
+    where: dict[str, tuple[str, ...]] = Default(default_factory=dict)
+    """Read only messages with these values of ecCodes keys: `{typeOfLevel: isobaricInhPa}`."""
+    time: Literal["valid", "reference"] | None = None
+    """What `time` is; `reference` adds the axis `step`. By default `valid`, unless forecasts share valid times."""
+    holes: Literal["refuse", "missing"] = "refuse"
+    """What a combination of time, member and level without a message is."""
+
+    @classmethod
+    def recognises(cls, head: bytes, name: str) -> bool:
+        start = head.find(b"GRIB", 0, 128)  # a bulletin's heading may come first
+        return start >= 0 and head[start + 7 : start + 8] in (b"\x01", b"\x02")
+
+    @contextlib.contextmanager
+    def open(self, storage: Storage, entry: Entry) -> Iterator[Contents]:
+        yield _contents(self, storage, entry)
+
+
+@functools.lru_cache(maxsize=32)
+def _contents(reader: Grib, storage: Storage, entry: Entry) -> Contents:
+    """Kept, because a file is opened for every partition, and its index takes a pass over its messages."""
+    with storage.open(entry.url, entry.size) as file:
+        source = ranges.of_stream(file)
+        described = (_describe(field, source, reader) for field in grib_messages.fields(source, entry.size))
+        messages = [message for message in described if message]
+        if not messages:
+            raise DataError(f"no message has {reader.where}" if reader.where else "it holds no GRIB message")
+        examples = {message.keys["md5GridSection"]: message.field for message in reversed(messages)}
+        order = list(dict.fromkeys(message.keys["md5GridSection"] for message in messages))
+        grids = {key: _grid(examples[key].message(source), f"_{i}" if i else "") for i, key in enumerate(order)}
+    cube = _Cube(reader, _variables(messages, order), grids, ranges.of_file(storage, entry))
+    return Contents(cube.arrays, cube.read, {"coordinates": " ".join(cube.coords)})
+
+
+class _Cube:
+    """Messages laid out along axes."""
+
+    def __init__(
+        self, reader: Grib, variables: dict[str, list[_Message]], grids: dict[str, _Grid], source: ranges.Bytes
+    ) -> None:
+        self._holes, self._source = reader.holes, source
+        self.arrays: dict[str, ArrayInfo] = {}
+        self.coords: dict[str, NDArray[Any]] = {}
+        self._cells: dict[str, dict[tuple[Any, ...], list[Field]]] = {}
+        shared = any(
+            len({(m.valid, m.number, m.level) for m in own})
+            < len({(m.valid, m.number, m.level, m.reference) for m in own})
+            for own in variables.values()
+        )
+        by_reference = reader.time == "reference" or (reader.time is None and shared)
+        starts = {name: [m.reference if by_reference else m.valid for m in own] for name, own in variables.items()}
+        self._axis("time", "", list(itertools.chain(*starts.values())), _SECONDS)
+        singles: dict[str, set[Any]] = {}
+        for name, own in variables.items():
+            keys = own[0].keys
+            steps = [(m.valid - m.reference) / 3600 for m in own]
+            along: dict[str, Sequence[Any]] = {"time": starts[name]}
+            along |= {self._axis("step", name, steps, {"units": "hours"}): steps} if by_reference else {}
+            attrs: dict[str, Any] = {"long_name": keys["name"], "units": keys["units"]}
+            attrs |= {
+                f"GRIB_{key}": keys[key] for key in ("shortName", "paramId", "typeOfLevel", "stepType", "gridType")
+            }
+            extra: dict[str, list[float]] = {
+                "number": [m.number for m in own],
+                keys["typeOfLevel"]: [m.level for m in own],
+            }
+            for dim, values in extra.items():
+                if len(set(values)) > 1:
+                    along[self._axis(dim, name, values, {} if dim == "number" else {"axis": "Z"})] = values
+                else:
+                    singles.setdefault(dim, set()).add(values[0])
+            self._cells[name] = {}
+            for message, place in zip(own, zip(*along.values(), strict=True), strict=True):
+                self._cells[name].setdefault(place, []).append(message.field)
+            grid, lengths = grids[keys["md5GridSection"]], [len(self.coords[dim]) for dim in along]
+            chunks = (*[1] * len(along), *grid.shape)
+            self.arrays[name] = ArrayInfo((*along, *grid.dims), (*lengths, *grid.shape), np.dtype("f4"), attrs, chunks)
+        for dim, found in singles.items():  # so that files of one level or member each can be stacked
+            if dim not in self.coords and len(found) == 1:
+                self._add(dim, (), np.array(found.pop()), {} if dim == "number" else {"axis": "Z"})
+        for grid in grids.values():
+            for name, (dims, points) in grid.coords.items():
+                self._add(name, dims, points, {"units": _PLACES[name.partition("_")[0]]})
+
+    def read(self, name: str, box: Box) -> NDArray[Any]:
+        if name in self.coords:
+            return np.array(self.coords[name][box])
+        info, depth = self.arrays[name], len(next(iter(self._cells[name])))
+        out = np.full([part.stop - part.start for part in box], np.nan, np.float32)
+        for position in np.ndindex(out.shape[:depth]):
+            place = tuple(self.coords[d][p.start + i].item() for d, p, i in zip(info.dims, box, position, strict=False))
+            decoded = [_values(field.message(self._source)) for field in self._cells[name].get(place, [])]
+            if decoded and all(np.array_equal(decoded[0], other, equal_nan=True) for other in decoded[1:]):
+                out[position] = decoded[0].reshape(info.shape[depth:])[box[depth:]]
+            elif decoded or self._holes == "refuse":
+                shown = (np.datetime64(place[0], "s"), *place[1:])
+                at = ", ".join(f"{dim} {value}" for dim, value in zip(info.dims, shown, strict=False))
+                choose = "choose messages with `format: {use: grib, where: {KEY: VALUE}}`"
+                if decoded:
+                    raise DataError(f"{len(decoded)} messages differ on '{name}' at {at}", hint=f"on fetch, {choose}")
+                hint = f"on fetch, accept NaN with `format: {{use: grib, holes: missing}}`, or {choose}"
+                raise DataError(f"no message holds '{name}' at {at}", hint=hint)
+        return out
+
+    def _axis(self, dim: str, variable: str, values: Sequence[Any], attrs: dict[str, Any]) -> str:
+        labels = np.unique(values)
+        labels = labels[::-1] if dim.startswith("isobaric") else labels  # from the ground up
+        if dim in self.coords and not np.array_equal(self.coords[dim], labels):
+            dim = f"{dim}_{variable}"
+        self._add(dim, (dim,), labels, attrs)
+        return dim
+
+    def _add(self, name: str, dims: tuple[str, ...], values: NDArray[Any], attrs: dict[str, Any]) -> None:
+        self.coords[name], self.arrays[name] = values, ArrayInfo(dims, values.shape, values.dtype, attrs)
+
+
+def _variables(messages: Sequence[_Message], grids: Sequence[str]) -> dict[str, list[_Message]]:
+    kinds: dict[str, dict[tuple[str, ...], list[_Message]]] = {}
+    for message in messages:
+        keys = message.keys
+        name = next((keys[key] for key in ("cfVarName", "shortName") if keys[key] not in ("unknown", "~", "")), None)
+        name = name or "_".join(["parameter", *filter(None, (keys[key] for key in _PRODUCT))])
+        kind = (keys["typeOfLevel"], keys["stepType"], f"grid{grids.index(keys['md5GridSection'])}", keys["paramId"])
+        kinds.setdefault(name, {}).setdefault(kind, []).append(message)
+    return {
+        "_".join([name, *(part for i, part in enumerate(kind) if len({other[i] for other in own}) > 1)]): found
+        for name, own in kinds.items()
+        for kind, found in own.items()
+    }
+
+
+@contextlib.contextmanager
+def _decoding(message: bytes) -> Iterator[tuple[Any, Any]]:
+    try:
+        import eccodes
+    except (ImportError, RuntimeError) as error:
+        raise ConfigError("GRIB needs ecCodes", hint="pip install 'chunkline[grib]'") from error
+    with _lock:  # not every build of ecCodes is safe for threads
+        handle = None
+        try:
+            handle = eccodes.codes_new_from_message(message)
+            yield eccodes, handle
+        except eccodes.CodesInternalError as error:
+            raise damaged(f"ecCodes cannot decode a message: {error}") from error
+        finally:
+            if handle is not None:
+                eccodes.codes_release(handle)
+
+
+def _describe(field: Field, source: ranges.Bytes, reader: Grib) -> _Message | None:
+    with _decoding(field.message(source, values=False)) as (eccodes, handle):
+
+        def get(key: str, kind: type = str) -> Any:
+            return eccodes.codes_get(handle, key, kind) if eccodes.codes_is_defined(handle, key) else kind()
+
+        def seconds(date: str, time: str) -> int:
+            day, clock = f"{get(date, int):08}", get(time, int)
+            midnight = np.datetime64(f"{day[:4]}-{day[4:6]}-{day[6:]}", "s")
+            return int(midnight.astype(np.int64) + clock // 100 * 3600 + clock % 100 * 60)
+
+        if any(get(key) not in wanted for key, wanted in reader.where.items()):
+            return None
+        keys = {key: get(key) for key in (*_KEYS, *_PRODUCT)}
+        instants = seconds("dataDate", "dataTime"), seconds("validityDate", "validityTime")
+        return _Message(field, keys, *instants, get("level", float), get("number", int))
+
+
+def _grid(message: bytes, suffix: str) -> _Grid:
+    with _decoding(message) as (eccodes, handle):
+        kind = eccodes.codes_get(handle, "gridType")
+        if kind == "sh":
+            hint = (
+                "convert it to a grid, or on fetch choose other messages: `format: {use: grib, where: {gridType: ...}}`"
+            )
+            raise DataError("it holds spherical harmonics, which are not values on a grid", hint=hint)
+        shape = _shape(eccodes, handle)
+        located = kind != "unstructured_grid"
+        points = {name + suffix: eccodes.codes_get_array(handle, f"{name}s") for name in _PLACES if located}
+    if len(shape) == 1:
+        return _Grid((f"values{suffix}",), shape, {name: ((f"values{suffix}",), v) for name, v in points.items()})
+    (lat_name, lat), (lon_name, lon) = ((name, values.reshape(shape)) for name, values in points.items())
+    if (lat == lat[:, :1]).all() and (lon == lon[:1]).all():
+        return _Grid((lat_name, lon_name), shape, {lat_name: ((lat_name,), lat[:, 0]), lon_name: ((lon_name,), lon[0])})
+    dims = (f"y{suffix}", f"x{suffix}")
+    return _Grid(dims, shape, {lat_name: (dims, lat), lon_name: (dims, lon)})
+
+
+def _shape(eccodes: Any, handle: Any) -> tuple[int, ...]:
+    """Rows and columns where the points lie in plain rows; else they stay a list, each with its place."""
+
+    def get(key: str) -> int:
+        return int(eccodes.codes_get(handle, key, int)) if eccodes.codes_is_defined(handle, key) else 0
+
+    if get("alternativeRowScanning"):
+        raise DataError(
+            "its rows run in alternate directions", hint="rewrite it: grib_set -s swapScanningAlternativeRows=1"
+        )
+    count, shape = get("numberOfPoints"), (get("Nj"), get("Ni"))
+    return shape if shape[0] * shape[1] == count and not get("jPointsAreConsecutive") else (count,)
+
+
+def _values(message: bytes) -> NDArray[Any]:
+    with _decoding(message) as (eccodes, handle):
+        eccodes.codes_set(handle, "missingValue", _MISSING)  # the default, 9999, is a plausible height
+        values = eccodes.codes_get_values(handle)
+    return np.where(values == _MISSING, np.nan, values)

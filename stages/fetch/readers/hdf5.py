@@ -1,0 +1,184 @@
+"""HDF5: netCDF-4, whose axes have names, and plain files, whose axes must be declared."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline import ArrayInfo, DataError, Entry, Storage, suggest, urls
+from stages.fetch.reader import UNNAMED, Box, Contents, Reader, damaged
+
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_GROUP = "group"
+_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def calling_hdf5() -> Iterator[None]:
+    """Call HDF5, which serves one thread at a time, with the garbage collector paused.
+
+    HDF5 holds its lock while it waits for fsspec's I/O thread. Were that thread to collect an h5py
+    object, it would wait for the lock, for ever.
+    """
+    with _lock:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        except FileNotFoundError:
+            raise
+        except OSError as error:
+            if "filter" in str(error) or "plugin" in str(error):
+                hint = "if it uses a compression plugin, install hdf5plugin and point HDF5_PLUGIN_PATH at it"
+                raise DataError(f"a chunk is damaged or cannot be unpacked: {error}", hint=hint) from error
+            raise damaged(f"it is truncated or damaged: {error}") from error
+        finally:
+            if collecting:
+                gc.enable()
+
+
+@contextlib.contextmanager
+def opened(storage: Storage, entry: Entry, library: Any, **options: Any) -> Iterator[Any]:
+    """The file, as h5py or h5netcdf presents it."""
+    with calling_hdf5():
+        source = entry.url if urls.is_local(entry.url) else storage.open(entry.url, entry.size)
+        file = library.File(source, "r", **options)
+    try:
+        yield file
+    finally:
+        with calling_hdf5():
+            file.close()
+
+
+class HDF5(Reader):
+    """Plain HDF5. Groups that hold alike datasets are samples, as in PDEBench; other groups are folders."""
+
+    group: str | None = None
+    """Read this group instead of the root."""
+
+    @contextlib.contextmanager
+    def open(self, storage: Storage, entry: Entry) -> Iterator[Contents]:
+        import h5py
+
+        with opened(storage, entry, h5py) as file:
+            with calling_hdf5():
+                contents = _plain(self._root(file, lambda group: [k for k in group if _is_group(group, k)]))
+            yield contents
+
+    def _root(self, group: Any, subgroups: Any) -> Any:
+        for name in filter(None, (self.group or "").split("/")):
+            if name not in subgroups(group):
+                raise DataError(f"it has no group '{name}'", hint=suggest(name, subgroups(group), "groups"))
+            group = group[name]
+        return group
+
+
+class NetCDF4(HDF5):
+    """netCDF-4. A file whose datasets have no dimension scales is read as plain HDF5."""
+
+    @classmethod
+    def recognises(cls, head: bytes, name: str) -> bool:
+        return any(head[start : start + 8] == SIGNATURE for start in (0, 512, 1024, 2048))
+
+    @contextlib.contextmanager
+    def open(self, storage: Storage, entry: Entry) -> Iterator[Contents]:
+        import h5netcdf
+        import h5py
+
+        with opened(storage, entry, h5py) as file, calling_hdf5():
+            root = self._root(file, lambda group: [key for key in group if _is_group(group, key)])
+            named = "_NCProperties" in file.attrs or any(
+                "DIMENSION_LIST" in root[key].attrs for key in root if not _is_group(root, key)
+            )
+        if not named:
+            with super().open(storage, entry) as contents:
+                yield contents
+            return
+        with opened(storage, entry, h5netcdf, decode_vlen_strings=True, phony_dims="sort") as file:
+            with calling_hdf5():
+                root = self._root(file, lambda group: list(group.groups))
+                variables = {name: root.variables[name] for name in root.variables}
+                if not any(variable.ndim for variable in variables.values()) and root.groups:
+                    raise DataError(
+                        f"its variables lie in groups ({', '.join(list(root.groups)[:5])}), not at its root",
+                        hint=f"on fetch, add `format: {{use: netcdf4, group: {next(iter(root.groups))}}}`",
+                    )
+                arrays = {name: _describe(item, item.dimensions) for name, item in variables.items()}
+                attrs = _attrs(root)
+
+            def read(name: str, box: Box) -> NDArray[Any]:
+                with calling_hdf5():
+                    return np.asarray(variables[name][box or ...])
+
+            yield Contents(arrays, read, attrs)
+
+
+def _plain(root: Any) -> Contents:
+    keys = sorted(root, key=urls.natural_key)
+    samples = [key for key in keys if _is_group(root, key)]
+    # Numbered groups, as 0000, 0001 or run_1, run_2. A group that differs from the first fails as it is read.
+    if not samples or len({key.rstrip("0123456789") for key in samples}) > 1 or not samples[0][-1].isdigit():
+        samples = []
+    others = set(keys) - set(samples)
+    fixed = {path: item for key in keys if key in others for path, item in _walk(root, key)}
+    first = root[samples[0]] if samples else {}
+    stacked = {path: item for key in first for path, item in _walk(first, key)}
+    arrays = {name: _describe(item, [UNNAMED] * item.ndim) for name, item in fixed.items()}
+    for name, item in stacked.items():
+        info = _describe(item, [UNNAMED] * (item.ndim + 1))
+        chunks = (1, *(info.chunks or info.shape))
+        arrays[name] = ArrayInfo(info.dims, (len(samples), *info.shape), info.dtype, info.attrs, chunks)
+    if samples:
+        arrays[_GROUP] = ArrayInfo((UNNAMED,), (len(samples),), np.dtype(object), {})
+
+    def read(name: str, box: Box) -> NDArray[Any]:
+        if samples and name == _GROUP:
+            return np.array(samples[box[0]])
+        with calling_hdf5():
+            if name not in stacked:
+                return np.asarray(fixed[name][box or ...])
+            out = np.empty([part.stop - part.start for part in box], arrays[name].dtype)
+            for row, key in enumerate(samples[box[0]]):
+                item, model = root[key].get(name), stacked[name]
+                if item is None or (item.shape, item.dtype) != (model.shape, model.dtype):
+                    found = "absent" if item is None else f"{item.dtype} {item.shape}"
+                    raise DataError(
+                        f"'{name}' is {model.dtype} {model.shape} in group {samples[0]}, but {found} in group {key}",
+                        hint=f"on fetch, read one group with `format: {{use: hdf5, group: '{key}'}}`",
+                    )
+                out[row] = item[box[1:] or ...]
+            return out
+
+    return Contents(arrays, read, {**_attrs(root), **({"coordinates": _GROUP} if samples else {})})
+
+
+def _is_group(parent: Any, key: str) -> bool:
+    import h5py
+
+    return parent.get(key, getclass=True) is h5py.Group
+
+
+def _walk(parent: Any, key: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """The datasets at or below a key. The depth is bounded, as hard links may form a cycle."""
+    item = parent.get(key)
+    if _is_group(parent, key) and depth < 8:
+        for inner in item:
+            yield from ((f"{key}/{path}", found) for path, found in _walk(item, inner, depth + 1))
+    elif getattr(item, "shape", None) is not None:
+        yield key, item
+
+
+def _attrs(item: Any) -> Mapping[str, Any]:
+    return {k: v.decode(errors="replace") if isinstance(v, bytes) else v for k, v in item.attrs.items()}
+
+
+def _describe(item: Any, dims: Any) -> ArrayInfo:
+    names = tuple(UNNAMED if dim.startswith("phony_dim") else dim for dim in dims)
+    dtype = np.dtype(object if item.dtype is str else item.dtype)
+    return ArrayInfo(names, tuple(item.shape), dtype, _attrs(item), item.chunks)

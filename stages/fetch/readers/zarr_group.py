@@ -1,0 +1,54 @@
+"""Zarr groups, version 2 or 3."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pipeline import Entry, Storage, ZarrGroup, serial, urls
+from stages.fetch.reader import Contents, Reader, Version
+
+MARKERS = ("zarr.json", ".zgroup")
+_ALL_ROWS = (0, 2**62)
+
+
+class Zarr(Reader):
+    """A zarr group."""
+
+    @contextlib.contextmanager
+    def open(self, storage: Storage, entry: Entry) -> Iterator[Contents]:
+        group = ZarrGroup(storage, entry.url)
+        attrs = {name: value for name, value in group.attrs.items() if not name.startswith("chunkline_")}
+        yield Contents(group.arrays, group.read, attrs, functools.partial(_versions, storage, group))
+
+
+def is_zarr(storage: Storage, url: str) -> bool:
+    return any(storage.read_if_present(f"{url}/{name}") for name in MARKERS)
+
+
+def _versions(storage: Storage, group: ZarrGroup, axes: Mapping[str, int]) -> list[Version]:
+    """Ranges of rows, each with a digest of the objects that hold it.
+
+    The shape is left out, so that appending changes nothing for the rows that were there.
+    """
+    if urls.scheme(group.url) in ("http", "https"):
+        warnings.warn(
+            f"{urls.redact(group.url)} cannot be listed, so a changed chunk will go unnoticed; "
+            "`immutable: true` on fetch accepts that",
+            stacklevel=1,
+        )
+        return [(*_ALL_ROWS, "unlisted")]
+    found: dict[tuple[int, int], list[Any]] = {}
+    for name, axis in axes.items():
+        metadata = {key: value for key, value in group.metadata(name).items() if key != "shape"}
+        found.setdefault(_ALL_ROWS, []).append([name, metadata])
+        folder = f"{group.url}/{name}"
+        for entry in storage.walk(folder):
+            key = entry.url[len(folder) + 1 :]
+            if box := group.object_of(name, key):
+                rows = (box[axis].start, box[axis].stop) if axis >= 0 else _ALL_ROWS
+                found.setdefault(rows, []).append([name, key, entry.size, entry.version])
+    return [(start, stop, serial.digest(objects)) for (start, stop), objects in sorted(found.items())]

@@ -1,0 +1,200 @@
+"""Reading some rows of joined files, and no more of each file than they need."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline import ArrayInfo, DataError, Entry, Storage
+from stages.fetch import formats
+from stages.fetch.declare import Choices
+from stages.fetch.grid import Lane, Positions
+from stages.fetch.join import Joined
+from stages.fetch.ranges import CHEAP_GAP
+from stages.fetch.reader import Reader, Undeclared
+from stages.fetch.readers.zarr_group import Zarr
+from stages.fetch.rows import Track
+from stages.fetch.scan import File, reader_of, unchanged
+from stages.fetch.source import Source, opened
+
+_LARGEST_BOX = 1 << 26
+_MOST_WARNINGS = 3
+_MOST_OPEN = 256
+
+
+@dataclass(frozen=True)
+class Reading:
+    joined: Joined
+    choices: Choices
+    reader: Reader | None
+    warned: Counter[tuple[str, str]] = field(default_factory=Counter)
+    _groups: dict[Entry, Source] = field(default_factory=dict)
+
+    def parts(self, rows: range) -> Iterator[tuple[File, Positions, Positions]]:
+        """Every file that these rows depend on, with their places among `rows` and its own numbers for them."""
+        for track in self.joined.rows.tracks:
+            yield from _held(track, rows)
+            yield from _repeated(track, rows)
+
+    def read(self, storage: Storage, rows: range) -> dict[str, NDArray[Any]]:
+        values = {name: column[rows.start : rows.stop].copy() for name, column in self.joined.known.items()}
+        for track, lanes in zip(self.joined.rows.tracks, self.joined.lanes, strict=True):
+            slack: dict[str, float] = {}
+            for file, places, own in _held(track, rows) if lanes else ():
+                for lane, block, resolution in self._blocks(storage, file, lanes, own):
+                    slack[lane.name] = max(slack.get(lane.name, 0), resolution)
+                    model = self.joined.template.variables[lane.name]
+                    if len(places) == len(rows) and block.shape[1:] == model.shape[1:] and not lane.part:
+                        values[lane.name] = np.require(block, model.dtype, ["C", "W"])
+                        continue
+                    if lane.name not in values:
+                        values[lane.name] = np.empty((len(rows), *model.shape[1:]), model.dtype)
+                    values[lane.name][self._target(lane, places)] = block
+            for file, places, own in _repeated(track, rows):
+                for lane, block, resolution in self._blocks(storage, file, lanes, own):
+                    kept = values[lane.name][self._target(lane, places)]
+                    same = np.isclose(
+                        kept, block, rtol=2.0**-22, atol=(slack[lane.name] + resolution) / 2, equal_nan=True
+                    )
+                    same = same if block.dtype.kind in "fc" else kept == block
+                    if (differing := places[~same.reshape(len(places), -1).all(axis=1)]).size:
+                        raise self._conflict(track, file, lane, rows[differing[0]])
+        return values
+
+    def _blocks(
+        self, storage: Storage, file: File, lanes: Sequence[Lane], rows: Positions
+    ) -> list[tuple[Lane, NDArray[Any], float]]:
+        """Each lane's values in a file's rows, in the dataset's layout, with the step of their packing."""
+        blocks = []
+        try:
+            with self._open(storage, file) as source:
+                for lane in lanes:
+                    places = self.joined.places[file.header.template]
+                    wanted = {dim: own[lane.part[dim]] if dim in lane.part else own for dim, own in places.items()}
+                    tally: Counter[str] = Counter()
+                    block = _gather(source, lane.name, {**wanted, self.joined.rows.axis: rows}, tally)
+                    stored, dims = source.info(lane.name).dims, self.joined.template[lane.name].dims
+                    block = block.transpose([stored.index(str(dim)) for dim in dims if dim in stored])
+                    block = np.expand_dims(block, tuple(i for i, dim in enumerate(dims) if dim not in stored))
+                    blocks.append((lane, block, source.resolution(lane.name)))
+                    self._warn(file, lane.name, +tally, block.size)
+        finally:
+            # Otherwise the new values would be cached under the old file's fingerprint.
+            try:
+                same = unchanged(storage, file.entry)
+            except FileNotFoundError:
+                same = False
+            if not same:
+                hint = "run again once it is complete; with `immutable: true`, add --force for this stage"
+                raise DataError(f"{file.name} has gone or changed since the run was planned", hint=hint, field="url")
+        return blocks
+
+    @contextlib.contextmanager
+    def _open(self, storage: Storage, file: File) -> Iterator[Source]:
+        """A zarr group stays open for the run: it holds no handle, and its metadata may take hundreds of requests."""
+        if kept := self._groups.get(file.entry):
+            with formats.naming(file.entry):
+                yield kept
+            return
+        reader = reader_of(file.header.format, self.reader)
+        with opened(reader, storage, file.entry, self.choices) as source:
+            if isinstance(reader, Zarr) and len(self._groups) < _MOST_OPEN:
+                self._groups[file.entry] = source
+            yield source
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_groups": {}}
+
+    def _target(self, lane: Lane, rows: Positions) -> tuple[Any, ...]:
+        model = self.joined.template.variables[lane.name]
+        steps = [lane.part.get(str(dim), np.arange(size)) for dim, size in list(model.sizes.items())[1:]]
+        return _index([rows, *steps])
+
+    def _warn(self, file: File, name: str, tally: Counter[str], size: int) -> None:
+        for phrase, count in tally.items():
+            self.warned[name, phrase] += 1
+            if (times := self.warned[name, phrase]) <= _MOST_WARNINGS:
+                more = " (further such parts are not reported)" if times == _MOST_WARNINGS else ""
+                warnings.warn(f"{file.name}: {count:,} of {size:,} values of '{name}' {phrase}{more}", stacklevel=1)
+
+    def _conflict(self, track: Track, file: File, lane: Lane, row: int) -> Undeclared:
+        other, at = track.file_of(row), self.joined.rows.show(row)
+        where = f"{file.name} repeats {at}" if other is file else f"{other.name} and {file.name} overlap at {at}"
+        return Undeclared(
+            f"{where}, with different values of {lane.title}",
+            hint="on fetch, say which wins with `overlap: last` or `first`; if each file is a run, add `stack: true`",
+            fields={"overlap": "last"},
+        )
+
+
+def _held(track: Track, rows: range) -> Iterator[tuple[File, Positions, Positions]]:
+    return _by_file(track, np.arange(len(rows)), track.places[rows.start : rows.stop])
+
+
+def _repeated(track: Track, rows: range) -> Iterator[tuple[File, Positions, Positions]]:
+    pairs = track.repeats[(track.repeats[:, 0] >= rows.start) & (track.repeats[:, 0] < rows.stop)]
+    return _by_file(track, pairs[:, 0] - rows.start, pairs[:, 1])
+
+
+def _by_file(track: Track, rows: Positions, places: Positions) -> Iterator[tuple[File, Positions, Positions]]:
+    numbers, own = track.locate(places)
+    order = np.argsort(numbers, kind="stable")
+    edges = [0, *(np.flatnonzero(np.diff(numbers[order])) + 1).tolist(), len(order)]
+    for start, stop in itertools.pairwise(edges) if len(order) else ():
+        yield track.files[numbers[order[start]]], rows[order[start:stop]], own[order[start:stop]]
+
+
+def _gather(source: Source, name: str, wanted: Mapping[str, Positions], tally: Counter[str]) -> NDArray[Any]:
+    """Any steps of each axis, read as a few boxes."""
+    info = source.info(name)
+    steps = [wanted[dim] for dim in info.dims]
+    groups = [_near(own, axis, info, steps) for axis, own in enumerate(steps)]
+    out: NDArray[Any] | None = None
+    for places in itertools.product(*groups):
+        chosen = [own[place] for own, place in zip(steps, places, strict=True)]
+        box = tuple(slice(int(own.min()), int(own.max()) + 1) for own in chosen)
+        block = source.read(name, box, tally)
+        block = block[_index([own - part.start for own, part in zip(chosen, box, strict=True)])]
+        if all(len(group) == 1 for group in groups):
+            return np.asarray(block)
+        out = np.empty([len(own) for own in steps], block.dtype) if out is None else out
+        out[_index(places)] = block
+    assert out is not None
+    return out
+
+
+def _near(own: Positions, axis: int, info: ArrayInfo, steps: Sequence[Positions]) -> list[Positions]:
+    """The places in `own` that are read together, because skipping what lies between them would save little."""
+    order = np.argsort(own, kind="stable")
+    ascending = own[order]
+    if ascending[-1] - ascending[0] < len(own):
+        return [np.arange(len(own))]
+    if info.chunks:
+        apart = np.diff(ascending // info.chunks[axis]) > 1
+    else:
+        apart = (np.diff(ascending) - 1) * math.prod(info.shape[axis + 1 :]) * info.dtype.itemsize > CHEAP_GAP
+    across = math.prod(int(np.ptp(other)) + 1 for other in steps) // (int(np.ptp(own)) + 1) * info.dtype.itemsize
+    apart |= np.diff((ascending - ascending[0]) // max(_LARGEST_BOX // across, 1)) > 0
+    return [np.sort(group) for group in np.split(order, np.flatnonzero(apart) + 1)]
+
+
+def _index(steps: Sequence[Positions]) -> tuple[Any, ...]:
+    """An index for the product of some steps of each axis; of slices where it can be, which copy nothing."""
+    slices = []
+    for own in steps:
+        stride = int(own[1] - own[0]) if len(own) > 1 else 1
+        stop = int(own[-1]) + stride
+        even = stride and (np.diff(own) == stride).all()
+        slices.append(slice(int(own[0]), stop if stop >= 0 else None, stride) if even else None)
+    if slices.count(None) > 1:
+        return np.ix_(*steps)
+    return tuple(own if part is None else part for own, part in zip(steps, slices, strict=True))
