@@ -1,25 +1,47 @@
-"""`normalize`: z-scores, by the statistics of the training split."""
+"""`normalize`: scaling by the statistics of the training split, or by given ones."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveFloat, model_validator
 
-from pipeline import ConfigError, Context, DataError, Rows, Transform, axes, moments, suggest
+from pipeline import ConfigError, Context, DataError, Role, Rows, Transform, axes, moments, suggest, times
 
 Summary = dict[str, NDArray[np.float64]]
-_MOST_REPORTED_LEVELS = 64
+Method = Literal["zscore", "minmax", "log", "signed_log"]
+Figures = FiniteFloat | tuple[FiniteFloat, ...]
+
+MONTH, POINT = "month", "point"
+_MOST_REPORTED = 64
+_ADDED_ATTRS = (
+    "units",
+    "physical_units",
+    "normalize_method",
+    *(f"normalize_{k}" for k in ("mean", "std", "min", "max")),
+)
+
+
+class Statistics(BaseModel):
+    """One number each, or one a level. For `log` and `signed_log`, they are of the logarithms."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    mean: Figures | None = None
+    std: Figures | None = None
+    min: Figures | None = None
+    max: Figures | None = None
 
 
 class Normalize(Transform):
-    """`(x - mean) / std` for each variable and level, with the population standard deviation.
+    """By default `(x - mean) / std` for each variable and level, with the population standard deviation.
 
     NaN is skipped and stays NaN; a constant field becomes 0. The state maps each variable to its `mean`
-    and `std`, which the stored variable also carries in its attributes.
+    and `std` (or `min` and `max`), which the stored variable also carries in its attributes if they are few.
     """
 
     cheap = True
@@ -28,105 +50,242 @@ class Normalize(Transform):
     """By default all but flags, and whole numbers with one value a row, which are taken for labels."""
     split: str | None = "train"
     """The rows to take statistics from; null for all. Data that was never split is used whole."""
+    method: Method | dict[str, Method] = "zscore"
+    """For all variables, or by variable. `minmax` maps to 0..1; `log` is the z-score of `log(x + epsilon)`,
+    and `signed_log` that of `sign(x) * log(1 + |x| / epsilon)`."""
+    epsilon: PositiveFloat | dict[str, PositiveFloat] | None = None
+    """In the variable's units. By default 0 for `log` and 1 for `signed_log`."""
+    per: Annotated[tuple[str, ...] | None, Role.UNORDERED] = None
+    """What keeps separate statistics: axes, `point` (every axis but time and the sample axis) and `month`.
+    By default the level axes. They count unless this lists only other axes, or is empty."""
+    statistics: Annotated[dict[str, Statistics], Role.UNORDERED] = Field(default_factory=dict)
+    """Figures to use instead of fitted ones: `{air: {mean: 281, std: 16}}`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name, given in self.statistics.items():
+            keys = self._keys(name)
+            if set(given.model_dump(exclude_none=True)) != set(keys):
+                message = f"`{self._method(name)}` takes `{keys[0]}` and `{keys[1]}`"
+                raise ConfigError(message, hint="give those two", field=f"statistics.{name}")
+            first, second = (np.array(getattr(given, key)) for key in keys)
+            if (first.ndim and second.ndim and first.shape != second.shape) or not np.all(
+                second > (first if "min" in keys else 0)
+            ):
+                hint = "`std` must be positive, `max` above `min`, and two lists equally long"
+                raise ConfigError(f"the statistics of '{name}' cannot scale it", hint=hint, field=f"statistics.{name}")
+        return self
+
+    @property
+    def has_fit(self) -> bool:
+        """Whether any statistics may come from the data."""
+        return self.variables is None or not set(self.variables) <= set(self.statistics)
 
     def fit_rows(self, context: Context) -> tuple[str, Rows]:
         name = "input" if self.fit_on is None else "fit_on"
         index = context.indexes[name]
+        if not self.has_fit:
+            return name, range(1)  # the state needs only the units and the levels
         return name, index.rows_of(None if self.split == "train" and not index.splits else self.split)
 
     def fit(self, data: xr.Dataset) -> Summary:
-        return moments.summarize_rows(data[self._chosen(data)], self.sample_axis)
+        summary = {}
+        for name in self._chosen(data):
+            if self.sample_axis in data[name].dims and name not in self.statistics:
+                summary[name] = self._summarize(data, name)
+        return summary
 
-    def fit_from_moments(self, moments: Mapping[str, NDArray[np.float64]], template: xr.Dataset) -> Summary:
-        return {name: moments[name] for name in self._chosen(template) if name in moments}
+    def fit_from_moments(self, moments: Mapping[str, NDArray[np.float64]], template: xr.Dataset) -> Summary | None:
+        names = self._chosen(template)
+        if self.per is not None or type(self).fit is not Normalize.fit or any("log" in self._method(n) for n in names):
+            return None  # the stored moments are of the plain values, by level
+        return {name: moments[name] for name in names if name in moments and name not in self.statistics}
 
     def merge_fits(self, a: Summary, b: Summary) -> Summary:
         return {name: moments.merge(a[name], b[name]) for name in a}
 
     def finish_fit(self, summary: Summary, template: xr.Dataset) -> dict[str, xr.Dataset]:
-        levels, state = axes.level_axes(template) - {self.sample_axis}, {}
+        state = {}
         for name in self._chosen(template):
-            found = summary[name] if name in summary else moments.summarize(template[name].variable, levels)
-            if not found[0].any():
-                hint = "leave it out of `variables`, here or on fetch"
-                raise DataError(f"'{name}' has no finite value in the rows that it is fitted on", hint=hint)
-            dims = [dim for dim in template[name].dims if dim in levels]
-            spread = moments.deviation(found)
-            mean = np.where(found[3] == found[4], found[3], found[1])
-            statistics = {"mean": (dims, mean), "std": (dims, np.where(spread > 0, spread, 1.0))}
+            if name in self.statistics:
+                dims, figures = self._given(template, name)
+            else:
+                found = summary[name] if name in summary else self._summarize(template, name)
+                dims, figures = self._kept(template, name), _figures(name, found, self._keys(name))
+                if MONTH in dims and self._is_monthly(template, name):
+                    seen = found[0].reshape(12, -1).any(axis=1).reshape(12, *[1] * (len(dims) - 1))
+                    figures = [np.where(seen, own, np.nan) for own in figures]
             coords = {dim: template[dim].values for dim in dims if dim in template.coords}
+            coords.update({MONTH: np.arange(1, 13)} if MONTH in dims and MONTH not in template.dims else {})
+            statistics = {key: (dims, own) for key, own in zip(self._keys(name), figures, strict=True)}
             state[name] = xr.Dataset(statistics, coords, {"units": template[name].attrs.get("units", "")})
         return state
 
     def fit_metrics(self, state: Mapping[str, xr.Dataset]) -> dict[str, float]:
         figures: dict[str, float] = {}
         for name, fitted in state.items():
-            for place in np.ndindex(fitted["mean"].shape) if fitted["mean"].size <= _MOST_REPORTED_LEVELS else ():
-                levels = [f"{dim}={fitted[dim].values[i]}" for dim, i in zip(fitted["mean"].dims, place, strict=True)]
-                figures |= {"/".join([name, *levels, key]): float(fitted[key].values[place]) for key in ("mean", "std")}
+            first = fitted[self._keys(name)[0]]
+            for place in np.ndindex(first.shape) if first.size <= _MOST_REPORTED else ():
+                levels = [f"{dim}={fitted[dim].values[i]}" for dim, i in zip(first.dims, place, strict=True)]
+                for key in self._keys(name) if np.isfinite(first.values[place]) else ():
+                    figures["/".join([name, *levels, key])] = float(fitted[key].values[place])
         return figures
 
     def output_template(self, context: Context) -> xr.Dataset:
-        template = context.templates["input"]
+        template, bound = context.templates["input"], self.bound(context)
         if context.state is not None:
-            return self.bound(context).apply(template)
-        return template.assign({name: template[name].astype(_dtype(template[name])) for name in self._chosen(template)})
+            return bound.apply(template)
+        names = self._chosen(template)
+        for field in ("method", "epsilon", "statistics"):
+            for name in getattr(self, field) if isinstance(getattr(self, field), dict) else ():
+                if name not in names:
+                    raise ConfigError(
+                        f"'{name}' is not scaled here", hint=suggest(name, names, "variables"), field=field
+                    )
+        known = {*map(str, template.dims), MONTH, POINT} - {bound.sample_axis}
+        for dim in set(self.per or ()) - known:
+            raise ConfigError(f"there are no statistics per '{dim}'", hint=suggest(dim, known), field="per")
+        dated = axes.TIME in template.coords and template[axes.TIME].dtype.kind in "MO"
+        if MONTH in (self.per or ()) and MONTH not in template.dims and not dated:
+            raise ConfigError("the data has no dates, and so no months", field="per")
+        for name in self.statistics:
+            bound._given(template, name)
+        return template.assign({name: template[name].astype(_dtype(template[name])) for name in names})
 
     def apply(self, data: xr.Dataset) -> xr.Dataset:
         changed = {}
         for name in self._chosen(data):
-            array, (mean, std) = data[name], self._statistics(data, name)
-            attrs = {**array.attrs, "units": "1", "physical_units": self.state[name].attrs["units"]}
-            attrs |= {f"normalize_{key}": self.state[name][key].values.tolist() for key in ("mean", "std")}
-            changed[name] = xr.Variable(array.dims, _standardize(array.values, mean, std, _dtype(array)), attrs)
+            array, (centre, scale), fitted = data[name], self._statistics(data, name), self.state[name]
+            attrs = {**array.attrs, "units": "1", "physical_units": fitted.attrs["units"]}
+            attrs |= {"normalize_method": method} if (method := self._method(name)) != "zscore" else {}
+            few = [key for key in self._keys(name) if self.per is None or fitted[key].size <= _MOST_REPORTED]
+            attrs |= {f"normalize_{key}": fitted[key].values.tolist() for key in few if fitted[key].notnull().all()}
+            values = _standardize(self._warp(name, array.values), centre, scale, _dtype(array))
+            changed[name] = xr.Variable(array.dims, values, attrs)
         return data.assign(changed)
 
     def invert(self, data: xr.Dataset) -> xr.Dataset:
         changed = {}
         for name in [name for name in self.state if name in data.data_vars]:
-            array, (mean, std) = data[name], self._statistics(data, name)
-            attrs = {
-                k: v
-                for k, v in array.attrs.items()
-                if k not in ("units", "physical_units", "normalize_mean", "normalize_std")
-            }
+            array, (centre, scale) = data[name], self._statistics(data, name)
+            attrs = {key: value for key, value in array.attrs.items() if key not in _ADDED_ATTRS}
             attrs |= {"units": units} if (units := self.state[name].attrs["units"]) else {}
-            changed[name] = xr.Variable(array.dims, (array.data * std + mean).astype(array.dtype), attrs)
+            values = array.data * scale + centre
+            if self._method(name) == "log":
+                values = np.exp(values) - self._epsilon(name)
+            elif self._method(name) == "signed_log":
+                values = np.sign(values) * np.expm1(np.abs(values)) * self._epsilon(name)
+            changed[name] = xr.Variable(array.dims, values.astype(array.dtype), attrs)
         return data.assign(changed)
+
+    def _method(self, name: str) -> Method:
+        return self.method.get(name, "zscore") if isinstance(self.method, dict) else self.method
+
+    def _keys(self, name: str) -> tuple[str, str]:
+        return ("min", "max") if self._method(name) == "minmax" else ("mean", "std")
+
+    def _epsilon(self, name: str) -> float:
+        given = self.epsilon.get(name) if isinstance(self.epsilon, dict) else self.epsilon
+        return given or float(self._method(name) == "signed_log")
+
+    def _warp(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
+        if "log" not in self._method(name):
+            return values
+        values, epsilon = values.astype(np.float64), self._epsilon(name)
+        if self._method(name) == "signed_log":
+            return np.asarray(np.sign(values) * np.log1p(np.abs(values) / epsilon))
+        if (values <= -epsilon).any():
+            hint = "set `epsilon` to a small amount in its units, or use `signed_log`"
+            raise DataError(
+                f"'{name}' falls to {np.nanmin(values):g}, so it has no logarithm", hint=hint, field="method"
+            )
+        return np.asarray(np.log(values + epsilon))
 
     def _chosen(self, data: xr.Dataset) -> list[str]:
         numeric = {str(name): array for name, array in data.data_vars.items() if array.dtype.kind in "biuf"}
         for name in self.variables or ():
             if name not in numeric:
-                raise ConfigError(
-                    f"there is no variable '{name}'",
-                    hint=suggest(name, numeric, "variables"),
-                    field="variables",
-                )
+                hint = suggest(name, numeric, "variables")
+                raise ConfigError(f"there is no variable '{name}'", hint=hint, field="variables")
         usual = [
             n for n, array in numeric.items() if array.dtype.kind == "f" or (array.dtype.kind != "b" and array.ndim > 1)
         ]
         return list(usual if self.variables is None else self.variables)
 
+    def _is_monthly(self, data: xr.Dataset, name: str) -> bool:
+        return MONTH in (self.per or ()) and MONTH not in data.dims and axes.TIME in data[name].dims
+
+    def _kept(self, data: xr.Dataset, name: str) -> list[str]:
+        """The axes of a variable's statistics."""
+        dims, per = [str(dim) for dim in data[name].dims], set(self.per or ())
+        kept = per | (axes.level_axes(data) if self.per is None or MONTH in per else set())
+        if POINT in per and POINT not in data.dims:
+            kept |= set(dims) - {axes.TIME}
+        if self.sample_axis not in dims:  # a static field would be all zeros, point by point
+            kept = axes.level_axes(data)
+        own = [dim for dim in dims if dim in kept and dim != self.sample_axis]
+        return [MONTH, *(dim for dim in own if dim != axes.TIME)] if self._is_monthly(data, name) else own
+
+    def _summarize(self, data: xr.Dataset, name: str) -> NDArray[np.float64]:
+        variable = xr.Variable(data[name].dims, self._warp(name, data[name].values))
+        if not self._is_monthly(data, name):
+            return moments.summarize(variable, self._kept(data, name))
+        months, kept = _months(data).values, self._kept(data, name)
+        parts = [moments.summarize(variable.isel({axes.TIME: months == month}), kept) for month in range(12)]
+        return np.stack(parts, axis=1)
+
+    def _given(self, data: xr.Dataset, name: str) -> tuple[list[str], list[NDArray[np.float64]]]:
+        figures = np.broadcast_arrays(*(np.array(getattr(self.statistics[name], k), float) for k in self._keys(name)))
+        levels = [str(dim) for dim in data[name].dims if dim in {*axes.level_axes(data), *(self.per or ())}]
+        if figures[0].ndim and [data.sizes[dim] for dim in levels] != [figures[0].size]:
+            held = ", ".join(f"{data.sizes[dim]} of '{dim}'" for dim in levels) or "no levels"
+            message = f"'{name}' is given {figures[0].size} figures, but has {held}"
+            raise ConfigError(message, hint="give one number, or name its axis in `per`", field=f"statistics.{name}")
+        return levels if figures[0].ndim else [], list(figures)
+
     def _statistics(self, data: xr.Dataset, name: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """A variable's mean and deviation, shaped to broadcast against it."""
+        """What to take off a variable and what to divide it by, shaped to broadcast against it."""
         if name not in self.state:
-            raise DataError(
-                f"'{name}' is not in the data that the statistics were fitted on",
-                hint="list the `variables` to scale",
-            )
+            hint = "list the `variables` to scale"
+            raise DataError(f"'{name}' is not in the data that the statistics were fitted on", hint=hint)
         fitted, array = self.state[name], data[name]
-        for dim in fitted.dims:
+        monthly = MONTH in fitted.dims and MONTH not in array.dims
+        for dim in [dim for dim in fitted.dims if not (monthly and dim == MONTH)]:
             if dim in fitted.coords and dim in array.coords and not np.array_equal(fitted[dim], array[dim]):
                 if not np.isin(array[dim], fitted[dim]).all():
                     raise DataError(f"'{name}' has {dim} {array[dim].values}, but was fitted on {fitted[dim].values}")
                 fitted = fitted.sel({dim: array[dim].values})
             if fitted.sizes[dim] != array.sizes.get(dim):
-                raise DataError(
-                    f"'{name}' was fitted on {fitted.sizes[dim]} steps of '{dim}', but has {array.sizes.get(dim, 0)}"
-                )
-        mean, std = (fitted[key].variable.set_dims(array.dims).values for key in ("mean", "std"))
-        return mean, std
+                found = array.sizes.get(dim, 0)
+                raise DataError(f"'{name}' was fitted on {fitted.sizes[dim]} steps of '{dim}', but has {found}")
+        pair = [fitted.variables[key] for key in self._keys(name)]
+        if monthly:
+            months = _months(data)
+            if unseen := set(months.values.ravel()) & set(
+                np.flatnonzero(np.isnan(pair[0].values.reshape(12, -1)[:, 0]))
+            ):
+                hint = "fit on at least a year, or drop `month` from `per`"
+                raise DataError(f"'{name}' was fitted on no step of month {min(unseen) + 1}", hint=hint, field="per")
+            pair = [own.isel({MONTH: months}) for own in pair]
+        first, second = (own.set_dims(array.dims).values for own in pair)
+        return (first, np.where(second > first, second - first, 1.0)) if "min" in fitted else (first, second)
+
+
+def _months(data: xr.Dataset) -> xr.Variable:
+    """From 0."""
+    time = data[axes.TIME]
+    return time.dt.month.variable - 1 if times.is_time(time.values) else xr.Variable(time.dims, np.zeros(0, int))
+
+
+def _figures(name: str, found: NDArray[np.float64], keys: tuple[str, str]) -> list[NDArray[np.float64]]:
+    """Where there was no value, as over land, the figures leave the data as it is."""
+    if not found[0].any():
+        hint = "leave it out of `variables`, here or on fetch"
+        raise DataError(f"'{name}' has no finite value in the rows that it is fitted on", hint=hint)
+    if keys == ("min", "max"):
+        return [np.where(found[0] > 0, found[3], 0.0), np.where(found[0] > 0, found[4], 1.0)]
+    spread = moments.deviation(found)
+    return [np.where(found[3] == found[4], found[3], found[1]), np.where(spread > 0, spread, 1.0)]
 
 
 def _dtype(array: xr.DataArray) -> np.dtype[Any]:

@@ -1,0 +1,126 @@
+"""`fill`: numbers in place of missing values."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, Self
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+from pydantic import PositiveInt, PrivateAttr, model_validator
+
+from pipeline import ConfigError, Context, DataError, Surveyor, Transform, axes, moments, times
+from stages.matching import check_variables, comparable
+
+Summary = dict[str, NDArray[np.float64]]
+
+
+class Fill(Transform):
+    """First from neighbouring times, if `neighbours` is given; then with `value`, if that is."""
+
+    cheap = True
+
+    value: float | Literal["mean"] | None = None
+    """A number, or the mean of the training split for each variable and level."""
+    neighbours: Literal["previous", "linear"] | None = None
+    """Carry the last value forward, or interpolate. Neither crosses a split or a gap."""
+    halo: PositiveInt = 1  # type: ignore[misc]
+    """How many steps away a neighbour may be."""
+    variables: tuple[str, ...] | None = None
+    """By default all that can be missing."""
+    mask: bool = False
+    """Add a flag `<variable>_missing` that says where values were missing."""
+
+    _step: float | None = PrivateAttr(default=None)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.value is None and self.neighbours is None:
+            raise ConfigError(
+                "fill needs `value` or `neighbours`", hint="e.g. value: 0, value: mean or neighbours: linear"
+            )
+        return self
+
+    @property
+    def has_fit(self) -> bool:
+        return self.value == "mean"
+
+    def fit(self, data: xr.Dataset) -> Summary:
+        return moments.summarize_rows(data[self._chosen(data)], self.sample_axis)
+
+    def merge_fits(self, a: Summary, b: Summary) -> Summary:
+        return {name: moments.merge(a[name], b[name]) for name in a}
+
+    def finish_fit(self, summary: Summary, template: xr.Dataset) -> dict[str, xr.Variable]:
+        levels, state = axes.level_axes(template) - {self.sample_axis}, {}
+        for name in self._chosen(template):
+            found = summary[name] if name in summary else moments.summarize(template.variables[name], levels)
+            if not found[0].all():
+                raise DataError(
+                    f"'{name}' has a level without any value to take a mean of", hint="give a number as `value`"
+                )
+            state[name] = xr.Variable([dim for dim in template[name].dims if dim in levels], found[1])
+        return state
+
+    def output_template(self, context: Context) -> xr.Dataset:
+        template = context.templates["input"]
+        if self.neighbours and axes.TIME not in template.dims:
+            raise ConfigError("the data has no axis 'time'", hint="fill with a `value`", field="neighbours")
+        return self.bound(context).apply(template)
+
+    def apply(self, data: xr.Dataset) -> xr.Dataset:
+        changed = {}
+        for name in self._chosen(data):
+            variable = data.variables[name]
+            values, holes = variable.values, np.isnan(variable.values)
+            if holes.any() and self.neighbours and axes.TIME in variable.dims:
+                values = self._from_neighbours(values, variable.get_axis_num(axes.TIME), data)
+            if holes.any() and self.value is not None and (self.state or not self.has_fit):
+                filler = self.state[name].set_dims(variable.dims).values if self.has_fit else self.value
+                values = np.where(np.isnan(values), filler, values).astype(variable.dtype)
+            changed[name] = variable.copy(data=values)
+            changed.update({f"{name}_missing": xr.Variable(variable.dims, holes)} if self.mask else {})
+        return data.assign(changed)
+
+    def _chosen(self, data: xr.Dataset) -> list[str]:
+        check_variables(self.variables or (), data)
+        return [str(name) for name in self.variables or data.data_vars if data[name].dtype.kind == "f"]
+
+    def survey(self, surveyor: Surveyor) -> dict[str, float]:
+        return {}  # a place for the data's step, which a partition alone may not show
+
+    def bound(self, context: Context) -> Self:
+        bound, index = super().bound(context), context.indexes["input"]
+        if self.neighbours and index.axis == axes.TIME and axes.TIME in index.coords:
+            if not context.survey:
+                context.survey["step"] = times.usual_step(comparable(index.coords[axes.TIME].values)[0])
+            bound._step = context.survey["step"]
+        return bound
+
+    def identify_rows(self, rows: range, context: Context) -> Any:
+        return [super().identify_rows(rows, context), self.bound(context)._step]
+
+    def _from_neighbours(self, values: NDArray[Any], axis: int, data: xr.Dataset) -> NDArray[Any]:
+        when = comparable(data[axes.TIME].values)[0]
+        apart = times.breaks(when, self._step)
+        if axes.SPLIT in data.coords and data[axes.SPLIT].dims == (axes.TIME,):
+            apart |= data[axes.SPLIT].values[1:] != data[axes.SPLIT].values[:-1]
+        stretch, series = np.concatenate([[0], np.cumsum(apart)]), np.moveaxis(values, axis, 0)
+        rows, *rest = np.nonzero(np.isnan(series))
+
+        def nearest(direction: int) -> tuple[NDArray[Any], NDArray[Any]]:
+            found, at = np.full(len(rows), np.nan), rows.copy()
+            for distance in range(1, min(self.halo, len(series)) + 1):
+                there = np.clip(rows + direction * distance, 0, len(series) - 1)
+                open_ = np.isnan(found) & (stretch[there] == stretch[rows])
+                found[open_], at[open_] = series[(there, *rest)][open_], there[open_]
+            return found, at
+
+        filled, first = nearest(-1)
+        if self.neighbours == "linear":
+            after, last = nearest(1)
+            with np.errstate(invalid="ignore", divide="ignore"):
+                filled += (after - filled) * ((when[rows] - when[first]) / (when[last] - when[first]))
+        out = series.copy()
+        out[(rows, *rest)] = filled
+        return np.moveaxis(out, 0, axis)

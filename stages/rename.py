@@ -1,0 +1,61 @@
+"""`rename`: new names for variables, coordinates and axes."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+from dataclasses import replace
+from typing import Annotated
+
+import xarray as xr
+from pydantic import Field
+
+from pipeline import ConfigError, Context, Index, Role, Transform, suggest
+from stages import matching
+
+
+class Rename(Transform):
+    """Changes names and no values. Two names may be swapped."""
+
+    cheap = True
+
+    names: Annotated[dict[str, str], Field(min_length=1), Role.UNORDERED]
+    """New names by old: `{t2m: air, latitude: lat}`."""
+
+    def output_index(self, context: Context) -> Index:
+        index = context.indexes["input"]
+        axis = self.names.get(index.axis, index.axis)
+        coords = {self.names.get(n, n): xr.Variable(axis, v.values, v.attrs) for n, v in index.coords.items()}
+        known = {self.names.get(name, name): values for name, values in matching.known_values(index).items()}
+        return matching.with_known(replace(index, axis=axis, coords=coords), known)
+
+    def output_template(self, context: Context) -> xr.Dataset:
+        template = context.templates["input"]
+        present = {*map(str, template.variables), *map(str, template.dims)}
+        for old, new in self.names.items():
+            if old not in present:
+                raise ConfigError(f"there is no '{old}'", hint=suggest(old, present, "names"), field=f"names.{old}")
+            if sum(self.names.get(name, name) == new for name in present) > 1:
+                raise ConfigError(
+                    f"two things would be named '{new}'", hint="rename the other too", field=f"names.{old}"
+                )
+        return self.apply(template)
+
+    def compute(self, rows: range, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
+        return self.apply(inputs["input"])  # Transform would look for the sample axis by its old name
+
+    def apply(self, data: xr.Dataset) -> xr.Dataset:
+        return _renamed(data, self.names)
+
+    def invert(self, data: xr.Dataset) -> xr.Dataset:
+        return _renamed(data, {new: old for old, new in self.names.items()})
+
+
+def _renamed(data: xr.Dataset, names: Mapping[str, str]) -> xr.Dataset:
+    def moved(keys: Container[object]) -> dict[str, xr.Variable]:
+        return {
+            names.get(str(key), str(key)): xr.Variable([names.get(str(d), d) for d in own.dims], own.data, own.attrs)
+            for key, own in data.variables.items()
+            if key in keys
+        }
+
+    return xr.Dataset(moved(data.data_vars), moved(data.coords), data.attrs)

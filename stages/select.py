@@ -1,0 +1,65 @@
+"""`select`: some variables, rows and part of the grid."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import numpy as np
+import xarray as xr
+from pydantic import Field
+
+from pipeline import Context, DataStage, Index, Role, Rows, Surveyor, axes
+from stages import matching, picks
+
+
+class Select(DataStage):
+    """Keeps the steps that `where` names. The same on `fetch`, as `select`, spares reading the rest."""
+
+    cheap = True
+
+    input: DataStage
+    where: Annotated[dict[str, picks.Pick], Role.PICKS_ROWS] = Field(default_factory=dict)
+    """By axis or coordinate: `{time: {start: 2000, end: 2009, every: 4}, lon: [-20, 40], level: [500, 850]}`."""
+    variables: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+
+    def survey(self, surveyor: Surveyor) -> dict[str, Any]:
+        return {}  # a place for the chosen rows, which last as long as the plan
+
+    def output_index(self, context: Context) -> Index:
+        return matching.take(context.indexes["input"], self._rows(context))
+
+    def output_template(self, context: Context) -> xr.Dataset:
+        return self._cut(context.templates["input"], context)
+
+    def rows_needed(self, rows: range, context: Context) -> Mapping[str, Rows]:
+        return {"input": matching.as_ranges(self._rows(context)[rows.start : rows.stop : rows.step])}
+
+    def identify_rows(self, rows: range, context: Context) -> Any:
+        inner = self._parts(context.indexes["input"])[1]
+        return [
+            [name, pick.model_dump() if isinstance(pick, picks.Span) else pick] for name, pick in sorted(inner.items())
+        ]
+
+    def compute(self, rows: range, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
+        return self._cut(inputs["input"], context)
+
+    def _parts(self, index: Index) -> tuple[dict[str, picks.Pick], dict[str, picks.Pick]]:
+        """The picks of rows, and the others."""
+        along = {index.axis, axes.SPLIT, *matching.known_values(index)}
+        outer = {name: pick for name, pick in self.where.items() if name in along}
+        return outer, {name: pick for name, pick in self.where.items() if name not in along}
+
+    def _rows(self, context: Context) -> picks.Steps:
+        if "rows" not in context.survey:
+            index = context.indexes["input"]
+            known = {name: xr.Variable(index.axis, own) for name, own in matching.known_values(index).items()}
+            labels = {**known, **index.coords}
+            context.survey["rows"] = picks.rows(index.axis, index.size, labels, self._parts(index)[0], "where")
+        return np.asarray(context.survey["rows"])
+
+    def _cut(self, data: xr.Dataset, context: Context) -> xr.Dataset:
+        index = context.indexes["input"]
+        matching.check_variables(self.variables or (), data)
+        data = picks.cut(data, self._parts(index)[1], "where", also=[index.axis])[0]
+        return data[list(self.variables)] if self.variables else data
