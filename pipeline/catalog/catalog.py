@@ -26,9 +26,12 @@ class _Compute(BaseModel):
 
     scheduler: str | None = None
     workers: PositiveInt | None = None
+    slurm: dict[str, Any] | None = None
 
 
-class _Sections(BaseModel):
+class Sections(BaseModel):
+    """What a catalog holds besides vars and stages."""
+
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
     cache: Url | None = None
@@ -101,16 +104,38 @@ def _read(source: bytes, file: Path, overrides: Mapping[str, Any], problems: lis
             hint = suggest(key, variables.SECTIONS, "sections") + "; a name that starts with x- is free for anchors"
             problems.append(ConfigError(f"a catalog has no section '{key}'", hint=hint, at=root.lines[key]))
     substitution = variables.Substitution(_section(root, "vars").entries, problems)
-    sections = substitution.resolve(root.without(*(key for key in root.entries if key not in _Sections.model_fields)))
-    settings = _settings(sections, file, folder, problems)
     stages = _section(root, "stages")
+    entries = {name: substitution.resolve(entry) for name, entry in stages.entries.items()}
+    others = root.without(*(key for key in root.entries if key not in Sections.model_fields))
+    others = _defer_idle_storage(others, [tree for tree in entries.values() if tree], _section(root, "vars"))
+    settings = _settings(substitution.resolve(others), file, folder, problems)
     if not stages.entries:
         raise ConfigError("the catalog has no stages", hint="add `stages:` with an entry for each", at=stages.at)
-    entries = {name: substitution.resolve(entry) for name, entry in stages.entries.items()}
     builder = _Builder(entries, stages.lines, folder, settings, problems)
     for name in entries:
         builder.build(name)
     return Catalog(builder.stages, settings)
+
+
+def _defer_idle_storage(sections: Table, stages: list[Tree], vars: Table) -> Table:
+    """Options that cannot be resolved are no mistake under a prefix that nothing uses: a local run needs no keys.
+
+    `--cache` may yet point there, so they are replaced by the complaint, which `Storage` raises on first use.
+    """
+    storage, problems = sections.entries.get("storage"), list[ConfigError]()
+    if not isinstance(storage, Table):
+        return sections
+    quiet = variables.Substitution(vars.entries, problems)
+    cache = quiet.resolve(sections.entries["cache"]) if "cache" in sections.entries else None
+    texts = [text for tree in [*stages, *([cache] if cache else [])] for text in trees.texts(tree)]
+    for prefix, options in storage.entries.items():
+        idle = "://" in prefix and "${" not in prefix and not any(prefix.rstrip("/") in text for text in texts)
+        if idle and quiet.resolve(options) is None:
+            complaint = Scalar(
+                f"{problems[-1].at}: {problems[-1].message}".replace("${", "{"), True, options.at, Path()
+            )
+            storage = storage.with_entry(prefix, Table({}, {}, options.at).with_entry("unresolved", complaint))
+    return sections.with_entry("storage", storage)
 
 
 def _section(root: Table, name: str) -> Table:
@@ -133,10 +158,10 @@ def _settings(tree: Tree | None, file: Path, folder: Path, problems: list[Config
     if not isinstance(tree, Table):
         return Settings()
     try:
-        sections = Converter(folder, problems, no_stage).model(_Sections, tree, "", "the catalog")
+        sections = Converter(folder, problems, no_stage).model(Sections, tree, "", "the catalog")
     except Invalid:
         return Settings()
-    assert isinstance(sections, _Sections)
+    assert isinstance(sections, Sections)
     storage = {}
     for prefix, options in (sections.storage or {}).items():
         written = _section(_section(tree, "storage"), prefix).entries
@@ -148,7 +173,8 @@ def _settings(tree: Tree | None, file: Path, folder: Path, problems: list[Config
         }
         storage[urls.absolute(prefix, folder)] = {**options, **text}
     compute = sections.compute or _Compute()
-    return Settings(file.name, sections.cache or str(folder / ".pipeline"), storage, compute.scheduler, compute.workers)
+    cache = sections.cache or str(folder / ".pipeline")
+    return Settings(file.name, cache, storage, compute.scheduler, compute.workers, slurm=compute.slurm or {})
 
 
 class _Builder:

@@ -82,6 +82,9 @@ class Converter:
                     reported.add(name)
                     self._problems.append(_explain(detail, table, path, title))
             raise Invalid from error
+        except TypeError as error:
+            hint = "declare fields as annotated attributes, as in `offset: float = 0`, and define no __init__"
+            raise self._fail(f"`{title}` cannot be built: {error}", hint, table.at) from error
         if failed:
             raise Invalid
         return built
@@ -91,7 +94,8 @@ class Converter:
         kinds = [typing.get_origin(option) or option for option, _ in options]
         if isinstance(tree, Scalar) and tree.is_null and (type(None) in kinds or Any in kinds):
             return None
-        for (option, _), kind in zip(options, kinds, strict=True):
+        is_path = isinstance(tree, Scalar) and str in kinds and "/" in tree.text  # a stage's name has no slash
+        for (option, _), kind in zip(options, kinds, strict=True) if not is_path else ():
             arguments = typing.get_args(option)
             if isinstance(tree, Items) and kind in _SEQUENCES:
                 fixed = kind is tuple and len(arguments) == len(tree.items) and ... not in arguments
@@ -110,7 +114,8 @@ class Converter:
             return trees.plain(tree)
         if tree.is_null:
             raise self._fail(f"'{path}' has no value", "give it one, or remove the line", tree.at)
-        if all(kind in (*_SEQUENCES, type(None)) for kind in kinds):  # one value stands for a list of one
+        if set(kinds) & set(_SEQUENCES) and all(kind in (*_SEQUENCES, *_MAPPINGS, type(None)) for kind in kinds):
+            # One value stands for a list of one.
             return self._value(Items([tree], tree.at), annotation, path)
         return _scalar(tree, options, kinds)
 
@@ -188,11 +193,14 @@ def _explain(detail: ErrorDetails, table: Table, path: str, title: str) -> Confi
             tree = tree.items[int(part)]
             found.append(part)
     if isinstance(cause, ConfigError):
-        return ConfigError(cause.message, hint=cause.hint, at=tree.at)
+        overridden = any(place.file.startswith("--set") for place in table.lines.values())
+        clearing = "; --set stages.STAGE.FIELD=null clears a field" if overridden and not detail["loc"] else ""
+        return ConfigError(cause.message, hint=cause.hint and cause.hint + clearing, at=tree.at)
     if detail["type"] == "missing":
         return ConfigError(f"`{title}` needs the field '{parts[-1]}'", hint=f"add `{parts[-1]}: ...`", at=tree.at)
     given = f"'{tree.text}'" if isinstance(tree, Scalar) else "this list" if isinstance(tree, Items) else "this mapping"
     rule = str(cause) if cause else detail["msg"].replace("Input should", "it should").partition(", unable to")[0]
+    rule = rule.partition(" or instance of")[0].partition(" or object to")[0]
     rule = rule.replace("valid tuple", "list").replace("valid dictionary", "mapping").replace("valid string", "text")
     rule = rule.replace("Tuple", "the list").replace("Dictionary", "the mapping").replace(" after validation", "")
     return ConfigError(f"{_name('.'.join(found), f'`{title}`')} cannot be {given}", hint=rule, at=tree.at)

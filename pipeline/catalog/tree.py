@@ -5,7 +5,10 @@ YAML's own typing is never used: it reads `1e-3` as text, `NO` as false and `010
 
 from __future__ import annotations
 
+import contextlib
+import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -70,6 +73,26 @@ class Table:
 Tree = Scalar | Items | Table
 
 
+class _Loader(yaml.SafeLoader):
+    """Refuses deep nesting as it scans, where the scanner's work would grow with the square of the depth."""
+
+    def fetch_flow_collection_start(self, kind: Any) -> None:
+        if self.flow_level > MOST_DEPTH:
+            raise RecursionError
+        super().fetch_flow_collection_start(kind)
+
+
+def _without_tabs(source: bytes | str) -> bytes | str:
+    """PyYAML takes no tab for white space. In JSON every tab is that; in YAML, one that ends a line is."""
+    with contextlib.suppress(UnicodeError):
+        text = source if isinstance(source, str) else source.decode(json.detect_encoding(source))
+        if text.lstrip().startswith("{"):
+            return text.replace("\t", " ")
+        spaces = r"^( *(?:- )*[\w.-]+:)\t|\t(?=[ \t]{0,80}(?:\r?$|#))"  # also after a key, and before a comment
+        return re.sub(spaces, lambda match: f"{match[1] or ''} ", text, flags=re.MULTILINE)
+    return source
+
+
 def parse(source: bytes | str, origin: Location, base: Path, problems: list[ConfigError]) -> Tree:
     """Parse a file (`origin.line` is 1) or an option's value (it is None). Duplicate keys go to `problems`."""
 
@@ -79,7 +102,7 @@ def parse(source: bytes | str, origin: Location, base: Path, problems: list[Conf
     if len(source) > MOST_BYTES:
         raise ConfigError(f"a catalog holds at most {MOST_BYTES:,} bytes", hint="match files with a glob", at=origin)
     try:
-        root = yaml.compose(source, Loader=yaml.SafeLoader)
+        root = yaml.compose(_without_tabs(source), Loader=_Loader)
     except yaml.MarkedYAMLError as error:
         message = ", ".join(part for part in (error.context, error.problem) if part)
         hint = "check the indentation and brackets here and on the line above"
@@ -137,6 +160,15 @@ def plain(tree: Tree) -> Any:
     if isinstance(tree, Items):
         return [plain(item) for item in tree.items]
     return {key: plain(value) for key, value in tree.entries.items()}
+
+
+def texts(tree: Tree) -> Iterator[str]:
+    """Every scalar in a tree."""
+    if isinstance(tree, Scalar):
+        yield tree.text
+        return
+    for child in tree.items if isinstance(tree, Items) else tree.entries.values():
+        yield from texts(child)
 
 
 def assign(tree: Tree | None, path: list[str], value: Tree) -> Tree:

@@ -35,7 +35,7 @@ def override(root: Table, settings: Mapping[str, Any], problems: list[ConfigErro
                 if isinstance(stages, Table) and key.partition(".")[0] in stages.entries and "." in key:
                     hint = f"write --set stages.{key}=..."
                 raise ConfigError(f"the catalog has no {path[0][:-1]} '{path[1]}'", hint=hint, at=at)
-            changed = trees.assign(root, path, _setting(given, at, problems))
+            changed = trees.assign(_without_sweep(root, path), path, setting(given, at, problems))
             assert isinstance(changed, Table)
             root = changed
         except ConfigError as error:
@@ -43,7 +43,19 @@ def override(root: Table, settings: Mapping[str, Any], problems: list[ConfigErro
     return root
 
 
-def _setting(given: Any, at: Location, problems: list[ConfigError]) -> Tree:
+def _without_sweep(root: Table, path: list[str]) -> Tree:
+    """A field that is set is no longer swept, or the sweep would overwrite it."""
+    sweep: Tree | None = root
+    for key in (*path[:2], "sweep"):
+        sweep = sweep.entries.get(key) if isinstance(sweep, Table) else None
+    if path[0] != "stages" or not isinstance(sweep, Table):
+        return root
+    field = ".".join(path[2:])
+    swept = [key for key in sweep.entries if f"{key}.".startswith(f"{field}.")]
+    return trees.assign(root, [*path[:2], "sweep"], sweep.without(*swept))
+
+
+def setting(given: Any, at: Location, problems: list[ConfigError]) -> Tree:
     if not isinstance(given, str | os.PathLike):
         given = yaml.safe_dump(given, default_flow_style=True, sort_keys=False).removesuffix("...\n")
         return trees.parse(given, at, Path.cwd(), problems)
