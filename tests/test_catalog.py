@@ -2,11 +2,16 @@ import json
 import os
 import pty
 import subprocess
+from pathlib import Path
 
 import pytest
 from helpers import COMMAND, cli, write, write_files
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from pipeline import Catalog, CatalogError
+from pipeline.catalog import tree
+from pipeline.errors import Location
 
 TYPED = """
     from pathlib import Path
@@ -130,7 +135,7 @@ def test_every_mistake_is_reported_with_its_line(tmp_path):
         (["--set", "stages.scores.split=tset"], "did you mean 'test'"),
         (["--set", "stages.scores.input=raw"], "'raw' is a fetch stage"),
         (["--set", "stages.model.task.variables=[wind]"], "no variable 'wind'"),
-        (["--set", "stages.model.task.history=20"], "a window spans 21 steps"),
+        (["--set", "stages.model.task.history=20"], "a sample spans 21 steps"),
         (["socres"], "did you mean 'scores'"),
         (["--scheduler", "fast"], "not a scheduler"),
     ],
@@ -193,3 +198,68 @@ def test_progress_is_a_bar_on_a_terminal(tmp_path):
     os.close(ours)
     assert "\x1b[" in screen and "raw" in screen
     assert json.loads(out)["stages"]["raw"]["status"] == "ran"
+
+
+SAVED = """\
+x-source: &source
+  use: fetch
+  partition_rows: 8
+stages:
+  raw:
+    <<: *source
+    url: my données/a.nc
+"""
+AS_JSON = {"stages": {"raw": {"use": "fetch", "partition_rows": "8", "url": "my données/a.nc"}}}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        SAVED.replace("\n", "\r\n").encode("utf-8-sig"),
+        SAVED.encode("utf-16"),
+        SAVED.replace(": ", ":\t").replace("<<:\t", "<<: ").replace("8", "'8'\t# rows").encode(),
+        json.dumps(AS_JSON, indent="\t").encode(),
+    ],
+    ids=["windows", "utf-16", "tabs", "json"],
+)
+def test_catalogs_as_people_save_them(tmp_path, content):
+    (tmp_path / "c.yaml").write_bytes(content)
+    stage = Catalog.load(tmp_path / "c.yaml")["raw"]
+    assert (stage.url, stage.partition_rows) == (str(tmp_path / "my données/a.nc"), 8)
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        ("#" * 1_000_001, "1,000,000 bytes"),
+        ("a: " + "[" * 400_000, "40 levels"),
+        ("a0: &a0 x\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(12)), "200,000 values"),
+    ],
+    ids=["size", "depth", "aliases"],
+)
+def test_limits(tmp_path, text, limit):
+    with pytest.raises(ValueError, match=limit):
+        Catalog.load(write(tmp_path / "c.yaml", text))
+
+
+def test_set_beats_a_sweep_and_unused_storage_needs_no_variables(tmp_path):
+    text = """
+        storage: {s3://b: {endpoint_url: "${env:NEVER_SET}"}}
+        stages: {raw: {use: fetch, url: a.nc, sweep: {partition_rows: [1, 2]}}}
+    """
+    path = write(tmp_path / "c.yaml", text)
+    assert Catalog.load(path, {"stages.raw.partition_rows": 5})["raw"].partition_rows == 5
+    with pytest.raises(ValueError, match="NEVER_SET is not set"):
+        Catalog.load(path, {"stages.raw.url": "s3://b/a.nc"})
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    st.recursive(
+        st.none() | st.booleans() | st.integers() | st.text(st.characters(max_codepoint=0x7FF)),
+        lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("abc:# ", max_size=4), inner, max_size=3),
+    )
+)
+def test_any_json_is_read_as_it_was_written(value):
+    parsed = tree.parse(json.dumps({"a": value}, indent="\t"), Location("c.json", 1), Path(), [])
+    assert tree.plain(parsed) == {"a": value}

@@ -121,7 +121,10 @@ def test_zarr2_zero_fill_must_be_explained(tmp_path, cache):
 @pytest.mark.parametrize(
     ("second", "message"),
     [
-        (weather(4, 3).map(lambda a: a.copy(data=a.values + 1), keep_attrs=True), r"a\.nc and .*b\.nc overlap at 2020-01-01T18"),
+        (
+            weather(4, 3).map(lambda a: a.copy(data=a.values + 1), keep_attrs=True),
+            r"a\.nc and .*b\.nc overlap at 2020-01-01T18",
+        ),
         (weather(4, 6), r"no step at 2020-01-02T00:00:00(.|\n)*gaps: allow"),
         (weather(4, 4, lat=4), r"length of 'lat' is 5 in .*a\.nc, but 4 in .*b\.nc"),
         (weather(4, 4).assign_coords(lon=np.arange(6.0)), r"step 1 of 'lon' is 60"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -75,7 +76,8 @@ def read_header(source: Source, form: str, along: str | None) -> tuple[Header, x
             empty = tuple(slice(0, 0) if dim == axis else part for dim, part in zip(info.dims, info.whole, strict=True))
             values = source.read(name, empty)
             if info.dims == (axis,) and values.dtype.kind in "biu" and len(known) < _MOST_KNOWN:
-                known[name] = source.read(name, info.whole)
+                column = source.read(name, info.whole, tally := Counter[str]())
+                known.update({} if +tally else {name: column})  # else it is read with the rows, which reports it
         elif math.prod(info.shape) * info.dtype.itemsize > _LARGEST_STATIC:
             hint = "name another sample axis with `along`, or fetch it in a stage of its own"
             raise DataError(

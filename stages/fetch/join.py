@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -109,6 +110,15 @@ def _group(grid: Grid, steps: Mapping[str, Positions]) -> dict[frozenset[str], l
     return groups
 
 
+def _check_classes(name: str, classes: Sequence[str], blanks: int) -> None:
+    spellings: dict[str, str] = {}
+    for text in classes:
+        if (other := spellings.setdefault(text.casefold().rstrip("."), text)) != text:
+            warnings.warn(f"'{name}' has both '{other}' and '{text}', which are taken for two classes", stacklevel=1)
+    if blanks:
+        warnings.warn(f"'{name}' is blank in {blanks} rows, which get the class -1", stacklevel=1)
+
+
 def _known(
     template: xr.Dataset, rows: JoinedRows, lanes: Sequence[Sequence[Lane]]
 ) -> tuple[xr.Dataset, dict[str, NDArray[Any]]]:
@@ -121,6 +131,7 @@ def _known(
                     raise DataError(f"'{name}' is text in some files and numbers in others", field="url")
                 # From every row, so that a class has one number whichever rows are selected.
                 classes = np.setdiff1d(np.concatenate([np.asarray(part, str) for part in parts]), [""])
+                _check_classes(name, classes.tolist(), int((values == "").sum()))
                 known[name] = np.where(values == "", -1, np.searchsorted(classes, values))
                 template = template.assign({name: template[name].assign_attrs({CLASSES: classes.tolist()})})
             elif not track.repeats.size and (values := track.column(parts)) is not None:

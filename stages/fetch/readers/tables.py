@@ -9,6 +9,7 @@ import gzip
 import io
 import json
 import re
+import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -97,6 +98,8 @@ class Csv(Table):
         body = rows[1:] if named else rows
         if not body:
             raise DataError("it has a header, but no rows")
+        if len(first) > 1 and body[-1][1][0].lower().rstrip(":") in ("total", "totals", "grand total", "sum"):
+            raise DataError(f"line {body[-1][0]} is a total, not a sample", hint="remove it")
         lines, cells = [line for line, _ in body], list(zip(*(row for _, row in body), strict=True))
         if self.columns:
             return {name: self._block(name, place, cells, lines) for name, place in self.columns.items()}
@@ -239,7 +242,7 @@ def typed(name: str, cells: Sequence[str], lines: Sequence[int], decimal: str = 
         values = {cell: int(cell) if whole else float(spelt.get(cell, "nan")) for cell in distinct}
         return np.array([values[cell] for cell in cells], np.int64 if whole else np.float64)
     if odd == filled and not all(map(_GROUPED.fullmatch, odd)):
-        return np.array(cells)
+        return np.array([unicodedata.normalize("NFKC", cell) for cell in cells])
     line, cell = next((line, cell) for line, cell in zip(lines, cells, strict=True) if cell in odd)
     hint = "write a plain number, or leave the cell empty"
     if "," in cell and decimal == ".":
