@@ -57,7 +57,7 @@ class Normalize(Transform):
     """In the variable's units. By default 0 for `log` and 1 for `signed_log`."""
     per: Annotated[tuple[str, ...] | None, Role.UNORDERED] = None
     """What keeps separate statistics: axes, `point` (every axis but time and the sample axis) and `month`.
-    By default the level axes. They count unless this lists only other axes, or is empty."""
+    By default the level axes, which `month` keeps too."""
     statistics: Annotated[dict[str, Statistics], Role.UNORDERED] = Field(default_factory=dict)
     """Figures to use instead of fitted ones: `{air: {mean: 281, std: 16}}`."""
 
