@@ -12,6 +12,7 @@ Every figure is of a whole process. This one stays small, since a child's peak m
 from __future__ import annotations
 
 import argparse
+import compileall
 import json
 import multiprocessing
 import os
@@ -117,11 +118,11 @@ def run(folder: Path, *, cold: bool = False) -> Measured:
     return measure([*PIPELINE, "run", "catalog.yaml", "--json"], folder)
 
 
-def speed(folder: Path, repeats: int) -> Iterator[Row]:
+def speed(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
     aside(write_files, folder / "source", range(FILES + 1))
     spare = (last := folder / "source" / f"part_{FILES:05}.nc").rename(folder / "spare")
     rounds = []
-    for _ in range(repeats):
+    for _ in range(options.repeats):
         shutil.rmtree(folder / "script.zarr", ignore_errors=True)
         script, cold, cached = measure([sys.executable, "-c", SCRIPT], folder), run(folder, cold=True), run(folder)
         spare.rename(last)
@@ -145,17 +146,19 @@ def speed(folder: Path, repeats: int) -> Iterator[Row]:
     )
 
 
-def memory(folder: Path, repeats: int) -> Iterator[Row]:
-    aside(write_files, folder / "source", range(FILES))
+def memory(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
+    few, many = options.memory_files, 10 * options.memory_files
+    (folder / "catalog.yaml").write_text(CATALOG.replace("05-05", "01-05").replace("05-06", "01-06"))
+    aside(write_files, folder / "source", range(few))
     one = run(folder, cold=True).megabytes
-    aside(write_files, folder / "source", range(FILES, 10 * FILES))
+    aside(write_files, folder / "source", range(few, many))
     ten = run(folder, cold=True).megabytes
-    yield "Peak memory at 240 files and at 24", f"{ten:.0f} MB / {one:.0f} MB: {ten / one:.2f}x", "1.5x"
+    yield f"Peak memory at {many} files and at {few}", f"{ten:.0f} MB / {one:.0f} MB: {ten / one:.2f}x", "1.5x"
 
 
-def planning(folder: Path, repeats: int) -> Iterator[Row]:
+def planning(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
     def median(*arguments: str) -> float:
-        return statistics.median(measure([*PIPELINE, *arguments], folder).seconds for _ in range(repeats))
+        return statistics.median(measure([*PIPELINE, *arguments], folder).seconds for _ in range(options.repeats))
 
     yield "`pipeline --help`", f"{median('--help'):.2f} s", "0.4 s"
     aside(write_files, folder / "source", range(10_000), (4, 8, 8), 1)
@@ -168,14 +171,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Preprocessing, beside the usual xarray script.")
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--repeats", type=int, default=3, help="rounds, of which the median is shown")
+    parser.add_argument("--memory-files", type=int, default=FILES, help="the smaller of the two runs of `memory`")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()}")
+    for package in ("pipeline", "stages"):  # as pip does, and has done for the script's libraries
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
     print("| Preprocessing | Measured | At most |\n|---|---|---|")
     for name in options.parts or parts:
         with tempfile.TemporaryDirectory(prefix="chunkline-bench-") as folder:
             Path(folder, "catalog.yaml").write_text(CATALOG)
-            for row in parts[name](Path(folder), options.repeats):
+            for row in parts[name](Path(folder), options):
                 print(f"| {' | '.join(row)} |", flush=True)
 
 

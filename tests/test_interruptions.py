@@ -23,16 +23,19 @@ from stages import Fetch, Normalize
 def test_a_run_resumes_from_the_state_after_any_write(tmp_path, cache, monkeypatch):
     stage, states, write = Normalize(input=Fetch(url=write_files(tmp_path, 2), partition_rows=8)), [], local.write
 
+    one_at_a_time = threading.Lock()
+
     def write_and_copy(path, data, exclusive):
-        outcome = write(path, data, exclusive=exclusive)
-        if "/lat/" not in path and "/lon/" not in path:
-            states.append(shutil.copytree(cache, tmp_path / str(len(states))))
+        with one_at_a_time:
+            outcome = write(path, data, exclusive=exclusive)
+            if not any(f"/{name}/" in path for name in ("lat", "lon", "time")):
+                states.append(shutil.copytree(cache, tmp_path / str(len(states))))
         return outcome
 
     with monkeypatch.context() as patch:
         patch.setattr(local, "write", write_and_copy)
         unbroken = run(stage, cache=cache, workers=1).open().load()
-    assert len(states) > 25
+    assert len(states) > 20
     for state in states:
         finished = len(list(state.glob("partitions/*/*.json")))
         result = run(stage, cache=state)

@@ -13,7 +13,7 @@ def defer_dask_array() -> None:
     This reaches into xarray, so only the command calls it, and it does nothing where xarray has changed.
     """
     with contextlib.suppress(ImportError, AttributeError):
-        from xarray.namedarray import pycompat
+        from xarray.namedarray import pycompat, utils
 
         known: dict[Any, Any] = pycompat._cached_duck_array_modules
         describe = pycompat.DuckArrayModule
@@ -25,4 +25,7 @@ def defer_dask_array() -> None:
                 known["dask"] = describe("dask")
                 return getattr(known["dask"], name)
 
-        known.setdefault("dask", Deferred())
+        if "dask" not in known:
+            known["dask"] = Deferred()
+            is_collection = utils.is_dask_collection  # it imports the rest of Dask, to the same end
+            vars(utils)["is_dask_collection"] = lambda x: hasattr(x, "__dask_graph__") and is_collection(x)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import warnings
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -23,6 +24,7 @@ from pipeline.cache.layout import Layout
 
 GROUP = "data.zarr"
 _LABEL_CHUNK_ROWS = 1 << 20
+_WRITERS = 4
 
 
 @dataclass(frozen=True)
@@ -59,21 +61,28 @@ class Store:
 
     def write_partition(self, number: int, fingerprint: str, data: xr.Dataset) -> Record:
         """Write the shards, then the marker that vouches for them."""
-        storage, objects, adopted = self.cache.storage, {}, False
-        for name, form in self.layout.formats.items():
-            url = self._shard_url(self.folder, name, number)
-            shard = form.encode(data.variables[name].values)
-            if not storage.create(url, shard) and (there := storage.read(url)) != shard:
-                if is_sound(there, form):  # a killed or racing run of a stage that is not deterministic
-                    shard, adopted = there, True
-                else:
-                    storage.write(url, shard)
-            objects[name] = [len(shard), checksum(shard)]
-        if adopted:
+        # Waiting for the disk or for S3 overlaps with encoding the next variable, and with the moments.
+        with ThreadPoolExecutor(_WRITERS) as pool:
+            writes = {
+                name: pool.submit(self._write_shard, name, number, form.encode(data.variables[name].values))
+                for name, form in self.layout.formats.items()
+            }
+            summary = moments.summarize_rows(data, self.schema.axis)
+        objects = {name: write.result()[0] for name, write in writes.items()}
+        if not all(write.result()[1] for write in writes.values()):
             first = number * self.layout.partition_rows
-            data = self.read(range(first, first + data.sizes[self.schema.axis]))
-        summary = moments.summarize_rows(data, self.schema.axis)
+            stored = self.read(range(first, first + data.sizes[self.schema.axis]))
+            summary = moments.summarize_rows(stored, self.schema.axis)
         return self._mark(fingerprint, {"objects": objects, "moments": summary}, number)
+
+    def _write_shard(self, name: str, number: int, shard: bytes) -> tuple[list[int], bool]:
+        """The size and checksum of the shard that stands, and whether it is this one."""
+        storage, url = self.cache.storage, self._shard_url(self.folder, name, number)
+        if not storage.create(url, shard) and (there := storage.read(url)) != shard:
+            if is_sound(there, self.layout.formats[name]):  # from another run of a stage that is not deterministic
+                return [len(there), checksum(there)], False
+            storage.write(url, shard)
+        return [len(shard), checksum(shard)], True
 
     def reuse_partition(self, number: int, fingerprint: str) -> Record | None:
         """Link or copy a partition that some store has already. None if none has it whole."""
@@ -105,9 +114,10 @@ class Store:
     def commit(self, partitions: Sequence[Record], manifest: Record) -> Record:
         """Write the metadata, then the group's own, which lets zarr open it, and the manifest last."""
         objects = self._metadata_objects()
-        for key in sorted(objects, key=lambda key: key == "zarr.json"):
-            if not self.cache.storage.create(f"{self.url}/{key}", objects[key]):
-                objects[key] = self._settle(f"{self.url}/{key}", objects[key])
+        arrays = [key for key in objects if key != "zarr.json"]
+        with ThreadPoolExecutor(_WRITERS) as pool:
+            objects.update(zip(arrays, pool.map(self._settle, arrays, [objects[key] for key in arrays]), strict=True))
+        objects["zarr.json"] = self._settle("zarr.json", objects["zarr.json"])
         described = {key: [len(data), checksum(data)] for key, data in objects.items()}
         self.cache.create(f"{self.folder}/inventory.json", {"partitions": partitions, "objects": described})
         shape = {
@@ -126,12 +136,14 @@ class Store:
         }
         return self.cache.commit(self.folder, {**manifest, **facts})
 
-    def _settle(self, url: str, ours: bytes) -> bytes:
-        """What stands at a small object that exists already: a committed run's version of it, else ours."""
-        there = self.cache.storage.read(url)
-        if there == ours or self.cache.get(f"{self.folder}/inventory.json"):
+    def _settle(self, key: str, ours: bytes) -> bytes:
+        """Create a small object, and return what stands: a committed run's version of it, else ours."""
+        storage, url = self.cache.storage, f"{self.url}/{key}"
+        if storage.create(url, ours) or (there := storage.read(url)) == ours:
+            return ours
+        if self.cache.get(f"{self.folder}/inventory.json"):
             return there
-        self.cache.storage.write(url, ours)
+        storage.write(url, ours)
         return ours
 
     @cached_property

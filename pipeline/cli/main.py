@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 from collections.abc import Callable
+from gc import freeze, set_threshold
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,9 @@ def main() -> None:
 
     Exit status: 0 done, 1 a stage failed, 2 a bad catalog or call.
     """
+    # Imports make a great many objects that never die. Looking for cycles among them slows both start and exit.
+    set_threshold(20_000)
+    atexit.register(freeze)
 
 
 Command = Callable[..., None]

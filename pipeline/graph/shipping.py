@@ -20,7 +20,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from pipeline.graph import usercode
+from pipeline.graph import shadowing, usercode
 
 _PROCESS = uuid.uuid4().hex
 _lock = threading.RLock()
@@ -83,7 +83,7 @@ class _Received(importlib.abc.MetaPathFinder, importlib.abc.InspectLoader):
             file = next((f for f in (stem / "__init__.py", Path(f"{stem}.py")) if f in self.sources), None)
             if file is None and not any(source.is_relative_to(stem) for source in self.sources):
                 continue
-            if path is None and usercode.is_installed(name):
+            if path is None and (name == shadowing.NAME or usercode.is_installed(name)):
                 return None
             self.served[name] = file or stem
             spec = importlib.machinery.ModuleSpec(name, self if file else None, origin=str(file or stem))

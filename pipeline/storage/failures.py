@@ -13,10 +13,10 @@ from pipeline.storage import urls
 
 T = TypeVar("T")
 
-RETRY_SECONDS = 12.0
+RETRY_SECONDS = 10.0
 """No new try of a request starts later than this after its first. The libraries' own retries are off."""
 CONNECT_SECONDS = 5.0
-STALL_SECONDS = 10.0
+STALL_SECONDS = 8.0
 """How long a server may stay silent. With `RETRY_SECONDS`, it bounds the time until any failure is reported."""
 
 _BUSY_CODES = {"SlowDown", "RequestTimeout", "InternalError", "ServiceUnavailable", "OperationAborted"}
