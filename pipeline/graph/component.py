@@ -6,7 +6,7 @@ import enum
 import os
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, cast
 
 import numpy as np
 import xarray as xr
@@ -143,7 +143,7 @@ def _equal(a: Any, b: Any) -> bool:
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
         return len(a) == len(b) and all(map(_equal, a, b))
     if isinstance(a, xr.Dataset | xr.DataArray):
-        return type(a) is type(b) and bool(b.identical(a))
+        return type(a) is type(b) and a.identical(cast("Any", b))
     if hasattr(a, "shape") or hasattr(b, "shape"):
         return type(a) is type(b) and a.dtype == b.dtype and np.array_equal(a, b)
     return bool(a == b)
