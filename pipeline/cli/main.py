@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from pipeline import __version__
+from pipeline.cli.inspecting import inspect
 from pipeline.cli.sbatch import sbatch
 
 
@@ -175,4 +176,5 @@ def gc(catalogs: tuple[str, ...], delete: bool, **options: Any) -> None:
     upkeep.collect_garbage(request.Request(**options), catalogs, delete)
 
 
+main.add_command(inspect)
 main.add_command(sbatch)

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, BeforeValidator
 
-from pipeline.catalog.catalog import _Sections as Sections
+from pipeline.catalog.catalog import Sections
 from pipeline.cli.describing import field_docs, fields_of, installed, members
 from pipeline.cli.reporting import reporting
 from pipeline.graph.component import Component

@@ -64,6 +64,8 @@ class Storage:
 
         prefix = max((p for p in self._options if urls.contains(p, url)), key=len, default="")
         options = self._options.get(prefix, {})
+        if "unresolved" in options:  # a catalog's complaint about options that it did not need itself
+            raise ConfigError(options["unresolved"], hint=f"the storage options of {urls.redact(prefix)} need it")
         if urls.scheme(url) not in ("s3", "s3a"):
             try:
                 if urls.scheme(url) in ("http", "https"):
