@@ -41,9 +41,8 @@ class Checkpoint:
 class Checkpoints:
     def __init__(self, storage: Storage, url: str, attempt: str) -> None:
         self._storage, self._url, self._attempt = storage, url, attempt
-        self._own = [attempt]
-        """The attempts whose checkpoints this one replaces: itself, and the unfinished ones that it continues."""
-        self._damaged: set[Checkpoint] = set()
+        self._held: dict[Checkpoint, list[str]] = {}
+        """The files of the checkpoints that are this attempt's to delete: its own, and those that it continues."""
 
     def save(self, step: int, steps: int, state: Any) -> str:
         """Store the state at `step` of a run of `steps`. Returns its URL."""
@@ -53,13 +52,16 @@ class Checkpoints:
             name, data = f"tensors-{number}.safetensors", safetensors.torch.save(detached(part))
             self._storage.write(f"{folder}/{name}", data)
             files[name] = hashlib.sha256(data).hexdigest()
-        body = {"step": step, "steps": steps, "attempts": self._own, "files": files, "state": skeleton}
+        self._held[Checkpoint(step, self._attempt)] = [*files, _RECORD]
+        attempts = sorted({checkpoint.attempt for checkpoint in self._held})
+        body = {"step": step, "steps": steps, "attempts": attempts, "files": files, "state": skeleton}
         self._storage.write(f"{folder}/{_RECORD}", serial.dumps({"digest": serial.digest(body), "body": body}))
         return folder
 
     def newest(self, steps: int, any_length: bool) -> Any:
         """The furthest sound state that a run of `steps` passes through; None if there is none."""
-        for checkpoint, names in sorted(self._list().items(), reverse=True):
+        listed = self._list()
+        for checkpoint, names in sorted(listed.items(), reverse=True):
             if checkpoint.step > steps or _RECORD not in names:
                 continue
             folder = f"{self._url}/{checkpoint.path}"
@@ -69,34 +71,26 @@ class Checkpoints:
                     continue
                 state = _unflatten(body["state"], self._read_tensors(folder, body["files"]).__getitem__)
             except (FileNotFoundError, ValueError) as error:
-                self._damaged.add(checkpoint)
                 warnings.warn(f"skipping the damaged checkpoint {urls.redact(folder)}: {error}", stacklevel=1)
                 continue
-            if body["steps"] == steps:
-                self._own += body["attempts"]
+            if body["steps"] == steps:  # a run of another length keeps its own
+                # Not those further on, which the attempt may still be writing if it is racing this one.
+                earlier = [other for other in sorted(listed) if other.step <= checkpoint.step]
+                self._held = {other: listed[other] for other in earlier if other.attempt in body["attempts"]}
             return state
         return None
 
     def prune(self, keep: int, best: int | None) -> None:
-        """Delete all that this attempt replaces, but for the latest `keep` and the one at step `best`."""
-        own = {checkpoint: names for checkpoint, names in self._list().items() if checkpoint.attempt in self._own}
-        sound = [
-            checkpoint for checkpoint, names in own.items() if _RECORD in names and checkpoint not in self._damaged
-        ]
-        latest = max(checkpoint.step for checkpoint in sound if checkpoint.attempt == self._attempt)
-        # Of two at one step, this attempt's stands. One further on belongs to a run that is still going.
-        by_step = {
-            c.step: c for c in sorted(sound, key=lambda c: (c.step, c.attempt == self._attempt)) if c.step <= latest
-        }
-        kept = {by_step.get(step) for step in [*list(by_step)[-keep:], best or 0]}
-        for checkpoint, names in own.items():
-            if checkpoint not in kept and checkpoint.step <= latest:
-                folder = f"{self._url}/{checkpoint.path}"
-                for name in sorted(names, key=lambda name: name != _RECORD):
-                    self._storage.delete(f"{folder}/{name}")
-                if urls.is_local(folder):
-                    with contextlib.suppress(OSError):
-                        os.rmdir(folder)
+        """Delete all that this attempt holds, but for the latest `keep` and the one at step `best`."""
+        by_step = {checkpoint.step: checkpoint for checkpoint in self._held}  # of two at one step, the newer
+        kept = {by_step.get(step) for step in [*sorted(by_step)[-keep:], best or 0]}
+        for checkpoint in self._held.keys() - kept:
+            folder = f"{self._url}/{checkpoint.path}"
+            for name in sorted(self._held.pop(checkpoint), key=lambda name: name != _RECORD):
+                self._storage.delete(f"{folder}/{name}")
+            if urls.is_local(folder):
+                with contextlib.suppress(OSError):
+                    os.rmdir(folder)
 
     def _list(self) -> dict[Checkpoint, list[str]]:
         found: dict[Checkpoint, list[str]] = {}
