@@ -28,8 +28,7 @@ def chunkline(workload: Workload, url: str, endpoint: str | None) -> Stream:
     def stream() -> Iterator[int]:
         for epoch in epochs:
             data.set_epoch(epoch)
-            for batch in data:
-                yield len(batch["x"])
+            yield sum(len(batch["x"]) for batch in data)  # whole epochs, with the filling of the pool
 
     return stream
 

@@ -31,7 +31,7 @@ def main() -> None:
             current, stream = dict(request), None
             make = getattr(contenders, request.pop("contender"))
             stream = make(WORKLOADS[request.pop("workload")], **request)
-            if current["contender"] != "insitubatch":  # which is timed over whole epochs
+            if current["contender"] not in ("chunkline", "insitubatch"):  # which are timed over whole epochs
                 rate(stream, 0.5)  # workers start, connections open and caches fill
         print(rate(stream, seconds), flush=True)
 

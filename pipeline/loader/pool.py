@@ -7,7 +7,6 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from functools import partial
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -54,7 +53,7 @@ class Pool(Generic[Batch]):
         self._expiry: list[tuple[int, int]] = []
         self._upcoming: deque[Step] = deque()
         self._waiting: deque[Piece] = deque()
-        self._tickets: dict[int, int] = {}
+        self._tickets: dict[int, list[int]] = {}
         self.finished = False
         """Whether every thread has let go of the slots."""
 
@@ -86,7 +85,10 @@ class Pool(Generic[Batch]):
                 while self._expiry and self._expiry[0][0] < step.number:
                     self._free.append(heapq.heappop(self._expiry)[1])
                 self._read_ahead()
-                self._crew.wait([self._tickets.pop(piece.number) for piece in step.new], do_any=self._local)
+                tickets = [ticket for piece in step.new for ticket in self._tickets.pop(piece.number)]
+                self._crew.wait(tickets, do_any=self._local)
+                if self._kept is not None:
+                    self._kept.update(piece.number for piece in step.new)
                 if not ready and not self._room.get():
                     break
                 ready.append(self._assemble(self._slot_of[step.piece], step, self._crew))
@@ -119,9 +121,4 @@ class Pool(Generic[Batch]):
             heapq.heappush(self._expiry, (piece.last_step, slot))
         self._slot_of[piece.number] = slot
         there = self._kept is not None and slot in self._kept
-        self._tickets[piece.number] = 0 if there else self._crew.submit(partial(self._read, piece, slot))
-
-    def _read(self, piece: Piece, slot: int) -> None:
-        self._slots.fill(slot, piece.box)
-        if self._kept is not None:
-            self._kept.add(slot)
+        self._tickets[piece.number] = [] if there else list(map(self._crew.submit, self._slots.reads(slot, piece.box)))

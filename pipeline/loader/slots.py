@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,14 +29,14 @@ _MOST_MAPS = 256  # each holds a file descriptor
 
 class Slots:
     def __init__(self, source: Source, blocks: Blocks, count: int) -> None:
-        self.count = count
-        self._columns: dict[str, _Decoded | _Mapped | _Narrow] = {}
+        self.count, self._local = count, urls.is_local(source.url)
+        self._columns: dict[str, _Column] = {}
         rows = blocks.samples.rows
         narrow = count * blocks.slot_bytes * _NARROW_SHARE / len(source.pooled)
         for variable in source.pooled:
             array = source.group.direct(variable.name)
             size = np.prod(blocks.samples.shape_of(variable)) * variable.dtype.itemsize
-            mappable = not blocks.resident and urls.is_local(source.url) and count * len(source.pooled) <= _MOST_MAPS
+            mappable = not blocks.resident and self._local and count * len(source.pooled) <= _MOST_MAPS
             plain = variable.packing is None and variable.stored_dims == tuple(variable.sizes)
             simple = not variable.sizes.keys() & (
                 {blocks.samples.window_axis, *(a.dim for a in blocks.samples.crop)} - {source.axis}
@@ -46,8 +48,14 @@ class Slots:
             else:
                 self._columns[variable.name] = _Decoded(source, variable, blocks, count)
 
-    def fill(self, slot: int, box: Mapping[str, slice]) -> None:
-        """Make a slot hold a piece's box."""
+    def reads(self, slot: int, box: Mapping[str, slice]) -> list[Callable[[], None]]:
+        """The tasks that make a slot hold a piece's box. They may run at the same time."""
+        if self._local:
+            return [partial(self._fill, slot, box)]
+        # A request takes long whatever its size, so each gets a task.
+        return [task for column in self._columns.values() for task in column.requests(slot, box)]
+
+    def _fill(self, slot: int, box: Mapping[str, slice]) -> None:
         for column in self._columns.values():
             column.fill(slot, box)
 
@@ -56,7 +64,21 @@ class Slots:
         self._columns[name].gather(slots, step, part, out)
 
 
-class _Decoded:
+class _Column(ABC):
+    """One variable's part of every slot."""
+
+    @abstractmethod
+    def fill(self, slot: int, box: Mapping[str, slice]) -> None: ...
+
+    @abstractmethod
+    def gather(self, slots: Ints, step: Step, part: slice, out: NDArray[Any]) -> None: ...
+
+    def requests(self, slot: int, box: Mapping[str, slice]) -> Iterator[Callable[[], None]]:
+        """`fill`, as one task for each request that it would make."""
+        yield partial(self.fill, slot, box)
+
+
+class _Decoded(_Column):
     """One variable's slots, as one array."""
 
     def __init__(self, source: Source, variable: Variable, blocks: Blocks, count: int) -> None:
@@ -72,6 +94,20 @@ class _Decoded:
     def fill(self, slot: int, box: Mapping[str, slice]) -> None:
         for stored, placed in _boxes(self._variable, box):
             self._source.read_into(self._variable, stored, self._array[slot][placed])
+
+    def requests(self, slot: int, box: Mapping[str, slice]) -> Iterator[Callable[[], None]]:
+        variable = self._variable
+        if len(variable.sizes) < 3 or not self._source.group.direct(variable.name):
+            yield from super().requests(slot, box)
+            return
+        dim = variable.stored_dims[-2]  # a shard holds one band of it after another
+        axis, band = list(variable.sizes).index(dim), variable.chunks[dim]
+        for stored, placed in _boxes(variable, box):
+            first, last = stored[axis].start, stored[axis].stop
+            for start, stop in itertools.pairwise([first, *range(first - first % band + band, last, band), last]):
+                part = (*stored[:axis], slice(start, stop), *stored[axis + 1 :])
+                out = self._array[slot][placed][(slice(None),) * axis + (slice(start - first, stop - first),)]
+                yield partial(self._source.read_into, variable, part, out)
 
     def gather(self, slots: Ints, step: Step, part: slice, out: NDArray[Any]) -> None:
         samples = self._samples
@@ -101,7 +137,7 @@ class _Decoded:
                     into[placed] = frames[stored]
 
 
-class _Narrow:
+class _Narrow(_Column):
     """A variable so small, as labels are, that all its rows are kept once read. That spares a request a piece."""
 
     def __init__(self, source: Source, variable: Variable, samples: Samples) -> None:
@@ -130,7 +166,7 @@ class _Narrow:
         out[part] = self._array[rows if self._frames is None else rows[:, None] + self._frames]
 
 
-class _Mapped:
+class _Mapped(_Column):
     """One uncompressed variable's slots, each a mapping of its shards."""
 
     def __init__(self, array: MappedArray, variable: Variable, samples: Samples, count: int) -> None:
