@@ -8,9 +8,15 @@ from typing import TYPE_CHECKING
 from pipeline import lazy_exports
 
 if TYPE_CHECKING:
+    from stages.combine import Concat as Concat
+    from stages.combine import Merge as Merge
+    from stages.derive import Derive as Derive
     from stages.evaluate.stage import Evaluate as Evaluate
     from stages.export.stage import Export as Export
+    from stages.fetch.reader import Contents as Contents
+    from stages.fetch.reader import Reader as Reader
     from stages.fetch.stage import Fetch as Fetch
+    from stages.fill import Fill as Fill
     from stages.forecast import Forecast as Forecast
     from stages.models import TokenTransformer as TokenTransformer
     from stages.normalize import Normalize as Normalize
@@ -18,6 +24,10 @@ if TYPE_CHECKING:
     from stages.optimizers import Adam as Adam
     from stages.optimizers import AdamW as AdamW
     from stages.optimizers import Cosine as Cosine
+    from stages.regrid import Regrid as Regrid
+    from stages.rename import Rename as Rename
+    from stages.resample import Resample as Resample
+    from stages.select import Select as Select
     from stages.split import Split as Split
     from stages.supervised import Supervised as Supervised
     from stages.tokenize import Tokenize as Tokenize
