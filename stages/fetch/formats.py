@@ -97,7 +97,7 @@ def detect(storage: Storage, entry: Entry) -> str:
 
 
 def reader_named(form: str) -> Reader:
-    built_in = {**_BINARY, **_TEXT, "zarr": Zarr}
+    built_in: dict[str, type[Reader]] = {**_BINARY, **_TEXT, "zarr": Zarr}
     reader: Reader = (built_in.get(form) or _plugins()[form])()
     return reader
 
