@@ -198,10 +198,11 @@ def describe(error: BaseException) -> str:
     """An exception in a line, with the last place in the user's own code that it passed through."""
     if isinstance(error, SyntaxError):
         return f"SyntaxError: {error.msg} ({error.filename}:{error.lineno})"
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if frame.filename.endswith(".py") and is_users(Path(frame.filename))
-    ]
-    place = f" ({frames[-1].filename}:{frames[-1].lineno}, in {frames[-1].name})" if frames else ""
+    place = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        file = frame.f_code.co_filename
+        if file == "<dynamic-code>":  # cloudpickle's name for code that came by value; its globals keep the real one
+            file = frame.f_globals.get("__file__") or ""
+        if file.endswith(".py") and is_users(Path(file)):
+            place = f" ({file}:{line}, in {frame.f_code.co_name})"
     return f"{type(error).__name__}: {error}{place}"
