@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 Moments = NDArray[np.float64]
 """Shape `(5, *kept axes)`: count, mean, sum of squared deviations, minimum, maximum; of finite values."""
 
-_BLOCK = 1 << 16  # values summarised at once, so that their float64 copy stays in the processor's cache
+_BLOCK = 1 << 18  # values summarised at once, so that their float64 copy stays in the processor's cache
 
 
 def summarize(variable: xr.Variable, keep: Collection[str] = ()) -> Moments:

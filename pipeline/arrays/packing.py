@@ -105,7 +105,10 @@ class Packing:
         if self.stored.kind not in "iuf":
             return raw
         raw = raw.astype(raw.dtype.newbyteorder("="), copy=False).view(self.stored)
-        missing = [raw == marker for marker in self.markers]
+        # A marker beyond the extremes is not there, and its mask would be a quarter of the data in fresh memory.
+        extremes = _extremes(raw)
+        inside = [bool(extremes) and extremes[0] <= marker <= extremes[1] for marker in self.markers]
+        missing = [raw == m if there else np.zeros((), bool) for m, there in zip(self.markers, inside, strict=True)]
         values = raw * np.float64(self.scale) + self.offset if self._scaled else raw
         if self.valid:
             judged = values if self.valid_is_physical else raw
@@ -114,7 +117,7 @@ class Packing:
             missing.append((judged < low) | (judged > high))
         hits = [mask for mask in missing if mask.any()]
         if tally is not None:
-            self._count(raw, missing, hits, tally)
+            self._count(raw, missing if hits else [], extremes, tally)
         values = np.asarray(values, dtype=self.dtype)
         for mask in hits:
             values = values if values.flags.writeable else values.copy()
@@ -122,9 +125,9 @@ class Packing:
         return values
 
     def _count(
-        self, raw: NDArray[Any], masks: list[NDArray[np.bool_]], hits: list[NDArray[np.bool_]], tally: Counter[str]
+        self, raw: NDArray[Any], masks: list[NDArray[np.bool_]], extremes: tuple[Any, ...], tally: Counter[str]
     ) -> None:
-        if hits:
+        if masks:
             marked = np.zeros(raw.shape, bool)
             for marker, mask in zip(self.markers, masks, strict=False):
                 marked |= mask
@@ -133,9 +136,8 @@ class Packing:
             if self.valid:
                 tally["lie outside its valid range, and are now missing"] += int((masks[-1] & ~marked).sum())
             raw = raw[~(marked | masks[-1])]
-        if raw.size == 0 or raw.itemsize == 1:
-            return
-        for extreme in {np.fmin.reduce(raw, axis=None), np.fmax.reduce(raw, axis=None)}:
+            extremes = _extremes(raw)
+        for extreme in set(extremes) if raw.itemsize > 1 else ():
             if self._looks_like_marker(extreme):
                 same = raw == extreme
                 rest = raw[~same & np.isfinite(raw)].astype(np.float64)
@@ -150,3 +152,7 @@ class Packing:
             return bool(_HUGE <= abs(float(value)) < np.inf or np.isclose(value, _USUAL_MARKERS, rtol=1e-7).any())
         limits = np.iinfo(self.stored)
         return int(value) in (*_USUAL_MARKERS, limits.max, limits.min or limits.max)
+
+
+def _extremes(raw: NDArray[Any]) -> tuple[Any, ...]:
+    return (np.fmin.reduce(raw, axis=None), np.fmax.reduce(raw, axis=None)) if raw.size else ()
