@@ -28,7 +28,8 @@ def chunkline(workload: Workload, url: str, endpoint: str | None) -> Stream:
     def stream() -> Iterator[int]:
         for epoch in epochs:
             data.set_epoch(epoch)
-            yield sum(len(batch["x"]) for batch in data)  # whole epochs, with the filling of the pool
+            # An epoch, or its first 4,000 samples of crops, with the filling of the pool.
+            yield sum(len(batch["x"]) for batch in itertools.islice(data, 250 if workload.crop else None))
 
     return stream
 
