@@ -233,3 +233,31 @@ def test_mixture_of_other_shapes_needs_whole_batches(stores):
         ShardedDataset.mix(parts, [1, 1])
     shapes = {tuple(batch["v"].shape) for batch in ShardedDataset.mix(parts, [1, 1], blend=False)}
     assert shapes == {(8, 6, 8), (2, 12, 6, 8)}
+
+
+@pytest.mark.parametrize("buffer", [1, 100_000])
+@pytest.mark.parametrize("crop", [None, {"lon": 4}])
+def test_far_frames_inside_trajectories(stores, buffer, crop):
+    for batch in ShardedDataset(stores["runs"], window=2, lead=[7, 4], crop=crop, buffer=buffer, batch_size=8):
+        for (row, offset, *origin), values in zip(identities(batch), batch["v"], strict=True):
+            expected = RUNS[row, offset + np.array([0, 1, 8, 5])]
+            assert np.array_equal(values, expected[..., origin[0] : origin[0] + 4] if crop else expected)
+
+
+def test_gaps_are_found_in_other_forms_of_time(tmp_path):
+    steps = np.array([0, 1, 2, 10, 11, 12])
+    dated = xr.Dataset(
+        {"u": ("time", steps)}, {"valid_time": ("time", np.datetime64("2020-01-01", "ns") + steps * 10**9)}
+    )
+    own = xr.Dataset({"u": (("trajectory", "t"), [steps, steps])}, {"time": (("trajectory", "t"), [steps, steps + 5])})
+    for name, data in {"dated": dated, "own": own}.items():
+        data.to_zarr(tmp_path / name, consolidated=False)
+        (batch,) = ShardedDataset(tmp_path / name, window=2)
+        assert set(map(tuple, batch["u"].tolist())) == {(0, 1), (1, 2), (10, 11), (11, 12)}
+
+
+def test_an_unused_iterator_keeps_the_loaded_place(stores):
+    data = ShardedDataset(stores["series"])
+    data.load_state_dict(data.state_dict(step=10))
+    iter(data)
+    assert sum(1 for _ in data) == len(data) - 10

@@ -155,7 +155,7 @@ def test_s3_is_read_directly_and_falls_back_on_s3fs(stores, bucket, monkeypatch)
     url, ranged, read = bucket.upload(Path(stores["lz4"])), [], Storage.read
 
     def recording(self, url, start=None, stop=None):
-        ranged.extend([url] if stop else [])
+        ranged.extend([url] if stop and "/c/" in url else [])
         return read(self, url, start, stop)
 
     monkeypatch.setattr(Storage, "read", recording)
@@ -270,3 +270,32 @@ def test_batches_arrive_on_the_device(stores):
     device = "cuda" if torch.cuda.is_available() else "meta"
     batch = next(iter(ShardedDataset(stores["lz4"], device=device, **STREAMED)))
     assert {tensor.device.type for tensor in batch.values()} == {device}
+
+
+@pytest.mark.parametrize("encoding", [{}, {"dtype": "int16", "scale_factor": 0.01, "add_offset": 280, "_FillValue": 0}])
+@pytest.mark.parametrize("version", [2, 3])
+def test_xarrays_copy_of_our_store_is_another_tools_store(tmp_path, encoding, version):
+    ours = xr.open_zarr(run(Split(input=weather().where(lambda d: d.lat < 70), fractions={"a": 1}), cache=tmp_path).url)
+    ours.drop_encoding().to_zarr(
+        tmp_path / "copy.zarr",
+        zarr_format=version,
+        encoding={"air": {**encoding, "chunks": (40, 1, 6)}},
+        consolidated=False,
+    )
+    (batch,) = ShardedDataset(tmp_path / "copy.zarr", batch_size=40, shuffle=False)
+    np.testing.assert_allclose(batch["air"], xr.open_zarr(tmp_path / "copy.zarr", consolidated=False).air, rtol=1e-6)
+
+
+def test_wide_integers_keep_their_values(tmp_path):
+    data = xr.Dataset({"count": ("time", np.int32([2**24 + 1, 2])), "id": ("time", np.uint64([2**63 + 5, 1]))})
+    data.to_zarr(tmp_path, encoding={"count": {"_FillValue": -1}}, consolidated=False)
+    (batch,) = ShardedDataset(tmp_path, shuffle=False)
+    assert (batch["count"].tolist(), batch["id"].tolist()) == ([2**24 + 1, 2], [2**63 + 5, 1])
+
+
+@pytest.mark.parametrize("codec", ["lz4", "none"])
+def test_a_far_lead_does_not_read_the_steps_between(stores, bytes_read, codec):
+    data = ShardedDataset(stores[codec], window=2, lead=140, batch_size=2, buffer="3MB")
+    assert 0 < bytes_read(data) <= 1.1 * 19 * 3 * FIELD[0].nbytes
+    for batch in data:
+        np.testing.assert_array_equal(batch["v"], FIELD[batch["index"].numpy()[:, None] + [0, 1, 141]])

@@ -34,11 +34,14 @@ def chunkline(workload: Workload, url: str, endpoint: str | None) -> Stream:
     return stream
 
 
-def tensorstore(workload: Workload, url: str, endpoint: str | None, method: str, cache: bool, ahead: int) -> Stream:
+def tensorstore(
+    workload: Workload, url: str, endpoint: str | None, method: str, cache: bool, ahead: int, mapped: bool = False
+) -> Stream:
     """Batched asynchronous reads, some batches ahead: one indexed read a batch, or one a sample into its place."""
     import tensorstore as ts
 
     limits = {"cache_pool": {"total_bytes_limit": BUFFER if cache else 0}, "s3_request_concurrency": {"limit": 64}}
+    limits |= {"file_io_mode": {"mode": "memmap"}} if mapped else {}
     context = ts.Context({**limits, "aws_credentials": {"type": "environment"}})
 
     def open_array(name: str) -> Any:
@@ -201,20 +204,26 @@ def _decode_only(workload: Workload, url: str, pool: np.ndarray, threads: int) -
     from numcodecs import blosc
 
     from pipeline import Storage, ZarrGroup
+    from pipeline.arrays.shards import _one_frame
+    from pipeline.storage.direct import HEADROOM
 
     array = ZarrGroup(Storage(), url).direct("x")
     size = int(np.prod(array.form.chunk))
     samples = size / np.prod(workload.sample_shape if workload.crop else workload.shape[1:])
-    places = pool.reshape(-1)[: pool.size // size * size].reshape(-1, size)
+    run = 8  # chunks decoded in one call, as the loader does
+    places = pool.reshape(-1)[: pool.size // (size * run) * size * run].reshape(-1, size * run)
 
     def decode(thread: int) -> Iterator[float]:
-        scratch, targets = np.empty(2 * 4 * size, np.uint8), itertools.cycle(places[thread::threads])
+        scratch, targets = np.empty(2 * 4 * size * run + HEADROOM, np.uint8), itertools.cycle(places[thread::threads])
         for number in itertools.cycle(range(thread, workload.shape[0] // array.form.shard[0], threads)):
             with open(array.shard_url(number), "rb") as file:
-                for offset, length in sorted(array.index(number).reshape(-1, 2).tolist()):
-                    os.preadv(file.fileno(), [scratch[:length]], offset)
-                    blosc.decompress(scratch[:length], next(targets))
-                    yield samples
+                extents = sorted(array.index(number).reshape(-1, 2).tolist())
+                for first in range(0, len(extents), run):
+                    offsets, lengths = zip(*extents[first : first + run], strict=True)
+                    starts = list(itertools.accumulate(lengths, initial=HEADROOM))
+                    os.preadv(file.fileno(), [scratch[HEADROOM : starts[-1]]], offsets[0])
+                    blosc.decompress(_one_frame(scratch, starts), next(targets))
+                    yield samples * len(lengths)
 
     return [decode(thread) for thread in range(threads)]
 

@@ -42,13 +42,16 @@ def candidates(peer: str, workload: str, remote: bool) -> Iterator[tuple[Chunkin
         }[workload]
         for chunking, method, cache in itertools.product(chunkings, methods, (True, False)):
             yield chunking, {"method": method, "cache": cache, "ahead": 8 if remote else 2}
+        for chunking in [] if remote else chunkings:
+            yield chunking, {"method": methods[0], "cache": False, "ahead": 2, "mapped": True}
     elif peer == "insitubatch" and workload != "crops":
         for rows, blocks in itertools.product(
             {"windows": (4, 16), "small": (512, 2048)}[workload], (2,) if remote else (2, 4)
         ):
             yield ((rows, *WORKLOADS[workload].shape[1:]), None), {"inflight": 32 if remote else 8, "blocks": blocks}
     elif peer in ("zarr", "xbatcher"):
-        yield chunkings[0], {"workers": 8 if remote and workload != "small" else 2}
+        for chunking in chunkings[: 2 if workload == "windows" and not remote else 1]:
+            yield chunking, {"workers": 8 if remote and workload != "small" else 2}
 
 
 @dataclass

@@ -63,9 +63,8 @@ class ZarrGroup:
         self.url = url
         mirrored = disk_cache and not urls.is_local(url)
         reader = Mirror(storage, disk_cache or "", is_whole) if mirrored else RangeReader(storage)
-        group = _open(reader, url)
+        group, self.ours = _open(reader, url)
         self.attrs: dict[str, Any] = dict(group.attrs)
-        self.ours = FORMAT_ATTR in self.attrs
         if self.attrs.get(FORMAT_ATTR, FORMAT) > FORMAT:
             raise DataError(
                 f"{urls.redact(url)} has store format {self.attrs[FORMAT_ATTR]}; this release reads up to {FORMAT}",
@@ -204,16 +203,28 @@ def open_store(storage: Storage | RangeReader, url: str) -> Any:
     return RemoteStore(RangeReader(storage) if isinstance(storage, Storage) else storage, url)
 
 
-def _open(reader: RangeReader, url: str) -> zarr.Group:
+def _is_ours(reader: RangeReader, url: str, group: zarr.Group) -> bool:
+    """xarray carries our attribute into the copies it writes, which may be packed and may leave chunks out.
+
+    zarr-python indents its JSON and we do not, which tells them apart however the files have been moved.
+    """
+    return (
+        FORMAT_ATTR in group.attrs
+        and group.metadata.zarr_format == 3
+        and reader.read(f"{url}/zarr.json", 0, 2) == b'{"'
+    )
+
+
+def _open(reader: RangeReader, url: str) -> tuple[zarr.Group, bool]:
     import zarr
 
-    def request() -> zarr.Group:
+    def request() -> tuple[zarr.Group, bool]:
         store = open_store(reader, url)
         group = zarr.open_group(store, mode="r")
-        if FORMAT_ATTR in group.attrs or urls.scheme(url).startswith("http"):
-            return group
+        if (ours := _is_ours(reader, url, group)) or urls.scheme(url).startswith("http"):
+            return group, ours
         # Consolidated metadata goes stale when rows are appended; each array's own is the truth.
-        return zarr.open_group(store, mode="r", use_consolidated=False)
+        return zarr.open_group(store, mode="r", use_consolidated=False), False
 
     try:
         return attempt("read", url, request)

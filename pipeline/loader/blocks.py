@@ -75,8 +75,10 @@ class Blocks:
                 8 * self._bytes({samples.window_axis: samples.span, samples.axis: self._row_span}),
             )
         )
+        # Each block holds its own edge rows. Where windows lie close, those add an eighth, which is let pass.
+        held = int(self._rows.extents(self._row_span).sum())
         covered = int(self._rows.extents(1).sum()) + self._row_span - 1
-        self.resident = self._bytes({samples.axis: covered}) <= buffer
+        self.resident = self._bytes({samples.axis: max(covered, held * 7 // 8)}) <= buffer
         self.tracks_per_lane = 1
         if not self.resident:
             self._size_for_streaming(batch_size, buffer, one_window=bool(samples.crop) and not shuffle)
@@ -104,10 +106,33 @@ class Blocks:
     def extents(self) -> dict[str, int]:
         """The size of the largest block's box, along the axes on which it is not whole."""
         samples = self.samples
-        extents = {samples.axis: int(self._rows.extents(self._row_span).max()), **self._crop_extents()}
-        if samples.inside:
-            extents[samples.window_axis] = int(self._offsets.extents(samples.span).max())
+        extents = {samples.axis: int(self._rows.extents(1).max()), **self._crop_extents()}
+        if samples.window:
+            extents[samples.window_axis] = self._steps_held(self._starts_held)
         return extents
+
+    @property
+    def segments(self) -> list[tuple[int, int, int]]:
+        """The stretches of time that a slot holds, for a piece of one window: each one's distance, length and place.
+
+        That is the window's whole span, unless its frames lie so far apart that each run is better held alone.
+        """
+        samples, starts = self.samples, self._starts_held
+        if self._steps_held(starts) == starts + samples.span - 1:
+            return [(0, samples.span, 0)]
+        return [(distance, count, place + i * (starts - 1)) for i, (distance, count, place) in enumerate(samples.runs)]
+
+    @property
+    def _starts_held(self) -> int:
+        return int((self._offsets if self.samples.inside else self._rows).extents(1).max())
+
+    def _steps_held(self, starts: int) -> int:
+        """The steps of time that hold the windows of some consecutive starts."""
+        together, apart = (
+            starts + self.samples.span - 1,
+            len(self.samples.frames) + len(self.samples.runs) * (starts - 1),
+        )
+        return together if self.resident else min(together, apart)
 
     @property
     def slot_bytes(self) -> int:
@@ -169,7 +194,7 @@ class Blocks:
         samples = self.samples
         self.tracks_per_lane = -(-MIXED_BLOCKS // batch_size)
         tracks = batch_size * self.tracks_per_lane
-        smallest = {samples.window_axis: samples.span, samples.axis: self._row_span}
+        smallest = {samples.axis: 1, samples.window_axis: self._steps_held(1)}
         band = self._bytes({**smallest, **self._crop_extents()})
         slot = int(buffer / (tracks * (1 + _SPARE)))
         # Part of a band costs as much to decode as all of it, so the spare room goes first.
@@ -186,7 +211,10 @@ class Blocks:
 
         def fitting(dim: str, span: int, others: dict[str, int]) -> int:
             fixed = self._bytes({**extents, **others, dim: 0})
-            steps = (slot - fixed) // (self._bytes({**extents, **others, dim: 1}) - fixed) - (span - 1)
+            room = (slot - fixed) // (self._bytes({**extents, **others, dim: 1}) - fixed)
+            steps = room - (span - 1)
+            if span > 1 and not self.resident:
+                steps = max(steps, (room - len(samples.frames)) // len(samples.runs) + 1)
             chunk = widest.chunks.get(dim, 1)
             return max(steps - steps % chunk if steps >= chunk else steps, 1)
 

@@ -151,9 +151,12 @@ class ShardedDataset(Epochs):
 
     @property
     def layout(self) -> dict[str, tuple[str, tuple[int, ...]]]:
-        """The type and shape of one sample of each variable."""
+        """The type and shape of one sample of each entry of a batch."""
         variables = [*self._source.pooled, *self._source.held]
-        return {variable.name: (variable.dtype.name, self._samples.shape_of(variable)) for variable in variables}
+        found = {variable.name: (variable.dtype.name, self._samples.shape_of(variable)) for variable in variables}
+        found["index"] = ("int64", ())
+        found |= {"offset": ("int64", ())} if self._samples.inside else {}
+        return found | ({"origin": ("int64", (len(self._crop_order),))} if self._crop_order else {})
 
     def __len__(self) -> int:
         return self.samples // self.batch_size if self.drop_last else -(-self.samples // self.batch_size)

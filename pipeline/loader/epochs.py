@@ -29,6 +29,10 @@ class Epochs(IterableDataset[Batch]):
         self._step = 0
         self._finished_epoch: int | None = None
 
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state)
+        self._shared.share_memory_()  # a copy's is its own
+
     @abstractmethod
     def __len__(self) -> int:
         """Batches in an epoch; the same on every rank."""
@@ -49,6 +53,8 @@ class Epochs(IterableDataset[Batch]):
         """Choose the epoch's order. A loaded state's place is kept, if it lies in this epoch."""
         if whole("epoch", epoch, least=0) != self.epoch:
             self._shared[:] = torch.tensor([epoch, 0, 0])
+        elif self._shared[_IN_WORKERS]:  # they have used the loaded place, and cannot say so themselves
+            self._shared[_START:] = 0
         self._step, self._finished_epoch = int(self._shared[_START]), None
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
@@ -83,10 +89,10 @@ class Epochs(IterableDataset[Batch]):
             return self.batches(self.epoch, steps[worker.id :: worker.num_workers])
         if self.shuffle and self._finished_epoch == self.epoch:
             warnings.warn("this pass repeats the last one's order: call set_epoch(epoch) before each", stacklevel=2)
-        self._shared[_START], self._step = 0, steps.start
         return self._counted(self.epoch, steps)
 
     def _counted(self, epoch: int, steps: range) -> Iterator[Batch]:
+        self._shared[_START], self._step = 0, steps.start  # only now, since an iterator may never be used
         with contextlib.closing(self.batches(epoch, steps)) as batches:
             for step, batch in zip(steps, batches, strict=True):
                 self._step = step + 1

@@ -42,6 +42,11 @@ class Mixture(Epochs):
             if not self._lengths[i]:
                 message = f"dataset {i} has {data.samples} samples, fewer than its batch of {data.batch_size}"
                 raise ConfigError(message, hint="lower its batch_size")
+            if "source" in data.layout:
+                hint = "rename it, or leave it out of `variables`"
+                raise ConfigError(
+                    f"dataset {i} has a variable 'source', which is the name of a batch's own entry", hint=hint
+                )
             if blend and (data.batch_size, data.layout) != (datasets[0].batch_size, datasets[0].layout):
                 raise ConfigError(
                     f"dataset {i} gives batches of {data.batch_size} x {data.layout}, "

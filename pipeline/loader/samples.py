@@ -132,9 +132,8 @@ def find_samples(source: Source, split: str | None, window: Window | None, crop:
     starts, offsets = np.flatnonzero(chosen), np.zeros(1, np.int64)
     if window and inside:
         everywhere = np.ones(source.sizes[source.window_axis], bool)
-        offsets = _window_starts(
-            everywhere, [_time_breaks(source, source.window_axis, everywhere)], window, "a trajectory"
-        )
+        cuts = [_time_breaks(source, source.window_axis, everywhere), *_own_time_breaks(source, starts)]
+        offsets = _window_starts(everywhere, cuts, window, "a trajectory")
     elif window:
         if window.span > 1 and _time_labels(source, axis) is None and _are_independent(source):
             raise ConfigError(
@@ -172,9 +171,9 @@ def _are_independent(source: Source) -> bool:
 
 
 def _time_labels(source: Source, dim: str) -> NDArray[Any] | None:
-    labels = source.labels(TIME, dim)
-    dated = dim in source.arrays and times.is_cf_time(source.arrays[dim].attrs)
-    return source.labels(dim, dim) if labels is None and (dated or dim == "t") else labels
+    dated = [name for name, array in source.arrays.items() if array.dims == (dim,) and times.is_cf_time(array.attrs)]
+    names = [TIME, *([dim] if dim in dated else []), "valid_time", *dated, "t"]
+    return next((labels for name in names if (labels := source.labels(name, dim)) is not None), None)
 
 
 def _time_breaks(source: Source, dim: str, chosen: NDArray[np.bool_]) -> NDArray[np.bool_]:
@@ -184,6 +183,22 @@ def _time_breaks(source: Source, dim: str, chosen: NDArray[np.bool_]) -> NDArray
     labels = labels.astype(np.int64) if labels.dtype.kind in "um" else labels
     # The step is that of the split's own rows, so that rows added to another split change nothing here.
     return times.breaks(labels, times.usual_step(labels[chosen]))
+
+
+def _own_time_breaks(source: Source, rows: Ints) -> list[NDArray[np.bool_]]:
+    """Where each trajectory has times of its own, the gaps that they all share."""
+    info = source.arrays.get(TIME)
+    if info is None or info.dims != (source.axis, source.window_axis):
+        return []
+    labels = source.group.read(TIME, info.whole)[rows].astype(np.float64)
+    first = times.breaks(labels[0])
+    for row, own in zip(rows, labels, strict=True):
+        if not np.array_equal(times.breaks(own), first):
+            raise ConfigError(
+                f"the times of rows {rows[0]} and {row} have their gaps in different places",
+                hint="resample the trajectories to even steps, or read each group of them as a dataset of its own",
+            )
+    return [first]
 
 
 def _window_starts(chosen: NDArray[np.bool_], cuts: list[NDArray[np.bool_]], window: Window, where: str) -> Ints:
@@ -210,9 +225,10 @@ def _crop_axes(source: Source, crop: Mapping[str, int]) -> tuple[CropAxis, ...]:
             raise ConfigError(f"'{dim}' cannot be cropped", hint=suggest(dim, free, "axes that can"), field="crop")
         if not isinstance(size, int | np.integer) or not 1 <= size <= source.sizes[dim]:
             raise ConfigError(f"a crop of {size} does not fit the {source.sizes[dim]} steps of '{dim}'", field="crop")
-    return tuple(
+    found = [
         CropAxis(dim, int(crop[dim]), source.sizes[dim], _closes_circle(source, dim)) for dim in free if dim in crop
-    )
+    ]
+    return tuple(sorted(found, key=lambda axis: axis.wraps))  # the axis that wraps is the one tiled
 
 
 def _closes_circle(source: Source, dim: str) -> bool:

@@ -37,7 +37,9 @@ class Slots:
             array = source.group.direct(variable.name)
             size = np.prod(blocks.samples.shape_of(variable)) * variable.dtype.itemsize
             mappable = not blocks.resident and self._local and count * len(source.pooled) <= _MOST_MAPS
-            plain = variable.packing is None and variable.stored_dims == tuple(variable.sizes)
+            plain = (
+                len(blocks.segments) == 1 and variable.packing is None and variable.stored_dims == tuple(variable.sizes)
+            )
             simple = not variable.sizes.keys() & (
                 {blocks.samples.window_axis, *(a.dim for a in blocks.samples.crop)} - {source.axis}
             )
@@ -90,10 +92,34 @@ class _Decoded(_Column):
         self._steps = self._array.reshape(-1, *self._array.shape[self._leading :])
         self._grid = list(variable.sizes)[self._leading - 1 :]
         self._crop = {axis.dim: axis.size for axis in samples.crop if axis.dim in variable.sizes}
+        self._segments = blocks.segments if self._windowed and len(blocks.segments) > 1 else []
+        # The runs of a window's frames, by where they lie in a slot.
+        self._runs = samples.runs if self._windowed else [(0, 1, 0)]
+        if self._segments:
+            self._runs = [
+                (at, count, place) for (*_, at), (_, count, place) in zip(self._segments, self._runs, strict=True)
+            ]
+        self._frames = np.concatenate([at + np.arange(count) for at, count, _ in self._runs])
 
     def fill(self, slot: int, box: Mapping[str, slice]) -> None:
-        for stored, placed in _boxes(self._variable, box):
-            self._source.read_into(self._variable, stored, self._array[slot][placed])
+        for stored, out in self._targets(slot, box):
+            self._source.read_into(self._variable, stored, out)
+
+    def _targets(self, slot: int, box: Mapping[str, slice]) -> Iterator[tuple[Box, NDArray[Any]]]:
+        """Plain boxes of the variable that make up a piece, each with its memory."""
+        parts, dim = [(box, self._array[slot])], self._samples.window_axis
+        if self._segments:
+            first, last = box[dim].start, box[dim].stop - self._samples.span
+            parts = [
+                (
+                    {**box, dim: slice(first + distance, last + distance + count)},
+                    self._array[slot, :, at:] if self._samples.inside else self._array[slot, at:],
+                )
+                for distance, count, at in self._segments
+            ]
+        for part, memory in parts:
+            for stored, placed in _boxes(self._variable, part):
+                yield stored, memory[placed]
 
     def requests(self, slot: int, box: Mapping[str, slice]) -> Iterator[Callable[[], None]]:
         variable = self._variable
@@ -102,11 +128,11 @@ class _Decoded(_Column):
             return
         dim = variable.stored_dims[-2]  # a shard holds one band of it after another
         axis, band = list(variable.sizes).index(dim), variable.chunks[dim]
-        for stored, placed in _boxes(variable, box):
+        for stored, memory in self._targets(slot, box):
             first, last = stored[axis].start, stored[axis].stop
             for start, stop in itertools.pairwise([first, *range(first - first % band + band, last, band), last]):
                 part = (*stored[:axis], slice(start, stop), *stored[axis + 1 :])
-                out = self._array[slot][placed][(slice(None),) * axis + (slice(start - first, stop - first),)]
+                out = memory[(slice(None),) * axis + (slice(start - first, stop - first),)]
                 yield partial(self._source.read_into, variable, part, out)
 
     def gather(self, slots: Ints, step: Step, part: slice, out: NDArray[Any]) -> None:
@@ -115,10 +141,9 @@ class _Decoded(_Column):
         if self._leading == 3:
             place = place * self._array.shape[2] + step.within[samples.window_axis][part]
         if not self._crop:
-            frames = place[:, None] + samples.frames if self._windowed else place
+            frames = place[:, None] + self._frames if self._windowed else place
             np.take(self._steps, frames, axis=0, out=out[part], mode="clip")  # the default mode would copy twice
             return
-        runs = samples.runs if self._windowed else [(0, 1, 0)]
         starts = {dim: step.within[dim][part].tolist() for dim in self._crop}
         whole = [(slice(None), slice(None))]
         for i, (first, sample) in enumerate(zip(place.tolist(), out[part], strict=True)):
@@ -127,7 +152,7 @@ class _Decoded(_Column):
                 _unwrapped(starts[dim][i], self._crop[dim], size) if dim in starts else whole
                 for dim, size in zip(self._grid, self._steps.shape[1:], strict=True)
             ]
-            for distance, count, position in runs:
+            for distance, count, position in self._runs:
                 frames, into = (
                     self._steps[first + distance : first + distance + count],
                     target[position : position + count],

@@ -121,6 +121,12 @@ class Source:
             values = variable.packing.decode(values)
         out[...] = values
 
+    def _attrs(self, name: str) -> Mapping[str, Any]:
+        """A zarr 2 fill of 0 is zarr's default, and so means nothing, unless CF packing shows it to be a marker."""
+        attrs = self.arrays[name].attrs
+        packed = "zero_fill" in attrs and attrs.keys() & {"scale_factor", "add_offset"}
+        return {"_FillValue": 0, **attrs} if packed else attrs
+
     def _describe(self, name: str) -> Variable:
         info = self.arrays[name]
         if name in BATCH_KEYS:
@@ -132,11 +138,12 @@ class Source:
             raise ConfigError(f"'{name}' holds {info.dtype}, which no tensor can", hint="leave it out of `variables`")
         dates = times.is_cf_time(info.attrs)
         # In our own stores the values are physical already.
-        packing = Packing.of(info.dtype, info.attrs) if dates or not self.group.ours else None
+        packing = Packing.of(info.dtype, self._attrs(name)) if dates or not self.group.ours else None
         dtype = np.dtype(np.int64) if dates else packing.dtype if packing else info.dtype
         if dtype.kind == "f":
-            dtype = np.dtype(np.float64 if info.attrs.get(FLOAT64) else np.float32)
-        elif dtype.kind == "u" and dtype.itemsize > 1:  # torch can hold these, but hardly compute with them
+            counts = info.dtype.kind in "iu" and dtype.itemsize == 8 and packing and packing.scale == 1
+            dtype = np.dtype(np.float64 if info.attrs.get(FLOAT64) or counts else np.float32)
+        elif dtype.kind == "u" and dtype.itemsize in (2, 4):  # torch can hold these, but hardly compute with them
             dtype = np.dtype(np.int32 if dtype.itemsize == 2 else np.int64)
         first = [dim for dim in (self.axis, self.window_axis) if dim in info.dims]
         stored = dict(zip(info.dims, info.shape, strict=True))

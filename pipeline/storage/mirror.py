@@ -9,6 +9,7 @@ import contextlib
 import hashlib
 import itertools
 import os
+import zlib
 from collections.abc import Callable, Generator
 
 from pipeline.storage import local, urls
@@ -53,12 +54,14 @@ class Mirror(RangeReader):
             start += len(piece) - HEADROOM
 
     def read(self, url: str, start: int | None = None, stop: int | None = None) -> bytes:
-        """As `Storage.read`, for bytes without a checksum of their own: each range is a file, written whole."""
+        """As `Storage.read`, for bytes without a checksum of their own: each range is a file, with one."""
         path = f"{self._path(url)}.{start}.{stop}"
-        if (data := self.storage.read_if_present(path)) is None:
-            data = self.storage.read(url, start, stop)
-            with contextlib.suppress(OSError):
-                local.write(path, data, exclusive=False)
+        kept = self.storage.read_if_present(path)
+        if kept and kept[-4:] == _seal(kept[:-4]):
+            return kept[:-4]
+        data = self.storage.read(url, start, stop)
+        with contextlib.suppress(OSError):
+            local.write(path, data + _seal(data), exclusive=False)
         return data
 
     def _path(self, url: str) -> str:
@@ -72,3 +75,7 @@ class Mirror(RangeReader):
         if (path := self._paths[url]) is None:
             raise FileNotFoundError(url)
         return path
+
+
+def _seal(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(4, "little")
