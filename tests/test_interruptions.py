@@ -82,18 +82,18 @@ def is_alive(process):
 def test_two_racing_runs_both_succeed_and_leave_one_store(tmp_path, request, monkeypatch, place):
     bucket = request.getfixturevalue("bucket") if place == "s3" else None
     cache, storage = (f"{bucket.url}/cache", bucket.storage) if bucket else (str(tmp_path / "cache"), None)
-    stage, together, create = (
-        Fetch(url=write_files(tmp_path, 3), partition_rows=8),
-        threading.Barrier(2),
-        Storage.create,
-    )
+    stage, together = Fetch(url=write_files(tmp_path, 3), partition_rows=8), threading.Barrier(2)
 
-    def create_together(self, url, data):
-        if url.endswith(("/air/c/0/0/0", "manifest.json")):
-            together.wait(120)
-        return create(self, url, data)
+    def meeting(create, ending):
+        def create_together(self, url, data):
+            if url.endswith(ending):
+                together.wait(120)
+            return create(self, url, data)
 
-    monkeypatch.setattr(Storage, "create", create_together)
+        return create_together
+
+    monkeypatch.setattr(Storage, "create_from", meeting(Storage.create_from, "/air/c/0/0/0"))
+    monkeypatch.setattr(Storage, "create", meeting(Storage.create, "manifest.json"))
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(lambda _: run(stage, cache=cache, storage=storage), range(2))
     assert (first.status, second.status, first.url) == ("ran", "ran", second.url)
@@ -102,6 +102,21 @@ def test_two_racing_runs_both_succeed_and_leave_one_store(tmp_path, request, mon
     if bucket:
         monkeypatch.setenv("AWS_ENDPOINT_URL", bucket.endpoint)
     assert cli("verify", "--cache", cache).status == 0
+
+
+def test_a_shard_whose_write_is_retried_is_whole(tmp_path, cache, monkeypatch):
+    stage, write, tried = Fetch(url=write_files(tmp_path, 1)), local.write, set()
+
+    def time_out_halfway(path, data, exclusive):  # as a network disk may
+        if "/air/c/" in path and path not in tried:
+            tried.add(path)
+            next(data)
+            raise TimeoutError
+        return write(path, data, exclusive=exclusive)
+
+    monkeypatch.setattr(local, "write", time_out_halfway)
+    xr.testing.assert_equal(run(stage, cache=cache).open(), weather(8))
+    assert (len(tried), cli("verify", "--cache", cache).status) == (1, 0)
 
 
 def test_a_full_disk_loses_nothing_committed(tmp_path, cache, monkeypatch):

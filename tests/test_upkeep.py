@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import xarray as xr
 from helpers import cli, weather, write, write_files
+from learners import table
 
 from pipeline import Catalog, Storage, run
 from pipeline.cache import leases
@@ -98,6 +99,16 @@ def test_verify_finds_damage_and_repair_recomputes_that_partition_alone(project)
         assert (stages["scaled"]["status"], stages["model"]["status"]) == ("cached", "cached")
     assert project("verify").status == 0
     xr.testing.assert_equal(project.open(stages["raw"]["url"]), weather(24))
+
+
+def test_a_sound_shard_in_the_place_of_another_is_damage(local):
+    options = "--set", "stages.raw.codec=none"  # so that all shards have one size
+    url = local.run(*options)["raw"]["url"]
+    local.storage.write(f"{url}/air/c/1/0/0", local.storage.read(f"{url}/air/c/0/0/0"))
+    reply = local("verify", *options)
+    assert (reply.status, "stage 'raw', partition 1" in reply.out) == (1, True)
+    assert local("verify", "--repair", *options).status == 0
+    xr.testing.assert_equal(local.open(local.run(*options)["raw"]["url"]), weather(24))
 
 
 def test_repair_retracts_a_linked_partition_from_every_store(local):
@@ -198,6 +209,33 @@ def test_gc_keeps_the_checkpoints_of_a_catalogs_unfinished_job(local):
     assert len(list(Path(local.cache).glob("checkpoints/*/*/state"))) == 1
     assert local("gc", "--delete", "--set", "stages.model.seed=1").status == 0
     assert not list(Path(local.cache).glob("checkpoints/*"))
+
+
+def test_gc_keeps_the_checkpoints_that_a_longer_training_continues_from(tmp_path):
+    table().to_netcdf(tmp_path / "table.nc")
+    text = """
+        stages:
+          raw: {use: fetch, url: table.nc}
+          parts: {use: split, input: raw, fractions: {train: 0.8, val: 0.2}}
+          model:
+            use: train
+            input: parts
+            task: {use: supervised, inputs: [x], targets: [y]}
+            model: {use: "learners:Net"}
+            batch_size: 7
+            epochs: 1
+    """
+    catalog, longer = write(tmp_path / "c.yaml", text), ("--set", "stages.model.epochs=2")
+    for options in ((), ("--set", "stages.model.seed=1")):
+        assert cli("run", catalog, *options).status == 0
+    assert len(list(tmp_path.glob(".pipeline/checkpoints/*"))) == 2
+    assert cli("gc", catalog, "--delete", *longer).status == 0
+    assert len(list(tmp_path.glob(".pipeline/checkpoints/*"))) == 1
+    assert not list(tmp_path.glob(".pipeline/jobs/*"))
+    assert cli("run", catalog, "--json", *longer).stages["model"]["resumed_from"] == 3  # 20 or 21 samples, by sevens
+    assert json.loads(cli("gc", catalog, "--json", *longer).out)["garbage"] == []
+    assert cli("gc", "--cache", tmp_path / ".pipeline", "--delete").status == 0
+    assert not list(tmp_path.glob(".pipeline/checkpoints/*"))
 
 
 def test_a_run_waits_for_gc_and_notices_what_it_took(local):

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -114,22 +114,40 @@ class ShardFormat:
         """Where shard `number` lies below its array."""
         return f"c/{number}" + "/0" * (len(self.shard) - 1)
 
-    def encode(self, values: NDArray[Any]) -> bytes:
-        """The shard of some rows. Every chunk that holds a value is written, fill or not."""
+    def encode(self, values: NDArray[Any]) -> Iterator[tuple[bytes, bytes]]:
+        """The shard of some rows, piece by piece: each chunk and then the index, with the checksum that follows it.
+
+        Every chunk that holds a value is written, fill or not.
+        """
         index = np.full((*self.grid, 2), _ABSENT, dtype="<u8")
         counts = [-(-length // step) for length, step in zip(values.shape, self.chunk, strict=True)]
         places = list(itertools.product(*map(range, counts)))
         if len(counts) > 2:
             places.sort(key=lambda place: place[-2])  # a band of latitudes is then one range of bytes
-        parts, offset = [], 0
+        offset = 0
         for place in places:
             box = tuple(slice(i * step, (i + 1) * step) for i, step in zip(place, self.chunk, strict=True))
             data = self._compress(values[box])
-            parts += [data, checksum(data).to_bytes(4, "little")]
+            yield data, checksum(data).to_bytes(4, "little")
             index[place] = offset, len(data) + 4
             offset += len(data) + 4
         table = index.tobytes()
-        return b"".join([*parts, table, checksum(table).to_bytes(4, "little")])
+        yield table, checksum(table).to_bytes(4, "little")
+
+    def digest(self, shard: bytes) -> int | None:
+        """The checksum of a shard's own checksums, in order. None if it is damaged.
+
+        A CRC of all its bytes would not do: it is the same for all sound shards whose chunks have the same lengths.
+        """
+        try:
+            extents = self.decode_index(shard[-self.index_bytes :]).reshape(-1, 2).tolist()
+        except ValueError:
+            return None
+        data = np.frombuffer(shard, np.uint8)
+        chunks = [data[offset : offset + length] for offset, length in sorted(extents) if offset >= 0]
+        if not all(map(is_whole, chunks)):
+            return None
+        return checksum(b"".join(part[-4:].tobytes() for part in (*chunks, data)))
 
     def decode_index(self, tail: bytes) -> NDArray[np.int64]:
         """Shape `(*grid, 2)`: each chunk's offset and length, or -1. Raises ValueError on damage."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,13 +13,14 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import NDArray
 
 from pipeline.arrays import moments, serial
 from pipeline.arrays.axes import SPLIT
 from pipeline.arrays.group import AXIS_ATTR, FORMAT, FORMAT_ATTR
 from pipeline.arrays.schema import Index, Schema
 from pipeline.arrays.sharded import ShardedArray
-from pipeline.arrays.shards import ShardFormat, checksum, is_whole
+from pipeline.arrays.shards import ShardFormat, checksum
 from pipeline.cache.cache import Cache, Record, marker_name
 from pipeline.cache.layout import Layout
 
@@ -41,10 +43,7 @@ class Store:
     def committed(cls, cache: Cache, folder: str, family: str, index: Index) -> Store:
         """A finished store, in the layout that it was written in."""
         record = cache.get(f"{folder}/schema.json")
-        formats = {
-            name: ShardFormat(np.dtype(dtype), tuple(shard), tuple(chunk), codec)
-            for name, (dtype, shard, chunk, codec) in record["formats"].items()
-        }
+        formats = stored_formats(record)
         return cls(cache, folder, family, Schema(index, record["template"]), Layout(record["rows"], formats))
 
     @property
@@ -61,12 +60,13 @@ class Store:
 
     def write_partition(self, number: int, fingerprint: str, data: xr.Dataset) -> Record:
         """Write the shards, then the marker that vouches for them."""
+        writes = {}
         # Waiting for the disk or for S3 overlaps with encoding the next variable, and with the moments.
         with ThreadPoolExecutor(_WRITERS) as pool:
-            writes = {
-                name: pool.submit(self._write_shard, name, number, form.encode(data.variables[name].values))
-                for name, form in self.layout.formats.items()
-            }
+            for name, form in self.layout.formats.items():
+                shard = _Shard(form, data.variables[name].values)
+                writes[name] = pool.submit(self._write_shard, name, number, shard)
+                shard.encoded.wait()  # a worker keeps to one core
             summary = moments.summarize_rows(data, self.schema.axis)
         objects = {name: write.result()[0] for name, write in writes.items()}
         if not all(write.result()[1] for write in writes.values()):
@@ -75,14 +75,19 @@ class Store:
             summary = moments.summarize_rows(stored, self.schema.axis)
         return self._mark(fingerprint, {"objects": objects, "moments": summary}, number)
 
-    def _write_shard(self, name: str, number: int, shard: bytes) -> tuple[list[int], bool]:
-        """The size and checksum of the shard that stands, and whether it is this one."""
+    def _write_shard(self, name: str, number: int, shard: _Shard) -> tuple[list[int], bool]:
+        """The size and digest of the shard that stands, and whether it is this one."""
         storage, url = self.cache.storage, self._shard_url(self.folder, name, number)
-        if not storage.create(url, shard) and (there := storage.read(url)) != shard:
-            if is_sound(there, self.layout.formats[name]):  # from another run of a stage that is not deterministic
-                return [len(there), checksum(there)], False
-            storage.write(url, shard)
-        return [len(shard), checksum(shard)], True
+        try:
+            created = storage.create_from(url, shard.pieces)
+        finally:
+            shard.encoded.set()
+        if not created:
+            there = storage.read(url)
+            if (digest := shard.form.digest(there)) is not None:  # other values, if the stage is not deterministic
+                return [len(there), digest], [len(there), digest] == shard.facts
+            storage.write(url, b"".join(shard.pieces()))
+        return shard.facts, True
 
     def reuse_partition(self, number: int, fingerprint: str) -> Record | None:
         """Link or copy a partition that some store has already. None if none has it whole."""
@@ -106,10 +111,11 @@ class Store:
 
     def _matches(self, url: str, name: str, marker: Record) -> bool:
         """Whether a shard is what a marker says. It is read only if something has touched it since."""
-        size, crc = marker["objects"][name]
-        entry = self.cache.storage.stat(url)
+        size, digest = marker["objects"][name]
+        storage, form = self.cache.storage, self.layout.formats[name]
+        entry = storage.stat(url)
         untouched = bool(entry.version) and entry.version == marker.get("versions", {}).get(name)
-        return bool(entry.size == size and (untouched or checksum(self.cache.storage.read(url)) == crc))
+        return bool(entry.size == size and (untouched or form.digest(storage.read(url)) == digest))
 
     def commit(self, partitions: Sequence[Record], manifest: Record) -> Record:
         """Write the metadata, then the group's own, which lets zarr open it, and the manifest last."""
@@ -225,14 +231,31 @@ class Store:
         return json.dumps(group).encode()
 
 
-def is_sound(shard: bytes, form: ShardFormat) -> bool:
-    """Whether a shard's index and all its chunks pass their own checksums."""
-    try:
-        extents = form.decode_index(shard[-form.index_bytes :]).reshape(-1, 2).tolist()
-    except ValueError:
-        return False
-    data = np.frombuffer(shard, np.uint8)
-    return all(is_whole(data[offset : offset + length]) for offset, length in extents if offset >= 0)
+class _Shard:
+    """A shard that is encoded as it is written, so that its chunks never leave the processor's cache."""
+
+    def __init__(self, form: ShardFormat, values: NDArray[Any]) -> None:
+        self.form, self._values = form, values
+        self.encoded = threading.Event()
+        self.facts: list[int] = []
+        """Its size and `ShardFormat.digest`, once it is encoded."""
+
+    def pieces(self) -> Iterator[bytes]:
+        size, checks = 0, []
+        for data, check in self.form.encode(self._values):
+            yield from (data, check)
+            size += len(data) + len(check)
+            checks.append(check)
+        self.facts = [size, checksum(b"".join(checks))]
+        self.encoded.set()
+
+
+def stored_formats(schema: Record) -> dict[str, ShardFormat]:
+    """Each variable's format, from a store's `schema.json`."""
+    return {
+        name: ShardFormat(np.dtype(dtype), tuple(shard), tuple(chunk), codec)
+        for name, (dtype, shard, chunk, codec) in schema["formats"].items()
+    }
 
 
 def _checked_compressors() -> tuple[Any, ...]:

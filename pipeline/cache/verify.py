@@ -7,11 +7,11 @@ import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from pipeline.arrays.shards import checksum
+from pipeline.arrays.shards import ShardFormat, checksum
 from pipeline.cache import contents
 from pipeline.cache.cache import Cache, Record, marker_name
 from pipeline.cache.contents import Held
-from pipeline.cache.store import GROUP
+from pipeline.cache.store import GROUP, stored_formats
 from pipeline.errors import DataError
 from pipeline.storage import urls
 
@@ -24,17 +24,22 @@ class Item:
     """Within the result's folder."""
     size: int
     check: int | str
-    """A CRC-32C, or a SHA-256 as text."""
+    """A shard's digest, another object's CRC-32C, or a SHA-256 as text."""
     partition: int | None = None
     fingerprint: str = ""
+    form: ShardFormat | None = None
 
     def fault(self, data: bytes | None) -> str | None:
         if data is None:
             return "is missing"
         if len(data) != self.size:
             return f"is {'short' if len(data) < self.size else 'too long'}: {len(data):,} bytes, not {self.size:,}"
-        found = checksum(data) if isinstance(self.check, int) else hashlib.sha256(data).hexdigest()
-        return None if found == self.check else "fails its checksum"
+        return None if self._check_of(data) == self.check else "fails its checksum"
+
+    def _check_of(self, data: bytes) -> int | str | None:
+        if self.form:
+            return self.form.digest(data)
+        return checksum(data) if isinstance(self.check, int) else hashlib.sha256(data).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -53,11 +58,12 @@ def items(cache: Cache, folder: str, manifest: Record) -> list[Item]:
     inventory, schema = cache.get(f"{folder}/inventory.json"), cache.get(f"{folder}/schema.json")
     if not inventory or not schema:
         raise DataError(f"{urls.redact(cache.url)}/{folder} has lost its inventory or its schema")
-    found = []
+    found, formats = [], stored_formats(schema)
     for number, partition in enumerate(inventory["partitions"]):
-        for variable, (size, crc) in partition["objects"].items():
-            key = f"c/{number}" + "/0" * (len(schema["formats"][variable][1]) - 1)
-            found.append(Item(f"{GROUP}/{variable}/{key}", size, crc, number, partition["fingerprint"]))
+        for variable, (size, digest) in partition["objects"].items():
+            form = formats[variable]
+            name = f"{GROUP}/{variable}/{form.key(number)}"
+            found.append(Item(name, size, digest, number, partition["fingerprint"], form))
     return found + [Item(f"{GROUP}/{key}", *facts) for key, facts in inventory["objects"].items()]
 
 

@@ -6,7 +6,7 @@ import contextlib
 import glob
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO, cast
 
@@ -108,6 +108,12 @@ class Storage:
     def create(self, url: str, data: bytes) -> bool:
         """Create an object, atomically. False if it exists already, and then it is left as it was."""
         return self._put(url, data, exclusive=True)
+
+    def create_from(self, url: str, pieces: Callable[[], Iterable[bytes]]) -> bool:
+        """Like `create`. On a disk the object is never whole in memory; `pieces` is called anew for each try."""
+        if urls.is_local(url):
+            return attempt("write", url, lambda: local.write(url, pieces(), exclusive=True))
+        return self.create(url, b"".join(pieces()))
 
     def copy(self, source: str, url: str) -> bool:
         """Hard-link or copy server-side within one file system. False if `url` exists already."""

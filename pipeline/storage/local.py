@@ -7,19 +7,20 @@ import errno
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 PARTIAL = ".partial"
 """Suffix of files still being written. A kill can leave them behind; listings ignore them."""
 
+_BUFFER_BYTES = 1 << 20  # few system calls, yet within the processor's cache
 _NO_HARD_LINKS = (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS)
 
 
-def write(path: str, data: bytes, *, exclusive: bool) -> bool:
+def write(path: str, data: bytes | Iterable[bytes], *, exclusive: bool) -> bool:
     """Publish `data` at `path`. With `exclusive`, an existing file stays and the answer is False."""
     with _draft(path) as draft:
-        with open(draft, "wb") as file:
-            file.write(data)
+        with open(draft, "wb", buffering=_BUFFER_BYTES) as file:
+            file.writelines([data] if isinstance(data, bytes | bytearray | memoryview) else data)
             file.flush()
             os.fsync(file.fileno())
         return _publish(draft, path, exclusive)
