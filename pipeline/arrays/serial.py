@@ -6,6 +6,8 @@ import base64
 import hashlib
 import json
 import math
+import re
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +18,8 @@ from numpy.typing import NDArray
 from pipeline.arrays import times
 
 _TAG = "$"
+_SEAL = re.compile(rb',"crc32":"([0-9a-f]{8})"}')
+_SEAL_BYTES = 20
 
 
 def dumps(value: Any) -> bytes:
@@ -24,6 +28,21 @@ def dumps(value: Any) -> bytes:
 
 def loads(text: bytes) -> Any:
     return json.loads(text, object_hook=_decode)
+
+
+def seal(record: Any) -> bytes:
+    """JSON whose last entry is the checksum of the rest: a flipped digit in a fitted mean would still parse."""
+    text = dumps(record)
+    return text[:-1] + b',"crc32":"%08x"}' % zlib.crc32(text) if text.startswith(b'{"') else text
+
+
+def unseal(text: bytes) -> Any:
+    """Raises ValueError on damage."""
+    if seal := _SEAL.fullmatch(text[-_SEAL_BYTES:]):
+        text = text[:-_SEAL_BYTES] + b"}"
+        if zlib.crc32(text) != int(seal[1], 16):
+            raise ValueError("it fails its checksum")
+    return loads(text)
 
 
 def digest(value: Any) -> str:

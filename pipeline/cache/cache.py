@@ -7,9 +7,7 @@ import datetime
 import functools
 import importlib.metadata
 import platform
-import re
 import uuid
-import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -21,9 +19,6 @@ from pipeline.storage import urls
 from pipeline.storage.access import Storage
 
 Record = dict[str, Any]
-
-_SEAL = re.compile(rb',"crc32":"([0-9a-f]{8})"}')
-_SEAL_BYTES = 20
 
 
 class Cache:
@@ -50,7 +45,7 @@ class Cache:
         """A record; None only if it is definitely absent."""
         text = self.storage.read_if_present(f"{self.url}/{name}")
         try:
-            return None if text is None else _unseal(text)
+            return None if text is None else serial.unseal(text)
         except (ValueError, KeyError, TypeError) as error:
             raise DataError(
                 f"{urls.redact(self.url)}/{name} is damaged: {error}",
@@ -58,12 +53,12 @@ class Cache:
             ) from error
 
     def put(self, name: str, record: Any) -> None:
-        self.storage.write(f"{self.url}/{name}", _seal(record))
+        self.storage.write(f"{self.url}/{name}", serial.seal(record))
 
     def create(self, name: str, record: Any) -> Any:
         """Store a record unless another run has; returns the one that stands."""
-        text = _seal(record)
-        return _unseal(text) if self.storage.create(f"{self.url}/{name}", text) else self.get(name)
+        text = serial.seal(record)
+        return serial.unseal(text) if self.storage.create(f"{self.url}/{name}", text) else self.get(name)
 
     def delete(self, name: str) -> None:
         self.storage.delete(f"{self.url}/{name}")
@@ -101,20 +96,6 @@ class Cache:
         number = len(self.names(f"generations/{scope}"))
         record = {"generation": generation, "sources": sorted(sources)}
         self.put(f"generations/{scope}/{number:06}-{unique_name()}.json", record)
-
-
-def _seal(record: Any) -> bytes:
-    """JSON whose last entry is the checksum of the rest: a flipped digit in a fitted mean would still parse."""
-    text = serial.dumps(record)
-    return text[:-1] + b',"crc32":"%08x"}' % zlib.crc32(text) if text.startswith(b'{"') else text
-
-
-def _unseal(text: bytes) -> Any:
-    if seal := _SEAL.fullmatch(text[-_SEAL_BYTES:]):
-        text = text[:-_SEAL_BYTES] + b"}"
-        if zlib.crc32(text) != int(seal[1], 16):
-            raise ValueError("it fails its checksum")
-    return serial.loads(text)
 
 
 @functools.cache
