@@ -57,7 +57,7 @@ class Forecast(Task):
             counts += change.isfinite().sum(1).numpy()
         return replace(spec, extras={**spec.extras, "change": np.sqrt(squares / np.maximum(counts, 1)).tolist()})
 
-    def training_step(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> tuple[Tensor, Tensor]:
+    def training_step(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> tuple[Tensor, Any]:
         frames = channels.stack(batch, step.spec)
         return self.loss.total(_forward(model, frames), frames[:, -1])
 

@@ -14,7 +14,9 @@ class SquaredError(Loss):
     """Its mean is the MSE."""
 
     def pointwise(self, predicted: Tensor, target: Tensor) -> Tensor:
-        return (predicted - target).square()
+        from torch.nn.functional import mse_loss
+
+        return mse_loss(predicted, target, reduction="none")
 
 
 class AbsoluteError(Loss):

@@ -47,7 +47,7 @@ class Supervised(Task):
         first, shapes = sizes[self.inputs[0]], {name: list(found.values()) for name, found in sizes.items()}
         return Spec(list(self.inputs), list(first), first, {"targets": list(self.targets), "shapes": shapes})
 
-    def training_step(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> tuple[Tensor, Tensor]:
+    def training_step(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> tuple[Tensor, Any]:
         found = self.predict(model, batch, step)
         totals, counts = zip(*(self.loss.total(found.predicted[n], found.truth[n]) for n in self.targets), strict=True)
         return sum(totals[1:], totals[0]), sum(counts[1:], counts[0])

@@ -7,6 +7,7 @@ from learners import Net, Rivals, assert_weights, log, parts, table, training, w
 
 from pipeline import ConfigError, PipelineError, Task, plan, run
 from stages import Evaluate, Supervised
+from stages.losses import SquaredError
 
 DATA = table()
 X, Y = (torch.from_numpy(DATA[name].values[:22]) for name in "xy")
@@ -215,6 +216,37 @@ def test_infinite_loss_names_the_step_and_the_sample(cache):
     data.y[13] = 1e30
     with pytest.raises(PipelineError, match=r"the loss is inf at step [1-4], on the samples that start at rows \[13\]"):
         run(training(input=parts(data), epochs=1), cache=cache)
+
+
+class Root(Net):
+    """Its loss is finite at first, and its gradient is not."""
+
+    def forward(self, x):
+        return super().forward(x) + (0 * self.last.bias).sqrt()
+
+
+def test_samples_are_not_blamed_for_an_earlier_update(cache):
+    with pytest.raises(PipelineError, match=r"the parameter 'last.bias' holds NaN after step 1"):
+        run(training(model=Root, epochs=1), cache=cache)
+    with pytest.raises(PipelineError, match=r"the gradient's norm is nan at step 1, on the samples"):
+        run(training(model=Root, epochs=1, clip_norm=1), cache=cache)
+
+
+def test_validation_without_targets_does_not_choose_an_epoch_silently(cache):
+    data = DATA.copy(deep=True)
+    data.y[22:] = np.nan
+    with pytest.warns(UserWarning, match="'val/loss' is NaN, so this epoch cannot be the best"):
+        result = run(training(input=parts(data), epochs=1, weights="best"), cache=cache)
+    assert "best_step" not in result.metrics
+
+
+@pytest.mark.parametrize("missing", [[], [np.nan], [np.inf, -np.inf]])
+def test_loss_leaves_out_what_has_no_target(missing):
+    target = torch.tensor([1.0, -2.0, *missing])
+    predicted = torch.full_like(target, 3.0, requires_grad=True)
+    total, count = SquaredError().total(predicted, target)
+    total.backward()
+    assert (total.item(), count, predicted.grad.tolist()) == (29, 2, [4, 10, *[0] * len(missing)])
 
 
 def test_lazy_layers_get_their_shapes(cache):

@@ -11,7 +11,7 @@ from learners import Crash, Net, Rivals, assert_weights, crash_at, parts, table,
 
 from pipeline import Outcome, PipelineError, launch, run
 from pipeline.training.fit import fit
-from stages import Train
+from stages import Supervised, Train
 
 
 class Branches(Net):
@@ -26,16 +26,26 @@ class Branches(Net):
         return super().forward(x) + (self.rare(x) * chosen if chosen.any() else 0)
 
 
+class Uneven(Supervised):
+    """Its count changes without notice in the fifth step, which is the first after a checkpoint."""
+
+    def training_step(self, model, batch, step):
+        total, count = super().training_step(model, batch, step)
+        return total, count * (7 if step.number == 4 else 1)
+
+
+UNEVEN = {"task": {"use": Uneven, "inputs": ["x"], "targets": ["y"]}, "batch_size": 3, "epochs": 1}
 SGD = {"optimizer": {"use": "sgd", "lr": 0.05, "momentum": 0.9, "weight_decay": 0.01}}
 DATA = parts(table(22), held_out=2)  # the last batch of 9 leaves two ranks empty, and validation one
 RUNS = {
-    "noisy": {"model": {"use": Net, "dropout": 0.3}, "checkpoint": {"every_steps": 4}, "log_every": 1},
+    "noisy": {"model": {"use": Net, "dropout": 0.3}, "checkpoint": {"every_steps": 4}, "log_every": 1, **UNEVEN},
+    "uneven": {**UNEVEN, **SGD},
     "plain": {"checkpoint": {"every_steps": 4}, "log_every": 1, **SGD},
     "synchronised": {"model": {"use": Net, "norm": True}, "sync_batch_norm": True, **SGD},
     "unused": {"model": Branches, "accumulate": 2, "clip_norm": 1, **SGD},
     "rivals": {"task": Rivals, **SGD},
 }
-STAGES = {name: training(input=DATA, batch_size=9, epochs=3, **fields) for name, fields in RUNS.items()}
+STAGES = {name: training(input=DATA, **{"batch_size": 9, "epochs": 3, **fields}) for name, fields in RUNS.items()}
 
 
 def scenarios(context, stages, world):
@@ -80,7 +90,7 @@ def three(tmp_path_factory):
     return run(stage, cache=tmp_path_factory.mktemp("three"))
 
 
-@pytest.mark.parametrize("name", ["plain", "synchronised", "unused", "rivals"])
+@pytest.mark.parametrize("name", ["plain", "uneven", "synchronised", "unused", "rivals"])
 def test_three_ranks_equal_one(three, cache, name):
     one = run(STAGES[name], cache=cache)
     assert_weights(weights(f"{three.url}/{name}"), weights(one), 2e-5)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -93,7 +94,7 @@ class Loop:
                 if self.state.step == self.steps or self.stopped_early:
                     break
                 self._train_epoch()
-            self._check_weights()
+            self.stepper.check_weights(self.state.step)
             self.at_end()  # before a part of an epoch is validated, which a longer run would not do
             if self.state.step > self.state.closed:
                 self._close_epoch()
@@ -118,12 +119,13 @@ class Loop:
     def state_dict(self) -> dict[str, Any]:
         """All ranks call it together."""
         self._collect()
-        self._check_weights()
+        self.stepper.check_weights(self.state.step)
         return {
             "progress": vars(self.state),
             "model": self.module.state_dict(),
             "optimizers": {name: scheduled.state_dict() for name, scheduled in self.optimizers.items()},
             "scaler": self.stepper.scaler.state_dict(),
+            "counts": self.stepper.counts,
             "average": self.average.values if self.average else None,
             "best": self.best_weights,
         }
@@ -134,6 +136,7 @@ class Loop:
         for name, scheduled in self.optimizers.items():
             scheduled.load_state_dict(state["optimizers"][name])
         self.stepper.scaler.load_state_dict(state["scaler"])
+        self.stepper.counts = state["counts"]
         if self.average:
             self.average.load(state["average"])
 
@@ -170,6 +173,8 @@ class Loop:
         for batch in self._timed(iter(data)):
             step = self._step(training=True)
             rate = next(iter(self.optimizers.values())).rate(state.step)
+            if not (state.step + 1) % self._per_epoch:  # an epoch's last batch may be short
+                self.stepper.counts = {}
             losses, votes = self.stepper.step(batch, step, self.votes())
             state.step += 1
             names = ["loss", *(f"{name}/loss" for name in self.optimizers)] if len(losses) > 1 else ["loss"]
@@ -210,6 +215,9 @@ class Loop:
     def _judge(self, value: float) -> None:
         state, training = self.state, self.training
         sign = -1 if training.maximize else 1
+        if math.isnan(value):
+            reason = "no sample has a target, or the model gives NaN"
+            warnings.warn(f"'{training.monitor}' is NaN, so this epoch cannot be the best: {reason}", stacklevel=1)
         if sign * value < sign * state.best_figures.get(training.monitor, sign * math.inf):
             state.best_step, state.best_figures = state.step, state.figures
             if training.saves_best:
@@ -227,12 +235,6 @@ class Loop:
 
     def _averaged(self) -> contextlib.AbstractContextManager[None]:
         return self.average.applied() if self.average else contextlib.nullcontext()
-
-    def _check_weights(self) -> None:
-        for name, parameter in self.module.named_parameters():
-            if parameter.isnan().any():
-                hint = "set `clip_norm`, which names the step and the samples of a gradient that is not finite"
-                raise PipelineError(f"the parameter '{name}' holds NaN after step {self.state.step}", hint=hint)
 
     def _add(self, figures: Mapping[str, list[float]]) -> None:
         for sums in (self.state.epoch_sums, self.state.recent_sums):

@@ -141,18 +141,26 @@ class Loss(Adaptable):
     def pointwise(self, predicted: Tensor, target: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def total(self, predicted: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    def total(self, predicted: Tensor, target: Tensor) -> tuple[Tensor, Tensor | float]:
         """The sum over the points whose target is finite, and their count."""
+        predicted = predicted.to(target.dtype)
+        # Masks cost several times the loss on a CPU. On a GPU, asking whether they are needed would stall it.
+        if target.is_cpu and math.isfinite(target.sum().item()):
+            return self._at_each_point(predicted, target).sum(), target.numel()
         known = target.isfinite()
         # Masked before the loss as well as after it, since 0 * NaN in a gradient is NaN.
-        losses = self.pointwise(predicted.to(target.dtype).where(known, 0), target.where(known, 0))
+        losses = self._at_each_point(predicted.where(known, 0), target.where(known, 0))
+        return losses.where(known, 0).sum(), known.sum()
+
+    def _at_each_point(self, predicted: Tensor, target: Tensor) -> Tensor:
+        losses = self.pointwise(predicted, target)
         if losses.shape != target.shape:
             raise ConfigError(
                 f"the loss has the shape {tuple(losses.shape)}, and its target {tuple(target.shape)}",
                 hint="return the loss at each point, without a mean or a sum",
                 field="task.loss",
             )
-        return losses.where(known, 0).sum(), known.sum()
+        return losses
 
 
 class _LossCallable(Loss, Adapter):

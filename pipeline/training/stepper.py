@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -49,6 +50,8 @@ class Stepper:
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=training.precision == "fp16")
         self.figures = Figures()
         """What the task's steps have reported besides the loss."""
+        self.counts: dict[str, list[float]] = {}
+        """Each optimizer's last two counts. Where they are equal, ranks expect another and do not wait to learn it."""
 
     @contextlib.contextmanager
     def ready(self) -> Iterator[None]:
@@ -97,6 +100,12 @@ class Stepper:
             self.scaler.update()
         return losses, tally
 
+    def check_weights(self, steps: int) -> None:
+        for name, parameter in self._module.named_parameters():
+            if parameter.isnan().any():
+                hint = "set `clip_norm`, which names the step and the samples of a gradient that is not finite"
+                raise PipelineError(f"the parameter '{name}' holds NaN after step {steps}", hint=hint)
+
     def _cut(self, batch: Batch) -> list[Batch]:
         if self._parts == 1:
             return [batch]
@@ -108,10 +117,9 @@ class Stepper:
         """Leave the gradient of the global batch's mean loss. Returns its sum, its count and the votes' sums."""
         world = self._world
         self._module.zero_grad(set_to_none=True)
-        sums = torch.zeros(2 + len(votes), dtype=torch.float64, device=world.device)
-        for i, vote in enumerate(votes):
-            if vote:
-                sums[2 + i] = vote
+        sums: list[Any] = [0.0, 0.0, *votes]
+        recent = self.counts.get(step.optimizer, [0.0, 0.0])
+        guess: Any = recent[1] if world.size > 1 and recent[0] == recent[1] and recent[1] else None
         for number, part in enumerate(parts):
             real = self._statistics.counts = len(part["index"]) > 0
             alone = world.size > 1 and number < len(parts) - 1
@@ -119,21 +127,43 @@ class Stepper:
                 with self.autocast():
                     loss, count, figures = self._forward(part if real else self._stand_in(), step)
                 if real:
-                    sums[0] += loss.detach()
-                    sums[1] += count
+                    sums[0] += _number(loss)
+                    sums[1] += _number(count)
                     self.figures.add(figures, len(part["index"]))
-                if number == 0:
+                if guess is None or number == len(parts) - 1:
+                    agreed = self._over_ranks(sums)
+                if guess is None:
                     # The whole count is known only after the last part. A guess keeps fp16's gradients in range.
-                    agreed = world.sum(sums.clone())
-                    guess = torch.where(agreed[1] > 0, agreed[1] * len(parts), 1.0)
+                    first = agreed()[1]
+                    guess = first * len(parts) + (first == 0)
                 # DDP averages over ranks; this makes it the mean over samples, however they are shared.
-                self.scaler.scale(loss * (real * world.size / guess).to(loss.dtype)).backward()
-        found: list[float] = (agreed if len(parts) == 1 else world.sum(sums)).tolist()
+                self.scaler.scale(loss * (real * world.size / guess)).backward()
+        final = agreed()
+        found: list[float] = final.tolist() if isinstance(final, Tensor) else final
         if not math.isfinite(found[0]):
             self._blame(parts, step, f"the loss is {found[0]}")
+        self.counts[step.optimizer] = [recent[1], found[1]]
         if found[1]:
-            self._finish(scheduled, float(guess) / found[1] if len(parts) > 1 else 1.0, parts, step)
+            self._finish(scheduled, float(guess) / found[1], parts, step)
         return found
+
+    def _over_ranks(self, values: list[Any]) -> Callable[[], Any]:
+        """Start to sum them. The result awaits a list on a CPU; elsewhere a tensor, which stalls no device."""
+        world = self._world
+        if world.device.type != "cpu":
+            sums = torch.stack([torch.zeros((), dtype=torch.float64, device=world.device) + value for value in values])
+        elif world.size > 1:
+            sums = torch.tensor(values, dtype=torch.float64)
+        else:
+            return list(values).copy
+        work = dist.all_reduce(sums, async_op=True) if world.size > 1 else None
+
+        def result() -> Any:
+            if work is not None:
+                work.wait()
+            return sums.tolist() if sums.is_cpu else sums
+
+        return result
 
     def _stand_in(self) -> Batch | None:
         """For a rank without samples. Running the model marks its parameters as used, so only batch norm may ask it."""
@@ -178,6 +208,7 @@ class Stepper:
 
     def _blame(self, parts: list[Batch], step: Step, what: str) -> NoReturn:
         """Stop the run, naming the samples whose own loss is not finite; or, if there are none, the whole batch."""
+        self.check_weights(step.number)  # then an earlier step is at fault, and these samples are not
         self._module.eval()  # so that a sample can be taken alone, and no rank waits for another
         names, guilty = [], []
         for part in parts:
@@ -229,6 +260,13 @@ class _Objective(torch.nn.Module):
                 raise ConfigError(f"the loss does not depend on the parameters of '{step.optimizer}'", hint=hint)
             loss = loss + 0 * self.anchor
         return loss.to(torch.promote_types(loss.dtype, torch.float32)), count, found[2] if found[2:] else {}
+
+
+def _number(value: Any) -> Any:
+    """A float, where that means no wait for a device: Python's arithmetic is far faster than a tensor's."""
+    if not isinstance(value, Tensor):
+        return float(value)
+    return value.item() if value.is_cpu else value.detach().double()
 
 
 def seed_everything(world: World, seed: int, step: int) -> None:
