@@ -68,7 +68,9 @@ class Scanner:
         """The files that match each split's patterns, in natural order, and the reader as it settled on them."""
         storage = self.surveyor.storage
         text = None if self.surveyor.forced else storage.read_if_present(self.surveyor.notes)
-        notes = serial.loads(text) if text else {}
+        notes: dict[str, Any] = {}
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # damaged notes are made again
+            notes = serial.unseal(text) if text else {}
         if notes.get("format") != _NOTES_FORMAT:
             notes = {"headers": {}, "templates": {}}
         if self.immutable and "listing" in notes:
@@ -163,7 +165,7 @@ class Scanner:
                 for f in files
             ]
         try:
-            self.surveyor.storage.write(self.surveyor.notes, serial.dumps(notes))
+            self.surveyor.storage.write(self.surveyor.notes, serial.seal(notes))
         except StorageError as error:  # a read-only cache can still be planned against
             warnings.warn(f"the files' headers will be read again next time: {error.message}", stacklevel=1)
 
