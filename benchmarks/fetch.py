@@ -1,5 +1,6 @@
 """`fetch` against xarray's own `to_zarr` with the same codec; and its memory as the source grows."""
 
+import os
 import shutil
 import statistics
 import subprocess
@@ -44,6 +45,7 @@ def make(folder: Path) -> dict[str, str]:
         data.to_netcdf(folder / f"packed_{number}.nc", format="NETCDF3_64BIT", encoding=packed)
         first = {"encoding": {"t": {"chunks": (32, LAT, LON)}}, "zarr_format": 2}
         data.to_zarr(folder / "source.zarr", **({"append_dim": "time"} if number else first))
+    os.sync()  # or the disk would still be writing the sources while the first rounds are timed
     names = {"zarr": "source.zarr", "netCDF-4": "plain_*.nc", "netCDF-3, packed": "packed_*.nc"}
     return {name: str(folder / pattern) for name, pattern in names.items()}
 

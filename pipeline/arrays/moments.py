@@ -18,6 +18,9 @@ Moments = NDArray[np.float64]
 """Shape `(5, *kept axes)`: count, mean, sum of squared deviations, minimum, maximum; of finite values."""
 
 _BLOCK = 1 << 18  # values summarised at once, so that their float64 copy stays in the processor's cache
+_RUN = 1 << 10  # values in one call of BLAS: too few for it to start threads, or for rounding to build up
+_ONES = np.ones(_RUN)
+_MOST_CANCELLED = 1 << 10  # of float64's 53 bits, 10 may cancel before the values are centred in a second pass
 
 
 def summarize(variable: xr.Variable, keep: Collection[str] = ()) -> Moments:
@@ -60,18 +63,33 @@ def deviation(moments: Moments) -> NDArray[np.float64]:
 
 def _of_block(block: NDArray[Any]) -> Moments:
     values = block.astype(np.float64, order="C")
-    with np.errstate(invalid="ignore"):
-        total = values.sum(axis=1)
-    if values.shape[1] and np.isfinite(total).all():
+    with np.errstate(invalid="ignore", over="ignore"):
+        total, raw_squares = _dot(values, None), _dot(values, values)
+    if values.shape[1] and np.isfinite(raw_squares).all():
         count = np.full(len(values), float(values.shape[1]))
         low, high = block.min(axis=1), block.max(axis=1)
         mean = total / count
-        values -= mean[:, None]
+        squares = raw_squares - total * mean
+        if (squares * _MOST_CANCELLED < raw_squares).any():
+            values -= mean[:, None]
+            squares = _dot(values, values)
     else:
-        finite = np.isfinite(values)
-        count = finite.sum(axis=1).astype(np.float64)
-        low = values.min(axis=1, where=finite, initial=np.inf)
-        high = values.max(axis=1, where=finite, initial=-np.inf)
-        mean = values.sum(axis=1, where=finite) / np.maximum(count, 1)
-        values = np.where(finite, values - mean[:, None], 0.0)
-    return np.array([count, mean, np.einsum("ij,ij->i", values, values), low, high], dtype=np.float64)
+        absent = ~np.isfinite(values)
+        count = values.shape[1] - np.count_nonzero(absent, axis=1)
+        np.copyto(values, np.nan, where=absent)
+        low, high = np.fmin.reduce(values, axis=1, initial=np.inf), np.fmax.reduce(values, axis=1, initial=-np.inf)
+        np.copyto(values, 0.0, where=absent)
+        mean = _dot(values, None) / np.maximum(count, 1)
+        values -= mean[:, None]
+        np.copyto(values, 0.0, where=absent)
+        squares = _dot(values, values)
+    return np.array([count, mean, squares, low, high], dtype=np.float64)
+
+
+def _dot(a: NDArray[np.float64], b: NDArray[np.float64] | None) -> NDArray[np.float64]:
+    """Row by row; with ones if `b` is None, which is several times as fast as `sum`."""
+    runs, rest = divmod(a.shape[1], _RUN)
+    cut, shape = runs * _RUN, (len(a), runs, _RUN)
+    left, right = (_ONES, _ONES[:rest]) if b is None else (b[:, :cut].reshape(shape), b[:, cut:])
+    total: NDArray[np.float64] = np.vecdot(a[:, :cut].reshape(shape), left).sum(axis=1) + np.vecdot(a[:, cut:], right)
+    return total

@@ -27,6 +27,7 @@ ATTRIBUTES = frozenset(
 _NETCDF_FLOAT_FILL = 9.969209968386869e36
 _USUAL_MARKERS = (-999, -9999, -99999, -999.9, -9999.9, 9999, 99999, -32767, -32768, -2147483647)
 _HUGE = 9e19
+_BLOCK = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,9 @@ class Packing:
         extremes = _extremes(raw)
         inside = [bool(extremes) and extremes[0] <= marker <= extremes[1] for marker in self.markers]
         missing = [raw == m if there else np.zeros((), bool) for m, there in zip(self.markers, inside, strict=True)]
-        values = raw * np.float64(self.scale) + self.offset if self._scaled else raw
+        values = raw
+        if self._scaled:
+            values = self._unpack(raw, np.dtype(np.float64) if self.valid_is_physical else self.dtype)
         if self.valid:
             judged = values if self.valid_is_physical else raw
             with np.errstate(over="ignore"):  # in the values' own type, or a limit of 0.1 excludes 0.1f
@@ -122,6 +125,18 @@ class Packing:
         for mask in hits:
             values = values if values.flags.writeable else values.copy()
             values[mask] = np.nan
+        return values
+
+    def _unpack(self, raw: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """Computed in float64 and rounded once, without a float64 copy of the whole."""
+        values = np.empty(raw.shape, dtype)
+        source, target = raw.reshape(-1), values.reshape(-1)
+        for start in range(0, raw.size, _BLOCK):
+            block = source[start : start + _BLOCK].astype(np.float64)
+            block *= self.scale
+            block += self.offset
+            with np.errstate(over="ignore"):  # a marker may leave the range, and is masked next
+                target[start : start + _BLOCK] = block
         return values
 
     def _count(
