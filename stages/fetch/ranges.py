@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import gzip
 import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO, Any, cast
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pipeline import Entry, Storage
+from stages.fetch.inflating import Inflating
 from stages.fetch.reader import Box, damaged
 
 Bytes = Callable[[int, int], bytes]
@@ -23,7 +23,7 @@ Bytes = Callable[[int, int], bytes]
 GZIP = b"\x1f\x8b"
 CHEAP_GAP = 1 << 18
 """Unwanted bytes that are quicker to read than to skip."""
-_LARGEST_REQUEST = 1 << 25
+_LARGEST_REQUEST = 1 << 24  # glibc reuses memory of this size; from 32 MB it maps fresh pages each time
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,6 @@ def of_file(storage: Storage, entry: Entry) -> Bytes:
 
 
 def of_stream(stream: IO[bytes]) -> Bytes:
-    """A compressed stream is unpacked up to the start, in bounded memory."""
-
     def read(start: int, stop: int) -> bytes:
         stream.seek(start)
         return stream.read(stop - start)
@@ -89,9 +87,9 @@ def unpacked(storage: Storage, entry: Entry) -> Iterator[tuple[Bytes, Callable[[
     if storage.read(entry.url, 0, 2) != GZIP:
         yield of_file(storage, entry), lambda size: size == entry.size
         return
-    with storage.open(entry.url, entry.size) as file, gzip.GzipFile(fileobj=file) as stream, _unpacking():
-        source = of_stream(cast("IO[bytes]", stream))
-        trailer = int.from_bytes(storage.read(entry.url, entry.size - 4, entry.size), "little")
+    with storage.open(entry.url, entry.size) as file, _unpacking():
+        tail = storage.read(entry.url, max(entry.size - 8, 0), entry.size)
+        source, trailer = Inflating((entry, tail), of_stream(file)), int.from_bytes(tail[-4:], "little")
         # The trailer counts the last member only, and modulo 2**32; where it disagrees, unpack and see.
         yield source, lambda size: size % 2**32 == trailer or len(source(size - 1, size + 1)) == 1
 
@@ -100,25 +98,44 @@ def unpacked(storage: Storage, entry: Entry) -> Iterator[tuple[Bytes, Callable[[
 def archive(storage: Storage, entry: Entry) -> Iterator[tuple[zipfile.ZipFile, Callable[[str], Bytes]]]:
     """A zip file, and the bytes of each member. Stored members are read in place."""
     with contextlib.ExitStack() as stack, _unpacking():
-        zipped = stack.enter_context(zipfile.ZipFile(stack.enter_context(storage.open(entry.url, entry.size))))
+        file = stack.enter_context(storage.open(entry.url, entry.size))
+        zipped = stack.enter_context(zipfile.ZipFile(file))
         sources: dict[str, Bytes] = {}
 
+        def open_member(info: zipfile.ZipInfo) -> Bytes:
+            if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                return of_stream(stack.enter_context(zipped.open(info)))
+            lengths = storage.read(entry.url, info.header_offset + 26, info.header_offset + 30)
+            base = info.header_offset + 30 + sum(struct.unpack("<HH", lengths))
+            if info.compress_type == zipfile.ZIP_STORED:
+                return lambda a, b: storage.read(entry.url, base + a, base + max(min(b, info.file_size), a))
+            return Inflating((entry, base, info.CRC), _as_gzip(of_stream(file), base, info))
+
         def member(name: str) -> Bytes:
-            info = zipped.getinfo(name)
-            if name not in sources and info.compress_type != zipfile.ZIP_STORED:
-                sources[name] = of_stream(stack.enter_context(zipped.open(name)))
-            elif name not in sources:
-                lengths = storage.read(entry.url, info.header_offset + 26, info.header_offset + 30)
-                base = info.header_offset + 30 + sum(struct.unpack("<HH", lengths))
-                sources[name] = lambda a, b: storage.read(entry.url, base + a, base + max(min(b, info.file_size), a))
+            if name not in sources:
+                sources[name] = open_member(zipped.getinfo(name))
             return sources[name]
 
         yield zipped, member
+
+
+def _as_gzip(source: Bytes, base: int, info: zipfile.ZipInfo) -> Bytes:
+    """A deflated member between gzip's header and trailer, so that zlib tests its checksum. Reads may be short."""
+    head, tail = GZIP + b"\x08" + bytes(7), struct.pack("<II", info.CRC, info.file_size % 2**32)
+
+    def read(start: int, stop: int) -> bytes:
+        if (first := start - len(head)) < 0:
+            return head[start:]
+        if first >= info.compress_size:
+            return tail[first - info.compress_size :]
+        return source(base + first, base + min(stop - len(head), info.compress_size))
+
+    return read
 
 
 @contextlib.contextmanager
 def _unpacking() -> Iterator[None]:
     try:
         yield
-    except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile) as error:
+    except (EOFError, zlib.error, zipfile.BadZipFile) as error:
         raise damaged(f"it is truncated or damaged: {error}") from error
