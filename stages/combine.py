@@ -83,10 +83,12 @@ class Merge(DataStage):
             raise DataError(
                 f"the calendar of '{axis}' is {calendar} in one stage, and {their_calendar} in another", field=name
             )
-        if matching.close(ours, theirs):
+        if matching.same_axis(ours, theirs):
             return np.arange(first.size)
+        if {ours.dtype.name, theirs.dtype.name} == {"float32", "float64"}:  # one time in both types is one step
+            ours, theirs = ours.astype(np.float32), theirs.astype(np.float32)
         places = {label: row for row, label in enumerate(theirs.tolist())}
-        if len(places) < other.size:
+        if len(places) < other.size or (ours.dtype == np.float32 and len(np.unique(ours)) < first.size):
             raise DataError(f"the labels of '{axis}' differ and repeat, so rows cannot be matched", field=name)
         rows = np.array([places.get(label, -1) for label in ours.tolist()])
         if self.join == "exact" and (first.size != other.size or (rows < 0).any()):

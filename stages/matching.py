@@ -67,14 +67,26 @@ def close(a: Any, b: Any, slack: float = 0.0) -> bool:
     return bool(np.allclose(a, b, rtol=1e-6, atol=max(floor / 4, slack), equal_nan=True))
 
 
+def finest_step(labels: NDArray[Any]) -> float:
+    steps = np.diff(np.unique(labels.astype(np.float64)))
+    return float(steps[steps > 0].min(initial=np.inf))
+
+
+def same_axis(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    """Equal but for rounding. Far from zero, as with metres north or Julian days, `close` alone spans whole steps."""
+    if not close(a, b):
+        return False
+    return "f" not in a.dtype.kind + b.dtype.kind or not (np.abs(a - b) > finest_step(a) / 4).any()
+
+
 def order_like(ours: NDArray[Any], theirs: NDArray[Any]) -> NDArray[np.int64] | None:
     """The steps of `theirs` that give `ours`, if they are one axis in any order."""
-    if close(ours, theirs):
+    if same_axis(ours, theirs):
         return np.arange(len(ours))
     if ours.shape != theirs.shape:
         return None
     order = np.argsort(theirs)[np.argsort(np.argsort(ours))]
-    return order if close(ours, theirs[order]) else None
+    return order if same_axis(ours, theirs[order]) else None
 
 
 def check_variables(names: Iterable[str], data: xr.Dataset, field: str = "variables") -> None:

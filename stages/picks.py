@@ -123,7 +123,7 @@ def _eastwards(values: NDArray[Any], west: float, east: float) -> tuple[Steps, N
     is taken for `[-70, 70]` written backwards.
     """
     if east < west:
-        if (east - west) % 360 > 180:
+        if not 0 < (east - west) % 360 <= 180:
             west, east = east, west
         else:
             west, east = (west - 360, east) if west > 180 else (west, east + 360)

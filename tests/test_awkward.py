@@ -3,6 +3,7 @@
 import functools
 import http.server
 import json
+import os
 import re
 import runpy
 import threading
@@ -17,8 +18,8 @@ from helpers import cli, shared, weather, write, write_files
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline import DataError, run, times
-from stages import Fetch
+from pipeline import DataError, ShardedDataset, StorageError, run, times
+from stages import Fetch, Merge, Normalize
 
 # For each case of ../shared/make_awkward.py: the fields of fetch, and those that its error asks for.
 PDE = {"dims": ["sample", "t", "x"], "coords": {"t": "t-coordinate", "x": "x-coordinate"}}
@@ -73,6 +74,16 @@ def test_awkward_case(tmp_path, cache, name):
     assert all(word in str(caught.value) for word in [*expected["error_must_name"], *(remedy or ())])
     if remedy:
         check(fetched(cache, tmp_path / "data", **fields | remedy), expected["if_resolved"])
+    if count := expected.get("if_resolved", {}).get("two_step_windows"):
+        url = run(Fetch(url=tmp_path / "data", **fields | remedy), cache=cache).url
+        assert sum(len(batch["index"]) for batch in ShardedDataset(url, window=2)) == count
+
+
+def test_awkward_statistics(tmp_path, cache):
+    expected = awkward("offset_and_constant", tmp_path / "data")["variables"]["sp"]
+    found = run(Normalize(input=Fetch(url=tmp_path / "data")), cache=cache).open().load()
+    assert found.sp.normalize_std == pytest.approx(expected["std"], rel=1e-9)
+    assert np.isfinite(found.sp).all() and np.isfinite(found.lsm).all()
 
 
 def test_awkward_atoms(tmp_path, cache):
@@ -182,6 +193,19 @@ def test_undeclared_markers_are_counted_until_declared(tmp_path, cache, dtype, m
     np.testing.assert_array_equal(fetched(cache, tmp_path / "a.nc", fill_value=marker).v, [1, np.nan, 3, np.nan])
 
 
+def test_markers_in_a_static_variable_are_reported_by_every_plan(tmp_path, cache):
+    weather(4).assign(ground=("lat", [1.0, -9999, 3, -9999, 5])).to_netcdf(tmp_path / "a.nc")
+    for _ in range(2):
+        with pytest.warns(UserWarning, match=r"a\.nc: 2 of 5 values of 'ground' are .*fill_value"):
+            fetched(cache, tmp_path / "a.nc")
+
+
+def test_a_changing_variable_is_not_static_in_any_unit(tmp_path, cache):
+    weather(4).assign(skin=weather(4).air).to_netcdf(tmp_path / "a.nc")
+    with pytest.raises(DataError, match="'skin' is declared static"):
+        fetched(cache, tmp_path / "a.nc", static=["skin"], units={"skin": "degC"})
+
+
 def test_a_later_end_or_a_changed_file_redoes_only_its_partitions(tmp_path, cache):
     pattern = write_files(tmp_path, 4)
 
@@ -246,6 +270,31 @@ def test_a_subset_of_a_remote_file_is_not_a_download(tmp_path, cache, web, form)
     assert web.sent < path.stat().st_size / 5
 
 
+def test_s3_profiles_and_anonymous_access(tmp_path, cache, bucket, monkeypatch):
+    weather().to_netcdf(tmp_path / "a.nc")
+    url, name = bucket.upload(tmp_path / "a.nc"), bucket.url.removeprefix("s3://")
+    keys = "".join(f"{key.lower()} = {os.environ[key]}\n" for key in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(write(tmp_path / "credentials", f"[lab]\n{keys}")))
+    public = {"Effect": "Allow", "Principal": {"AWS": ["*"]}, "Action": ["s3:GetObject", "s3:ListBucket"]}
+    public["Resource"] = [f"arn:aws:s3:::{name}", f"arn:aws:s3:::{name}/*"]
+    monkeypatch.setenv("BOTO_CONFIG", os.devnull)
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+
+    def read(folder, **options):
+        return fetched(cache / folder, url, {bucket.url: bucket.options | options})
+
+    xr.testing.assert_equal(read("profile", profile="lab"), weather())
+    with pytest.raises(StorageError, match="lba"):
+        read("misspelt", profile="lba")
+    with pytest.raises(StorageError, match=r"no credentials(.|\n)*anon: true"):
+        read("nothing")
+    bucket.fs.call_s3(
+        "put_bucket_policy", Bucket=name, Policy=json.dumps({"Version": "2012-10-17", "Statement": [public]})
+    )
+    xr.testing.assert_equal(read("anonymous", anon=True), weather())
+
+
 def test_google_storage(tmp_path, cache, web, monkeypatch):
     monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")  # it would ask Google for the bucket's kind
     weather().to_netcdf(tmp_path / "a.nc")
@@ -266,3 +315,28 @@ def test_inspect_proposes_an_entry_that_runs(tmp_path):
     (tmp_path / "c.nc").touch()
     reply = cli("inspect", tmp_path / "*.nc")
     assert reply.status == 1 and "c.nc: it is empty" in reply.out
+
+
+def test_a_grid_shifted_by_a_step_is_not_a_rounded_one(tmp_path, cache):
+    for day in (0, 1):
+        north = 5_400_000.0 + 2 * (np.arange(3) + day)
+        data = xr.Dataset({"v": (("time", "y"), np.ones((1, 3)))}, {"time": [day], "y": north})
+        data.to_netcdf(tmp_path / f"{day}.nc")
+    with pytest.raises(DataError, match=r"step 0 of 'y' is 5400000\.0 .* but 5400002\.0"):
+        fetched(cache, tmp_path / "*.nc")
+
+
+@pytest.mark.parametrize(("origin", "dtype"), [(2_460_000.0, "f8"), (0.0, "f4")])
+def test_merge_matches_undated_times_step_by_step(tmp_path, cache, origin, dtype):
+    sources = []
+    for name, steps, kind in (("a", np.arange(6), "f8"), ("b", np.arange(1, 7), dtype)):
+        data = xr.Dataset({name: ("time", steps * 1.0)}, {"time": (origin + steps / 10).astype(kind)})
+        data.to_netcdf(tmp_path / f"{name}.nc")
+        sources.append(Fetch(url=tmp_path / f"{name}.nc"))
+    found = run(Merge(of=sources, join="inner"), cache=cache).open()
+    assert found.a.values.tolist() == found.b.values.tolist() == [1, 2, 3, 4, 5]
+
+
+def test_a_whole_turn_of_longitude_written_backwards(tmp_path, cache):
+    weather().to_netcdf(tmp_path / "a.nc")
+    assert fetched(cache, tmp_path / "a.nc", select={"lon": [360, 0]}).lon.values.tolist() == list(range(0, 360, 60))

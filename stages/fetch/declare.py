@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from pipeline import ArrayInfo, ConfigError, DataError, axes, suggest
 from stages.fetch import formats
-from stages.fetch.reader import UNNAMED, Box, Contents, Undeclared
+from stages.fetch.reader import UNNAMED, Box, Contents, Undeclared, meaning
 
 SAMPLE = "sample"
 _SLICED = re.compile(r"(.*?)(?:\[(-?\d*):(-?\d*)\])?")
@@ -91,6 +91,13 @@ def declare(contents: Contents, choices: Choices, url: str, samples_first: bool)
         flat(name) or formats.variable_of(url, choices.stack): Array(info, partial(contents.read, name), name)
         for name, info in contents.arrays.items()
     }
+    if len(arrays) < len(contents.arrays):
+        kept = {array.origin for array in arrays.values()}
+        lost = next(name for name in contents.arrays if name not in kept)
+        raise DataError(
+            f"'{lost}' and another array would both be the variable '{flat(lost)}'",
+            hint="rename one in the file, or read one group with `format: {use: hdf5, group: ...}` on fetch",
+        )
     stack = choices.stack and not any(SAMPLE in array.info.dims for array in arrays.values())
     if not stack:
         arrays = _join_splits(arrays)
@@ -204,7 +211,8 @@ def _join_splits(arrays: dict[str, Array]) -> dict[str, Array]:
         if split and array.info.dims[:1] == (UNNAMED,):
             groups.setdefault(bare or "data", {})[split] = array
     layouts = {tuple((s, parts[s].info.shape[0]) for s in _SPLIT_ORDER if s in parts) for parts in groups.values()}
-    alike = all(len({(a.info.shape[1:], a.info.dtype) for a in parts.values()}) == 1 for parts in groups.values())
+    kinds = [{(a.info.shape[1:], a.info.dtype, meaning(a.info.attrs)) for a in p.values()} for p in groups.values()]
+    alike = all(len(own) == 1 for own in kinds)
     if len(layouts) != 1 or len(layout := layouts.pop()) < 2 or not alike or set(groups) & set(arrays):
         return arrays
     splits, counts = zip(*layout, strict=True)

@@ -15,7 +15,7 @@ from pipeline import DataError, axes
 from stages.fetch import units
 from stages.fetch.reader import Undeclared
 from stages.fetch.scan import File
-from stages.matching import close, order_like
+from stages.matching import close, finest_step, order_like
 
 Positions = NDArray[np.int64]
 _MEMBER_AXES = ("number", "member", "realization", "ensemble")
@@ -139,7 +139,7 @@ def _join_axis(
             raise disagree(files[lead], files[key], f"the length of '{dim}'", (size, template.sizes[dim]), _ONE_GRID)
         else:
             a, b = ours.values, labels[key].values
-            step = next(i for i in range(size) if not close(a[i], b[i]) or i == size - 1)
+            step = next((i for i in range(size) if not close(a[i], b[i])), int(np.argmax(a != b)))
             raise disagree(files[lead], files[key], f"step {step} of '{dim}'", (a[step], b[step]), _ONE_GRID)
     return ours, places
 
@@ -148,6 +148,8 @@ def _union(dim: str, labels: Mapping[str, xr.Variable]) -> tuple[xr.Variable, di
     """Every step that some file has. That each variable has them all, in every row, is checked later."""
     every, kinds = np.unique(np.concatenate([label.values for label in labels.values()]), return_inverse=True)
     new = np.array([True, *(not close(a, b) for a, b in itertools.pairwise(every))])
+    if every.dtype.kind == "f":
+        new[1:] |= np.diff(every) > min(finest_step(label.values) for label in labels.values()) / 4
     steps, values = (np.cumsum(new) - 1)[kinds], every[new]
     if next((label.values[0] > label.values[1] for label in labels.values() if label.size > 1), False):
         steps, values = len(values) - 1 - steps, values[::-1]

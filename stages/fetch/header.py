@@ -38,6 +38,8 @@ class Header:
     offered: Sequence[str]
     """All its data variables, asked for or not."""
     attrs: Mapping[str, Any]
+    doubts: Sequence[str] = ()
+    """Warnings about the values of its static variables."""
 
 
 def read_header(source: Source, form: str, along: str | None) -> tuple[Header, xr.Dataset]:
@@ -49,6 +51,7 @@ def read_header(source: Source, form: str, along: str | None) -> tuple[Header, x
     axis = along or preferred
     coords = sorted(name for name in source.coords if names and set(source.info(name).dims) <= set(used))
     variables, labels, calendars, known, lengths = {}, {}, {}, {}, {}
+    doubts: list[str] = []
     for name in [*names, *coords]:
         info, attrs = source.info(name), source.attrs(name)
         if info.dtype.kind == "S" and (info.dtype.itemsize == 1 or len(info.dims) != 1):
@@ -84,7 +87,8 @@ def read_header(source: Source, form: str, along: str | None) -> tuple[Header, x
                 f"'{name}' {info.shape} lacks the sample axis '{axis}', and is too large for that", hint=hint
             )
         else:
-            values = source.read_whole(name)
+            values = source.read_whole(name, tally := Counter[str]())
+            doubts += [f"{count:,} of {values.size:,} values of '{name}' {what}" for what, count in (+tally).items()]
         variables[name] = xr.Variable(info.dims, values, attrs)
     if len(set(lengths.values())) > 1:
         raise DataError(
@@ -98,4 +102,5 @@ def read_header(source: Source, form: str, along: str | None) -> tuple[Header, x
         raise DataError(str(error), hint="name each variable's axes with `dims`, or list the `variables`") from error
     attrs = {key: value for key, value in serial.plain_attrs(source.contents.attrs).items() if key != "coordinates"}
     rows, digest = max(lengths.values(), default=0), serial.digest(template)
-    return Header(form, preferred, axis, rows, digest, labels, calendars, known, source.offered, attrs), template
+    header = Header(form, preferred, axis, rows, digest, labels, calendars, known, source.offered, attrs, doubts)
+    return header, template

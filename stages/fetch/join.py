@@ -41,6 +41,8 @@ def join(
 ) -> Joined:
     _check_names(files, choices)
     files = [file for file in files if file.template.data_vars]
+    for doubt, name in {doubt: file.name for file in reversed(files) for doubt in file.header.doubts}.items():
+        warnings.warn(f"{name}: {doubt}", stacklevel=1)
     axis = next((f.header.axis for f in files if f.header.axis in f.template.dims), "")
     if not axis:
         names = {str(dim) for file in files for dim in file.template.dims}

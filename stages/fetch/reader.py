@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline import ArrayInfo, Component, DataError, Entry, Storage
+from pipeline import ArrayInfo, Component, DataError, Entry, Storage, packing
 
 Box = tuple[slice, ...]
 Version = tuple[int, int, str]
@@ -62,6 +62,12 @@ class Reader(Component):
         """For a format whose units are folders: the units in or below what `url` matched, and the reader
         to open them with, which may have fields filled in from all of them."""
         return None
+
+
+def meaning(attrs: Mapping[str, Any]) -> str:
+    """The attributes that say what stored numbers stand for. Arrays must agree on them to be decoded as one."""
+    keys = sorted(key for key in attrs if key in packing.ATTRIBUTES or key == "units")
+    return ", ".join(f"{key}={' '.join(map(str, np.ravel(attrs[key]).tolist()))}" for key in keys)
 
 
 def damaged(cause: str) -> DataError:

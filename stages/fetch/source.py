@@ -86,12 +86,13 @@ class Source:
             return values
         return np.asarray(values * np.float64(scale) + offset, np.result_type(values.dtype, np.float32))
 
-    def read_whole(self, name: str) -> NDArray[Any]:
+    def read_whole(self, name: str, tally: Counter[str]) -> NDArray[Any]:
         """A static variable."""
-        values = self.read(name, self.info(name).whole)
-        last = self._last_steps.get(name)
-        if last and not np.array_equal(values, self._decode(name, last, last.info.whole, None), equal_nan=True):
-            raise DataError(f"'{name}' is declared static, but its first and last steps differ", field="static")
+        values = self.read(name, self.info(name).whole, tally)
+        if ends := self._ends.get(name):
+            first, last = (self._decode(name, end, end.info.whole, None) for end in ends)
+            if not np.array_equal(first, last, equal_nan=True):
+                raise DataError(f"'{name}' is declared static, but its first and last steps differ", field="static")
         return values
 
     def read_coordinate(self, name: str) -> tuple[NDArray[Any], str | None]:
@@ -187,7 +188,7 @@ class Source:
                 self._arrays[name] = self._steps[name][0]
 
     def _freeze(self) -> None:
-        self._last_steps: dict[str, Array] = {}
+        self._ends: dict[str, tuple[Array, Array]] = {}
         for name in set(self._choices.static) & set(self.variables):
             array = self._arrays[name]
             if axes.TIME in array.info.dims:
@@ -195,8 +196,8 @@ class Source:
                 self._arrays[name] = array.at(axis)
                 if name in self._steps:
                     self._steps[name] = [step.at(axis) for step in self._steps[name]]
-                elif name not in self._choices.units:
-                    self._last_steps[name] = array.at(axis, array.info.shape[axis] - 1)
+                else:
+                    self._ends[name] = array.at(axis), array.at(axis, array.info.shape[axis] - 1)
 
 
 def _is_dated(info: ArrayInfo) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline import ArrayInfo, DataError, Entry, Storage, suggest, urls
-from stages.fetch.reader import UNNAMED, Box, Contents, Reader, damaged
+from stages.fetch.reader import UNNAMED, Box, Contents, Reader, damaged, meaning
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _GROUP = "group"
@@ -144,18 +144,21 @@ def _plain(root: Any) -> Contents:
             if name not in stacked:
                 return np.asarray(fixed[name][box or ...])
             out = np.empty([part.stop - part.start for part in box], arrays[name].dtype)
+            model = _kind(stacked[name])
             for row, key in enumerate(samples[box[0]]):
-                item, model = root[key].get(name), stacked[name]
-                if item is None or (item.shape, item.dtype) != (model.shape, model.dtype):
-                    found = "absent" if item is None else f"{item.dtype} {item.shape}"
+                if (found := _kind(item := root[key].get(name))) != model:
                     raise DataError(
-                        f"'{name}' is {model.dtype} {model.shape} in group {samples[0]}, but {found} in group {key}",
+                        f"'{name}' is {model} in group {samples[0]}, but {found} in group {key}",
                         hint=f"on fetch, read one group with `format: {{use: hdf5, group: '{key}'}}`",
                     )
                 out[row] = item[box[1:] or ...]
             return out
 
     return Contents(arrays, read, {**_attrs(root), **({"coordinates": _GROUP} if samples else {})})
+
+
+def _kind(item: Any) -> str:
+    return "absent" if item is None else f"{item.dtype} {item.shape} {meaning(_attrs(item))}".strip()
 
 
 def _is_group(parent: Any, key: str) -> bool:
