@@ -38,6 +38,7 @@ stages:
   scaled: {use: normalize, input: parts}
   tokens: {use: tokenize, input: scaled, size: {lat: 8, lon: 8}}
 """
+EARLY_SPLIT = CATALOG.replace("05-05", "01-05").replace("05-06", "01-06")
 
 SCRIPT = """
 import xarray as xr
@@ -79,29 +80,45 @@ def aside(function: Callable[..., None], *arguments: Any) -> None:
         pool.submit(function, *arguments).result()
 
 
-def write_files(folder: Path, numbers: range, shape: tuple[int, int, int] = SHAPE, variables: int = VARIABLES) -> None:
+def write_files(folder: Path, numbers: range) -> None:
     """Hourly fields with a red spectrum. The files differ in their times alone, which nothing measured can exploit."""
     import h5py
     import numpy as np
     import xarray as xr
 
     random = np.random.default_rng(0)
-    wavenumber = np.hypot(np.fft.fftfreq(shape[1])[:, None], np.fft.rfftfreq(shape[2])) + 0.01
+    wavenumber = np.hypot(np.fft.fftfreq(SHAPE[1])[:, None], np.fft.rfftfreq(SHAPE[2])) + 0.01
     fields = {}
-    for i in range(variables):
-        field = np.fft.irfft2(np.fft.rfft2(random.normal(size=shape)) / wavenumber**1.5, shape[1:])
+    for i in range(VARIABLES):
+        field = np.fft.irfft2(np.fft.rfft2(random.normal(size=SHAPE)) / wavenumber**1.5, SHAPE[1:])
         fields[f"v{i}"] = ("time", "lat", "lon"), (280 + 10 * field / field.std()).astype("float32")
     coords = {
-        "time": ("time", np.arange(shape[0]), {"units": "hours since 2020-01-01"}),
-        "lat": np.linspace(-88, 88, shape[1]),
-        "lon": np.arange(shape[2]) * 360 / shape[2],
+        "time": ("time", np.arange(SHAPE[0]), {"units": "hours since 2020-01-01"}),
+        "lat": np.linspace(-88, 88, SHAPE[1]),
+        "lon": np.arange(SHAPE[2]) * 360 / SHAPE[2],
     }
     folder.mkdir(exist_ok=True)
     xr.Dataset(fields, coords).to_netcdf(model := folder / "model.tmp")
     for number in numbers:
         with h5py.File(shutil.copyfile(model, folder / f"part_{number:05}.nc"), "r+") as file:
-            file["time"][:] = np.arange(shape[0]) + number * shape[0]
+            file["time"][:] = np.arange(SHAPE[0]) + number * SHAPE[0]
     model.unlink()
+
+
+def write_small_files(folder: Path, count: int) -> None:
+    """As netCDF-3, whose headers are quick to read. A plan opens no file that it has seen, whatever its format."""
+    import numpy as np
+    import xarray as xr
+
+    hours = np.arange(4, dtype=">i4")
+    coords = {"time": ("time", hours + 1_000_000, {"units": "hours since 2020-01-01"})}
+    data = xr.Dataset({"v": (("time", "lat", "lon"), np.ones((4, 8, 8), "float32"))}, coords)
+    data = data.assign_coords(lat=np.linspace(-80, 80, 8), lon=np.arange(8) * 45.0)
+    folder.mkdir()
+    data.to_netcdf(model := folder / "model.tmp", format="NETCDF3_64BIT")
+    head, tail = model.read_bytes().split((hours + 1_000_000).astype(">i4").tobytes())
+    for number in range(count):
+        (folder / f"part_{number:05}.nc").write_bytes(head + (hours + 4 * number).astype(">i4").tobytes() + tail)
 
 
 def compare(ours: str, theirs: Path) -> None:
@@ -148,7 +165,7 @@ def speed(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
 
 def memory(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
     few, many = options.memory_files, 10 * options.memory_files
-    (folder / "catalog.yaml").write_text(CATALOG.replace("05-05", "01-05").replace("05-06", "01-06"))
+    (folder / "catalog.yaml").write_text(EARLY_SPLIT)
     aside(write_files, folder / "source", range(few))
     one = run(folder, cold=True).megabytes
     aside(write_files, folder / "source", range(few, many))
@@ -161,9 +178,11 @@ def planning(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
         return statistics.median(measure([*PIPELINE, *arguments], folder).seconds for _ in range(options.repeats))
 
     yield "`pipeline --help`", f"{median('--help'):.2f} s", "0.4 s"
-    aside(write_files, folder / "source", range(10_000), (4, 8, 8), 1)
-    yield "Planning 10,000 new files", f"{measure([*PIPELINE, 'plan', 'catalog.yaml'], folder).seconds:.1f} s", ""
-    yield "Planning 10,000 files seen before", f"{median('plan', 'catalog.yaml'):.1f} s", "10 s"
+    count = options.planning_files
+    (folder / "catalog.yaml").write_text(EARLY_SPLIT.replace("lat: 8, lon: 8", "lat: 4, lon: 4"))
+    aside(write_small_files, folder / "source", count)
+    yield f"Planning {count:,} new files", f"{measure([*PIPELINE, 'plan', 'catalog.yaml'], folder).seconds:.1f} s", ""
+    yield f"Planning {count:,} files seen before", f"{median('plan', 'catalog.yaml'):.1f} s", "10 s for 10,000"
 
 
 def main() -> None:
@@ -172,6 +191,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--repeats", type=int, default=3, help="rounds, of which the median is shown")
     parser.add_argument("--memory-files", type=int, default=FILES, help="the smaller of the two runs of `memory`")
+    parser.add_argument("--planning-files", type=int, default=10_000, help="the files that `planning` plans")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()}")
