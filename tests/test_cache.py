@@ -240,3 +240,13 @@ def test_two_stages_with_one_key_run_once(tmp_path):
     write_files(tmp_path, 1)
     catalog = write(tmp_path / "c.yaml", "stages: {a: {use: fetch, url: air_0.nc}, b: {use: fetch, url: air_*.nc}}")
     assert cli("run", catalog, "--json").statuses == {"a": "ran", "b": "cached"}
+
+
+def test_damaged_notes_of_a_source_are_not_believed(tmp_path, cache):
+    stage = Fetch(url=write_files(tmp_path, 1))
+    first = run(stage, cache=cache)
+    [notes] = cache.glob("notes/*.json")
+    assert b'"units":"K"' in notes.read_bytes()
+    notes.write_bytes(notes.read_bytes().replace(b'"units":"K"', b'"units":"C"'))  # one bit
+    again = run(stage, cache=cache)
+    assert (again.status, again.key, again.open().air.units) == ("cached", first.key, "K")
