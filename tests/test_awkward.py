@@ -6,6 +6,7 @@ import json
 import os
 import re
 import runpy
+import shutil
 import threading
 import urllib.parse
 
@@ -292,6 +293,8 @@ def test_s3_profiles_and_anonymous_access(tmp_path, cache, bucket, monkeypatch):
     bucket.fs.call_s3(
         "put_bucket_policy", Bucket=name, Policy=json.dumps({"Version": "2012-10-17", "Statement": [public]})
     )
+    if not shutil.which("minio"):  # moto goes by the object's own grant, which MinIO does not have
+        bucket.fs.call_s3("put_object_acl", Bucket=name, Key="a.nc", ACL="public-read")
     xr.testing.assert_equal(read("anonymous", anon=True), weather())
 
 
