@@ -25,7 +25,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/python .ci/check_imports.py
 
-# About half an hour on 2 cores, with 35 GB of temporary files. It needs `minio` on the PATH.
+# It writes tens of GB of temporary files, and needs `minio` on the PATH.
 bench: install .venv-insitubatch/.installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks.loader.speed
