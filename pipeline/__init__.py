@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from pipeline.graph.stage import Stage as Stage
     from pipeline.graph.transform import Transform as Transform
     from pipeline.loader.dataset import ShardedDataset as ShardedDataset
+    from pipeline.report import pictures as pictures
     from pipeline.storage import urls as urls
     from pipeline.storage.access import Entry as Entry
     from pipeline.storage.access import Storage as Storage
