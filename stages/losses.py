@@ -1,17 +1,22 @@
-"""Losses at each point."""
+"""Losses of one prediction, and of an ensemble of them."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import math
+from typing import TYPE_CHECKING, Annotated, Self
 
-from pipeline import Loss
+from pydantic import Field, PositiveFloat, model_validator
+
+from pipeline import ConfigError, Loss
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+_LEAST_SPREAD = 1e-6
+
 
 class SquaredError(Loss):
-    """Its mean is the MSE."""
+    """Its mean is the MSE; for an ensemble, that of its mean."""
 
     def pointwise(self, predicted: Tensor, target: Tensor) -> Tensor:
         from torch.nn.functional import mse_loss
@@ -20,7 +25,173 @@ class SquaredError(Loss):
 
 
 class AbsoluteError(Loss):
-    """Its mean is the MAE."""
+    """Its mean is the MAE; for an ensemble, that of its mean."""
 
     def pointwise(self, predicted: Tensor, target: Tensor) -> Tensor:
         return (predicted - target).abs()
+
+
+class RelativeSquaredError(SquaredError):
+    """The MSE over the target's mean square, both of the global batch."""
+
+    def total(self, predicted: Tensor, target: Tensor) -> tuple[Tensor, Tensor | float]:
+        return super().total(predicted, target)[0], target.nan_to_num(0.0, 0.0, 0.0).square().sum()
+
+
+class EnsembleLoss(Loss):
+    """A loss that sees every member. Define `of_members`. One prediction is an ensemble of one."""
+
+    weighted: bool = False
+    """Weigh each point by the cosine of its latitude."""
+
+    def of_members(self, members: Tensor, target: Tensor) -> Tensor:
+        """The loss at each point of `target`, given `(member, *target.shape)`."""
+        raise NotImplementedError(f"{type(self).__name__} must define of_members")
+
+    def pointwise(self, predicted: Tensor, target: Tensor) -> Tensor:
+        return self.of_members(predicted[None], target)
+
+    def total(self, predicted: Tensor, target: Tensor) -> tuple[Tensor, Tensor | float]:
+        return total(self, predicted[None], target)
+
+
+class EnsembleSquaredError(EnsembleLoss):
+    """The mean of the members' squared errors."""
+
+    def of_members(self, members: Tensor, target: Tensor) -> Tensor:
+        return (members - target).square().mean(0)
+
+
+class WeightedSquaredError(EnsembleSquaredError):
+    """The members' squared errors, weighted by the cosine of latitude."""
+
+    weighted: bool = True
+
+
+class StatisticalLoss(EnsembleLoss):
+    """Puts the target on the peak of the ensemble's bell, and keeps that narrow: `(exp(-z²/2) - 1)² + √std`."""
+
+    def of_members(self, members: Tensor, target: Tensor) -> Tensor:
+        mean, spread = _moments(members)
+        return (-0.5 * ((target - mean) / spread).square()).expm1().square() + spread.sqrt()
+
+
+class StatisticalAreaLoss(EnsembleLoss):
+    """`0.2 erf((target - mean) / std²)² + √std`."""
+
+    def of_members(self, members: Tensor, target: Tensor) -> Tensor:
+        mean, spread = _moments(members)
+        return 0.2 * ((target - mean) / spread.square()).erf().square() + spread.sqrt()
+
+
+class GaussianCRPS(EnsembleLoss):
+    """The CRPS of a normal distribution with the members' mean and standard deviation."""
+
+    def of_members(self, members: Tensor, target: Tensor) -> Tensor:
+        mean, spread = _moments(members)
+        z = (target - mean) / spread
+        density = (-0.5 * z.square()).exp() / math.sqrt(2 * math.pi)
+        return spread * (z * (z / math.sqrt(2)).erf() + 2 * density - 1 / math.sqrt(math.pi))
+
+
+class KernelCRPS(EnsembleLoss):
+    """The CRPS of the members themselves. For one member it is the absolute error."""
+
+    fair: bool = True
+    """Unbiased for members that are independent draws. It spreads fixed heads too far: train those without."""
+
+    def of_members(self, members: Tensor, target: Tensor) -> Tensor:
+        import torch
+
+        count, errors = len(members), members - target
+        pairs = count * (count - 1 if self.fair and count > 1 else count)
+        # Among all distances between pairs, the i-th smallest member is added i times and taken off count - 1 - i
+        # times. Sorting finds that sum without the square of the members in memory, and passes gradients on.
+        net = torch.arange(1 - count, count, 2, dtype=errors.dtype, device=errors.device) / pairs
+        ordered = errors.movedim(0, -1).contiguous().sort().values
+        return errors.abs().mean(0) - (ordered * net).sum(-1)
+
+
+class Mix(EnsembleLoss):
+    """The weighted mean of several losses."""
+
+    of: Annotated[tuple[Loss, ...], Field(min_length=1)]
+    weights: tuple[PositiveFloat, ...] | None = None
+    """One for each loss; by default they are equal."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.weights is not None and len(self.weights) != len(self.of):
+            message = f"there are {len(self.weights)} weights for {len(self.of)} losses"
+            raise ConfigError(message, hint="give one for each", field="weights")
+        for term in self.of:
+            if _is_weighted(term) and not self.weighted:
+                hint = "add `weighted: true` to the mix itself"
+                raise ConfigError(
+                    "the losses of a mix are weighted by latitude together, or not at all", hint=hint, field="of"
+                )
+            if type(term).total not in (Loss.total, EnsembleLoss.total):
+                message = f"{type(term).__name__} is no mean over points, so it cannot be mixed"
+                raise ConfigError(message, hint="use it alone", field="of")
+        return self
+
+    def of_members(self, members: Tensor, target: Tensor) -> Tensor:
+        weights = self.weights or [1.0] * len(self.of)
+        first, *others = (
+            _at_each_point(term, members, target) * (weight / sum(weights))
+            for term, weight in zip(self.of, weights, strict=True)
+        )
+        return sum(others, first)
+
+
+def check(loss: Loss, has_latitude: bool) -> None:
+    """Refuse a loss that the data cannot serve."""
+    if _is_weighted(loss) and not has_latitude:
+        raise ConfigError(
+            "the loss is weighted by latitude, and the task has no latitudes to give it",
+            hint="use a loss without weights, or a forecast on a grid with a coordinate `lat`",
+            field="task.loss",
+        )
+
+
+def total(loss: Loss, members: Tensor, target: Tensor, area: Tensor | None = None) -> tuple[Tensor, Tensor | float]:
+    """The sum of any loss over the points whose target is finite, and the count that makes it a mean.
+
+    Args:
+        members: `(member, *target.shape)`. A loss that is no `EnsembleLoss` sees their mean.
+        area: The cosine of latitude, to be broadcast against the target.
+    """
+    members = members.to(target.dtype)
+    if not isinstance(loss, EnsembleLoss):
+        return loss.total(members[0] if len(members) == 1 else members.mean(0), target)
+    check(loss, area is not None)
+    known = target.isfinite()
+    # Masked before the loss as well as after it, since 0 * NaN in a gradient is NaN.
+    losses = _at_each_point(loss, members.where(known, 0), target.where(known, 0))
+    weights = known * area if loss.weighted and area is not None else known
+    return (losses.where(known, 0) * weights).sum(), weights.sum()
+
+
+def _at_each_point(loss: Loss, members: Tensor, target: Tensor) -> Tensor:
+    if isinstance(loss, EnsembleLoss):
+        losses = loss.of_members(members, target)
+    else:
+        losses = loss.pointwise(members.mean(0), target)
+    if losses.shape != target.shape:
+        raise ConfigError(
+            f"the loss has the shape {tuple(losses.shape)}, and its target {tuple(target.shape)}",
+            hint="return the loss at each point, without a mean or a sum over points",
+            field="task.loss",
+        )
+    return losses
+
+
+def _is_weighted(loss: Loss) -> bool:
+    return isinstance(loss, EnsembleLoss) and loss.weighted
+
+
+def _moments(members: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean, and the standard deviation with a floor. That is put under the root, whose slope at 0 is infinite."""
+    mean = members.mean(0)
+    variance = (members - mean).square().sum(0) / max(len(members) - 1, 1)
+    return mean, variance.clamp(min=_LEAST_SPREAD**2).sqrt()
