@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from stages.fetch.stage import Fetch as Fetch
     from stages.fill import Fill as Fill
     from stages.forecast import Forecast as Forecast
+    from stages.losses import EnsembleLoss as EnsembleLoss
     from stages.models import TokenTransformer as TokenTransformer
     from stages.normalize import Normalize as Normalize
     from stages.optimizers import SGD as SGD
