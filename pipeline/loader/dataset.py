@@ -23,6 +23,8 @@ from pipeline.loader.epochs import Batch, Epochs
 from pipeline.loader.mixture import Mixture
 from pipeline.loader.order import BlockShuffle, Order, ResidentOrder, SequentialOrder
 from pipeline.loader.pool import Pool
+from pipeline.loader.sampled import GROUP, Sampled
+from pipeline.loader.sampler import BatchSize, Sampler, check_plain
 from pipeline.loader.samples import Window, find_samples, whole
 from pipeline.loader.schedule import Step, schedule
 from pipeline.loader.shuffle import Ints
@@ -37,12 +39,14 @@ __all__ = ["Batch", "ShardedDataset"]
 ORDER_VERSION = 1
 """Raised whenever the same arguments would give another order."""
 _FEWEST_SPARE_SLOTS = 3
+_SAMPLED_STEPS_AHEAD = 64
 _DISK_THREADS, _REMOTE_THREADS = 8, 24
 
 
 @dataclass(frozen=True)
 class _Workspace:
     process: int
+    share: int
     slots: Slots
     assembler: Assembler
     kept: set[int] | None
@@ -68,6 +72,8 @@ class ShardedDataset(Epochs):
         lead: Further frames, these many steps after the window's last.
         crop: Sizes of a random crop, by axis.
         batch_size: Samples in a global batch, across all ranks.
+        sampler: Draws the batches instead of the shuffle. Then they may differ in size and repeat
+            samples, and `batch_size` may be whatever the sampler takes.
         buffer: The whole job's mixing pool. Data that fit in it are fully shuffled, and decoded once.
         rank, world_size: By default from `torch.distributed`.
         along: The sample axis, where the usual rule would pick another.
@@ -89,8 +95,9 @@ class ShardedDataset(Epochs):
         step: int = 1,
         lead: int | Sequence[int] | None = None,
         crop: Mapping[str, int] | None = None,
-        batch_size: int = 32,
+        batch_size: BatchSize = 32,
         shuffle: bool = True,
+        sampler: Sampler | Mapping[str, Any] | None = None,
         seed: int = 0,
         buffer: int | str = "2GB",
         drop_last: bool = False,
@@ -105,11 +112,19 @@ class ShardedDataset(Epochs):
     ) -> None:
         super().__init__(bool(shuffle))
         self.rank, self.world_size = _place_in_world(rank, world_size)
-        batch_size, seed = whole("batch_size", batch_size), whole("seed", seed, least=0)
-        check_batch_size(batch_size, self.world_size)
+        self.sampler = None if sampler is None else Sampler.model_validate(sampler)
+        asked, seed = _batch_size(batch_size), whole("seed", seed, least=0)
+        if self.sampler is None:
+            check_batch_size(check_plain(asked), self.world_size)
+        elif drop_last or not shuffle:
+            other = "drop_last" if drop_last else "shuffle=False"
+            raise ConfigError(f"a sampler decides the batches, so {other} cannot apply", hint="leave one of them out")
         if not isinstance(url, str | os.PathLike):
             raise ConfigError(f"a {type(url).__name__} is not a URL", hint="give the store's: run(stage).url")
-        self.batch_size, self.seed, self.drop_last = batch_size, seed, drop_last
+        self.batch_size = 1 if self.sampler else check_plain(asked)
+        """With a sampler, the largest of the first epoch."""
+        self.seed, self.drop_last = seed, drop_last
+        self._sampled: Sampled | None = None
         self._buffer, self._threads, self._crop_order = parse_bytes(buffer), threads, list(crop or ())
         self._device, self._pin_memory = torch.device(device or "cpu"), pin_memory
         frames = Window.of(window, stride, step, lead)
@@ -119,7 +134,12 @@ class ShardedDataset(Epochs):
         self._samples = find_samples(self._source, split, frames, crop or {})
         if not len(self):
             raise ConfigError(f"drop_last leaves no batch: there are {self.samples} samples", hint="lower batch_size")
-        self._blocks = Blocks(self._samples, self._source.pooled, batch_size, self._buffer, shuffle)
+        self._blocks = Blocks(self._samples, self._source.pooled, self.batch_size, self._buffer, shuffle)
+        if self.sampler:
+            if not self._blocks.resident:  # a sampler may ask for any sample next, so blocks are as small as can be
+                self._blocks = Blocks(self._samples, self._source.pooled, 1, 1, shuffle)
+            self._sampled = Sampled(self.sampler, self._source, self._blocks, asked, seed)
+            self.batch_size = self._sampled.largest
         self._held = {variable.name: self._source.read_whole(variable) for variable in self._source.held}
         self._idle: list[_Workspace] = []
 
@@ -155,29 +175,38 @@ class ShardedDataset(Epochs):
         variables = [*self._source.pooled, *self._source.held]
         found = {variable.name: (variable.dtype.name, self._samples.shape_of(variable)) for variable in variables}
         found["index"] = ("int64", ())
+        found |= {GROUP: ("int64", ())} if self._sampled and self._sampled.groups is not None else {}
         found |= {"offset": ("int64", ())} if self._samples.inside else {}
         return found | ({"origin": ("int64", (len(self._crop_order),))} if self._crop_order else {})
 
     def __len__(self) -> int:
+        if self._sampled:
+            return self._sampled.steps
         return self.samples // self.batch_size if self.drop_last else -(-self.samples // self.batch_size)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_idle": []}
 
     def batches(self, epoch: int, steps: range) -> Generator[Batch, None, None]:
-        share, in_worker = self.batch_size // self.world_size, get_worker_info() is not None
+        listed = self._sampled.order(epoch, self.rank, self.world_size) if self._sampled else None
+        groups = self._sampled.groups if self._sampled else None
+        share = listed.batch_size if listed else self.batch_size // self.world_size
+        in_worker = get_worker_info() is not None
         if in_worker and self._device.type != "cpu":
             raise ConfigError("a DataLoader's workers cannot fill a GPU", hint="use num_workers=0, which is faster too")
         # Kept between epochs, since fresh pages cost as much as decoding into them. A fork starts afresh.
-        self._idle = [space for space in self._idle if space.process == os.getpid()]
+        self._idle = [space for space in self._idle if space.process == os.getpid() and space.share >= share]
         space = self._idle.pop() if self._idle else self._workspace(share, in_worker)
         start = uploader(self._device)
 
         def assemble(where: Ints, step: Step, crew: Crew) -> Callable[[], Batch]:
-            return start(space.assembler.assemble(space.slots, where, step, crew))
+            batch = space.assembler.assemble(space.slots, where, step, crew)
+            if listed and groups is not None:
+                batch[GROUP] = torch.from_numpy(groups[listed.at(step.number)])
+            return start(batch)
 
-        lanes = range(self.rank * share, (self.rank + 1) * share)
-        order, local = self._order(epoch), urls.is_local(self._source.url)
+        lanes = range(share) if listed else range(self.rank * share, (self.rank + 1) * share)
+        order, local = listed or self._order(epoch), urls.is_local(self._source.url)
         # On a disk the pool's own thread reads too, and counts as one of them.
         readers = (
             max((self._threads or min(cores(), _DISK_THREADS)) - 1, 1) if local else self._threads or _REMOTE_THREADS
@@ -218,11 +247,13 @@ class ShardedDataset(Epochs):
         else:
             needed = share * blocks.tracks_per_lane + _FEWEST_SPARE_SLOTS
             count = max(needed, self._buffer // self.world_size // blocks.slot_bytes)
+            if self._sampled:  # its slots mix nothing; they only read ahead
+                count = min(count, max(needed, share * _SAMPLED_STEPS_AHEAD))
         pinned = (self._pin_memory or self._device.type == "cuda") and not in_worker and torch.cuda.is_available()
         threads = self._threads or min(cores(), _DISK_THREADS)
         assembler = Assembler(self._source, self._samples, self._held, self._crop_order, share, threads, pinned)
         return _Workspace(
-            os.getpid(), Slots(self._source, blocks, count), assembler, set() if blocks.resident else None
+            os.getpid(), share, Slots(self._source, blocks, count), assembler, set() if blocks.resident else None
         )
 
     def signature(self) -> str:
@@ -232,10 +263,17 @@ class ShardedDataset(Epochs):
     def _signature(self) -> str:
         samples, blocks = self._samples, self._blocks
         settings = [ORDER_VERSION, self.batch_size, self.shuffle, self.seed, samples.window, samples.crop]
-        hasher = hashlib.sha256(repr([*settings, blocks.resident, blocks.tracks_per_lane]).encode())
+        drawn = [self._sampled.digest] if self._sampled else []
+        hasher = hashlib.sha256(repr([*settings, blocks.resident, blocks.tracks_per_lane, *drawn]).encode())
         for array in (samples.starts, samples.offsets, blocks.counts):
             hasher.update(np.ascontiguousarray(array, dtype="<i8").data)
         return hasher.hexdigest()[:16]
+
+
+def _batch_size(given: Any) -> BatchSize:
+    if isinstance(given, list | tuple):
+        return tuple(whole("batch_size", size) for size in given)
+    return given if isinstance(given, str) else whole("batch_size", given)
 
 
 def _place_in_world(rank: int | None, world_size: int | None) -> tuple[int, int]:

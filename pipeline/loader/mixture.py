@@ -14,7 +14,7 @@ import torch
 
 from pipeline.errors import ConfigError
 from pipeline.loader.epochs import Batch, Epochs
-from pipeline.loader.shuffle import Ints, mix
+from pipeline.loader.shuffle import interleave, mix
 
 if TYPE_CHECKING:
     from pipeline.loader.dataset import ShardedDataset
@@ -37,7 +37,7 @@ class Mixture(Epochs):
             raise ConfigError(f"{len(datasets)} datasets need as many positive weights, not {list(weights)}")
         if len({(data.rank, data.world_size) for data in datasets}) > 1:
             raise ConfigError("the datasets of a mixture must have the same rank and world_size")
-        self._lengths = [data.samples // data.batch_size for data in datasets]
+        self._lengths = [len(data) if data.sampler else data.samples // data.batch_size for data in datasets]
         for i, data in enumerate(datasets):
             if not self._lengths[i]:
                 message = f"dataset {i} has {data.samples} samples, fewer than its batch of {data.batch_size}"
@@ -47,6 +47,9 @@ class Mixture(Epochs):
                 raise ConfigError(
                     f"dataset {i} has a variable 'source', which is the name of a batch's own entry", hint=hint
                 )
+            if blend and data.sampler:
+                message = f"dataset {i} has a sampler, whose batches cannot be blended with others"
+                raise ConfigError(message, hint="pass blend=False to take each batch whole from one dataset")
             if blend and (data.batch_size, data.layout) != (datasets[0].batch_size, datasets[0].layout):
                 raise ConfigError(
                     f"dataset {i} gives batches of {data.batch_size} x {data.layout}, "
@@ -69,31 +72,17 @@ class Mixture(Epochs):
     def batches(self, epoch: int, steps: range) -> Generator[Batch, None, None]:
         if not steps:
             return
-        sources, taken = self._sources(epoch)
+        sources, nth = interleave(self._shares, self._seed, range(epoch * self._steps, (epoch + 1) * self._steps))
         first = steps[0] - steps[0] % self._cycle
-        taken += np.bincount(sources[:first], minlength=len(taken))
+        drawn_from, firsts = np.unique(sources[first:], return_index=True)
+        taken = dict(zip(drawn_from.tolist(), nth[first + firsts].tolist(), strict=True))
         with contextlib.ExitStack() as stack:
-            streams = [stack.enter_context(contextlib.closing(self._stream(i, int(n)))) for i, n in enumerate(taken)]
+            streams = {i: stack.enter_context(contextlib.closing(self._stream(i, n))) for i, n in taken.items()}
             for start in range(first, steps[-1] + 1, self._cycle):
                 drawn = [next(streams[source]) for source in sources[start : start + self._cycle]]
                 for step, batch in enumerate(self._blend(drawn, epoch, start), start):
                     if step in steps:
                         yield batch
-
-    def _sources(self, epoch: int) -> tuple[Ints, Ints]:
-        """The dataset of each step of an epoch, and the batches that each has given in earlier epochs.
-
-        A dataset's n-th batch is due at time (n + a random fraction) / share, and steps go by the time
-        due: so the shares are exact over any long stretch, however small.
-        """
-        count = len(self._shares)
-        low = np.maximum(np.floor((epoch * self._steps - count) * self._shares) - 1, 0).astype(np.int64)
-        high = np.ceil(((epoch + 1) * self._steps + count) * self._shares).astype(np.int64) + 1
-        source = np.repeat(np.arange(count), high - low)
-        nth = np.concatenate([np.arange(start, stop) for start, stop in zip(low, high, strict=True)])
-        due = (nth + mix(self._seed, source, nth) / 2.0**64) / self._shares[source]
-        ordered, skipped = source[np.argsort(due, kind="stable")], epoch * self._steps - int(low.sum())
-        return ordered[skipped : skipped + self._steps], low + np.bincount(ordered[:skipped], minlength=count)
 
     def _stream(self, source: int, taken: int) -> Generator[Batch, None, None]:
         """A dataset's full batches, through one of its own epochs after another."""

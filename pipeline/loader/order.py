@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pipeline.loader.blocks import Blocks, Located
 from pipeline.loader.shuffle import Ints, SmallPermutations, mix, permute
@@ -30,7 +31,7 @@ class Pieces:
 
 
 class Order(ABC):
-    """One epoch. Lane `l` has a sample at step `s` if `s * batch_size + l` is below the number of samples."""
+    """One epoch."""
 
     piece_count: int
 
@@ -38,6 +39,10 @@ class Order(ABC):
         self.blocks, self.batch_size = blocks, batch_size
         self.size = len(blocks.samples)
         self.key = mix(np.uint64(seed % 2**64), epoch)
+
+    def holds(self, steps: Ints, lanes: Ints) -> NDArray[np.bool_]:
+        """For pairs of a step and a lane: whether there is a sample."""
+        return steps * self.batch_size + lanes < self.size
 
     @abstractmethod
     def draw(self, steps: Ints, lanes: Ints) -> tuple[Ints, Located]:
@@ -66,6 +71,38 @@ class ResidentOrder(Order):
     def pieces(self, numbers: Ints) -> Pieces:
         block = numbers * self.blocks.blocks_per_cell  # kept in memory, a box spans the whole grid
         return Pieces(block, np.zeros_like(block), self.blocks.counts[block], np.full_like(block, NEVER))
+
+
+class ListedOrder(ResidentOrder):
+    """Samples by their numbers, `sizes` of them at each step. Unless all fit in the buffer, each is read alone."""
+
+    def __init__(self, blocks: Blocks, samples: Ints, sizes: Ints, seed: int, epoch: int) -> None:
+        super().__init__(blocks, max(int(sizes.max()), 1), seed, epoch, shuffle=False)
+        self._listed, self._sizes, self._edges = samples, sizes, _bounds(sizes)
+        if not blocks.resident:
+            self.piece_count = len(samples)
+
+    def at(self, step: int) -> Ints:
+        return self._listed[self._edges[step] : self._edges[step + 1]]
+
+    def holds(self, steps: Ints, lanes: Ints) -> NDArray[np.bool_]:
+        return np.asarray(lanes < self._sizes[steps])
+
+    def draw(self, steps: Ints, lanes: Ints) -> tuple[Ints, Located]:
+        place = self._edges[steps] + lanes
+        block, number = self._in_block(place)
+        piece = block // self.blocks.blocks_per_cell if self.blocks.resident else place
+        return piece, self.blocks.locate(block, number, self.key)
+
+    def pieces(self, numbers: Ints) -> Pieces:
+        if self.blocks.resident:
+            return super().pieces(numbers)
+        block, number = self._in_block(numbers)
+        return Pieces(block, number, number + 1, _find(self._edges, numbers))
+
+    def _in_block(self, place: Ints) -> tuple[Ints, Ints]:
+        block = _find(self._bounds, self._listed[place])
+        return block, self._listed[place] - self._bounds[block]
 
 
 class SequentialOrder(Order):

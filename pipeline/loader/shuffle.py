@@ -48,6 +48,23 @@ def permute(positions: Ints, sizes: ArrayLike, keys: Keys) -> Ints:
     return values.astype(np.int64)
 
 
+def interleave(shares: NDArray[np.float64], seed: int, steps: range) -> tuple[Ints, Ints]:
+    """For some steps of an endless run: the source that each draws from, and how often that was drawn before.
+
+    A source's n-th draw is due at time (n + a random fraction) / share, and steps go by the time
+    due: so the shares are exact over any long stretch, however small.
+    """
+    count = len(shares)
+    low = np.maximum(np.floor((steps.start - count) * shares) - 1, 0).astype(np.int64)
+    lengths = np.ceil((steps.stop + count) * shares).astype(np.int64) + 1 - low
+    source = np.repeat(np.arange(count), lengths)
+    nth = np.arange(len(source)) + (low - (np.cumsum(lengths) - lengths))[source]
+    due = (nth + mix(seed, source, nth) / 2.0**64) / shares[source]
+    skipped = steps.start - int(low.sum())
+    chosen = np.argsort(due, kind="stable")[skipped : skipped + len(steps)]
+    return source[chosen], nth[chosen]
+
+
 class SmallPermutations:
     """A permutation of `range(size)` for each of many sizes, at a fifth of the cost of `permute`.
 

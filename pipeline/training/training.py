@@ -132,7 +132,7 @@ class Training(Trained):
             raise ConfigError("both `epochs` and `steps` are given", hint="keep one of them", field="steps")
         if not (self.epochs or self.steps):
             raise ConfigError("the length of the run is not given", hint="add `epochs: 5` or `steps: 1000`")
-        check_batch_size(self.batch_size, self.resources.ranks if self.resources else 1)
+        self.check_ranks(self.resources.ranks if self.resources else 1)
         if self.accumulate > self.batch_size:
             message = f"a batch of {self.batch_size} cannot be cut into {self.accumulate} parts"
             raise ConfigError(message, hint="`batch_size` counts the samples of all parts together", field="accumulate")
@@ -145,6 +145,15 @@ class Training(Trained):
     @property
     def saves_best(self) -> bool:
         return self.weights == "best" or (self.weights is None and self.early_stopping is not None)
+
+    @property
+    def held_out_batch(self) -> int:
+        """The samples that are validated or scored at once."""
+        return self.batch_size
+
+    def check_ranks(self, ranks: int) -> None:
+        """Refuse a batch that so many ranks cannot share."""
+        check_batch_size(self.batch_size, ranks)
 
     def splits(self, index: Index) -> tuple[str | None, str | None]:
         """The training split (None for all rows) and the validation split (None for no validation)."""
@@ -184,7 +193,7 @@ class Training(Trained):
         elif self.validation and (near := [name for name in schema.index.splits if name.lower().startswith("val")]):
             warnings.warn(f"nothing is validated: add `validation: {near[0]}` to use that split", stacklevel=1)
         if place := find_placement():
-            check_batch_size(self.batch_size, place.size)
+            self.check_ranks(place.size)
         for tracker in self.trackers:
             tracker.check()
 
