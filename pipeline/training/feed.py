@@ -36,9 +36,10 @@ class Feed:
         other.held_out = None
         return other
 
-    def sample(self, batch_size: int) -> ShardedDataset:
+    def sample(self, batch_size: int, **overrides: Any) -> ShardedDataset:
         """Training samples that are the same on every rank, and that need no pool to be filled."""
-        return self._dataset(self._split, "task", batch_size=batch_size, rank=0, world_size=1, buffer=1, device=None)
+        alone = {"batch_size": batch_size, "rank": 0, "world_size": 1, "buffer": 1, "device": None}
+        return self._dataset(self._split, "task", **{**alone, **overrides})
 
     @cached_property
     def filler(self) -> Batch:

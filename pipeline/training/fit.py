@@ -8,6 +8,7 @@ import random
 import signal
 import time
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -31,7 +32,7 @@ _LOG_SECONDS = 30.0
 def fit(training: Training, context: JobContext, world: World) -> Outcome:
     feed = Feed(training, context.data["input"], context.storage, world)
     module, spec = _initial_model(training, context, feed, world)
-    loop = _DurableLoop(training, module, spec, feed, world, context)
+    loop = DurableLoop(training, module, spec, feed, world, context)
     resumed_from = loop.resume()
     facts = {"run": loop.run_id, **({} if resumed_from is None else {"resumed_from": resumed_from})}
     records.save_surroundings(context, world, facts)
@@ -63,7 +64,8 @@ def _initial_model(training: Training, context: JobContext, feed: Feed, world: W
     spec = training.task.spec(context.data["input"].schema)
     if world.rank == 0:
         stored, described = folder.read_spec(context.storage, source) if source else None, spec.extras
-        spec = training.task.calibrate(spec, iter(feed.sample(_CALIBRATION_BATCH)))
+        reading = {"batch_size": _CALIBRATION_BATCH, **training.task.calibration(context.data["input"].schema)}
+        spec = training.task.calibrate(spec, iter(feed.sample(**reading)))
         if stored and stored.same_input(spec):  # weights belong with the statistics that they were trained with
             statistics = {name: value for name, value in stored.extras.items() if name not in described}
             spec = replace(spec, extras={**spec.extras, **statistics})
@@ -80,13 +82,22 @@ def _initial_model(training: Training, context: JobContext, feed: Feed, world: W
     return module, spec
 
 
-class _DurableLoop(Loop):
+class DurableLoop(Loop):
     """The loop, with checkpoints and a log. Rank 0 reads and writes them."""
 
     def __init__(
-        self, training: Training, module: torch.nn.Module, spec: Spec, feed: Feed, world: World, context: JobContext
+        self,
+        training: Training,
+        module: torch.nn.Module,
+        spec: Spec,
+        feed: Feed,
+        world: World,
+        context: JobContext,
+        patch_loss: Callable[[torch.Tensor], torch.Tensor] | None = None,
     ) -> None:
-        super().__init__(training, module, spec, feed, world, name=context.name, steps=feed.steps)
+        super().__init__(
+            training, module, spec, feed, world, name=context.name, steps=feed.steps, patch_loss=patch_loss
+        )
         self._context, self._settings = context, training.checkpoint
         self._checkpoints = Checkpoints(context.storage, context.checkpoints, context.attempt)
         self.run_id = context.attempt

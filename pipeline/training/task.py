@@ -116,6 +116,10 @@ class Task(Component):
         sizes = {str(dim): size for dim, size in schema.template[names[0]].sizes.items() if dim != schema.axis}
         return Spec(list(names), list(sizes), sizes)
 
+    def calibration(self, schema: Schema) -> Mapping[str, Any]:
+        """The arguments of `ShardedDataset` that differ for `calibrate`, such as one small variable, in order."""
+        return {}
+
     def calibrate(self, spec: Spec, batches: Iterator[Batch]) -> Spec:
         """Add statistics of some training batches to the spec. They are the same on any number of ranks."""
         return spec
