@@ -227,7 +227,7 @@ class Blocks:
     def _crop_extents(self) -> dict[str, int]:
         crop = () if self.resident else self.samples.crop
         extents = {axis.dim: axis.size for axis in crop[:-1]}
-        if crop and self._group < self.samples.columns:
+        if crop:
             extents[crop[-1].dim] = self._group * crop[-1].size
         return extents
 

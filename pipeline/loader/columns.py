@@ -1,0 +1,277 @@
+"""The ways that one variable is kept in the pool's slots."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.arrays.mapped import MappedArray, MappedBox
+from pipeline.arrays.sharded import Box
+from pipeline.arrays.tiles import stretches
+from pipeline.loader.blocks import Blocks
+from pipeline.loader.samples import Samples
+from pipeline.loader.schedule import Step
+from pipeline.loader.shuffle import Ints
+from pipeline.loader.source import Source, Variable
+
+_NARROW_READ_BYTES = 1 << 17
+
+
+class Column(ABC):
+    """One variable's part of every slot."""
+
+    @abstractmethod
+    def fill(self, slot: int, box: Mapping[str, slice]) -> None: ...
+
+    @abstractmethod
+    def gather(self, slots: Ints, step: Step, part: slice, out: NDArray[Any]) -> None: ...
+
+    def requests(self, slot: int, box: Mapping[str, slice]) -> Iterator[Callable[[], None]]:
+        """`fill`, as one task for each request that it would make."""
+        yield partial(self.fill, slot, box)
+
+
+class Decoded(Column):
+    """One variable's slots, as one array."""
+
+    def __init__(self, source: Source, variable: Variable, blocks: Blocks, count: int) -> None:
+        self._source, self._variable, self._samples = source, variable, blocks.samples
+        samples, extents = blocks.samples, self._extents(blocks)
+        self._array = np.empty((count, *(extents.get(dim, n) for dim, n in variable.sizes.items())), variable.dtype)
+        self._windowed = samples.window is not None and samples.window_axis in variable.sizes
+        self._leading = 3 if self._windowed and samples.inside else 2
+        self._steps = self._array.reshape(-1, *self._array.shape[self._leading :])
+        self._grid = list(variable.sizes)[self._leading - 1 :]
+        # A streamed slot holds just its crops. One that is kept holds the whole grid.
+        self._crop = {axis.dim: axis.size for axis in samples.crop if axis.dim in self._grid and blocks.resident}
+        self._segments = blocks.segments if self._windowed and len(blocks.segments) > 1 else []
+        # The runs of a window's frames, by where they lie in a slot.
+        self._runs = samples.runs if self._windowed else [(0, 1, 0)]
+        if self._segments:
+            self._runs = [
+                (at, count, place) for (*_, at), (_, count, place) in zip(self._segments, self._runs, strict=True)
+            ]
+        self._frames = np.concatenate([at + np.arange(count) for at, count, _ in self._runs])
+        self._banded = len(variable.sizes) > 2 and source.group.direct(variable.name) is not None
+
+    def _extents(self, blocks: Blocks) -> Mapping[str, int]:
+        return blocks.extents
+
+    def fill(self, slot: int, box: Mapping[str, slice]) -> None:
+        for stored, out in self._targets(slot, box):
+            self._source.read_into(self._variable, stored, out)
+
+    def requests(self, slot: int, box: Mapping[str, slice]) -> Iterator[Callable[[], None]]:
+        for stored, memory in self._targets(slot, box):
+            for part, placed in self._bands(stored):
+                yield partial(self._source.read_into, self._variable, part, memory[placed])
+
+    def _targets(self, slot: int, box: Mapping[str, slice]) -> Iterator[tuple[Box, NDArray[Any]]]:
+        """Plain boxes of the variable that make up a piece, each with its memory."""
+        for part, within in self._stretches(box):
+            for stored, placed in _boxes(self._variable, part):
+                yield stored, self._array[slot][within][placed]
+
+    def _stretches(self, box: Mapping[str, slice]) -> list[tuple[Mapping[str, slice], Box]]:
+        """A piece's stretches of time, each with where it starts in a slot."""
+        if not self._segments:
+            return [(box, ())]
+        dim, before = self._samples.window_axis, (slice(None),) * self._samples.inside
+        first, last = box[dim].start, box[dim].stop - self._samples.span
+        return [
+            ({**box, dim: slice(first + distance, last + distance + count)}, (*before, slice(at, None)))
+            for distance, count, at in self._segments
+        ]
+
+    def _bands(self, stored: Box) -> Iterator[tuple[Box, Box]]:
+        """A shard holds one band of latitudes after another. Each part of a box, with its place in the box."""
+        variable = self._variable
+        if not self._banded:
+            yield stored, ()
+            return
+        dim = variable.stored_dims[-2]
+        axis, band = list(variable.sizes).index(dim), variable.chunks[dim]
+        first, last = stored[axis].start, stored[axis].stop
+        for start, stop in itertools.pairwise([first, *range(first - first % band + band, last, band), last]):
+            part = (*stored[:axis], slice(start, stop), *stored[axis + 1 :])
+            yield part, (slice(None),) * axis + (slice(start - first, stop - first),)
+
+    def gather(self, slots: Ints, step: Step, part: slice, out: NDArray[Any]) -> None:
+        samples = self._samples
+        place = slots[part] * self._array.shape[1] + step.within[samples.axis][part]
+        if self._leading == 3:
+            place = place * self._array.shape[2] + step.within[samples.window_axis][part]
+        if not self._crop:
+            frames = place[:, None] + self._frames if self._windowed else place
+            np.take(self._steps, frames, axis=0, out=out[part], mode="clip")  # the default mode would copy twice
+            return
+        starts = {dim: step.within[dim][part].tolist() for dim in self._crop}
+        whole = [(slice(None), slice(None))]
+        for i, (first, sample) in enumerate(zip(place.tolist(), out[part], strict=True)):
+            target = sample if self._windowed else sample[None]
+            parts = [
+                _unwrapped(starts[dim][i], self._crop[dim], size) if dim in starts else whole
+                for dim, size in zip(self._grid, self._steps.shape[1:], strict=True)
+            ]
+            for distance, count, position in self._runs:
+                frames, into = (
+                    self._steps[first + distance : first + distance + count],
+                    target[position : position + count],
+                )
+                for pairs in itertools.product(whole, *parts):
+                    stored, placed = zip(*pairs, strict=True)
+                    into[placed] = frames[stored]
+
+
+class Cropped(Decoded):
+    """A band is cut into its crops as it is decoded, and each is kept in one stretch of memory.
+
+    Copying short lines is five times faster from the processor's cache than it would be later, from the pool.
+    """
+
+    def __init__(self, source: Source, variable: Variable, blocks: Blocks, count: int) -> None:
+        self._last = blocks.samples.crop[-1]
+        self._columns = blocks.extents[self._last.dim] // self._last.size
+        super().__init__(source, variable, blocks, count * self._columns)
+        self._axis = list(variable.sizes).index(self._last.dim)
+        self._banded &= variable.stored_dims[-2] != self._last.dim
+        self._local = threading.local()
+
+    def _extents(self, blocks: Blocks) -> Mapping[str, int]:
+        return {**blocks.extents, self._last.dim: self._last.size}
+
+    def fill(self, slot: int, box: Mapping[str, slice]) -> None:
+        for request in self.requests(slot, box):
+            request()
+
+    def requests(self, slot: int, box: Mapping[str, slice]) -> Iterator[Callable[[], None]]:
+        dim, length, axis = self._last.dim, self._last.length, self._axis
+        crops = self._array[slot * self._columns : (slot + 1) * self._columns]
+        # With the axes of the variable, but for the cropped one, which is two: the crop and the point within it.
+        memory = np.moveaxis(crops, 0, axis)
+        parts = _unwrapped(box[dim].start, box[dim].stop - box[dim].start, length)
+        chunk = self._variable.chunks[dim]
+        reads = [
+            (slice(a.start - a.start % chunk, min(-(-a.stop // chunk) * chunk, length)), [(a, b)]) for a, b in parts
+        ]
+        if reads[1:] and reads[1][0].stop >= reads[0][0].start:  # no chunk is decoded twice
+            reads = [(slice(0, length), parts)]
+        for read, wanted in reads:
+            copies = [
+                (
+                    (
+                        *(slice(None),) * axis,
+                        slice(a.start - read.start + part.start, a.start - read.start + part.stop),
+                    ),
+                    (*(slice(None),) * axis, numbers, inside),
+                )
+                for a, b in wanted
+                for numbers, inside, part in stretches(b.start, b.stop, self._last.size)
+            ]
+            for stretch, within in self._stretches({**box, dim: read}):
+                for stored, placed in _boxes(self._variable, stretch):
+                    target = memory[within][(*placed[:axis], slice(None), slice(None), *placed[axis + 1 :])]
+                    for band, place in self._bands(stored):
+                        into = target[(*place[:axis], slice(None), *place[axis:])]
+                        yield partial(self._cut, band, into, copies)
+
+    def _cut(self, stored: Box, memory: NDArray[Any], copies: list[tuple[Box, Box]]) -> None:
+        shape = [part.stop - part.start for part in stored]
+        size, scratch = math.prod(shape), getattr(self._local, "scratch", ())
+        if len(scratch) < size:
+            scratch = self._local.scratch = np.empty(size, memory.dtype)
+        band = np.reshape(scratch[:size], shape)
+        self._source.read_into(self._variable, stored, band)
+        for taken, placed in copies:
+            target = memory[placed]
+            target[...] = band[taken].reshape(target.shape)
+
+    def gather(self, slots: Ints, step: Step, part: slice, out: NDArray[Any]) -> None:
+        super().gather(slots * self._columns + step.within[self._last.dim] // self._last.size, step, part, out)
+
+
+class Narrow(Column):
+    """A variable so small, as labels are, that all its rows are kept once read. That spares a request a piece."""
+
+    def __init__(self, source: Source, variable: Variable, samples: Samples) -> None:
+        self._source, self._variable, self._rows = source, variable, samples.rows
+        self._frames = samples.frames if samples.window and not samples.inside else None
+        self._array = np.empty((len(self._rows), *list(variable.sizes.values())[1:]), variable.dtype)
+        chunk = variable.chunks[source.axis]
+        self._step = max(_NARROW_READ_BYTES // variable.bytes_of({source.axis: chunk}), 1) * chunk
+        self._read: set[int] = set()
+        self._locks: dict[int, threading.Lock] = {}
+
+    def fill(self, slot: int, box: Mapping[str, slice]) -> None:
+        rows, wanted = self._rows, box[self._source.axis]
+        for cell in range(wanted.start // self._step, -(-wanted.stop // self._step)):
+            if cell in self._read:
+                continue
+            with self._locks.setdefault(cell, threading.Lock()):
+                if cell not in self._read:
+                    start, stop = max(cell * self._step, rows.start), min((cell + 1) * self._step, rows.stop)
+                    ((stored, _),) = _boxes(self._variable, {self._source.axis: slice(start, stop)})
+                    self._source.read_into(self._variable, stored, self._array[start - rows.start : stop - rows.start])
+                    self._read.add(cell)
+
+    def gather(self, slots: Ints, step: Step, part: slice, out: NDArray[Any]) -> None:
+        rows = step.row[part] - self._rows.start
+        out[part] = self._array[rows if self._frames is None else rows[:, None] + self._frames]
+
+
+class Mapped(Column):
+    """One uncompressed variable's slots, each a mapping of its shards."""
+
+    def __init__(self, array: MappedArray, variable: Variable, samples: Samples, count: int) -> None:
+        self._array, self._variable, self._samples = array, variable, samples
+        self._slots: list[MappedBox | None] = [None] * count
+
+    def fill(self, slot: int, box: Mapping[str, slice]) -> None:
+        self._slots[slot] = None
+        sizes = self._variable.sizes
+        # A band that wraps round is mapped whole.
+        parts = (box[dim] if dim in box and box[dim].stop <= size else slice(0, size) for dim, size in sizes.items())
+        self._slots[slot] = self._array.map(tuple(parts))
+
+    def gather(self, slots: Ints, step: Step, part: slice, out: NDArray[Any]) -> None:
+        samples = self._samples
+        windowed = samples.window is not None and samples.window_axis in self._variable.sizes
+        for i in range(part.start, part.stop):
+            mapped, row = self._slots[slots[i]], int(step.row[i])
+            assert mapped is not None
+            origin = zip(samples.crop, step.origin[i].tolist(), strict=True)
+            box = {samples.axis: slice(row, row + 1), **{axis.dim: slice(at, at + axis.size) for axis, at in origin}}
+            for distance, count, position in samples.runs if windowed else [(0, 1, 0)]:
+                target = out[i, position : position + count] if windowed else out[i]
+                if windowed:
+                    first = (int(step.offset[i]) if samples.inside else row) + distance
+                    box[samples.window_axis] = slice(first, first + count)
+                for stored, placed in _boxes(self._variable, box):
+                    mapped.read_into(stored, (target if windowed and not samples.inside else target[None])[placed])
+
+
+def _boxes(variable: Variable, box: Mapping[str, slice]) -> Iterator[tuple[Box, Box]]:
+    """A box that may wrap round, as plain ones: each in the array, and within the box."""
+    parts = [
+        _unwrapped(box[dim].start, box[dim].stop - box[dim].start, size) if dim in box else _unwrapped(0, size, size)
+        for dim, size in variable.sizes.items()
+    ]
+    for pairs in itertools.product(*parts):
+        stored, placed = zip(*pairs, strict=True)
+        yield stored, placed
+
+
+def _unwrapped(start: int, length: int, size: int) -> list[tuple[slice, slice]]:
+    """A stretch that may run past the end of a circular axis, as pairs of (on the axis, within the stretch)."""
+    head = size - start
+    if length <= head:
+        return [(slice(start, start + length), slice(0, length))]
+    return [(slice(start, size), slice(0, head)), (slice(0, length - head), slice(head, length))]
