@@ -41,7 +41,7 @@ def schedule(order: Order, steps: range, lanes: range) -> Iterator[Step]:
     for first in range(0, len(steps), count):
         numbers = np.array(steps[first : first + count])
         step, lane = np.repeat(numbers, len(lanes)), np.tile(np.arange(lanes.start, lanes.stop), len(numbers))
-        real = step * order.batch_size + lane < order.size
+        real = order.holds(step, lane)
         step, lane = step[real], lane[real]
         piece, found = order.draw(step, lane)
         # As np.unique would, but without a sort.

@@ -46,7 +46,7 @@ class Stepper:
         self._objective = _Objective(module, training.task, patch_loss)
         self._forward: Any = self._objective
         self._statistics = SharedStatistics()
-        self._parts = min(training.accumulate, training.batch_size // world.size)
+        self._parts = min(training.accumulate, -(-feed.batches.batch_size // world.size))
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=training.precision == "fp16")
         self.figures = Figures()
         """What the task's steps have reported besides the loss."""
