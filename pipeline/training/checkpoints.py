@@ -21,9 +21,8 @@ import torch
 from pipeline.arrays import serial
 from pipeline.storage import urls
 from pipeline.storage.access import Storage
-from pipeline.training.folder import detached
+from pipeline.training.folder import CHECKPOINT, detached
 
-_RECORD = "checkpoint.json"
 _PATH = re.compile(r"([^/]+)/step-(\d+)/[^/]+")
 _FILE_BYTES = 1 << 29  # bounds the memory that writing takes
 
@@ -52,24 +51,24 @@ class Checkpoints:
             name, data = f"tensors-{number}.safetensors", safetensors.torch.save(detached(part))
             self._storage.write(f"{folder}/{name}", data)
             files[name] = hashlib.sha256(data).hexdigest()
-        self._held[Checkpoint(step, self._attempt)] = [*files, _RECORD]
+        self._held[Checkpoint(step, self._attempt)] = [*files, CHECKPOINT]
         attempts = sorted({checkpoint.attempt for checkpoint in self._held})
         body = {"step": step, "steps": steps, "attempts": attempts, "files": files, "state": skeleton}
-        self._storage.write(f"{folder}/{_RECORD}", serial.dumps({"digest": serial.digest(body), "body": body}))
+        self._storage.write(f"{folder}/{CHECKPOINT}", serial.dumps({"digest": serial.digest(body), "body": body}))
         return folder
 
     def newest(self, steps: int, any_length: bool) -> Any:
         """The furthest sound state that a run of `steps` passes through; None if there is none."""
         listed = self._list()
         for checkpoint, names in sorted(listed.items(), reverse=True):
-            if checkpoint.step > steps or _RECORD not in names:
+            if checkpoint.step > steps or CHECKPOINT not in names:
                 continue
             folder = f"{self._url}/{checkpoint.path}"
             try:
-                body = self._read_record(folder)
+                body = _read_record(self._storage, folder)
                 if not (any_length or body["steps"] == steps):
                     continue
-                state = _unflatten(body["state"], self._read_tensors(folder, body["files"]).__getitem__)
+                state = _state(self._storage, folder, body)
             except (FileNotFoundError, ValueError) as error:
                 warnings.warn(f"skipping the damaged checkpoint {urls.redact(folder)}: {error}", stacklevel=1)
                 continue
@@ -86,7 +85,7 @@ class Checkpoints:
         kept = {by_step.get(step) for step in [*sorted(by_step)[-keep:], best or 0]}
         for checkpoint in self._held.keys() - kept:
             folder = f"{self._url}/{checkpoint.path}"
-            for name in sorted(self._held.pop(checkpoint), key=lambda name: name != _RECORD):
+            for name in sorted(self._held.pop(checkpoint), key=lambda name: name != CHECKPOINT):
                 self._storage.delete(f"{folder}/{name}")
             if urls.is_local(folder):
                 with contextlib.suppress(OSError):
@@ -99,21 +98,28 @@ class Checkpoints:
                 found.setdefault(Checkpoint(int(match[2]), match[1]), []).append(entry.url.rpartition("/")[2])
         return found
 
-    def _read_record(self, folder: str) -> Any:
-        with contextlib.suppress(KeyError, TypeError, ValueError):
-            record = serial.loads(self._storage.read(f"{folder}/{_RECORD}"))
-            if serial.digest(record["body"]) == record["digest"]:
-                return record["body"]
-        raise ValueError(f"{_RECORD} does not match its digest")
 
-    def _read_tensors(self, folder: str, files: dict[str, str]) -> dict[str, torch.Tensor]:
-        tensors: dict[str, torch.Tensor] = {}
-        for name, digest in files.items():
-            data = self._storage.read(f"{folder}/{name}")
-            if hashlib.sha256(data).hexdigest() != digest:
-                raise ValueError(f"{name} does not match its digest")
-            tensors |= safetensors.torch.load(data)
-        return tensors
+def read_state(storage: Storage, folder: str) -> Any:
+    """What one checkpoint holds. Raises ValueError on damage."""
+    return _state(storage, folder, _read_record(storage, folder))
+
+
+def _read_record(storage: Storage, folder: str) -> Any:
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        record = serial.loads(storage.read(f"{folder}/{CHECKPOINT}"))
+        if serial.digest(record["body"]) == record["digest"]:
+            return record["body"]
+    raise ValueError(f"{CHECKPOINT} does not match its digest")
+
+
+def _state(storage: Storage, folder: str, body: Any) -> Any:
+    tensors: dict[str, torch.Tensor] = {}
+    for name, digest in body["files"].items():
+        data = storage.read(f"{folder}/{name}")
+        if hashlib.sha256(data).hexdigest() != digest:
+            raise ValueError(f"{name} does not match its digest")
+        tensors |= safetensors.torch.load(data)
+    return _unflatten(body["state"], tensors.__getitem__)
 
 
 def _parts(tensors: dict[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
