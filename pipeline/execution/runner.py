@@ -114,6 +114,7 @@ class Runner:
                 run_fit(node, self._resolver, self._scheduler, self._emit)
 
     def _store(self, node: DataNode) -> dict[str, int]:
+        started = time.perf_counter()
         self._prepare(node)
         store = self._resolver.store(node)
         marked = node.cache.marked(node.family)
@@ -143,6 +144,8 @@ class Runner:
             "key": node.key,
             "name": node.name,
             "moments": total,
+            "seconds": time.perf_counter() - started,
+            "reused": counts["reused"],
             "metrics": {} if state is None else dict(node.stage.fit_metrics(state)),
         }
         inventory = [{"fingerprint": part.fingerprint, "objects": markers[part.number]["objects"]} for part in work]
