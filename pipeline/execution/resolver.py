@@ -86,12 +86,14 @@ class Resolver:
 
     def chain(self, node: DataNode) -> Chain:
         """The transforms that lead to a node. Their fits must be in the cache."""
-        steps, records = [], []
+        steps, records, folders = [], [], {}
         for link in chain_nodes(node):
             if isinstance(link.stage, Transform):
-                steps.append((link.name, link.stage.bound(replace(link.context, state=self.state(link)))))
+                folders[link.name] = _folders(link)
+                context = replace(link.context, folders=folders[link.name], state=self.state(link))
+                steps.append((link.name, link.stage.bound(context)))
                 records.append({"name": link.name, **link.recipe, "state": self.state(link)})
-        return Chain(steps, records)
+        return Chain(steps, records, folders=folders)
 
     def _draft(self, node: DataNode) -> Schema | None:
         context = self._context(node)
@@ -108,13 +110,16 @@ class Resolver:
         if not all(schemas.values()):
             return None
         templates = {name: schema.empty() for name, schema in schemas.items() if schema}
-        folders = {name: job.url for name, job in node.job_inputs.items() if job.url}
-        return replace(node.context, templates=templates, folders=folders, state=self.state(node))
+        return replace(node.context, templates=templates, folders=_folders(node), state=self.state(node))
 
     def _record(self, node: DataNode, name: str) -> Any:
         if name not in self._records:
             self._records[name] = node.cache.get(name)
         return self._records[name]
+
+
+def _folders(node: DataNode) -> dict[str, str]:
+    return {name: job.url for name, job in node.job_inputs.items() if job.url}
 
 
 def probe_rows(node: DataNode) -> range:

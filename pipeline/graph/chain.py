@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import xarray as xr
@@ -25,6 +25,8 @@ class Chain:
     """The same as plain data, which a model's folder keeps."""
     start: str | None = None
     """The stage that made the rows, if a transform before it has already changed their values."""
+    folders: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """By step and field, the folders of the jobs that steps consume, such as an encoder's model."""
 
     @property
     def stops_at(self) -> str | None:

@@ -44,7 +44,7 @@ def _is_method(member: Any) -> bool:
 
 
 # `halo: int = 2` on a user's transform is meant; a field that hides a method is refused below instead.
-warnings.filterwarnings("ignore", message='Field name "(halo|version)" in .* shadows an attribute')
+warnings.filterwarnings("ignore", message='Field name "(halo|lossy|version)" in .* shadows an attribute')
 
 
 class Component(BaseModel):

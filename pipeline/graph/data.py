@@ -24,7 +24,7 @@ class Context:
     templates: Mapping[str, xr.Dataset]
     """Each data input with no rows. Filled for `output_template`, the fit and `compute`."""
     folders: Mapping[str, str]
-    """The folder of each input that is a job, such as a trained model. Filled for `compute`."""
+    """The folder of each input that is a job, such as a trained model. Filled once it has run."""
     survey: Any = None
     """What `survey` returned."""
     state: Any = None

@@ -81,11 +81,12 @@ class Stage(Component):
 
     def upstream(self) -> Iterator[Stage]:
         """Every stage that this one depends on, nearest first."""
-        seen, pending = set(), list(self.inputs().values())
+        seen: dict[int, Stage] = {}  # they are kept, since `inputs` may make stages whose ids would be used again
+        pending = list(self.inputs().values())
         while pending:
             stage = pending.pop(0)
             if id(stage) not in seen:
-                seen.add(id(stage))
+                seen[id(stage)] = stage
                 yield stage
                 pending += stage.inputs().values()
 

@@ -34,6 +34,8 @@ class Transform(DataStage):
 
     It stops where the split changes and at gaps in time, as it does at the data's ends.
     """
+    lossy: ClassVar[bool] = False
+    """Whether `invert` is only approximate, as a decoder is. Scores then take their truth from before this stage."""
 
     _state: Any = PrivateAttr(default=None)
     _axis: str = PrivateAttr(default="")
