@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task, suggest
+from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task, axes, suggest
 from stages.losses import SquaredError
 
 if TYPE_CHECKING:
@@ -19,7 +19,8 @@ class Supervised(Task):
     """A sample is a row. The model is called with one tensor `(batch, ...)` for each input, in their order.
 
     It returns one for each target, shaped as that is: a tensor, a tuple, or a dict by name. NaN reaches it
-    as 0, and never enters the loss. `spec.shape` is the first input's; `spec.extras["shapes"]` has all.
+    as 0, and never enters the loss. `spec.shape` is the first input's. `spec.extras` has every variable's `shapes`
+    and `dims`, and as `grid` the axes that all targets share, but for levels.
     """
 
     inputs: Annotated[tuple[str, ...], Field(min_length=1)]
@@ -45,7 +46,13 @@ class Supervised(Task):
                     raise ConfigError(f"'{name}' cannot be among the {field}", hint=hint, field=f"task.{field}")
                 sizes[name] = {str(dim): size for dim, size in variables[name].sizes.items() if dim != schema.axis}
         first, shapes = sizes[self.inputs[0]], {name: list(found.values()) for name, found in sizes.items()}
-        return Spec(list(self.inputs), list(first), first, {"targets": list(self.targets), "shapes": shapes})
+        levels = axes.level_axes(schema.template)
+        grid = [
+            dim for dim in sizes[self.targets[0]] if dim not in levels and all(dim in sizes[n] for n in self.targets)
+        ]
+        dims = {name: list(found) for name, found in sizes.items()}
+        extras = {"targets": list(self.targets), "shapes": shapes, "dims": dims, "grid": grid}
+        return Spec(list(self.inputs), list(first), first, extras)
 
     def training_step(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> tuple[Tensor, Any]:
         found = self.predict(model, batch, step)
