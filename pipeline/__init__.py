@@ -48,6 +48,8 @@ if TYPE_CHECKING:
     from pipeline.graph.stage import Stage as Stage
     from pipeline.graph.transform import Transform as Transform
     from pipeline.loader.dataset import ShardedDataset as ShardedDataset
+    from pipeline.loader.sampler import Population as Population
+    from pipeline.loader.sampler import Sampler as Sampler
     from pipeline.report import pictures as pictures
     from pipeline.storage import urls as urls
     from pipeline.storage.access import Entry as Entry
