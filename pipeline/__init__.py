@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     from pipeline.storage import urls as urls
     from pipeline.storage.access import Entry as Entry
     from pipeline.storage.access import Storage as Storage
+    from pipeline.training.comparison import Comparison as Comparison
     from pipeline.training.figures import Figures as Figures
     from pipeline.training.folder import restore_model as restore_model
     from pipeline.training.function_evaluator import FunctionEvaluator as FunctionEvaluator
@@ -61,6 +62,7 @@ if TYPE_CHECKING:
     from pipeline.training.hooks import Evaluator as Evaluator
     from pipeline.training.hooks import ForwardHook as ForwardHook
     from pipeline.training.hooks import TensorHook as TensorHook
+    from pipeline.training.labelling import Labeller as Labeller
     from pipeline.training.launch import launch as launch
     from pipeline.training.lightning_evaluator import LightningEvaluator as LightningEvaluator
     from pipeline.training.loaded import load_model as load_model
