@@ -1,171 +1,272 @@
-"""`format: deepmd`: systems of any sizes as one table of frames, padded along `atom`."""
+"""`format: deepmd`: systems as they lie on disk, in npy sets, raw text, or the same tree inside an HDF5 file."""
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import functools
+import io
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import PositiveInt
 
-from pipeline import ArrayInfo, DataError, Entry, Storage, axes, urls
-from stages.atoms.systems import MIXED_TYPES, TYPE_MAP, TYPES, System, systems_in
-from stages.fetch.reader import Box, Contents, Reader
+from pipeline import ArrayInfo, DataError, Entry, Storage, serial, suggest, urls
+from stages.atoms.table import MIXED_TYPES, AtomReader, Frames, System
+from stages.atoms.text import lines
+from stages.fetch import formats, ranges
+from stages.fetch.reader import damaged
+from stages.fetch.readers import npy
+from stages.fetch.readers.hdf5 import calling_hdf5, opened
 
-FRAME, ATOM, XYZ = "frame", "atom", "xyz"
-_VECTOR, _MATRIX = {XYZ: 3}, {"vector": 3, XYZ: 3}
-_PER_FRAME: dict[str, dict[str, int]] = {"energy": {}, "box": _MATRIX, "virial": _MATRIX, "dipole": _VECTOR}
-_PER_ATOM: dict[str, dict[str, int]] = dict.fromkeys(("coord", "force", "spin", "force_mag", "atomic_dipole"), _VECTOR)
-_PER_ATOM |= {"atom_ener": {}, "atom_pref": {}, "atom_dipole": _VECTOR}
-_UNITS = {"coord": "angstrom", "box": "angstrom", "energy": "eV", "atom_ener": "eV", "force": "eV/angstrom"}
-_UNITS |= {"virial": "eV"}
+_TYPES, _TYPE_MAP = "type.raw", "type_map.raw"
+_GROUP = re.compile(r"(.*\.(?:hdf5|h5))#(.*)", re.IGNORECASE)
+_SPELLINGS = {"atom_dipole": "atomic_dipole", "atomic_ener": "atom_ener", "atomic_pref": "atom_pref"}
+_SPELLINGS |= {"atom_polarizability": "atomic_polarizability"}
+_REMEMBERED_FILES = 1 << 16
 
 
-class DeePMD(Reader):
-    """One system, a list, or a tree of them. A label that a system lacks is NaN, and so is padding.
+class DeePMD(AtomReader):
+    """One system, a list, or a tree of them; `file.hdf5#/group` names a group of an HDF5 file."""
 
-    `type` numbers each atom by `type_map`, with -1 for padding, where `mask` is false. `periodic` and
-    the coordinate `system` describe each frame. The rows of `box` are the cell's vectors.
-    """
-
-    type_map: tuple[str, ...] | None = None
-    """The elements, in the order of their numbers. By default all that the systems name, as they first appear."""
-    atoms: PositiveInt | None = None
-    """The length of `atom`. By default that of the largest system."""
-    quantities: dict[str, int] | None = None
-    """What to read, with the values that each has for a frame or an atom. By default all that any system has."""
     set_prefix: str = "set"
+    """The folders of a system's frames are `<set_prefix>.*`."""
 
-    def gather(self, storage: Storage, found: Sequence[Entry]) -> tuple[Self, list[Entry]]:
-        units = [unit for entry in found for unit in _units(storage, entry)]
-        names: dict[str, None] = {}
-        atoms, widths, unnamed, most = 0, dict[str, int](), None, 0
-        for unit in units:
-            with systems_in(storage, unit, self.set_prefix) as systems:
-                for system in systems:
-                    names |= dict.fromkeys(system.type_map or ())
-                    atoms, most = max(atoms, len(system.types)), max(most, int(system.types.max()))
-                    unnamed = unnamed or (system.name if system.type_map is None else None)
-                    for name, frames in (item for own in system.sets for item in own.items()):
-                        widths.setdefault(name, frames.width // len(system.types) if _is_atomic(name) else frames.width)
-        if unnamed and names and self.type_map is None:
-            hint = "add one, or say what its numbers mean with `format: {use: deepmd, type_map: [...]}`"
-            raise DataError(f"the system {unnamed} has no {TYPE_MAP}, but others do", hint=hint, field="url")
-        widths.pop(MIXED_TYPES, None)
-        type_map = self.type_map or tuple(names) or tuple(map(str, range(most + 1)))
-        settled = {"type_map": type_map, "atoms": self.atoms or atoms, "quantities": self.quantities or widths}
-        return self.model_copy(update=settled), units
+    @classmethod
+    def recognises(cls, head: bytes, name: str) -> bool:
+        return name in (_TYPES, _TYPE_MAP, "box.raw", "coord.raw", "energy.raw", "force.raw", "virial.raw")
+
+    def units(self, storage: Storage, pattern: str) -> list[Entry]:
+        if group := _GROUP.fullmatch(pattern):
+            inner, files = group[2].strip("/"), formats.match(storage, group[1])
+            return [Entry(f"{f.url}#/{inner}", 0, f"{f.size} {f.version}", True) if inner else f for f in files]
+        return [unit for entry in formats.match(storage, pattern) for unit in _units(storage, entry)]
 
     @contextlib.contextmanager
-    def open(self, storage: Storage, entry: Entry) -> Iterator[Contents]:
-        with systems_in(storage, entry, self.set_prefix) as systems:
-            count, atoms = sum(system.frames for system in systems), self.atoms or 0
-            if large := next((system for system in systems if len(system.types) > atoms), None):
-                raise DataError(f"the system {large.name} has {len(large.types)} atoms, but `atoms` is {atoms}")
+    def systems(self, storage: Storage, entry: Entry) -> Iterator[Sequence[System]]:
+        group = _GROUP.fullmatch(entry.url)
+        if entry.is_folder and not group:
+            yield [self._in_folder(storage, entry)]
+            return
+        import h5py
 
-            def info(sizes: Mapping[str, int], dtype: type, **attrs: Any) -> ArrayInfo:
-                return ArrayInfo((FRAME, *sizes), (count, *sizes.values()), np.dtype(dtype), attrs)
+        stored = storage.stat(group[1]) if group else entry
+        if group and f"{stored.size} {stored.version}" != entry.version:
+            raise _changed()
+        with opened(storage, stored, h5py) as file:
+            with calling_hdf5():
+                found = self._in_file(file, urls.redact(stored.url), group[2].strip("/") if group else "")
+            yield found
 
-            arrays = {
-                name: info(
-                    self._axes(name),
-                    np.float64,
-                    **{axes.FLOAT64: 1},
-                    **({"units": _UNITS[name]} if name in _UNITS else {}),
-                )
-                for name in sorted(self.quantities or (), key=lambda name: (name != "coord", name))
-            }
-            arrays["type"] = info({ATOM: atoms}, np.int32, classes=list(self.type_map or ()))
-            arrays |= {"mask": info({ATOM: atoms}, bool), "periodic": info({}, bool), "system": info({}, object)}
-            yield Contents(arrays, functools.partial(self._read, systems, arrays), {"coordinates": "system"})
+    def _in_folder(self, storage: Storage, entry: Entry) -> System:
+        below = _own_files(entry.url, storage.walk(entry.url))
+        if _version(entry.url, below) != entry.version:
+            raise _changed()
+        files = {file.url[len(entry.url) + 1 :]: file for file in below}
+        return self._system(
+            urls.redact(entry.url),
+            list(files),
+            lambda path: _words(storage, files[path]),
+            lambda path: _from_file(storage, files[path]),
+        )
 
-    def _axes(self, name: str) -> dict[str, int]:
-        width = (self.quantities or {})[name]
-        own = {**_PER_FRAME, **_PER_ATOM}.get(name, {f"{name}_value": width})
-        return {ATOM: self.atoms or 0, **own} if _is_atomic(name) else own
+    def _in_file(self, file: Any, name: str, group: str) -> list[System]:
+        if group and not hasattr(file.get(group), "visit"):
+            raise DataError(f"it has no group '{group}'", hint=suggest(group, file, "groups at its root"))
+        paths: list[str] = []
+        (file[group] if group else file).visit(lambda path: paths.append(f"/{group}/{path}".replace("//", "/")))
+        roots = _roots(paths, lambda root: f"{name}#{root}")
+        if not roots:
+            raise DataError(f"it has no {_TYPES}, so it holds no DeePMD system", hint="narrow `url` to leave it out")
+        paths.sort()
+        return [
+            self._system(
+                f"{name}#{root}".removesuffix("#"),
+                [path[len(root) + 1 :] for path in paths[_below(paths, root)]],
+                functools.partial(_words_of_dataset, file[root or "/"]),
+                functools.partial(_from_dataset, file[root or "/"]),
+            )
+            for root in roots
+        ]
 
-    def _read(self, systems: Sequence[System], arrays: Mapping[str, ArrayInfo], name: str, box: Box) -> NDArray[Any]:
-        info, start = arrays[name], 0
-        out = np.empty((box[0].stop - box[0].start, *info.shape[1:]), info.dtype)
-        for system in systems:
-            for own in system.sets:
-                first, stop = max(box[0].start, start), min(box[0].stop, start + own["coord"].count)
-                if first < stop:
-                    target = out[first - box[0].start : stop - box[0].start]
-                    self._fill(target, name, system, own, slice(first - start, stop - start))
-                start += own["coord"].count
-        return out[(slice(None), *box[1:])]
+    def _system(
+        self, name: str, paths: Sequence[str], words: Callable[[str], Sequence[str]], frames: Callable[[str], Frames]
+    ) -> System:
+        def invalid(cause: str, hint: str = "complete it, or narrow `url` to leave it out") -> DataError:
+            return DataError(f"the system {name} {cause}", hint=hint)
 
-    def _fill(self, out: NDArray[Any], name: str, system: System, own: Mapping[str, Any], rows: slice) -> None:
-        count = len(system.types)
-        if name in ("system", "periodic"):
-            out[...] = system.name if name == "system" else system.periodic
-        elif name in ("type", "mask"):
-            types = np.full(out.shape, -1)
-            stored = own[MIXED_TYPES].read(rows).reshape(len(out), count) if MIXED_TYPES in own else system.types
-            types[:, :count] = self._renumber(system, stored.astype(np.int64))
-            out[...] = types if name == "type" else types >= 0
-        else:
-            out[...] = np.nan
-            if name in own:
-                values = own[name].read(rows).reshape(len(out), -1)
-                target = out[:, :count] if _is_atomic(name) else out
-                if _is_atomic(name) and values.size < target.size:
-                    target[:, _covered(system, name, values.shape[1] // math.prod(out.shape[2:]))] = values.reshape(
-                        len(out), -1, *out.shape[2:]
-                    )
-                elif values.size == target.size:
-                    target[...] = values.reshape(target.shape)
-                else:
-                    raise DataError(
-                        f"the system {system.name} has {values.shape[1]} values of {name} a frame, not {target[0].size}"
-                    )
+        try:
+            given = np.array(words(_TYPES), float)
+        except ValueError:
+            given = np.array([np.nan])
+        if not given.size or not np.isfinite(given).all() or (given % 1).any() or given.min() < 0:
+            raise invalid(f"needs a whole number from 0 for each atom in {_TYPES}")
+        types, type_map = given.astype(np.int64), (words(_TYPE_MAP) if _TYPE_MAP in paths else None) or None
+        if type_map and types.max() >= len(type_map):
+            raise invalid(f"has the type {types.max()} in {_TYPES}, which {_TYPE_MAP} does not name")
+        files = self._sets(paths)
+        if not files:
+            others = sorted({path.partition(".")[0] for path in paths if path.endswith("/coord.npy")})
+            hint = [f"add `set_prefix: {others[0]}` to the format"] if others else []
+            raise invalid(f"has neither {self.set_prefix}.*/coord.npy nor coord.raw", *hint)
+        periodic = "nopbc" not in paths or list(words("nopbc")) in (["False"], ["0"])
+        sets = []
+        for folder, own in files.items():
+            if "coord" not in own or (periodic and "box" not in own):
+                missing = f"box{folder}, and no nopbc file" if "coord" in own else f"coord{folder}"
+                raise invalid(f"has no {missing}")
+            if MIXED_TYPES in own and not type_map:
+                raise invalid(f"has {MIXED_TYPES}, but no {_TYPE_MAP}")
+            found = {key: frames(path) for key, path in own.items() if periodic or key != "box"}
+            count, rest = divmod(found["coord"].count * found["coord"].width, 3 * len(types))
+            for key, stored in sorted(found.items(), key=lambda item: item[0] != "coord"):
+                if count == 1 and stored.count > 1:  # one frame, saved without an axis of frames
+                    found[key] = Frames(1, stored.count * stored.width, functools.partial(_whole, stored))
+                if (
+                    rest
+                    or not count
+                    or found[key].count != count
+                    or (key == MIXED_TYPES and found[key].width != len(types))
+                ):
+                    fit = f"{len(types)} atoms" if key == "coord" else f"{count} frames of {len(types)} atoms"
+                    raise invalid(f"has {stored.count} rows of {stored.width} in {own[key]}, which is not {fit}")
+            sets.append(found)
+        return System(name, types, type_map, (periodic,) * 3, sets)
 
-    def _renumber(self, system: System, types: NDArray[np.int64]) -> NDArray[np.int64]:
-        ours = list(self.type_map or ())
-        theirs = list(system.type_map or ours)
-        for number in np.unique(types[types >= 0]).tolist():
-            if number >= len(theirs) or theirs[number] not in ours:
-                element = f"'{theirs[number]}'" if number < len(theirs) else f"number {number}"
-                raise DataError(
-                    f"the system {system.name} has the element {element}, and the type map is {ours}",
-                    hint="add it to `type_map`",
-                )
-        numbers = np.array([ours.index(name) if name in ours else -1 for name in theirs])
-        return np.where(types >= 0, numbers[types], -1)
-
-
-def _is_atomic(name: str) -> bool:
-    return name in _PER_ATOM or name == "aparam"
-
-
-def _covered(system: System, name: str, count: int) -> NDArray[np.bool_]:
-    """The atoms that a label of some elements only is about, where just one choice of elements fits."""
-    elements, sizes = np.unique(system.types, return_counts=True)
-    choices = [[bool(bits >> i & 1) for i in range(len(elements))] for bits in range(1, 2 ** min(len(elements), 12))]
-    fitting = [choice for choice in choices if sizes[choice].sum() == count]
-    if len(fitting) != 1 or len(elements) > 12 or "dipole" not in name:
-        hint = "save it for every atom, or leave it out of `variables`"
-        raise DataError(f"the system {system.name} has {name} for {count} of its {len(system.types)} atoms", hint=hint)
-    return np.isin(system.types, elements[fitting[0]])
+    def _sets(self, paths: Sequence[str]) -> dict[str, dict[str, str]]:
+        """The file of each quantity, by where it lies. Raw text counts only where it has not been converted."""
+        sets: dict[str, dict[str, str]] = {}
+        raw: dict[str, str] = {}
+        for path in sorted(paths, key=urls.natural_key):
+            folder, _, file = path.rpartition("/")
+            stem, _, ending = file.rpartition(".")
+            if file.startswith("."):
+                continue
+            if folder.startswith(f"{self.set_prefix}.") and "/" not in folder and ending == "npy":
+                sets.setdefault(f".npy in {folder}", {})[_SPELLINGS.get(stem, stem)] = path
+            elif not folder and ending == "raw" and file not in (_TYPES, _TYPE_MAP):
+                raw[_SPELLINGS.get(stem, stem)] = path
+        return sets or ({".raw": raw} if raw else {})
 
 
 def _units(storage: Storage, entry: Entry) -> list[Entry]:
     """The systems' folders and HDF5 files in or below a match."""
     if not entry.is_folder:
+        if entry.url.endswith((".raw", ".npy")):
+            hint = f"give the folder that holds {_TYPES}"
+            raise DataError(f"{urls.redact(entry.url)} is only a part of a system", hint=hint, field="url")
         return [entry]
-    below = storage.walk(entry.url)
-    folders = {file.url.removesuffix(f"/{TYPES}") for file in below if file.url.endswith(f"/{TYPES}")}
-    for file in below:
-        owner = file.url.rsplit("/", 2 if file.url.endswith(".npy") else 1)[0]
-        if file.url.endswith(("/coord.npy", "/coord.raw")) and owner not in folders:
-            raise DataError(f"the system {urls.redact(owner)} has no {TYPES}", hint="add it", field="url")
-    units = [Entry(url, 0, "", is_folder=True) for url in folders]
+    below = [file for file in storage.walk(entry.url) if "/." not in file.url[len(entry.url) :]]
+    paths = [file.url for file in below]
+    units = [
+        Entry(root, 0, _version(root, _own_files(root, below[_below(paths, root)])), is_folder=True)
+        for root in _roots(paths, urls.redact)
+    ]
     units += [file for file in below if file.url.endswith((".hdf5", ".h5"))]
     if not units:
-        raise DataError(f"there is no {TYPES} in or below {urls.redact(entry.url)}", hint="check the path", field="url")
+        raise DataError(
+            f"there is no {_TYPES} in or below {urls.redact(entry.url)}", hint="check the path", field="url"
+        )
     return sorted(units, key=lambda unit: urls.natural_key(unit.url))
+
+
+def _roots(paths: Sequence[str], show: Callable[[str], str]) -> list[str]:
+    """The systems among some paths. Frames that belong to none are an error, rather than left out."""
+    roots = {path.removesuffix(f"/{_TYPES}") for path in paths if path.endswith(f"/{_TYPES}")}
+    for path in paths:
+        if path.endswith(("/coord.npy", "/coord.raw")):
+            owner = path.rsplit("/", 2 if path.endswith(".npy") else 1)[0]
+            if owner not in roots:
+                raise DataError(f"the system {show(owner)} has no {_TYPES}", hint="add it", field="url")
+    return sorted(roots, key=urls.natural_key)
+
+
+def _below(ordered: Sequence[str], root: str) -> slice:
+    return slice(bisect.bisect_left(ordered, f"{root}/"), bisect.bisect_left(ordered, f"{root}0"))  # "0" follows "/"
+
+
+def _own_files(root: str, below: Sequence[Entry]) -> list[Entry]:
+    """Those that a system may be read from: a log or a cache that is put beside them changes nothing."""
+    inner = ((file, file.url[len(root) :]) for file in below)
+    return [
+        f for f, path in inner if path.count("/") < 3 and "/." not in path and path.endswith((".raw", ".npy", "/nopbc"))
+    ]
+
+
+def _version(root: str, files: Sequence[Entry]) -> str:
+    return serial.digest([[file.url[len(root) :], file.size, file.version] for file in files])
+
+
+def _changed() -> DataError:
+    hint = "run again once it is complete; with `immutable: true`, add --force for this stage"
+    return DataError("it has changed since the run was planned", hint=hint)
+
+
+def _whole(frames: Frames, rows: slice) -> NDArray[Any]:
+    return frames.read(slice(0, frames.count))
+
+
+@functools.lru_cache(_REMEMBERED_FILES)
+def _words(storage: Storage, file: Entry) -> tuple[str, ...]:
+    return tuple(storage.read(file.url).decode("utf-8-sig", errors="replace").split())
+
+
+@functools.lru_cache(_REMEMBERED_FILES)
+def _from_file(storage: Storage, file: Entry) -> Frames:
+    source, name = ranges.of_file(storage, file), urls.redact(file.url)
+    if file.url.endswith(".raw"):
+        return _from_text(source, name)
+    try:
+        info, place = npy.describe(source)
+    except DataError as error:
+        error.message = f"{name}: {error.message}"
+        raise
+    if place.start + place.span(info.shape) > file.size:
+        raise damaged(f"{name} is truncated")
+    return _numbers(name, info, lambda box: place.read(source, box))
+
+
+def _from_text(source: ranges.Bytes, name: str) -> Frames:
+    """One frame a line. Only where each starts is kept."""
+    starts, width, end = [], 0, 0
+    for offset, line in lines(source):
+        end = offset + len(line)
+        if numbers := line.partition(b"#")[0].strip():
+            starts.append(offset)
+            width = width or len(numbers.split())
+    edges = np.array([*starts, end])
+
+    def read(rows: slice) -> NDArray[Any]:
+        try:
+            table = np.loadtxt(io.BytesIO(source(int(edges[rows.start]), int(edges[rows.stop]))), ndmin=2)
+            return table.reshape(rows.stop - rows.start, width)
+        except ValueError as error:
+            where = f"frames {rows.start} to {rows.stop - 1} of {name}"
+            raise damaged(f"{where} are not lines of {width} numbers: {str(error).partition(';')[0]}") from error
+
+    return Frames(len(starts), width, read)
+
+
+def _words_of_dataset(group: Any, path: str) -> list[str]:
+    return [word.decode() if isinstance(word, bytes) else str(word) for word in np.ravel(group[path][()]).tolist()]
+
+
+def _from_dataset(group: Any, path: str) -> Frames:
+    dataset = group[path]
+
+    def read(box: tuple[slice, ...]) -> NDArray[Any]:
+        with calling_hdf5():
+            return np.asarray(dataset[box])
+
+    return _numbers(dataset.name, ArrayInfo(("",) * dataset.ndim, dataset.shape, dataset.dtype, {}), read)
+
+
+def _numbers(name: str, info: ArrayInfo, read: Callable[[tuple[slice, ...]], NDArray[Any]]) -> Frames:
+    if info.dtype.kind not in "biuf":
+        raise DataError(f"{name} holds {info.dtype}, not real numbers", hint="convert it, or move it out of the system")
+    if not info.shape:
+        return Frames(1, 1, lambda _: read(()))
+    return Frames(info.shape[0], math.prod(info.shape[1:]), lambda rows: read((rows, *info.whole[1:])))

@@ -153,7 +153,8 @@ def naming(entry: Entry) -> Iterator[None]:
     try:
         yield
     except (DataError, ConfigError) as error:
-        error.message, error.field = f"{urls.redact(entry.url)}: {error.message}", error.field or "url"
+        name, error.field = urls.redact(entry.url), error.field or "url"
+        error.message = error.message if name in error.message else f"{name}: {error.message}"
         raise
     except FileNotFoundError as error:
         raise DataError(f"{urls.redact(entry.url)} has gone since the run was planned", hint="run again") from error

@@ -70,7 +70,8 @@ class Strided:
 
 
 def of_file(storage: Storage, entry: Entry) -> Bytes:
-    return lambda start, stop: storage.read(entry.url, start, stop)
+    """Reads past the end are short, as an object store would refuse one that starts there."""
+    return lambda start, stop: storage.read(entry.url, start, stop) if not 0 < entry.size <= start else b""
 
 
 def of_stream(stream: IO[bytes]) -> Bytes:

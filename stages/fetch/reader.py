@@ -58,10 +58,17 @@ class Reader(Component):
         """Whether a file of this name, which starts with these bytes once un-gzipped, has this format."""
         return False
 
-    def gather(self, storage: Storage, found: Sequence[Entry]) -> tuple[Self, Sequence[Entry]] | None:
-        """For a format whose units are folders: the units in or below what `url` matched, and the reader
-        to open them with, which may have fields filled in from all of them."""
+    def units(self, storage: Storage, pattern: str) -> Sequence[Entry] | None:
+        """For a format that finds its own units, such as folders: those in or below what a pattern of `url`
+        matches. The `version` of each must change whenever anything in it does."""
         return None
+
+    def settle(self, storage: Storage, units: Sequence[Entry]) -> Self:
+        """The reader to open `units` with, whose fields may be filled in from all of them.
+
+        It is noted in the cache, and asked for again only when a unit has changed.
+        """
+        return self
 
 
 def meaning(attrs: Mapping[str, Any]) -> str:

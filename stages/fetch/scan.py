@@ -22,7 +22,7 @@ from stages.fetch.reader import Reader, Version
 from stages.fetch.readers.tables import Table
 from stages.fetch.source import INDEPENDENT_AXES, Source, opened
 
-_NOTES_FORMAT = 2
+_NOTES_FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,8 @@ class Scanner:
     choices: Choices
     reader: Reader | None
     immutable: bool
+    units: str = ""
+    """A digest of the units, where the reader has found its own."""
 
     def scan(self, patterns: Mapping[str, Sequence[str]]) -> tuple[list[File], Reader | None]:
         """The files that match each split's patterns, in natural order, and the reader as it settled on them."""
@@ -76,35 +78,42 @@ class Scanner:
         if self.immutable and "listing" in notes:
             reader = self.reader and type(self.reader).model_validate(notes["reader"])
             return _recall(notes, [pattern for own in patterns.values() for pattern in own]), reader
-        reader, splits = self._list(patterns)
-        settled = replace(self, reader=reader)
+        splits, gathered = self._list(patterns)
+        reader, units = self.reader, serial.digest(list(map(_identity, splits))) if gathered else ""
+        if reader and gathered:
+            known = notes.get("units") == units
+            reader = type(reader).model_validate(notes["reader"]) if known else reader.settle(storage, list(splits))
+        settled = replace(self, reader=reader, units=units)
         if notes.get("reader", {}) != _options(reader):  # it has settled otherwise, and reads every file otherwise
             notes = {"headers": {}, "templates": {}}
         files = settled._look(list(splits), notes)
         files = [replace(file, split=splits[file.entry]) if splits[file.entry] else file for file in files]
         fresh = any(
-            not f.entry.is_folder and notes["headers"].get(_identity(f.entry), {}).get("axis") != f.header.axis
+            settled._is_versioned(f.entry) and notes["headers"].get(_identity(f.entry), {}).get("axis") != f.header.axis
             for f in files
         )
-        if fresh or self.immutable or "listing" in notes:
+        if fresh or notes.get("units", "") != units or self.immutable or "listing" in notes:
             settled._note(files)
         return files, reader
 
-    def _list(self, patterns: Mapping[str, Sequence[str]]) -> tuple[Reader | None, dict[Entry, str]]:
-        storage, reader = self.surveyor.storage, self.reader
-        found = {split: [e for p in own for e in formats.match(storage, p)] for split, own in patterns.items()}
-        gathered = reader and reader.gather(storage, [entry for own in found.values() for entry in own])
+    def _list(self, patterns: Mapping[str, Sequence[str]]) -> tuple[dict[Entry, str], bool]:
+        """Each file's split, and whether the files are the reader's own units."""
+        storage, gathered = self.surveyor.storage, False
         splits: dict[Entry, str] = {}
-        for split, own in found.items():
-            if gathered:
-                reader = gathered[0]
-                entries = [unit for e in own for unit in gathered[1] if urls.contains(e.url, unit.url)]
+        for split, own in patterns.items():
+            units = [self.reader.units(storage, pattern) if self.reader else None for pattern in own]
+            if gathered := None not in units:
+                entries = [entry for found in units for entry in found or ()]
             else:
-                entries = formats.expand(storage, own)
+                entries = formats.expand(storage, [e for pattern in own for e in formats.match(storage, pattern)])
             for entry in entries:
                 if splits.setdefault(entry, split) != split:
                     raise DataError(f"{urls.redact(entry.url)} is in both '{splits[entry]}' and '{split}'", field="url")
-        return reader, splits
+        return splits, gathered
+
+    def _is_versioned(self, entry: Entry) -> bool:
+        """Whether a listing tells of every change to it, so that its header can be noted."""
+        return not entry.is_folder or bool(self.units)
 
     def _look(self, entries: Sequence[Entry], notes: Mapping[str, Any]) -> list[File]:
         def recall(entry: Entry) -> File | None:
@@ -128,7 +137,7 @@ class Scanner:
         if self.reader is None:
             with formats.naming(entry):
                 form = formats.detect(storage, entry)
-        elif mixed and not entry.is_folder:
+        elif mixed and not entry.is_folder and not self.units:
             # Arrays often come with a table of labels, and `format` can be meant for only one of the two.
             with contextlib.suppress(DataError):
                 form = formats.detect(storage, entry)
@@ -142,7 +151,7 @@ class Scanner:
             return File(entry, header, template, self._versions(entry, source, header, template))
 
     def _versions(self, entry: Entry, source: Source, header: Header, template: xr.Dataset) -> Sequence[Version]:
-        if not entry.is_folder:
+        if self._is_versioned(entry):
             return [(0, header.rows, _version(entry))]
         if self.immutable:  # a public archive may have millions of chunks
             return [(0, header.rows, "immutable")]
@@ -156,7 +165,8 @@ class Scanner:
         notes: dict[str, Any] = {
             "format": _NOTES_FORMAT,
             "reader": _options(self.reader),
-            "headers": {_identity(file.entry): vars(file.header) for file in files if not file.entry.is_folder},
+            "units": self.units,
+            "headers": {_identity(f.entry): vars(f.header) for f in files if self._is_versioned(f.entry)},
             "templates": {file.header.template: file.template for file in files},
         }
         if self.immutable:

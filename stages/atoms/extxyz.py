@@ -1,0 +1,202 @@
+"""`format: extxyz`: extended XYZ, parsed by ASE. Frames of one file with one formula are a system."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import itertools
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from pipeline import ConfigError, DataError, Entry, Role, Storage, suggest, urls
+from stages.atoms.table import MIXED_TYPES, AtomReader, Frames, System, is_atomic
+from stages.atoms.text import lines
+from stages.fetch import formats, ranges
+from stages.fetch.reader import damaged
+
+_ENDINGS = (".xyz", ".extxyz", ".xyz.gz", ".extxyz.gz")
+_USUAL_KEYS = {"energy": ("energy",), "force": ("forces", "force"), "virial": ("virial",), "stress": ("stress",)}
+_USUAL_KEYS |= {"dipole": ("dipole",), "atom_ener": ("energies",), "fparam": ("fparam",), "aparam": ("aparam",)}
+_STRUCTURE = {"species", "pos", "Z", "Lattice", "Properties", "pbc"}
+
+
+@dataclass(frozen=True)
+class _Kind:
+    """What consecutive frames share."""
+
+    formula: tuple[tuple[str, int], ...]
+    pbc: tuple[bool, bool, bool]
+    widths: tuple[tuple[str, int], ...]
+    """The values that a frame has of each numeric key."""
+
+
+class ExtXYZ(AtomReader):
+    """Extended XYZ files, gzipped or not, in Å and eV. Frames keep their order; a stress becomes a virial."""
+
+    keys: Annotated[dict[str, str], Role.UNORDERED] = Field(default_factory=dict)
+    """The files' names for quantities: `{energy: REF_energy, force: REF_forces, stress: REF_stress}`."""
+
+    @classmethod
+    def recognises(cls, head: bytes, name: str) -> bool:
+        return name.endswith(_ENDINGS)
+
+    def units(self, storage: Storage, pattern: str) -> list[Entry]:
+        found = []
+        for entry in formats.match(storage, pattern):
+            below = formats.expand(storage, [entry])
+            found += [file for file in below if file.url.endswith(_ENDINGS) or not entry.is_folder]
+        if not found:
+            raise DataError(f"there is no .xyz file in {urls.redact(pattern)}", hint="check the path", field="url")
+        return found
+
+    @contextlib.contextmanager
+    def systems(self, storage: Storage, entry: Entry) -> Iterator[Sequence[System]]:
+        edges, runs = _survey(storage, entry)
+        self._check_keys(entry, {key for kind, _ in runs for key, _ in kind.widths})
+        with ranges.unpacked(storage, entry) as (source, _):
+
+            @functools.cache  # every quantity asks for the same frames
+            def parsed(start: int, stop: int) -> list[dict[str, Any]]:
+                text = source(int(edges[start]), int(edges[stop]))
+                cuts = itertools.pairwise((edges[start : stop + 1] - edges[start]).tolist())
+                return [_parse(text[low:high], number) for number, (low, high) in enumerate(cuts, start)]
+
+            yield [self._system(urls.redact(entry.url), kind, frames, parsed) for kind, frames in runs]
+
+    def _check_keys(self, entry: Entry, present: set[str]) -> None:
+        for name, key in self.keys.items():
+            if key not in present and name in ("energy", "force"):
+                raise DataError(
+                    f"no frame has '{key}'", hint=suggest(key, present, "keys"), field=f"format.keys.{name}"
+                )
+        read = set(self._sources(present).values())
+        if not self.quantities and not {"energy", "force"} <= self._sources(present).keys() and present - read:
+            warnings.warn(
+                f"{urls.redact(entry.url)} lacks `energy` or `forces`, but has {', '.join(sorted(present - read))}: "
+                "to read those, write `format: {use: extxyz, keys: {energy: ..., force: ...}}`",
+                stacklevel=1,
+            )
+
+    def _sources(self, present: set[str]) -> dict[str, str]:
+        """The key that each quantity comes from. A key that was named beats a usual one."""
+        usual = {name: keys for name, keys in _USUAL_KEYS.items() if name != "virial" or "stress" not in self.keys}
+        options = {**usual, **{name: (key,) for name, key in self.keys.items()}}
+        return {name: key for name, keys in options.items() for key in reversed(keys) if key in present}
+
+    def _system(self, file: str, kind: _Kind, frames: range, parsed: Any) -> System:
+        elements, widths = [element for element, _ in kind.formula], dict(kind.widths)
+        atoms, sources = sum(count for _, count in kind.formula), self._sources(set(widths))
+
+        def quantity(width: int, value: Any) -> Frames:
+            def read(rows: slice) -> NDArray[Any]:
+                return np.array([value(frame) for frame in parsed(frames.start + rows.start, frames.start + rows.stop)])
+
+            return Frames(len(frames), width, read)
+
+        own = {name: quantity(widths[key], functools.partial(_flat, key)) for name, key in sources.items()}
+        for name in own:
+            if is_atomic(name) and own[name].width % atoms:
+                raise DataError(f"'{sources[name]}' is not a column of frame {frames[0]}, so it cannot be {name}")
+        if own.pop("stress", None) and "virial" not in own and all(kind.pbc):
+            own["virial"] = quantity(9, functools.partial(_virial, sources["stress"]))
+        own["coord"] = quantity(3 * atoms, functools.partial(_flat, "positions"))
+        own[MIXED_TYPES] = quantity(atoms, lambda frame: [elements.index(symbol) for symbol in frame["species"]])
+        own |= {"box": quantity(9, functools.partial(_flat, "Lattice"))} if any(kind.pbc) else {}
+        formula = "".join(f"{element}{count if count > 1 else ''}" for element, count in sorted(kind.formula))
+        types = np.repeat(np.arange(len(elements)), [count for _, count in kind.formula])
+        return System(f"{file}#{formula}", types, elements, kind.pbc, [own], frames.start)
+
+
+def _flat(key: str, frame: Mapping[str, Any]) -> NDArray[np.float64]:
+    return np.ravel(np.asarray(frame[key], np.float64))
+
+
+def _virial(key: str, frame: Mapping[str, Any]) -> NDArray[np.float64]:
+    stress = _flat(key, frame)
+    if len(stress) not in (6, 9):
+        raise DataError(f"'{key}' has {len(stress)} values, and a stress has 6 or 9")
+    full = stress[[0, 5, 4, 5, 1, 3, 4, 3, 2]] if len(stress) == 6 else stress  # from Voigt's order
+    return np.asarray(-abs(np.linalg.det(frame["Lattice"])) * full)
+
+
+def _ase() -> Any:
+    try:
+        import ase.io.extxyz
+    except ImportError as error:
+        raise ConfigError("extended XYZ needs ASE", hint="pip install 'chunkline[ase]'") from error
+    return ase
+
+
+@functools.lru_cache(1 << 12)
+def _survey(storage: Storage, entry: Entry) -> tuple[NDArray[np.int64], list[tuple[_Kind, range]]]:
+    """Where each frame starts, and the runs of alike ones. No number of an atom is parsed."""
+    starts, kinds, end = list[int](), list[_Kind](), 0
+    seen: dict[_Kind, _Kind] = {}
+    with ranges.unpacked(storage, entry) as (source, _):
+        numbered = lines(source)
+        for offset, line in numbered:
+            if not line.strip():
+                continue
+            if not line.strip().isdigit() or not int(line):
+                raise damaged(f"frame {len(starts)} should start with its count of atoms, not {line[:40].strip()!r}")
+            body = list(itertools.islice(numbered, int(line) + 1))
+            if len(body) <= int(line):
+                raise damaged(f"it is truncated: frame {len(starts)} has {max(len(body) - 1, 0)} of {int(line)} atoms")
+            with _in_frame(len(starts)):
+                kind = _kind(body[0][1].decode(errors="replace").strip(), [text for _, text in body[1:]])
+            kinds.append(seen.setdefault(kind, kind))
+            starts.append(offset)
+            end = body[-1][0] + len(body[-1][1])
+    if not starts:
+        raise damaged("it holds no frames")
+    cuts = [0, *(i for i in range(1, len(kinds)) if kinds[i] is not kinds[i - 1]), len(kinds)]
+    return np.array([*starts, end]), [(kinds[start], range(start, stop)) for start, stop in itertools.pairwise(cuts)]
+
+
+def _kind(comment: str, atoms: Sequence[bytes]) -> _Kind:
+    ase = _ase()
+    info = ase.io.extxyz.key_val_str_to_dict(comment) if comment else {}
+    words = str(info.get("Properties", "species:S:1:pos:R:3")).split(":")
+    columns = {name: (form, int(width)) for name, form, width in zip(*[iter(words)] * 3, strict=True)}
+    places = dict(zip(columns, itertools.accumulate((width for _, width in columns.values()), initial=0), strict=False))
+    if "pos" not in columns or not columns.keys() & {"Z", "species"}:
+        raise ValueError("its Properties lack `pos`, or both `species` and `Z`")
+    if len(atoms[-1].split()) < (wanted := sum(width for _, width in columns.values())):
+        raise ValueError(f"its last atom has fewer than {wanted} columns")
+    place = places.get("Z", places.get("species", 0))
+    counts = Counter[str]()
+    for word, count in Counter(line.split(None, place + 1)[place] for line in atoms).items():
+        counts[ase.data.chemical_symbols[int(word)] if "Z" in places else word.decode().capitalize()] += count
+    widths = {key: np.size(value) for key, value in info.items() if np.asarray(value).dtype.kind in "iuf"}
+    widths |= {name: width * len(atoms) for name, (form, width) in columns.items() if form in "RI"}
+    x, y, z = np.broadcast_to(info.get("pbc", "Lattice" in info), 3).astype(bool).tolist()
+    if (x or y or z) and "Lattice" not in info:
+        raise ValueError("it is periodic, but has no Lattice")
+    return _Kind(tuple(counts.items()), (x, y, z), tuple((k, n) for k, n in widths.items() if k not in _STRUCTURE))
+
+
+def _parse(text: bytes, number: int) -> dict[str, Any]:
+    with _in_frame(number):
+        atoms = _ase().io.read(io.StringIO(text.decode(errors="replace")), 0, "extxyz")
+    found = {**atoms.info, **atoms.arrays, **(atoms.calc.results if atoms.calc else {})}
+    renamed = {key: found[own] for own, key in _ase().io.extxyz.PROPERTY_NAME_MAP.items() if own in found}
+    return {**renamed, **found, "species": atoms.get_chemical_symbols(), "Lattice": atoms.cell.array}
+
+
+@contextlib.contextmanager
+def _in_frame(number: int) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError:
+        raise
+    except (ValueError, KeyError, IndexError, OSError, AssertionError) as error:
+        cause = f"{error} is not known" if isinstance(error, KeyError) else str(error)
+        raise DataError(f"frame {number} is not extended XYZ: {cause}", hint="repair or remove it") from error

@@ -1,0 +1,238 @@
+"""`neighbor_stats` measures how crowded the training frames are; `neighbor_list` stores each atom's neighbours."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Self
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+from pydantic import Field, NonNegativeInt, model_validator
+
+from pipeline import ConfigError, Context, DataError, Rows, Transform
+from stages.atoms.neighbors import ATTRIBUTE, Neighborhood, neighborhoods
+from stages.atoms.pairs import find_pairs
+from stages.atoms.table import ATOM, NUMBER, SYSTEM, VECTOR
+
+_AUTO = re.compile(r"auto(?::(\d+\.?\d*))?")
+_USUAL_RATIO = 1.1
+
+Configuration = tuple[NDArray[Any], NDArray[Any], NDArray[Any] | None, Any]
+"""One frame's positions, types, cell, and whether that repeats."""
+
+
+def auto_sel(most: int, ratio: float) -> int:
+    """Slots with some room to spare, as DeePMD rounds them."""
+    return 4 * math.ceil(int(most * ratio) / 4)
+
+
+class NeighborStats(Transform):
+    """Finds the least distance between atoms and the most neighbours within `rcut`, and settles `sel`.
+
+    The frames pass through, with the result in their attributes. Chain several for several cutoffs.
+    """
+
+    cheap = True
+
+    rcut: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+    """The cutoff, in Å."""
+    sel: tuple[NonNegativeInt, ...] | NonNegativeInt | str = "auto"
+    """An atom's slots for neighbours of each element. `auto:1.5` leaves 1.5 times the most found; `auto` 1.1 times."""
+    by_type: bool = True
+    """With false, all elements share the slots, as `se_atten` wants; then `sel` is one number."""
+    name: Annotated[str, Field(pattern=r"^[A-Za-z]\w*$")] = "neighbors"
+    """What descriptors call these lists."""
+    skip: bool = False
+    """Measure nothing, and trust `sel`. A model then has no least distance to be compressed by."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if isinstance(self.sel, str):
+            if not _AUTO.fullmatch(self.sel):
+                hint = "write auto, auto:1.5, or a number for each element"
+                raise ConfigError(f"sel cannot be '{self.sel}'", hint=hint, field="sel")
+            if self._ratio < 1:
+                raise ConfigError(f"'{self.sel}' would drop neighbours", hint="give a ratio of 1 or more", field="sel")
+            if self.skip:
+                hint = "give `sel` as numbers, or remove `skip`"
+                raise ConfigError("`sel: auto` needs the statistics, which `skip` leaves out", hint=hint, field="skip")
+        elif not np.sum(self.sel):
+            raise ConfigError("`sel` leaves no slot for any neighbour", hint="write `sel: auto`", field="sel")
+        return self
+
+    def fit_rows(self, context: Context) -> tuple[str, Rows] | None:
+        found = super().fit_rows(context)
+        assert found is not None and not isinstance(found[1], range)
+        return (found[0], found[1][0][:1]) if self.skip else found  # one frame gives the type map
+
+    def fit(self, data: xr.Dataset) -> dict[str, Any]:
+        count = len(_type_map(data))
+        least, most, together = math.inf, np.zeros(count, np.int64), 0
+        frames = [] if self.skip else _configurations(data, self.sample_axis)
+        for number, (coord, types, box, periodic) in enumerate(frames):
+            with _naming(data, number):
+                pairs = find_pairs(coord, types, box, periodic, self.rcut)
+            found = np.bincount(pairs.centre * count + types[pairs.other], minlength=len(types) * count)
+            most = np.maximum(most, found.reshape(-1, count).max(axis=0))
+            together = max(together, int(found.reshape(-1, count).sum(axis=1).max()))
+            least = min(least, float(pairs.distance.min(initial=math.inf)))
+        if least == math.inf:
+            least = min((_least_distance(frame, self.rcut) for frame in frames), default=least)
+        return {"least": least, "most": most, "together": together}
+
+    def merge_fits(self, a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, Any]:
+        most, together = np.maximum(a["most"], b["most"]), max(a["together"], b["together"])
+        return {"least": min(a["least"], b["least"]), "most": most, "together": together}
+
+    def finish_fit(self, summary: Mapping[str, Any], template: xr.Dataset) -> dict[str, Any]:
+        measured = {} if self.skip else {**summary, "most": summary["most"].tolist()}
+        return {"type_map": _type_map(template), **measured}
+
+    def fit_metrics(self, state: Mapping[str, Any]) -> dict[str, float]:
+        found, names = self._neighborhood(state), state["type_map"]
+        metrics: dict[str, float] = {} if found.min_distance is None else {"min_distance": found.min_distance}
+        if not self.skip:
+            metrics |= {f"max_neighbors/{name}": most for name, most in zip(names, state["most"], strict=True)}
+            metrics["max_neighbors"] = state["together"]
+        return metrics | dict(
+            zip([f"sel/{name}" for name in names] if self.by_type else ["sel"], found.sel, strict=True)
+        )
+
+    def output_template(self, context: Context) -> xr.Dataset:
+        data = context.templates["input"]
+        earlier = data.attrs.get(ATTRIBUTE, {})
+        if self.name in earlier or self.name in data.variables:
+            hint = "give each neighbor_stats a `name` of its own, and put one neighbor_list after them all"
+            raise ConfigError(f"the data has '{self.name}' already", hint=hint, field="name")
+        state = context.state or {"type_map": _type_map(context.templates.get("fit_on", data))}
+        found = self._neighborhood(state)
+        names = [f"{name} " for name in found.type_map] if self.by_type else [""]
+        for name, slots, most in zip(names, found.sel, found.max_neighbors or (), strict=False):
+            if 0 < slots < most:
+                warnings.warn(
+                    f"sel is too small: it has {slots} slots, but an atom has {most} {name}neighbours within "
+                    f"{self.rcut:g} Å, so the farthest are dropped and the energy is not smooth; use `sel: auto`",
+                    stacklevel=1,
+                )
+        return _described(data, found, context.indexes["input"].axis)
+
+    def apply(self, data: xr.Dataset) -> xr.Dataset:
+        found = self._neighborhood(self.state)
+        data = _described(data, found, self.sample_axis)
+        for number, name in enumerate(found.type_map if self.by_type and isinstance(self.sel, str) else ()):
+            if not found.sel[number] and (data["type"].values == number).any():
+                message = (
+                    f"no training atom has {name} as a neighbour, so `sel: auto` gives it no slot: none will see it"
+                )
+                warnings.warn(message, stacklevel=1)
+        return data
+
+    def invert(self, data: xr.Dataset) -> xr.Dataset:
+        return data
+
+    @property
+    def _ratio(self) -> float:
+        return float(str(self.sel).partition(":")[2] or _USUAL_RATIO)
+
+    def _neighborhood(self, state: Mapping[str, Any]) -> Neighborhood:
+        names = tuple(state["type_map"])
+        most = None if "most" not in state else tuple(state["most"]) if self.by_type else (state["together"],)
+        if isinstance(self.sel, str):
+            sel = tuple(auto_sel(count, self._ratio) for count in most or ())
+            if most and not any(sel):
+                message = f"no atom has a neighbour within {self.rcut:g} Å"
+                raise ConfigError(message, hint="raise `rcut`, and check that positions are in Å", field="rcut")
+        else:
+            sel = (self.sel,) if isinstance(self.sel, int) else self.sel
+            if len(sel) != len(names) and (self.by_type or len(sel) > 1):
+                hint = "give one for each, in that order; or one for all, with `by_type: false`"
+                raise ConfigError(f"sel is {list(sel)}, but the elements are {list(names)}", hint=hint, field="sel")
+            sel = sel if self.by_type else (sum(sel),)
+        least = state["least"] if state.get("least", math.inf) < math.inf else None
+        return Neighborhood(self.name, self.rcut, names, sel, self.by_type, least, most)
+
+
+class NeighborList(Transform):
+    """Adds each atom's neighbours and their cell shifts, for every `neighbor_stats` before it."""
+
+    def output_template(self, context: Context) -> xr.Dataset | None:
+        data = context.templates["input"]
+        settled = all(own.sel for own in neighborhoods(data).values())
+        return self.bound(context).apply(data) if settled else None
+
+    def apply(self, data: xr.Dataset) -> xr.Dataset:
+        frames, added = _configurations(data, self.sample_axis), dict[str, Any]()
+        for own in neighborhoods(data).values():
+            shape = (len(frames), data.sizes[ATOM], sum(own.sel))
+            index, shift = np.empty(shape, np.int32), np.empty((*shape, 3), np.int16)
+            for number, frame in enumerate(frames):
+                with _naming(data, number):
+                    index[number], shift[number] = own.lists(*frame)
+            dims = (self.sample_axis, ATOM, f"{own.name}_slot")
+            added |= dict(zip(own.variables, [(dims, index), ((*dims, VECTOR), shift)], strict=True))
+        return data.assign(added)
+
+    def invert(self, data: xr.Dataset) -> xr.Dataset:
+        described = neighborhoods(data).values() if ATTRIBUTE in data.attrs else ()
+        return data.drop_vars([name for own in described for name in own.variables], errors="ignore")
+
+
+def _type_map(data: xr.Dataset) -> list[str]:
+    if "coord" not in data or "type" not in data or "classes" not in data["type"].attrs or ATOM not in data.dims:
+        raise ConfigError(
+            "the data holds no atoms: that takes `coord`, and `type` with the elements in its attribute `classes`",
+            hint="fetch it with `format: deepmd` or `format: extxyz`, and keep both among its `variables`",
+            field="input",
+        )
+    if "periodic" in data and "box" not in data and data["periodic"].values.any():
+        raise ConfigError("the data has periodic frames, but no `box`", hint="keep it among the `variables`")
+    return [str(name) for name in data["type"].attrs["classes"]]
+
+
+def _described(data: xr.Dataset, found: Neighborhood, axis: str) -> xr.Dataset:
+    """With the neighbourhood in its attributes, and its types numbered as the training frames' are."""
+    theirs, ours = _type_map(data), list(found.type_map)
+    if theirs != ours:
+        types = data["type"].transpose(axis, ATOM)
+        numbers = np.array([*(ours.index(name) if name in ours else -1 for name in theirs), -1], types.dtype)
+        if (unknown := types.values[(types.values >= 0) & (numbers[types.values] < 0)]).size:
+            raise DataError(f"the data has the element '{theirs[unknown[0]]}', and the training frames only {ours}")
+        data = data.assign(type=types.copy(data=numbers[types.values]).assign_attrs(classes=ours))
+    return data.assign_attrs({ATTRIBUTE: {**data.attrs.get(ATTRIBUTE, {}), found.name: found.as_dict()}})
+
+
+def _configurations(data: xr.Dataset, axis: str) -> list[Configuration]:
+    def values(name: str) -> NDArray[Any]:
+        variable, count = data.variables[name], data.sizes[axis]
+        return (variable if axis in variable.dims else variable.set_dims({axis: count, **variable.sizes})).values
+
+    nothing, always = [None] * data.sizes[axis], [True] * data.sizes[axis]
+    periodic = next((values(name) for name in ("pbc", "periodic") if name in data), always)
+    return list(
+        zip(values("coord"), values("type"), values("box") if "box" in data else nothing, periodic, strict=True)
+    )
+
+
+def _least_distance(frame: Configuration, rcut: float) -> float:
+    """Of a frame that has no pair within `rcut`."""
+    _, types, box, periodic = frame
+    if (types >= 0).sum() + (box is not None and np.any(periodic) and not np.isnan(box).all()) < 2:
+        return math.inf
+    while not (found := find_pairs(*frame, rcut := 2 * rcut).distance).size:
+        pass
+    return float(found.min())
+
+
+@contextlib.contextmanager
+def _naming(data: xr.Dataset, row: int) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        if SYSTEM in data.coords and NUMBER in data.coords:
+            error.message = f"in frame {data[NUMBER].values[row]} of {data[SYSTEM].values[row]}, {error.message}"
+        raise

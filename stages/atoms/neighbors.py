@@ -1,0 +1,86 @@
+"""`Neighborhood`: which neighbours of each atom a model sees, in which slots."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike, NDArray
+
+from pipeline import ConfigError, DataError
+from stages.atoms.pairs import find_pairs
+
+ATTRIBUTE = "neighborhoods"
+_FARTHEST_IMAGE = np.iinfo(np.int16).max
+
+
+@dataclass(frozen=True)
+class Neighborhood:
+    """What `neighbor_stats` has settled. It travels in the data's attributes, and from there into a model's folder."""
+
+    name: str
+    rcut: float
+    type_map: tuple[str, ...]
+    sel: tuple[int, ...]
+    """The slots of each element; without `by_type`, of all together. Empty until `auto` has been resolved."""
+    by_type: bool = True
+    min_distance: float | None = None
+    """Of the training frames; None where they have not been measured, or hold no pair of atoms."""
+    max_neighbors: tuple[int, ...] | None = None
+    """The most that a training atom has, counted as `sel` is."""
+
+    @property
+    def variables(self) -> tuple[str, str]:
+        """The names of its lists in a dataset: the neighbours, and their shifts."""
+        return self.name, f"{self.name}_shift"
+
+    def lists(
+        self, coord: ArrayLike, types: ArrayLike, box: ArrayLike | None, periodic: ArrayLike = True
+    ) -> tuple[NDArray[np.int32], NDArray[np.int16]]:
+        """Each atom's neighbours `(atom, slot)`, with -1 in empty slots, and their shifts `(atom, slot, 3)`.
+
+        The vector from atom i to a neighbour j is `coord[j] - coord[i] + shift @ box`. Each element has
+        its own `sel` slots, filled nearest first; neighbours that do not fit are left out.
+
+        Args:
+            coord: `(atom, 3)`, in Å. Atoms may lie outside the cell.
+            types: `(atom,)`, by `type_map`. An atom of a negative type has no neighbours, and is none.
+            box: The cell's vectors as rows. None or NaN for a configuration that is not periodic.
+            periodic: Whether it repeats; one flag, or one for each vector.
+        """
+        kinds, sel = np.asarray(types), np.array(self.sel)
+        if kinds.max(initial=0) >= len(self.type_map):
+            raise DataError(f"there is an atom of type {kinds.max()}, and the type map is {list(self.type_map)}")
+        pairs = find_pairs(coord, kinds, box, periodic, self.rcut)
+        if np.abs(pairs.shift).max(initial=0) > _FARTHEST_IMAGE:
+            raise DataError(f"its atoms lie more than {_FARTHEST_IMAGE} cells apart", hint="wrap them into the cell")
+        block = pairs.centre * len(sel) + (kinds[pairs.other] if self.by_type else 0)
+        # Stable, so that equal distances, as in a crystal, come in one order on every processor.
+        order = np.argsort(block * (2 * self.rcut) + pairs.distance, kind="stable")
+        counts, block = np.bincount(block), block[order]
+        nth, (centre, kind) = np.arange(len(block)) - (np.cumsum(counts) - counts)[block], np.divmod(block, len(sel))
+        fits, slots = nth < sel[kind], int(sel.sum())
+        places, kept = (centre * slots + (np.cumsum(sel) - sel)[kind] + nth)[fits], order[fits]
+        index, shift = np.full(len(kinds) * slots, -1, np.int32), np.zeros((len(kinds) * slots, 3), np.int16)
+        index[places], shift[places] = pairs.other[kept], pairs.shift[kept]
+        return index.reshape(len(kinds), slots), shift.reshape(len(kinds), slots, 3)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {name: list(v) if isinstance(v, tuple) else v for name, v in dataclasses.asdict(self).items()}
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> Neighborhood:
+        plain: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
+        return cls(**plain)
+
+
+def neighborhoods(data: xr.Dataset) -> dict[str, Neighborhood]:
+    """By name, those that the `neighbor_stats` stages before a dataset have described."""
+    if not (described := data.attrs.get(ATTRIBUTE)):
+        hint = "put `{use: neighbor_stats, rcut: 6.0}` and then `{use: neighbor_list}` before the train stage"
+        raise ConfigError("the data has no neighbour statistics", hint=hint, field="input")
+    return {name: Neighborhood.from_dict(fields) for name, fields in described.items()}

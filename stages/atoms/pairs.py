@@ -1,0 +1,90 @@
+"""The pairs of atoms within a cutoff, periodic images included, as vesin finds them."""
+
+from __future__ import annotations
+
+import builtins
+import importlib
+import importlib.util
+import sys
+import threading
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from pipeline import ConfigError, DataError
+
+_OVERLAP = 1e-6  # Å
+_FLAT = 1e-6
+_LOADING = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Each pair in both directions. From `centre` to `other` is `coord[other] - coord[centre] + shift @ box`."""
+
+    centre: NDArray[np.int64]
+    other: NDArray[np.int64]
+    shift: NDArray[np.int32]
+    distance: NDArray[np.float64]
+
+
+def find_pairs(coord: ArrayLike, types: ArrayLike, box: ArrayLike | None, periodic: ArrayLike, rcut: float) -> Pairs:
+    """Of one configuration, leaving out atoms of a negative type. Without a box, or with NaN, nothing is periodic."""
+    real = np.flatnonzero(np.asarray(types) >= 0)
+    points = np.asarray(coord, np.float64)[real]
+    cell = np.full((3, 3), np.nan) if box is None else np.asarray(box, np.float64)
+    wraps = np.broadcast_to(np.asarray(periodic, bool), 3) & ~np.isnan(cell).all()
+    if (lost := real[~np.isfinite(points).all(axis=1)]).size:
+        raise DataError(f"atom {lost[0]} has no finite position", hint="repair or remove the frame")
+    if wraps.any() and not (np.isfinite(cell[wraps]).all() and np.linalg.svd(cell[wraps])[1].min() > _FLAT):
+        raise DataError(
+            f"the cell {cell.tolist()} has no volume", hint="correct it, or mark the system as not periodic"
+        )
+    with _LOADING:
+        finder = _vesin().NeighborList(cutoff=rcut, full_list=True, n_threads=1)  # Dask has a task on each core
+    centre, other, shift, distance = finder.compute(points, _completed(cell, wraps), wraps, "ijSd")
+    found = Pairs(real[centre], real[other], shift, distance)
+    if distance.size and distance[nearest := distance.argmin()] < _OVERLAP:
+        message = f"atoms {found.centre[nearest]} and {found.other[nearest]} overlap"
+        raise DataError(message, hint="repair or remove the frame; an atom on a face of the cell is listed only once")
+    return found
+
+
+def _completed(cell: NDArray[np.float64], wraps: NDArray[np.bool_]) -> NDArray[np.float64]:
+    """A slab's or a wire's other vectors may be zero. They are never used, but the cell must have an inverse."""
+    if wraps.all():
+        return cell
+    whole = np.where(wraps[:, None], cell, 0.0)
+    whole[~wraps] = np.linalg.svd(whole)[2][wraps.sum() :]
+    return whole
+
+
+@cache
+def _vesin() -> Any:
+    """vesin imports torch if it can, which takes longer than the statistics of a small dataset.
+
+    So until torch is in use, its finder is loaded as a private copy that is told there is none. Hiding
+    torch in `sys.modules` instead would break other threads, and the user's own use of vesin.
+    """
+    if (package := importlib.util.find_spec("vesin")) is None:
+        raise ConfigError("neighbour lists need vesin", hint="pip install 'chunkline[atoms]'")
+    if "torch" not in sys.modules:
+        alias = importlib.util.spec_from_loader(f"{__name__}_vesin", None, is_package=True)
+        assert alias is not None
+        alias.submodule_search_locations = package.submodule_search_locations
+        sys.modules[alias.name] = importlib.util.module_from_spec(alias)
+        if (spec := importlib.util.find_spec(f"{alias.name}._neighbors")) and spec.loader:
+            module = importlib.util.module_from_spec(spec)
+            vars(module)["__builtins__"] = {**vars(builtins), "__import__": _import_but_arrays}
+            spec.loader.exec_module(module)
+            return module
+    return importlib.import_module("vesin")
+
+
+def _import_but_arrays(name: str, *arguments: Any) -> Any:
+    if name in ("torch", "cupy"):
+        raise ImportError(name)
+    return __import__(name, *arguments)
