@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from functools import cached_property
 from typing import Any
 
@@ -13,13 +14,15 @@ from pipeline.storage.access import Storage
 from pipeline.training.training import Training
 from pipeline.training.world import World
 
+_ALONE: dict[str, Any] = {"rank": 0, "world_size": 1, "buffer": 1, "device": None}
+
 
 class Feed:
     def __init__(self, training: Training, stored: StoredData, storage: Storage, world: World) -> None:
         self._training, self._stored, self._storage, self._world = training, stored, storage, world
-        self._split, validation = training.splits(stored.schema.index)
+        self._split, self._validation = training.splits(stored.schema.index)
         self.batches = self._dataset(self._split, "task", drop_last=training.drop_last)
-        self.held_out = self._dataset(validation, "validation", shuffle=False) if validation else None
+        self.held_out = self._dataset(self._validation, "validation", shuffle=False) if self._validation else None
 
     @property
     def steps(self) -> int:
@@ -38,8 +41,17 @@ class Feed:
 
     def sample(self, batch_size: int, **overrides: Any) -> ShardedDataset:
         """Training samples that are the same on every rank, and that need no pool to be filled."""
-        alone = {"batch_size": batch_size, "rank": 0, "world_size": 1, "buffer": 1, "device": None}
-        return self._dataset(self._split, "task", **{**alone, **overrides})
+        return self._dataset(self._split, "task", **{**_ALONE, "batch_size": batch_size, **overrides})
+
+    @cached_property
+    def glimpse(self) -> list[Batch]:
+        """This rank's share of `log_validation` batches, drawn at random from the validation split."""
+        training, world = self._training, self._world
+        data = self._dataset(self._validation, "validation", batch_size=training.held_out_batch, **_ALONE)
+        return [
+            {name: tensor.tensor_split(world.size)[world.rank].clone() for name, tensor in batch.items()}
+            for batch in itertools.islice(data, training.log_validation)
+        ]
 
     @cached_property
     def filler(self) -> Batch:

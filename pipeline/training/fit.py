@@ -9,7 +9,7 @@ import signal
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -157,6 +157,7 @@ class DurableLoop(Loop):
         step = self.state.step
         if self._saved != (step, self.state.closed):
             state: dict[str, Any] = {**self.state_dict(), "run": self.run_id, "data": self.feed.order}
+            state["spec"] = asdict(self._first.spec)  # for `init_from` a checkpoint
             if self.world.rank == 0:
                 url = self._checkpoints.save(step, self.steps, state)
                 self._checkpoints.prune(self._settings.keep, self.state.best_step if self._settings.best else None)

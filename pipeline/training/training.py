@@ -25,7 +25,6 @@ from pipeline.events import Listener
 from pipeline.graph.component import Role, Url
 from pipeline.graph.data import DataStage
 from pipeline.graph.job import Job, JobContext, Outcome
-from pipeline.storage import urls
 from pipeline.storage.access import Storage
 from pipeline.training import folder, records
 from pipeline.training.launch import launch
@@ -79,7 +78,7 @@ class Training(Trained):
     task: Task
     model: Model
     init_from: Trained | Url | None = None
-    """Start from the weights of another stage, or of a model's folder."""
+    """Start from the weights of another stage, a model's folder, a checkpoint's, or a safetensors file."""
     optimizer: Optimizer
     optimizers: Annotated[dict[str, Optimizer], Role.UNORDERED] = Field(default_factory=dict)
     """For a task with several: those that differ from `optimizer`, by name."""
@@ -124,6 +123,8 @@ class Training(Trained):
     checkpoint: Annotated[Checkpointing, Role.OPERATIONAL] = Field(default_factory=Checkpointing)
     log_every: Annotated[PositiveInt, Role.OPERATIONAL] = 50
     """Steps between lines of `metrics.jsonl`."""
+    log_validation: Annotated[NonNegativeInt, Role.OPERATIONAL] = 0
+    """Validation batches that are scored for each of those lines; the same ones each time."""
     trackers: Annotated[tuple[Tracker, ...], Role.OPERATIONAL] = ()
 
     @model_validator(mode="after")
@@ -167,15 +168,7 @@ class Training(Trained):
         return {"input": [*index.rows_of(training), *held_out]}
 
     def identify_sources(self, storage: Storage) -> Any:
-        if not isinstance(self.init_from, str):
-            return None
-        try:
-            entry = storage.stat(f"{self.init_from}/{folder.WEIGHTS}")
-        except (FileNotFoundError, NotADirectoryError):
-            hint = "give a train stage's name, or the `url` that a run reported for one"
-            message = f"{urls.redact(self.init_from)} holds no {folder.WEIGHTS}"
-            raise ConfigError(message, hint=hint, field="init_from") from None
-        return [entry.size, entry.version]
+        return folder.identify(storage, self.init_from) if isinstance(self.init_from, str) else None
 
     def check(self, schemas: Mapping[str, Schema]) -> None:
         schema = schemas["input"]
