@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from stages.regrid import Regrid as Regrid
     from stages.rename import Rename as Rename
     from stages.resample import Resample as Resample
+    from stages.samplers import Weighted as Weighted
     from stages.select import Select as Select
     from stages.split import Split as Split
     from stages.supervised import Supervised as Supervised
