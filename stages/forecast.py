@@ -63,10 +63,8 @@ class Forecast(Task):
 
     def predict(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> Prediction:
         frames = channels.stack(batch, step.spec)
-        predicted, truth, latest = (
-            channels.unstack(x, step.spec) for x in (_forward(model, frames), frames[:, -1], frames[:, -2])
-        )
-        return Prediction(predicted, truth, self.history - 1 + self.lead, latest, self.history - 1)
+        predicted, truth = (channels.unstack(x, step.spec) for x in (_forward(model, frames), frames[:, -1]))
+        return Prediction(predicted, truth, self.history - 1 + self.lead, self.history - 1)
 
     def _variables(self, schema: Schema) -> list[str]:
         template = schema.template

@@ -1,47 +1,83 @@
-"""Error scores, pooled over all samples and points."""
+"""Error scores, pooled over all samples and points, and the parity plot."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
+import xarray as xr
 
-from pipeline import Metric
+from pipeline import Comparison, Metric
 
-Floats = NDArray[np.float64]
+if TYPE_CHECKING:
+    from pipeline import pictures
 
-
-class _MeanError(Metric):
-    """The weighted mean of some function of the error."""
-
-    def sums(self, predicted: Floats, truth: Floats, weights: Floats) -> Sequence[float]:
-        return float((weights * self._of_error(predicted - truth)).sum()), float(weights.sum())
-
-    def _of_error(self, error: Floats) -> Floats:
-        raise NotImplementedError
+Sums = Mapping[str, Any]
+_PARITY_POINTS = 2000
 
 
-class Bias(_MeanError):
+class Bias(Metric):
     """The weighted mean of prediction minus truth."""
 
-    def _of_error(self, error: Floats) -> Floats:
-        return error
+    def sums(self, case: Comparison) -> Sums:
+        return case.mean_of(case.error)
 
 
-class MAE(_MeanError):
+class MAE(Metric):
     """The weighted mean absolute error."""
 
-    def _of_error(self, error: Floats) -> Floats:
-        return np.abs(error)
+    def sums(self, case: Comparison) -> Sums:
+        return case.mean_of(np.abs(case.error))
 
 
-class RMSE(_MeanError):
+class RMSE(Metric):
     """The root of the weighted mean squared error."""
 
-    def _of_error(self, error: Floats) -> Floats:
-        return error * error
+    def sums(self, case: Comparison) -> Sums:
+        return case.mean_of(np.square(case.error))
 
-    def score(self, sums: Sequence[float]) -> float:
-        return math.sqrt(super().score(sums))
+    def score(self, sums: Sums) -> float:
+        return math.sqrt(sums["total"] / sums["weight"])
+
+
+class Parity(Metric):
+    """No score, but a picture of prediction against truth, from a random sample of the points."""
+
+    def sums(self, case: Comparison) -> Sums:
+        counts = case.weights.values.reshape(len(case.ids), -1) > 0
+        # Scrambled, so that the smallest belong to neither a few samples nor the same points of each.
+        keys = case.ids[:, None] + np.arange(counts.shape[1], dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        keys = (keys ^ (keys >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
+        pairs = np.stack([array.values.reshape(counts.shape)[counts] for array in (case.truth, case.predicted)], axis=1)
+        return _smallest(keys[counts], pairs, len(pairs))
+
+    def merge(self, a: Sums, b: Sums) -> Sums:
+        keys, pairs = (np.concatenate([a[name], b[name]]) for name in ("keys", "pairs"))
+        return _smallest(keys, pairs, a["count"] + b["count"])
+
+    def score(self, sums: Sums) -> dict[str, float]:
+        return {}
+
+    def pictures(self, scores: xr.Dataset, sums: Sums) -> Iterator[pictures.Picture]:
+        from pipeline import pictures
+
+        units = f" ({scores.attrs['units']})" if scores.attrs["units"] else ""
+        points = pictures.Points(x=sums["pairs"][:, 0], y=sums["pairs"][:, 1], total=sums["count"])
+        yield pictures.Scatter(
+            title=f"Parity of {scores.attrs['variable']}",
+            section="Prediction against truth",
+            parity=True,
+            points=[points],
+            x=f"truth{units}",
+            y=f"prediction{units}",
+        )
+
+
+def _smallest(keys: Any, pairs: Any, count: int) -> Sums:
+    if len(keys) > _PARITY_POINTS:
+        near = keys <= np.partition(keys, _PARITY_POINTS)[_PARITY_POINTS]
+        keys, pairs = keys[near], pairs[near]
+    kept = np.lexsort((pairs[:, 0], keys))[:_PARITY_POINTS]  # levels share their keys
+    return {"keys": keys[kept], "pairs": pairs[kept], "count": count}

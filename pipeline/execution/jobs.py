@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -32,6 +33,7 @@ def run_job(node: JobNode, resolver: Resolver, emit: Listener) -> None:
     context = JobContext(
         node.name, node.recipe, cache.storage, data, folders, folder, f"{cache.url}/{series}", cache.url
     )
+    started = time.perf_counter()
     outcome = node.stage.run(context, emit)
     files: dict[str, list[Any]] = {
         entry.url[len(folder) + 1 :]: [entry.size, file_digest(cache.storage, entry)]
@@ -44,6 +46,7 @@ def run_job(node: JobNode, resolver: Resolver, emit: Listener) -> None:
         "files": files,
         "digest": serial.digest(files),
         "bytes": sum(size for size, _ in files.values()),
+        "seconds": time.perf_counter() - started,
         "metrics": dict(outcome.metrics),
         "details": dict(outcome.details),
         **({"checkpoints": series} if node.stage.length_fields else {}),

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from pipeline.arrays import times
-from pipeline.arrays.axes import TIME
+from pipeline.arrays.axes import TIME, is_level
 from pipeline.arrays.schema import Index, Rows
 from pipeline.errors import ConfigError
 from pipeline.graph.data import Context, DataStage
@@ -26,11 +26,12 @@ class Conforming(DataStage):
     input: DataStage
     source: DataStage
     like: DataStage
+    any_resolution: bool = False
 
     def output_template(self, context: Context) -> xr.Dataset:
         given, wanted = context.templates["source"], context.templates["like"]
         check_units(given, wanted)
-        check_grid(given, wanted, context.indexes["like"].axis)
+        check_grid(given, wanted, context.indexes["like"].axis, self.any_resolution)
         check_step(step_of(given, context.indexes["source"]), step_of(wanted, context.indexes["like"]))
         return context.templates["input"]
 
@@ -65,13 +66,14 @@ def check_units(given: xr.Dataset, wanted: xr.Dataset) -> None:
             raise _unlike(f"'{name}' is in {theirs}, but the model was trained on {ours}", hint)
 
 
-def check_grid(given: xr.Dataset, wanted: xr.Dataset, axis: str) -> None:
+def check_grid(given: xr.Dataset, wanted: xr.Dataset, axis: str, any_resolution: bool = False) -> None:
     for name in sorted(map(str, wanted.coords.keys() & given.coords.keys())):
         theirs, ours = given.variables[name], wanted.variables[name]
         if not ours.ndim or {axis, TIME} & set(ours.dims):
             continue
-        if theirs.shape != ours.shape or not _close(theirs.values, ours.values):
-            hint = "select the same points, in the same order"
+        resized = any_resolution and theirs.shape != ours.shape and not is_level(name, ours.attrs)
+        if not (_same_extent if resized else _close)(theirs.values, ours.values):
+            hint = f"select the same {'extent' if resized else 'points'}, in the same order"
             raise _unlike(
                 f"'{name}' is {_span(theirs.values)}, but the model was trained on {_span(ours.values)}", hint
             )
@@ -83,8 +85,20 @@ def check_step(given: float | None, wanted: float | None) -> None:
         raise _unlike(message, "resample it to that step")
 
 
+def _same_extent(a: Any, b: Any) -> bool:
+    """Whether two grids start and end within the coarser one's cell of each other."""
+    if a.ndim != b.ndim or a.dtype.kind not in "iuf" or b.dtype.kind not in "iuf":
+        return False
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    if a.ndim == 1 and all(np.array_equal(own, np.arange(len(own))) for own in (a, b)):
+        return True  # they only number the points
+    cell = max(np.nanmax(np.abs(np.diff(own, axis=i)), initial=0) for own in (a, b) for i in range(own.ndim))
+    ends = [own[np.isfinite(own)][[0, -1]] for own in (a, b)]
+    return bool(np.all(np.abs(ends[0] - ends[1]) <= 1.001 * cell))
+
+
 def _close(a: Any, b: Any) -> bool:
-    if a.dtype.kind not in "iuf" or b.dtype.kind not in "iuf":
+    if a.shape != b.shape or a.dtype.kind not in "iuf" or b.dtype.kind not in "iuf":
         return bool(np.array_equal(a, b))
     # One source may have rounded its coordinates to float32.
     return bool(np.allclose(a, b, rtol=0, atol=1e-5 * float(np.nanmax(np.abs(b), initial=0)), equal_nan=True))

@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from pipeline.arrays import times
 from pipeline.arrays.axes import TIME
 from pipeline.arrays.schema import Schema
 from pipeline.errors import ConfigError
@@ -41,6 +42,19 @@ class Labeller:
     box: Mapping[str, Ints] | None = None
     """The points along each cropped axis, which all the samples share."""
 
+    @staticmethod
+    def lead_unit(schema: Schema) -> np.timedelta64 | int:
+        """The duration of a step; 1 where steps have none, as months and plain numbers do not."""
+        labels = schema.index.coords.get(TIME, schema.index.coords.get(schema.axis))
+        labels = schema.template.variables.get(TIME) if TIME in schema.template.dims and schema.axis != TIME else labels
+        if labels is None or labels.ndim != 1 or not (labels.dtype.kind == "m" or times.is_time(labels.values)):
+            return 1
+        ticks = (
+            labels.values.astype("m8[us]").astype(int) if labels.dtype.kind == "m" else times.to_ticks(labels.values)[0]
+        )
+        step = np.timedelta64(round(times.usual_step(ticks)), "us").astype("m8[ns]")
+        return step if np.timedelta64(0, "D") < step < np.timedelta64(28, "D") else 1
+
     def places(self, frame: int) -> tuple[Ints, Ints | None]:
         """The rows, and the steps within them, that lie `frame` steps after each sample's first."""
         return (self.rows + frame, None) if self.steps is None else (self.rows, self.steps + frame)
@@ -48,7 +62,8 @@ class Labeller:
     def predicted(self, prediction: Prediction) -> dict[str, xr.DataArray]:
         """With the axis `member` or `class` second, where there is one."""
         found = {}
-        for name, classes in prediction.classes.items():
+        for name in [name for name in prediction.predicted if name in prediction.classes]:
+            classes = prediction.classes[name]
             scores = self.tensors(prediction, {name: prediction.predicted[name]}, CLASS)[name]
             if scores.sizes[CLASS] != len(classes):
                 raise ConfigError(f"'{name}' has {len(classes)} classes and {scores.sizes[CLASS]} probabilities")
@@ -62,7 +77,9 @@ class Labeller:
         """Tensors that lie at the prediction's frame. `second` names a further axis after the batch's."""
         arrays = {name: tensor.detach().cpu().double().numpy() for name, tensor in tensors.items()}
         # One label a sample is neither scaled nor cut up, and may come with thousands of classes.
-        labels = {name for name in prediction.classes if prediction.predicted[name].ndim == 2}
+        labels = {
+            name for name, values in arrays.items() if name in prediction.classes and values.ndim == 1 + bool(second)
+        }
         own = {name: arrays.pop(name) for name in list(arrays) if name in prediction.units or name in labels}
         found, coords = self.arrays(prediction.frame, arrays, second), self.coords(prediction.frame)
         for name, values in own.items():

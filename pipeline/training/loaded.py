@@ -19,14 +19,13 @@ from pipeline.arrays.schema import Index, Schema
 from pipeline.errors import ConfigError, DataError
 from pipeline.graph import conformity
 from pipeline.graph.chain import Chain
-from pipeline.graph.data import Context, DataStage
 from pipeline.graph.recipe import recipe
-from pipeline.graph.transform import Transform
 from pipeline.storage import urls
 from pipeline.storage.access import Options, Storage
 from pipeline.training import folder
 from pipeline.training.description import with_classes
 from pipeline.training.parts import Model
+from pipeline.training.steps import load_chain
 from pipeline.training.task import Spec, Step, Task, frames
 
 
@@ -46,25 +45,22 @@ def load_model(
     url, access = urls.absolute(url), Storage(storage)
     try:
         access.stat(f"{url}/{folder.WEIGHTS}")
-        parts, chain = (serial.loads(access.read(f"{url}/{name}")) for name in (folder.PARTS, folder.CHAIN))
+        parts = serial.loads(access.read(f"{url}/{folder.PARTS}"))
     except FileNotFoundError:
         hint = "give the `url` that a run reported for a train stage"
         raise ConfigError(f"{urls.redact(url)} holds no trained model", hint=hint) from None
-    own = with_classes({key: parts[key] for key in ("task", "model", "steps")}, {c.__name__: c for c in classes})
+    named = {c.__name__: c for c in classes}
+    own = with_classes({key: parts[key] for key in ("task", "model")}, named)
     task, model = Task.model_validate(own["task"]), Model.model_validate(own["model"])
-    steps, recipes = [], [(recipe(task), parts["code"]["task"]), (recipe(model), parts["code"]["model"])]
-    for described, record in zip(own["steps"], chain["steps"], strict=True):
-        step = Transform.model_validate({**described, "input": DataStage()})
-        context = Context(access, {"input": Index(parts["axis"], 0)}, {}, {}, state=record["state"])
-        steps.append((record["name"], step.bound(context)))
-        recipes.append((recipe(step), record["code"]))
+    chain = load_chain(access, url, parts["steps"], parts["axis"], named)
+    recipes = [(recipe(task), parts["code"]["task"]), (recipe(model), parts["code"]["model"])]
+    recipes += [(recipe(step), record["code"]) for (_, step), record in zip(chain.steps, chain.records, strict=True)]
     for name in [now["use"] for now, then in recipes if now["code"] != then]:
         warnings.warn(f"the code of {name} has changed since the model was trained", stacklevel=2)
     with torch.random.fork_rng([]):
         module, spec = folder.restore_model(model, access, url)
     schema = Schema(Index(parts["axis"], 0), parts["template"])
-    whole = Chain(steps, chain["steps"], chain["start"])
-    return LoadedModel(module.to(device), task, spec, whole, schema, parts["time_step"], parts["seed"], device)
+    return LoadedModel(module.to(device), task, spec, chain, schema, parts["time_step"], parts["seed"], device)
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,7 +130,7 @@ class LoadedModel:
                 batch[name] = _samples(values, chosen, seen, ahead) if moves else np.stack([values] * len(chosen))
             tensors = {name: torch.from_numpy(values).to(self._device) for name, values in batch.items()}
             with torch.set_grad_enabled(self.task.needs_gradients):
-                prediction = self.task.predict(self.module, tensors, Step(self.spec, self._seed))
+                prediction = next(self.task.predictions(self.module, tensors, Step(self.spec, self._seed)))
             for name, tensor in prediction.predicted.items():
                 found.setdefault(name, []).append(tensor.detach().cpu().numpy())
         output = data.drop_vars([name for name, variable in data.variables.items() if along in variable.dims])

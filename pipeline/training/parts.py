@@ -5,13 +5,12 @@ from __future__ import annotations
 import inspect
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import NonNegativeInt, PositiveInt
 
 from pipeline.errors import ConfigError
@@ -21,9 +20,14 @@ from pipeline.training.task import Spec
 
 if TYPE_CHECKING:
     import torch
+    import xarray as xr
     from torch import Tensor
 
-Floats = NDArray[np.float64]
+    from pipeline.report.pictures import Picture
+    from pipeline.training.comparison import Comparison
+
+    Score = float | xr.DataArray
+
 Interval = Literal["step", "epoch", "manual"]
 
 
@@ -32,6 +36,8 @@ class Model(Adaptable):
 
     entry_points: ClassVar[str] = "models"
     supplied: ClassVar[tuple[str, ...]] = ("spec",)
+    any_resolution: ClassVar[bool] = False
+    """Whether its weights serve on a finer or coarser grid too. A module's class may have this attribute."""
 
     @classmethod
     def adapter(cls) -> type[Adapter]:
@@ -40,8 +46,16 @@ class Model(Adaptable):
     def check(self, spec: Spec) -> None:
         """Raise `ConfigError` if the model cannot take such input. Called when the run is planned."""
 
+    def calibrate(self, spec: Spec, batches: Iterator[Mapping[str, Tensor]]) -> Spec:
+        """Add statistics that depend on the model's own fields. Called after the task's, with fresh batches."""
+        return spec
+
     def build(self, spec: Spec) -> torch.nn.Module:
         raise NotImplementedError
+
+    @property
+    def takes_any_resolution(self) -> bool:
+        return bool(getattr(self.definition()[0], "any_resolution", False))
 
 
 class _ModuleClass(Model, Adapter):
@@ -178,6 +192,9 @@ class Metric(Adaptable):
 
     entry_points: ClassVar[str] = "metrics"
     supplied: ClassVar[tuple[str, ...]] = ("predicted", "truth")
+    needs_climatology: ClassVar[bool] = False
+    averaged: ClassVar[bool] = False
+    """Whether its figure for several leads or levels is the mean of theirs, and not that of their merged sums."""
 
     @classmethod
     def adapter(cls) -> type[Adapter]:
@@ -187,26 +204,38 @@ class Metric(Adaptable):
     def name(self) -> str:
         return str(self.definition()[0].__name__).lower()
 
-    def sums(self, predicted: Floats, truth: Floats, weights: Floats) -> Sequence[float]:
-        """Sums over a batch. The arrays have one shape, samples first; a missing point has weight 0 and value 0."""
+    def sums(self, case: Comparison) -> Mapping[str, Any] | None:
+        """Numbers or arrays that sum up some samples. None where it does not apply, as spread without members."""
         raise NotImplementedError
 
-    def score(self, sums: Sequence[float]) -> float:
-        """The score, from the sums over all batches; by default the first over the second."""
-        return sums[0] / sums[1] if sums[1] else math.nan
+    def merge(self, a: Mapping[str, Any], b: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The sums of two sets of samples together, in whichever order. By default they are added."""
+        return {name: a[name] + b[name] for name in a}
+
+    def score(self, sums: Mapping[str, Any]) -> Score | Mapping[str, Score]:
+        """A number, a labelled array, or several of them by name. By default `total` over `weight`."""
+        return float(sums["total"] / sums["weight"]) if sums["weight"] else math.nan
+
+    def pictures(self, scores: xr.Dataset, sums: Mapping[str, Any]) -> Iterable[Picture]:
+        """What to show of one variable in the report, besides its numbers by lead.
+
+        `scores` has this metric's results along `forecaster`, and any of `lead`, levels and `region`, and the
+        attributes `variable` and `units`. `sums` are the model's, over everything.
+        """
+        return ()
 
 
 class _MetricFunction(Metric, Adapter):
-    def sums(self, predicted: Floats, truth: Floats, weights: Floats) -> Sequence[float]:
+    def sums(self, case: Comparison) -> Mapping[str, Any]:
         with np.errstate(invalid="ignore", divide="ignore"):  # missing points hold zeros
-            values = np.asarray(self.call(predicted, truth), np.float64)
-        if values.shape != truth.shape:
+            values = np.asarray(self.call(case.predicted.values.copy(), case.truth.values.copy()), np.float64)
+        if values.shape != case.truth.shape:
             raise ConfigError(
-                f"{self.name} returned the shape {values.shape} for arrays of {truth.shape}",
+                f"{self.name} returned the shape {values.shape} for arrays of {case.truth.shape}",
                 hint="return a value at each point, or derive a class from pipeline.Metric",
                 field="metrics",
             )
-        return float((weights * np.where(weights > 0, values, 0)).sum()), float(weights.sum())
+        return case.mean_of(np.where(case.weights.values > 0, values, 0))
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+    from pipeline.loader.sampler import Sampler
+
     Batch = Mapping[str, Tensor]
     Figure = Tensor | float | tuple[Tensor, Tensor | float]
     Losses = tuple[Tensor, Tensor | float] | tuple[Tensor, Tensor | float, Mapping[str, Figure]]
@@ -80,18 +82,27 @@ class Step:
 
 @dataclass(frozen=True)
 class Prediction:
-    """What a task makes of a batch when it is scored, in the space that the model works in.
+    """What a task makes of one frame of a batch, in the space that the model works in.
 
-    Each array holds, for every sample, one row of the data; or one step of time, where time lies inside rows.
+    Each tensor holds, for every sample, one row of the data; or one step of time, where windows lie inside rows.
     """
 
     predicted: Mapping[str, Tensor]
     truth: Mapping[str, Tensor]
+    """NaN where a point does not count: padding, a missing label, what the model was shown."""
     frame: int = 0
     """How many steps after a sample's first the truth lies."""
-    latest: Mapping[str, Tensor] | None = None
-    """The last state that the model saw, where that makes a persistence forecast."""
-    latest_frame: int = 0
+    initial: int | None = None
+    """The frame that the lead counts from, and that `persistence` repeats. Without it there are no leads."""
+    members: bool = False
+    """Whether `predicted` is an ensemble, `(batch, member, ...)`."""
+    classes: Mapping[str, Sequence[str] | Sequence[int]] = field(default_factory=dict)
+    """The classes of each variable that is predicted as probabilities, `(batch, class, ...)`. Its truth
+    counts from 0, and is negative where there is none."""
+    baselines: Mapping[str, Mapping[str, Tensor]] = field(default_factory=dict)
+    """For each of the task's `baseline_names`, tensors like `predicted`, without members."""
+    units: Mapping[str, str] = field(default_factory=dict)
+    """The units of each quantity that is the task's own and not the data's. No stage is undone for it."""
 
 
 class Task(Component):
@@ -107,6 +118,10 @@ class Task(Component):
     def sampling(self, schema: Schema) -> Mapping[str, Any]:
         """The arguments of `ShardedDataset` that define a sample: `variables`, `window`, `crop`, ..."""
         return {}
+
+    def sampler(self) -> Sampler | None:
+        """What draws the training batches, unless the train stage names its own. None is the loader's shuffle."""
+        return None
 
     def spec(self, schema: Schema) -> Spec:
         """Describe the model's input; by default, a row of the first variable. Raise `ConfigError` for unfit data."""
@@ -148,15 +163,46 @@ class Task(Component):
         """With `interval: manual`, whether the scheduler steps after this step."""
         return False
 
-    def predict(self, model: torch.nn.Module, batch: Batch, step: Step) -> Prediction:
+    def log_files(self, log: Sequence[Mapping[str, float]]) -> Mapping[str, str]:
+        """Further files for the model's folder, by name, made from the lines of `metrics.jsonl` so far."""
+        return {}
+
+    def predict(self, model: torch.nn.Module, batch: Batch, step: Step) -> Prediction | Iterable[Prediction]:
+        """One prediction, or one for each frame. Those that are yielded are used and let go one by one."""
         raise NotImplementedError(f"{type(self).__name__} must define predict")
+
+    def predictions(self, model: torch.nn.Module, batch: Batch, step: Step) -> Iterator[Prediction]:
+        """Whatever `predict` gives, one by one."""
+        found = self.predict(model, batch, step)
+        yield from [found] if isinstance(found, Prediction) else found
+
+    def inference_sampling(self, schema: Schema) -> Mapping[str, Any]:
+        """What a sample is for `predict`, where that differs: a whole grid, say, which the task tiles."""
+        return self.sampling(schema)
+
+    def known_ahead(self) -> Sequence[str]:
+        """Variables that `predict` reads at the leads too. In a true forecast, all others are NaN there."""
+        return ()
+
+    def scoring(self) -> Mapping[str, Any]:
+        """Defaults for the fields `metrics`, `baselines`, `by` and `save` of `evaluate`."""
+        return {}
+
+    def baseline_names(self) -> Sequence[str]:
+        """The baselines that its predictions carry."""
+        return ()
+
+    def check_data(self, trained: Spec, given: Spec) -> None:
+        """Raise `ConfigError` if other data would be misread, although its variables and sizes fit."""
 
     def defines(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Task, method)
 
-    def check_split(self, schema: Schema, split: str | None, field: str) -> None:
-        """Refuse a split that is too short for one sample."""
-        seen, ahead = frames(self.sampling(schema))
+    def check_split(
+        self, schema: Schema, split: str | None, field: str, sampling: Mapping[str, Any] | None = None
+    ) -> None:
+        """Refuse a split that is too short for one sample; by default, one of training."""
+        seen, ahead = frames(self.sampling(schema) if sampling is None else sampling)
         span = max([0, *seen, *ahead]) + 1
         inside = TIME in schema.template.dims and schema.axis != TIME
         longest = schema.template.sizes[TIME] if inside else max(map(len, schema.index.rows_of(split, field=field)))

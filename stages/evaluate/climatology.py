@@ -1,66 +1,220 @@
-"""The climatology baseline: the training split's mean at each point, by calendar month and hour of day."""
+"""`climatology`: the mean at each point, by calendar month and hour of day. It is kept as zarr, and read as needed."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
-import torch
 import xarray as xr
 from numpy.typing import NDArray
+from pydantic import Field
 
-from pipeline import World, axes, times
+from pipeline import (
+    ConfigError,
+    DataStage,
+    Index,
+    Job,
+    JobContext,
+    Labeller,
+    Outcome,
+    Rows,
+    Schema,
+    Storage,
+    ZarrGroup,
+    axes,
+    events,
+    launch,
+    suggest,
+    times,
+)
+from stages.stores import FrameReader, GroupWriter, Ints
 
+if TYPE_CHECKING:
+    from pipeline import World
+
+STORE, PERIOD = "climatology.zarr", "period"
 _ALL = -1
+_SUMS_BYTES, _READ_BYTES, _KEPT_BYTES = 1 << 29, 1 << 26, 1 << 28
 
 
-class Climatology:
-    """Without dates, or for a month and hour that training never saw, it is the mean over all times."""
+class Climatology(Job):
+    """Writes `climatology.zarr`, in physical units, for any number of `evaluate` stages to share.
 
-    def __init__(self, parts: Iterable[xr.Dataset], axis: str, world: World) -> None:
-        """`parts` is this rank's share of the training data, in physical units."""
-        self._axis = axis
-        sums: dict[tuple[str, int], NDArray[np.float64]] = {}
-        for data in parts:
-            groups = self._groups(data)
-            for name, array in data.data_vars.items():
-                if axis in array.dims:
-                    values = array.transpose(axis, ...).values
-                    known = np.isfinite(values)
-                    pairs = np.stack([np.where(known, values, 0), known], axis=1)
-                    for group in np.unique(groups).tolist():
-                        sums[str(name), group] = sums.get((str(name), group), 0) + pairs[groups == group].sum(axis=0)
-        shapes = {
-            key: shape for part in world.gather({k: v.shape for k, v in sums.items()}) for key, shape in part.items()
-        }
-        self._sums = {
-            key: world.sum(torch.from_numpy(sums.pop(key, np.zeros(shapes[key])))).numpy() for key in sorted(shapes)
-        }
-        for name in {name for name, _ in shapes}:
-            self._sums[name, _ALL] = functools.reduce(
-                np.add, (self._sums[key] for key in sorted(shapes) if key[0] == name)
-            )
+    Its axis `period` has the coordinates `month` and `hour`. The last period, with -1 for both, is all times.
+    """
 
-    def like(self, truth: xr.Dataset) -> xr.Dataset:
-        """The climatology at the times and points of `truth`."""
-        groups, found = self._groups(truth).tolist(), {}
-        for name, array in truth.data_vars.items():
-            if self._axis in array.dims:
-                means = {group: self._mean(str(name), group) for group in set(groups)}
-                rows_first = array.transpose(self._axis, ...)
-                found[name] = rows_first.copy(data=np.stack([means[group] for group in groups])).transpose(*array.dims)
-        return xr.Dataset(found)
+    input: DataStage
+    split: str | None = "train"
+    """The rows to average; null for all. Data that was never split is used whole."""
+    variables: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """By default all."""
 
-    def _mean(self, name: str, group: int) -> NDArray[np.float64]:
-        overall = self._sums[name, _ALL]
-        own = self._sums.get((name, group), overall)
-        total, count = np.where(own[1] > 0, own, overall)
-        return np.where(count > 0, total / np.maximum(count, 1), np.nan)
+    def rows_used(self, indexes: Mapping[str, Index]) -> Mapping[str, Rows]:
+        index = indexes["input"]
+        return {"input": index.rows_of(None if self.split == "train" and not index.splits else self.split)}
 
-    def _groups(self, data: xr.Dataset) -> NDArray[np.int64]:
-        rows = data.sizes[self._axis]
-        if axes.TIME not in data.coords or not times.is_time(data[axes.TIME].values):
-            return np.zeros(rows, np.int64)
-        dates = data[axes.TIME].dt
-        return np.broadcast_to(dates.month.values * 24 + dates.hour.values, rows)
+    def check(self, schemas: Mapping[str, Schema]) -> None:
+        known = [name for name in schemas["input"].row_variables if name in schemas["input"].template.data_vars]
+        for name in set(self.variables or ()) - set(known):
+            hint = suggest(name, known, "variables")
+            raise ConfigError(f"there is no variable '{name}' to average", hint=hint, field="variables")
+
+    def run(self, context: JobContext, emit: events.Listener) -> Outcome:
+        return launch(functools.partial(_run, self, context), self.resources, emit)
+
+
+def _run(stage: Climatology, context: JobContext, world: World) -> Outcome:
+    reader = FrameReader(context.data["input"], context.storage)
+    rows = stage.rows_used({"input": reader.stored.schema.index})["input"]
+    return Outcome({"periods": average(reader, rows, stage.variables or reader.quantities, True, context, world)})
+
+
+def average(
+    reader: FrameReader, rows: Rows, names: Sequence[str], by_step: bool, context: JobContext, world: World
+) -> int:
+    """Write the climatology of some rows into a job's folder, on all ranks. Returns the number of periods.
+
+    With `by_step`, a frame is one step where time lies inside rows. As many periods are summed at once as
+    fit in a fixed memory, so the data is read once however large it is.
+    """
+    import torch
+
+    frames = _frames(reader, rows, by_step)
+    periods = periods_of(frames.coords(0), len(frames.rows))
+    labels = [*np.unique(periods[periods != _ALL]).tolist(), _ALL]
+
+    def read(chosen: Ints) -> dict[str, xr.DataArray]:
+        steps = None if frames.steps is None else frames.steps[chosen]
+        return reader.labelled(Labeller(frames.schema, frames.chain, frames.rows[chosen], steps), 0, names)
+
+    like = {name: array[0].reset_coords(_along_samples(array), drop=True) for name, array in read(np.r_[0]).items()}
+    frame_bytes = 8 * sum(array.size for array in like.values())
+    writer = _writer(context, like, labels)
+    overall = {name: np.zeros((2, *array.shape)) for name, array in like.items()}
+
+    def write(period: int, sums: Mapping[str, NDArray[np.float64]]) -> None:
+        for name, (total, count) in sums.items() if labels.index(period) % world.size == world.rank else ():
+            mean = np.where(count > 0, total / np.maximum(count, 1), np.nan)
+            writer.write(name, (labels.index(period), *[0] * mean.ndim), mean[None])
+
+    done = 0
+    for together in _pieces(np.unique(periods), _SUMS_BYTES // (2 * frame_bytes)):
+        sums = {p: {name: np.zeros_like(own) for name, own in overall.items()} for p in together.tolist()}
+        chosen = np.flatnonzero(np.isin(periods, together))
+        for piece in _pieces(np.array_split(chosen, world.size)[world.rank], _READ_BYTES // frame_bytes):
+            for name, array in read(piece).items():
+                known = np.isfinite(array.values)
+                values = np.where(known, array.values, 0)
+                for period in np.unique(periods[piece]).tolist():
+                    own = periods[piece] == period
+                    sums[period][name] += values[own].sum(axis=0), known[own].sum(axis=0)
+        for period, own_sums in sums.items():
+            for name, own_sum in own_sums.items():
+                own_sums[name] = world.sum(torch.from_numpy(own_sum)).numpy()
+                overall[name] += own_sums[name]
+            if period != _ALL:
+                write(period, own_sums)
+        done += len(chosen)
+        world.emit(events.Progress(context.name, "steps of climatology", done, len(periods)))
+    write(_ALL, overall)
+    if world.rank == 0:
+        writer.write_description()
+    world.gather(None)  # no rank reads it before all have written
+    return len(labels) - 1
+
+
+class Normals:
+    """A stored climatology. Without dates, or for a month and hour that it lacks, it is the mean over all times."""
+
+    def __init__(self, storage: Storage, folder: str) -> None:
+        self._group = ZarrGroup(storage, f"{folder}/{STORE}")
+        month, hour = (self._whole(name) for name in ("month", "hour"))
+        self._places = {p: i for i, p in enumerate(np.where(month > 0, month * 24 + hour, _ALL).tolist())}
+        frame = sum(8 * np.prod(a.shape[1:]) for a in self._group.arrays.values() if a.dims[:1] == (PERIOD,))
+        kept = max(_KEPT_BYTES // int(frame), 1) * len(self._group.arrays)
+        self._mean = functools.lru_cache(kept)(self._read)
+        self._coord = functools.lru_cache(None)(self._whole)
+
+    def like(self, truth: Mapping[str, xr.DataArray]) -> dict[str, xr.DataArray]:
+        """The climatology at the times and points of `truth`, for the variables that it has."""
+        found = {}
+        for name, array in truth.items():
+            if name not in self._group.arrays:
+                continue
+            periods = periods_of(array.coords.variables, len(array)).tolist()
+            points = self._points(name, array)
+            dims = self._group.arrays[name].dims[1:]
+            places = [self._places.get(period, self._places[_ALL]) for period in periods]
+            means = {place: xr.Variable(dims, self._mean(name, place)).isel(points).values for place in set(places)}
+            stacked = xr.Variable((array.dims[0], *dims), np.stack([means[place] for place in places]))
+            found[name] = array.copy(deep=False, data=stacked.set_dims(dict(array.sizes)).values)
+        return found
+
+    def _points(self, name: str, array: xr.DataArray) -> dict[str, Ints]:
+        """Where an array's points lie in the climatology, along the axes where they are not simply all."""
+        info, found = self._group.arrays[name], {}
+        for dim, size in zip(info.dims[1:], info.shape[1:], strict=True):
+            if dim in array.coords and dim in self._group.arrays and array[dim].dtype.kind in "iuf":
+                ours, theirs = self._coord(dim).astype(np.float64), array[dim].values
+                slack = 1e-5 * np.abs(ours).max()
+                if ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=0, atol=slack):
+                    continue
+                found[dim] = np.abs(theirs[:, None] - ours).argmin(axis=1)
+                if np.allclose(ours[found[dim]], theirs, rtol=0, atol=slack):
+                    continue
+            elif array.sizes.get(dim) == size:
+                continue
+            hint = "give `climatology` a stage on the same grid; crops need coordinates"
+            raise ConfigError(f"the climatology of '{name}' lacks points of '{dim}'", hint=hint, field="climatology")
+        return found
+
+    def _read(self, name: str, place: int) -> NDArray[np.float64]:
+        mean = self._group.read(name, (slice(place, place + 1), *self._group.arrays[name].whole[1:]))[0]
+        if place != self._places[_ALL] and np.isnan(mean).any():
+            mean = np.where(np.isnan(mean), self._mean(name, self._places[_ALL]), mean)
+        return np.asarray(mean)
+
+    def _whole(self, name: str) -> NDArray[Any]:
+        return self._group.read(name, self._group.arrays[name].whole)
+
+
+def periods_of(coords: Mapping[Any, xr.Variable], count: int) -> Ints:
+    """24 times the month, plus the hour, of each sample."""
+    time = coords.get(axes.TIME)
+    if time is None or time.dims != ("sample",) or not times.is_time(time.values):
+        return np.full(count, _ALL)
+    dates = xr.DataArray(time).dt
+    return np.asarray(np.nan_to_num(dates.month.values * 24 + dates.hour.values, nan=_ALL), np.int64)
+
+
+def _frames(reader: FrameReader, rows: Rows, by_step: bool) -> Labeller:
+    schema, chain = reader.stored.schema, reader.stored.chain
+    chosen = np.concatenate([np.arange(r.start, r.stop) for r in ([rows] if isinstance(rows, range) else rows)])
+    if not by_step or schema.axis == axes.TIME or axes.TIME not in schema.template.dims:
+        return Labeller(schema, chain, chosen)
+    length = schema.template.sizes[axes.TIME]
+    return Labeller(schema, chain, chosen.repeat(length), np.tile(np.arange(length), len(chosen)))
+
+
+def _along_samples(array: xr.DataArray) -> list[Any]:
+    return [name for name, coord in array.coords.items() if coord.dims == array.dims[:1]]
+
+
+def _pieces(values: Ints, most: int) -> Iterator[Ints]:
+    return (values[first : first + max(most, 1)] for first in range(0, len(values), max(most, 1)))
+
+
+def _writer(context: JobContext, like: Mapping[str, xr.DataArray], labels: list[int]) -> GroupWriter:
+    periods = np.array(labels)
+    month, hour = (np.where(periods == _ALL, _ALL, part) for part in np.divmod(periods, 24))
+    data = (
+        xr.Dataset(like)
+        .drop_vars(["month", "hour"], errors="ignore")
+        .drop_encoding()
+        .expand_dims({PERIOD: len(labels)})
+    )
+    data = data.assign_coords(month=(PERIOD, month), hour=(PERIOD, hour))
+    layouts = {name: {"chunks": (1, *array.shape)} for name, array in like.items()}
+    return GroupWriter(context.storage, f"{context.folder}/{STORE}", data, layouts)

@@ -1,183 +1,183 @@
-"""One rank's part of an evaluation."""
+"""One rank's part of scoring a model."""
 
 from __future__ import annotations
 
-import json
-import math
-import warnings
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-import xarray as xr
 
 from pipeline import (
     ConfigError,
-    DataError,
     Figures,
     JobContext,
-    Metric,
+    Labeller,
     Outcome,
     Prediction,
     ShardedDataset,
-    Spec,
     Step,
-    StoredData,
     World,
     events,
-    restore_model,
+    pictures,
 )
-from stages.evaluate.climatology import Climatology
-from stages.evaluate.physical import area_weights, restore
-from stages.evaluate.stage import Evaluate
+from stages.evaluate import results
+from stages.evaluate.climatology import Normals, average
+from stages.evaluate.drawing import Examples, draw
+from stages.evaluate.stage import CLIMATOLOGY, PERSISTENCE, Evaluate
+from stages.evaluate.tally import MODEL, Arrays, Frame, Sums, Tally, sample_ids
+from stages.inference import Inference
+from stages.stores import FrameReader
 
-MODEL = "model"
+Batch = Mapping[str, torch.Tensor]
 
 
 def score(stage: Evaluate, context: JobContext, world: World) -> Outcome:
-    training, stored = stage.input.training, context.data["data"]
-    module, spec = restore_model(training.model, context.storage, context.folders["input"])
-    module.to(world.device)
-    _check_fits(spec, training.task.spec(stored.schema))
-
-    def dataset(source: StoredData, split: str | None, **sampling: Any) -> ShardedDataset:
-        batch_size = -(-(stage.batch_size or training.batch_size) // world.size) * world.size
-        place: dict[str, Any] = {"rank": world.rank, "world_size": world.size, "storage": context.storage}
-        try:
-            return ShardedDataset(
-                source.url,
-                split=split,
-                batch_size=batch_size,
-                shuffle=False,
-                buffer=training.buffer,
-                **place,
-                **sampling,
-            )
-        except ConfigError as error:
-            error.field = "split"
-            raise
-
-    def counted(data: ShardedDataset, unit: str) -> Iterator[Mapping[str, torch.Tensor]]:
-        for number, batch in enumerate(data, start=1):
-            if len(batch["index"]):
-                yield batch
-            world.emit(events.Progress(context.name, unit, number, len(data)))
-
-    sampling = training.task.sampling(stored.schema)
-    data = dataset(stored, stage.scored_split(stored.schema.index), **sampling)
-    climatology, windowed = None, bool(sampling.get("window") or sampling.get("lead"))
-    if past := context.data.get("training_data"):
-        steps = dataset(
-            past, training.splits(past.schema.index)[0], variables=spec.targets, window=1 if windowed else None
-        )
-        parts = (
-            part
-            for batch in counted(steps, "batches of climatology")
-            for part in restore(
-                past, batch, 0, {name: batch[name][:, 0] if windowed else batch[name] for name in spec.targets}
-            )
-        )
-        climatology = Climatology(parts, past.schema.axis, world)
-    tally = _Tally(stage.metrics, stored.schema.axis)
-    task, step = training.task, Step(spec, training.seed)
-    own = Figures(task.reducers())
-    torch.manual_seed(training.seed + world.rank)
-    for batch in counted(data, "batches"):
-        tally.samples += len(batch["index"])
+    use, plan, stored = stage.inference, stage.plan, context.data["data"]
+    module, spec = use.restore(context, world.device)
+    task, step = use.task, Step(spec, use.training.seed)
+    sampling = task.inference_sampling(stored.schema)
+    data = _dataset(use, context, world, sampling)
+    frames = _Frames(stage, context, sampling, _normals(stage, context, world, spec.targets, sampling))
+    tally, examples = Tally(plan.metrics, stage.regions, plan.by, "crop" in sampling), Examples()
+    own, predicts = Figures(task.reducers()), task.defines("predict")
+    torch.manual_seed(use.training.seed + world.rank)
+    for number, batch in enumerate(data, start=1):
+        tally.sums.samples += (count := len(batch["index"]))
         with torch.set_grad_enabled(task.needs_gradients):
-            if task.defines("evaluation_step") or not task.defines("predict"):
-                own.add(task.evaluation_step(module, world.place(batch), step), len(batch["index"]))
-            prediction = task.predict(module, world.place(batch), step) if task.defines("predict") else None
-        for truth, forecasts in _forecasts(stage, stored, batch, prediction, climatology) if prediction else ():
-            tally.add(truth, forecasts)
-    outcome = tally.finish(world, stored.chain.stops_at or "physical")
-    if reported := own.take(world):
-        shown = {name: value if math.isfinite(value) else None for name, value in reported.items()}
-        rows = [*outcome.details["scores"], {"variable": "task", "units": "", "by": MODEL, "figures": shown}]
-        outcome = Outcome({**reported, **outcome.metrics}, {**outcome.details, "scores": rows})
-    if world.rank == 0:
-        figures = {name: value if math.isfinite(value) else None for name, value in outcome.metrics.items()}
-        context.write("scores.json", json.dumps({"metrics": figures, **outcome.details}, indent=2).encode())
+            if count and (not predicts or (task.defines("evaluation_step") and not task.defines("scoring"))):
+                own.add(task.evaluation_step(module, world.place(batch), step), count)
+            for prediction in task.predictions(module, world.place(batch), step) if count and predicts else ():
+                for part, frame in enumerate(frames.of(batch, prediction)):
+                    tally.add(frame)
+                    if (world.rank, number, part) == (0, 1, 0):
+                        examples.add(frame)
+        world.emit(events.Progress(context.name, "batches", number, len(data)))
+    space = stored.chain.stops_at or "physical"
+    return conclude(stage, context, world, tally, examples, space, own.take(world), predicts)
+
+
+def conclude(
+    stage: Evaluate,
+    context: JobContext,
+    world: World,
+    tally: Tally,
+    examples: Examples,
+    space: str,
+    own: Mapping[str, float],
+    predicts: bool = True,
+) -> Outcome:
+    """Bring the ranks' sums together; the first writes the files."""
+    shares = world.gather(tally.sums)
+    if world.rank:
+        return Outcome()
+    sums = Sums.merged(shares, stage.plan.metrics)
+    scored = results.scored(sums, stage.plan.metrics) if predicts else []
+    outcome = results.publish(context, sums, scored, space, own)
+    pictures.save(context, draw(scored, examples))
     return outcome
 
 
-def _check_fits(trained: Spec, given: Spec) -> None:
-    if not trained.same_input(given):
-        raise ConfigError(
-            f"the model was trained on {list(trained.variables)} as {dict(trained.sizes)}, "
-            f"but the data gives {list(given.variables)} as {dict(given.sizes)}",
-            hint="fetch the same variables, in the same order and on the same grid",
-            field="data",
+def _dataset(use: Inference, context: JobContext, world: World, sampling: Mapping[str, Any]) -> ShardedDataset:
+    stored = context.data["data"]
+    try:
+        return ShardedDataset(
+            stored.url,
+            split=use.split(stored.schema.index),
+            batch_size=-(-use.batch_size(stored.schema) // world.size) * world.size,
+            shuffle=False,
+            buffer=use.training.buffer,
+            rank=world.rank,
+            world_size=world.size,
+            storage=context.storage,
+            **sampling,
         )
+    except ConfigError as error:
+        error.field = "split"
+        raise
 
 
-def _forecasts(
-    stage: Evaluate,
-    stored: StoredData,
-    batch: Mapping[str, torch.Tensor],
-    prediction: Prediction,
-    climatology: Climatology | None,
-) -> Iterator[tuple[xr.Dataset, dict[str, xr.Dataset]]]:
-    """The truth in physical units, with the model's and each baseline's forecast of it."""
-    streams = {MODEL: restore(stored, batch, prediction.frame, prediction.predicted)}
-    if "persistence" in stage.baselines:
-        if prediction.latest is None:
-            raise ConfigError("this task has no last state to persist", hint="remove `persistence`", field="baselines")
-        streams["persistence"] = restore(stored, batch, prediction.latest_frame, prediction.latest)
-    for truth in restore(stored, batch, prediction.frame, prediction.truth):
-        forecasts = {who: next(stream) for who, stream in streams.items()}
-        yield truth, {**forecasts, "climatology": climatology.like(truth)} if climatology else forecasts
+def _normals(
+    stage: Evaluate, context: JobContext, world: World, targets: Sequence[str], sampling: Mapping[str, Any]
+) -> Normals | None:
+    if "past" in context.data:
+        reader = FrameReader(context.data["past"], context.storage)
+        index = reader.stored.schema.index
+        names = [name for name in reader.quantities if name in targets and "truth" not in context.data]
+        rows = index.rows_of(stage.inference.training.splits(index)[0])
+        windowed = bool(sampling.get("window") or sampling.get("lead"))
+        average(reader, rows, names or reader.quantities, windowed, context, world)
+        return Normals(context.storage, context.folder)
+    return Normals(context.storage, context.folders[CLIMATOLOGY]) if CLIMATOLOGY in context.folders else None
 
 
-class _Tally:
-    """Sums by forecaster, variable and metric."""
+class _Frames:
+    """Puts predictions beside their truth and the baselines, in physical units."""
 
-    def __init__(self, metrics: Sequence[Metric], axis: str) -> None:
-        self._metrics, self._axis = metrics, axis
-        self._sums: dict[tuple[str, str, int], Any] = {}
-        self._units: dict[str, str] = {}
-        self._points: Counter[tuple[str, str]] = Counter()
-        self.samples = 0
+    def __init__(
+        self, stage: Evaluate, context: JobContext, sampling: Mapping[str, Any], normals: Normals | None
+    ) -> None:
+        self._stored, self._baselines, self._normals = context.data["data"], stage.plan.baselines, normals
+        # Behind a lossy stage, the model's own input is not the truth.
+        self._lossy = "truth" in context.data
+        self._reader = FrameReader(context.data.get("truth", self._stored), context.storage)
+        self._crop: Mapping[str, int] = sampling.get("crop") or {}
+        self._unit = Labeller.lead_unit(self._stored.schema)
+        self._persisted: tuple[Any, Arrays] = (None, {})
+        if self._lossy and self._crop:
+            raise ConfigError("crops of an encoded grid cannot be compared with the truth", field="input")
 
-    def add(self, truth: xr.Dataset, forecasts: Mapping[str, xr.Dataset]) -> None:
-        for name in [str(name) for name, array in truth.data_vars.items() if self._axis in array.dims]:
-            array = truth[name].transpose(self._axis, ...)
-            self._units[name] = str(array.attrs.get("units", ""))
-            weights = np.where(np.isfinite(array.values), area_weights(array), 0.0)
-            for who, forecast in forecasts.items():
-                values = forecast[name].transpose(*array.dims).values
-                known = (weights > 0) & np.isfinite(values)
-                # A baseline has no value where its own input is missing. A model may not skip points.
-                if who == MODEL and (skipped := np.count_nonzero(weights) - np.count_nonzero(known)):
-                    raise DataError(
-                        f"the model predicts NaN or infinity at {skipped:,} points of '{name}' that have a truth"
-                    )
-                self._points[name, who] += int(np.count_nonzero(known))
-                arrays = [np.where(known, part, 0.0).astype(np.float64) for part in (values, array.values, weights)]
-                for i, metric in enumerate(self._metrics):
-                    self._sums[who, name, i] = self._sums.get((who, name, i), 0) + np.array(
-                        metric.sums(*arrays), np.float64
-                    )
+    def of(self, batch: Batch, prediction: Prediction) -> Iterator[Frame]:
+        """One frame; with crops, one for each sample, since each lies elsewhere."""
+        if not self._crop:
+            yield self._frame(batch, prediction, None)
+            return
+        sizes = self._stored.schema.template.sizes
+        for i, origin in enumerate(batch["origin"].tolist()):
+            box = {d: (at + np.arange(n)) % sizes[d] for (d, n), at in zip(self._crop.items(), origin, strict=True)}
+            alone = replace(
+                prediction,
+                predicted=_one(prediction.predicted, i),
+                truth=_one(prediction.truth, i),
+                baselines={who: _one(tensors, i) for who, tensors in prediction.baselines.items()},
+            )
+            yield self._frame(_one(batch, i), alone, box)
 
-    def finish(self, world: World, space: str) -> Outcome:
-        shares = world.gather((self.samples, self._sums, self._units))
-        units = {name: unit for _, _, part in shares for name, unit in part.items()}
-        metrics: dict[str, float] = {"samples": sum(samples for samples, _, _ in shares)}
-        rows: dict[tuple[str, str], dict[str, Any]] = {}
-        for key in dict.fromkeys(key for _, sums, _ in shares for key in sums):
-            who, name, metric = key[0], key[1], self._metrics[key[2]]
-            value = metric.score(np.sum([sums[key] for _, sums, _ in shares if key in sums], axis=0).tolist())
-            metrics[f"{name}/{metric.name}" if who == MODEL else f"{who}/{name}/{metric.name}"] = value
-            row = rows.setdefault((name, who), {"variable": name, "units": units[name], "by": who, "figures": {}})
-            row["figures"][metric.name] = value if math.isfinite(value) else None
-        points = sum(world.gather(self._points), Counter[tuple[str, str]]())
-        for (name, who), row in rows.items():
-            row["points"] = points[name, who]
-            if world.rank == 0 and points[name, who] != points[name, MODEL]:
-                counts = f"{points[name, who]:,} of the {points[name, MODEL]:,} points of '{name}'"
-                warnings.warn(
-                    f"{who} has a value at only {counts}, so its scores are not the model's peers", stacklevel=1
+    def _frame(self, batch: Batch, prediction: Prediction, box: Mapping[str, Any] | None) -> Frame:
+        steps = batch["offset"].numpy().copy() if "offset" in batch else None
+        samples = Labeller(self._stored.schema, self._stored.chain, batch["index"].numpy().copy(), steps, box)
+        places = [samples.rows, *([] if steps is None else [steps]), *(points[0] for points in (box or {}).values())]
+        forecasts: dict[str, Arrays] = {MODEL: samples.predicted(prediction)}
+        if self._lossy:
+            names = self._reader.quantities
+            names = list(forecasts[MODEL]) if forecasts[MODEL].keys() <= set(names) else names
+            truth = self._reader.labelled(samples, prediction.frame, names)
+            truth = {name: array for name, array in truth.items() if name in forecasts[MODEL]}
+        else:
+            names = [name for name in prediction.truth if name not in {**prediction.units, **prediction.classes}]
+            truth = samples.tensors(prediction, prediction.truth)
+        if not truth or truth.keys() - forecasts[MODEL].keys():
+            message = f"the task predicts {list(forecasts[MODEL])}, and the truth is {list(truth)}"
+            raise ConfigError(message, hint="give both for the same variables", field="task")
+        normal = self._normals.like(truth) if self._normals else {}
+        for who in self._baselines:
+            if who in prediction.baselines:
+                forecasts[who] = samples.predicted(
+                    replace(prediction, predicted=prediction.baselines[who], members=False)
                 )
-        return Outcome(metrics, {"space": space, "scores": list(rows.values())})
+            elif who == CLIMATOLOGY:
+                forecasts[who] = {name: array for name, array in normal.items() if name not in prediction.classes}
+            elif who == PERSISTENCE and prediction.initial is not None:
+                if self._persisted[0] != (key := (sample_ids(*places, prediction.initial).tobytes(), names)):
+                    self._persisted = key, self._reader.labelled(samples, prediction.initial, names)
+                forecasts[who] = self._persisted[1]
+            else:
+                cause = "last state to persist" if who == PERSISTENCE else f"baseline '{who}' in its predictions"
+                raise ConfigError(f"this task has no {cause}", hint=f"remove `{who}`", field="baselines")
+        lead = None if prediction.initial is None else (prediction.frame - prediction.initial) * self._unit
+        return Frame(truth, forecasts, sample_ids(*places, prediction.frame), lead, normal, batch)
+
+
+def _one(tensors: Batch, sample: int) -> Batch:
+    return {name: tensor[sample : sample + 1] for name, tensor in tensors.items()}

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt, model_validator
 
 from pipeline import (
     ConfigError,
@@ -20,22 +20,45 @@ from pipeline import (
     Rows,
     Schema,
     Stage,
+    Task,
     Trained,
     events,
     launch,
-    replay,
+    suggest,
 )
+from stages.evaluate.climatology import Climatology
+from stages.evaluate.tally import EVERYWHERE
+from stages.inference import Inference, amended, before_loss
 from stages.metrics import RMSE
 
 if TYPE_CHECKING:
     from pipeline import World
 
+PERSISTENCE, CLIMATOLOGY = "persistence", "climatology"
+
+
+class Plan(BaseModel):
+    """The fields for which a task may have defaults."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    metrics: tuple[Metric, ...] = (RMSE(),)
+    baselines: tuple[str, ...] = ()
+    by: tuple[str, ...] = ()
+    save: bool = False
+
+    @property
+    def needs_climatology(self) -> bool:
+        return CLIMATOLOGY in self.baselines or any(metric.needs_climatology for metric in self.metrics)
+
 
 class Evaluate(Job):
-    """Scores in physical units, pooled over all samples and weighted by cos(latitude) where there is one.
+    """Scores in physical units, by variable, lead, level and region, weighted by cos(latitude) where there is one.
 
     Each sample counts once, on any number of ranks. Points where the truth is missing do not count.
     """
+
+    version: ClassVar[int] = 2
 
     input: Trained
     """The train stage, or another that leaves a model. Its `resources` are the default ones."""
@@ -43,46 +66,86 @@ class Evaluate(Job):
     """By default the train stage's input. Other data is prepared as that was, with the same statistics."""
     split: str | None = "test"
     """The rows to score; null for all. Other `data` that was never split is scored whole."""
-    metrics: Annotated[tuple[Metric, ...], Field(min_length=1)] = (RMSE(),)
-    baselines: tuple[Literal["persistence", "climatology"], ...] = ()
-    """`persistence` repeats the last step seen; `climatology` is the training mean by month and hour."""
+    task: Task | None = None
+    """The trained task with some fields changed, such as a longer roll-out: `{use: forecast, rollout: 8}`."""
+    metrics: Annotated[tuple[Metric, ...], Field(min_length=1)] | None = None
+    """By default the task's, else `rmse`."""
+    baselines: tuple[str, ...] | None = None
+    """`persistence`, `climatology`, and any that the task supplies."""
+    regions: dict[str, dict[str, tuple[FiniteFloat, FiniteFloat]]] = Field(default_factory=dict)
+    """Parts of the grid to score as well: `{tropics: {lat: [-20, 20]}}`."""
+    by: tuple[str, ...] | None = None
+    """Labels of the samples whose values are scored apart as well: `system`, `time.season`."""
+    climatology: Climatology | None = None
+    """By default the training split's is computed here."""
+    save: bool | None = None
+    """Also write every sample's prediction and truth, as `predict` does."""
     batch_size: Annotated[PositiveInt | None, Role.OPERATIONAL] = None
     """By default the train stage's."""
 
-    def inputs(self) -> Mapping[str, Stage]:
-        trained_on = self.input.training.input
-        found = {
-            "input": self.input,
-            "data": trained_on if self.data is None else replay(trained_on, self.data),
-        }
-        return {**found, "training_data": trained_on} if "climatology" in self.baselines else found
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        amended(self)
+        if EVERYWHERE in self.regions:
+            hint = "choose another name; the whole grid is always scored"
+            raise ConfigError(f"'{EVERYWHERE}' cannot name a region", hint=hint, field="regions")
+        plan, known = self.plan, [PERSISTENCE, CLIMATOLOGY, *self.inference.task.baseline_names()]
+        for name in set(plan.baselines) - set(known):
+            hint = suggest(name, known, "baselines")
+            raise ConfigError(f"there is no baseline '{name}' for this task", hint=hint, field="baselines")
+        for field, names in (
+            ("metrics", [m.name for m in plan.metrics]),
+            ("baselines", plan.baselines),
+            ("by", plan.by),
+        ):
+            if repeated := [name for name in names if names.count(name) > 1]:
+                raise ConfigError(f"'{repeated[0]}' is listed twice", hint="remove one", field=field)
+        if self.climatology and not plan.needs_climatology:
+            hint = "add the baseline `climatology` or the metric `acc`"
+            raise ConfigError("nothing here uses a climatology", hint=hint, field="climatology")
+        return self
 
-    def scored_split(self, index: Index) -> str | None:
-        whole = self.data is not None and "split" not in self.model_fields_set and not index.splits
-        return None if whole else self.split
+    @property
+    def inference(self) -> Inference:
+        return Inference.of(self)
+
+    @property
+    def plan(self) -> Plan:
+        given = {name: value for name in Plan.model_fields if (value := getattr(self, name)) is not None}
+        return Plan.model_validate({**self.inference.task.scoring(), **given})
+
+    def inputs(self) -> Mapping[str, Stage]:
+        found: dict[str, Stage] = {"input": self.input, "data": (data := self.inference.data)}
+        if truth := before_loss(data):
+            found["truth"] = truth
+        if self.climatology:
+            found[CLIMATOLOGY] = self.climatology
+        elif self.plan.needs_climatology:
+            found["past"] = before_loss(self.inference.training.input) or self.inference.training.input
+        return found
 
     def rows_used(self, indexes: Mapping[str, Index]) -> Mapping[str, Rows]:
-        used = {"data": indexes["data"].rows_of(self.scored_split(indexes["data"]))}
-        if index := indexes.get("training_data"):
-            used["training_data"] = index.rows_of(self.input.training.splits(index)[0])
+        used = {
+            name: index.rows_of(self.inference.split(indexes["data"]))
+            for name, index in indexes.items()
+            if name == "data"
+        }
+        if "truth" in indexes:
+            used["truth"] = used["data"]
+        if index := indexes.get("past"):
+            used["past"] = index.rows_of(self.inference.training.splits(index)[0])
         return used
 
     def check(self, schemas: Mapping[str, Schema]) -> None:
-        task, schema = self.input.training.task, schemas["data"]
-        task.check_split(schema, self.scored_split(schema.index), "split")
-        if not task.defines("predict") and (asked := sorted({"metrics", "baselines"} & self.model_fields_set)):
+        task, schema = self.inference.task, schemas["data"]
+        task.check_split(schema, self.inference.split(schema.index), "split", task.inference_sampling(schema))
+        asked = [name for name in (*Plan.model_fields, "regions") if getattr(self, name)]
+        if asked and not task.defines("predict"):
             hint = f"define `predict` on the task, or remove `{asked[0]}` to get the figures of its evaluation step"
             raise ConfigError(f"{type(task).__name__} makes no predictions to score", hint=hint, field=asked[0])
-        names = [metric.name for metric in self.metrics]
-        if repeated := [name for name in names if names.count(name) > 1]:
-            raise ConfigError(f"the metric '{repeated[0]}' is listed twice", hint="remove one", field="metrics")
 
     def run(self, context: JobContext, emit: events.Listener) -> Outcome:
-        return launch(
-            partial(_score, self, context),
-            self.resources or self.input.resources or self.input.training.resources,
-            emit,
-        )
+        return launch(partial(_score, self, context), self.resources or self.inference.resources, emit)
 
 
 def _score(stage: Evaluate, context: JobContext, world: World) -> Outcome:

@@ -90,7 +90,7 @@ class _Program(torch.nn.Module):
         for i, name in enumerate(self._names):
             given = self.before[i](inputs[i]) if self.before else inputs[i]
             batch[name] = torch.cat([given, batch[name][:, self._window :]], dim=1) if self._window else given
-        predicted = self._task.predict(self.model, batch, self._step).predicted
+        predicted = next(self._task.predictions(self.model, batch, self._step)).predicted
         names = self._step.spec.targets
         return {name: self.after[i](predicted[name]) if self.after else predicted[name] for i, name in enumerate(names)}
 

@@ -1,0 +1,212 @@
+"""From sums to scores: flat figures, labelled arrays, and the files that hold them."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pipeline import ConfigError, DataError, JobContext, Metric, Outcome
+from stages.evaluate.tally import CLASS, EVERYWHERE, MODEL, Cell, Labels, Sums
+from stages.stores import GroupWriter
+
+FORECASTER, LEAD, REGION = "forecaster", "lead", "region"
+_MOST_IN_JSON = 100_000
+_MOST_FLAT_LABELS = 100
+Scores = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Scored:
+    """One metric's results for one variable."""
+
+    variable: str
+    units: str
+    metric: Metric
+    cells: Mapping[Cell, Mapping[str, Any]]
+
+    @functools.cached_property
+    def arrays(self) -> xr.Dataset:
+        """By forecaster, lead, level and region."""
+        return self._arrays(lambda cell: not cell.group)
+
+    def grouped(self) -> Iterator[tuple[str, xr.Dataset]]:
+        """For each coordinate that samples are grouped by: by forecaster, lead, level and its values."""
+        for by in dict.fromkeys(cell.group[0][0] for cell in self.cells if cell.group):
+            yield by, self._arrays(lambda cell, by=by: bool(cell.group) and cell.group[0][0] == by)  # type: ignore[misc]
+
+    @functools.cached_property
+    def pooled(self) -> dict[tuple[str, Labels], Scores]:
+        """For each forecaster: over everything, and at each lead, level, region or group over all else."""
+        several = len({cell.lead for cell in self.cells}) > 1
+        found: dict[tuple[str, Labels], list[Cell]] = {}
+        for cell in self.cells:
+            places: list[Labels] = [cell.group or ((REGION, cell.region),)]
+            if not cell.group and cell.region == EVERYWHERE:
+                places = [(), *([((LEAD, cell.lead),)] if several else []), *([cell.levels] if cell.levels else [])]
+            for place in places:
+                found.setdefault((cell.who, place), []).append(cell)
+        order = sorted(found, key=lambda key: (key[0] != MODEL, [_rank(*pair) for pair in key[1]]))
+        return {key: self._pool(found[key]) for key in order}
+
+    def overall_sums(self) -> Mapping[str, Any]:
+        return self._merged(c for c in self.cells if c.who == MODEL and c.region == EVERYWHERE and not c.group)
+
+    def _merged(self, cells: Iterable[Cell]) -> Mapping[str, Any]:
+        return functools.reduce(self.metric.merge, (self.cells[cell] for cell in cells))
+
+    def _pool(self, cells: Sequence[Cell]) -> Scores:
+        if not self.metric.averaged:
+            return self._score(self._merged(cells))
+        each = [self._score(self.cells[cell]) for cell in cells]
+        return {name: sum(own[name] for own in each) / len(each) for name in each[0]}
+
+    def _score(self, sums: Mapping[str, Any]) -> Scores:
+        with np.errstate(invalid="ignore", divide="ignore"):
+            found = self.metric.score(sums)
+        named = found if isinstance(found, Mapping) else {self.metric.name: found}
+        for name, value in named.items():
+            if np.ndim(value) and not isinstance(value, xr.DataArray):
+                hint = "return an xarray.DataArray, so that its axes have names"
+                raise ConfigError(f"the score '{name}' is a bare array", hint=hint, field="metrics")
+        return {str(name): value if np.ndim(value) else float(value) for name, value in named.items()}
+
+    def _arrays(self, chosen: Callable[[Cell], bool]) -> xr.Dataset:
+        cells = [cell for cell in self.cells if chosen(cell)]
+        regional = any(cell.region != EVERYWHERE for cell in cells)
+        places = [
+            {FORECASTER: cell.who}
+            | ({} if cell.lead is None else {LEAD: cell.lead})
+            | dict(cell.levels + cell.group)
+            | ({REGION: cell.region} if regional else {})
+            for cell in cells
+        ]
+        labels = {dim: list(dict.fromkeys(place[dim] for place in places)) for dim in places[0]}
+        labels = {dim: own if dim in (FORECASTER, REGION) else sorted(own) for dim, own in labels.items()}
+        numbers = {dim: {label: i for i, label in enumerate(own)} for dim, own in labels.items()}
+        found: dict[str, xr.DataArray] = {}
+        for cell, place in zip(cells, places, strict=True):
+            for name, value in self._score(self.cells[cell]).items():
+                if name not in found:
+                    like = value if isinstance(value, xr.DataArray) else xr.DataArray(value)
+                    blank = np.full((*map(len, labels.values()), *like.shape), np.nan)
+                    coords: dict[Any, Any] = {**labels, **{dim: like[dim].variable for dim in like.dims}}
+                    found[name] = xr.DataArray(blank, coords, (*labels, *like.dims), attrs=like.attrs)
+                found[name].values[tuple(numbers[dim][label] for dim, label in place.items())] = value
+        return xr.Dataset(found, attrs={"variable": self.variable, "units": self.units})
+
+
+def scored(sums: Sums, metrics: Sequence[Metric]) -> list[Scored]:
+    """In the order of the variables, then of the metrics."""
+    if not any(count for (_, who), count in sums.points.items() if who == MODEL):
+        raise DataError("no point of any sample has a truth, so there is nothing to score")
+    for number, metric in enumerate(metrics):
+        if not any(key[1] == number and cell.who == MODEL for key, cells in sums.cells.items() for cell in cells):
+            hint = "remove it; docs/evaluation.md says what each needs, such as an ensemble or a grid"
+            raise ConfigError(f"{metric.name} applies to nothing that is predicted", hint=hint, field="metrics")
+    keys = [(name, number) for name in sums.units for number in range(len(metrics))]
+    return [
+        Scored(name, sums.units[name], metrics[i], sums.cells[name, i]) for name, i in keys if (name, i) in sums.cells
+    ]
+
+
+def publish(
+    context: JobContext, sums: Sums, results: Sequence[Scored], space: str, own: Mapping[str, float]
+) -> Outcome:
+    """Write `scores.json` and `scores.zarr`. `own` are the figures of a task's evaluation step."""
+    flat, rows = _flat(sums, results)
+    for (name, who), count in sums.points.items():
+        if count != (all_points := sums.points[name, MODEL]):
+            counts = f"{count:,} of the {all_points:,} points of '{name}'"
+            warnings.warn(f"{who} has a value at only {counts}, so its scores are not the model's peers", stacklevel=1)
+    if own:
+        rows.append({"variable": "task", "units": "", "by": MODEL, "figures": _finite(own)})
+    outcome, data = Outcome({**own, **flat}, {"space": space, "scores": rows}), _dataset(sums, results)
+    arrays = {name: _json(array) for name, array in data.data_vars.items() if array.size <= _MOST_IN_JSON}
+    record = {"metrics": _finite(outcome.metrics), **outcome.details, "arrays": arrays}
+    context.write("scores.json", json.dumps(record, allow_nan=False).encode())
+    data.attrs = {"space": space, "samples": sums.samples}
+    GroupWriter(context.storage, f"{context.folder}/scores.zarr", data).write_description()
+    return outcome
+
+
+def text_of(label: Any) -> str:
+    if isinstance(label, np.timedelta64):
+        return f"{label / np.timedelta64(1, 'h'):g}h"
+    if isinstance(label, np.datetime64):
+        return str(np.datetime_as_string(label, "m"))
+    return f"{label:.10g}" if isinstance(label, float) else str(label)
+
+
+def _rank(dim: str, label: Any) -> tuple[bool, str, Any]:
+    return dim != LEAD, dim, label
+
+
+def _flat(sums: Sums, results: Sequence[Scored]) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    flat: dict[str, float] = {"samples": sums.samples}
+    rows: dict[tuple[str, str], dict[str, Any]] = {}
+    for result in results:
+        variable = [] if {result.variable} == sums.classified == set(sums.units) else [result.variable]
+        for (who, place), scores in result.pooled.items():
+            head = [*([] if who == MODEL else [who]), *variable, *(f"{dim}={text_of(label)}" for dim, label in place)]
+            figures = dict(_figures(scores))
+            # A baseline may have no such score, as climatology has no anomaly to correlate.
+            figures = {name: value for name, value in figures.items() if who == MODEL or not math.isnan(value)}
+            for name, value in figures.items():
+                if (key := "/".join([*head, name])) in flat:
+                    raise ConfigError(f"two metrics give '{key}'", hint="remove one", field="metrics")
+                flat[key] = value
+            if not place and (shown := {name: value for name, value in figures.items() if "/" not in name}):
+                row: dict[str, Any] = {"variable": result.variable, "units": result.units, "by": who, "figures": {}}
+                row = rows.setdefault((result.variable, who), {**row, "points": sums.points[result.variable, who]})
+                row["figures"] |= _finite(shown)
+    return flat, list(rows.values())
+
+
+def _figures(scores: Scores) -> Iterator[tuple[str, float]]:
+    for name, value in scores.items():
+        if isinstance(value, float):
+            yield name, value
+        elif value.ndim == 1 and value.size <= _MOST_FLAT_LABELS and _names_things(value[value.dims[0]]):
+            for label, figure in zip(value[value.dims[0]].values, value.values.tolist(), strict=True):
+                yield f"{value.dims[0]}={label}/{name}", figure
+
+
+def _names_things(labels: xr.DataArray) -> bool:
+    return labels.name == CLASS or labels.dtype.kind in "UOT"
+
+
+def _dataset(sums: Sums, results: Sequence[Scored]) -> xr.Dataset:
+    arrays = []
+    for result in results:
+        for suffix, data in [("", result.arrays), *((f"_by_{by}", data) for by, data in result.grouped())]:
+            for name, array in data.data_vars.items():
+                attrs = {"variable": result.variable, "variable_units": result.units, "metric": name, **array.attrs}
+                arrays.append(array.assign_attrs(attrs).rename(f"{result.variable}_{name}{suffix}".replace("/", "_")))
+    for dim in (FORECASTER, REGION):  # a join would sort them
+        order = list(dict.fromkeys(label for array in arrays if dim in array.dims for label in array[dim].values))
+        arrays = [array.reindex({dim: order}) if dim in array.dims else array for array in arrays]
+    data = xr.merge(arrays, join="outer", compat="no_conflicts", combine_attrs="override")
+    for dim in sums.level_attrs.keys() & data.coords.keys():
+        data[dim].attrs = dict(sums.level_attrs[dim])
+    return data
+
+
+def _finite(figures: Mapping[str, float]) -> dict[str, float | None]:
+    return {name: value if math.isfinite(value) else None for name, value in figures.items()}
+
+
+def _json(array: xr.DataArray) -> dict[str, Any]:
+    coords = {
+        dim: array[dim].values.tolist() if array[dim].dtype.kind in "biuf" else list(map(text_of, array[dim].values))
+        for dim in array.dims
+    }
+    values = np.where(np.isfinite(array.values), array.values.astype(object), np.array(None)).tolist()
+    return {"dims": list(array.dims), "coords": coords, "values": values}

@@ -1,0 +1,223 @@
+"""Each metric's sums, by variable, forecaster, lead, level, region and group."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from pipeline import Comparison, ConfigError, DataError, Metric, axes, suggest
+from stages.evaluate.weights import Region, area_weights, inside
+
+MODEL, EVERYWHERE = "model", "all"
+SAMPLE, MEMBER, CLASS = "sample", "member", "class"
+Arrays = Mapping[str, xr.DataArray]
+Labels = tuple[tuple[str, Any], ...]
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Some samples at one lead, in physical units, as arrays along `sample`."""
+
+    truth: Arrays
+    forecasts: Mapping[str, Arrays]
+    """The model's and the baselines'. An ensemble has `member` as its second axis, a classifier `class`."""
+    ids: NDArray[np.uint64]
+    lead: Any = None
+    climatology: Arrays = field(default_factory=dict)
+    batch: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Cell(NamedTuple):
+    """What a set of sums is about."""
+
+    who: str
+    lead: Any
+    levels: Labels
+    region: str
+    group: Labels
+    """No pair for all samples, else a coordinate and its value."""
+
+
+@dataclass
+class Sums:
+    """What a rank has gathered. Those of several ranks merge."""
+
+    cells: dict[tuple[str, int], dict[Cell, Mapping[str, Any]]] = field(default_factory=dict)
+    """By variable and the metric's number."""
+    units: dict[str, str] = field(default_factory=dict)
+    level_attrs: dict[str, Mapping[Any, Any]] = field(default_factory=dict)
+    classified: set[str] = field(default_factory=set)
+    points: Counter[tuple[str, str]] = field(default_factory=Counter)
+    samples: int = 0
+
+    def put(self, variable: str, number: int, cell: Cell, sums: Mapping[str, Any], metric: Metric) -> None:
+        cells = self.cells.setdefault((variable, number), {})
+        cells[cell] = metric.merge(cells[cell], sums) if cell in cells else sums
+
+    @classmethod
+    def merged(cls, shares: Sequence[Sums], metrics: Sequence[Metric]) -> Sums:
+        whole = cls()
+        for share in shares:
+            for (variable, number), cells in share.cells.items():
+                for cell, sums in cells.items():
+                    whole.put(variable, number, cell, sums, metrics[number])
+            whole.units |= share.units
+            whole.level_attrs |= share.level_attrs
+            whole.classified |= share.classified
+            whole.points.update(share.points)
+            whole.samples += share.samples
+        return whole
+
+
+class Tally:
+    """Cuts frames into the pieces that metrics see."""
+
+    def __init__(
+        self, metrics: Sequence[Metric], regions: Mapping[str, Region], by: Sequence[str], cropped: bool = False
+    ) -> None:
+        self._metrics, self._regions, self._by = metrics, regions, by
+        self._regions_checked = cropped  # a crop may well miss a region
+        self.sums = Sums()
+
+    def add(self, frame: Frame) -> None:
+        if not self._regions_checked:
+            self._check_regions(frame.truth)
+        for name, truth in frame.truth.items():
+            self.sums.units[name] = str(truth.attrs.get("units", ""))
+            classified = CLASS in _second_axes(frame.forecasts[MODEL][name], truth)
+            self.sums.classified |= {name} if classified else set()
+            for levels, chosen in self._levels(truth):
+                self._add_level(frame, name, levels, chosen, classified)
+
+    def _add_level(self, frame: Frame, name: str, levels: Labels, chosen: Mapping[str, int], classified: bool) -> None:
+        truth = frame.truth[name].isel(chosen)
+        weights = np.where(truth.values >= 0 if classified else np.isfinite(truth.values), area_weights(truth), 0.0)
+        normal = frame.climatology[name].isel(chosen) if name in frame.climatology else None
+        areas = [(region, inside(truth, bounds)) for region, bounds in self._regions.items()]
+        groups = list(self._groups(truth))
+        for who, forecasts in frame.forecasts.items():
+            if name not in forecasts:
+                continue
+            second = _second_axes(forecasts[name], frame.truth[name])
+            forecast = forecasts[name].isel(chosen).transpose(SAMPLE, *second, *truth.dims[1:])
+            finite = np.isfinite(forecast.values)
+            known = (weights > 0) & (finite.all(axis=1) if second else finite)
+            # A baseline has no value where its own input is missing. A model may not skip points.
+            if who == MODEL and (skipped := np.count_nonzero(weights) - np.count_nonzero(known)):
+                raise DataError(
+                    f"the model predicts NaN or infinity at {skipped:,} points of '{name}' that have a truth"
+                )
+            self.sums.points[name, who] += int(np.count_nonzero(known))
+            for region, area in [(EVERYWHERE, known), *((r, known & area) for r, area in areas if area is not None)]:
+                if not area.any():
+                    continue
+                case = _comparison(frame, truth, forecast, np.where(area, weights, 0.0), normal)
+                self._measure(name, Cell(who, frame.lead, levels, region, ()), case)
+                for group, samples in groups if region == EVERYWHERE else ():
+                    if area[samples].any():
+                        self._measure(name, Cell(who, frame.lead, levels, region, group), _some(case, samples))
+
+    def _measure(self, name: str, cell: Cell, case: Comparison) -> None:
+        for number, metric in enumerate(self._metrics):
+            if (sums := metric.sums(case)) is not None:
+                if not isinstance(sums, Mapping):
+                    hint = 'return them by name: {"total": ..., "weight": ...}'
+                    raise ConfigError(f"the sums of {metric.name} are no dict", hint=hint, field="metrics")
+                self.sums.put(name, number, cell, sums, metric)
+
+    def _levels(self, truth: xr.DataArray) -> Iterator[tuple[Labels, dict[str, int]]]:
+        found = axes.level_axes(truth.to_dataset(name="__truth__"))
+        dims = [str(dim) for dim in truth.dims if dim in found]
+        self.sums.level_attrs |= {dim: truth[dim].attrs for dim in dims}
+        for place in itertools.product(*(range(truth.sizes[dim]) for dim in dims)):
+            chosen = dict(zip(dims, place, strict=True))
+            yield tuple((dim, _plain(truth[dim].values[i])) for dim, i in chosen.items()), chosen
+
+    def _groups(self, truth: xr.DataArray) -> Iterator[tuple[Labels, NDArray[np.intp]]]:
+        for name in self._by:
+            labels = [str(n) for n, coord in truth.coords.items() if coord.dims == (SAMPLE,)]
+            try:
+                values = truth[name].values if name.partition(".")[0] in labels else None
+            except (KeyError, AttributeError, TypeError):
+                values = None
+            if values is None:
+                hint = suggest(
+                    name, [*labels, *(["time.month", "time.season"] if axes.TIME in labels else [])], "labels"
+                )
+                raise ConfigError(f"the samples have no label '{name}'", hint=hint, field="by")
+            unique, places = np.unique(values, return_inverse=True)
+            for i, value in enumerate(unique):
+                yield ((name.rpartition(".")[2], _plain(value)),), np.flatnonzero(places == i)
+
+    def _check_regions(self, truth: Arrays) -> None:
+        for name, region in self._regions.items():
+            areas = [area for array in truth.values() if (area := inside(array, region)) is not None]
+            if not any(area.any() for area in areas):
+                coords = {
+                    str(n): c for array in truth.values() for n, c in array.coords.items() if c.dtype.kind in "iuf"
+                }
+                spans = ", ".join(f"{n} from {float(c.min()):g} to {float(c.max()):g}" for n, c in coords.items())
+                hint = f"the data has {spans or 'no numeric coordinates'}"
+                raise ConfigError(f"no point lies in the region '{name}'", hint=hint, field=f"regions.{name}")
+        self._regions_checked = True
+
+
+def sample_ids(*columns: Any) -> NDArray[np.uint64]:
+    """A well-mixed number for each sample, from the whole numbers that identify it. The mixer is SplitMix64's."""
+    ids = np.zeros(1, np.uint64)
+    for column in columns:
+        ids = ids + np.atleast_1d(column).astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            ids = (ids ^ (ids >> np.uint64(shift))) * np.uint64(factor)
+    return ids
+
+
+def _second_axes(forecast: xr.DataArray, truth: xr.DataArray) -> list[str]:
+    return [dim for dim in (MEMBER, CLASS) if dim in forecast.dims and dim not in truth.dims]
+
+
+def _plain(label: Any) -> Any:
+    if isinstance(label, np.floating):
+        return float(str(label))  # 0.1 in float32 stays 0.1
+    if isinstance(label, np.datetime64 | np.timedelta64):
+        return label
+    return label.item() if isinstance(label, np.generic) else label
+
+
+def _comparison(
+    frame: Frame, truth: xr.DataArray, forecast: xr.DataArray, weights: NDArray[Any], normal: xr.DataArray | None
+) -> Comparison:
+    counts, everywhere = weights > 0, bool(weights.all())
+
+    def zeroed(array: xr.DataArray) -> xr.DataArray:
+        mask = counts if array.ndim == counts.ndim else counts[:, None]
+        return array if everywhere else array.copy(deep=False, data=np.where(mask, array.values, 0.0))
+
+    forecast, second = zeroed(forecast), _second_axes(forecast, truth)
+    values = forecast.values
+    if second:
+        values = values.mean(axis=1) if second == [MEMBER] else values.argmax(axis=1).astype(np.float64)
+    return Comparison(
+        truth.copy(deep=False, data=values),
+        zeroed(truth),
+        truth.copy(deep=False, data=weights),
+        frame.ids,
+        members=forecast if second == [MEMBER] else None,
+        probabilities=forecast if second == [CLASS] else None,
+        climatology=None if normal is None else zeroed(normal),
+        batch=frame.batch,
+    )
+
+
+def _some(case: Comparison, samples: NDArray[np.intp]) -> Comparison:
+    if len(samples) == len(case.ids):
+        return case
+    arrays = {name: None if a is None else a[samples] for name, a in vars(case).items() if name != "batch"}
+    return Comparison(**arrays, batch={name: part[samples] for name, part in case.batch.items()})  # type: ignore[arg-type]

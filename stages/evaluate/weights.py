@@ -1,0 +1,57 @@
+"""How much each point counts: by its area, and by whether it lies in a region."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from pipeline import axes
+
+Region = Mapping[str, tuple[float, float]]
+"""The least and the greatest value of some coordinates."""
+
+
+def area_weights(array: xr.DataArray) -> NDArray[Any]:
+    """cos(latitude) at each of an array's points; 1 without a latitude; 0 in the padding of tokens."""
+    weights = xr.Variable((), 1.0)
+    for name, coord in array.coords.variables.items():
+        if str(name).endswith("_valid") and coord.dtype == bool:
+            weights = weights * coord
+    coords = _numeric(array)
+    # On a rotated grid, cells' areas follow its own latitude rather than the true one.
+    rotated = [coord for coord in coords.values() if coord.attrs.get("standard_name") == "grid_latitude"]
+    for latitude in [*rotated, *(coord for name, coord in coords.items() if axes.is_latitude(name, coord.attrs))][:1]:
+        cosine = np.cos(np.deg2rad(latitude.values.astype(np.float64)))
+        weights = weights * xr.Variable(latitude.dims, np.nan_to_num(cosine).clip(min=0))
+    return np.asarray(weights.set_dims(dict(array.sizes)).values)
+
+
+def inside(array: xr.DataArray, region: Region) -> NDArray[np.bool_] | None:
+    """Which points lie in a region, ends included; None if the array lacks one of its coordinates.
+
+    `lat` and `lon` find those coordinates by any name. Longitudes run east from the first to the second.
+    """
+    found, coords = xr.Variable((), True), _numeric(array)
+    for key, (first, last) in region.items():
+        kinds = [kind for kind in (axes.is_latitude, axes.is_longitude) if kind(key, {})]
+        names = [key] if key in coords else [n for n, c in coords.items() if any(kind(n, c.attrs) for kind in kinds)]
+        if not names:
+            return None
+        coord = coords[names[0]]
+        values = coord.values.astype(np.float64)
+        slack = 1e-6 * float(np.nanmax(np.abs(values)))  # coordinates are often rounded to float32
+        if axes.is_longitude(names[0], coord.attrs):
+            width = 360 if last - first >= 360 else (last - first) % 360
+            within = (values - first + slack) % 360 <= width + 2 * slack
+        else:
+            within = (values >= min(first, last) - slack) & (values <= max(first, last) + slack)
+        found = found & xr.Variable(coord.dims, within)
+    return np.asarray(found.set_dims(dict(array.sizes)).values)
+
+
+def _numeric(array: xr.DataArray) -> dict[str, xr.Variable]:
+    return {str(n): coord for n, coord in array.coords.variables.items() if coord.ndim and coord.dtype.kind in "iuf"}
