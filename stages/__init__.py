@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from stages.combine import Concat as Concat
     from stages.combine import Merge as Merge
     from stages.derive import Derive as Derive
+    from stages.evaluate.climatology import Climatology as Climatology
     from stages.evaluate.stage import Evaluate as Evaluate
     from stages.export.stage import Export as Export
     from stages.fetch.reader import Contents as Contents
