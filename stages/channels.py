@@ -58,7 +58,7 @@ def stack(batch: Mapping[str, Tensor], spec: Spec) -> Tensor:
     import torch
 
     parts = []
-    for name in spec.variables:
+    for name in spec.extras["layouts"]:
         order = _order(name, spec)
         moved = batch[name].float().permute(0, 1, *(2 + i for i in order))
         parts.append(moved.reshape(*moved.shape[:2], -1, *(spec.sizes[dim] for dim in spec.extras["grid"])))
@@ -72,7 +72,7 @@ def stack(batch: Mapping[str, Tensor], spec: Spec) -> Tensor:
 def unstack(frame: Tensor, spec: Spec) -> dict[str, Tensor]:
     """From `(batch, channel, *grid)` to each variable in its own shape."""
     found, first = {}, 0
-    for name in spec.variables:
+    for name in spec.extras["layouts"]:
         order, shape = _order(name, spec), list(spec.extras["layouts"][name].values())
         count = math.prod(shape) // math.prod(frame.shape[2:])
         moved = frame[:, first : first + count].reshape(frame.shape[0], *(shape[i] for i in order))

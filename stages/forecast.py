@@ -1,18 +1,21 @@
-"""The task `forecast`: from some steps of history to a later step."""
+"""The task `forecast`: from some steps of history to a later step, and on from there."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
-from pydantic import Field, PositiveInt
+import xarray as xr
+from pydantic import Field, PositiveInt, model_validator
 
 from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task, axes, suggest, times
-from stages import channels
-from stages.losses import SquaredError
+from stages import channels, losses
+from stages import forcings as sky
+from stages.tokenize import PATCH, TOKEN
 
 if TYPE_CHECKING:
     import torch
@@ -27,18 +30,51 @@ class Forecast(Task):
     Channels are the variables and their levels. The grid is `(lat_token, lon_token, lat_patch, lon_patch)`
     for tokens, else the data's own axes. NaN and padding reach the model as 0, and never enter the loss.
     `spec.extras["change"]` is each channel's root mean square change over the lead.
+
+    An ensemble returns `(batch, member, channel, *grid)`. With `inputs`, `known` or `forcings`, the model gets a
+    second tensor, `(batch, spec.extras["context"], *grid)`.
     """
 
     history: PositiveInt = 1
     """Steps that the model sees."""
+    spacing: PositiveInt = 1
+    """Steps of the data from one of those to the next."""
     lead: PositiveInt = 1
     """Steps from the last of those to the target."""
+    rollout: PositiveInt = 1
+    """Leads in a row, each from the predictions before. The loss is the mean over all of them."""
+    stride: PositiveInt = 1
+    """Steps from one initial time to the next."""
     variables: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
-    """By default, all that vary with time."""
-    loss: Loss = SquaredError()
+    """Those to predict. By default, all that vary with time and are not listed below."""
+    inputs: tuple[str, ...] = ()
+    """Variables that are seen and not predicted: static ones, or others, which a roll-out holds at their last value."""
+    known: tuple[str, ...] = ()
+    """Variables that are known in advance, and are seen at the predicted step too."""
+    forcings: tuple[sky.Forcing, ...] = ()
+    """Computed for the predicted step: `time_of_day`, `season`, `sun`."""
+    loss: Loss = losses.SquaredError()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.rollout > 1 and self.history > 1 and self.spacing != self.lead:
+            raise ConfigError(
+                f"a prediction {self.lead} steps ahead cannot continue a history whose steps are {self.spacing} apart",
+                hint=f"train with `spacing: {self.lead}`",
+                field="rollout",
+            )
+        names = [*(self.variables or ()), *self.inputs, *self.known, *self.forcings]
+        for name in {name for name in names if names.count(name) > 1}:
+            raise ConfigError(f"'{name}' is listed twice", hint="each is predicted, or an input, or known in advance")
+        return self
 
     def sampling(self, schema: Schema) -> Mapping[str, Any]:
-        return {"variables": self._variables(schema), "window": self.history, "lead": self.lead}
+        names = [*self._variables(schema), *self.inputs, *self.known, *([axes.TIME] if self.forcings else [])]
+        leads = [self.lead * (i + 1) for i in range(self.rollout)]
+        return {"variables": names, "window": self.history, "step": self.spacing, "lead": leads, "stride": self.stride}
+
+    def known_ahead(self) -> Sequence[str]:
+        return self.known
 
     def spec(self, schema: Schema) -> Spec:
         names, template = self._variables(schema), schema.template
@@ -46,25 +82,123 @@ class Forecast(Task):
         frames = template[names].drop_vars([n for n in template[names].coords if set(template[n].dims) & set(stepped)])
         # Only the shapes matter, and a template has no row to take them from.
         frames = frames.map(lambda array: array.sum([dim for dim in stepped if dim in array.dims]))
-        return channels.describe(frames, names, {"history": self.history})
+        spec = channels.describe(frames, names, {"history": self.history})
+        grid, area = spec.extras["grid"], _area(template, spec.extras["grid"])
+        losses.check(self.loss, area is not None)
+        others = self._others(schema, grid)
+        width = sum(other["channels"] * other["frames"] for other in others.values()) + sky.count(self.forcings)
+        extras = {
+            "targets": names,
+            "area": area,
+            "others": others,
+            "context": width,
+            "steps": [self.spacing, self.lead],
+        }
+        extras |= {"forcings": sky.describe(self.forcings, schema, grid)} if self.forcings else {}
+        return replace(spec, variables=[*names, *others], extras={**spec.extras, **extras})
+
+    def check_data(self, trained: Spec, given: Spec) -> None:
+        def shaping(spec: Spec) -> Any:
+            return spec.targets, spec.extras["others"], spec.extras.get("forcings", {}).get("names")
+
+        if shaping(trained) != shaping(given):
+            hint = "leave `variables`, `inputs`, `known` and `forcings` as they were, on the same levels"
+            raise ConfigError("the model was trained on other inputs", hint=hint, field="task")
+        if (steps := trained.extras["steps"]) != [self.spacing, self.lead]:
+            message = f"the model was trained with `spacing: {steps[0]}` and `lead: {steps[1]}`"
+            raise ConfigError(message, hint="reach further with `rollout`", field="task")
 
     def calibrate(self, spec: Spec, batches: Iterator[Mapping[str, Tensor]]) -> Spec:
         squares, counts = np.zeros(spec.sizes[channels.CHANNEL]), np.zeros(spec.sizes[channels.CHANNEL])
         for batch in itertools.islice(batches, _CALIBRATION_BATCHES):
             frames = channels.stack(batch, spec)
-            change = (frames[:, -1] - frames[:, -2]).transpose(0, 1).flatten(1).double()
+            change = (frames[:, self.history] - frames[:, self.history - 1]).transpose(0, 1).flatten(1).double()
             squares += change.where(change.isfinite(), 0).square().sum(1).numpy()
             counts += change.isfinite().sum(1).numpy()
         return replace(spec, extras={**spec.extras, "change": np.sqrt(squares / np.maximum(counts, 1)).tolist()})
 
     def training_step(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> tuple[Tensor, Any]:
-        frames = channels.stack(batch, step.spec)
-        return self.loss.total(_forward(model, frames), frames[:, -1])
+        import torch
 
-    def predict(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> Prediction:
-        frames = channels.stack(batch, step.spec)
-        predicted, truth = (channels.unstack(x, step.spec) for x in (_forward(model, frames), frames[:, -1]))
-        return Prediction(predicted, truth, self.history - 1 + self.lead, self.history - 1)
+        parts, area = [], step.spec.extras["area"]
+        for predicted, truth in self._roll(model, batch, step.spec):
+            members = predicted[None] if predicted.ndim == truth.ndim else predicted.movedim(1, 0)
+            weights = None if area is None else torch.as_tensor(area, device=truth.device)
+            parts.append(losses.total(self.loss, members, truth, weights))
+        totals, counts = zip(*parts, strict=True)
+        return sum(totals[1:], totals[0]), sum(counts[1:], counts[0])
+
+    def predict(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> Iterator[Prediction]:
+        initial = (self.history - 1) * self.spacing
+        for i, (predicted, truth) in enumerate(self._roll(model, batch, step.spec), start=1):
+            ensemble = predicted.ndim > truth.ndim
+            found = channels.unstack(predicted.flatten(0, 1) if ensemble else predicted, step.spec)
+            if ensemble:
+                found = {name: part.unflatten(0, predicted.shape[:2]) for name, part in found.items()}
+            yield Prediction(found, channels.unstack(truth, step.spec), initial + i * self.lead, initial, ensemble)
+
+    def _roll(self, model: torch.nn.Module, batch: Mapping[str, Tensor], spec: Spec) -> Iterator[tuple[Tensor, Tensor]]:
+        """The prediction and the truth at each lead. Each member of an ensemble goes on from its own predictions."""
+        import torch
+
+        frames = channels.stack(batch, spec)
+        history, members = frames[:, : self.history].nan_to_num(0.0, 0.0, 0.0), 0
+        # Land and padding were 0 in every history that the model has seen, whatever it predicts there.
+        seen = frames[:, : self.history].isfinite().any(1, keepdim=True) if self.rollout > 1 else frames
+        for i in range(self.rollout):
+            context = self._context(batch, spec, i) if spec.extras["context"] else None
+            if members and context is not None:
+                context = context.repeat_interleave(members, 0)
+            predicted = _forward(model, history, context)
+            if members:
+                predicted = predicted.unflatten(0, (-1, members)).diagonal(dim1=1, dim2=2).movedim(-1, 1)
+            yield predicted, frames[:, self.history + i]
+            if i + 1 < self.rollout:
+                if not members and predicted.ndim == history.ndim:
+                    members = predicted.shape[1]
+                    history = history.repeat_interleave(members, 0)
+                latest = (predicted if members else predicted[:, None]).where(seen, 0).flatten(0, 1)
+                history = torch.cat([history[:, 1:], latest[:, None].to(history.dtype)], dim=1)
+
+    def _context(self, batch: Mapping[str, Tensor], spec: Spec, done: int) -> Tensor:
+        """What the model sees besides the history, after `done` leads: `(batch, channel, *grid)`."""
+        import torch
+
+        grid, parts = spec.extras["grid"], []
+        for name, other in spec.extras["others"].items():
+            values, dims = batch[name].float() if other["moves"] else batch[name].float()[:, None], other["dims"]
+            last = self.history + done if name in self.known else self.history - 1 if other["moves"] else 0
+            values = values[:, [min(done + i, last) for i in range(other["frames"])]]
+            order = [*(d for d in dims if d not in grid), *(d for d in grid if d in dims)]
+            values = values.permute(0, 1, *(2 + dims.index(dim) for dim in order))
+            sides = [spec.sizes[dim] if dim in dims else 1 for dim in grid]
+            values = values.reshape(values.shape[0], other["frames"] * other["channels"], *sides)
+            parts.append(values.expand(-1, -1, *spec.shape[2:]).nan_to_num(0.0, 0.0, 0.0))
+        if self.forcings:
+            seconds = batch[axes.TIME][:, self.history + done : self.history + done + 1]
+            parts.append(sky.on_grid(spec.extras["forcings"], seconds)[:, 0])
+        return torch.cat(parts, dim=1)
+
+    def _others(self, schema: Schema, grid: Sequence[str]) -> dict[str, dict[str, Any]]:
+        """How each of `inputs` and `known` becomes channels on the grid. One that lacks an axis is spread along it."""
+        template, found = schema.template, {}
+        numeric = {str(n): v for n, v in template.variables.items() if v.dtype.kind in "biuf" and n != axes.TIME}
+        levels, along = axes.level_axes(template), axes.TIME if axes.TIME in template.dims else schema.axis
+        for field, name in [*(("inputs", name) for name in self.inputs), *(("known", name) for name in self.known)]:
+            if name not in numeric:
+                hint = suggest(name, numeric, "variables")
+                raise ConfigError(f"there is no variable '{name}'", hint=hint, field=f"task.{field}")
+            moves = along in numeric[name].dims
+            dims = [str(dim) for dim in numeric[name].dims if dim not in (schema.axis, along)]
+            if field == "known" and not moves:
+                raise ConfigError(f"'{name}' does not vary with time", hint="list it in `inputs`", field="task.known")
+            if stray := [d for d in dims if d not in grid and d not in levels and d.endswith((TOKEN, PATCH))]:
+                message = f"'{name}' has the axis '{stray[0]}', which the predicted variables lack"
+                raise ConfigError(message, hint="bring it onto their grid", field=f"task.{field}")
+            count = math.prod(template.sizes[dim] for dim in dims if dim not in grid)
+            frames = self.history + (field == "known") if moves else 1
+            found[name] = {"dims": dims, "moves": moves, "channels": count, "frames": frames}
+        return found
 
     def _variables(self, schema: Schema) -> list[str]:
         template = schema.template
@@ -81,19 +215,35 @@ class Forecast(Task):
                 raise ConfigError(
                     f"there is no variable '{name}' that varies with time", hint=hint, field="task.variables"
                 )
-        if not moving:
-            raise ConfigError(f"no variable runs along {' and '.join(sorted(needed))}", field="task")
-        return list(self.variables or moving)
+        if not (names := list(self.variables or (n for n in moving if n not in (*self.inputs, *self.known)))):
+            raise ConfigError(f"no variable to predict runs along {' and '.join(sorted(needed))}", field="task")
+        return names
 
 
-def _forward(model: torch.nn.Module, frames: Tensor) -> Tensor:
-    history, expected = frames[:, :-1].nan_to_num(0.0, 0.0, 0.0), frames[:, -1].shape
-    predicted: Tensor = model(history)
-    if getattr(predicted, "shape", None) != expected:
-        found = tuple(predicted.shape) if hasattr(predicted, "shape") else f"a {type(predicted).__name__}"
+def _area(template: xr.Dataset, grid: Sequence[str]) -> Any:
+    """cos(latitude), to be broadcast against the grid; None without a latitude."""
+    for name, coord in template.coords.variables.items():
+        if coord.ndim and axes.is_latitude(str(name), coord.attrs) and set(coord.dims) <= set(grid):
+            degrees = coord.to_base_variable().set_dims(grid).values
+            return np.nan_to_num(np.cos(np.deg2rad(degrees, dtype=np.float64))).clip(min=0).astype(np.float32)
+    return None
+
+
+def _forward(model: torch.nn.Module, history: Tensor, context: Tensor | None) -> Tensor:
+    expected = history[:, -1].shape
+    try:
+        predicted: Tensor = model(history) if context is None else model(history, context)
+    except TypeError as error:
+        if context is None or "forward() takes" not in str(error):
+            raise
+        hint = "give its `forward` a second argument, or remove `inputs`, `known` and `forcings`"
+        raise ConfigError("the model takes nothing but the history", hint=hint, field="model") from error
+    shape = tuple(predicted.shape) if hasattr(predicted, "shape") else ()
+    if expected not in (shape, shape[:1] + shape[2:]):
         raise ConfigError(
-            f"the model returned {found} for an input of {tuple(history.shape)}",
-            hint=f"map (batch, history, channel, *grid) to (batch, channel, *grid), here {tuple(expected)}",
+            f"the model returned {shape or f'a {type(predicted).__name__}'} for an input of {tuple(history.shape)}",
+            hint=f"map (batch, history, channel, *grid) to (batch, channel, *grid), here {tuple(expected)}; "
+            "an ensemble has its members after the batch",
             field="model",
         )
     return predicted

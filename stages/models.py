@@ -26,6 +26,8 @@ class TokenTransformer(Model):
     depth: PositiveInt = 2
     heads: PositiveInt = 4
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    members: PositiveInt = 1
+    """With several it is an ensemble of heads, to be trained with a loss such as `kernel_crps`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -51,4 +53,5 @@ class TokenTransformer(Model):
         history, channels, *grid = spec.shape
         patch = math.prod(spec.sizes[axis] for axis in spec.axes if axis.endswith(PATCH))
         change = spec.extras.get("change", [1.0] * channels)
-        return ChangeTransformer(history, math.prod(grid) // patch, patch, change, **dict(self))
+        context = spec.extras.get("context", 0)
+        return ChangeTransformer(history, math.prod(grid) // patch, patch, change, context, **dict(self))

@@ -47,29 +47,40 @@ class ChangeTransformer(nn.Module):
         tokens: int,
         patch: int,
         change: Sequence[float],
+        context: int,
         width: int,
         depth: int,
         heads: int,
         dropout: float,
+        members: int,
     ) -> None:
         super().__init__()
-        self.tokens, self.patch = tokens, patch
+        self.tokens, self.patch, self.members = tokens, patch, members
         self.register_buffer("change", torch.tensor(change, dtype=torch.float32).clamp(min=1e-6).view(-1, 1, 1))
         outputs = len(change) * patch
-        self.embed = nn.Linear(history * outputs, width)
+        self.embed = nn.Linear(history * outputs + context * patch, width)
         self.position = nn.Parameter(0.02 * torch.randn(tokens, width))
         self.blocks = nn.Sequential(*(Block(width, heads, dropout) for _ in range(depth)), nn.LayerNorm(width))
-        self.head = nn.Linear(width, outputs)
+        self.head = nn.Linear(width, members * outputs)
         # Each point's own history, which need not squeeze through the width.
         self.local = nn.Parameter(torch.zeros(history, len(change), 1, 1))
-        nn.init.zeros_(self.head.weight)
+        # And its own answer to the context: sunshine warms land and not the sea.
+        self.response = nn.Parameter(torch.zeros(context, len(change), tokens, patch)) if context else None
         nn.init.zeros_(self.head.bias)
+        nn.init.zeros_(self.head.weight)
+        if members > 1:  # equal members would get equal gradients
+            nn.init.normal_(self.head.weight, std=0.1 * width**-0.5)
 
-    def forward(self, history: Tensor) -> Tensor:
+    def forward(self, history: Tensor, context: Tensor | None = None) -> Tensor:
         frames = history.reshape(*history.shape[:3], self.tokens, self.patch)
         last = frames[:, -1:]
         features = torch.cat([(frames[:, :-1] - last) / self.change, last], dim=1)
-        hidden = self.blocks(self.embed(features.permute(0, 3, 1, 2, 4).flatten(2)) + self.position)
-        step = self.head(hidden).unflatten(-1, (-1, self.patch)).transpose(1, 2) + (features * self.local).sum(1)
-        predicted: Tensor = last[:, 0] + self.change * step
-        return predicted.reshape(history[:, -1].shape)
+        seen, direct = features.flatten(1, 2), (features * self.local).sum(1, keepdim=True)
+        if context is not None and self.response is not None:
+            context = context.reshape(*context.shape[:2], self.tokens, self.patch)
+            seen = torch.cat([seen, context], dim=1)
+            direct = direct + (context[:, :, None] * self.response).sum(1, keepdim=True)
+        hidden = self.blocks(self.embed(seen.transpose(1, 2).flatten(2)) + self.position)
+        step = self.head(hidden).unflatten(-1, (self.members, -1, self.patch)).movedim(1, 3) + direct
+        predicted: Tensor = (last + self.change * step).reshape(-1, self.members, *history.shape[2:])
+        return predicted if self.members > 1 else predicted[:, 0]
