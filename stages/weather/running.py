@@ -1,0 +1,148 @@
+"""What `masked_tokens` does with a model and a batch: its loss on a crop, and its predictions on the whole grid."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from pipeline import ConfigError, Prediction, Spec, Step
+from stages import losses
+from stages.tokens import from_tokens, to_tokens
+from stages.weather.fields import Grid, layouts
+from stages.weather.masks import Mask
+from stages.weather.samples import Samples, Tokens, restored
+from stages.weather.tiling import tiles
+
+if TYPE_CHECKING:
+    from stages.weather.task import MaskedTokens
+
+Batch = Mapping[str, Tensor]
+_CALIBRATION_BATCHES = 4
+
+
+def calibrate(spec: Spec, batches: Iterator[Batch]) -> Spec:
+    sums: dict[str, Any] = dict.fromkeys(spec.variables, 0)
+    for batch in itertools.islice(batches, _CALIBRATION_BATCHES):
+        for name, values in Samples.of(batch, spec).fields.items():
+            change = values.diff(dim=2).transpose(0, 1).flatten(1)
+            known = change.isfinite()
+            sums[name] += torch.stack([change.where(known, 0).square().sum(1, dtype=torch.float64), known.sum(1)])
+    changes = {name: (squares / count).sqrt().nan_to_num(1.0).tolist() for name, (squares, count) in sums.items()}
+    return replace(spec, extras={**spec.extras, "change": changes})
+
+
+def loss(task: MaskedTokens, model: torch.nn.Module, batch: Batch, step: Step) -> tuple[Tensor, Any, dict[str, Any]]:
+    spec, fields = step.spec, layouts(step.spec)
+    samples = Samples.of(batch, spec).padded(*spec.shape[1:])
+    given, found = _forward(task, task.masks, model, samples, batch, step)
+    total: Any = 0
+    count: Any = 0
+    figures = {}
+    for name, members in found.items():
+        layout, wanted = fields[name], given[name].wanted
+        target = to_tokens(samples.fields[name], layout.token)[wanted]
+        own = figures[f"{name}/loss"] = losses.total(task.loss, members, target, samples.area(layout)[wanted])
+        # A field counts by its weight, not by its levels or its rate. Dividing by what it selects on average,
+        # rather than in this part of the batch, keeps the sums the same however the ranks share that.
+        share = sum(mask.share(name, task.slices) for mask in task.masks) / len(task.masks)
+        if usual := share * len(layout.levels) * math.prod(spec.shape):
+            weight = task.options(name).weight / usual
+            total, count = total + weight * own[0], count + weight * own[1]
+    return total, count, figures if len(figures) > 1 else {}
+
+
+def predictions(task: MaskedTokens, model: torch.nn.Module, batch: Batch, step: Step) -> Iterator[Prediction]:
+    fields, grid, samples = layouts(step.spec), Grid(**step.spec.extras["grid"]), Samples.of(batch, step.spec)
+    members, wanted = _on_tiles(task, model, samples, batch, step)
+    # Where a field never has a value, as the sea's temperature on land, there is nothing to predict.
+    exists = {name: samples.fields[name].isfinite().any(2) for name in members}
+
+    def stored(values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: restored(own, fields[name], grid) for name, own in values.items()}
+
+    for place, frame in enumerate(task.hidden_steps):
+        counts = {name: wanted[name][:, :, place] & exists[name] for name in members}
+        truth = {name: samples.fields[name][:, :, frame].where(counts[name], math.nan) for name in members}
+        predicted = {name: own[:, :, :, place].where(counts[name], math.nan) for name, own in members.items()}
+        several = any(len(own) > 1 for own in predicted.values())
+        before, after = task.shown_around(frame)
+        baselines = {
+            which: stored({name: _through(samples.fields[name], before[-n:] + after[:n], frame) for name in members})
+            for n, which in enumerate(task.baseline_names(), start=1)
+        }
+        yield Prediction(
+            stored({name: own.transpose(0, 1) if several else own[0] for name, own in predicted.items()}),
+            stored(truth),
+            frame=frame,
+            initial=before[-1] if before else None,
+            members=several,
+            baselines=baselines,
+        )
+
+
+def _on_tiles(
+    task: MaskedTokens, model: torch.nn.Module, samples: Samples, batch: Batch, step: Step
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Each target's `(member, batch, level, hidden step, lat, lon)`, and without `member` where it was masked."""
+    grid, size, device = Grid(**step.spec.extras["grid"]), step.spec.shape[1:], samples.lat.device
+    steps, overlap = torch.tensor(task.hidden_steps, device=device), [task.overlap * n for n in task.common_token[1:]]
+    members: dict[str, Tensor] = {}
+    wanted: dict[str, Tensor] = {}
+    for tile in tiles(grid.shape, size, overlap, grid.wraps):
+        origin = torch.tensor([stretch.points[0] for stretch in tile]).expand(len(samples.lat), 2)
+        part = samples.cut(tile[0].points, tile[1].points).padded(*size)
+        given, found = _forward(task, task.masks[:1], model, part, {**batch, "origin": origin}, step)
+        rows, columns = (torch.as_tensor(stretch.kept, device=device) for stretch in tile)
+        north, east = (torch.as_tensor(stretch.points[stretch.kept], device=device) for stretch in tile)
+        for name, own in found.items():
+            tokens = given[name]
+            spread = own.new_zeros(len(own), *tokens.values.shape)
+            spread[:, tokens.wanted] = own
+            for wholes, cut in ((members, spread), (wanted, tokens.wanted[..., None, None, None].expand_as(spread[0]))):
+                kept = from_tokens(cut, 3)[..., steps[:, None, None], rows[:, None], columns]
+                if name not in wholes:
+                    wholes[name] = kept.new_zeros(*kept.shape[:-2], *grid.shape)
+                wholes[name][..., north[:, None], east] = kept
+    return members, wanted
+
+
+def _forward(
+    task: MaskedTokens, masks: Sequence[Mask], model: torch.nn.Module, samples: Samples, batch: Batch, step: Step
+) -> tuple[dict[str, Tokens], dict[str, Tensor]]:
+    """What the model is given, with one of the masks for each sample, and what it makes of each target."""
+    chosen = [(masks[int(own.integers(len(masks)))], int(own.integers(2**63))) for own in step.generators(batch)]
+    draws = {
+        name: [mask.draw(name, layout, task.slices, (seed, number)) for mask, seed in chosen]
+        for number, (name, layout) in enumerate(layouts(step.spec).items(), start=1)
+        if layout.role != "prescribed"
+    }
+    given = samples.tokens(step.spec, draws)
+    output, found = model(given), dict[str, Tensor]()
+    for name in step.spec.targets:
+        own = output.get(name) if isinstance(output, Mapping) else None
+        shape = (int(given[name].wanted.sum()), *given[name].values.shape[-3:])
+        # Anything else could broadcast against its target, and train on nonsense without a word.
+        if not isinstance(own, Tensor) or own.shape[1:] != shape or any(len(own) != len(x) for x in found.values()):
+            got = tuple(own.shape) if isinstance(own, Tensor) else "no tensor"
+            raise ConfigError(
+                f"the model returned {got} for '{name}'",
+                hint=f"return a dict with (member, wanted token, *size) for each target, here (members, *{shape})",
+                field="model",
+            )
+        found[name] = own.float()
+    return given, found
+
+
+def _through(values: Tensor, steps: list[int], frame: int) -> Tensor:
+    """The polynomial in time through some steps of `(batch, level, time, lat, lon)`, at `frame`."""
+    first, *others = (
+        values[:, :, step] * math.prod((frame - other) / (step - other) for other in steps if other != step)
+        for step in steps
+    )
+    return sum(others, first)
