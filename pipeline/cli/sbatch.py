@@ -120,7 +120,6 @@ def _script(
 def _ranks_per_node(catalog: Catalog, names: tuple[str, ...], nodes: int, given: int | None) -> int:
     """Also refuses a batch that the ranks cannot share, which should not wait in a queue to be found out."""
     from pipeline.training.training import Training
-    from pipeline.units import check_batch_size
 
     targets = [stage for name in names for stage in catalog.select(name)] or catalog.leaves()
     stages = [stage for target in targets for stage in (target, *target.upstream())]
@@ -128,7 +127,7 @@ def _ranks_per_node(catalog: Catalog, names: tuple[str, ...], nodes: int, given:
     count = given or -(-asked // nodes)
     for stage in stages:
         if isinstance(stage, Training):
-            check_batch_size(stage.batch_size, count * nodes)
+            stage.check_ranks(count * nodes)
     return count
 
 

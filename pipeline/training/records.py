@@ -25,6 +25,7 @@ from pipeline.storage import urls
 from pipeline.training import folder
 from pipeline.training.description import describe
 from pipeline.training.parts import Run
+from pipeline.training.steps import save_chain
 from pipeline.units import cores
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ def save_description(stage: Trained, context: JobContext, data: StoredData) -> N
     training, chain = stage.training, data.chain
     stages = _stages(stage, context.name)
     context.write(folder.CATALOG, yaml.safe_dump({"stages": stages}, sort_keys=False).encode())
-    context.write(folder.CHAIN, serial.dumps({"steps": chain.records, "start": chain.start}))
+    save_chain(context, chain)
     components = {"task": training.task, "model": training.model}
     parts = {
         **{name: describe(component) for name, component in components.items()},
