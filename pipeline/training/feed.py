@@ -10,6 +10,7 @@ from typing import Any
 from pipeline.errors import ConfigError
 from pipeline.graph.job import StoredData
 from pipeline.loader.dataset import Batch, ShardedDataset
+from pipeline.loader.sampler import InTurn, Sampler
 from pipeline.storage.access import Storage
 from pipeline.training.training import Training
 from pipeline.training.world import World
@@ -21,8 +22,11 @@ class Feed:
     def __init__(self, training: Training, stored: StoredData, storage: Storage, world: World) -> None:
         self._training, self._stored, self._storage, self._world = training, stored, storage, world
         self._split, self._validation = training.splits(stored.schema.index)
-        self.batches = self._dataset(self._split, "task", drop_last=training.drop_last)
-        self.held_out = self._dataset(self._validation, "validation", shuffle=False) if self._validation else None
+        self.batches = self._dataset(self._split, "task", drop_last=training.drop_last, sampler=training.drawn_by)
+        self.held_out: ShardedDataset | None = None
+        if self._validation:
+            batch_size = -(-training.held_out_batch // world.size) * world.size
+            self.held_out = self._dataset(self._validation, "validation", batch_size=batch_size, shuffle=False)
 
     @property
     def steps(self) -> int:
@@ -40,7 +44,13 @@ class Feed:
         return other
 
     def sample(self, batch_size: int, **overrides: Any) -> ShardedDataset:
-        """Training samples that are the same on every rank, and that need no pool to be filled."""
+        """Training samples that are the same on every rank, and that need no pool to be filled.
+
+        Where the task's sampler has groups, each batch is of one of them, and they take turns.
+        """
+        own = self._training.task.sampler()
+        if own and type(own).groups is not Sampler.groups and overrides.get("shuffle", True):
+            overrides = {"sampler": InTurn(of=own), **overrides}
         return self._dataset(self._split, "task", **{**_ALONE, "batch_size": batch_size, **overrides})
 
     @cached_property
@@ -74,5 +84,5 @@ class Feed:
         try:
             return ShardedDataset(self._stored.url, split=split, storage=self._storage, **arguments)
         except ConfigError as error:
-            error.field = field
+            error.field = error.field if str(error.field).startswith(("sampler", "batch_size")) else field
             raise

@@ -21,6 +21,7 @@ from pipeline.training import folder, records, signals
 from pipeline.training.checkpoints import Checkpoints
 from pipeline.training.feed import Feed
 from pipeline.training.loop import Loop
+from pipeline.training.parts import Model
 from pipeline.training.task import Spec, Step
 from pipeline.training.training import Training
 from pipeline.training.world import World
@@ -66,6 +67,8 @@ def _initial_model(training: Training, context: JobContext, feed: Feed, world: W
         stored, described = folder.read_spec(context.storage, source) if source else None, spec.extras
         reading = {"batch_size": _CALIBRATION_BATCH, **training.task.calibration(context.data["input"].schema)}
         spec = training.task.calibrate(spec, iter(feed.sample(**reading)))
+        if type(training.model).calibrate is not Model.calibrate:
+            spec = training.model.calibrate(spec, iter(feed.sample(_CALIBRATION_BATCH)))
         if stored and stored.same_input(spec):  # weights belong with the statistics that they were trained with
             statistics = {name: value for name, value in stored.extras.items() if name not in described}
             spec = replace(spec, extras={**spec.extras, **statistics})
@@ -152,6 +155,8 @@ class DurableLoop(Loop):
         if self.world.rank == 0:
             lines = ({k: v if math.isfinite(v) else None for k, v in line.items()} for line in self.state.log)
             self._context.write(folder.LOG, "".join(json.dumps(line) + "\n" for line in lines).encode())
+            for name, text in self.training.task.log_files(self.state.log).items():
+                self._context.write(name, text.encode())
 
     def _save(self) -> None:
         step = self.state.step

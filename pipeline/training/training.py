@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
+import numpy as np
 from pydantic import (
     BaseModel,
     BeforeValidator,
@@ -25,6 +26,7 @@ from pipeline.events import Listener
 from pipeline.graph.component import Role, Url
 from pipeline.graph.data import DataStage
 from pipeline.graph.job import Job, JobContext, Outcome
+from pipeline.loader.sampler import Population, Sampler, check_plain
 from pipeline.storage.access import Storage
 from pipeline.training import folder, records
 from pipeline.training.launch import launch
@@ -35,6 +37,8 @@ from pipeline.units import check_batch_size, parse_bytes
 
 if TYPE_CHECKING:
     from pipeline.training.world import World
+
+_Word = Annotated[str, Field(pattern="^[a-z]")]
 
 
 class Checkpointing(BaseModel):
@@ -84,8 +88,10 @@ class Training(Trained):
     """For a task with several: those that differ from `optimizer`, by name."""
     scheduler: Scheduler | None = None
     """Without one, the learning rate is constant. Each optimizer gets its own."""
-    batch_size: PositiveInt = 32
-    """The samples of one optimizer step, whatever the number of ranks."""
+    batch_size: PositiveInt | Annotated[tuple[PositiveInt, ...], Field(min_length=1)] | _Word = 32
+    """The samples of one optimizer step, whatever the number of ranks. A sampler may take `auto` or a list."""
+    sampler: Sampler | None = None
+    """Draws the training batches. By default the task's, or else the loader's shuffle."""
     accumulate: PositiveInt = 1
     """Each rank takes its share of a batch in this many parts, to save memory."""
     drop_last: bool = False
@@ -134,7 +140,9 @@ class Training(Trained):
         if not (self.epochs or self.steps):
             raise ConfigError("the length of the run is not given", hint="add `epochs: 5` or `steps: 1000`")
         self.check_ranks(self.resources.ranks if self.resources else 1)
-        if self.accumulate > self.batch_size:
+        if self.drop_last and self.drawn_by:
+            raise ConfigError("a sampler decides the batches, so none is dropped", hint="remove it", field="drop_last")
+        if isinstance(self.batch_size, int) and self.accumulate > self.batch_size:
             message = f"a batch of {self.batch_size} cannot be cut into {self.accumulate} parts"
             raise ConfigError(message, hint="`batch_size` counts the samples of all parts together", field="accumulate")
         return self
@@ -149,12 +157,17 @@ class Training(Trained):
 
     @property
     def held_out_batch(self) -> int:
-        """The samples that are validated or scored at once."""
-        return self.batch_size
+        """The samples that are validated or scored at once: no more than any training batch is known to hold."""
+        return 1 if isinstance(self.batch_size, str) else int(np.min(self.batch_size))
+
+    @property
+    def drawn_by(self) -> Sampler | None:
+        return self.sampler or self.task.sampler()
 
     def check_ranks(self, ranks: int) -> None:
-        """Refuse a batch that so many ranks cannot share."""
-        check_batch_size(self.batch_size, ranks)
+        """Refuse a batch that so many ranks cannot share. A sampler's may be shared unequally."""
+        if not self.drawn_by:
+            check_batch_size(check_plain(self.batch_size), ranks)
 
     def splits(self, index: Index) -> tuple[str | None, str | None]:
         """The training split (None for all rows) and the validation split (None for no validation)."""
@@ -175,6 +188,10 @@ class Training(Trained):
         split, validation = self.splits(schema.index)
         self.model.check(self.task.spec(schema))
         self.task.check_split(schema, split, "task")
+        if sampler := self.drawn_by:
+            rows = np.concatenate([np.arange(part.start, part.stop) for part in schema.index.rows_of(split)])
+            labels = {name: label.values for name, label in schema.index.coords.items()}
+            sampler.check(Population(rows, self.batch_size, self.seed, labels.get))
         if validation:
             self.task.check_split(schema, validation, "validation")
         elif self.monitor.startswith("val/") and (self.saves_best or self.early_stopping):
