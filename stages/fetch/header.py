@@ -51,7 +51,7 @@ def read_header(source: Source, form: str, along: str | None) -> tuple[Header, x
     axis = along or preferred
     coords = sorted(name for name in source.coords if names and set(source.info(name).dims) <= set(used))
     variables, labels, calendars, known, lengths = {}, {}, {}, {}, {}
-    doubts: list[str] = []
+    doubts = list(source.contents.doubts)
     for name in [*names, *coords]:
         info, attrs = source.info(name), source.attrs(name)
         if info.dtype.kind == "S" and (info.dtype.itemsize == 1 or len(info.dims) != 1):

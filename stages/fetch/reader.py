@@ -30,6 +30,8 @@ class Contents:
     attrs: Mapping[str, Any] = field(default_factory=dict)
     versions: Callable[[Mapping[str, int]], Sequence[Version]] | None = None
     """For a folder whose rows change separately; it is given each array's row axis."""
+    doubts: Sequence[str] = ()
+    """What a user should be warned of, such as parts of the file that are left out."""
 
     @classmethod
     def of(cls, arrays: Mapping[str, NDArray[Any]], dims: Mapping[str, Sequence[str]] | None = None) -> Self:
