@@ -14,10 +14,15 @@ from pydantic import Field, PositiveInt, model_validator
 from pipeline import ConfigError, Population, Sampler
 from stages.atoms.table import ATOMS, SET, SYSTEM
 
-_AUTO = re.compile(r"auto(?::([1-9]\d*))?")
+AUTO_BATCH = re.compile(r"auto(:[1-9]\d*)?")
 _BLOCK = re.compile(r"\s*(\d+):(\d+):(\d*\.?\d+(?:e[-+]?\d+)?)\s*", re.IGNORECASE)
 _BY_SIZE, _UNIFORM = "prob_sys_size", "prob_uniform"
 _USUAL_ATOMS = 32
+
+
+def auto_batch(text: str, atoms: int) -> int:
+    """The frames that `auto` or `auto:N` means for a system."""
+    return -(-int(text.partition(":")[2] or _USUAL_ATOMS) // atoms)
 
 
 class Systems(Sampler):
@@ -82,10 +87,10 @@ class Systems(Sampler):
 
     def _sizes(self, given: int | Sequence[int] | str, atoms: NDArray[np.int64]) -> NDArray[np.int64]:
         if isinstance(given, str):
-            if not (match := _AUTO.fullmatch(given)):
+            if not AUTO_BATCH.fullmatch(given):
                 hint = "write a number of frames, a list of them, `auto` or `auto:N` for at least N atoms"
                 raise ConfigError(f"batch_size cannot be '{given}'", hint=hint, field="batch_size")
-            return -(-int(match[1] or _USUAL_ATOMS) // atoms) * self.scale
+            return np.array([auto_batch(given, count) for count in atoms.tolist()]) * self.scale
         if self.scale > 1:
             hint = "remove it: a number is the global batch already"
             raise ConfigError("`scale` is for `batch_size: auto`", hint=hint, field="sampler.scale")
