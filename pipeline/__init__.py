@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from pipeline.arrays.schema import Rows as Rows
     from pipeline.arrays.schema import Schema as Schema
     from pipeline.catalog.catalog import Catalog as Catalog
+    from pipeline.catalog.importer import Imported as Imported
+    from pipeline.catalog.importer import Importer as Importer
     from pipeline.errors import CatalogError as CatalogError
     from pipeline.errors import ConfigError as ConfigError
     from pipeline.errors import DataError as DataError
