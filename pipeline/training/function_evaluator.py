@@ -41,6 +41,10 @@ class FunctionEvaluator(Evaluator):
         self._recipe = Recipe(model, [optimizers, schedulers])
         self._limits, self._dummy_input = (max_steps, max_epochs), dummy_input
 
+    @property
+    def can_evaluate(self) -> bool:
+        return self._evaluation is not None
+
     def get_dummy_input(self) -> Any:
         if self._dummy_input is None:
             raise ConfigError("there is no input for tracing", hint="give FunctionEvaluator a dummy_input")

@@ -136,6 +136,11 @@ class Evaluator(ABC):
         """Train to the configured limits."""
         self.train()
 
+    @property
+    @abstractmethod
+    def can_evaluate(self) -> bool:
+        """Whether there is anything for `evaluate` to run."""
+
     def evaluate(self) -> float | tuple[float, dict[str, Any]]:
         """A number; or, where there are several metrics, the one named `default` and all of them."""
         found = self._evaluate(self.model)

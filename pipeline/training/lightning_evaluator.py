@@ -45,6 +45,11 @@ class LightningEvaluator(Evaluator):
         self._module, self._data, self._options, self._network = module, data, dict(trainer or {}), network
         self._dummy_input = dummy_input
 
+    @property
+    def can_evaluate(self) -> bool:
+        module = self._model if isinstance(self._model, self._lightning.LightningModule) else self._module
+        return self._defines(module, "test_step") or self._defines(module, "validation_step")
+
     def get_dummy_input(self) -> Any:
         found = self._module.example_input_array if self._dummy_input is None else self._dummy_input
         if found is None:
@@ -90,7 +95,7 @@ class LightningEvaluator(Evaluator):
 
     def _evaluate(self, model: torch.nn.Module) -> Any:
         with self._bound(model) as (module, _, _):
-            tests = type(module).test_step is not self._lightning.LightningModule.test_step
+            tests = self._defines(module, "test_step")
             trainer = self._trainer()
             results = (trainer.test if tests else trainer.validate)(module, datamodule=self._data, verbose=False)
         found = {name: value for result in results for name, value in result.items()}
@@ -106,6 +111,9 @@ class LightningEvaluator(Evaluator):
         before = functools.partial(_replaced, module, network, getattr(module, network))
         with _replaced(module, network, model):
             yield module, {f"{network}.{old}": f"{network}.{new}" for old, new in self._names.items()}, before
+
+    def _defines(self, module: Any, method: str) -> bool:
+        return getattr(type(module), method) is not getattr(self._lightning.LightningModule, method)
 
     def _trainer(self, **limits: int) -> Any:
         callbacks = copy.deepcopy(self._options.get("callbacks"))  # early stopping must not remember the last call

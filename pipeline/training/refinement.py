@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+from pydantic import PositiveInt, model_validator
 
 from pipeline.arrays.schema import Index, Rows
 from pipeline.errors import ConfigError
 from pipeline.events import Listener
+from pipeline.graph.component import Role
 from pipeline.graph.job import JobContext, Outcome
 from pipeline.graph.stage import Stage
 from pipeline.training import folder, records
 from pipeline.training.hooks import Evaluator
 from pipeline.training.launch import launch
-from pipeline.training.training import Trained, Training
+from pipeline.training.parts import Optimizer, Scheduler
+from pipeline.training.training import Checkpointing, Trained, Training
+from pipeline.units import check_batch_size
 
 if TYPE_CHECKING:
     import torch
 
+    from pipeline.report.pictures import Picture
     from pipeline.training.world import World
 
 
@@ -27,6 +33,23 @@ class Refinement(Trained):
 
     input: Trained
     """Its data, task, optimizer and length are the evaluator's, and its `resources` the default ones."""
+    epochs: PositiveInt | None = None
+    """The length of a `finetune`, instead of the train stage's."""
+    steps: PositiveInt | None = None
+    """Or that length in steps."""
+    optimizer: Optimizer | None = None
+    """Instead of the train stage's."""
+    scheduler: Scheduler | None = None
+    """Instead of the train stage's; `constant` for none."""
+    checkpoint: Annotated[Checkpointing | None, Role.OPERATIONAL] = None
+    """When a `finetune` saves its state; by default as the train stage does."""
+
+    @model_validator(mode="after")
+    def _check_tuning(self) -> Self:
+        if self.epochs and self.steps:
+            raise ConfigError("both `epochs` and `steps` are given", hint="keep one of them", field="steps")
+        check_batch_size(self.training.batch_size, self.resources.ranks if self.resources else 1)
+        return self
 
     @property
     def training(self) -> Training:
@@ -35,6 +58,10 @@ class Refinement(Trained):
     def refine(self, model: torch.nn.Module, evaluator: Evaluator, world: World) -> Mapping[str, float] | None:
         """Change `model`, to which the evaluator is bound, and return figures to report. Runs on every rank."""
         raise NotImplementedError(f"{type(self).__name__} must define refine")
+
+    def illustrate(self, model: torch.nn.Module, figures: Mapping[str, float]) -> Iterable[Picture]:
+        """Pictures for `pipeline report`, given the refined model and what `refine` returned."""
+        return ()
 
     def inputs(self) -> Mapping[str, Stage]:
         return {**super().inputs(), "data": self.training.input}
@@ -47,21 +74,29 @@ class Refinement(Trained):
         return launch(partial(_refine, self, context), self.resources or self.training.resources, emit)
 
 
+def _tuning(stage: Refinement) -> Training:
+    """The train stage with the refinement's own settings. A call of the evaluator takes every step that it is told."""
+    changes: dict[str, Any] = {"early_stopping": None, "weights": "last"}
+    changes |= {name: own for name in ("optimizer", "scheduler", "checkpoint") if (own := getattr(stage, name))}
+    if stage.epochs or stage.steps:
+        changes |= {"epochs": stage.epochs, "steps": stage.steps}
+    return stage.training.model_copy(update=changes)
+
+
 def _refine(stage: Refinement, context: JobContext, world: World) -> Outcome:
     import torch
 
-    from pipeline.training.feed import Feed
+    from pipeline.report import pictures
     from pipeline.training.loop_evaluator import LoopEvaluator
 
-    training = stage.training
+    training = _tuning(stage)
     torch.manual_seed(training.seed)
     module, spec = folder.restore_model(training.model, context.storage, context.folders["input"])
     shapes = {name: tensor.shape for name, tensor in module.state_dict().items()}
-    feed = Feed(training, context.data["data"], context.storage, world)
-    evaluator = LoopEvaluator(training, spec, feed, world, context.name)
+    evaluator = LoopEvaluator(training, spec, context, world)
     evaluator.bind_model(module.to(world.device))
     records.save_surroundings(context, world, {"run": context.attempt})
-    metrics = stage.refine(module, evaluator, world) or {}
+    metrics = {name: float(value) for name, value in (stage.refine(module, evaluator, world) or {}).items()}
     weights = evaluator.model.state_dict()
     if changed := sorted({name for name, _ in shapes.items() ^ {(n, t.shape) for n, t in weights.items()}}):
         raise ConfigError(
@@ -70,4 +105,6 @@ def _refine(stage: Refinement, context: JobContext, world: World) -> Outcome:
         )
     if world.rank == 0:
         folder.save_model(context, weights, spec)
-    return Outcome({name: float(value) for name, value in metrics.items()})
+        if drawn := list(stage.illustrate(evaluator.model, metrics)):
+            pictures.save(context, drawn)
+    return Outcome(metrics, {} if evaluator.resumed_from is None else {"resumed_from": evaluator.resumed_from})
