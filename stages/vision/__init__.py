@@ -1,0 +1,21 @@
+"""Image classification, and pruning."""
+
+from typing import TYPE_CHECKING
+
+from pipeline import lazy_exports
+
+if TYPE_CHECKING:
+    from stages.vision.augment import Augment as Augment
+    from stages.vision.classify import Classify as Classify
+    from stages.vision.metrics import AUC as AUC
+    from stages.vision.metrics import Accuracy as Accuracy
+    from stages.vision.metrics import Confusion as Confusion
+    from stages.vision.metrics import Mistakes as Mistakes
+    from stages.vision.metrics import Precision as Precision
+    from stages.vision.metrics import Recall as Recall
+    from stages.vision.models import ShuffleNetV2 as ShuffleNetV2
+    from stages.vision.models import SmallCNN as SmallCNN
+    from stages.vision.prune import Prune as Prune
+    from stages.vision.pruner import Pruner as Pruner
+else:
+    __all__, __getattr__ = lazy_exports(__name__, __file__)

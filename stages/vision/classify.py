@@ -1,0 +1,182 @@
+"""The task `classify`: feature arrays in, one class a sample out."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, model_validator
+
+from pipeline import ConfigError, DataError, Prediction, Role, Schema, Spec, Step, Task, suggest
+from stages.vision import labels, layout
+from stages.vision.augment import Augment
+from stages.vision.metrics import AUC, Accuracy, Confusion, Mistakes, Precision, Recall
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+MAJORITY = "majority"
+
+
+class Classify(Task):
+    """The model maps `(batch, channel, height, width)` to logits `(batch, class)`. The loss is the cross-entropy.
+
+    `spec.extras["classes"]` lists the classes in the order of the logits. NaN in an input reaches the model
+    as 0, and a sample without a label enters no loss and no score.
+    """
+
+    inputs: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """The feature arrays, which become channels in this order. By default all with two axes or more, by name."""
+    label: str = "label"
+    classes: Annotated[tuple[int, ...], Field(min_length=2)] | None = None
+    """For labels that are numbers; by default those that occur in the training split."""
+    unlabelled: int | None = None
+    """The number that stands for no label, besides a blank."""
+    class_weights: Annotated[Literal["balanced"] | dict[str | int, NonNegativeFloat] | None, Role.UNORDERED] = None
+    """By class, where it is not 1. `balanced` makes the classes of the training split weigh the same."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    augment: Augment | None = None
+    grid: tuple[str, str] | None = None
+    """The axes that are height and width, where their names do not tell. All others become channels."""
+    stack: bool = True
+    """False passes each input as an argument of its own, so that they may differ in size, or be vectors."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for field, items in (("inputs", self.inputs or ()), ("classes", self.classes or ()), ("grid", self.grid or ())):
+            if len(set(items)) < len(items):
+                raise ConfigError(f"`{field}` lists something twice", hint="remove one", field=field)
+        if self.label in (self.inputs or ()):
+            raise ConfigError(f"the label '{self.label}' is among the inputs", hint="remove it", field="inputs")
+        if self.unlabelled in (self.classes or ()):
+            raise ConfigError(f"{self.unlabelled} is a class too", hint="remove one", field="unlabelled")
+        return self
+
+    def sampling(self, schema: Schema) -> Mapping[str, Any]:
+        return {"variables": [*self._inputs(schema), self.label]}
+
+    def spec(self, schema: Schema) -> Spec:
+        names = labels.names_of(schema, self.label)
+        if names and (given := [field for field in ("classes", "unlabelled") if getattr(self, field) is not None]):
+            message = f"`{given[0]}` is for numbers, and '{self.label}' has the names {labels.shown(names)}"
+            raise ConfigError(message, hint="remove it; a blank label is no label", field=f"task.{given[0]}")
+        for dim in set(self.grid or ()) - set(schema.template.dims):
+            hint = suggest(dim, map(str, schema.template.dims), "axes")
+            raise ConfigError(f"there is no axis '{dim}'", hint=hint, field="task.grid")
+        spec = layout.describe(schema, self._inputs(schema), self.grid, self.stack)
+        for shape in spec.extras["shapes"].values():
+            if self.augment and len(shape) == 3:
+                self.augment.check(*shape[1:])
+        # `counts` is listed so that a run that starts from another's weights counts its own labels.
+        extras = {**spec.extras, "targets": [self.label], "counts": None}
+        if classes := names or self.classes:
+            self._check_classes(classes)
+            extras["classes"] = list(classes)
+        return replace(spec, extras=extras)
+
+    def calibration(self, schema: Schema) -> Mapping[str, Any]:
+        return {"variables": [self.label], "batch_size": 1 << 14, "shuffle": False, "buffer": "64MB"}
+
+    def calibrate(self, spec: Spec, batches: Iterator[Mapping[str, Tensor]]) -> Spec:
+        found = labels.count(batches, self.label)
+        classes = spec.extras.get("classes") or sorted(found.keys() - {self.unlabelled})
+        if "classes" not in spec.extras and labels.NONE in classes:
+            raise DataError(
+                f"'{self.label}' is -1 in {found[-1]:,} training rows, which may be a class or mean no label",
+                hint=f"on the task, add `unlabelled: -1`, or `classes: {labels.shown(classes)}`",
+            )
+        self._check_classes(classes)
+        counts = {str(own): found[i if isinstance(own, str) else own] for i, own in enumerate(classes)}
+        if sum(map(bool, counts.values())) < 2:
+            hint = "if the rows are sorted by class, give `split` the field `stratify` or `shuffle`"
+            held = [name for name, count in counts.items() if count]
+            raise DataError(f"the training split holds only the classes {labels.shown(held)}", hint=hint)
+        if absent := [name for name, count in counts.items() if not count]:
+            warnings.warn(f"the training split has no sample of the classes {labels.shown(absent)}", stacklevel=1)
+        return replace(spec, extras={**spec.extras, "classes": classes, "counts": counts})
+
+    def check_data(self, trained: Spec, given: Spec) -> None:
+        ours, theirs = trained.extras["classes"], given.extras.get("classes")
+        if theirs != ours and (theirs or isinstance(ours[0], str)):
+            raise ConfigError(
+                f"the model was trained on the classes {labels.shown(ours)}, "
+                f"but '{self.label}' has {labels.shown(theirs) if theirs else 'numbers'} in the data given",
+                hint="names are numbered in sorted order, so fetch it together with the training labels, as a split",
+                field="data",
+            )
+
+    def training_step(
+        self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step
+    ) -> tuple[Tensor, Tensor, Mapping[str, Any]]:
+        import torch
+
+        truth, logits = self._truth(batch, step), self._logits(model, batch, step)
+        weights, known = logits.new_tensor(self._weights(step.spec)), truth != labels.NONE
+        total = torch.nn.functional.cross_entropy(
+            logits, truth, weights, ignore_index=labels.NONE, reduction="sum", label_smoothing=self.label_smoothing
+        )
+        return total, (weights[truth] * known).sum(), {"accuracy": ((logits.argmax(dim=1) == truth).sum(), known.sum())}
+
+    def predict(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> Prediction:
+        probabilities, counts = self._logits(model, batch, step).softmax(dim=1), self._counts(step.spec)
+        shares = probabilities.new_tensor(counts) / sum(counts)
+        return Prediction(
+            {self.label: probabilities},
+            {self.label: self._truth(batch, step)},
+            classes={self.label: step.spec.extras["classes"]},
+            baselines={MAJORITY: {self.label: shares.expand_as(probabilities)}},
+        )
+
+    def scoring(self) -> Mapping[str, Any]:
+        metrics = (Accuracy(), AUC(), Precision(), Recall(), Confusion(), Mistakes())
+        return {"metrics": metrics, "baselines": (MAJORITY,), "save": True}
+
+    def baseline_names(self) -> Sequence[str]:
+        return (MAJORITY,)
+
+    def _inputs(self, schema: Schema) -> list[str]:
+        moving = {name: own for name, own in schema.row_variables.items() if name in schema.template.data_vars}
+        for name in self.inputs or ():
+            if name not in moving:
+                hint = suggest(name, moving, "variables")
+                raise ConfigError(f"'{name}' cannot be among the inputs", hint=hint, field="task.inputs")
+        if names := list(self.inputs or sorted(n for n, own in moving.items() if own.ndim > 2 and n != self.label)):
+            return names
+        hint = "give flat rows a shape on fetch (`shapes` of csv); or list `inputs`, with `stack: false` for vectors"
+        raise ConfigError("the data has no image: no variable has two axes in a sample", hint=hint, field="task.inputs")
+
+    def _check_classes(self, classes: Sequence[Any]) -> None:
+        names = list(map(str, classes))
+        for name in self.class_weights if isinstance(self.class_weights, dict) else ():
+            if str(name) not in names:
+                hint = suggest(str(name), names, "classes")
+                raise ConfigError(f"there is no class '{name}'", hint=hint, field="task.class_weights")
+
+    def _truth(self, batch: Mapping[str, Tensor], step: Step) -> Tensor:
+        return labels.numbers(batch, self.label, step.spec, self.unlabelled)
+
+    def _logits(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> Tensor:
+        inputs = layout.arrange(batch, step.spec)
+        if self.augment and step.training:
+            inputs = self.augment.apply(inputs, step.generators(batch))
+        logits, classes = model(*inputs), len(step.spec.extras["classes"])
+        if getattr(logits, "shape", None) != (inputs[0].shape[0], classes):
+            found = tuple(logits.shape) if hasattr(logits, "shape") else f"a {type(logits).__name__}"
+            hint = f"return logits of the shape (batch, {classes}); `spec.extras['classes']` lists the classes"
+            raise ConfigError(f"the model returned {found}", hint=hint, field="model")
+        widened: Tensor = logits.float()
+        return widened
+
+    def _counts(self, spec: Spec) -> list[int]:
+        return [spec.extras["counts"].get(str(name), 0) for name in spec.extras["classes"]]
+
+    def _weights(self, spec: Spec) -> list[float]:
+        if self.class_weights == "balanced":
+            counts = self._counts(spec)
+            share = sum(counts) / sum(map(bool, counts))
+            return [share / count if count else 1.0 for count in counts]
+        given = {str(name): weight for name, weight in (self.class_weights or {}).items()}
+        return [given.get(str(name), 1.0) for name in spec.extras["classes"]]

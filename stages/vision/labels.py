@@ -1,0 +1,74 @@
+"""From a variable of labels to class numbers that count from 0."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pipeline import ConfigError, DataError, Schema, Spec, suggest
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+NONE = -1
+"""The class number of a sample without a label."""
+
+
+def names_of(schema: Schema, label: str) -> list[str] | None:
+    """The names behind a variable's numbers, where its source had text. Refuses what cannot be a label."""
+    variables = {name: own for name, own in schema.row_variables.items() if name in schema.template.data_vars}
+    if label not in variables:
+        single = [name for name, own in variables.items() if own.ndim == 1]
+        hint = suggest(label, single, "variables of one value a sample") if single else "fetch the labels' file too"
+        raise ConfigError(f"there is no label '{label}'", hint=hint, field="task.label")
+    variable = variables[label]
+    if variable.ndim > 1 or variable.dtype.kind not in "biuf":
+        found = f"the shape {variable.shape[1:]} in each sample" if variable.ndim > 1 else f"the type {variable.dtype}"
+        hint = "a label is one number or name a sample; `dims` on fetch drops axes of length 1"
+        raise ConfigError(f"'{label}' has {found}", hint=hint, field="task.label")
+    if "physical_units" in variable.attrs:
+        hint = "on normalize, list the `variables` to scale, without it"
+        raise ConfigError(f"the label '{label}' has been normalised", hint=hint, field="task.label")
+    names = variable.attrs.get("classes")
+    return None if names is None else [str(name) for name in np.atleast_1d(names)]
+
+
+def count(batches: Iterable[Mapping[str, Tensor]], label: str) -> Counter[int]:
+    """How often each number occurs."""
+    counts = Counter[int]()
+    for batch in batches:
+        values = batch[label].double().numpy()
+        if (odd := np.flatnonzero((values != values.round()) & ~np.isnan(values) | np.isinf(values))).size:
+            message = f"'{label}' is {values[odd[0]]:g} in row {int(batch['index'][odd[0]])}, which is no class"
+            raise DataError(message, hint="labels are whole numbers or names; for a quantity, use `supervised`")
+        found, times = np.unique(values[~np.isnan(values)], return_counts=True)
+        counts.update(dict(zip(map(int, found), times.tolist(), strict=True)))
+    return counts
+
+
+def numbers(batch: Mapping[str, Tensor], label: str, spec: Spec, unlabelled: int | None) -> Tensor:
+    """Each sample's class number, or `NONE`."""
+    import torch
+
+    classes, values = spec.extras["classes"], batch[label].double()
+    named = isinstance(classes[0], str)
+    known = torch.tensor(list(range(len(classes))) if named else classes, dtype=values.dtype, device=values.device)
+    matches = values[:, None] == known
+    found, blank = matches.any(dim=1), values.isnan()
+    if (marker := NONE if named else unlabelled) is not None:
+        blank = blank | (values == marker)
+    if not torch.compiler.is_compiling() and not (found | blank).all():
+        odd = int((~(found | blank)).nonzero()[0])
+        raise DataError(
+            f"'{label}' is {float(values[odd]):g} in row {int(batch['index'][odd])}, "
+            f"which is not among the classes {shown(classes)}",
+            hint="list all `classes` on the task, or name the number that means no label in `unlabelled`",
+        )
+    return matches.byte().argmax(dim=1).where(found, NONE)
+
+
+def shown(classes: Sequence[Any]) -> str:
+    return "[" + ", ".join(map(str, classes[:12])) + (f", ... ({len(classes)} in all)]" if classes[12:] else "]")

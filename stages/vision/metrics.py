@@ -1,0 +1,229 @@
+"""Scores of a classifier. They are built from counts, so memory does not grow with the samples."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from pipeline import Comparison, Metric, pictures
+
+CLASS = "class"
+Sums = Mapping[str, Any]
+
+_SECTION = "Classes"
+_WIDEST_LOG_ODDS = 100.0
+_MOST_BINS, _FEWEST_BINS, _ALL_BINS = 1 << 14, 1 << 10, 1 << 18
+_MOST_CURVES = 10
+_MISTAKES, _MOST_ARRAYS, _MOST_PIXELS = 8, 4, 128
+
+
+class _OfClasses(Metric):
+    """Its sums carry the names of the classes along."""
+
+    def sums(self, case: Comparison) -> Sums | None:
+        if case.probabilities is None:
+            return None
+        return {**self._count(case, case.probabilities), CLASS: case.probabilities[CLASS].values.astype(str)}
+
+    def merge(self, a: Sums, b: Sums) -> Sums:
+        return {name: a[name] if name == CLASS else a[name] + b[name] for name in a}
+
+    def _count(self, case: Comparison, probabilities: xr.DataArray) -> Sums:
+        """For each class: the samples that have it, those that are taken for it, and those that are both."""
+        (truth, predicted, weights), classes = _flat(case), probabilities.sizes[CLASS]
+        return {
+            "true": np.bincount(truth, weights, classes),
+            "taken": np.bincount(predicted, weights, classes),
+            "right": np.bincount(truth, weights * (truth == predicted), classes),
+        }
+
+
+class Accuracy(_OfClasses):
+    """The share of the samples whose likeliest class is their label, from 0 to 1."""
+
+    def score(self, sums: Sums) -> float:
+        return float(_ratio(sums["right"].sum(), sums["true"].sum()))
+
+
+class Precision(_OfClasses):
+    """For each class, the share of the samples taken for it that have it; and the mean over the classes."""
+
+    def score(self, sums: Sums) -> Mapping[str, Any]:
+        values = _ratio(sums["right"], sums["taken"])
+        # A class that occurs and is never predicted counts as 0, or ignoring a class would raise the mean.
+        return _by_class("precision", values, np.nan_to_num(values)[sums["true"] + sums["taken"] > 0], sums)
+
+    def pictures(self, scores: xr.Dataset, sums: Sums) -> Iterable[pictures.Picture]:
+        rows = zip(sums[CLASS], sums["true"], sums["taken"], sums["right"], strict=True)
+        yield pictures.Table(
+            title="Precision and recall",
+            section=_SECTION,
+            columns=["class", "samples", "predicted", "precision", "recall"],
+            rows=[[name, round(n), round(m), _ratio(right, m), _ratio(right, n)] for name, n, m, right in rows],
+        )
+
+
+class Recall(_OfClasses):
+    """For each class, the share of its samples that are taken for it; and the mean, the balanced accuracy."""
+
+    def score(self, sums: Sums) -> Mapping[str, Any]:
+        values = _ratio(sums["right"], sums["true"])
+        return _by_class("recall", values, values[sums["true"] > 0], sums)
+
+
+class Confusion(_OfClasses):
+    """The samples of each true class that are taken for each class."""
+
+    def _count(self, case: Comparison, probabilities: xr.DataArray) -> Sums:
+        (truth, predicted, weights), classes = _flat(case), probabilities.sizes[CLASS]
+        return {"counts": np.bincount(truth * classes + predicted, weights, classes**2).reshape(classes, classes)}
+
+    def score(self, sums: Sums) -> xr.DataArray:
+        return xr.DataArray(sums["counts"], {"true_class": sums[CLASS], "predicted_class": sums[CLASS]})
+
+    def pictures(self, scores: xr.Dataset, sums: Sums) -> Iterable[pictures.Picture]:
+        yield pictures.Matrix(
+            title="Confusion matrix",
+            section=_SECTION,
+            values=sums["counts"],
+            rows=sums[CLASS],
+            columns=sums[CLASS],
+            y="truth",
+            x="prediction",
+            label="samples",
+        )
+
+
+class AUC(_OfClasses):
+    """The area under each class's ROC curve against all others; `auc` is the mean over the classes.
+
+    It is taken from fine histograms of the log-odds. Samples that share a bin count as tied.
+    """
+
+    def _count(self, case: Comparison, probabilities: xr.DataArray) -> Sums:
+        (truth, _, weights), classes = _flat(case), probabilities.sizes[CLASS]
+        own = np.moveaxis(probabilities.values, 1, -1).reshape(-1, classes)
+        # The odds of the likeliest class come from the sum of the others: 1 - p would round confidence to ties.
+        top = np.arange(classes) == own.argmax(axis=1)[:, None]
+        others = np.where(top, np.where(top, 0, own).sum(axis=1, keepdims=True), own.sum(axis=1, keepdims=True) - own)
+        tiny, bins = np.finfo(np.float64).tiny, int(np.clip(_ALL_BINS // classes, _FEWEST_BINS, _MOST_BINS))
+        warped = np.arcsinh(np.log(own + tiny) - np.log(others + tiny)) / math.asinh(_WIDEST_LOG_ODDS)
+        places = np.clip((1 - warped) * bins / 2, 0, bins - 1).astype(np.int64)  # the likeliest first
+        cells = (2 * np.arange(classes) + (truth[:, None] == np.arange(classes))) * bins + places
+        counts = np.bincount(cells.ravel(), weights.repeat(classes), classes * 2 * bins)
+        return {"counts": counts.reshape(classes, 2, bins)}
+
+    def score(self, sums: Sums) -> Mapping[str, Any]:
+        areas = _areas(sums["counts"])
+        known = areas[np.isfinite(areas)]
+        return {"auc": float(_ratio(known.sum(), known.size)), "class_auc": xr.DataArray(areas, {CLASS: sums[CLASS]})}
+
+    def pictures(self, scores: xr.Dataset, sums: Sums) -> Iterable[pictures.Picture]:
+        areas, lines = _areas(sums["counts"]), []
+        known = np.flatnonzero(np.isfinite(areas))
+        worst = known[np.argsort(areas[known], kind="stable")[:_MOST_CURVES]]
+        for number in known[1:] if len(areas) == 2 else sorted(worst):
+            counts = sums["counts"][number]
+            rates = np.pad(counts[:, counts.any(axis=0)], ((0, 0), (1, 0))).cumsum(axis=1) / counts.sum(axis=1)[:, None]
+            lines.append(pictures.Line(name=str(sums[CLASS][number]), x=rates[0], y=rates[1]))
+        if lines:
+            yield pictures.Lines(
+                title="ROC curves",
+                section=_SECTION,
+                lines=[*lines, pictures.Line(name="chance", x=[0, 1], y=[0, 1], baseline=True)],
+                x="false positive rate",
+                y="true positive rate",
+                caption=f"The {len(worst)} classes with the lowest AUC." if len(known) > len(worst) else "",
+            )
+
+
+class Mistakes(_OfClasses):
+    """How many samples are misclassified. The report shows those that the model is surest of: often wrong labels."""
+
+    def _count(self, case: Comparison, probabilities: xr.DataArray) -> Sums:
+        truth, predicted, weights = _flat(case)
+        wrong = np.flatnonzero((truth != predicted) & (weights > 0))
+        if probabilities.ndim > 2:  # a class at each point: there is no one mistake to show
+            return {"count": len(wrong), "worst": []}
+        chances = probabilities.values[wrong, truth[wrong]]
+        worst = [
+            (float(chance), int(case.batch["index"][i]), truth[i], predicted[i], _thumbnails(case.batch, i))
+            for chance, i in sorted(zip(chances, wrong.tolist(), strict=True))[:_MISTAKES]
+        ]
+        return {"count": len(wrong), "worst": worst}
+
+    def merge(self, a: Sums, b: Sums) -> Sums:
+        merged = super().merge(a, b)
+        return {**merged, "worst": sorted(merged["worst"], key=lambda mistake: mistake[:2])[:_MISTAKES]}
+
+    def score(self, sums: Sums) -> float:
+        return float(sums["count"])
+
+    def pictures(self, scores: xr.Dataset, sums: Sums) -> Iterable[pictures.Picture]:
+        rows: dict[str, list[pictures.Panel]] = {}
+        for _, row, truth, predicted, images in sums["worst"]:
+            title = f"row {row}: {sums[CLASS][truth]}, taken for {sums[CLASS][predicted]}"
+            for name, image in images.items():
+                rows.setdefault(name, []).append(pictures.Panel(title=title, values=image, colours="grey"))
+        if rows:
+            yield pictures.Panels(
+                title="Mistakes",
+                section=_SECTION,
+                rows=list(rows.values()),
+                row_titles=list(rows),
+                caption="The samples whose label the model finds least likely.",
+            )
+
+
+def _flat(case: Comparison) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float64]]:
+    truth, predicted = (array.values.ravel().astype(np.int64) for array in (case.truth, case.predicted))
+    return truth, predicted, case.weights.values.ravel()
+
+
+def _ratio(above: Any, below: Any) -> Any:
+    with np.errstate(invalid="ignore"):
+        return np.divide(above, below)
+
+
+def _by_class(name: str, values: NDArray[Any], counted: NDArray[Any], sums: Sums) -> Mapping[str, Any]:
+    mean = float(_ratio(counted.sum(), counted.size))
+    return {f"macro_{name}": mean, name: xr.DataArray(values, {CLASS: sums[CLASS]})}
+
+
+def _areas(counts: NDArray[np.float64]) -> Any:
+    """The chance that a sample of the class is ranked before one of another."""
+    negative, positive = counts[:, 0], counts[:, 1]
+    before = positive.cumsum(axis=1) - positive / 2
+    return _ratio((negative * before).sum(axis=1), negative.sum(axis=1) * positive.sum(axis=1))
+
+
+def _thumbnails(batch: Mapping[str, Any], sample: int) -> dict[str, NDArray[Any]]:
+    """Each array that looks like an image, from 0 to 1: in colour with three channels, else its first."""
+    found: dict[str, NDArray[Any]] = {}
+    for name, tensor in batch.items():
+        if (
+            tensor.ndim > 2
+            and len(found) < _MOST_ARRAYS
+            and (image := _image(tensor[sample].cpu().numpy())) is not None
+        ):
+            known = image[np.isfinite(image)]
+            low, high = (known.min(), known.max()) if known.size else (0, 1)
+            found[name] = (image - low) / (high - low or 1)
+    return found
+
+
+def _image(values: NDArray[Any]) -> NDArray[np.float32] | None:
+    values = values.squeeze()
+    if values.ndim not in (2, 3):
+        return None
+    if values.ndim == 3:
+        shape: Sequence[int] = values.shape
+        values = np.moveaxis(values, shape.index(min(shape)), -1)
+        values = values if values.shape[-1] == 3 else values[..., 0]
+    stride = math.ceil(max(values.shape) / _MOST_PIXELS)
+    return values[::stride, ::stride].astype(np.float32)
