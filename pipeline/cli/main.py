@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from pipeline import __version__
+from pipeline.cli.importing import import_input
 from pipeline.cli.inspecting import inspect
 from pipeline.cli.sbatch import sbatch
 
@@ -176,5 +177,6 @@ def gc(catalogs: tuple[str, ...], delete: bool, **options: Any) -> None:
     upkeep.collect_garbage(request.Request(**options), catalogs, delete)
 
 
+main.add_command(import_input)
 main.add_command(inspect)
 main.add_command(sbatch)
