@@ -71,11 +71,11 @@ class NeighborStats(Transform):
         return (found[0], found[1][0][:1]) if self.skip else found  # one frame gives the type map
 
     def fit(self, data: xr.Dataset) -> dict[str, Any]:
-        count = len(_type_map(data))
+        count = len(type_map(data))
         least, most, together = math.inf, np.zeros(count, np.int64), 0
-        frames = [] if self.skip else _configurations(data, self.sample_axis)
+        frames = [] if self.skip else configurations(data, self.sample_axis)
         for number, (coord, types, box, periodic) in enumerate(frames):
-            with _naming(data, number):
+            with naming(data, number):
                 pairs = find_pairs(coord, types, box, periodic, self.rcut)
             found = np.bincount(pairs.centre * count + types[pairs.other], minlength=len(types) * count)
             most = np.maximum(most, found.reshape(-1, count).max(axis=0))
@@ -91,7 +91,7 @@ class NeighborStats(Transform):
 
     def finish_fit(self, summary: Mapping[str, Any], template: xr.Dataset) -> dict[str, Any]:
         measured = {} if self.skip else {**summary, "most": summary["most"].tolist()}
-        return {"type_map": _type_map(template), **measured}
+        return {"type_map": type_map(template), **measured}
 
     def fit_metrics(self, state: Mapping[str, Any]) -> dict[str, float]:
         found, names = self._neighborhood(state), state["type_map"]
@@ -109,7 +109,7 @@ class NeighborStats(Transform):
         if self.name in earlier or self.name in data.variables:
             hint = "give each neighbor_stats a `name` of its own, and put one neighbor_list after them all"
             raise ConfigError(f"the data has '{self.name}' already", hint=hint, field="name")
-        state = context.state or {"type_map": _type_map(context.templates.get("fit_on", data))}
+        state = context.state or {"type_map": type_map(context.templates.get("fit_on", data))}
         found = self._neighborhood(state)
         names = [f"{name} " for name in found.type_map] if self.by_type else [""]
         for name, slots, most in zip(names, found.sel, found.max_neighbors or (), strict=False):
@@ -166,12 +166,12 @@ class NeighborList(Transform):
         return self.bound(context).apply(data) if settled else None
 
     def apply(self, data: xr.Dataset) -> xr.Dataset:
-        frames, added = _configurations(data, self.sample_axis), dict[str, Any]()
+        frames, added = configurations(data, self.sample_axis), dict[str, Any]()
         for own in neighborhoods(data).values():
             shape = (len(frames), data.sizes[ATOM], sum(own.sel))
             index, shift = np.empty(shape, np.int32), np.empty((*shape, 3), np.int16)
             for number, frame in enumerate(frames):
-                with _naming(data, number):
+                with naming(data, number):
                     index[number], shift[number] = own.lists(*frame)
             dims = (self.sample_axis, ATOM, f"{own.name}_slot")
             added |= dict(zip(own.variables, [(dims, index), ((*dims, VECTOR), shift)], strict=True))
@@ -182,7 +182,7 @@ class NeighborList(Transform):
         return data.drop_vars([name for own in described for name in own.variables], errors="ignore")
 
 
-def _type_map(data: xr.Dataset) -> list[str]:
+def type_map(data: xr.Dataset) -> list[str]:
     if "coord" not in data or "type" not in data or "classes" not in data["type"].attrs or ATOM not in data.dims:
         raise ConfigError(
             "the data holds no atoms: that takes `coord`, and `type` with the elements in its attribute `classes`",
@@ -196,7 +196,7 @@ def _type_map(data: xr.Dataset) -> list[str]:
 
 def _described(data: xr.Dataset, found: Neighborhood, axis: str) -> xr.Dataset:
     """With the neighbourhood in its attributes, and its types numbered as the training frames' are."""
-    theirs, ours = _type_map(data), list(found.type_map)
+    theirs, ours = type_map(data), list(found.type_map)
     if theirs != ours:
         types = data["type"].transpose(axis, ATOM)
         numbers = np.array([*(ours.index(name) if name in ours else -1 for name in theirs), -1], types.dtype)
@@ -206,7 +206,7 @@ def _described(data: xr.Dataset, found: Neighborhood, axis: str) -> xr.Dataset:
     return data.assign_attrs({ATTRIBUTE: {**data.attrs.get(ATTRIBUTE, {}), found.name: found.as_dict()}})
 
 
-def _configurations(data: xr.Dataset, axis: str) -> list[Configuration]:
+def configurations(data: xr.Dataset, axis: str) -> list[Configuration]:
     def values(name: str) -> NDArray[Any]:
         variable, count = data.variables[name], data.sizes[axis]
         return (variable if axis in variable.dims else variable.set_dims({axis: count, **variable.sizes})).values
@@ -229,7 +229,7 @@ def _least_distance(frame: Configuration, rcut: float) -> float:
 
 
 @contextlib.contextmanager
-def _naming(data: xr.Dataset, row: int) -> Iterator[None]:
+def naming(data: xr.Dataset, row: int) -> Iterator[None]:
     try:
         yield
     except DataError as error:
