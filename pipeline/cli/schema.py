@@ -19,6 +19,7 @@ from pipeline.cli.describing import field_docs, fields_of, installed, members
 from pipeline.cli.reporting import reporting
 from pipeline.graph.component import Component
 from pipeline.graph.stage import Stage
+from pipeline.training.parts import Optimizer, Scheduler
 
 Json = dict[str, Any]
 
@@ -54,6 +55,8 @@ def catalog_schema() -> Json:
 def _kind(kind: type[Component], targets: Mapping[str, Any]) -> Json:
     docs = {name: inspect.cleandoc(target.__doc__ or "") for name, target in targets.items()}
     use = {"anyOf": [*({"const": name, "description": doc} for name, doc in docs.items()), _OWN]}
+    if kind in (Optimizer, Scheduler):
+        use["anyOf"].append({"type": "string", "description": "One of torch's, by name."})
     cases = []
     for name, target in targets.items():
         model = kind.schema_of(target)
