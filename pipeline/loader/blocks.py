@@ -21,6 +21,9 @@ _SPARE = 1 / 4
 """Blocks on their way in, as a share of the open ones."""
 _LARGE_BLOCK = 8_000_000
 """Larger blocks read no faster, so a larger buffer mixes more of them instead."""
+_EFFICIENT_BLOCK = 4_000_000
+"""Smaller blocks pay for their requests, so the lanes of a large batch share blocks of up to this size."""
+_FEWEST_SHARED_SAMPLES = 16  # for each lane, or too many steps would straddle two blocks
 _RESIDENT_BLOCK = 2_000_000
 
 
@@ -79,9 +82,9 @@ class Blocks:
         held = int(self._rows.extents(self._row_span).sum())
         covered = int(self._rows.extents(1).sum()) + self._row_span - 1
         self.resident = self._bytes({samples.axis: max(covered, held * 7 // 8)}) <= buffer
-        self.tracks_per_lane = 1
+        self.tracks_per_lane = self.lanes_per_track = 1
         if not self.resident:
-            self._size_for_streaming(batch_size, buffer, one_window=bool(samples.crop) and not shuffle)
+            self._size_for_streaming(batch_size, buffer, shuffle)
         columns = np.diff(np.append(np.arange(0, samples.columns, self._group), samples.columns))
         self._radix = (
             len(self._rows.counts),
@@ -190,7 +193,7 @@ class Blocks:
                 boxes[axis.dim] = (low, low + (whole[1].origin[:, i] - low) % axis.length + axis.size)
         return boxes
 
-    def _size_for_streaming(self, batch_size: int, buffer: int, one_window: bool) -> None:
+    def _size_for_streaming(self, batch_size: int, buffer: int, shuffle: bool) -> None:
         samples = self.samples
         self.tracks_per_lane = -(-MIXED_BLOCKS // batch_size)
         tracks = batch_size * self.tracks_per_lane
@@ -200,7 +203,13 @@ class Blocks:
         # Part of a band costs as much to decode as all of it, so the spare room goes first.
         if band * tracks > buffer:
             self._group = max(samples.columns * slot // band, 1)
-        self._cut(0 if one_window else min(slot, max(_LARGE_BLOCK, 8 * band)))
+        if shuffle and slot >= _FEWEST_SHARED_SAMPLES * band:
+            most = max(min(batch_size // MIXED_BLOCKS, _EFFICIENT_BLOCK // slot), 1)
+            self.lanes_per_track = next(lanes for lanes in range(most, 0, -1) if batch_size % lanes == 0)
+        if self.lanes_per_track > 1:
+            self._cut(slot * self.lanes_per_track)
+            return
+        self._cut(0 if samples.crop and not shuffle else min(slot, max(_LARGE_BLOCK, 8 * band)))
         affordable = int(buffer / (self.slot_bytes * batch_size * (1 + _SPARE)))
         self.tracks_per_lane = max(self.tracks_per_lane, affordable)
 

@@ -194,9 +194,16 @@ class ShardedDataset(Epochs):
         in_worker = get_worker_info() is not None
         if in_worker and self._device.type != "cpu":
             raise ConfigError("a DataLoader's workers cannot fill a GPU", hint="use num_workers=0, which is faster too")
+        lanes = range(share) if listed else range(self.rank * share, (self.rank + 1) * share)
+        order, local = listed or self._order(epoch), urls.is_local(self._source.url)
+        needed = 0 if self._blocks.resident else order.open_pieces(lanes)
         # Kept between epochs, since fresh pages cost as much as decoding into them. A fork starts afresh.
-        self._idle = [space for space in self._idle if space.process == os.getpid() and space.share >= share]
-        space = self._idle.pop() if self._idle else self._workspace(share, in_worker)
+        self._idle = [
+            space
+            for space in self._idle
+            if space.process == os.getpid() and space.share >= share and space.slots.count >= needed
+        ]
+        space = self._idle.pop() if self._idle else self._workspace(share, needed, in_worker)
         start = uploader(self._device)
 
         def assemble(where: Ints, step: Step, crew: Crew) -> Callable[[], Batch]:
@@ -205,8 +212,6 @@ class ShardedDataset(Epochs):
                 batch[GROUP] = torch.from_numpy(groups[listed.at(step.number)])
             return start(batch)
 
-        lanes = range(share) if listed else range(self.rank * share, (self.rank + 1) * share)
-        order, local = listed or self._order(epoch), urls.is_local(self._source.url)
         # On a disk the pool's own thread reads too, and counts as one of them.
         readers = (
             max((self._threads or min(cores(), _DISK_THREADS)) - 1, 1) if local else self._threads or _REMOTE_THREADS
@@ -240,12 +245,12 @@ class ShardedDataset(Epochs):
         alone = share + edges < self.batch_size
         return SequentialOrder(blocks, self.batch_size, self.seed, epoch, share if alone else None)
 
-    def _workspace(self, share: int, in_worker: bool) -> _Workspace:
+    def _workspace(self, share: int, needed: int, in_worker: bool) -> _Workspace:
         blocks = self._blocks
         if blocks.resident:
             count = len(blocks.counts) // blocks.blocks_per_cell
         else:
-            needed = share * blocks.tracks_per_lane + _FEWEST_SPARE_SLOTS
+            needed += _FEWEST_SPARE_SLOTS
             count = max(needed, self._buffer // self.world_size // blocks.slot_bytes)
             if self._sampled:  # its slots mix nothing; they only read ahead
                 count = min(count, max(needed, share * _SAMPLED_STEPS_AHEAD))
@@ -263,8 +268,8 @@ class ShardedDataset(Epochs):
     def _signature(self) -> str:
         samples, blocks = self._samples, self._blocks
         settings = [ORDER_VERSION, self.batch_size, self.shuffle, self.seed, samples.window, samples.crop]
-        drawn = [self._sampled.digest] if self._sampled else []
-        hasher = hashlib.sha256(repr([*settings, blocks.resident, blocks.tracks_per_lane, *drawn]).encode())
+        settings += [blocks.resident, blocks.tracks_per_lane, blocks.lanes_per_track]
+        hasher = hashlib.sha256(repr([*settings, *([self._sampled.digest] if self._sampled else [])]).encode())
         for array in (samples.starts, samples.offsets, blocks.counts):
             hasher.update(np.ascontiguousarray(array, dtype="<i8").data)
         return hasher.hexdigest()[:16]

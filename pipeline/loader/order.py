@@ -49,8 +49,12 @@ class Order(ABC):
         """For pairs of a step and a lane: the piece that holds the sample, and the sample."""
 
     @abstractmethod
-    def pieces(self, numbers: Ints) -> Pieces:
-        """Describe pieces that `draw` has named."""
+    def pieces(self, numbers: Ints, lanes: range) -> Pieces:
+        """Describe pieces that `draw` has named, as far as these lanes need them."""
+
+    def open_pieces(self, lanes: range) -> int:
+        """The most pieces that these lanes need at once, unless all are kept."""
+        return len(lanes)
 
 
 class ResidentOrder(Order):
@@ -68,7 +72,7 @@ class ResidentOrder(Order):
         block = _find(self._bounds, position)
         return block // self.blocks.blocks_per_cell, self.blocks.locate(block, position - self._bounds[block], self.key)
 
-    def pieces(self, numbers: Ints) -> Pieces:
+    def pieces(self, numbers: Ints, lanes: range) -> Pieces:
         block = numbers * self.blocks.blocks_per_cell  # kept in memory, a box spans the whole grid
         return Pieces(block, np.zeros_like(block), self.blocks.counts[block], np.full_like(block, NEVER))
 
@@ -94,9 +98,9 @@ class ListedOrder(ResidentOrder):
         piece = block // self.blocks.blocks_per_cell if self.blocks.resident else place
         return piece, self.blocks.locate(block, number, self.key)
 
-    def pieces(self, numbers: Ints) -> Pieces:
+    def pieces(self, numbers: Ints, lanes: range) -> Pieces:
         if self.blocks.resident:
-            return super().pieces(numbers)
+            return super().pieces(numbers, lanes)
         block, number = self._in_block(numbers)
         return Pieces(block, number, number + 1, _find(self._edges, numbers))
 
@@ -120,48 +124,68 @@ class SequentialOrder(Order):
         block = _find(self._bounds, position)
         return _find(self._cuts, position), self.blocks.locate(block, position - self._bounds[block], self.key)
 
-    def pieces(self, numbers: Ints) -> Pieces:
+    def pieces(self, numbers: Ints, lanes: range) -> Pieces:
         start, stop = self._cuts[numbers], self._cuts[numbers + 1]
         block = _find(self._bounds, start)
         return Pieces(block, start - self._bounds[block], stop - self._bounds[block], (stop - 1) // self.batch_size)
 
 
 class BlockShuffle(Order):
-    """Permuted blocks, laid end to end and cut into lanes whose lengths differ by at most one.
+    """Permuted blocks, laid end to end and cut into **tracks**. Each piece is served in its own random order.
 
-    A lane is cut again into **tracks**, which it takes from in turn, so that enough blocks are open even
-    for a small batch. Each piece is served in its own random order.
+    So that enough blocks are open for a small batch, a lane takes from several tracks in turn. So that
+    blocks are large enough for a large batch, neighbouring lanes share a track: each has its own stretch of
+    every piece, and a rank reads only the stretches of its lanes.
     """
 
     def __init__(self, blocks: Blocks, batch_size: int, seed: int, epoch: int) -> None:
         super().__init__(blocks, batch_size, seed, epoch)
-        self._tracks = tracks = blocks.tracks_per_lane
+        self._tracks, self._width = tracks, width = blocks.tracks_per_lane, blocks.lanes_per_track
         self._order = np.argsort(mix(self.key, 1, np.arange(len(blocks.counts))), kind="stable")
         self._bounds = _bounds(blocks.counts[self._order])
-        lanes = (self.size - np.arange(batch_size) + batch_size - 1) // batch_size
+        lanes = ((self.size - np.arange(batch_size) + batch_size - 1) // batch_size).reshape(-1, width).sum(axis=1)
         self._lengths = ((lanes[:, None] - np.arange(tracks) + tracks - 1) // tracks).ravel()
         self._edges = _bounds(self._lengths)
         self._turns = self._stagger()
         self._cuts = np.unique(np.concatenate([self._bounds, self._edges, self._edges[:-1] + self._turns]))
         self.piece_count = len(self._cuts) - 1
-        self._places = _find(self._bounds, self._cuts[:-1])
-        self._within = SmallPermutations(np.diff(self._cuts), mix(self.key, 2, np.arange(self.piece_count)))
+        self._places, self._track = _find(self._bounds, self._cuts[:-1]), _find(self._edges, self._cuts[:-1])
+        # A track serves its samples by turn, one to each of its lanes. Piece `p` has turns `_firsts[p]:_ends[p]`.
+        self._firsts = (self._cuts[:-1] - (self._edges[:-1] + self._turns)[self._track]) % self._lengths[self._track]
+        self._ends = self._firsts + np.diff(self._cuts)
+        before = [
+            turn[:, None] // width * np.arange(width + 1) + np.minimum(turn[:, None] % width, np.arange(width + 1))
+            for turn in (self._firsts, self._ends)
+        ]
+        self._stretches = (self._cuts[:-1] - self._bounds[self._places])[:, None] + before[1] - before[0]
+        """By piece, the samples of its block at which each lane's stretch starts, and the last one stops."""
+        sizes = np.diff(self._stretches).ravel().clip(min=1)
+        self._within = SmallPermutations(sizes, mix(self.key, 2, np.arange(len(sizes))))
 
     def draw(self, steps: Ints, lanes: Ints) -> tuple[Ints, Located]:
-        nth, turn = np.divmod(steps, self._tracks)
-        track = lanes * self._tracks + turn
-        position = self._edges[track] + (nth + self._turns[track]) % self._lengths[track]
-        piece = _find(self._cuts, position)
-        start, place = self._cuts[piece], self._places[piece]
-        position = start + self._within.apply(piece, position - start)
-        return piece, self.blocks.locate(self._order[place], position - self._bounds[place], self.key)
+        nth, which = np.divmod(steps, self._tracks)
+        group, seat = np.divmod(lanes, self._width)
+        track, turn = group * self._tracks + which, nth * self._width + seat
+        piece = _find(self._cuts, self._edges[track] + (turn + self._turns[track]) % self._lengths[track])
+        inside = self._within.apply(piece * self._width + seat, (turn - self._firsts[piece]) // self._width)
+        block = self._order[self._places[piece]]
+        return piece, self.blocks.locate(block, self._stretches[piece, seat] + inside, self.key)
 
-    def pieces(self, numbers: Ints) -> Pieces:
-        start, stop = self._cuts[numbers], self._cuts[numbers + 1]
-        place, track = self._places[numbers], _find(self._edges, start)
-        nth = (stop - 1 - self._edges[track] - self._turns[track]) % self._lengths[track]
-        first = self._bounds[place]
-        return Pieces(self._order[place], start - first, stop - first, nth * self._tracks + track % self._tracks)
+    def pieces(self, numbers: Ints, lanes: range) -> Pieces:
+        first_lane = self._track[numbers] // self._tracks * self._width
+        start, stop = (
+            self._stretches[numbers, np.clip(lane - first_lane, 0, self._width)] for lane in (lanes.start, lanes.stop)
+        )
+        return Pieces(self._order[self._places[numbers]], start, stop, self._step(numbers, self._ends[numbers] - 1))
+
+    def open_pieces(self, lanes: range) -> int:
+        groups = self._track // self._tracks
+        own = np.flatnonzero((groups >= lanes.start // self._width) & (groups * self._width < lanes.stop))
+        opened, closed = np.sort(self._step(own, self._firsts[own])), np.sort(self._step(own, self._ends[own] - 1))
+        return int((np.arange(1, len(own) + 1) - np.searchsorted(closed, opened)).max(initial=1))
+
+    def _step(self, numbers: Ints, turns: Ints) -> Ints:
+        return np.asarray(turns // self._width * self._tracks + self._track[numbers] % self._tracks)
 
     def _stagger(self) -> Ints:
         """How far into itself each track starts; it wraps round to finish.

@@ -51,7 +51,7 @@ def schedule(order: Order, steps: range, lanes: range) -> Iterator[Step]:
         unique = piece[uses]
         first_use[unique] = np.arange(len(unique))
         which = first_use[piece]
-        pieces = order.pieces(unique)
+        pieces = order.pieces(unique, lanes)
         boxes = order.blocks.boxes(pieces.block, pieces.start, pieces.stop, order.key)
         places = {samples.window_axis: found.offset, samples.axis: found.row}
         within = {dim: place - boxes[dim][0][which] for dim, place in places.items()}
