@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,11 +40,30 @@ class ShardedArray:
 
     def read_into(self, box: Box, out: NDArray[Any]) -> None:
         """Fill `out`, which has the box's shape, converting to its type."""
-        for number, inside, rows in self.shards_of(box):
-            try:
-                self._read_shard(number, inside, out[rows])
-            except FileNotFoundError as error:
-                raise self.damaged(number, "it is missing") from error
+
+        def deliver(rows: slice, run: _Run, data: Bytes, lengths: list[int]) -> None:
+            target = out[rows][run.placed]
+            if run.in_place and target.dtype == self.form.dtype and target.flags.c_contiguous:
+                self.form.decode_chunks(data, lengths, target)
+            else:
+                copy_box(interleave(self._decoded(run, data, lengths)), run.inside, target)
+
+        self._read(box, deliver)
+
+    def read_parts(self, box: Box, take: Callable[[Box, NDArray[Any]], None]) -> None:
+        """Hand over a box part by part, while each is in the processor's cache: its place in the box, and its values.
+
+        The values are overwritten once `take` returns.
+        """
+
+        def deliver(rows: slice, run: _Run, data: Bytes, lengths: list[int]) -> None:
+            chunks = self._decoded(run, data, lengths)
+            # A view, unless the chunks lie side by side along an inner axis.
+            values = interleave(chunks).reshape(run.extent)[run.wanted]
+            first = run.placed[0]
+            take((slice(rows.start + first.start, rows.start + first.stop), *run.placed[1:]), values)
+
+        self._read(box, deliver)
 
     def shards_of(self, box: Box) -> Iterator[tuple[int, Bounds, slice]]:
         """The shards that a box touches: each one's number, the box within it, and its rows within the box."""
@@ -79,15 +98,24 @@ class ShardedArray:
             hint=REPAIR,
         )
 
-    def _read_shard(self, number: int, bounds: Bounds, out: NDArray[Any]) -> None:
+    def _read(self, box: Box, deliver: _Deliver) -> None:
+        for number, inside, rows in self.shards_of(box):
+            try:
+                self._read_shard(number, inside, rows, deliver)
+            except FileNotFoundError as error:
+                raise self.damaged(number, "it is missing") from error
+
+    def _read_shard(self, number: int, bounds: Bounds, rows: slice, deliver: _Deliver) -> None:
         form, index, url = self.form, self.index(number), self.shard_url(number)
-        # A plan serves every box that lies alike within its first chunk of rows.
-        first = bounds[0][0] // form.chunk[0]
-        skipped = first * form.chunk[0]
-        runs = _plan(
-            ((bounds[0][0] - skipped, bounds[0][1] - skipped), *bounds[1:]), form.chunk, form.grid, form.dtype.itemsize
-        )
-        index = index[first:]
+        # A plan serves every box that lies alike within its first chunk of rows, and its first band.
+        skips = [0] * len(bounds)
+        for axis in (0, -2) if len(bounds) > 2 else (0,):
+            skips[axis] = bounds[axis][0] // form.chunk[axis]
+        shifted = [
+            (a - skip * step, b - skip * step) for (a, b), skip, step in zip(bounds, skips, form.chunk, strict=True)
+        ]
+        runs = _plan(tuple(shifted), form.chunk, form.grid, form.dtype.itemsize)
+        index = index[tuple([slice(skip, None) for skip in skips])]
         requests: list[tuple[int, list[list[int]], list[_Run]]] = []
         end = -1
         for run in runs:
@@ -104,22 +132,19 @@ class ShardedArray:
             with contextlib.closing(self._reader.pieces(url, start, groups)) as pieces:
                 for data, lengths, run in zip(pieces, groups, members, strict=True):
                     try:
-                        self._decode(data, lengths, run, out[run.placed])
+                        deliver(rows, run, data, lengths)
                     except ValueError as error:
-                        rows = skipped + number * form.shard[0] + run.chunks[0].start * form.chunk[0]
-                        raise self.damaged(number, f"from row {rows}, {error}") from error
+                        row = number * form.shard[0] + (skips[0] + run.chunks[0].start) * form.chunk[0]
+                        raise self.damaged(number, f"from row {row}, {error}") from error
 
-    def _decode(self, data: Bytes, lengths: list[int], run: _Run, target: NDArray[Any]) -> None:
-        form = self.form
-        if run.in_place and target.dtype == form.dtype and target.flags.c_contiguous:
-            form.decode_chunks(data, lengths, target)
-            return
+    def _decoded(self, run: _Run, data: Bytes, lengths: list[int]) -> NDArray[Any]:
+        """Shape `(*chunks, *chunk)`, in memory that this thread uses again."""
         size = math.prod(run.shape)
-        scratch = getattr(self._local, "scratch", None)
+        scratch: NDArray[Any] | None = getattr(self._local, "scratch", None)
         if scratch is None or len(scratch) < size:
-            scratch = self._local.scratch = np.empty(size, form.dtype)
-        form.decode_chunks(data, lengths, scratch[:size])
-        copy_box(interleave(scratch[:size].reshape(run.shape)), run.inside, target)
+            scratch = self._local.scratch = np.empty(size, self.form.dtype)
+        self.form.decode_chunks(data, lengths, scratch[:size])
+        return scratch[:size].reshape(run.shape)
 
 
 @dataclass(frozen=True)
@@ -136,8 +161,19 @@ class _Run:
     in_place: bool
     """Whether all of them is wanted, in the order that it is decoded in."""
 
+    @functools.cached_property
+    def extent(self) -> tuple[int, ...]:
+        return tuple(count * step for count, step in zip(self.shape, self.shape[len(self.chunks) :], strict=False))
 
-@functools.lru_cache(maxsize=512)
+    @functools.cached_property
+    def wanted(self) -> Box:
+        return tuple(slice(*limits) for limits in self.inside)
+
+
+_Deliver = Callable[[slice, _Run, Bytes, list[int]], None]
+
+
+@functools.lru_cache(maxsize=2048)
 def _plan(whole: Bounds, chunk: tuple[int, ...], grid: tuple[int, ...], itemsize: int) -> list[_Run]:
     """Cut a box into runs, in the shard's order: by band of latitude first, then by the axes in turn."""
     band = [len(chunk) - 2] if len(chunk) > 2 else []

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from pipeline.loader.shuffle import Ints
 from pipeline.loader.source import Source, Variable
 
 _NARROW_READ_BYTES = 1 << 17
+_Pairs = list[tuple[slice, slice]]
 
 
 class Column(ABC):
@@ -36,7 +36,7 @@ class Column(ABC):
 
     def requests(self, slot: int, box: Mapping[str, slice]) -> Iterator[Callable[[], None]]:
         """`fill`, as one task for each request that it would make."""
-        yield partial(self.fill, slot, box)
+        yield functools.partial(self.fill, slot, box)
 
 
 class Decoded(Column):
@@ -72,7 +72,7 @@ class Decoded(Column):
     def requests(self, slot: int, box: Mapping[str, slice]) -> Iterator[Callable[[], None]]:
         for stored, memory in self._targets(slot, box):
             for part, placed in self._bands(stored):
-                yield partial(self._source.read_into, self._variable, part, memory[placed])
+                yield functools.partial(self._source.read_into, self._variable, part, memory[placed])
 
     def _targets(self, slot: int, box: Mapping[str, slice]) -> Iterator[tuple[Box, NDArray[Any]]]:
         """Plain boxes of the variable that make up a piece, each with its memory."""
@@ -142,60 +142,60 @@ class Cropped(Decoded):
         self._columns = blocks.extents[self._last.dim] // self._last.size
         super().__init__(source, variable, blocks, count * self._columns)
         self._axis = list(variable.sizes).index(self._last.dim)
-        self._banded &= variable.stored_dims[-2] != self._last.dim
-        self._local = threading.local()
+        self._banded = self._banded and variable.stored_dims[-2] != self._last.dim
 
     def _extents(self, blocks: Blocks) -> Mapping[str, int]:
         return {**blocks.extents, self._last.dim: self._last.size}
 
     def fill(self, slot: int, box: Mapping[str, slice]) -> None:
-        for request in self.requests(slot, box):
-            request()
+        for stored, memory, wanted in self._reads(slot, box):
+            self._cut(stored, memory, wanted)
 
     def requests(self, slot: int, box: Mapping[str, slice]) -> Iterator[Callable[[], None]]:
-        dim, length, axis = self._last.dim, self._last.length, self._axis
-        crops = self._array[slot * self._columns : (slot + 1) * self._columns]
-        # With the axes of the variable, but for the cropped one, which is two: the crop and the point within it.
-        memory = np.moveaxis(crops, 0, axis)
-        parts = _unwrapped(box[dim].start, box[dim].stop - box[dim].start, length)
-        chunk = self._variable.chunks[dim]
-        reads = [
-            (slice(a.start - a.start % chunk, min(-(-a.stop // chunk) * chunk, length)), [(a, b)]) for a, b in parts
-        ]
-        if reads[1:] and reads[1][0].stop >= reads[0][0].start:  # no chunk is decoded twice
-            reads = [(slice(0, length), parts)]
-        for read, wanted in reads:
-            copies = [
-                (
-                    (
-                        *(slice(None),) * axis,
-                        slice(a.start - read.start + part.start, a.start - read.start + part.stop),
-                    ),
-                    (*(slice(None),) * axis, numbers, inside),
-                )
-                for a, b in wanted
-                for numbers, inside, part in stretches(b.start, b.stop, self._last.size)
-            ]
-            for stretch, within in self._stretches({**box, dim: read}):
-                for stored, placed in _boxes(self._variable, stretch):
-                    target = memory[within][(*placed[:axis], slice(None), slice(None), *placed[axis + 1 :])]
-                    for band, place in self._bands(stored):
-                        into = target[(*place[:axis], slice(None), *place[axis:])]
-                        yield partial(self._cut, band, into, copies)
-
-    def _cut(self, stored: Box, memory: NDArray[Any], copies: list[tuple[Box, Box]]) -> None:
-        shape = [part.stop - part.start for part in stored]
-        size, scratch = math.prod(shape), getattr(self._local, "scratch", ())
-        if len(scratch) < size:
-            scratch = self._local.scratch = np.empty(size, memory.dtype)
-        band = np.reshape(scratch[:size], shape)
-        self._source.read_into(self._variable, stored, band)
-        for taken, placed in copies:
-            target = memory[placed]
-            target[...] = band[taken].reshape(target.shape)
+        for stored, memory, wanted in self._reads(slot, box):
+            for band, placed in self._bands(stored):
+                yield functools.partial(self._cut, band, memory[self._beside(placed)], wanted)
 
     def gather(self, slots: Ints, step: Step, part: slice, out: NDArray[Any]) -> None:
         super().gather(slots * self._columns + step.within[self._last.dim] // self._last.size, step, part, out)
+
+    def _reads(self, slot: int, box: Mapping[str, slice]) -> Iterator[tuple[Box, NDArray[Any], _Pairs]]:
+        """Plain boxes, each with its memory, in which the cropped axis is two: the crop, and the point within it."""
+        dim, length = self._last.dim, self._last.length
+        memory = np.moveaxis(self._array[slot * self._columns : (slot + 1) * self._columns], 0, self._axis)
+        pairs = _unwrapped(box[dim].start, box[dim].stop - box[dim].start, length)
+        reads = [(pair[0], [pair]) for pair in pairs]
+        if pairs[1:] and pairs[0][0].start - pairs[1][0].stop < self._variable.chunks[dim]:
+            reads = [(slice(0, length), pairs)]  # both ends may lie in one chunk, which is decoded once
+        for read, wanted in reads:
+            for stretch, within in self._stretches({**box, dim: read}):
+                for stored, placed in _boxes(self._variable, stretch):
+                    yield stored, memory[within][self._beside(placed)], wanted
+
+    def _beside(self, placed: Box) -> Box:
+        return (*placed[: self._axis], slice(None), slice(None), *placed[self._axis + 1 :])
+
+    def _cut(self, stored: Box, memory: NDArray[Any], wanted: _Pairs) -> None:
+        axis, before = self._axis, (slice(None),) * self._axis
+
+        @functools.cache
+        def copies(first: int, last: int) -> list[tuple[Box, Box]]:
+            """For a part with these points of the cropped axis: what to take from it, and where that goes."""
+            found = []
+            for on_axis, in_band in wanted:
+                start, stop, shift = max(on_axis.start, first), min(on_axis.stop, last), in_band.start - on_axis.start
+                for crops, points, part in stretches(start + shift, stop + shift, self._last.size):
+                    taken = slice(start - first + part.start, start - first + part.stop)
+                    found.append(((*before, taken), (*before, crops, points)))
+            return found
+
+        def take(placed: Box, values: NDArray[Any]) -> None:
+            into, origin = memory[self._beside(placed)], stored[axis].start
+            for taken, place in copies(origin + placed[axis].start, origin + placed[axis].stop):
+                target = into[place]
+                target[...] = values[taken].reshape(target.shape)
+
+        self._source.read_parts(self._variable, stored, take)
 
 
 class Narrow(Column):
@@ -269,7 +269,7 @@ def _boxes(variable: Variable, box: Mapping[str, slice]) -> Iterator[tuple[Box, 
         yield stored, placed
 
 
-def _unwrapped(start: int, length: int, size: int) -> list[tuple[slice, slice]]:
+def _unwrapped(start: int, length: int, size: int) -> _Pairs:
     """A stretch that may run past the end of a circular axis, as pairs of (on the axis, within the stretch)."""
     head = size - start
     if length <= head:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -120,6 +120,16 @@ class Source:
         elif variable.packing:
             values = variable.packing.decode(values)
         out[...] = values
+
+    def read_parts(self, variable: Variable, box: Box, take: Callable[[Box, NDArray[Any]], None]) -> None:
+        """Hand a box over in parts: each one's place in the box, and its values, which do not outlast the call."""
+        plain = variable.packing is None and variable.stored_dims == tuple(variable.sizes)
+        if plain and (direct := self.group.direct(variable.name)):
+            direct.read_parts(box, take)
+            return
+        values = np.empty([part.stop - part.start for part in box], variable.dtype)
+        self.read_into(variable, box, values)
+        take(tuple(slice(0, length) for length in values.shape), values)
 
     def _attrs(self, name: str) -> Mapping[str, Any]:
         """A zarr 2 fill of 0 is zarr's default, and so means nothing, unless CF packing shows it to be a marker."""
