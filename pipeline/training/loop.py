@@ -140,8 +140,8 @@ class Loop:
         if self.average:
             self.average.load(state["average"])
 
-    def validate(self) -> dict[str, float]:
-        """The task's figures on the validation split, each sample counted once."""
+    def validate(self, part: list[Batch] | None = None) -> dict[str, float]:
+        """The task's figures on the validation split, each sample counted once; or on a `part` of its batches."""
         data, task, world = self.feed.held_out, self.training.task, self.world
         if data is None:
             return {}
@@ -154,12 +154,13 @@ class Loop:
         data.set_epoch(0)
         votes: list[float] = []
         with self._averaged(), torch.set_grad_enabled(task.needs_gradients):
-            for batch in data:
+            for batch in part or data:
                 if samples := len(batch["index"]):
                     with self.stepper.autocast():
                         figures.add(task.evaluation_step(self.module, world.place(batch), step), samples)
                 # A validation may outlast the notice that a scheduler gives.
-                if (votes := self.votes()) and any((votes := world.sum(torch.tensor(votes).double()).tolist())[1:]):
+                votes = [] if part else self.votes()
+                if votes and any((votes := world.sum(torch.tensor(votes).double()).tolist())[1:]):
                     break
         if any(votes[1:]):
             self.between_batches(votes)
@@ -250,6 +251,9 @@ class Loop:
         if not state.step % self.training.log_every:
             self._collect()
             figures = {**{f"batch/{name}": mean(*sums) for name, sums in state.recent_sums.items()}, "lr": rate}
+            if self.feed.held_out is not None and self.training.log_validation:
+                figures |= {f"val_batch/{name}": value for name, value in self.validate(self.feed.glimpse).items()}
+                self.module.train()
             state.log.append({"step": state.step, **figures})
             state.recent_sums = {}
             self.world.emit(StepsLogged(self.name, state.step, figures))
