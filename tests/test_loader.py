@@ -261,3 +261,34 @@ def test_an_unused_iterator_keeps_the_loaded_place(stores):
     data.load_state_dict(data.state_dict(step=10))
     iter(data)
     assert sum(1 for _ in data) == len(data) - 10
+
+
+@pytest.mark.parametrize(("batch_size", "window", "world"), [(96, None, 32), (144, 3, 4), (240, 2, 5)])
+def test_lanes_of_a_large_batch_share_blocks_yet_ranks_read_their_own(tmp_path, monkeypatch, batch_size, window, world):
+    steps = np.r_[0:9_001, 9_005:9_010, 9_020:30_000]  # two gaps, with a block of a few samples between them
+    time = np.datetime64("2020-01-01", "ns") + steps * np.timedelta64(1, "h")
+    rows = np.arange(len(steps), dtype="float32")
+    xr.Dataset({"v": ("time", rows)}, {"time": time}).to_zarr(
+        tmp_path, consolidated=False, encoding={"v": {"chunks": 8_000}}
+    )
+    read = []
+
+    def read_into(self, variable, box, out):
+        read.append(len(out))
+        out[...] = rows[box]
+
+    monkeypatch.setattr("pipeline.loader.source.Source.read_into", read_into)
+    arguments = {"batch_size": batch_size, "window": window, "buffer": 60_000}
+    batches = list(ShardedDataset(tmp_path, **arguments))
+    index, frames = torch.cat([batch["index"] for batch in batches]), np.arange(window or 1)
+    assert (
+        sorted(index.tolist())
+        == np.flatnonzero(steps[frames[-1] :] - steps[: len(steps) - frames[-1]] == frames[-1]).tolist()
+    )
+    assert np.array_equal(
+        torch.cat([batch["v"] for batch in batches]).reshape(len(index), -1), index.numpy()[:, None] + frames
+    )
+    assert max(read) > 60_000 / 4 / batch_size  # longer than a lane's share of the buffer
+    alone, read[:] = sum(read), []
+    assert global_batches(tmp_path, world, **arguments) == [identities(batch) for batch in batches]
+    assert sum(read) <= 1.01 * alone
