@@ -27,6 +27,17 @@ def format_bytes(size: float) -> str:
     return f"{size:.3g} {unit}" if size < 999.5 else f"{size:,.0f} {unit}"
 
 
+def format_seconds(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds:.{2 if seconds < 1 else 1}f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60:,} h {minutes % 60} min"
+
+
+def format_number(value: float | None) -> str:
+    return "nan" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.5g}"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 

@@ -12,7 +12,7 @@ import xarray as xr
 from numpy.typing import NDArray
 from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 
-from pipeline import ConfigError, times
+from pipeline import ConfigError, times, urls
 
 _DATE = re.compile(r"(\d{1,4})(?:-(\d\d?)(?:-(\d\d?)(?:[T ](\d\d?)(?::(\d\d)(?::(\d\d)(?:\.0*)?)?)?Z?)?)?)?")
 _LIMITS = ((0, 9999), (1, 12), (1, 31), (0, 23), (0, 59), (0, 59))
@@ -46,7 +46,10 @@ class Period(BaseModel):
         values = _as_numbers(labels) if dated else labels
         inside = np.ones(len(labels), bool)
         for text, filler, compare in ((self.start, 0, operator.ge), (self.end, 99, operator.le)):
-            if text is not None:
+            if text is not None and not dated and labels.dtype.kind in "OTU":  # as files are ordered: 9 before 10
+                limit = urls.natural_key(text)
+                inside &= np.array([compare(urls.natural_key(str(label)), limit) for label in labels.tolist()], bool)
+            elif text is not None:
                 bound = _date_number(text, filler) if dated else as_number(text, labels)
                 inside &= compare(values, bound) | _is_rounded(values, bound)
         return inside
