@@ -1,0 +1,170 @@
+"""A frozen model: all that inference needs, in one safetensors file, and its use on single configurations."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pipeline import ConfigError, DataError, Model, Spec, Storage, load_model, serial, urls
+from stages.atoms.models import AtomicModel
+from stages.atoms.modifier import Charges, DipoleCharge
+from stages.atoms.networks.ewald import reciprocal_energy
+from stages.atoms.networks.geometry import Atoms
+from stages.atoms.networks.heads import DipoleModel, Fitted
+
+WEIGHTS = "model.safetensors"
+_DIPOLES = "dipoles/"
+_BUILDING = threading.Lock()  # building draws from torch's one generator, which is then put back
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """Some atoms. Positions are in Å."""
+
+    coord: NDArray[Any]
+    elements: Sequence[str]
+    box: NDArray[Any] | None
+    periodic: Any = True
+    """One flag, or one for each of the box's vectors."""
+    parameters: Mapping[str, NDArray[Any]] = dataclasses.field(default_factory=dict)
+    """`fparam` and `aparam`."""
+
+
+@dataclass(frozen=True)
+class Frozen:
+    description: Mapping[str, Any]
+    """The model, as a catalog writes it."""
+    recipe: AtomicModel
+    spec: Spec
+    module: Fitted
+    catalog: str
+    """The resolved catalog that it was trained from."""
+    modifier: Modifier | None = None
+
+    @classmethod
+    def read(cls, storage: Storage, url: str) -> Frozen:
+        """From a frozen file, or from the folder of a stage that left a model."""
+        file = url if url.endswith(".safetensors") else f"{url}/{WEIGHTS}"
+        try:
+            data = storage.read(file)
+            weights = safetensors.torch.load(data)
+        except (FileNotFoundError, NotADirectoryError):
+            hint = "give the `url` that a run reported for a `freeze`, `compress` or `train` stage, or a frozen file"
+            raise ConfigError(f"there is no {urls.redact(file)}", hint=hint) from None
+        except safetensors.SafetensorError as error:
+            raise DataError(f"{urls.redact(file)} is damaged: {error}", hint="freeze the model again") from error
+        metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__", {})
+        if "model" in metadata:
+            return cls._unpack(metadata, weights)
+        if file == url:
+            hint = "give its folder, or freeze it with a stage `{use: freeze}`"
+            raise ConfigError(f"{urls.redact(url)} holds weights alone", hint=hint)
+        with _BUILDING:
+            loaded = load_model(url, storage=storage)
+        description = serial.loads(storage.read(f"{url}/parts.json"))["model"]
+        modifiers = [step.modifier() for _, step in loaded.chain.steps if isinstance(step, DipoleCharge)]
+        recipe, catalog = _recipe(description), storage.read(f"{url}/catalog.yaml").decode()
+        assert isinstance(loaded.module, Fitted)
+        return cls(description, recipe, loaded.spec, loaded.module, catalog, modifiers[0] if modifiers else None)
+
+    def dumps(self) -> bytes:
+        metadata, weights = self._pack()
+        return safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in weights.items()}, metadata)
+
+    def batch(self, atoms: Configuration) -> dict[str, Tensor]:
+        """A batch of one frame, with its neighbour lists, on the module's device."""
+        numbers = {name: number for number, name in enumerate(self.spec.extras["type_map"])}
+        if unknown := sorted(set(atoms.elements) - numbers.keys()):
+            raise DataError(f"there is an atom of {unknown[0]}, and the model knows only {', '.join(numbers)}")
+        types = np.array([numbers[name] for name in atoms.elements])
+        arrays = {"coord": atoms.coord, "type": types, **atoms.parameters}
+        if atoms.box is not None:
+            arrays["box"] = atoms.box
+        for lists in {part.lists(self.spec) for part in self.recipe.descriptor.parts}:
+            arrays |= zip(lists.variables, lists.lists(atoms.coord, types, atoms.box, atoms.periodic), strict=True)
+        device = next(self.module.parameters()).device
+        return {name: torch.tensor(values[None], device=device) for name, values in arrays.items()}
+
+    def __call__(self, atoms: Configuration) -> dict[str, NDArray[Any]]:
+        """What the model gives, with the modifier's part added."""
+        with torch.no_grad():
+            found = {name: values[0].cpu().numpy() for name, values in self.module(self.batch(atoms)).items()}
+        added = self.modifier(atoms) if self.modifier else {}
+        return {name: values + added[name] if name in added else values for name, values in found.items()}
+
+    def _pack(self) -> tuple[dict[str, str], dict[str, Tensor]]:
+        records = {"model": self.description, "spec": dataclasses.asdict(self.spec)}
+        metadata = {"catalog": self.catalog, **{name: serial.dumps(own).decode() for name, own in records.items()}}
+        weights = dict(self.module.state_dict())
+        if self.modifier:
+            described, more = self.modifier.dipoles._pack()
+            metadata |= {"charges": self.modifier.charges.model_dump_json(), "dipoles": json.dumps(described)}
+            weights |= {_DIPOLES + name: tensor for name, tensor in more.items()}
+        return metadata, weights
+
+    @classmethod
+    def _unpack(cls, metadata: Mapping[str, str], weights: Mapping[str, Tensor]) -> Frozen:
+        description, spec = serial.loads(metadata["model"].encode()), Spec(**serial.loads(metadata["spec"].encode()))
+        recipe, modifier = _recipe(description), None
+        with _BUILDING, torch.random.fork_rng([]):
+            module = recipe.build(spec).eval()
+        assert isinstance(module, Fitted)
+        module.load_state_dict({name: tensor for name, tensor in weights.items() if not name.startswith(_DIPOLES)})
+        if "charges" in metadata:
+            more = {name[len(_DIPOLES) :]: tensor for name, tensor in weights.items() if name.startswith(_DIPOLES)}
+            dipoles = cls._unpack(json.loads(metadata["dipoles"]), more)
+            modifier = Modifier(dipoles, Charges.model_validate_json(metadata["charges"]))
+        return cls(description, recipe, spec, module, metadata["catalog"], modifier)
+
+
+def _recipe(description: Mapping[str, Any]) -> AtomicModel:
+    if not isinstance(recipe := Model.model_validate(description), AtomicModel):
+        raise ConfigError(f"the model is a {description['use']}", hint="give a deep_potential or a deep_dipole")
+    return recipe
+
+
+@dataclass(frozen=True)
+class Modifier:
+    """The long-range energy of charges on the atoms, and on the sites that a dipole model puts beside some."""
+
+    dipoles: Frozen
+    charges: Charges
+
+    def __post_init__(self) -> None:
+        type_map = self.dipoles.spec.extras["type_map"]
+        selected = [type_map[kind] for kind in self.dipoles.module.types]
+        for field, elements in (("sys_charge_map", type_map), ("model_charge_map", selected)):
+            if len(given := getattr(self.charges, field)) != len(elements):
+                hint = f"give one for each of {', '.join(elements)}, in that order"
+                raise ConfigError(f"`{field}` has {len(given)} charges", hint=hint, field=field)
+
+    def __call__(self, configuration: Configuration) -> dict[str, NDArray[Any]]:
+        """Its `energy`, `force` and `virial`, which follow the sites as they move with the atoms."""
+        if configuration.box is None or np.isnan(configuration.box).any() or not np.all(configuration.periodic):
+            raise DataError("an Ewald sum needs a cell that repeats in all three directions")
+        model, own, batch = self.dipoles.module, self.charges, self.dipoles.batch(configuration)
+        assert isinstance(model, DipoleModel)
+        coord, box = batch["coord"][0].double(), batch["box"][0].double()
+        with torch.enable_grad():
+            atoms = Atoms(batch, model.types)
+            offsets = model.dipoles(atoms)
+            moved, strain = coord.clone().requires_grad_(), torch.eye(3).to(box).requires_grad_()
+            sites = torch.cat([moved @ strain, (moved @ strain)[atoms.places] + offsets])
+            of_sites = box.new_zeros(len(own.sys_charge_map))
+            of_sites[model.types] = box.new_tensor(own.model_charge_map)
+            charge = torch.cat([box.new_tensor(own.sys_charge_map)[atoms.all_types], of_sites[atoms.types]])
+            energy = reciprocal_energy(sites, charge, box @ strain, own.ewald_beta, own.ewald_h)
+            pull, stress = torch.autograd.grad(energy, [moved, strain], retain_graph=True)
+            through = atoms.derivatives(energy, virial=True, create_graph=False)
+        found = {"energy": energy, "force": through["force"][0] - pull, "virial": through["virial"][0] - stress}
+        return {name: values.detach().cpu().numpy() for name, values in found.items()}

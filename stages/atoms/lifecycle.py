@@ -1,0 +1,114 @@
+"""`freeze` and `compress`: a trained model as one file, and a faster one."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from pipeline import ConfigError, JobContext, Outcome, Storage, Trained, Training, Url, events, urls
+from stages.atoms.descriptors import ByType
+from stages.atoms.models import AtomicModel
+
+if TYPE_CHECKING:
+    from stages.atoms.frozen import Frozen
+
+_KEPT = ("parts.json", "chain.json", "catalog.yaml", "steps/")
+"""What `load_model` reads besides the weights."""
+_KINKED = ("relu", "relu6")
+
+
+class Freeze(Trained):
+    """Writes one `model.safetensors` with the weights, statistics, type map, catalog and any modifier's model.
+
+    The stage is a model like any other, for `evaluate`, `predict` or `init_from`.
+    """
+
+    input: Trained | Url
+    """A stage that left a model; or such a stage's folder, or a frozen file."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        stage: Any = self.input
+        while isinstance(stage, Freeze):
+            stage = stage.input
+        if isinstance(stage, Trained):
+            self._check_model(stage.training.model)
+        return self
+
+    @property
+    def training(self) -> Training:
+        if isinstance(self.input, str):
+            hint = "use it with the ASE calculator, or give its path to `init_from`"
+            raise ConfigError(f"the model from {urls.redact(self.input)} has no train stage here", hint=hint)
+        return self.input.training
+
+    def identify_sources(self, storage: Storage) -> Any:
+        if not isinstance(self.input, str):
+            return None
+        file = self.input if self.input.endswith(".safetensors") else f"{self.input}/model.safetensors"
+        if not storage.exists(file):
+            raise ConfigError(f"there is no {urls.redact(file)}", hint="check the path", field="input")
+        return [(entry := storage.stat(file)).size, entry.version]
+
+    def run(self, context: JobContext, emit: events.Listener) -> Outcome:
+        from stages.atoms.frozen import WEIGHTS, Frozen
+
+        source = self.input if isinstance(self.input, str) else context.folders["input"]
+        frozen, metrics = self._changed(Frozen.read(context.storage, source))
+        for entry in () if source.endswith(".safetensors") else context.storage.walk(source):
+            if (name := entry.url[len(source) + 1 :]).startswith(_KEPT):
+                context.write(name, context.storage.read(entry.url))
+        context.write(WEIGHTS, data := frozen.dumps())
+        return Outcome({**metrics, "bytes": len(data)})
+
+    def _check_model(self, model: Any) -> None:
+        if not isinstance(model, AtomicModel):
+            hint = "name a stage that trained a deep_potential or a deep_dipole; `export` takes other models"
+            raise ConfigError("the model is not one of atoms", hint=hint, field="input")
+
+    def _changed(self, frozen: Frozen) -> tuple[Frozen, dict[str, float]]:
+        return frozen, {}
+
+
+class Compress(Freeze):
+    """Freezes a model with tables of quintics in place of its embedding networks. It reads no data."""
+
+    step: Annotated[float, Field(ge=1e-4, le=1)] = 0.01
+    """The length of a piece, in the standardised s(r), down to the training frames' least distance."""
+    extrapolate: Annotated[float, Field(ge=1, le=100)] = 5.0
+    """Pieces ten times as long go on to this many times that bound."""
+
+    @model_validator(mode="after")
+    def _check_once(self) -> Self:
+        if isinstance(self.input, Compress):
+            raise _compressed_already()
+        return self
+
+    def _check_model(self, model: Any) -> None:
+        super()._check_model(model)
+        for part in model.descriptor.parts:
+            if not isinstance(part, ByType):
+                message = "attention mixes an atom's neighbours, so it cannot be tabulated"
+                raise ConfigError(message, hint="use `freeze`; se_e2_a and se_e2_r can be compressed", field="input")
+            if part.activation_function in _KINKED:
+                message = f"polynomials cannot follow the kinks of {part.activation_function}"
+                raise ConfigError(message, hint="use `freeze`, or train the descriptor with tanh", field="input")
+
+    def _changed(self, frozen: Frozen) -> tuple[Frozen, dict[str, float]]:
+        from stages.atoms.networks.tables import tabulate
+
+        self._check_model(frozen.recipe)
+        if "tables" in frozen.spec.extras:
+            raise _compressed_already()
+        if any(part.lists(frozen.spec).min_distance is None for part in frozen.recipe.descriptor.parts):
+            hint = "remove `skip` from `neighbor_stats`"
+            raise ConfigError("the model does not know its data's least distance", hint=hint, field="input")
+        metrics = tabulate(frozen.module, self.step, self.extrapolate)
+        shapes = {name: list(tensor.shape) for name, tensor in frozen.module.state_dict().items()}
+        return replace(frozen, spec=replace(frozen.spec, extras={**frozen.spec.extras, "tables": shapes})), metrics
+
+
+def _compressed_already() -> ConfigError:
+    return ConfigError("the model is compressed already", hint="name the one that it was made from", field="input")

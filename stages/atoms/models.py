@@ -1,0 +1,193 @@
+"""Deep potentials and dipole models, described without importing torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from pipeline import ConfigError, Model, Role, Spec
+from stages.atoms.descriptors import Activation, Descriptor, SeA, type_numbers
+
+if TYPE_CHECKING:
+    import torch
+
+    from stages.atoms.networks.heads import Fitted
+
+    Batch = Mapping[str, torch.Tensor]
+
+
+class Fitting(BaseModel):
+    """The networks that turn an atom's features into its energy or dipole."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    neuron: tuple[PositiveInt, ...] = (120, 120, 120)
+    activation_function: Activation = "tanh"
+    resnet_dt: bool = True
+    """Scale the layers that have a skip connection by learned vectors."""
+
+
+class AtomicModel(Model):
+    """A descriptor, and a fitting network for each type; or one for all, if the descriptor tells them apart."""
+
+    descriptor: Descriptor = SeA()
+    fitting: Fitting = Fitting()
+    precision: Literal["float64", "float32"] = "float64"
+    """Of the networks. Distances, and sums of energies and forces, are always float64."""
+    stat_frames: PositiveInt = 10
+    """The frames of each training system that statistics are taken from."""
+
+    def check(self, spec: Spec) -> None:
+        if spec.extras.get("task") != self._task:
+            raise ConfigError(f"this model is for the task `{self._task}`", hint="change one of them", field="model")
+        for part in self.descriptor.parts:
+            part.check(spec)
+
+    def calibrate(self, spec: Spec, batches: Iterator[Batch]) -> Spec:
+        from stages.atoms.networks.statistics import MatrixMoments, first_frames
+
+        matrices = [MatrixMoments(part.lists(spec), part.rcut_smth) for part in self.descriptor.parts]
+
+        def noted() -> Iterator[Batch]:
+            for batch in first_frames(batches, self.stat_frames):
+                for moments in matrices:
+                    moments.add(batch)
+                yield batch
+
+        statistics = self._statistics(spec, noted())
+        statistics |= {"type_map": spec.extras["type_map"], "matrices": [moments.result() for moments in matrices]}
+        return replace(spec, extras={**spec.extras, "statistics": statistics})
+
+    def build(self, spec: Spec) -> torch.nn.Module:
+        import torch
+
+        from stages.atoms.networks.smooth import Joined
+        from stages.atoms.networks.tables import install_tables
+
+        statistics, parts = spec.extras["statistics"], self.descriptor.parts
+        before, now = list(statistics["type_map"]), list(spec.extras["type_map"])
+        if before != now:
+            hint = f"fetch the data with `format: {{use: deepmd, type_map: [{', '.join(before)}]}}`"
+            raise ConfigError(
+                f"the weights are for the types {before}, the data has {now}", hint=hint, field="init_from"
+            )
+        if len(parts) != len(statistics["matrices"]) or not self._needed() <= statistics.keys():
+            hint = "give the model the fields that it was trained with"
+            raise ConfigError("the weights are those of another kind of model", hint=hint, field="init_from")
+        built = [part.build(spec, own) for part, own in zip(parts, statistics["matrices"], strict=True)]
+        module = self._assemble(spec, Joined(built) if len(built) > 1 else built[0])
+        if "tables" in spec.extras:
+            install_tables(module, spec.extras["tables"])
+        return module.to(getattr(torch, self.precision))
+
+    @property
+    def _task(self) -> str:
+        raise NotImplementedError
+
+    def _needed(self) -> set[str]:
+        """The statistics that it needs besides the descriptor's."""
+        return set()
+
+    def _statistics(self, spec: Spec, batches: Iterator[Batch]) -> dict[str, Any]:
+        """Take all the batches."""
+        for _ in batches:
+            pass
+        return {}
+
+    def _assemble(self, spec: Spec, descriptor: torch.nn.Module) -> Fitted:
+        raise NotImplementedError
+
+    def _networks(self, types: Sequence[int], more: int, outputs: int) -> tuple[dict[int, torch.nn.Module], bool]:
+        """A network for each type, with `more` inputs than the descriptor has features; and whether it is shared."""
+        from stages.atoms.networks.layers import fitting_network
+
+        parts, fitting = self.descriptor.parts, self.fitting
+        shared, inputs = any(part.mixes_types for part in parts), sum(part.sizes[0] for part in parts) + more
+        built = [
+            fitting_network(inputs, fitting.neuron, outputs, fitting.activation_function, fitting.resnet_dt)
+            for _ in types[: 1 if shared else None]
+        ]
+        return {kind: built[0 if shared else i] for i, kind in enumerate(types)}, shared
+
+
+class DeepPotential(AtomicModel):
+    """Energy as a sum over atoms, with its forces and virial, for the task `potential`."""
+
+    numb_fparam: NonNegativeInt = 0
+    """The values of `fparam`, such as an electronic temperature, which the fitting networks are given too."""
+    numb_aparam: NonNegativeInt = 0
+    """Likewise of `aparam`, which each atom has its own of."""
+    atom_ener: Annotated[dict[str, FiniteFloat], Role.UNORDERED] = Field(default_factory=dict)
+    """The energy bias of some elements, in eV. That of the others is fitted to the systems' mean energies."""
+    rcond: NonNegativeFloat = 1e-3
+    """That fit ignores singular values below this share of the largest."""
+
+    def check(self, spec: Spec) -> None:
+        super().check(spec)
+        type_numbers(list(self.atom_ener), spec, "model.atom_ener")
+        for name, count in self.parameters.items():
+            if count != (found := spec.extras["parameters"].get(name, 0)):
+                message = f"the model takes {count} values of `{name}`, and the data has {found}"
+                raise ConfigError(message, hint=f"set `numb_{name}: {found}`", field=f"model.numb_{name}")
+
+    @property
+    def parameters(self) -> dict[str, int]:
+        counts = {"fparam": self.numb_fparam, "aparam": self.numb_aparam}
+        return {name: count for name, count in counts.items() if count}
+
+    @property
+    def _task(self) -> str:
+        return "potential"
+
+    def _needed(self) -> set[str]:
+        return {"energy_bias", *self.parameters}
+
+    def _statistics(self, spec: Spec, batches: Iterator[Batch]) -> dict[str, Any]:
+        from stages.atoms.networks.statistics import MeanEnergies, ParameterMoments
+
+        energies = MeanEnergies(len(spec.extras["type_map"]))
+        parameters = {name: ParameterMoments(name) for name in self.parameters}
+        for batch in batches:
+            energies.add(batch)
+            for moments in parameters.values():
+                moments.add(batch)
+        types = type_numbers(list(self.atom_ener), spec, "model.atom_ener")
+        bias = energies.bias(dict(zip(types, self.atom_ener.values(), strict=True)), self.rcond)
+        return {"energy_bias": bias, **{name: moments.result() for name, moments in parameters.items()}}
+
+    def _assemble(self, spec: Spec, descriptor: torch.nn.Module) -> Fitted:
+        from stages.atoms.networks.heads import EnergyModel
+
+        networks = self._networks(range(len(spec.extras["type_map"])), sum(self.parameters.values()), 1)
+        return EnergyModel(descriptor, *networks, spec.extras["statistics"])
+
+
+class DeepDipole(AtomicModel):
+    """A vector for each atom of some elements, such as the offset of its Wannier centroid, for the task `dipole`."""
+
+    elements: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """By default all."""
+
+    def check(self, spec: Spec) -> None:
+        super().check(spec)
+        self.types(spec)
+        if not any(part.sizes[1] for part in self.descriptor.parts):
+            message = "a dipole needs a descriptor that sees directions"
+            raise ConfigError(message, hint="use se_e2_a or se_atten", field="model.descriptor")
+
+    def types(self, spec: Spec) -> list[int]:
+        """The numbers of `elements`, in the order of the type map."""
+        return sorted(set(type_numbers(self.elements or spec.extras["type_map"], spec, "model.elements")))
+
+    @property
+    def _task(self) -> str:
+        return "dipole"
+
+    def _assemble(self, spec: Spec, descriptor: torch.nn.Module) -> Fitted:
+        from stages.atoms.networks.heads import DipoleModel
+
+        vectors = sum(part.sizes[1] for part in self.descriptor.parts)
+        return DipoleModel(descriptor, *self._networks(self.types(spec), 0, vectors))

@@ -1,0 +1,1 @@
+"""The torch modules that the recipes in `models.py` and `descriptors.py` build."""

@@ -1,0 +1,83 @@
+"""`se_atten`: networks that all types share, and attention between an atom's neighbours."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from stages.atoms.networks.geometry import Atoms
+from stages.atoms.networks.layers import Linear, embedding_network
+from stages.atoms.networks.smooth import Features, Standardized, contract
+
+if TYPE_CHECKING:
+    from stages.atoms.descriptors import SeAtten
+    from stages.atoms.neighbors import Neighborhood
+
+_FADED_LOGIT = -20.0
+"""What the logit of a neighbour tends to at the cutoff, in the smooth form."""
+
+
+class AttentionLayer(nn.Module):
+    def __init__(self, width: int, hidden: int, temperature: float) -> None:
+        super().__init__()
+        self.inward, self.outward = Linear(width, 3 * hidden), Linear(hidden, width)
+        self.norm, self.temperature = nn.LayerNorm(width, dtype=torch.float64), temperature
+
+    def forward(self, x: Tensor, fade: Tensor | None, bias: Tensor, gate: Tensor) -> Tensor:
+        """`x` is `(atom, slot, width)`. `fade` and `bias` change the logits, and `gate` the weights."""
+        query, key, value = functional.normalize(self.inward(x).unflatten(-1, (3, -1)), dim=-1).unbind(-2)
+        logits = (query * self.temperature) @ key.mT
+        if fade is not None:
+            logits = (logits - _FADED_LOGIT) * fade
+        updated: Tensor = self.norm(x + self.outward(((logits + bias).softmax(-1) * gate) @ value))
+        return updated
+
+
+class Attention(Standardized):
+    def __init__(self, recipe: SeAtten, lists: Neighborhood, mean: Tensor, std: Tensor) -> None:
+        super().__init__(lists, recipe.rcut_smth, mean, std)
+        self.recipe, typed = recipe, recipe.tebd_dim * (1 if recipe.type_one_side else 2)
+        self.types = nn.Parameter(Linear(len(lists.type_map), recipe.tebd_dim).weight.data)
+        shape = (recipe.neuron, recipe.activation_function, recipe.resnet_dt)
+        self.embedding = embedding_network(1 if recipe.smooth else 1 + typed, *shape)
+        self.type_embedding = embedding_network(typed, *shape) if recipe.smooth else None
+        temperature = recipe.temperature or recipe.attn**-0.5
+        self.layers = nn.ModuleList(
+            AttentionLayer(recipe.neuron[-1], recipe.attn, temperature) for _ in range(recipe.attn_layer)
+        )
+
+    def forward(self, atoms: Atoms) -> dict[int, Features]:
+        return {kind: self._features(atoms, kind) for kind in atoms.by_type}
+
+    def _features(self, atoms: Atoms, kind: int) -> Features:
+        environment, matrix = self.surroundings(atoms, kind, slice(None))
+        atoms.start(matrix, environment, lambda gradient: self.pull(environment, kind, gradient))
+        real, weights, radial = environment.real, environment.weights.to(matrix), matrix[0, :, :, None]
+        others = atoms.all_types[environment.others].where(real, len(self.types))
+        pairs = functional.pad(self.types, (0, 0, 0, 1))  # an empty slot has no type
+        if not self.recipe.type_one_side:
+            pairs = torch.cat([pairs, self.types[kind].expand_as(pairs)], -1)
+        if self.type_embedding is None:
+            x = self.embedding(torch.cat([radial, functional.embedding(others, pairs)], -1))
+            fade, gate = None, real[:, :, None].to(matrix)
+            # Not minus infinity, which would give NaN for an atom without neighbours.
+            bias = (~real[:, None]).to(matrix) * (torch.finfo(matrix.dtype).min / 2)
+        else:
+            switch = atoms.start(environment.switch.to(matrix, copy=True), environment, environment.pull_switch)
+            typed = functional.embedding(others, self.type_embedding(pairs))
+            x = self.embedding(radial) * (1 + typed * switch[:, :, None])
+            fade = gate = switch[:, :, None] * switch[:, None]
+            bias = weights.log()
+        if self.layers and self.recipe.attn_dotr:
+            angular = matrix[1:].permute(1, 2, 0)
+            # The floor keeps second derivatives finite in empty slots.
+            directions = angular * angular.square().sum(-1, keepdim=True).clamp(min=1e-24).rsqrt()
+            gate = gate * (directions @ directions.mT)
+        for layer in self.layers:
+            x = layer(x, fade, bias, gate)
+        found = contract((matrix * weights).transpose(0, 1) @ x / sum(self.lists.sel), self.recipe.axis_neuron)
+        own = self.types[kind].expand(len(x), -1)
+        return Features(torch.cat([found.invariant, own], -1), found.equivariant)

@@ -1,0 +1,67 @@
+"""DeePMD's residual networks, with its initial weights."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": torch.tanh,
+    "gelu": partial(functional.gelu, approximate="tanh"),  # DeePMD's two are both the approximation
+    "gelu_tf": partial(functional.gelu, approximate="tanh"),
+    "relu": torch.relu,
+    "relu6": functional.relu6,
+    "softplus": functional.softplus,
+    "sigmoid": torch.sigmoid,
+    "silu": functional.silu,
+}
+
+
+class Linear(nn.Module):
+    """`x @ weight + bias`, over the last axis."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(inputs, outputs, dtype=torch.float64) / (inputs + outputs) ** 0.5)
+        self.bias = nn.Parameter(torch.randn(outputs, dtype=torch.float64))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight.to(x.dtype).T, self.bias.to(x.dtype))
+
+
+class Layer(Linear):
+    """An activated layer, which adds `copies` of its input side by side, and may scale the rest by a learned `step`."""
+
+    def __init__(self, inputs: int, outputs: int, activation: str, copies: int, step: float | None) -> None:
+        super().__init__(inputs, outputs)
+        self.activation, self.copies = _ACTIVATIONS[activation], copies
+        noise = 0.001 * torch.randn(outputs, dtype=torch.float64)
+        self.step = nn.Parameter(step + noise) if step and copies else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.activation(super().forward(x))
+        if self.step is not None:
+            y = y * self.step
+        return y + (x if self.copies == 1 else torch.cat([x, x], -1)) if self.copies else y
+
+
+def embedding_network(inputs: int, widths: Sequence[int], activation: str, resnet_dt: bool) -> nn.Sequential:
+    return nn.Sequential(
+        *(
+            Layer(a, b, activation, b // a if b in (a, 2 * a) else 0, 1.0 if resnet_dt else None)
+            for a, b in itertools.pairwise([inputs, *widths])
+        )
+    )
+
+
+def fitting_network(
+    inputs: int, widths: Sequence[int], outputs: int, activation: str, resnet_dt: bool
+) -> nn.Sequential:
+    sizes = [inputs, *widths]
+    hidden = [Layer(a, b, activation, int(a == b), 0.1 if resnet_dt else None) for a, b in itertools.pairwise(sizes)]
+    return nn.Sequential(*hidden, Linear(sizes[-1], outputs))

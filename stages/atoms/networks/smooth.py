@@ -1,0 +1,147 @@
+"""The smooth-edition descriptors `se_e2_a` and `se_e2_r`, and what all descriptors share."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from stages.atoms.networks import series
+from stages.atoms.networks.geometry import Atoms, Environment
+
+if TYPE_CHECKING:
+    from stages.atoms.neighbors import Neighborhood
+
+RADIAL_SCALE = 1 / 5  # DeePMD's
+
+
+@dataclass(frozen=True)
+class Features:
+    """What a descriptor makes of the atoms of one type."""
+
+    invariant: Tensor
+    """`(atom, feature)`"""
+    equivariant: Tensor
+    """`(atom, 3, vector)`: vectors that turn with the frame."""
+
+
+class Standardized(nn.Module):
+    """A descriptor on one neighbour list. Called with `Atoms`, it gives `Features` for each type that is there."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, lists: Neighborhood, smooth_from: float, mean: Tensor, std: Tensor) -> None:
+        """`mean` and `std` are `(type, column)`, with the one column or the four that the descriptor sees."""
+        super().__init__()
+        self.lists, self.smooth_from = lists, smooth_from
+        self.register_buffer("mean", mean, persistent=False)  # the spec keeps them
+        self.register_buffer("std", std, persistent=False)
+
+    def surroundings(self, atoms: Atoms, kind: int, slots: slice) -> tuple[Environment, Tensor]:
+        """The environment of one type's atoms, and its standardised matrix, as `(column, atom, slot)`."""
+        environment = Environment(atoms, atoms.by_type[kind], self.lists, slots, self.smooth_from)
+        matrix = environment.matrix(self.std.shape[1]).to(self.std.dtype)
+        return environment, (matrix - self.mean[kind, :, None, None]) / self.std[kind, :, None, None]
+
+    def pull(self, environment: Environment, kind: int, gradient: Tensor) -> Tensor:
+        return environment.pull_matrix(gradient / self.std[kind, :, None, None])
+
+
+def contract(sums: Tensor, axis_neuron: int) -> Features:
+    """The descriptor A A[:axis_neuron]ᵀ, from Aᵀ as `(atom, 4, width)`."""
+    return Features((sums.mT @ sums[:, :, :axis_neuron]).flatten(1), sums[:, 1:])
+
+
+class Smooth(Standardized):
+    """`se_e2_a`; or without `axis_neuron`, `se_e2_r`."""
+
+    def __init__(
+        self,
+        lists: Neighborhood,
+        smooth_from: float,
+        mean: Tensor,
+        std: Tensor,
+        embeddings: Sequence[nn.Module],
+        width: int,
+        axis_neuron: int | None,
+        excluded: Collection[tuple[int, int]],
+    ) -> None:
+        """`embeddings` has one network for each type of neighbour, or that many for each type of centre in turn."""
+        super().__init__(lists, smooth_from, mean, std)
+        self.embeddings, self.width, self.axis_neuron = nn.ModuleList(embeddings), width, axis_neuron
+        ends = [0, *itertools.accumulate(lists.sel)]
+        self.slots = {
+            (kind, other): slice(ends[other], ends[other + 1])
+            for kind, other in itertools.product(range(len(lists.sel)), repeat=2)
+            if lists.sel[other] and not {(kind, other), (other, kind)} & set(excluded)
+        }
+        """Those of each pair of types, centre and neighbour, that interact."""
+
+    def embedding(self, kind: int, other: int) -> nn.Module:
+        return self.embeddings[(kind * len(self.lists.sel) + other) % len(self.embeddings)]
+
+    def forward(self, atoms: Atoms) -> dict[int, Features]:
+        found = {}
+        for kind, rows in atoms.by_type.items():
+            sums = self.std.new_zeros(rows.stop - rows.start, self.std.shape[1], self._width(kind))
+            for other in range(len(self.lists.sel)):
+                if (kind, other) in self.slots:
+                    sums = sums + self._sums(atoms, kind, other)
+            found[kind] = self._features(kind, sums / sum(self.lists.sel))
+        return found
+
+    def _width(self, kind: int) -> int:
+        return self.width
+
+    def _features(self, kind: int, sums: Tensor) -> Features:
+        if self.axis_neuron:
+            return contract(sums, self.axis_neuron)
+        return Features(sums[:, 0] * RADIAL_SCALE, sums.new_zeros(len(sums), 3, 0))
+
+    def _expand(self, kind: int, other: int, x: Tensor) -> series.Expansion | None:
+        return series.expand(self.embedding(kind, other), x)
+
+    def _sums(self, atoms: Atoms, kind: int, other: int) -> Tensor:
+        """RᵀG over the slots of one type of neighbour. `se_e2_r` sums G itself."""
+        environment, matrix = self.surroundings(atoms, kind, self.slots[kind, other])
+        expansion = self._expand(kind, other, matrix[0])
+        if expansion is None:
+            atoms.start(matrix, environment, lambda gradient: self.pull(environment, kind, gradient))
+        factors = (matrix if self.axis_neuron else torch.ones_like(matrix)) * environment.weights.to(matrix)
+        if expansion is None:
+            embedded: Tensor = self.embedding(kind, other)(matrix[0, :, :, None])
+            return factors.transpose(0, 1) @ embedded
+
+        def pull(gradient: Tensor) -> Tensor:
+            values, slopes = (part.transpose(0, 1) for part in expansion.project(gradient))
+            radial = (slopes * factors).sum(0, keepdim=True)
+            if not self.axis_neuron:
+                return self.pull(environment, kind, radial)
+            first, rest = values.split([1, 3])
+            return self.pull(environment, kind, torch.cat([first + radial, rest]))
+
+        # Summing over the slots comes first, and involves no parameter.
+        return atoms.start(factors.transpose(0, 1) @ expansion.basis, environment, pull) @ expansion.coefficients
+
+
+class Joined(nn.Module):
+    """`hybrid`: the features of several descriptors, side by side."""
+
+    def __init__(self, parts: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(parts)
+
+    def forward(self, atoms: Atoms) -> dict[int, Features]:
+        found = [part(atoms) for part in self.parts]
+        return {
+            kind: Features(
+                torch.cat([part[kind].invariant for part in found], -1),
+                torch.cat([part[kind].equivariant for part in found], -1),
+            )
+            for kind in atoms.by_type
+        }

@@ -1,0 +1,203 @@
+"""The tasks `potential` and `dipole`. A sample is a frame, and the model is called with the whole batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import NonNegativeFloat, PositiveFloat
+
+from pipeline import ConfigError, Prediction, Schema, Spec, Step, Task
+from stages.atoms import lcurve
+from stages.atoms.neighbors import neighborhoods
+from stages.atoms.sampling import Systems
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    Batch = Mapping[str, Tensor]
+    Losses = tuple[Tensor, int, dict[str, tuple[Tensor, Tensor]]]
+
+MODIFIED = {name: f"modifier_{name}" for name in ("energy", "force", "virial")}
+"""The labels that a modifier explains a part of, and the variables that hold that part."""
+_PARAMETERS = ("fparam", "aparam")
+
+
+class AtomicTask(Task):
+    """What both tasks share. `spec.extras` has `type_map`, the lists' descriptions, and the widths of parameters."""
+
+    name: ClassVar[str]
+    labels: ClassVar[tuple[str, ...]]
+
+    def sampling(self, schema: Schema) -> Mapping[str, Any]:
+        data = schema.template
+        lists = [name for own in neighborhoods(data).values() for name in own.variables]
+        if not set(lists) <= set(data.variables):
+            hint = "put `{use: neighbor_list}` after the last `neighbor_stats`, and train on that"
+            raise ConfigError("the data has no neighbour lists", hint=hint, field="input")
+        optional = ["box", *_PARAMETERS, *self.labels, *MODIFIED.values()]
+        return {"variables": ["coord", "type", *lists, *(name for name in optional if name in data)]}
+
+    def sampler(self) -> Systems:
+        return Systems()
+
+    def spec(self, schema: Schema) -> Spec:
+        data, given = schema.template, self.sampling(schema)["variables"]
+        extras = {
+            "task": self.name,
+            "type_map": list(data["type"].attrs["classes"]),
+            "neighbors": {name: own.as_dict() for name, own in neighborhoods(data).items()},
+            "parameters": {name: data[name].shape[-1] for name in _PARAMETERS if name in given},
+            "labels": [name for name in self.labels if name in given],
+        }
+        return Spec(["coord", "type"], [], {}, extras)  # no sizes, since a model takes any number of atoms
+
+    def calibrate(self, spec: Spec, batches: Iterator[Batch]) -> Spec:
+        # Not in `spec`, which also describes data without labels that is only to be predicted.
+        if not set(self._fitted()) & set(spec.extras["labels"]):
+            raise ConfigError(
+                f"the loss needs one of the labels {self._fitted()}, and the data has {spec.extras['labels']}",
+                hint="give a prefactor above 0 to a label that the data has",
+                field="task",
+            )
+        return spec
+
+    def check_data(self, trained: Spec, given: Spec) -> None:
+        for name, count in trained.extras["parameters"].items():
+            if name in trained.extras.get("statistics", ()) and given.extras["parameters"].get(name) != count:
+                raise ConfigError(f"the model takes {count} values of `{name}`, which the data lacks", field="data")
+
+    def scoring(self) -> Mapping[str, Any]:
+        return {"metrics": ["rmse", "mae", "parity"], "by": ["system"]}
+
+    def log_files(self, log: Sequence[Mapping[str, float]]) -> Mapping[str, str]:
+        return {lcurve.NAME: lcurve.render(log)}
+
+    def _fitted(self) -> list[str]:
+        """The labels that the loss has a term for."""
+        raise NotImplementedError
+
+
+class Potential(AtomicTask):
+    """Fits energies, forces and virials. Each term's prefactor goes from its start to its limit as the rate falls.
+
+    A frame's loss is p_e (ΔE)²/N + p_f mean(ΔF²) + p_v mean(ΔV²)/N, for N atoms. A label that it lacks adds nothing.
+    """
+
+    name: ClassVar[str] = "potential"
+    labels: ClassVar[tuple[str, ...]] = ("energy", "force", "virial", "atom_ener", "atom_pref")
+
+    start_pref_e: NonNegativeFloat = 0.02
+    limit_pref_e: NonNegativeFloat = 1.0
+    start_pref_f: NonNegativeFloat = 1000.0
+    limit_pref_f: NonNegativeFloat = 1.0
+    start_pref_v: NonNegativeFloat = 0.0
+    limit_pref_v: NonNegativeFloat = 0.0
+    start_pref_ae: NonNegativeFloat = 0.0
+    """Of each atom's own energy, `atom_ener`."""
+    limit_pref_ae: NonNegativeFloat = 0.0
+    start_pref_pf: NonNegativeFloat = 0.0
+    """Of the forces once more, with each atom weighted by its `atom_pref`."""
+    limit_pref_pf: NonNegativeFloat = 0.0
+    relative_f: PositiveFloat | None = None
+    """Divide the error of each force by the label's length plus this."""
+
+    def training_step(self, model: torch.nn.Module, batch: Batch, step: Step) -> Losses:
+        terms = {name: ends for name, ends in self._prefactors().items() if name in batch}
+        found, atoms = model(batch, virial="virial" in terms), (batch["type"] >= 0).sum(1)
+        loss, figures = 0 * found["energy"].sum(), {}
+        for name, (start, limit) in terms.items():
+            if name == "atom_pref" and "force" not in batch:
+                continue
+            squares, known = self._mean_squares(name, found, batch)
+            extensive = name in ("energy", "virial")
+            loss = loss + (limit + (start - limit) * step.rate) * (squares / atoms if extensive else squares).sum()
+            figures[f"{name}_mse"] = ((squares / atoms**2 if extensive else squares).sum().detach(), known.sum())
+        return loss, len(atoms), figures
+
+    def predict(self, model: torch.nn.Module, batch: Batch, step: Step) -> Prediction:
+        found, real = model(batch), batch["type"] >= 0
+        predicted = {name: found[name] + batch.get(part, 0) for name, part in MODIFIED.items()}
+        predicted["force"] = predicted["force"].where(real[:, :, None], float("nan"))
+        if "atom_ener" in batch:
+            predicted["atom_ener"] = found["atom_ener"].where(real, float("nan"))
+        truth, atoms = _truth(predicted, batch), real.sum(1)
+        for values in (predicted, truth):
+            values["energy_per_atom"] = values["energy"] / atoms
+            values["virial_per_atom"] = values["virial"] / atoms[:, None, None]
+        units = {"energy": "eV", "force": "eV/Å", "virial": "eV"}
+        own = {name: unit for name, unit in units.items() if name not in batch}
+        return Prediction(predicted, truth, units={**own, "energy_per_atom": "eV", "virial_per_atom": "eV"})
+
+    def _prefactors(self) -> dict[str, tuple[float, float]]:
+        ends = [
+            (self.start_pref_e, self.limit_pref_e),
+            (self.start_pref_f, self.limit_pref_f),
+            (self.start_pref_v, self.limit_pref_v),
+            (self.start_pref_ae, self.limit_pref_ae),
+            (self.start_pref_pf, self.limit_pref_pf),
+        ]
+        return {name: own for name, own in zip(self.labels, ends, strict=True) if any(own)}
+
+    def _fitted(self) -> list[str]:
+        return list(self._prefactors())
+
+    def _mean_squares(self, term: str, found: Batch, batch: Batch) -> tuple[Tensor, Tensor]:
+        name = "force" if term == "atom_pref" else term
+        label = batch[name] - batch.get(MODIFIED.get(name, ""), 0)
+        weights = batch["atom_pref"][:, :, None] if term == "atom_pref" else None
+        if name == "force" and self.relative_f:
+            relative = (label.norm(dim=-1, keepdim=True) + self.relative_f) ** -2
+            weights = relative if weights is None else weights * relative
+        return _mean_squares(found[name], label, weights)
+
+
+class Dipole(AtomicTask):
+    """Fits `atomic_dipole` on the atoms that the model answers for, and `dipole` to their sum."""
+
+    name: ClassVar[str] = "dipole"
+    labels: ClassVar[tuple[str, ...]] = ("atomic_dipole", "dipole")
+
+    pref: NonNegativeFloat = 1.0
+    """The prefactor of the frame's dipole."""
+    pref_atomic: NonNegativeFloat = 1.0
+
+    def training_step(self, model: torch.nn.Module, batch: Batch, step: Step) -> Losses:
+        found = model(batch)
+        labels, loss, figures = _dipole_labels(found, batch), 0 * found["dipole"].sum(), {}
+        for name in [name for name in self._fitted() if name in batch]:
+            squares, known = _mean_squares(found[name], labels[name], None)
+            loss = loss + (self.pref if name == "dipole" else self.pref_atomic) * squares.sum()
+            shown = squares / found["selected"].sum(1).clamp(min=1) ** 2 if name == "dipole" else squares
+            figures[f"{name}_mse"] = (shown.sum().detach(), known.sum())
+        return loss, len(batch["type"]), figures
+
+    def predict(self, model: torch.nn.Module, batch: Batch, step: Step) -> Prediction:
+        found = model(batch)
+        atomic = found["atomic_dipole"].where(found["selected"][:, :, None], float("nan"))
+        predicted = {"atomic_dipole": atomic, "dipole": found["dipole"]}
+        units = {name: "" for name in self.labels if name not in batch}
+        return Prediction(predicted, _dipole_labels(found, batch), units=units)
+
+    def _fitted(self) -> list[str]:
+        return [name for name, pref in zip(self.labels, (self.pref_atomic, self.pref), strict=True) if pref]
+
+
+def _truth(predicted: Batch, batch: Batch) -> dict[str, Tensor]:
+    return {name: batch[name] if name in batch else values * float("nan") for name, values in predicted.items()}
+
+
+def _dipole_labels(found: Batch, batch: Batch) -> dict[str, Tensor]:
+    truth = _truth({name: found[name].detach() for name in Dipole.labels}, batch)
+    return {**truth, "atomic_dipole": truth["atomic_dipole"].where(found["selected"][:, :, None], float("nan"))}
+
+
+def _mean_squares(predicted: Tensor, label: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each frame's mean squared error over the values that have a label and a weight, and whether any has."""
+    known = label.isfinite() if weights is None else label.isfinite() & weights.isfinite()
+    squares = (predicted - label).where(known, 0).square()
+    if weights is not None:
+        squares = squares * weights.nan_to_num()
+    counts = known.reshape(len(known), -1).sum(1)
+    return squares.reshape(len(known), -1).sum(1) / counts.clamp(min=1), counts > 0
