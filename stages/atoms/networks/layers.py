@@ -44,7 +44,19 @@ class Layer(Linear):
         self.step = nn.Parameter(step + noise) if step and copies else None
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.activation(super().forward(x))
+        return self._joined(self.activation(super().forward(x)), x)
+
+    def derivatives(self, x: Tensor) -> Tensor:
+        """The output's value, slope and curvature along some curve, from the input's. Both are `(3, point, width)`."""
+        inner, slope, curvature = x @ self.weight
+        with torch.enable_grad():
+            inner = (inner + self.bias).detach().requires_grad_()
+            value = self.activation(inner)
+            (first,) = torch.autograd.grad(value.sum(), inner, create_graph=True)
+            (second,) = torch.autograd.grad(first.sum(), inner)
+        return self._joined(torch.stack([value, first * slope, second * slope**2 + first * curvature]), x)
+
+    def _joined(self, y: Tensor, x: Tensor) -> Tensor:
         if self.step is not None:
             y = y * self.step
         return y + (x if self.copies == 1 else torch.cat([x, x], -1)) if self.copies else y

@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from pipeline import DataError
 from stages.atoms.networks.heads import Fitted
+from stages.atoms.networks.layers import Layer
 from stages.atoms.networks.smooth import RADIAL_SCALE, Features, Joined, Smooth
 
 _COARSE = 10
@@ -118,7 +119,7 @@ def tabulate(model: Fitted, step: float, extrapolate: float) -> dict[str, float]
     for kind in range(len(originals[0].lists.sel)):
         # With a skip connection, the first layer must keep its input as it is.
         first = model.network(kind).get_submodule("0") if kind in model.types else None
-        narrow = first is not None and not getattr(first, "copies", 0)
+        narrow = first is not None and not (isinstance(first, Layer) and first.copies)
         for original, part in zip(originals, parts, strict=True):
             errors += _fill(part, original, kind, step, extrapolate, narrow)
         if first is not None and narrow:
@@ -172,11 +173,11 @@ def _knots(descriptor: Smooth, kind: int, step: float, extrapolate: float) -> tu
 
 def _derivatives(network: nn.Module, x: Tensor) -> Tensor:
     """Its values, slopes and curvatures, as `(point, 3, width)`."""
-    ones = torch.ones_like(x)[:, None]
-    (value, slope), (_, curvature) = torch.func.jvp(
-        lambda at: torch.func.jvp(network, (at,), (ones,)), (x[:, None],), (ones,)
-    )[:2]
-    return torch.stack([value, slope, curvature], 1)
+    found = torch.stack([x, torch.ones_like(x), torch.zeros_like(x)])[:, :, None]
+    for layer in network.children():
+        assert isinstance(layer, Layer)
+        found = layer.derivatives(found)
+    return found.transpose(0, 1)
 
 
 def _directions(rows: Tensor) -> Tensor:
