@@ -1,8 +1,10 @@
 """The commands that explain: plan, init, ls, show, path, graph, stages and schema."""
 
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import jsonschema
 import numpy as np
@@ -70,6 +72,16 @@ def test_init_writes_a_catalog_with_all_that_it_needs(tmp_path):
     assert "--set data=..." in cli("init", tmp_path, "--example", "weather").out
 
 
+@pytest.mark.parametrize("example", sorted(path.stem for path in (ROOT / "catalogs").glob("*.yaml")))
+def test_init_starts_from_every_shipped_catalog(tmp_path, example):
+    reply = cli("init", tmp_path, "--example", example)
+    asked = dict.fromkeys(re.findall(r"--set (\w+)=", reply.out), "s3://elsewhere/data")
+    catalog = pipeline.Catalog.load(tmp_path / "catalog.yaml", asked)
+    sources = [stage.url for stage in catalog.values() if isinstance(getattr(stage, "url", None), str)]
+    assert "scores" in catalog and all("://" in url or Path(url).is_relative_to(tmp_path) for url in sources)
+    assert all("://" in url or Path(url).exists() for url in sources)
+
+
 def test_ls_and_path(catalog):
     old = cli("path", catalog, "raw").out.strip()
     xr.testing.assert_equal(xr.open_zarr(old), weather(16))
@@ -112,6 +124,7 @@ def test_stages_lists_components_and_their_fields():
     listed = json.loads(cli("stages", "--json").out)
     assert listed["optimizers"]["adamw"]["fields"]["lr"]["default"] == "0.001"
     assert listed["stages"]["normalize"]["fields"]["fit_on"]["doc"].startswith("Take the fit from")
+    assert listed["stages"]["train"]["fields"]["checkpoint.keep"]["default"] == "2"
     assert "fractions" in cli("stages", "split").out
     assert "did you mean 'split'" in cli("stages", "splt").err
 

@@ -23,6 +23,7 @@ from pipeline.errors import ConfigError, suggest
 from pipeline.graph import registry
 from pipeline.graph.component import Component
 from pipeline.graph.stage import Stage
+from pipeline.training.description import reference
 
 Kinds = dict[type[Component], dict[str, Any]]
 """For each kind of component, the class or function behind each name."""
@@ -85,20 +86,27 @@ def members(annotation: Any) -> list[Any]:
     return [member for part in arguments for member in members(part)] if origin in unions else [annotation]
 
 
+def described(names: Sequence[str]) -> dict[type[Component], dict[str, Any]]:
+    """The docstring and fields of the components named, or else of all, by kind."""
+    kinds = installed()
+    for name in names:
+        if ":" in name:
+            target = registry.resolve("stages", name)
+            kind = next((k for k in kinds if isinstance(target, type) and issubclass(target, k)), Stage)
+            kinds[kind][name] = target
+        elif not any(name in targets for targets in kinds.values()):
+            known = {known for targets in kinds.values() for known in targets}
+            raise ConfigError(f"there is no component '{name}'", hint=suggest(name, known, "components"))
+    found = {
+        kind: {name: _describe(kind, target) for name, target in targets.items() if name in names or not names}
+        for kind, targets in kinds.items()
+    }
+    return {kind: components for kind, components in found.items() if components}
+
+
 def list_components(names: Sequence[str], as_json: bool) -> None:
     with reporting(as_json, debug=False) as report:
-        kinds = installed()
-        for name in names:
-            if ":" in name:
-                target = registry.resolve("stages", name)
-                kind = next((k for k in kinds if isinstance(target, type) and issubclass(target, k)), Stage)
-                kinds[kind][name] = target
-            elif not any(name in targets for targets in kinds.values()):
-                known = {known for targets in kinds.values() for known in targets}
-                raise ConfigError(f"there is no component '{name}'", hint=suggest(name, known, "components"))
-        for kind, targets in kinds.items():
-            if chosen := {name: _describe(kind, t) for name, t in targets.items() if name in names or not names}:
-                report[kind.entry_points] = chosen
+        report |= {kind.entry_points: components for kind, components in described(names).items()}
     if as_json:
         return
     for group, components in report.items():
@@ -116,25 +124,46 @@ def list_components(names: Sequence[str], as_json: bool) -> None:
 
 
 def _listed(fields: Mapping[str, Any]) -> str:
-    return ", ".join(name for name in fields if name not in Stage.model_fields)
+    return ", ".join(name for name in fields if name not in Stage.model_fields and "." not in name)
 
 
 def _describe(kind: type[Component], target: Any) -> dict[str, Any]:
-    model, fields = kind.schema_of(target), {}
+    return {"doc": inspect.cleandoc(target.__doc__ or ""), "fields": _describe_fields(kind.schema_of(target))}
+
+
+def _describe_fields(model: type[BaseModel], outer: tuple[type[BaseModel], ...] = ()) -> dict[str, Any]:
+    """A group of settings is followed by its own fields: `checkpoint`, then `checkpoint.keep`."""
+    fields = {}
     for name, info in fields_of(model).items():
         fields[name] = {"type": _type_name(info.annotation), "doc": field_docs(model).get(name, "")}
         if not info.is_required():
             default = info.get_default(call_default_factory=True)
-            fields[name]["default"] = json.dumps(default, default=_default_name).replace('"', "")
-    return {"doc": inspect.cleandoc(target.__doc__ or ""), "fields": fields}
+            fields[name]["default"] = json.dumps(default, default=_default_name, ensure_ascii=False).replace('"', "")
+        for step, group in _groups(info.annotation):
+            inner = {} if group in outer else _describe_fields(group, (*outer, group))
+            fields |= {f"{name}{step}.{key}": found for key, found in inner.items()}
+    return fields
+
+
+def _groups(annotation: Any) -> Iterator[tuple[str, type[BaseModel]]]:
+    """The groups of settings in a type, each with the way to it: directly, in a list, or under a name."""
+    for member in members(annotation):
+        kind, arguments = typing.get_origin(member) or member, typing.get_args(member)
+        if not isinstance(kind, type) or issubclass(kind, Component):
+            continue
+        if issubclass(kind, BaseModel):
+            yield "", kind
+        elif arguments:
+            step, inner = (".NAME", arguments[-1]) if issubclass(kind, Mapping) else ("[]", arguments[0])
+            yield from ((step + rest, group) for rest, group in _groups(inner))
 
 
 def _default_name(value: Any) -> Any:
     if not isinstance(value, Component):
-        return value.model_dump() if isinstance(value, BaseModel) else str(value)
-    target = value.definition()[0]
-    names = registry.installed(value.entry_points)
-    return next((name for name in names if names[name] == f"{target.__module__}:{target.__name__}"), target.__name__)
+        return value.model_dump(exclude_defaults=True) if isinstance(value, BaseModel) else str(value)
+    target, fields = value.definition()
+    use, given = reference(target, value.entry_points).rpartition(":")[2], fields.model_fields_set
+    return {"use": use, **{name: item for name, item in fields if name in given}} if given else use
 
 
 def _type_name(annotation: Any) -> str:

@@ -6,10 +6,6 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from pipeline.arrays import moments
-from pipeline.arrays.schema import Schema
 from pipeline.cache import contents, leases
 from pipeline.cache.cache import Cache, Record
 from pipeline.cli import tables
@@ -19,6 +15,8 @@ from pipeline.execution import reasons
 from pipeline.execution.node import DataNode, Node
 from pipeline.execution.plan import Plan
 from pipeline.graph.stage import Stage
+from pipeline.report.facts import describe_data
+from pipeline.report.spelling import format_number
 from pipeline.storage import urls
 from pipeline.units import format_bytes, plural
 
@@ -83,39 +81,11 @@ def _describe(node: Node, plan: Plan) -> Record:
     manifest = node.manifest or {}
     report = {"name": node.name, **plan.results[node].to_json()}
     report |= {name: manifest[name] for name in ("created", "versions", "format") if name in manifest}
-    if isinstance(node, DataNode) and (schema := plan.resolver.schema(node)):
-        report |= _describe_data(schema, manifest.get("moments", {}))
+    report |= describe_data(node, plan)
     if "files" in manifest:
         report["files"] = {name: size for name, (size, _) in manifest["files"].items()}
     report["lineage"] = [_describe_link(link) for link in dict.fromkeys(_ancestry(node))]
     return report
-
-
-def _describe_data(schema: Schema, summaries: Record) -> Record:
-    index, variables = schema.index, {}
-    sizes = {str(dim): length for dim, length in {**schema.template.sizes, index.axis: index.size}.items()}
-    for name, array in schema.template.data_vars.items():
-        entry = {"dims": list(array.dims), "shape": [sizes[str(dim)] for dim in array.dims], "dtype": str(array.dtype)}
-        entry["units"] = str(array.attrs.get("units", ""))
-        if name in summaries:
-            entry |= _statistics(summaries[str(name)], int(np.prod([sizes[str(dim)] for dim in array.dims])))
-        variables[str(name)] = entry
-    labels = index.coords[index.axis].values[[0, -1]] if index.axis in index.coords else np.array([0, index.size - 1])
-    span = np.datetime_as_string(labels, "s") if labels.dtype.kind == "M" else labels
-    return {
-        "sizes": sizes,
-        "sample_axis": {"name": index.axis, "first": str(span[0]), "last": str(span[1])},
-        "splits": {name: sum(map(len, index.rows_of(name))) for name in index.splits},
-        "variables": variables,
-    }
-
-
-def _statistics(by_level: moments.Moments, values: int) -> Record:
-    total, *others = by_level.reshape(5, -1).T
-    for level in others:
-        total = moments.merge(total, level)
-    figures = {"mean": total[1], "std": moments.deviation(total), "min": total[3], "max": total[4]}
-    return {**{k: float(v) if total[0] else None for k, v in figures.items()}, "missing": values - int(total[0])}
 
 
 def _ancestry(node: Node) -> Iterator[Node]:
@@ -158,10 +128,10 @@ def _print_stage(report: Record) -> None:
     print("\n".join(f"{name:9} {value}" for name, value in facts.items() if value))
     columns, rows = ["mean", "std", "min", "max", "missing"], []
     for name, found in report.get("variables", {}).items():
-        figures = [tables.number(found[column]) if column in found else "" for column in columns]
+        figures = [format_number(found[column]) if column in found else "" for column in columns]
         rows.append([name, ", ".join(found["dims"]), found["dtype"], found["units"], *figures])
     tables.print_table(["variable", "axes", "type", "units", *columns], rows, right=set(columns))
-    metrics = [[name, tables.number(value)] for name, value in report.get("metrics", {}).items()]
+    metrics = [[name, format_number(value)] for name, value in report.get("metrics", {}).items()]
     tables.print_table(["metric", "value"], metrics, right={"value"})
     rows = []
     for link in report["lineage"]:

@@ -82,7 +82,10 @@ def plan(**options: Any) -> None:
     click.option("--example", default="quickstart", show_default=True, help="The shipped catalog to start from."),
 )
 def init(folder: Path, example: str) -> None:
-    """Write a catalog.yaml that runs as it is, with its data."""
+    """Write a catalog.yaml to start from, with its data if that ships here.
+
+    The default one runs as it is. An unknown --example lists them all.
+    """
     from pipeline.cli import starting
 
     starting.write_example(folder, example)
@@ -125,12 +128,36 @@ def graph(form: str, **options: Any) -> None:
     looking.print_graph(request.Request(**options), form)
 
 
-@_command(click.argument("names", nargs=-1, metavar="[NAME]..."), _JSON)
-def stages(names: tuple[str, ...], as_json: bool) -> None:
-    """List the components that `use` can name, or explain their fields."""
-    from pipeline.cli import describing
+@_command(
+    _CATALOG,
+    _STAGES,
+    click.option("-o", "--output", metavar="FILE", help="Where to write it; - prints it.  [default: report.html]"),
+    _SET,
+    _CACHE,
+    _DEBUG,
+)
+def report(output: str | None, **options: Any) -> None:
+    """Write one HTML page of a catalog's results. Nothing is computed."""
+    from pipeline.cli import presenting, request
 
-    describing.list_components(names, as_json)
+    presenting.write_report(request.Request(**options), output)
+
+
+@_command(
+    click.argument("names", nargs=-1, metavar="[NAME]..."),
+    _JSON,
+    click.option("--markdown", is_flag=True, help="Print a reference page instead."),
+)
+def stages(names: tuple[str, ...], as_json: bool, markdown: bool) -> None:
+    """List the components that `use` can name, or explain their fields."""
+    from pipeline.cli import describing, reference
+
+    if as_json and markdown:
+        raise click.UsageError("give --json or --markdown, not both")
+    if markdown:
+        reference.print_reference(names)
+    else:
+        describing.list_components(names, as_json)
 
 
 @_command()

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import filecmp
-import re
 import shlex
 import shutil
 from pathlib import Path
 
 import click
+import yaml
 
 from pipeline.errors import suggest
 
@@ -44,6 +44,6 @@ def write_example(folder: Path, example: str) -> None:
         catalog.write_text(text, encoding="utf-8")
     except OSError as error:
         raise click.ClickException(f"cannot write {error.filename}: {error.strerror}") from error
-    unset = re.findall(r"^  (\w+): *(?:#.*)?$", text.partition("\nvars:")[2].partition("\n\n")[0], re.MULTILINE)
+    unset = [name for name, value in yaml.safe_load(text).get("vars", {}).items() if value is None]
     print("Wrote " + ", ".join(map(str, [catalog, *copies])))
     print(f"Next: pipeline run {shlex.quote(str(catalog))}" + "".join(f" --set {name}=..." for name in unset))

@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pipeline.execution.result import Result
+from pipeline.report.spelling import format_number, format_seconds
 from pipeline.units import format_bytes, plural
 
 _STYLES = {"ran": "green", "run": "yellow", "cached": "cyan", "fused": "dim", "failed": "red", "current": "green"}
@@ -36,7 +37,7 @@ def print_plan(results: Mapping[str, Result]) -> None:
 def print_run(results: Mapping[str, Result], seconds: float) -> None:
     rows = []
     for name, result in results.items():
-        time = "" if result.seconds is None else f"{result.seconds:.1f} s"
+        time = "" if result.seconds is None else format_seconds(result.seconds)
         size = "" if result.stored_bytes is None else format_bytes(result.stored_bytes)
         rows.append([name, result.status, time, size, _summary(result)])
     print_table(["stage", "status", "time", "size", ""], rows, right={"time", "size"})
@@ -46,13 +47,13 @@ def print_run(results: Mapping[str, Result], seconds: float) -> None:
     if not any("[" in result.name for result in scored):
         _print_variants([result for result in results.values() if "[" in result.name and result.metrics])
     last = list(results.values())[-1]
-    print(f"Finished in {seconds:.1f} s. '{last.name}' is in {last.to_json()['url']}")
+    print(f"Finished in {format_seconds(seconds)}. '{last.name}' is in {last.to_json()['url']}")
 
 
 def print_held(entries: Sequence[Mapping[str, Any]]) -> None:
     rows = []
     for entry in entries:
-        count, size = "" if entry["rows"] is None else number(entry["rows"]), format_bytes(entry["bytes"])
+        count, size = "" if entry["rows"] is None else format_number(entry["rows"]), format_bytes(entry["bytes"])
         created = (entry["created"] or "")[:16].replace("T", " ")
         rows.append([entry["name"] or "", entry["state"], entry["kind"], entry["key"][:12], count, size, created])
     print_table(["stage", "state", "kind", "key", "rows", "size", "created (UTC)"], rows, right={"rows", "size"})
@@ -68,7 +69,7 @@ def _print_variants(results: Sequence[Result]) -> None:
     """A sweep that ends without scores is compared by the metrics of its last stage."""
     last = [result for result in results if result.name.partition("[")[0] == results[-1].name.partition("[")[0]]
     columns = list(dict.fromkeys(name for result in last for name in result.metrics))[: 2 * _MOST_FIGURES]
-    rows = [[r.name, *(number(r.metrics[name]) if name in r.metrics else "" for name in columns)] for r in last]
+    rows = [[r.name, *(format_number(r.metrics[name]) if name in r.metrics else "" for name in columns)] for r in last]
     print_table(["variant", *columns], rows, right=set(columns))
 
 
@@ -80,10 +81,10 @@ def _partitions(result: Result, verb: str) -> str:
 def _summary(result: Result) -> str:
     if "scores" in result.details:
         return plural(int(result.metrics.get("samples", 0)), "sample")
-    if result.partitions:
-        return "partitions: " + _partitions(result, "computed")
-    figures = [f"{name} {number(value)}" for name, value in result.metrics.items()]
-    return ", ".join([*figures[:_MOST_FIGURES], *(["..."] if figures[_MOST_FIGURES:] else [])])
+    figures = [f"{name} {format_number(value)}" for name, value in result.metrics.items()]
+    shown = ", ".join([*figures[:_MOST_FIGURES], *(["..."] if figures[_MOST_FIGURES:] else [])])
+    work = "partitions: " + _partitions(result, "computed") if result.partitions else ""
+    return "; ".join(filter(None, [work, shown]))
 
 
 def _print_scores(results: Sequence[Result]) -> None:
@@ -98,7 +99,7 @@ def _print_scores(results: Sequence[Result]) -> None:
     rows: list[list[str]] = []
     for result, row in sorted(entries, key=lambda entry: (entry[1]["variable"], entry[1]["by"] != "model")):
         who = result.name if row["by"] == "model" else row["by"]
-        figures = [number(row["figures"][name]) if name in row["figures"] else "" for name in columns]
+        figures = [format_number(row["figures"][name]) if name in row["figures"] else "" for name in columns]
         line = [f"{row['variable']} ({row['units']})" if row["units"] else row["variable"], who, *figures]
         if line not in rows:  # the variants of a sweep share their baselines
             rows.append(line)
@@ -106,10 +107,6 @@ def _print_scores(results: Sequence[Result]) -> None:
     for result in results:
         if (space := result.details.get("space", "physical")) != "physical":
             print(f"'{result.name}' is in the units of '{space}', which has no `invert`; they may not be physical.")
-
-
-def number(value: float | None) -> str:
-    return "nan" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.5g}"
 
 
 def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]], right: set[str] | None = None) -> None:

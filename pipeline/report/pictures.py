@@ -203,7 +203,8 @@ class Panel(_Data):
         # One stride keeps the proportions, unless it would wipe out a short side.
         stride = math.ceil(max(shape[:2]) / MOST_PIXELS)
         down, across = (min(stride, math.ceil(length / (MOST_PIXELS // 4))) for length in shape[:2])
-        self.values = self.values[::down, ::across].astype("<f4")
+        with np.errstate(over="ignore"):  # what float32 cannot hold becomes infinite, and so missing
+            self.values = self.values[::down, ::across].astype("<f4")
         self.y = None if self.y is None else self.y[::down]
         self.x = None if self.x is None else self.x[::across]
         return self

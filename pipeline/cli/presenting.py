@@ -1,0 +1,53 @@
+"""`pipeline report`."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+from pipeline.cli.reporting import reporting
+from pipeline.cli.request import Request
+from pipeline.errors import ConfigError
+from pipeline.report import page
+from pipeline.storage import urls
+from pipeline.units import format_bytes, plural
+
+_DEFAULT = "report.html"
+
+
+def write_report(request: Request, output: str | None) -> None:
+    target = urls.absolute(output or _DEFAULT)
+    with reporting(False, request.debug):
+        catalog = request.load()
+        if output != "-" and urls.is_local(target):
+            _check_target(Path(target), Path(request.catalog or ""), chosen=bool(output))
+        plan = request.plan(catalog)
+        html = page.render(plan, catalog.settings.name).encode()
+        if not urls.is_local(target):
+            plan.cache.storage.write(target, html)
+        elif output != "-":
+            _write(Path(target), html)
+    if output == "-":
+        sys.stdout.buffer.write(html)
+        return
+    waiting = sum(bool(result.reason) for result in plan.results.values())
+    remark = f" {plural(waiting, 'stage')} of {len(plan.results)} still to run." if waiting else ""
+    print(f"Wrote {urls.redact(output or _DEFAULT)} ({format_bytes(len(html))}).{remark}")
+
+
+def _check_target(file: Path, catalog: Path, chosen: bool) -> None:
+    hint = "name another file with --output"
+    if file.is_dir():
+        raise ConfigError(f"{file} is a folder", hint=hint)
+    if file.is_file() and file.samefile(catalog):
+        raise ConfigError(f"{file} is the catalog itself", hint=hint)
+    if file.is_file() and not chosen and page.GENERATOR.encode() not in file.read_bytes():
+        raise ConfigError(f"{file} exists, and is not a report", hint=f"{hint}, or this one to replace it")
+
+
+def _write(file: Path, html: bytes) -> None:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(html)
+    except OSError as error:
+        raise ConfigError(f"cannot write {file}: {error.strerror}", hint="name another file with --output") from error

@@ -1,0 +1,130 @@
+"""What the cache knows of each stage. Only records and small files are read, never an array."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pipeline.arrays import moments
+from pipeline.arrays.schema import Schema
+from pipeline.cache.cache import Record
+from pipeline.execution.node import DataNode, JobNode, Node
+from pipeline.execution.plan import Plan
+from pipeline.execution.result import Result
+from pipeline.training.description import reference
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One stage of the plan."""
+
+    node: Node
+    result: Result
+    label: str
+    """The values that a sweep gave it; empty without one."""
+    state: str
+    """`done`, `fused` or `not run`."""
+
+    @property
+    def manifest(self) -> Record:
+        return self.node.manifest or {}
+
+    def read(self, name: str) -> bytes | None:
+        """One of a finished job's files, if it left one. `ValueError` if that is no longer what it left."""
+        if name not in self.manifest.get("files", {}):
+            return None
+        data = self.result.storage.read_if_present(f"{self.result.url}/{name}")
+        if data is None or hashlib.sha256(data).hexdigest() != self.manifest["files"][name][1]:
+            raise ValueError("it is gone or damaged; `pipeline verify --repair` lets the next run make it again")
+        return data
+
+    def read_unfinished(self, name: str) -> bytes | None:
+        """The longest file of this name that a running or interrupted attempt has written."""
+        node = self.node
+        if not node.settled:
+            return None
+        storage = node.cache.storage
+        found = [entry for entry in storage.walk(f"{node.cache.url}/{node.folder}") if entry.url.endswith(f"/{name}")]
+        return storage.read_if_present(max(found, key=lambda entry: entry.size).url) if found else None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One entry of the catalog: a stage, or all that a sweep made of it."""
+
+    name: str
+    anchor: str
+    variants: list[Variant]
+
+    @property
+    def is_job(self) -> bool:
+        return isinstance(self.variants[0].node, JobNode)
+
+    @cached_property
+    def use(self) -> str:
+        targets = dict.fromkeys(variant.node.stage.definition()[0] for variant in self.variants)
+        return ", ".join(reference(target, "stages").rpartition(":")[2] for target in targets)
+
+    @property
+    def state(self) -> str:
+        states = [variant.state for variant in self.variants]
+        return states[0] if len(set(states)) == 1 else f"{len(states) - states.count('not run')} of {len(states)} done"
+
+    @property
+    def style(self) -> str:
+        return {"done": "done", "fused": "fused"}.get(self.state, "waiting")
+
+    def total(self, name: str) -> float | None:
+        """The `bytes` or `seconds` of its results together."""
+        known = {variant.result.url: variant.manifest[name] for variant in self.variants if name in variant.manifest}
+        return sum(known.values()) if known else None
+
+
+def entries(plan: Plan) -> list[Entry]:
+    """In the plan's order."""
+    found: dict[str, Entry] = {}
+    for node, result in plan.results.items():
+        swept = re.search(r"\[(.*)\]", node.name, re.DOTALL)
+        name = node.name.replace(swept[0], "") if swept else node.name
+        state = "done" if node.manifest else "not run" if result.reason else "fused"
+        entry = found.setdefault(name, Entry(name, f"stage-{len(found) + 1}", []))
+        entry.variants.append(Variant(node, result, swept[1] if swept else "", state))
+    return list(found.values())
+
+
+def describe_data(node: Node, plan: Plan) -> Record:
+    """A data stage's shape, and its statistics if it is stored. Empty for a job, or while the shape is unknown."""
+    if not isinstance(node, DataNode) or not (schema := plan.resolver.schema(node)):
+        return {}
+    return _describe(schema, (node.manifest or {}).get("moments", {}))
+
+
+def _describe(schema: Schema, summaries: Record) -> Record:
+    index, variables = schema.index, {}
+    sizes = {str(dim): length for dim, length in {**schema.template.sizes, index.axis: index.size}.items()}
+    for name, array in schema.template.data_vars.items():
+        entry = {"dims": list(array.dims), "shape": [sizes[str(dim)] for dim in array.dims], "dtype": str(array.dtype)}
+        entry["units"] = str(array.attrs.get("units", ""))
+        if name in summaries:
+            entry |= _statistics(summaries[str(name)], int(np.prod([sizes[str(dim)] for dim in array.dims])))
+        variables[str(name)] = entry
+    labels = index.coords[index.axis].values[[0, -1]] if index.axis in index.coords else np.array([0, index.size - 1])
+    span = np.datetime_as_string(labels, "s") if labels.dtype.kind == "M" else labels
+    return {
+        "sizes": sizes,
+        "sample_axis": {"name": index.axis, "first": str(span[0]), "last": str(span[1])},
+        "splits": {name: sum(map(len, index.rows_of(name))) for name in index.splits},
+        "variables": variables,
+    }
+
+
+def _statistics(by_level: moments.Moments, values: int) -> Record:
+    total, *others = by_level.reshape(5, -1).T
+    for level in others:
+        total = moments.merge(total, level)
+    figures = {"mean": total[1], "std": moments.deviation(total), "min": total[3], "max": total[4]}
+    return {**{k: float(v) if total[0] else None for k, v in figures.items()}, "missing": values - int(total[0])}

@@ -1,0 +1,219 @@
+"""The page: an overview, then what the jobs found, then the data that they rest on."""
+
+from __future__ import annotations
+
+import datetime
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from importlib import resources
+
+from pipeline import __version__
+from pipeline.cache.cache import Record
+from pipeline.execution import reasons
+from pipeline.execution.plan import Plan
+from pipeline.report import facts, graph, results
+from pipeline.report.facts import Entry, Variant
+from pipeline.report.gallery import Gallery
+from pipeline.report.markup import Content, Markup, folded, note, number, table, tag
+from pipeline.report.spelling import format_seconds
+from pipeline.storage import urls
+from pipeline.units import format_bytes, plural
+
+GENERATOR = "chunkline report"
+PICTURE_BYTES = 4_000_000
+"""What the jobs' pictures share. A job may overstep its share by one picture."""
+# Should text ever slip through unescaped, the browser still runs and fetches nothing.
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'"
+_MOST_DESCRIBED = 8  # variants of a data stage
+_MOST_FILES = 20
+_STATISTICS = ("mean", "std", "min", "max", "missing")
+
+
+def render(plan: Plan, title: str) -> str:
+    entries = facts.entries(plan)
+    jobs, room, sections = [entry for entry in reversed(entries) if entry.is_job], PICTURE_BYTES, []
+    for position, entry in enumerate(jobs):
+        share = room // (len(jobs) - position)
+        gallery = Gallery(share)
+        sections.append(_section(entry, results.draw(entry.variants, gallery)))
+        room -= share - max(gallery.room, 0)
+    sections += [_section(entry, _data(entry, plan)) for entry in entries if not entry.is_job]
+    now = datetime.datetime.now(datetime.UTC).isoformat()
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", name="generator", content=GENERATOR),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("title", title),
+        tag("style", Markup(resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8"))),
+    )
+    origin = f"From {urls.redact(plan.cache.url)}, at {_moment(now)}, by chunkline {__version__}"
+    body = tag("main", _overview(title, entries, plan), sections, tag("footer", origin))
+    return "<!doctype html>\n" + tag("html", head, tag("body", body), lang="en").source + "\n"
+
+
+def _overview(title: str, entries: Sequence[Entry], plan: Plan) -> Content:
+    states = [variant.state for entry in entries for variant in entry.variants]
+    sizes, times = ([entry.total(name) for entry in entries] for name in ("bytes", "seconds"))
+    waiting = states.count("not run")
+    summary = [
+        plural(len(states), "stage") + (f", {waiting:,} not run" if waiting else ""),
+        f"{format_bytes(sum(filter(None, sizes)))} stored",
+        f"{format_seconds(sum(filter(None, times)))} of work",
+    ]
+    longest = max(filter(None, times), default=1)
+    rows: list[list[Content]] = [
+        [
+            tag("a", entry.name, href=f"#{entry.anchor}"),
+            entry.use,
+            _state(entry),
+            _extent(entry, plan),
+            "" if size is None else format_bytes(size),
+            "" if time is None else (format_seconds(time), results.meter(time / longest)),
+        ]
+        for entry, size, time in zip(entries, sizes, times, strict=True)
+    ]
+    listed = table(["stage", "use", "state", "holds", "size", "time"], rows, (4, 5))
+    header = tag("header", tag("h1", title), tag("p", " · ".join(summary)))
+    return header, tag("section", graph.draw(entries), listed, class_="overview")
+
+
+def _state(entry: Entry) -> Markup:
+    return tag("span", entry.state, class_=f"state {entry.style}")
+
+
+def _extent(entry: Entry, plan: Plan) -> str:
+    first = entry.variants[0]
+    if first.label:
+        return plural(len(entry.variants), "variant")
+    if entry.is_job:
+        return plural(len(first.manifest["files"]), "file") if first.manifest else ""
+    return _pairs(_sizes(facts.describe_data(first.node, plan)))
+
+
+def _section(entry: Entry, content: Content) -> Markup:
+    first = entry.variants[0]
+    heading = tag("h2", entry.name, " ", tag("small", entry.use), " ", _state(entry))
+    waiting = [variant for variant in entry.variants if variant.state == "not run"]
+    why = "; ".join(dict.fromkeys(variant.result.reason or "" for variant in waiting))
+    which = f"{plural(len(waiting), 'variant')} not run" if first.label else "Not run"
+    record = _record(first) if not first.label else _variants(entry.variants)
+    return tag(
+        "section",
+        heading,
+        tag("p", f"{which} yet: {why}.", class_="warning") if waiting else None,
+        content,
+        folded("Settings and provenance", record),
+        id=entry.anchor,
+    )
+
+
+def _data(entry: Entry, plan: Plan) -> Content:
+    parts: list[Content] = []
+    for variant in entry.variants[:_MOST_DESCRIBED]:
+        found = facts.describe_data(variant.node, plan)
+        source = next(iter(variant.node.data_inputs.values()), None)
+        before = facts.describe_data(source, plan) if source else {}
+        parts.append(tag("h3", variant.label) if variant.label else None)
+        if variant.state == "fused":
+            parts.append(note("Computed on the way into the stages that use it, and not stored."))
+        if found and found["sample_axis"] != before.get("sample_axis"):
+            axis = found["sample_axis"]
+            span = " to ".join(
+                axis[end].replace("T", " ").removesuffix(":00" * ("T" in axis[end])) for end in ("first", "last")
+            )
+            parts.append(note(f"{plural(found['sizes'][axis['name']], 'row')} along {axis['name']}, from {span}."))
+        if found.get("splits") and found["splits"] != before.get("splits"):
+            parts.append(_splits(found["splits"]))
+        if found and (variant.manifest or _layout(found) != _layout(before)):
+            parts.append(_variables(found["variables"]))
+    more = len(entry.variants) - _MOST_DESCRIBED
+    return parts, note(f"{plural(more, 'more variant')} left out." if more > 0 else ""), results.metrics(entry.variants)
+
+
+def _layout(found: Record) -> Record:
+    return {
+        name: [entry[key] for key in ("shape", "units", "dtype")] for name, entry in found.get("variables", {}).items()
+    }
+
+
+def _sizes(found: Record) -> Record:
+    """The sample axis first."""
+    return {found["sample_axis"]["name"]: 0, **found["sizes"]} if found else {}
+
+
+def _splits(splits: Mapping[str, int]) -> Content:
+    shown = list(splits.items())[: results.MOST_ROWS]
+    parts = [tag("i", class_=f"fill c{i % 8}", style=f"flex:{rows}") for i, (_, rows) in enumerate(shown)]
+    keys = [tag("li", tag("i", class_=f"fill c{i % 8}"), f"{name} {rows:,}") for i, (name, rows) in enumerate(shown)]
+    return tag("div", tag("div", parts), tag("ul", keys, class_="legend"), class_="splits")
+
+
+def _variables(variables: Mapping[str, Record]) -> Content:
+    columns = _STATISTICS if any("mean" in found for found in variables.values()) else ()
+    rows: list[list[Content]] = [
+        [
+            tag("b", name),
+            _pairs(dict(zip(found["dims"], found["shape"], strict=True))),
+            found["dtype"],
+            found["units"],
+            *(number(found[column]) if column in found else "" for column in columns),
+        ]
+        for name, found in list(variables.items())[: results.MOST_ROWS]
+    ]
+    more = len(variables) - len(rows)
+    drawn = table(["variable", "axes", "type", "units", *columns], rows, range(4, 9))
+    return drawn, note(f"{plural(more, 'more variable')} left out." if more else "")
+
+
+def _record(variant: Variant) -> Markup:
+    manifest, node = variant.manifest, variant.node
+    fields = {name: source.name for name, source in node.inputs.items()} | reasons.plain(node.recipe["fields"])
+    files = [f"{name} ({format_bytes(size)})" for name, (size, _) in manifest.get("files", {}).items()]
+    files[_MOST_FILES:] = [f"and {len(files) - _MOST_FILES:,} more"] if files[_MOST_FILES:] else []
+    reused = f", {manifest['reused']:,} of them reused" if manifest.get("reused") else ""
+    known = {
+        "key": variant.result.key,
+        "url": urls.redact(variant.result.url),
+        "finished": _moment(manifest["created"]) if manifest else "",
+        "partitions": f"{manifest['partitions']:,}{reused}" if "partitions" in manifest else "",
+        "resumed at step": str(variant.result.details.get("resumed_from", "")),
+        "files": ", ".join(files),
+        "versions": ", ".join(f"{name} {version}" for name, version in manifest.get("versions", {}).items()),
+    }
+    settings = [(name, json.dumps(value, ensure_ascii=False).replace('"', "")) for name, value in fields.items()]
+    return tag("div", _terms(settings), _terms(item for item in known.items() if item[1]))
+
+
+def _variants(variants: Sequence[Variant]) -> Content:
+    rows = [
+        [
+            variant.label,
+            variant.state,
+            variant.result.key,
+            format_bytes(variant.manifest["bytes"]) if variant.manifest else "",
+            format_seconds(variant.manifest["seconds"]) if "seconds" in variant.manifest else "",
+        ]
+        for variant in variants[: results.MOST_ROWS]
+    ]
+    more = len(variants) - len(rows)
+    listed = table(["variant", "state", "key", "size", "time"], rows, (3, 4))
+    return (
+        listed,
+        note(f"{plural(more, 'more variant')} left out." if more else ""),
+        tag("h3", variants[0].label),
+        _record(variants[0]),
+    )
+
+
+def _terms(items: Iterable[tuple[str, str]]) -> Markup:
+    return tag("dl", ((tag("dt", name), tag("dd", text)) for name, text in items), class_="terms")
+
+
+def _pairs(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}\N{NO-BREAK SPACE}{size:,}" for name, size in sizes.items())
+
+
+def _moment(iso: str) -> str:
+    return f"{iso[:16].replace('T', ' ')} UTC"

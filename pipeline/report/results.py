@@ -1,0 +1,171 @@
+"""What a job found: its scores beside their baselines, its other figures, its curves and its pictures."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from pipeline.report import charts, curves, pictures
+from pipeline.report.facts import Variant
+from pipeline.report.gallery import Gallery
+from pipeline.report.markup import Content, Markup, folded, note, number, table, tag
+from pipeline.report.pictures import Picture
+from pipeline.training.folder import LOG
+from pipeline.units import plural
+
+MOST_ROWS = 200
+_MOST_COLUMNS = 24
+_MOST_TILES = 12
+_MODEL = "model"
+
+
+class _Score(BaseModel):
+    """A row of a job's `scores` detail."""
+
+    variable: str
+    units: str = ""
+    by: str
+    figures: dict[str, float | None]
+
+
+_SCORES = TypeAdapter(list[_Score])
+
+
+def draw(variants: Sequence[Variant], gallery: Gallery) -> Content:
+    scores = [(variant, row) for variant in variants for row in _scores(variant)]
+    shown = {
+        name
+        for _, row in scores[:MOST_ROWS]
+        for figure in list(row.figures)[:_MOST_COLUMNS]
+        for name in (f"{row.variable}/{figure}", f"{row.by}/{row.variable}/{figure}")
+    }
+    spaces = {str(variant.result.details.get("space", "physical")) for variant in variants} - {"physical"}
+    return (
+        _score_table(scores) if scores else None,
+        [note(f"In the units of '{space}', which has no `invert`; they may not be physical.") for space in spaces],
+        metrics(variants, without=shown),
+        _pictures(variants, gallery),
+    )
+
+
+def _scores(variant: Variant) -> list[_Score]:
+    try:
+        return _SCORES.validate_python(variant.result.details.get("scores", []))
+    except ValidationError:  # a user's job may mean something else by the name
+        return []
+
+
+def _score_table(scores: Sequence[tuple[Variant, _Score]]) -> Content:
+    """Each variable's rows together. A bar beside each figure shows its size among them."""
+    by_variable: dict[str, list[tuple[Variant, _Score]]] = {}
+    for variant, row in sorted(scores, key=lambda pair: pair[1].by != _MODEL):
+        group = by_variable.setdefault(f"{row.variable} ({row.units})" if row.units else row.variable, [])
+        if row.by == _MODEL or all(row != other for _, other in group):  # a sweep's variants share their baselines
+            group.append((variant, row))
+    # Variables that are scored in other ways get a table of their own, rather than columns of blanks.
+    tables: dict[tuple[str, ...], list[list[Content]]] = {}
+    room = MOST_ROWS
+    for variable, group in by_variable.items():
+        columns = tuple(dict.fromkeys(name for _, row in group for name in row.figures))[:_MOST_COLUMNS]
+        largest = {name: max(_size(row.figures.get(name)) for _, row in group) for name in columns}
+        names = [row.by for _, row in group]
+        for position, (variant, row) in enumerate(group[: max(room, 0)]):
+            own = row.by == _MODEL
+            shared = row.by if names.count(row.by) == 1 else f"{variant.label}: {row.by}"
+            who = tag("b", variant.label or _MODEL) if own else shared
+            cells = [
+                _measured(row.figures[name], largest[name] * (len(group) > 1), own) if name in row.figures else ""
+                for name in columns
+            ]
+            tables.setdefault(columns, []).append(["" if position else variable, who, *cells])
+        room -= len(group)
+    drawn = [table(["variable", "", *columns], rows, range(2, 2 + len(columns))) for columns, rows in tables.items()]
+    return tag("div", drawn, class_="scores"), note(f"{plural(-room, 'more row')} left out." if room < 0 else "")
+
+
+def _size(value: float | None) -> float:
+    return abs(value) if value is not None and math.isfinite(value) else 0.0
+
+
+def _measured(value: float | None, largest: float, own: bool) -> Content:
+    return number(value), meter(_size(value) / largest, muted=not own) if largest else None
+
+
+def meter(share: float, muted: bool = False) -> Markup:
+    return tag("i", class_="meter muted" if muted else "meter", style=f"--share:{share:.0%}")
+
+
+def metrics(variants: Sequence[Variant], without: set[str] | frozenset[str] = frozenset()) -> Content:
+    """Flat figures: tiles for one stage, and a row each for a sweep's variants."""
+    having = [variant for variant in variants if variant.result.metrics]
+    names = [name for name in dict.fromkeys(n for v in having for n in v.result.metrics) if name not in without]
+    if not names:
+        return None
+    if variants[0].label:
+        columns = names[:_MOST_COLUMNS]
+        rows: list[list[Content]] = [
+            [v.label, *(number(v.result.metrics.get(name)) for name in columns)] for v in having[:MOST_ROWS]
+        ]
+        cut = {"figure": len(names) - len(columns), "variant": len(having) - len(rows)}
+        notes = [note(f"{plural(count, 'more ' + noun)} left out.") for noun, count in cut.items() if count]
+        return table(["variant", *columns], rows, range(1, 1 + len(columns))), notes
+    figures = {name: number(having[0].result.metrics[name]) for name in names}
+    if len(names) <= _MOST_TILES:
+        return tiles(figures)
+    pairs = [tag("div", tag("dt", name), tag("dd", figures[name])) for name in names[: 2 * MOST_ROWS]]
+    cut_note = note(f"{plural(len(names) - len(pairs), 'more figure')} left out." * (len(names) > len(pairs)))
+    return folded(
+        plural(len(names), "more figure" if without else "figure"),
+        tag("dl", pairs, class_="list"),
+        cut_note,
+        shown=not without,
+    )
+
+
+def tiles(figures: Mapping[str, Content]) -> Markup:
+    return tag("dl", (tag("div", tag("dt", name), tag("dd", value)) for name, value in figures.items()), class_="tiles")
+
+
+def _pictures(variants: Sequence[Variant], gallery: Gallery) -> Content:
+    swept, faults = bool(variants[0].label), list[Markup]()
+
+    def load(variant: Variant, name: str, parse: Callable[[bytes], list[Picture]]) -> list[Picture]:
+        try:
+            data = variant.read(name) if variant.manifest or name != LOG else variant.read_unfinished(name)
+            return [] if data is None else parse(data)
+        except ValueError as error:
+            cause = "it is not as `pictures.save` writes it" if isinstance(error, ValidationError) else error
+            message = f"{name} of '{variant.node.name}' is not drawn: {cause}"
+            warnings.warn(message, stacklevel=1)
+            faults.append(tag("p", message, class_="warning"))
+            return []
+
+    found: dict[str, list[Picture]] = {}
+    unread = list(variants)
+    while unread and len(found) < charts.COLOURS:
+        variant = unread.pop(0)
+        logged = load(variant, LOG, lambda log: curves.from_log(log, apart=swept))
+        if not variant.manifest:
+            logged = [
+                picture.model_copy(update={"section": picture.section if swept else "Training so far"})
+                for picture in logged
+            ]
+        if own := logged + load(variant, pictures.FILE, pictures.parse):
+            found[variant.label + (" (unfinished)" if swept and not variant.manifest else "")] = own
+    if not swept:
+        return faults, gallery.draw(found.get("", []))
+    merged, others = curves.overlay(found)
+    more = sum(bool(variant.manifest) for variant in unread)
+    remark = f"The pictures leave out {plural(more, 'more variant')}. To see those, name them on the command line."
+    return (
+        faults,
+        gallery.draw(merged),
+        [
+            folded(f"Pictures of {label}", gallery.draw(own), shown=not i)
+            for i, (label, own) in enumerate(others.items())
+        ],
+        note(remark if more else ""),
+    )
