@@ -76,8 +76,9 @@ class NeighborStats(Transform):
         frames = [] if self.skip else configurations(data, self.sample_axis)
         for number, (coord, types, box, periodic) in enumerate(frames):
             with naming(data, number):
-                pairs = find_pairs(coord, types, box, periodic, self.rcut)
-            found = np.bincount(pairs.centre * count + types[pairs.other], minlength=len(types) * count)
+                pairs = find_pairs(coord, types, box, periodic, self.rcut, half=True)
+            ends = [(pairs.centre, pairs.other), (pairs.other, pairs.centre)]
+            found = np.add(*(np.bincount(a * count + types[b], minlength=len(types) * count) for a, b in ends))
             most = np.maximum(most, found.reshape(-1, count).max(axis=0))
             together = max(together, int(found.reshape(-1, count).sum(axis=1).max()))
             least = min(least, float(pairs.distance.min(initial=math.inf)))

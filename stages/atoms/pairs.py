@@ -23,7 +23,7 @@ _LOADING = threading.Lock()
 
 @dataclass(frozen=True)
 class Pairs:
-    """Each pair in both directions. From `centre` to `other` is `coord[other] - coord[centre] + shift @ box`."""
+    """From `centre` to `other` is `coord[other] - coord[centre] + shift @ box`."""
 
     centre: NDArray[np.int64]
     other: NDArray[np.int64]
@@ -31,8 +31,13 @@ class Pairs:
     distance: NDArray[np.float64]
 
 
-def find_pairs(coord: ArrayLike, types: ArrayLike, box: ArrayLike | None, periodic: ArrayLike, rcut: float) -> Pairs:
-    """Of one configuration, leaving out atoms of a negative type. Without a box, or with NaN, nothing is periodic."""
+def find_pairs(
+    coord: ArrayLike, types: ArrayLike, box: ArrayLike | None, periodic: ArrayLike, rcut: float, half: bool = False
+) -> Pairs:
+    """Of one configuration, leaving out atoms of a negative type. Without a box, or with NaN, nothing is periodic.
+
+    Each pair comes in both directions; with `half`, in one.
+    """
     real = np.flatnonzero(np.asarray(types) >= 0)
     points = np.asarray(coord, np.float64)[real]
     cell = np.full((3, 3), np.nan) if box is None else np.asarray(box, np.float64)
@@ -44,7 +49,7 @@ def find_pairs(coord: ArrayLike, types: ArrayLike, box: ArrayLike | None, period
             f"the cell {cell.tolist()} has no volume", hint="correct it, or mark the system as not periodic"
         )
     with _LOADING:
-        finder = _vesin().NeighborList(cutoff=rcut, full_list=True, n_threads=1)  # Dask has a task on each core
+        finder = _vesin().NeighborList(cutoff=rcut, full_list=not half, n_threads=1)  # Dask has a task on each core
     centre, other, shift, distance = finder.compute(points, _completed(cell, wraps), wraps, "ijSd")
     found = Pairs(real[centre], real[other], shift, distance)
     if distance.size and distance[nearest := distance.argmin()] < _OVERLAP:
