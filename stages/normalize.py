@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveFloat, model_validator
 
 from pipeline import ConfigError, Context, DataError, Role, Rows, Transform, axes, moments, suggest, times
+from stages.fetch import units
 
 Summary = dict[str, NDArray[np.float64]]
 Method = Literal["zscore", "minmax", "log", "signed_log"]
@@ -156,6 +157,10 @@ class Normalize(Transform):
         changed = {}
         for name in self._chosen(data):
             array, (centre, scale), fitted = data[name], self._statistics(data, name), self.state[name]
+            own, theirs = (str(part.attrs.get("units", "")) for part in (array, fitted))
+            if own and theirs and units.canonical(own) != units.canonical(theirs):
+                hint = "convert one of them, with `units` on fetch"
+                raise DataError(f"'{name}' is in {own}, but its statistics are in {theirs}", hint=hint)
             attrs = {**array.attrs, "units": "1", "physical_units": fitted.attrs["units"]}
             attrs |= {"normalize_method": method} if (method := self._method(name)) != "zscore" else {}
             few = [key for key in self._keys(name) if self.per is None or fitted[key].size <= _MOST_REPORTED]

@@ -66,6 +66,9 @@ class Split(DataStage):
             return index
         before = index.coords[axes.SPLIT].values if index.splits else np.full(index.size, "")
         index.rows_of(self.within, field="within")
+        for name in sorted(set(names) & set(index.splits) - {self.within}) if self.within else ():
+            message = f"rows of '{self.within}' would be added to the split '{name}', which the data has already"
+            raise ConfigError(message, hint="give the new part another name", field="within")
         rows = np.arange(index.size) if self.within is None else np.flatnonzero(before == self.within)
         part = index if self.within is None else matching.take(index, rows)
         numbers = self._by_fractions(part) if self.fractions else self._by_ranges(part, names)

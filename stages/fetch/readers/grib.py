@@ -7,7 +7,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -37,6 +37,8 @@ class _Message:
     valid: int
     level: float
     number: int
+    hours: float
+    """How long an accumulation ran; else 0."""
 
 
 @dataclass(frozen=True)
@@ -81,8 +83,15 @@ def _contents(reader: Grib, storage: Storage, entry: Entry) -> Contents:
         examples = {message.keys["md5GridSection"]: message.field for message in reversed(messages)}
         order = list(dict.fromkeys(message.keys["md5GridSection"] for message in messages))
         grids = {key: _grid(examples[key].message(source), f"_{i}" if i else "") for i, key in enumerate(order)}
-    cube = _Cube(reader, _variables(messages, order), grids, ranges.of_file(storage, entry))
-    return Contents(cube.arrays, cube.read, {"coordinates": " ".join(cube.coords)})
+    variables = _variables(messages, order)
+    cube = _Cube(reader, variables, grids, ranges.of_file(storage, entry))
+    doubts = [
+        f"'{name}' is accumulated over {min(hours):g} to {max(hours):g} hours, so its steps of time are not alike; "
+        "keep one length with `where`, or add the axis `step` with `format: {use: grib, time: reference}`"
+        for name, own in variables.items()
+        if len(hours := {m.hours for m in own}) > 1 and not cube.arrays[name].dims[1].startswith("step")
+    ]
+    return Contents(cube.arrays, cube.read, {"coordinates": " ".join(cube.coords)}, doubts=doubts)
 
 
 class _Cube:
@@ -131,6 +140,10 @@ class _Cube:
         for dim, found in singles.items():  # so that files of one level or member each can be stacked
             if dim not in self.coords and len(found) == 1:
                 self._add(dim, (), np.array(found.pop()), {} if dim == "number" else {"axis": "Z"})
+        for name, own in variables.items():  # where no coordinate tells a variable's only level
+            dim, info = own[0].keys["typeOfLevel"], self.arrays[name]
+            if len({m.level for m in own}) == 1 and (dim not in self.coords or self.coords[dim].ndim):
+                self.arrays[name] = replace(info, attrs={**info.attrs, "GRIB_level": own[0].level})
         for grid in grids.values():
             for name, (dims, points) in grid.coords.items():
                 self._add(name, dims, points, {"units": _PLACES[name.partition("_")[0]]})
@@ -215,7 +228,10 @@ def _describe(field: Field, source: ranges.Bytes, reader: Grib) -> _Message | No
             return None
         keys = {key: get(key) for key in (*_KEYS, *_PRODUCT)}
         instants = seconds("dataDate", "dataTime"), seconds("validityDate", "validityTime")
-        return _Message(field, keys, *instants, get("level", float), get("number", int))
+        level, number, hours = get("level", float), get("number", int), 0.0
+        if keys["stepType"] == "accum" and (end := get("endStep", float)):  # steps come in a unit of the file's choice
+            hours = round((instants[1] - instants[0]) / 3600 * (1 - get("startStep", float) / end), 6)
+        return _Message(field, keys, *instants, level, number, hours)
 
 
 def _grid(message: bytes, suffix: str) -> _Grid:

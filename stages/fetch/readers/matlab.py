@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,7 +30,8 @@ class Matlab(Reader):
     @contextlib.contextmanager
     def open(self, storage: Storage, entry: Entry) -> Iterator[Contents]:
         if entry.size < 520 or storage.read(entry.url, 512, 520) != SIGNATURE:
-            yield Contents.of(_load(storage, entry))
+            loaded, others = _load(storage, entry)
+            yield replace(Contents.of(loaded), doubts=_left_out(others))
             return
         import h5py
 
@@ -36,6 +39,8 @@ class Matlab(Reader):
             items: dict[str, Any] = {}
             with calling_hdf5():
                 file.visititems(lambda name, item: items.update({name: item} if _is_array(name, item) else {}))
+                unread: list[str] = []
+                file.visititems(lambda name, item: unread.append(name) if _is_unread(name, item) else None)
                 # MATLAB stores columns first, so HDF5 sees every array transposed.
                 arrays = {
                     name: ArrayInfo((UNNAMED,) * v.ndim, v.shape[::-1], _dtype(v), {}, v.chunks and v.chunks[::-1])
@@ -48,7 +53,7 @@ class Matlab(Reader):
                 values = values["real"] + 1j * values["imag"] if values.dtype.names else values
                 return values.astype(arrays[name].dtype, copy=False)
 
-            yield Contents(arrays, read)
+            yield Contents(arrays, read, doubts=_left_out(unread))
 
 
 def _class(item: Any) -> str:
@@ -61,6 +66,19 @@ def _is_array(name: str, item: Any) -> bool:
     return plain and _class(item) in _NUMERIC
 
 
+def _is_unread(name: str, item: Any) -> bool:
+    """A cell array, a sparse matrix, an object, or a field of an array of structures, which has no class."""
+    if name.startswith("#") or "MATLAB_empty" in item.attrs or "MATLAB_sparse" in item.parent.attrs:
+        return False
+    return "MATLAB_sparse" in item.attrs or _class(item) not in {*_NUMERIC, "char", "struct"}
+
+
+def _left_out(names: Sequence[str]) -> list[str]:
+    listed = ", ".join(f"'{name}'" for name in names[:5]) + (", ..." if names[5:] else "")
+    what = "cell arrays, sparse matrices, objects and arrays of structures are not read; save them as plain arrays"
+    return [f"{listed} {'are' if names[1:] else 'is'} left out: {what}"] if names else []
+
+
 def _dtype(item: Any) -> np.dtype[Any]:
     if item.dtype.names:
         return np.result_type(item.dtype["real"], np.complex64)
@@ -68,7 +86,8 @@ def _dtype(item: Any) -> np.dtype[Any]:
 
 
 @functools.lru_cache(maxsize=1)
-def _load(storage: Storage, entry: Entry) -> dict[str, NDArray[Any]]:
+def _load(storage: Storage, entry: Entry) -> tuple[dict[str, NDArray[Any]], list[str]]:
+    """The arrays, and the names of what else may hold data."""
     try:
         import scipy.io
     except ImportError as error:
@@ -76,25 +95,30 @@ def _load(storage: Storage, entry: Entry) -> dict[str, NDArray[Any]]:
         raise ConfigError("MATLAB files before version 7.3 need scipy", hint=hint) from error
     try:
         with storage.open(entry.url, entry.size) as file:
-            classes = {name: kind for name, _, kind in scipy.io.whosmat(file)}
-            file.seek(0)
-            loaded = scipy.io.loadmat(file)
+            found = dict(_flatten(scipy.io.loadmat(file)))
+            # MATLAB saves a double array of whole numbers in the narrowest type that holds them. scipy restores
+            # the type only at the price of imaginary parts, so just the variables that need it are read again.
+            narrow = [name for name, array in found.items() if array is not None and array.dtype.kind in "iu"]
+            if narrow:
+                file.seek(0)
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore", np.exceptions.ComplexWarning)
+                    tops = {name.partition("/")[0] for name in narrow}
+                    typed = dict(_flatten(scipy.io.loadmat(file, mat_dtype=True, variable_names=tops)))
+                found |= {name: typed[name] for name in narrow}
     except (OSError, ValueError, TypeError, zlib.error, scipy.io.matlab.MatReadError) as error:
         raise damaged(f"it is truncated or damaged: {error}") from error
-    arrays = dict(_flatten(loaded))
-    # MATLAB saves a double array of whole numbers in the narrowest type that holds them.
-    types = {"double": np.float64, "single": np.float32, "logical": np.bool_}
-    return {
-        name: array.astype(types[classes[name]]) if classes.get(name) in types and array.dtype.kind in "iu" else array
-        for name, array in arrays.items()
-    }
+    arrays = {name: array for name, array in found.items() if array is not None}
+    return arrays, [name for name in found if name not in arrays]
 
 
-def _flatten(items: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, NDArray[Any]]]:
+def _flatten(items: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, NDArray[Any] | None]]:
+    """None stands for what is no plain array. Text and empty arrays are passed over."""
     for name, value in items.items():
-        if name.startswith("__") or not isinstance(value, np.ndarray):
+        plain = type(value) is np.ndarray  # objects are of a subclass, and their fields are MATLAB's own business
+        if name.startswith("__") or value is None or (plain and (not value.size or value.dtype.kind in "SU")):
             continue
-        if value.dtype.names and value.size == 1:
+        if plain and value.dtype.names and value.size == 1:
             yield from _flatten({field: value[field].item() for field in value.dtype.names}, f"{prefix}{name}/")
-        elif value.dtype.kind in "biufc" and value.size:
-            yield prefix + name, value
+        else:
+            yield prefix + name, value if plain and value.dtype.kind in "biufc" else None

@@ -13,6 +13,7 @@ import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -26,6 +27,11 @@ from stages.fetch.reader import UNNAMED, Contents, Reader, Undeclared, damaged
 SAMPLE = "sample"
 _LABEL = "label"
 _KEYS = {"id", "sample", "sample_id", "file", "filename", "file_name"}
+_NAMING = re.compile(
+    r"image(id)?|img|(image|img|file|sample)?[ _-]?(name|path|file|index|idx|key)|.*[ _-]id|(?-i:\w*[a-z]I[dD])", re.I
+)
+_OF_CLASSES = re.compile(r"class|label|categor|target", re.I)
+_FILE = re.compile(r".+\.(np[yz]|png|jpe?g|tiff?|bmp|h5|hdf5|mat|nc|pt|fits|dcm|nii)(\.gz)?", re.I)
 _BLANKS = {"", "na", "n/a", "nan", "null", "#n/a"}
 _WHOLE = re.compile(r"[-+]?\d{1,18}", re.ASCII)
 _NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?)", re.ASCII | re.IGNORECASE)
@@ -42,8 +48,10 @@ class Table(Reader):
     samples_first = True
 
     key: str | None = None
-    """The column that names each sample, to match rows with those of other files. By default one called
-    `id`, `sample`, `sample_id`, `file` or `filename`; `none` matches by position."""
+    """The column that names each sample, to match rows with those of other files. By default one of file names,
+    or one called `id`, `sample`, `filename`, `image_id` or the like; `none` matches by position."""
+    blanks: tuple[str, ...] | None = None
+    """Text that stands for an empty cell, such as `NA` among names."""
     encoding: str = "utf-8"
     """Of a file without a byte-order mark."""
 
@@ -51,14 +59,32 @@ class Table(Reader):
     def open(self, storage: Storage, entry: Entry) -> Iterator[Contents]:
         yield _parsed(self, storage, entry)
 
-    def parse(self, text: str) -> dict[str, NDArray[Any]]:
+    def parse(self, text: str, doubts: list[str] | None = None) -> dict[str, NDArray[Any]]:
+        """The columns. What is doubtful about them is added to `doubts`."""
         raise NotImplementedError
 
-    def key_among(self, names: Sequence[str]) -> str | None:
-        if self.key not in (None, "none", *names):
-            raise DataError(f"there is no column '{self.key}'", hint=suggest(str(self.key), names, "columns"))
-        usual = next((name for name in names if name.lower() in _KEYS), None)
-        return usual if self.key is None else None if self.key == "none" else self.key
+    def key_among(self, columns: Mapping[str, Sequence[Any]]) -> str | None:
+        """Overlooking a key would pair labels with samples by position, which is wrong without a trace."""
+        if self.key not in (None, "none", *columns):
+            raise DataError(f"there is no column '{self.key}'", hint=suggest(str(self.key), columns, "columns"))
+        if self.key is not None:
+            return None if self.key == "none" else self.key
+        files = [name for name, cells in columns.items() if all(_FILE.fullmatch(str(cell)) for cell in cells)]
+        usual = [name for name in columns if name.lower() in _KEYS]
+        likely = [name for name in columns if _NAMING.fullmatch(name) and not _OF_CLASSES.search(name)]
+        found = list(dict.fromkeys([*usual, *(name for name in files if _tell_apart(columns[name]))]))
+        found = found or [name for name in likely if len(columns) > 1 and _tell_apart(columns[name])]
+        for other in found[1:]:
+            if list(map(_bare, columns[other])) != list(map(_bare, columns[found[0]])):
+                form = f"format: {{use: {type(self).__name__.lower()}, key: {other}}}"
+                raise DataError(
+                    f"both '{found[0]}' and '{other}' may name the samples",
+                    hint=f"on fetch, choose one, as in `{form}`; `key: none` matches rows by position",
+                )
+        return found[0] if found else None
+
+    def emptied(self, cells: Sequence[Any]) -> Sequence[Any]:
+        return ["" if cell in self.blanks else cell for cell in cells] if self.blanks else cells
 
 
 class Csv(Table):
@@ -83,10 +109,10 @@ class Csv(Table):
         text = not re.search(rb"[\x00-\x08\x0e-\x1f]", head) and not head.lstrip().startswith(b"<")
         return text and (b"\n" in head.strip() or head.count(b",") > 50)
 
-    def parse(self, text: str) -> dict[str, NDArray[Any]]:
+    def parse(self, text: str, doubts: list[str] | None = None) -> dict[str, NDArray[Any]]:
         rows = self._rows(text)
         first = rows[0][1]
-        named = self.header if self.header is not None else not any(map(_NUMBER.fullmatch, first))
+        named = self.header if self.header is not None else not any(map(_is_value, first))
         if self.header is None and named and len(rows) > 1 and any(first[0] == cells[0] for _, cells in rows[1:]):
             raise DataError(
                 f"line {rows[0][0]} may be a header or a row, as '{first[0]}' occurs again below it",
@@ -102,6 +128,8 @@ class Csv(Table):
             raise DataError(f"line {body[-1][0]} is a total, not a sample", hint="remove it")
         lines, cells = [line for line, _ in body], list(zip(*(row for _, row in body), strict=True))
         if self.columns:
+            if self.key not in (None, "none"):
+                raise DataError("`key` cannot pick among numbered `columns`", hint=f"call that column `{SAMPLE}`")
             return {name: self._block(name, place, cells, lines) for name, place in self.columns.items()}
         names = first if named else [_LABEL] if len(first) == 1 else [SAMPLE, _LABEL]
         if not named and len(first) > 1 and not (len(first) == 2 and _is_word(first[0])):
@@ -114,12 +142,17 @@ class Csv(Table):
             )
         if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
             raise DataError(f"line {rows[0][0]} names two columns '{repeated[0]}'", hint="rename one of them")
-        key, arrays = self.key_among(names), {}
+        key, arrays = self.key_among(dict(zip(names, cells, strict=True))), {}
+        if key is None and self.key is None and not names[0] and doubts is not None and _is_shuffled(cells[0]):
+            doubts.append(
+                "its first column has no name, and numbers the rows out of order; they are taken as they stand. "
+                "Call it `id` to match rows by it, or add `format: {use: csv, key: none}` on fetch"
+            )
         for number, (name, column) in enumerate(zip(names, cells, strict=True)):
             if name == key:
                 arrays[SAMPLE] = np.array(column)
             elif name or (number and any(column)):  # a first column without a name is pandas' row number
-                arrays[name or f"column_{number}"] = typed(name, column, lines, self.decimal)
+                arrays[name or f"column_{number}"] = typed(name, self.emptied(column), lines, self.decimal)
         return arrays
 
     def _rows(self, text: str) -> list[Row]:
@@ -174,8 +207,11 @@ class Csv(Table):
         if not 0 <= first <= last < len(cells):
             raise DataError(f"'{name}' is given columns {first} to {last}, but they run from 0 to {len(cells) - 1}")
         if isinstance(place, int):
-            return np.array(cells[place]) if name == SAMPLE else typed(name, cells[place], lines, self.decimal)
-        block = np.stack([typed(name, column, lines, self.decimal) for column in cells[first : last + 1]], axis=1)
+            own = cells[place]
+            return np.array(own) if name == SAMPLE else typed(name, self.emptied(own), lines, self.decimal)
+        block = np.stack(
+            [typed(name, self.emptied(column), lines, self.decimal) for column in cells[first : last + 1]], axis=1
+        )
         shape = self.shapes.get(name, block.shape[1:])
         if block.dtype.kind == "U" or np.prod(shape) != block.shape[1]:
             raise DataError(f"the {block.shape[1]} columns of '{name}' are not numbers of the shape {shape}")
@@ -190,13 +226,16 @@ class Json(Table):
         named = name.lower().removesuffix(".gz").endswith((".json", ".jsonl"))
         return named or head.removeprefix(b"\xef\xbb\xbf").lstrip()[:1] in (b"[", b"{")
 
-    def parse(self, text: str) -> dict[str, NDArray[Any]]:
+    def parse(self, text: str, doubts: list[str] | None = None) -> dict[str, NDArray[Any]]:
         document = _load_json(text)
         while isinstance(document, dict) and len(document) == 1 and _holds_records(*document.values()):
             (document,) = document.values()  # a wrapper, such as {"labels": {...}}
         keys = None
         if isinstance(document, dict) and self.key != SAMPLE and _are_columns(document):
             columns = document
+        elif isinstance(document, dict) and self.key != SAMPLE and _are_indexed_columns(document):
+            columns = {name: list(cells.values()) for name, cells in document.items()}
+            keys = None if self.key_among(columns) else list(next(iter(document.values())))
         else:
             if isinstance(document, dict):
                 keys, document = list(document), list(document.values())
@@ -205,9 +244,9 @@ class Json(Table):
             records = [row if isinstance(row, dict) else {_LABEL: row} for row in document]
             names = dict.fromkeys(name for record in records for name in record)
             columns = {name: [record.get(name) for record in records] for name in names}
-        if keys is None and (key := self.key_among(list(columns))):
+        if keys is None and (key := self.key_among(columns)):
             keys = [str(value) for value in columns.pop(key)]
-        arrays = {name: _from_json(name, values) for name, values in columns.items()}
+        arrays = {name: _from_json(name, self.emptied(values)) for name, values in columns.items()}
         if keys is None or self.key == "none":
             return arrays
         return {**arrays, SAMPLE: np.array(keys)}
@@ -225,8 +264,15 @@ def _parsed(reader: Table, storage: Storage, entry: Entry) -> Contents:
     except (UnicodeError, LookupError) as error:
         hint = f"save it as UTF-8, or on fetch add `format: {{use: {type(reader).__name__.lower()}, encoding: cp1252}}`"
         raise DataError(f"it is not {reader.encoding} text: {error}", hint=hint) from error
-    arrays = reader.parse(text)
-    return Contents.of(arrays, {name: [SAMPLE, *[UNNAMED] * (array.ndim - 1)] for name, array in arrays.items()})
+    arrays = reader.parse(text, doubts := list[str]())
+    for name, array in arrays.items() if reader.blanks is None else ():
+        if name != SAMPLE and array.dtype.kind == "U":
+            for cell in sorted(cell for cell in set(array.ravel().tolist()) if cell and cell.lower() in _BLANKS):
+                quoted = cell if cell.isalpha() else repr(cell)
+                form = f"format: {{use: {type(reader).__name__.lower()}, blanks: [{quoted}]}}"
+                doubts.append(f"'{cell}' in the column '{name}' is taken for a class; if it is none, add `{form}`")
+    dims = {name: [SAMPLE, *[UNNAMED] * (array.ndim - 1)] for name, array in arrays.items()}
+    return replace(Contents.of(arrays, dims), doubts=doubts)
 
 
 def typed(name: str, cells: Sequence[str], lines: Sequence[int], decimal: str = ".") -> NDArray[Any]:
@@ -252,6 +298,25 @@ def typed(name: str, cells: Sequence[str], lines: Sequence[int], decimal: str = 
 
 def _is_word(cell: str) -> bool:
     return cell.lower() not in _BLANKS and not _NUMBER.fullmatch(cell)
+
+
+def _is_value(cell: str) -> bool:
+    """Whether it cannot be a column's name."""
+    return bool(_NUMBER.fullmatch(cell) or _FILE.fullmatch(cell))
+
+
+def _tell_apart(cells: Sequence[Any]) -> bool:
+    """Whether they are all different, and names or whole numbers."""
+    texts = {str(cell) for cell in cells if isinstance(cell, str | int)}
+    return len(texts) == len(cells) and all(_is_word(text) or _WHOLE.fullmatch(text) for text in texts)
+
+
+def _bare(cell: Any) -> str:
+    return re.split(r"[/\\]", str(cell))[-1].partition(".")[0].lstrip("0")
+
+
+def _is_shuffled(cells: Sequence[str]) -> bool:
+    return all(map(_WHOLE.fullmatch, cells)) and (numbers := list(map(int, cells))) != sorted(numbers)
 
 
 def _split(lines: Sequence[str], delimiter: str, strict: bool = True) -> list[Row]:
@@ -293,9 +358,16 @@ def _are_columns(document: Mapping[str, Any]) -> bool:
     return len(set(map(len, document.values()))) == 1 and not all(re.search(r"\d", name) for name in document)
 
 
+def _are_indexed_columns(document: Mapping[str, Any]) -> bool:
+    """As pandas writes a table: under each column's name, the cells by row number."""
+    rows = [list(cells) if isinstance(cells, dict) else [] for cells in document.values()]
+    numbered = bool(rows and rows[0]) and all(map(str.isdecimal, rows[0]))
+    return numbered and all(own == rows[0] for own in rows) and not all(re.search(r"\d", name) for name in document)
+
+
 def _from_json(name: str, values: Sequence[Any]) -> NDArray[Any]:
     if not any(isinstance(value, list | dict) for value in values):
-        cells = ["" if value is None else str(value).strip() for value in values]
+        cells = ["" if value is None or value != value else str(value).strip() for value in values]
         try:
             return typed(name, cells, range(1, len(cells) + 1))
         except DataError as error:
