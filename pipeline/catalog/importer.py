@@ -89,6 +89,7 @@ def _flow(value: Any) -> str:
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(_flow, value)) + "]"
     if isinstance(value, float) and math.isfinite(value):
-        return repr(float(f"{value:.15g}"))  # without the rounding that a product leaves
+        # Without the rounding that a product leaves, and with the point that YAML 1.1 wants in a number.
+        return re.sub(r"^(-?\d+)e", r"\1.0e", repr(float(f"{value:.15g}")))
     plain = isinstance(value, str) and _PLAIN.fullmatch(value) and value.lower() not in _SPECIAL
     return value if plain else json.dumps(value, ensure_ascii=False, default=str)

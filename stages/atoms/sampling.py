@@ -90,7 +90,7 @@ class Systems(Sampler):
             if not AUTO_BATCH.fullmatch(given):
                 hint = "write a number of frames, a list of them, `auto` or `auto:N` for at least N atoms"
                 raise ConfigError(f"batch_size cannot be '{given}'", hint=hint, field="batch_size")
-            return np.array([auto_batch(given, count) for count in atoms.tolist()]) * self.scale
+            return np.array([auto_batch(given, count) * self.scale for count in atoms.tolist()])
         if self.scale > 1:
             hint = "remove it: a number is the global batch already"
             raise ConfigError("`scale` is for `batch_size: auto`", hint=hint, field="sampler.scale")

@@ -1,0 +1,222 @@
+"""One input as the stages of one run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pipeline import PipelineError, Storage, urls
+from stages.atoms.deepmd import DeePMD
+from stages.atoms.importing import versions
+from stages.atoms.importing.keys import Findings, Keys, read_input
+from stages.atoms.importing.model import ModelImport, list_name
+from stages.atoms.sampling import AUTO_BATCH, auto_batch
+from stages.atoms.table import System
+
+_SCALES = {"linear": 1.0, "sqrt": 0.5, "none": 0.0}
+_IN_FOLDER = "checkpoints lie in the cache, and a run resumes from them by itself"
+_NO_FIELD: dict[str, tuple[Any, str]] = {
+    "disp_file": ("lcurve.out", "the curve is lcurve.out in the train stage's folder"),
+    "save_ckpt": (None, _IN_FOLDER),
+    "load_ckpt": (None, _IN_FOLDER),
+    "disp_training": (True, "the curve is always written"),
+    "time_training": (True, "a run always reports its time"),
+    "profiling": (False, "nothing is profiled"),
+    "profiling_file": (None, "nothing is profiled"),
+    "enable_profiler": (False, "nothing is profiled"),
+}
+
+
+class RunImport:
+    """Reads an input. Once `place` has said where its systems lie, `stages` gives the catalog's entries."""
+
+    def __init__(self, file: Path, label: str, findings: Findings) -> None:
+        """`label` goes before the input's keys in messages."""
+        self.file, given = file, read_input(file)
+        entries, had_tests = versions.upgrade(given)
+        self._keys = keys = Keys(entries, label, findings)
+        self._model, self._training = keys.section("model"), keys.section("training")
+        self._data, self._held_out = (self._training.section(f"{name}_data") for name in ("training", "validation"))
+        self.files: dict[str, str] = {}
+        if (version := versions.version_of(given)) < 2:
+            self.files[name := f"{file.stem}_v2.json"] = json.dumps(entries, indent=2, default=str) + "\n"
+            findings.notes.append(f"{file.name} is an input of version {version}; {name} is the same as version 2")
+        if had_tests:
+            self._training.drop("numb_test", "every set is trained on; to validate, give `url` a `val` entry")
+        self.systems = {"train": self._systems(self._data, needed=True), "val": self._systems(self._held_out, False)}
+        """By split, as absolute paths."""
+        if shared := [url for url in self.systems["val"] if any(_nested(url, own) for own in self.systems["train"])]:
+            self._held_out.drop("systems", f"{', '.join(shared)} is trained on, so it is not validated on")
+        self.systems["val"] = [url for url in self.systems["val"] if url not in shared]
+        prefix, type_map = self._data.typed("set", "set_prefix"), self._model.items("type_map")
+        self._held_out.expect("set_prefix", prefix, f"all systems are read with the prefix '{prefix}'")
+        self._format = ({"type_map": type_map} if type_map else {}) | (
+            {} if prefix == "set" else {"set_prefix": prefix}
+        )
+        self.modifier = self._model.section("modifier")
+        self._spelt: dict[str, str] = {}
+
+    def place(self, root: str, moved: str) -> None:
+        """The systems that the input has below `root` lie below `moved`, which the catalog calls `${data}`."""
+        for split, own in self.systems.items():
+            tails = [url.removeprefix(root.rstrip("/")) for url in own]
+            self.systems[split] = [moved.rstrip("/") + tail for tail in tails]
+            self._spelt |= {url: "${data}" + tail for url, tail in zip(self.systems[split], tails, strict=True)}
+
+    def elements(self) -> Sequence[str]:
+        """The input's type map, or else the data's."""
+        found = dict.fromkeys(name for system in self._found for name in system.type_map or ())
+        numbers = range(max((int(system.types.max()) + 1 for system in self._found), default=0))
+        return list(self._format.get("type_map") or found or map(str, numbers))
+
+    def frames(self) -> dict[str, Any]:
+        by_split = {split: [self._spelt[url] for url in own] for split, own in self.systems.items() if own}
+        url = {split: own if own[1:] else own[0] for split, own in by_split.items()}
+        return {"use": "fetch", "format": {"use": "deepmd", **self._format} if self._format else "deepmd", "url": url}
+
+    def stages(self, source: str, prefix: str, name: str, ranks: int) -> dict[str, dict[str, Any]]:
+        """From the stage `source` to the train stage `name`. The names of those between start with `prefix`."""
+        training = self._training
+        seed = training.typed(0, "seed")
+        model, stages = ModelImport(self._model, seed, self.elements), dict[str, dict[str, Any]]()
+        for number, fields in enumerate(model.lists):
+            own, named = (
+                (f"{prefix}stats_{number + 1}", {"name": list_name(number)}) if number else (f"{prefix}stats", {})
+            )
+            stages[own], source = {"use": "neighbor_stats", "input": source, **fields, **named}, own
+        stages[f"{prefix}lists"] = {"use": "neighbor_list", "input": source}
+        if (steps := training.typed(0, *versions.STEPS)) < 1:
+            training.refuse("numb_steps", "it must give the length of the run")
+        given = self._data.take("batch_size")
+        per_worker = min(given, default=1) if _are_counts(given) else given if type(given) is int else 1
+        if (frames := self._model.typed(10, "data_stat_nbatch") * per_worker) != 10:
+            model.fields["stat_frames"] = frames
+        drawn = self._batches("auto" if given is None else given, ranks)
+        stages[name] = {
+            "use": "train",
+            "input": f"{prefix}lists",
+            "task": model.task(self._keys.section("loss")),
+            "model": model.fields,
+            **self._rate(self._keys.section("learning_rate"), ranks),
+            **drawn,
+            "steps": steps,
+            "seed": seed % 2**32,
+            "log_every": training.typed(1000, "disp_freq"),
+            **self._validation(drawn["batch_size"]),
+            "checkpoint": {"every_steps": training.typed(1000, "save_freq"), **self._kept()},
+            **self._extras(),
+            **({"resources": {"ranks": ranks}} if ranks > 1 else {}),
+        }
+        for key, (usual, reason) in _NO_FIELD.items():
+            training.expect(key, usual, reason)
+        return stages
+
+    def close(self) -> None:
+        self._keys.close()
+
+    def _systems(self, keys: Keys, needed: bool) -> list[str]:
+        given = keys.take("systems")
+        listed = [given] if isinstance(given, str) else given or []
+        if not isinstance(listed, list) or not all(isinstance(path, str) for path in listed) or (needed and not listed):
+            keys.refuse("systems", "it must be a path, or a list of them")
+            return []
+        # DeePMD starts at the working directory, which by custom is the input's folder.
+        found = [urls.absolute(path, self.file.parent).removesuffix("#") for path in listed]
+        if len(set(found)) < len(found):
+            keys.drop("systems", "a system that is listed twice is read once; weigh it with the sampler's `sys_probs`")
+        return list(dict.fromkeys(found))
+
+    @functools.cached_property
+    def _found(self) -> list[System]:
+        """The training systems; none if they cannot be read here."""
+        reader, storage, found = DeePMD(set_prefix=self._format.get("set_prefix", "set")), Storage(), list[System]()
+        with contextlib.suppress(PipelineError):
+            for url in self.systems["train"]:
+                for unit in reader.units(storage, url) if urls.is_local(url) else ():
+                    with reader.systems(storage, unit) as systems:
+                        found += systems
+            return found
+        return []
+
+    def _batches(self, given: Any, ranks: int) -> dict[str, Any]:
+        keys, sampler = self._data, dict[str, Any]()
+        style, probabilities = keys.take("auto_prob", "auto_prob_style"), keys.take("sys_probs", "sys_weights")
+        if probabilities is not None:
+            sampler["sys_probs"] = probabilities
+            if style not in (None, "prob_sys_size"):
+                keys.drop("auto_prob", "`sys_probs` overrides it, as it does in DeePMD")
+        elif style not in (None, "prob_sys_size"):
+            sampler["auto_prob"] = style
+        if isinstance(given, str) and not AUTO_BATCH.fullmatch(given):
+            mixed = re.fullmatch(r"mixed:([1-9]\d*)", given)
+            instead = "a batch has that many frames, of one system" if mixed else "`auto` is used instead"
+            keys.drop("batch_size", f"'{given}' has no counterpart: {instead}")
+            given = int(mixed[1]) if mixed else "auto"
+        if isinstance(given, str) and ranks > 1:
+            sizes = {auto_batch(given, len(system.types)) for system in self._found}
+            given, sampler = (sizes.pop(), sampler) if len(sizes) == 1 else (given, {**sampler, "scale": ranks})
+        size = [own * ranks for own in given] if _are_counts(given) else given * ranks if type(given) is int else given
+        return {"batch_size": size, **({"sampler": {"use": "systems", **sampler}} if sampler else {})}
+
+    def _rate(self, keys: Keys, ranks: int) -> dict[str, Any]:
+        if (kind := keys.typed("exp", "type")) != "exp":
+            keys.drop("type", f"the rate decays exponentially, not by `{kind}`; change `scheduler` in the catalog")
+        start, stop, scaling = (
+            keys.typed(1e-3, "start_lr"),
+            keys.typed(1e-8, "stop_lr"),
+            keys.typed("linear", "scale_by_worker"),
+        )
+        if keys.take("decay_rate") is not None:
+            keys.drop("decay_rate", "`stop_lr` decides the decay")
+        if scaling not in _SCALES:
+            keys.refuse("scale_by_worker", f"it must be one of {', '.join(_SCALES)}")
+        if not 0 < start < math.inf:
+            keys.refuse("start_lr", "it must be above 0")
+            return {}
+        return {
+            "optimizer": {"use": "adam", "lr": start * ranks ** _SCALES.get(scaling, 0)},
+            "scheduler": {
+                "use": "exponential_decay",
+                "floor": stop / start,
+                "decay_steps": keys.typed(5000, "decay_steps"),
+            },
+        }
+
+    def _validation(self, batch_size: Any) -> Mapping[str, int]:
+        """As many frames for each line of the curve as DeePMD takes."""
+        keys = self._held_out
+        count, given = keys.typed(1, "numb_btch", "numb_batch"), keys.take("batch_size")
+        if type(given) is not int and given not in (None, "auto"):
+            keys.drop("batch_size", "validation has the training's batch size")
+        at_once = (
+            min(batch_size, default=1) if _are_counts(batch_size) else batch_size if type(batch_size) is int else 1
+        )
+        frames = count * (given if type(given) is int else 1)
+        return {"log_validation": -(-frames // max(at_once, 1))} if self.systems["val"] else {}
+
+    def _kept(self) -> Mapping[str, Any]:
+        return {} if (count := self._training.take("max_ckpt_keep")) is None else {"keep": count}
+
+    def _extras(self) -> Mapping[str, Any]:
+        keys, fields = self._training, dict[str, Any]()
+        if norm := keys.take("gradient_max_norm"):
+            fields["clip_norm"] = norm
+        if keys.take("tensorboard"):
+            folder = urls.absolute(keys.typed("log", "tensorboard_log_dir"), self.file.parent)
+            fields["trackers"] = [{"use": "tensorboard", "folder": folder}]
+        return fields
+
+
+def _are_counts(value: Any) -> bool:
+    return isinstance(value, list) and all(type(item) is int for item in value)
+
+
+def _nested(a: str, b: str) -> bool:
+    a, b = a.replace("#/", "/"), b.replace("#/", "/")
+    return urls.contains(a, b) or urls.contains(b, a)
