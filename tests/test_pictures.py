@@ -33,6 +33,8 @@ def test_large_pictures_are_bounded_and_keep_their_spikes():
     assert panel.values.shape == (181, 360)
     np.testing.assert_array_equal(panel.values, panel.y[:, None] + panel.x)
     assert p.Panel(values=np.ones((3, 5000))).values.shape[0] == 3
+    crowded = drawn(p.Panels(title="", rows=[[p.Panel(values=np.ones((360, 360)))] * 10] * 3))
+    assert len(crowded.findall(".//img")) == 15 and "15 more panels left out" in text(crowded)
     assert "900 more rows left out" in text(drawn(p.Table(title="", columns=["n"], rows=[[n] for n in range(1000)])))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import cli, weather, write, write_files
+from helpers import ROOT, cli, weather, write, write_files
 from pages import figures, read_axis, rows, section, text, tree
 
 JOBS = """
@@ -172,6 +172,12 @@ def test_it_overwrites_only_what_it_is_told_to(catalog):
     assert cli("report", catalog, "--output", "new/a.html").status == cli("report", catalog, "-o", mine).status == 0
     for source in (Path("new/a.html").read_text(), mine.read_text(), cli("report", catalog, "-o", "-").out):
         assert tree(source).findtext("head/title") == "c.yaml"
+
+
+def test_the_documented_job_draws_its_pictures(catalog):
+    write(Path("mine.py"), (ROOT / "docs/report.md").read_text().partition("```python")[2].partition("```")[0])
+    write(catalog, CATALOG.replace("jobs.py:Study", "mine.py:Climate"))
+    assert list(figures(report(catalog, run=True))) == ["Mean", "By latitude"]
 
 
 def test_it_draws_a_real_training_without_importing_torch(catalog):

@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from pipeline.report import pictures, scales
-from pipeline.report.markup import MISSING, Content, Markup, note, number, shorten, tag
+from pipeline.report.markup import MISSING, Content, Markup, left_out, note, number, shorten, tag
 from pipeline.report.scales import Scale, Values, drawable
 from pipeline.units import plural
 
@@ -21,6 +21,7 @@ _BASELINE_STYLES = 4
 _WIDTH, _HEIGHT = 360, 240
 _LETTER = 6.4  # the width of a tick's character
 _MOST_MARKED = 24  # a line with more points has no dots
+_MOST_LABELLED = 6  # so few bars lie flat, with their values beside them
 _MOST_DRAWN = 4000  # points in one chart
 
 
@@ -109,7 +110,7 @@ def lines(chart: pictures.Lines) -> Content:
         frame.svg(chart.title, chart.x, chart.y, rules, (curves[i] for i in beneath)),
         _legend([line.name for line in shown], styles, "stroke"),
         note(f"{plural(absent, 'point')} {why}." if absent else ""),
-        _left_out(len(chart.lines) - len(shown), "line"),
+        left_out(len(chart.lines) - len(shown), "line"),
     )
 
 
@@ -136,13 +137,16 @@ def bars(chart: pictures.Bars) -> Content:
         return _nothing()
     size, count = scales.covering(_pooled([*series.values(), np.zeros(1)], chart.reference)), len(chart.labels)
     longest = max(map(len, chart.labels))
-    upright = longest <= 3 or (longest * _LETTER + 6) * count < _WIDTH - 70
+    few = count * len(series) <= _MOST_LABELLED
+    upright = longest <= 3 or (not few and (longest * _LETTER + 6) * count < _WIDTH - 70)
     if upright:
         frame = _Frame.around(chart, Scale(-0.5, count - 0.5, list(enumerate(chart.labels))), size)
     else:
-        names = Scale(count - 0.5, -0.5, [(i, _tail(label, 22)) for i, label in enumerate(chart.labels)])
-        turned = chart.model_copy(update={"x": chart.y, "y": chart.x if count > 5 else ""})
-        chart, frame = turned, _Frame.around(turned, size, names, 46 + count * (9 + 8 * len(series)))
+        prefix = f"{chart.x} " if chart.x and count <= 5 else ""  # a low chart has no room for it at the side
+        names = Scale(count - 0.5, -0.5, [(i, _tail(prefix + label, 22)) for i, label in enumerate(chart.labels)])
+        turned = chart.model_copy(update={"x": chart.y, "y": "" if prefix else chart.x})
+        chart, frame = turned, _Frame.around(turned, size, names, 46 + count * (9 + (17 if few else 8) * len(series)))
+        frame = replace(frame, right=frame.right - 40 * few)
     marks = []
     for position, (name, values) in enumerate(series.items()):
         starts = np.arange(count) + 0.8 * (position / len(series) - 0.5)
@@ -153,6 +157,10 @@ def bars(chart: pictures.Bars) -> Content:
             )
         ]
         marks.append(tag("g", parts, class_=f"bars {_style(position)}"))
+        for middle, value in zip(starts + 0.38 / len(series), values, strict=True) if few and not upright else ():
+            if drawable(value):
+                place = {"x": frame.across(max(value, 0)) + 5, "y": frame.up(middle) + 3.5}
+                marks.append(tag("text", f"{value:.4g}", **place, class_="start"))
     if upright:
         marks += filter(None, (frame.level(0, "axis"), frame.level(chart.reference, "reference")))
     for value, style in () if upright else ((0, "axis"), (chart.reference, "reference")):
@@ -160,9 +168,9 @@ def bars(chart: pictures.Bars) -> Content:
             marks.append(tag("path", d=f"M{frame.across(value):.1f} {frame.top}V{frame.bottom}", class_=style))
     return (
         frame.svg(chart.title, chart.x, chart.y, marks, upright_grid=not upright),
-        _legend(list(series), map(_style, range(len(series))), "fill"),
-        _left_out(chart.omitted, "label"),
-        _left_out(len(chart.series) - len(series), "set"),
+        _legend(list(series), map(_style, range(len(series))), "fill") if len(series) > 1 else None,
+        left_out(chart.omitted, "label"),
+        left_out(len(chart.series) - len(series), "set"),
     )
 
 
@@ -238,10 +246,6 @@ def _legend(names: Sequence[str], styles: Iterable[str], shape: str) -> Markup |
         return None
     keys = [tag("li", tag("i", class_=f"{shape} {style}"), name) for name, style in zip(names, styles, strict=True)]
     return tag("ul", keys, class_="legend")
-
-
-def _left_out(count: int, noun: str) -> Markup | None:
-    return note(f"{plural(count, 'more ' + noun)} left out." if count else "")
 
 
 def _nothing() -> Markup:

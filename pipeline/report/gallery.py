@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 from pipeline.report import charts, pictures, rasters
-from pipeline.report.markup import Content, Markup, note, number, table, tag
+from pipeline.report.markup import Content, Markup, left_out, note, number, table, tag
 from pipeline.report.pictures import Picture
-from pipeline.units import plural
 
-_MOST_COLUMNS = 40
+_COLUMNS = 3  # of figures, on a wide screen; sections with fewer stand side by side
+_MOST_COLUMNS = 40  # of a table
 
 
 class Gallery:
@@ -20,24 +21,28 @@ class Gallery:
 
     def draw(self, found: Sequence[Picture]) -> Content:
         sections: dict[str, list[Markup]] = {}
-        drawn = 0
+        columns = Counter[str]()
+        left = len(found)
         for picture in found:
             if self.room <= 0:
                 break
             sections.setdefault(picture.section, []).append(markup := figure(picture))
-            self.room -= len(markup.source)
-            drawn += 1
-        # Those without a heading come first, or they would seem to belong to another's.
-        ordered = sorted(sections.items(), key=lambda section: bool(section[0]))
-        left = len(found) - drawn
-        return (
-            [(heading and tag("h3", heading), tag("div", parts, class_="figures")) for heading, parts in ordered],
-            note(f"{plural(left, 'more picture')} left out, to keep the page small." if left else ""),
-        )
+            columns[picture.section] += _COLUMNS if _is_wide(picture) else 1
+            self.room, left = self.room - len(markup.source), left - 1
+        parts = [
+            tag(
+                "div",
+                tag("h3", heading or "More") if heading or position else None,
+                tag("div", figures, class_="figures"),
+                class_=f"span{min(columns[heading], _COLUMNS)}",
+            )
+            for position, (heading, figures) in enumerate(sections.items())
+        ]
+        remark = left_out(left, "picture")
+        return tag("div", parts, class_="gallery") if parts else None, remark
 
 
 def figure(picture: Picture) -> Markup:
-    wide = False
     match picture:
         case pictures.Lines():
             body = charts.lines(picture)
@@ -46,13 +51,24 @@ def figure(picture: Picture) -> Markup:
         case pictures.Scatter():
             body = charts.scatter(picture)
         case pictures.Panels():
-            body, wide = rasters.panels(picture), any(len(row) > 1 for row in picture.rows)
+            body = rasters.panels(picture)
         case pictures.Matrix():
-            body, wide = rasters.matrix(picture), len(picture.columns) > 10
+            body = rasters.matrix(picture)
         case pictures.Table():
-            body, wide = _table(picture), len(picture.columns) > 3
+            body = _table(picture)
     title = tag("figcaption", picture.title)
-    return tag("figure", title, body, note(picture.caption), class_="wide" if wide else None)
+    return tag("figure", title, body, note(picture.caption), class_="wide" if _is_wide(picture) else None)
+
+
+def _is_wide(picture: Picture) -> bool:
+    match picture:
+        case pictures.Panels():
+            return any(len(row) > 1 for row in picture.rows)
+        case pictures.Matrix():
+            return len(picture.columns) > 10
+        case pictures.Table():
+            return len(picture.columns) > 3
+    return False
 
 
 def _table(picture: pictures.Table) -> Content:
@@ -60,5 +76,5 @@ def _table(picture: pictures.Table) -> Content:
     rows = [[cell if isinstance(cell, str) else number(cell) for cell in row[:_MOST_COLUMNS]] for row in picture.rows]
     numeric = [i for i in range(len(columns)) if not any(isinstance(row[i], str) and row[i] for row in rows)]
     cut = {"row": picture.omitted, "column": len(picture.columns) - len(columns)}
-    notes = [note(f"{plural(count, 'more ' + noun)} left out.") for noun, count in cut.items() if count]
+    notes = [left_out(count, noun) for noun, count in cut.items()]
     return table(columns, rows, numeric), notes

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from pipeline import secrets
 from pipeline.report.spelling import format_number
+from pipeline.units import plural
 
 MISSING = "\N{EN DASH}"
 _VOID = {"img", "meta"}
@@ -58,6 +59,10 @@ def number(value: float | None) -> Markup:
 
 def note(text: str) -> Markup | None:
     return tag("p", text, class_="note") if text else None
+
+
+def left_out(count: int, noun: str) -> Markup | None:
+    return note(f"{plural(count, f'more {noun}')} left out, to keep the page small." if count > 0 else "")
 
 
 def folded(summary: Content, *content: Content, shown: bool = False) -> Markup:

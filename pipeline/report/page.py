@@ -14,7 +14,7 @@ from pipeline.execution.plan import Plan
 from pipeline.report import facts, graph, results
 from pipeline.report.facts import Entry, Variant
 from pipeline.report.gallery import Gallery
-from pipeline.report.markup import Content, Markup, folded, note, number, table, tag
+from pipeline.report.markup import Content, Markup, folded, left_out, note, number, table, tag
 from pipeline.report.spelling import format_seconds
 from pipeline.storage import urls
 from pipeline.units import format_bytes, plural
@@ -88,7 +88,8 @@ def _extent(entry: Entry, plan: Plan) -> str:
     if first.label:
         return plural(len(entry.variants), "variant")
     if entry.is_job:
-        return plural(len(first.manifest["files"]), "file") if first.manifest else ""
+        counts = [(name, value) for name, value in first.result.metrics.items() if isinstance(value, int)]
+        return _pairs(dict(counts[:3])) or (plural(len(first.manifest["files"]), "file") if first.manifest else "")
     return _pairs(_sizes(facts.describe_data(first.node, plan)))
 
 
@@ -129,7 +130,7 @@ def _data(entry: Entry, plan: Plan) -> Content:
         if found and (variant.manifest or _layout(found) != _layout(before)):
             parts.append(_variables(found["variables"]))
     more = len(entry.variants) - _MOST_DESCRIBED
-    return parts, note(f"{plural(more, 'more variant')} left out." if more > 0 else ""), results.metrics(entry.variants)
+    return parts, left_out(more, "variant"), results.metrics(entry.variants)
 
 
 def _layout(found: Record) -> Record:
@@ -164,7 +165,7 @@ def _variables(variables: Mapping[str, Record]) -> Content:
     ]
     more = len(variables) - len(rows)
     drawn = table(["variable", "axes", "type", "units", *columns], rows, range(4, 9))
-    return drawn, note(f"{plural(more, 'more variable')} left out." if more else "")
+    return drawn, left_out(more, "variable")
 
 
 def _record(variant: Variant) -> Markup:
@@ -201,7 +202,7 @@ def _variants(variants: Sequence[Variant]) -> Content:
     listed = table(["variant", "state", "key", "size", "time"], rows, (3, 4))
     return (
         listed,
-        note(f"{plural(more, 'more variant')} left out." if more else ""),
+        left_out(more, "variant"),
         tag("h3", variants[0].label),
         _record(variants[0]),
     )

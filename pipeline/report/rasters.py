@@ -12,9 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.report import pictures, scales
-from pipeline.report.markup import Content, Markup, note, number, shorten, tag
+from pipeline.report.markup import Content, Markup, left_out, note, number, shorten, tag
 from pipeline.report.scales import Scale, Ticks, Values, drawable
-from pipeline.units import plural
 
 # Viridis (van der Walt and Smith, CC0), and blue to red through white.
 _PALETTES = {
@@ -25,21 +24,19 @@ _PALETTES = {
 _LEVELS = 255  # odd, so that zero has a colour of its own; one more index means missing
 _TALLEST = 280  # pixels
 _MOST_CELLS = 24  # along a matrix that still has room for its numbers
-_MOST_PANELS = 120
+_MOST_VALUES = 2_000_000  # in one picture; each takes a byte at most
+_LEAST_COST = 10_000  # of a panel, however small
 
 
 def panels(picture: pictures.Panels) -> Content:
-    rows, room = [], _MOST_PANELS
+    rows, room, left = [], _MOST_VALUES, 0
     for row, title in itertools.zip_longest(picture.rows, picture.row_titles):
-        if shown := row[: max(room, 0)]:
+        costs = list(itertools.accumulate(max(panel.values.size, _LEAST_COST) for panel in row))
+        if shown := [panel for panel, cost in zip(row, costs, strict=True) if cost <= room]:
             rows.append([title and tag("h5", title), tag("div", _row(shown, picture), class_="row")])
-        room -= len(row)
+        room, left = room - max(costs, default=0), left + len(row) - len(shown)
     gaps = any(not drawable(panel.values).all() for row in picture.rows for panel in row)
-    return (
-        rows,
-        note("Hatched: missing." if gaps else ""),
-        note(f"{plural(-room, 'more panel')} left out." * (room < 0)),
-    )
+    return rows, note("Hatched: missing." if gaps else ""), left_out(left, "panel")
 
 
 def _row(row: Sequence[pictures.Panel], picture: pictures.Panels) -> list[Markup]:
@@ -77,7 +74,7 @@ def _panel(panel: pictures.Panel, scale: Scale, picture: pictures.Panels) -> Mar
     image = tag(
         "img", src=source, alt=shorten(panel.title or picture.title), style=f"aspect-ratio:{_aspect(panel):.3f}"
     )
-    across, up = _coordinate_ticks(x, 4), _coordinate_ticks(y, 4 if _aspect(panel) < 2.5 else 3)
+    across, up = _coordinate_ticks(x, 5), _coordinate_ticks(y, 4 if _aspect(panel) < 2.5 else 3)
     gutter = max((len(label) for _, label in up), default=0)
     return tag(
         "div",
@@ -167,7 +164,7 @@ def _encode(pixels: NDArray[np.uint8], colour_type: int, chunks: dict[bytes, byt
 
 def matrix(picture: pictures.Matrix) -> Content:
     values = np.where(drawable(picture.values), picture.values, np.nan)
-    cut = note(f"{picture.omitted:,} more rows or columns left out." if picture.omitted else "")
+    cut = left_out(picture.omitted, "label")
     if values.size and max(values.shape) > _MOST_CELLS:
         colours = "diverging" if (values < 0).any() else "sequential"
         field = pictures.Panel(values=values, label=picture.label, colours=colours)

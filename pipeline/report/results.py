@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from pipeline.report import charts, curves, pictures
 from pipeline.report.facts import Variant
 from pipeline.report.gallery import Gallery
-from pipeline.report.markup import Content, Markup, folded, note, number, table, tag
+from pipeline.report.markup import Content, Markup, folded, left_out, note, number, table, tag
 from pipeline.report.pictures import Picture
 from pipeline.training.folder import LOG
 from pipeline.units import plural
@@ -29,6 +29,10 @@ class _Score(BaseModel):
     units: str = ""
     by: str
     figures: dict[str, float | None]
+
+    @property
+    def shown(self) -> tuple[str, dict[str, Markup]]:
+        return self.by, {name: number(value) for name, value in self.figures.items()}
 
 
 _SCORES = TypeAdapter(list[_Score])
@@ -63,42 +67,42 @@ def _score_table(scores: Sequence[tuple[Variant, _Score]]) -> Content:
     by_variable: dict[str, list[tuple[Variant, _Score]]] = {}
     for variant, row in sorted(scores, key=lambda pair: pair[1].by != _MODEL):
         group = by_variable.setdefault(f"{row.variable} ({row.units})" if row.units else row.variable, [])
-        if row.by == _MODEL or all(row != other for _, other in group):  # a sweep's variants share their baselines
+        if row.by == _MODEL or all(
+            row.shown != other.shown for _, other in group
+        ):  # a sweep's variants share their baselines
             group.append((variant, row))
     # Variables that are scored in other ways get a table of their own, rather than columns of blanks.
     tables: dict[tuple[str, ...], list[list[Content]]] = {}
     room = MOST_ROWS
     for variable, group in by_variable.items():
         columns = tuple(dict.fromkeys(name for _, row in group for name in row.figures))[:_MOST_COLUMNS]
-        largest = {name: max(_size(row.figures.get(name)) for _, row in group) for name in columns}
+        peers = {name: [_size(row.figures[name]) for _, row in group if name in row.figures] for name in columns}
         names = [row.by for _, row in group]
         for position, (variant, row) in enumerate(group[: max(room, 0)]):
             own = row.by == _MODEL
             shared = row.by if names.count(row.by) == 1 else f"{variant.label}: {row.by}"
             who = tag("b", variant.label or _MODEL) if own else shared
-            cells = [
-                _measured(row.figures[name], largest[name] * (len(group) > 1), own) if name in row.figures else ""
-                for name in columns
-            ]
+            cells = [_measured(row.figures[name], peers[name], own) if name in row.figures else "" for name in columns]
             tables.setdefault(columns, []).append(["" if position else variable, who, *cells])
         room -= len(group)
     drawn = [table(["variable", "", *columns], rows, range(2, 2 + len(columns))) for columns, rows in tables.items()]
-    return tag("div", drawn, class_="scores"), note(f"{plural(-room, 'more row')} left out." if room < 0 else "")
+    return tag("div", drawn, class_="scores"), left_out(-room, "row")
 
 
 def _size(value: float | None) -> float:
     return abs(value) if value is not None and math.isfinite(value) else 0.0
 
 
-def _measured(value: float | None, largest: float, own: bool) -> Content:
-    return number(value), meter(_size(value) / largest, muted=not own) if largest else None
+def _measured(value: float | None, peers: Sequence[float], own: bool) -> Content:
+    compared = len(peers) > 1 and max(peers) > 0
+    return number(value), meter(_size(value) / max(peers), not own) if compared else tag("i", class_="meter blank")
 
 
 def meter(share: float, muted: bool = False) -> Markup:
     return tag("i", class_="meter muted" if muted else "meter", style=f"--share:{share:.0%}")
 
 
-def metrics(variants: Sequence[Variant], without: set[str] | frozenset[str] = frozenset()) -> Content:
+def metrics(variants: Sequence[Variant], without: Collection[str] = ()) -> Content:
     """Flat figures: tiles for one stage, and a row each for a sweep's variants."""
     having = [variant for variant in variants if variant.result.metrics]
     names = [name for name in dict.fromkeys(n for v in having for n in v.result.metrics) if name not in without]
@@ -110,13 +114,14 @@ def metrics(variants: Sequence[Variant], without: set[str] | frozenset[str] = fr
             [v.label, *(number(v.result.metrics.get(name)) for name in columns)] for v in having[:MOST_ROWS]
         ]
         cut = {"figure": len(names) - len(columns), "variant": len(having) - len(rows)}
-        notes = [note(f"{plural(count, 'more ' + noun)} left out.") for noun, count in cut.items() if count]
-        return table(["variant", *columns], rows, range(1, 1 + len(columns))), notes
+        notes = [left_out(count, noun) for noun, count in cut.items()]
+        listed = table(["variant", *columns], rows, range(1, 1 + len(columns))), notes
+        return folded(plural(len(names), "more figure"), listed) if without else listed
     figures = {name: number(having[0].result.metrics[name]) for name in names}
     if len(names) <= _MOST_TILES:
         return tiles(figures)
     pairs = [tag("div", tag("dt", name), tag("dd", figures[name])) for name in names[: 2 * MOST_ROWS]]
-    cut_note = note(f"{plural(len(names) - len(pairs), 'more figure')} left out." * (len(names) > len(pairs)))
+    cut_note = left_out(len(names) - len(pairs), "figure")
     return folded(
         plural(len(names), "more figure" if without else "figure"),
         tag("dl", pairs, class_="list"),
