@@ -156,6 +156,8 @@ class Normalize(Transform):
     def apply(self, data: xr.Dataset) -> xr.Dataset:
         changed = {}
         for name in self._chosen(data):
+            if name not in self.state and data[name].isnull().all():
+                continue  # it stands in for a label that new data lacks
             array, (centre, scale), fitted = data[name], self._statistics(data, name), self.state[name]
             own, theirs = (str(part.attrs.get("units", "")) for part in (array, fitted))
             if own and theirs and units.canonical(own) != units.canonical(theirs):
