@@ -55,8 +55,10 @@ class Result:
 
     def open(self, **options: Any) -> xr.Dataset:
         """The stored data, lazily. `options` go to `xarray.open_zarr`."""
-        self._require_store()
-        data: xr.Dataset = xr.open_zarr(open_store(self.storage, self.url), **options)
+        if (store := self.details.get("store")) is None:  # a job may have one, as `predict` does
+            self._require_store()
+        url = self.url if store in (None, ".") else f"{self.url}/{store}"
+        data: xr.Dataset = xr.open_zarr(open_store(self.storage, url), **options)
         data.attrs = {name: value for name, value in data.attrs.items() if name not in (FORMAT_ATTR, AXIS_ATTR)}
         return data
 
