@@ -1,0 +1,119 @@
+"""The task `autoencode`: a frame in, the same frame out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field
+
+from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task, axes, suggest
+from stages import channels
+from stages.losses import SquaredError
+from stages.pde.metrics import PDEBENCH
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+
+class Autoencode(Task):
+    """A sample is one step of time, or a row of data without time. The model maps `(batch, channel, *grid)` to itself.
+
+    It also has the two halves, `encode` and `decode`. NaN reaches it as 0, and never enters the loss. The baselines
+    keep as many numbers as its latents have: `resampled` a coarser grid, down and up by cubic
+    interpolation, and `band_limited` the longest cosine waves.
+    """
+
+    variables: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """By default, all that have a grid and change from sample to sample."""
+    loss: Loss = SquaredError()
+
+    def sampling(self, schema: Schema) -> Mapping[str, Any]:
+        return {"variables": self._variables(schema), **({"window": 1} if axes.TIME in schema.template.dims else {})}
+
+    def spec(self, schema: Schema) -> Spec:
+        names, stepped = self._variables(schema), {schema.axis, axes.TIME}
+        # Only the axes matter, and a template has no row to take them from.
+        frames = schema.template[names].map(lambda array: array.sum(stepped & set(array.dims)))
+        spec = channels.describe(frames, names, {})
+        if not spec.extras["grid"]:
+            raise ConfigError(f"'{names[0]}' has no axis of space to compress", field="task.variables")
+        return spec
+
+    def training_step(
+        self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step
+    ) -> tuple[Tensor, Tensor | float]:
+        frames = stacked(batch, step.spec)
+        return self.loss.total(_like(frames, model(frames.nan_to_num(0.0, 0.0, 0.0))), frames)
+
+    def evaluation_step(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> Mapping[str, Any]:
+        frames = stacked(batch, step.spec)
+        restored, compression = _round_trip(model, frames)
+        mse = SquaredError().total(restored, frames)
+        return {"loss": self.loss.total(restored, frames), "mse": mse, "compression": compression}
+
+    def predict(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> Prediction:
+        from stages.pde.networks.layers import long_waves, resize
+
+        frames = stacked(batch, step.spec)
+        restored, compression = _round_trip(model, frames)
+        known, grid = frames.nan_to_num(0.0, 0.0, 0.0), tuple(frames.shape[2:])
+        # Rounded up, so that a baseline never has fewer numbers than the model.
+        coarse = tuple(min(math.ceil(n / compression ** (1 / len(grid)) - 1e-9), n) for n in grid)
+        baselines = {"resampled": resize(resize(known, coarse), grid), "band_limited": long_waves(known, coarse)}
+        return Prediction(
+            channels.unstack(restored, step.spec),
+            channels.unstack(frames, step.spec),
+            baselines={name: channels.unstack(values, step.spec) for name, values in baselines.items()},
+        )
+
+    def baseline_names(self) -> Sequence[str]:
+        return "resampled", "band_limited"
+
+    def scoring(self) -> Mapping[str, Any]:
+        return {"metrics": PDEBENCH, "baselines": self.baseline_names()}
+
+    def _variables(self, schema: Schema) -> list[str]:
+        template = schema.template
+        stepped = {schema.axis, axes.TIME} & set(template.dims)
+        fields = [str(name) for name, array in template.data_vars.items() if stepped < set(array.dims)]
+        for name in self.variables or ():
+            if name not in fields:
+                message = f"there is no variable '{name}' with a grid at each {' and '.join(sorted(stepped))}"
+                raise ConfigError(message, hint=suggest(name, fields, "variables"), field="task.variables")
+        if not fields:
+            raise ConfigError(f"no variable has a grid at each {' and '.join(sorted(stepped))}", field="task")
+        return list(self.variables or fields)
+
+
+def stacked(batch: Mapping[str, Tensor], spec: Spec) -> Tensor:
+    """`(batch, channel, *grid)`, from variables with or without a window of one step."""
+    shapes = {name: tuple(spec.extras["layouts"][name].values()) for name in spec.variables}
+    windows = {name: batch[name].reshape(batch[name].shape[0], 1, *shape) for name, shape in shapes.items()}
+    return channels.stack(windows, spec)[:, 0]
+
+
+def halves(model: torch.nn.Module) -> tuple[Any, Any]:
+    """An autoencoder's `encode` and `decode`."""
+    for name in ("encode", "decode"):
+        if not callable(getattr(model, name, None)):
+            hint = "give it `encode(fields)` and `decode(latents)`, and let `forward` call both"
+            raise ConfigError(f"{type(model).__name__} has no method `{name}`", hint=hint, field="model")
+    return model.encode, model.decode
+
+
+def _round_trip(model: torch.nn.Module, frames: Tensor) -> tuple[Tensor, float]:
+    """The frames as they come back, and how many of their numbers there are to one of the latents."""
+    encode, decode = halves(model)
+    latents = encode(frames.nan_to_num(0.0, 0.0, 0.0))
+    return _like(frames, decode(latents)), math.prod(frames.shape[1:]) / math.prod(latents.shape[1:])
+
+
+def _like(frames: Tensor, restored: Tensor) -> Tensor:
+    if getattr(restored, "shape", None) != frames.shape:
+        found = tuple(restored.shape) if hasattr(restored, "shape") else f"a {type(restored).__name__}"
+        message = f"the model returned {found} for an input of {tuple(frames.shape)}"
+        raise ConfigError(message, hint="return the input's shape, (batch, channel, *grid)", field="model")
+    return restored

@@ -1,0 +1,197 @@
+"""PDEBench's metrics. Each is found for a channel and a step of time over all samples, and then averaged.
+
+Their sums are kept by step, so that unlike PDEBench's own code they do not depend on the batch size.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from pipeline import Comparison, ConfigError, Metric, pictures
+
+Floats = NDArray[np.float64]
+Sums = Mapping[str, Floats]
+
+
+class _ByStep(Metric):
+    """By default, the mean over samples of `_of_samples`. The sums of a step are the count and then the totals."""
+
+    averaged: ClassVar[bool] = True
+
+    def sums(self, case: Comparison) -> Sums | None:
+        with np.errstate(invalid="ignore", divide="ignore"):
+            values = self._of_samples(case)
+        if values is None:
+            return None
+        # Samples that start at other times within their trajectories are at other steps.
+        steps = np.asarray(case.batch.get("offset", np.zeros(len(values), int)))
+        counted = _flat(case.weights.values).any(axis=1)
+        rows = np.column_stack([np.ones(len(values)), values])
+        return {str(step): self._gather(rows[counted & (steps == step)]) for step in np.unique(steps[counted])}
+
+    def merge(self, a: Sums, b: Sums) -> Sums:
+        return {**a, **b, **{step: self._gather(np.stack([a[step], b[step]])) for step in a.keys() & b.keys()}}
+
+    def score(self, sums: Sums) -> Any:
+        return float(self._over_steps(sums)[0]) if sums else math.nan
+
+    def _over_steps(self, sums: Sums) -> Floats:
+        return np.asarray(np.mean([self._figure(sums[step][1:], sums[step][0]) for step in sorted(sums)], axis=0))
+
+    def _of_samples(self, case: Comparison) -> Floats | None:
+        raise NotImplementedError
+
+    def _gather(self, rows: Floats) -> Floats:
+        return np.asarray(rows.sum(axis=0))
+
+    def _figure(self, totals: Floats, count: float) -> Floats:
+        return totals / count
+
+
+class SampleRMSE(_ByStep):
+    """PDEBench's RMSE: the mean over samples of each one's root mean square error. `rmse` takes one root of all."""
+
+    @property
+    def name(self) -> str:
+        return "sample_rmse"
+
+    def _of_samples(self, case: Comparison) -> Floats:
+        return np.sqrt(_mean(case.error**2, case.weights.values))
+
+
+class NRMSE(_ByStep):
+    """The mean over samples of each one's root mean square error over that of its truth."""
+
+    def _of_samples(self, case: Comparison) -> Floats:
+        weights = case.weights.values
+        return np.sqrt(_mean(case.error**2, weights) / _mean(case.truth.values**2, weights))
+
+
+class RelativeL2Error(NRMSE):
+    """The mean over samples of the error's norm over the truth's: `nrmse`, as papers on operators name it."""
+
+    @property
+    def name(self) -> str:
+        return "relative_l2"
+
+
+class CRMSE(_ByStep):
+    """The root mean square over samples of the error's mean in space: how well the integral is conserved."""
+
+    def _of_samples(self, case: Comparison) -> Floats:
+        return _mean(case.error, case.weights.values) ** 2
+
+    def _figure(self, totals: Floats, count: float) -> Floats:
+        return np.sqrt(totals / count)
+
+
+class MaxError(_ByStep):
+    """The largest absolute error over samples and space."""
+
+    @property
+    def name(self) -> str:
+        return "max_error"
+
+    def _of_samples(self, case: Comparison) -> Floats:
+        return np.asarray(_flat(np.abs(case.error)).max(axis=1))
+
+    def _gather(self, rows: Floats) -> Floats:
+        return np.asarray(rows.max(axis=0))  # which leaves a count of 1
+
+
+class BRMSE(_ByStep):
+    """The mean over samples of the root mean square error on the boundary. A corner counts for each of its sides."""
+
+    def _of_samples(self, case: Comparison) -> Floats | None:
+        if case.truth.ndim < 2:
+            return None
+        error, weights = (
+            np.hstack([_flat(values.take([0, -1], axis)) for axis in range(1, values.ndim)])
+            for values in (case.error, case.weights.values)
+        )
+        return np.sqrt(_mean(error**2, weights))
+
+
+class FRMSE(_ByStep):
+    """The error's spectrum, averaged over a low, a middle and a high band of wavenumbers."""
+
+    middle: PositiveInt = 4
+    """The first wavenumber of the middle band."""
+    high: PositiveInt = 12
+    """The first wavenumber of the high band, which is NaN if the grid has none such."""
+    volume: PositiveFloat = 1.0
+    """The domain's length, area or volume. PDEBench leaves it at 1."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.high <= self.middle:
+            raise ConfigError("the high band must start after the middle one", hint="raise `high`", field="high")
+        return self
+
+    def score(self, sums: Sums) -> Mapping[str, Any]:
+        if not sums:
+            return {}
+        spectrum = self._over_steps(sums)
+        bands = dict(zip(("low", "middle", "high"), np.split(spectrum, [self.middle, self.high]), strict=True))
+        means = [band.mean() if band.size else math.nan for band in bands.values()]
+        return {
+            "frmse": xr.DataArray(means, {"band": list(bands)}),
+            "error_spectrum": xr.DataArray(spectrum, {"shell": np.arange(len(spectrum))}),
+        }
+
+    def pictures(self, scores: xr.Dataset, sums: Sums) -> Iterable[pictures.Picture]:
+        spectra = scores["error_spectrum"]
+        spectra = spectra.mean([dim for dim in spectra.dims if dim not in ("forecaster", "shell")])
+        lines = [
+            pictures.Line(name=str(name), x=spectra["shell"], y=spectra.sel(forecaster=name), baseline=name != "model")
+            for name in spectra["forecaster"].values
+        ]
+        yield pictures.Lines(
+            title=f"Spectrum of the error of {scores.attrs['variable']}",
+            section="Spectra",
+            caption=f"The middle band starts at wavenumber {self.middle}, and the high one at {self.high}.",
+            x="wavenumber",
+            y="fRMSE",
+            log_y=True,
+            lines=lines,
+        )
+
+    def _of_samples(self, case: Comparison) -> Floats | None:
+        error, grid = case.error, case.truth.shape[1:]
+        if not grid or min(grid) < 2:
+            return None
+        power = np.abs(np.fft.rfftn(error, axes=range(1, error.ndim), norm="forward")) ** 2
+        if len(grid) == 1:
+            return np.asarray(power)
+        shells, count = _shells(grid), min(grid) // 2
+        quadrant = _flat(power[(slice(None), *(slice(n // 2) for n in grid))])
+        return np.stack([np.bincount(shells, sample, count)[:count] for sample in quadrant])
+
+    def _figure(self, totals: Floats, count: float) -> Floats:
+        return np.sqrt(totals / count) * self.volume
+
+
+PDEBENCH = (SampleRMSE(), NRMSE(), CRMSE(), BRMSE(), MaxError(), FRMSE())
+
+
+def _flat(values: Floats) -> Floats:
+    return values.reshape(len(values), -1)
+
+
+def _mean(values: Floats, weights: Floats) -> Floats:
+    """Of each sample."""
+    return np.asarray(_flat(values * weights).sum(axis=1) / _flat(weights).sum(axis=1))
+
+
+@functools.lru_cache(maxsize=8)
+def _shells(grid: tuple[int, ...]) -> NDArray[np.int64]:
+    """The whole part of the radius of each mode in the first quadrant, flattened."""
+    return np.asarray(np.sqrt((np.indices([n // 2 for n in grid]) ** 2).sum(axis=0)).astype(np.int64).ravel())

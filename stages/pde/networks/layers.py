@@ -1,0 +1,58 @@
+"""Layers for grids of one, two or three axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+Padding = Literal["zeros", "replicate", "circular"]
+
+
+@dataclass(frozen=True)
+class Layers:
+    dimensions: int
+    periodic: bool
+
+    def conv(self, given: int, wanted: int, size: int, beyond: Padding = "zeros") -> nn.Module:
+        """It keeps the grid. `beyond` is what it finds past the walls, if there are any."""
+        kind = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[self.dimensions - 1]
+        mode: Padding = "circular" if self.periodic and size > 1 else beyond
+        return kind(given, wanted, size, padding=size // 2, padding_mode=mode)
+
+    def batch_norm(self, channels: int) -> nn.Module:
+        return (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)[self.dimensions - 1](channels)
+
+    def halve(self) -> nn.Module:
+        return (nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d)[self.dimensions - 1](2, ceil_mode=True)
+
+
+def resize(fields: Tensor, grid: Sequence[int]) -> Tensor:
+    """`(batch, channel, *grid)` on other cells of the same domain, by cubic interpolation with anti-aliasing."""
+    for axis, length in enumerate(grid, start=2):
+        if fields.shape[axis] != length:
+            # torch has this filter for images alone; what it makes of the identity serves along any axis.
+            identity = torch.eye(fields.shape[axis], device=fields.device)[None, None]
+            matrix = functional.interpolate(identity, (fields.shape[axis], length), mode="bicubic", antialias=True)
+            fields = (fields.movedim(axis, -1) @ matrix[0, 0].to(fields)).movedim(-1, axis)
+    return fields
+
+
+def cosines(length: int) -> Tensor:
+    """The orthonormal cosine basis on `length` cells, a wave in each column, from the longest."""
+    cells = torch.arange(length, dtype=torch.float64)
+    waves = torch.cos(torch.outer(cells + 0.5, cells) * (math.pi / length))
+    return (waves / waves.square().sum(dim=0).sqrt()).float()
+
+
+def long_waves(fields: Tensor, kept: Sequence[int]) -> Tensor:
+    """The projection on the first `kept` cosines of each axis: down- and up-sampling with an ideal filter."""
+    for axis, count in enumerate(kept, start=2):
+        basis = cosines(fields.shape[axis])[:, :count].to(fields)
+        fields = (fields.movedim(axis, -1) @ basis @ basis.T).movedim(-1, axis)
+    return fields
