@@ -121,7 +121,7 @@ class Forecast(Task):
         import torch
 
         parts, area = [], step.spec.extras["area"]
-        for predicted, truth in self._roll(model, batch, step.spec):
+        for predicted, truth in self._roll(model, channels.stack(batch, step.spec), batch, step.spec):
             members = predicted[None] if predicted.ndim == truth.ndim else predicted.movedim(1, 0)
             weights = None if area is None else torch.as_tensor(area, device=truth.device)
             parts.append(losses.total(self.loss, members, truth, weights))
@@ -130,18 +130,24 @@ class Forecast(Task):
 
     def predict(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> Iterator[Prediction]:
         initial = (self.history - 1) * self.spacing
-        for i, (predicted, truth) in enumerate(self._roll(model, batch, step.spec), start=1):
+        frames = channels.stack(batch, step.spec)
+        latest = frames[:, self.history - 1].isfinite()
+        for i, (predicted, truth) in enumerate(self._roll(model, frames, batch, step.spec), start=1):
             ensemble = predicted.ndim > truth.ndim
+            # No loss has taught the model what to say where nothing is known, as over land.
+            meant = latest | truth.isfinite()
+            predicted = predicted.where(meant[:, None] if ensemble else meant, math.nan)
             found = channels.unstack(predicted.flatten(0, 1) if ensemble else predicted, step.spec)
             if ensemble:
                 found = {name: part.unflatten(0, predicted.shape[:2]) for name, part in found.items()}
             yield Prediction(found, channels.unstack(truth, step.spec), initial + i * self.lead, initial, ensemble)
 
-    def _roll(self, model: torch.nn.Module, batch: Mapping[str, Tensor], spec: Spec) -> Iterator[tuple[Tensor, Tensor]]:
+    def _roll(
+        self, model: torch.nn.Module, frames: Tensor, batch: Mapping[str, Tensor], spec: Spec
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         """The prediction and the truth at each lead. Each member of an ensemble goes on from its own predictions."""
         import torch
 
-        frames = channels.stack(batch, spec)
         history, members = frames[:, : self.history].nan_to_num(0.0, 0.0, 0.0), 0
         # Land and padding were 0 in every history that the model has seen, whatever it predicts there.
         seen = frames[:, : self.history].isfinite().any(1, keepdim=True) if self.rollout > 1 else frames

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from pipeline import (
@@ -11,6 +12,8 @@ from pipeline import (
     DataStage,
     Index,
     JobContext,
+    Labeller,
+    Prediction,
     Resources,
     Schema,
     Spec,
@@ -18,13 +21,15 @@ from pipeline import (
     Trained,
     Training,
     Transform,
-    axes,
     replay,
     restore_model,
+    serial,
 )
+from stages.stores import FrameReader
 
 if TYPE_CHECKING:
     import torch
+    import xarray as xr
 
 
 @dataclass(frozen=True)
@@ -75,23 +80,40 @@ class Inference:
         share = math.prod(size / schema.template.sizes[dim] for dim, size in crop.items())
         return max(int(self.training.held_out_batch * share), 1)
 
-    def restore(self, context: JobContext, device: torch.device) -> tuple[torch.nn.Module, Spec]:
-        """The trained module, and the spec for its task to work with on the job's `data`."""
+    def trained_spec(self, context: JobContext) -> Spec:
+        return Spec(**serial.loads(context.storage.read(f"{context.folders['input']}/model.json"))["spec"])
+
+    def restore(self, context: JobContext, device: torch.device, schema: Schema) -> tuple[torch.nn.Module, Spec]:
+        """The trained module, and the spec for its task to work with on such data."""
         module, trained = restore_model(self.training.model, context.storage, context.folders["input"])
-        given = self.task.spec(context.data["data"].schema)
-        resized = self.training.model.takes_any_resolution and _same_but_for_grid(trained, given)
-        if not (trained.same_input(given) or resized):
-            raise ConfigError(
-                f"the model was trained on {list(trained.variables)} as {dict(trained.sizes)}, "
-                f"but is given {list(given.variables)} as {dict(given.sizes)}",
-                hint="leave the fields that shape its input as they were trained"
-                if self.other_task
-                else "fetch the same variables, in the same order and on the same grid",
-                field="task" if self.other_task else "data",
-            )
+        spec = trained.serving(given := self.task.spec(schema), self.training.model.takes_any_resolution)
         self.task.check_data(trained, given)
-        spec = trained if trained.same_input(given) else replace(given, extras={**trained.extras, **given.extras})
         return module.to(device), spec
+
+
+class Truth:
+    """What a prediction is compared with. Behind a lossy stage that is not the task's own, but the job's `truth`."""
+
+    def __init__(self, context: JobContext) -> None:
+        self.lossy = "truth" in context.data
+        self.reader = FrameReader(context.data["truth" if self.lossy else "data"], context.storage)
+
+    def __call__(self, samples: Labeller, prediction: Prediction, predicted: Sequence[str]) -> dict[str, xr.DataArray]:
+        if self.lossy:
+            found = self.reader.labelled(samples, prediction.frame, self.stored_names(prediction, predicted))
+            found = {name: array for name, array in found.items() if name in predicted}
+        else:
+            found = samples.tensors(prediction, prediction.truth)
+        if not found or found.keys() - set(predicted):
+            message = f"the task predicts {list(predicted)}, and the truth is {list(found)}"
+            raise ConfigError(message, hint="give both for the same variables", field="task")
+        return found
+
+    def stored_names(self, prediction: Prediction, predicted: Sequence[str]) -> list[str]:
+        """The variables of the reader's store that the truth comes from."""
+        if not self.lossy:
+            return [name for name in prediction.truth if name not in {**prediction.units, **prediction.classes}]
+        return list(predicted) if set(predicted) <= set(self.reader.quantities) else self.reader.quantities
 
 
 def amended(stage: Any) -> None:
@@ -112,9 +134,3 @@ def before_loss(data: DataStage) -> DataStage | None:
         assert isinstance(source, DataStage)
         found, data = source if isinstance(data, Transform) and data.lossy else found, source
     return found
-
-
-def _same_but_for_grid(trained: Spec, given: Spec) -> bool:
-    fixed = [axis for axis in trained.axes if axes.is_level(axis, {}) or axis == "history"]
-    alike = (list(trained.variables), list(trained.axes)) == (list(given.variables), list(given.axes))
-    return alike and all(trained.sizes[axis] == given.sizes[axis] for axis in fixed)

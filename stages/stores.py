@@ -29,10 +29,10 @@ class FrameReader:
         schema = self.stored.schema
         return [n for n, v in schema.row_variables.items() if n in schema.template.data_vars and v.dtype.kind in "biuf"]
 
-    def read(self, name: str, rows: Ints, steps: Ints | None = None) -> NDArray[Any]:
-        """A variable at each of `rows`, or at each pair of a row and a step."""
+    def read(self, name: str, rows: Ints, steps: Ints | None = None, along: str = axes.TIME) -> NDArray[Any]:
+        """A variable at each of `rows`, or at each pair of a row and a step `along` another axis."""
         variable = self.stored.schema.row_variables[name]
-        time = variable.get_axis_num(axes.TIME) if steps is not None and axes.TIME in variable.dims else None
+        time = variable.get_axis_num(along) if steps is not None and along in variable.dims else None
         out = np.empty((len(rows), *(n for i, n in enumerate(variable.shape) if i not in (0, time))), variable.dtype)
 
         def fill(run: Ints) -> None:
@@ -62,6 +62,19 @@ class FrameReader:
                 values = values.take(points, dims.index(dim)) if dim in dims else values
             arrays[name] = values
         return samples.arrays(frame, arrays)
+
+
+def matching_points(labels: xr.DataArray, wanted: NDArray[Any]) -> Ints | None:
+    """Where some labels lie along an axis, but for rounding and turns of longitude. None if one is not there."""
+    if labels.dtype.kind not in "iuf" or wanted.dtype.kind not in "iuf":
+        places = {label: i for i, label in enumerate(labels.values.tolist())}
+        return np.array([places[label] for label in wanted.tolist()]) if set(wanted.tolist()) <= places.keys() else None
+    ours = labels.values.astype(np.float64)
+    distance = wanted[:, None] - ours
+    if axes.is_longitude(str(labels.name), labels.attrs):
+        distance = (distance + 180) % 360 - 180
+    distance = np.abs(distance)
+    return distance.argmin(axis=1) if (distance.min(axis=1) <= 1e-5 * np.abs(ours).max()).all() else None
 
 
 class GroupWriter:

@@ -8,6 +8,7 @@ import numpy as np
 import safetensors.numpy
 import torch
 import xarray as xr
+from helpers import weather
 
 from pipeline import Task, events
 from stages import Split, Train
@@ -41,6 +42,33 @@ def training(**fields):
     """By default 22 samples to train on, so four steps an epoch, and four to validate on."""
     usual = {"task": {"use": "supervised", "inputs": ["x"], "targets": ["y"]}, "model": Net, "batch_size": 6}
     return Train(**{"input": parts(), **usual, **fields})
+
+
+FROZEN = {"optimizer": {"use": "sgd", "lr": 0}, "steps": 1}
+
+
+class Persist(torch.nn.Module):
+    """The last step plus a shift; with several shifts, an ensemble."""
+
+    def __init__(self, shifts: tuple[float, ...] = (0.0,)):
+        super().__init__()
+        self.shifts = torch.nn.Parameter(torch.tensor(shifts))
+
+    def forward(self, history):
+        return (history[:, -1:] + self.shifts.view(-1, *[1] * (history.ndim - 2))).squeeze(1)
+
+
+def frozen(data, shifts=(0.0,), **task):
+    """A forecaster whose predictions can be worked out by hand."""
+    model = {"use": Persist, "shifts": list(map(float, shifts))}
+    return Train(input=data, task={"use": "forecast", **task}, model=model, **FROZEN)
+
+
+def layered(rows):
+    """`weather` on two levels, with a point that is always missing."""
+    air = weather(rows).air.where(lambda air: (air.lat < 70) | (air.lon > 0))
+    levels = xr.concat([0.5 * air + 110, air], "level").assign_coords(level=[500, 850]).assign_attrs(units="K")
+    return levels.transpose("time", ...).to_dataset()
 
 
 class Rivals(Task):

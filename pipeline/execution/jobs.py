@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pipeline.arrays import serial
@@ -18,6 +20,7 @@ from pipeline.graph.transform import Transform
 from pipeline.storage.access import Entry, Storage
 
 _READ_BYTES = 1 << 25
+_READERS = 8
 
 
 def run_job(node: JobNode, resolver: Resolver, emit: Listener) -> None:
@@ -35,9 +38,11 @@ def run_job(node: JobNode, resolver: Resolver, emit: Listener) -> None:
     )
     started = time.perf_counter()
     outcome = node.stage.run(context, emit)
+    entries = cache.storage.walk(folder)
+    with ThreadPoolExecutor(_READERS) as pool:  # predictions may be thousands of objects
+        digests = pool.map(partial(file_digest, cache.storage), entries)
     files: dict[str, list[Any]] = {
-        entry.url[len(folder) + 1 :]: [entry.size, file_digest(cache.storage, entry)]
-        for entry in cache.storage.walk(folder)
+        entry.url[len(folder) + 1 :]: [entry.size, digest] for entry, digest in zip(entries, digests, strict=True)
     }
     manifest = {
         "key": node.key,

@@ -55,7 +55,7 @@ class Outcome:
 
     metrics: Mapping[str, float] = field(default_factory=dict)
     details: Mapping[str, Any] = field(default_factory=dict)
-    """Further entries for the stage's JSON."""
+    """Further entries for the stage's JSON. `store` is the path of a zarr group in its folder, for `Result.open`."""
 
 
 class Job(Stage):

@@ -43,7 +43,7 @@ class Labeller:
     """The points along each cropped axis, which all the samples share."""
 
     @staticmethod
-    def lead_unit(schema: Schema) -> np.timedelta64 | int:
+    def lead_unit(schema: Schema, time_step: float | None = None) -> np.timedelta64 | int:
         """The duration of a step; 1 where steps have none, as months and plain numbers do not."""
         labels = schema.index.coords.get(TIME, schema.index.coords.get(schema.axis))
         labels = schema.template.variables.get(TIME) if TIME in schema.template.dims and schema.axis != TIME else labels
@@ -52,7 +52,7 @@ class Labeller:
         ticks = (
             labels.values.astype("m8[us]").astype(int) if labels.dtype.kind == "m" else times.to_ticks(labels.values)[0]
         )
-        step = np.timedelta64(round(times.usual_step(ticks)), "us").astype("m8[ns]")
+        step = np.timedelta64(round(time_step or times.usual_step(ticks)), "us").astype("m8[ns]")
         return step if np.timedelta64(0, "D") < step < np.timedelta64(28, "D") else 1
 
     def places(self, frame: int) -> tuple[Ints, Ints | None]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.arrays.axes import TIME
+from pipeline.arrays.axes import TIME, is_level
 from pipeline.arrays.schema import Schema
 from pipeline.errors import ConfigError
 from pipeline.graph.component import Component
@@ -52,6 +52,21 @@ class Spec:
 
     def same_input(self, other: Spec) -> bool:
         return (list(self.variables), dict(self.sizes)) == (list(other.variables), dict(other.sizes))
+
+    def serving(self, given: Spec, any_resolution: bool) -> Spec:
+        """A trained model's spec as its task needs it for other data: with that data's grid, if it may differ."""
+        if self.same_input(given):
+            return self
+        fixed = [axis for axis in self.axes if is_level(axis, {}) or axis == "history"]
+        alike = (list(self.variables), list(self.axes)) == (list(given.variables), list(given.axes))
+        if any_resolution and alike and all(self.sizes[axis] == given.sizes[axis] for axis in fixed):
+            return replace(given, extras={**self.extras, **given.extras})
+        raise ConfigError(
+            f"the model was trained on {list(self.variables)} as {dict(self.sizes)}, "
+            f"but is given {list(given.variables)} as {dict(given.sizes)}",
+            hint="give it the same variables, in the same order and on the same grid, and shape the task alike",
+            field="data",
+        )
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ from pipeline import (
     suggest,
     times,
 )
-from stages.stores import FrameReader, GroupWriter, Ints
+from stages.stores import FrameReader, GroupWriter, Ints, matching_points
 
 if TYPE_CHECKING:
     from pipeline import World
@@ -68,7 +68,8 @@ class Climatology(Job):
 def _run(stage: Climatology, context: JobContext, world: World) -> Outcome:
     reader = FrameReader(context.data["input"], context.storage)
     rows = stage.rows_used({"input": reader.stored.schema.index})["input"]
-    return Outcome({"periods": average(reader, rows, stage.variables or reader.quantities, True, context, world)})
+    periods = average(reader, rows, stage.variables or reader.quantities, True, context, world)
+    return Outcome({"periods": periods}, {"store": STORE})
 
 
 def average(
@@ -150,6 +151,9 @@ class Normals:
             means = {place: xr.Variable(dims, self._mean(name, place)).isel(points).values for place in set(places)}
             stacked = xr.Variable((array.dims[0], *dims), np.stack([means[place] for place in places]))
             found[name] = array.copy(deep=False, data=stacked.set_dims(dict(array.sizes)).values)
+        if not found:
+            hint = "give `climatology` a stage that has it"
+            raise ConfigError(f"there is no climatology of '{next(iter(truth))}'", hint=hint, field="climatology")
         return found
 
     def _points(self, name: str, array: xr.DataArray) -> dict[str, Ints]:
@@ -157,12 +161,11 @@ class Normals:
         info, found = self._group.arrays[name], {}
         for dim, size in zip(info.dims[1:], info.shape[1:], strict=True):
             if dim in array.coords and dim in self._group.arrays and array[dim].dtype.kind in "iuf":
-                ours, theirs = self._coord(dim).astype(np.float64), array[dim].values
-                slack = 1e-5 * np.abs(ours).max()
-                if ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=0, atol=slack):
+                if np.array_equal(self._coord(dim), array[dim].values):
                     continue
-                found[dim] = np.abs(theirs[:, None] - ours).argmin(axis=1)
-                if np.allclose(ours[found[dim]], theirs, rtol=0, atol=slack):
+                labels = xr.DataArray(self._coord(dim), name=dim, attrs=self._group.arrays[dim].attrs)
+                if (points := matching_points(labels, array[dim].values)) is not None:
+                    found[dim] = points
                     continue
             elif array.sizes.get(dim) == size:
                 continue

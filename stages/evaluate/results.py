@@ -128,7 +128,10 @@ def publish(
             warnings.warn(f"{who} has a value at only {counts}, so its scores are not the model's peers", stacklevel=1)
     if own:
         rows.append({"variable": "task", "units": "", "by": MODEL, "figures": _finite(own)})
-    outcome, data = Outcome({**own, **flat}, {"space": space, "scores": rows}), _dataset(sums, results)
+    outcome, data = (
+        Outcome({**own, **flat}, {"space": space, "scores": rows, "store": "scores.zarr"}),
+        _dataset(sums, results),
+    )
     arrays = {name: _json(array) for name, array in data.data_vars.items() if array.size <= _MOST_IN_JSON}
     record = {"metrics": _finite(outcome.metrics), **outcome.details, "arrays": arrays}
     context.write("scores.json", json.dumps(record, allow_nan=False).encode())

@@ -1,4 +1,4 @@
-"""One rank's part of scoring a model."""
+"""One rank's part of an evaluation."""
 
 from __future__ import annotations
 
@@ -25,9 +25,11 @@ from pipeline import (
 from stages.evaluate import results
 from stages.evaluate.climatology import Normals, average
 from stages.evaluate.drawing import Examples, draw
+from stages.evaluate.foreign import ForeignFrames, Pairing, as_it_is
 from stages.evaluate.stage import CLIMATOLOGY, PERSISTENCE, Evaluate
 from stages.evaluate.tally import MODEL, Arrays, Frame, Sums, Tally, sample_ids
-from stages.inference import Inference
+from stages.inference import Inference, Truth
+from stages.predict.writing import write
 from stages.stores import FrameReader
 
 Batch = Mapping[str, torch.Tensor]
@@ -35,7 +37,7 @@ Batch = Mapping[str, torch.Tensor]
 
 def score(stage: Evaluate, context: JobContext, world: World) -> Outcome:
     use, plan, stored = stage.inference, stage.plan, context.data["data"]
-    module, spec = use.restore(context, world.device)
+    module, spec = use.restore(context, world.device, stored.schema)
     task, step = use.task, Step(spec, use.training.seed)
     sampling = task.inference_sampling(stored.schema)
     data = _dataset(use, context, world, sampling)
@@ -54,11 +56,32 @@ def score(stage: Evaluate, context: JobContext, world: World) -> Outcome:
                     if (world.rank, number, part) == (0, 1, 0):
                         examples.add(frame)
         world.emit(events.Progress(context.name, "batches", number, len(data)))
+    if plan.save:
+        write(use, context, world, f"{context.folder}/predictions.zarr", truth=Truth(context))
     space = stored.chain.stops_at or "physical"
-    return conclude(stage, context, world, tally, examples, space, own.take(world), predicts)
+    return _conclude(stage, context, world, tally, examples, space, own.take(world), predicts)
 
 
-def conclude(
+def score_store(stage: Evaluate, context: JobContext, world: World) -> Outcome:
+    plan, truth = stage.plan, context.data["data"]
+    pairing, index = Pairing(context.data["input"].schema, truth.schema, stage.variables), truth.schema.index
+    normals = Normals(context.storage, context.folders[CLIMATOLOGY]) if stage.climatology else None
+    if plan.needs_climatology and not normals:
+        rows, names = index.rows_of("train" if "train" in index.splits else None), list(pairing.variables.values())
+        average(FrameReader(as_it_is(truth), context.storage), rows, names, False, context, world)
+        normals = Normals(context.storage, context.folder)
+    split = stage.scored_split(index)
+    frames = ForeignFrames(context, world, pairing, split, stage.align == "start", plan.baselines, normals)
+    tally, examples = Tally(plan.metrics, stage.regions, plan.by), Examples()
+    tally.sums.samples = 0 if world.rank else len(frames.rows)
+    for frame, is_first in frames:
+        tally.add(frame)
+        if is_first:
+            examples.add(frame)
+    return _conclude(stage, context, world, tally, examples, "physical", {})
+
+
+def _conclude(
     stage: Evaluate,
     context: JobContext,
     world: World,
@@ -119,13 +142,11 @@ class _Frames:
         self, stage: Evaluate, context: JobContext, sampling: Mapping[str, Any], normals: Normals | None
     ) -> None:
         self._stored, self._baselines, self._normals = context.data["data"], stage.plan.baselines, normals
-        # Behind a lossy stage, the model's own input is not the truth.
-        self._lossy = "truth" in context.data
-        self._reader = FrameReader(context.data.get("truth", self._stored), context.storage)
+        self._truth = Truth(context)
         self._crop: Mapping[str, int] = sampling.get("crop") or {}
         self._unit = Labeller.lead_unit(self._stored.schema)
         self._persisted: tuple[Any, Arrays] = (None, {})
-        if self._lossy and self._crop:
+        if self._truth.lossy and self._crop:
             raise ConfigError("crops of an encoded grid cannot be compared with the truth", field="input")
 
     def of(self, batch: Batch, prediction: Prediction) -> Iterator[Frame]:
@@ -149,17 +170,7 @@ class _Frames:
         samples = Labeller(self._stored.schema, self._stored.chain, batch["index"].numpy().copy(), steps, box)
         places = [samples.rows, *([] if steps is None else [steps]), *(points[0] for points in (box or {}).values())]
         forecasts: dict[str, Arrays] = {MODEL: samples.predicted(prediction)}
-        if self._lossy:
-            names = self._reader.quantities
-            names = list(forecasts[MODEL]) if forecasts[MODEL].keys() <= set(names) else names
-            truth = self._reader.labelled(samples, prediction.frame, names)
-            truth = {name: array for name, array in truth.items() if name in forecasts[MODEL]}
-        else:
-            names = [name for name in prediction.truth if name not in {**prediction.units, **prediction.classes}]
-            truth = samples.tensors(prediction, prediction.truth)
-        if not truth or truth.keys() - forecasts[MODEL].keys():
-            message = f"the task predicts {list(forecasts[MODEL])}, and the truth is {list(truth)}"
-            raise ConfigError(message, hint="give both for the same variables", field="task")
+        truth = self._truth(samples, prediction, list(forecasts[MODEL]))
         normal = self._normals.like(truth) if self._normals else {}
         for who in self._baselines:
             if who in prediction.baselines:
@@ -169,8 +180,9 @@ class _Frames:
             elif who == CLIMATOLOGY:
                 forecasts[who] = {name: array for name, array in normal.items() if name not in prediction.classes}
             elif who == PERSISTENCE and prediction.initial is not None:
+                names = self._truth.stored_names(prediction, list(truth))
                 if self._persisted[0] != (key := (sample_ids(*places, prediction.initial).tobytes(), names)):
-                    self._persisted = key, self._reader.labelled(samples, prediction.initial, names)
+                    self._persisted = key, self._truth.reader.labelled(samples, prediction.initial, names)
                 forecasts[who] = self._persisted[1]
             else:
                 cause = "last state to persist" if who == PERSISTENCE else f"baseline '{who}' in its predictions"

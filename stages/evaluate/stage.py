@@ -1,10 +1,10 @@
-"""`evaluate`: scores a trained model on held-out data."""
+"""`evaluate`: scores a trained model on held-out data, or a store of forecasts against one of the truth."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt, model_validator
 
@@ -27,6 +27,7 @@ from pipeline import (
     suggest,
 )
 from stages.evaluate.climatology import Climatology
+from stages.evaluate.foreign import Pairing
 from stages.evaluate.tally import EVERYWHERE
 from stages.inference import Inference, amended, before_loss
 from stages.metrics import RMSE
@@ -60,10 +61,12 @@ class Evaluate(Job):
 
     version: ClassVar[int] = 2
 
-    input: Trained
-    """The train stage, or another that leaves a model. Its `resources` are the default ones."""
+    input: Trained | DataStage
+    """The train stage, or another that leaves a model, whose `resources` are the default ones. Or a data stage
+    of forecasts that were made elsewhere, whose rows are initial times."""
     data: DataStage | None = None
-    """By default the train stage's input. Other data is prepared as that was, with the same statistics."""
+    """By default the train stage's input. Other data is prepared as that was, with the same statistics.
+    For stored forecasts, the truth."""
     split: str | None = "test"
     """The rows to score; null for all. Other `data` that was never split is scored whole."""
     task: Task | None = None
@@ -80,16 +83,28 @@ class Evaluate(Job):
     """By default the training split's is computed here."""
     save: bool | None = None
     """Also write every sample's prediction and truth, as `predict` does."""
+    variables: dict[str, str] | None = None
+    """For stored forecasts: the variable of the truth that each is scored on. By default, those named alike."""
+    align: Literal["exact", "start"] = "exact"
+    """For stored forecasts: `start` if the truth holds means that are labelled by the start of their period."""
     batch_size: Annotated[PositiveInt | None, Role.OPERATIONAL] = None
     """By default the train stage's."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         amended(self)
+        stored = isinstance(self.input, DataStage)
+        for field in ("task", "save", "batch_size") if stored else ("variables", "align"):
+            if getattr(self, field) != type(self).model_fields[field].default:
+                kind = "a trained model" if stored else "stored forecasts"
+                raise ConfigError(f"`{field}` applies only where `input` is {kind}", hint="remove it", field=field)
+        if stored and self.data is None:
+            hint = "give a train stage as `input`; or, to score stored forecasts, their truth as `data`"
+            raise ConfigError("`input` is a data stage, not a model", hint=hint, field="input")
         if EVERYWHERE in self.regions:
             hint = "choose another name; the whole grid is always scored"
             raise ConfigError(f"'{EVERYWHERE}' cannot name a region", hint=hint, field="regions")
-        plan, known = self.plan, [PERSISTENCE, CLIMATOLOGY, *self.inference.task.baseline_names()]
+        plan, known = self.plan, [PERSISTENCE, CLIMATOLOGY, *(() if stored else self.inference.task.baseline_names())]
         for name in set(plan.baselines) - set(known):
             hint = suggest(name, known, "baselines")
             raise ConfigError(f"there is no baseline '{name}' for this task", hint=hint, field="baselines")
@@ -112,24 +127,28 @@ class Evaluate(Job):
     @property
     def plan(self) -> Plan:
         given = {name: value for name in Plan.model_fields if (value := getattr(self, name)) is not None}
-        return Plan.model_validate({**self.inference.task.scoring(), **given})
+        return Plan.model_validate(
+            {**(self.inference.task.scoring() if isinstance(self.input, Trained) else {}), **given}
+        )
+
+    def scored_split(self, index: Index) -> str | None:
+        return self.inference.split(index)
 
     def inputs(self) -> Mapping[str, Stage]:
-        found: dict[str, Stage] = {"input": self.input, "data": (data := self.inference.data)}
+        found: dict[str, Stage] = {"input": self.input, **({CLIMATOLOGY: self.climatology} if self.climatology else {})}
+        if isinstance(self.input, DataStage) and self.data:
+            return {**found, "data": self.data}
+        found["data"] = data = self.inference.data
         if truth := before_loss(data):
             found["truth"] = truth
-        if self.climatology:
-            found[CLIMATOLOGY] = self.climatology
-        elif self.plan.needs_climatology:
+        if self.plan.needs_climatology and not self.climatology:
             found["past"] = before_loss(self.inference.training.input) or self.inference.training.input
         return found
 
     def rows_used(self, indexes: Mapping[str, Index]) -> Mapping[str, Rows]:
-        used = {
-            name: index.rows_of(self.inference.split(indexes["data"]))
-            for name, index in indexes.items()
-            if name == "data"
-        }
+        if isinstance(self.input, DataStage):
+            return super().rows_used(indexes)
+        used = {"data": indexes["data"].rows_of(self.scored_split(indexes["data"]))}
         if "truth" in indexes:
             used["truth"] = used["data"]
         if index := indexes.get("past"):
@@ -137,18 +156,26 @@ class Evaluate(Job):
         return used
 
     def check(self, schemas: Mapping[str, Schema]) -> None:
+        if isinstance(self.input, DataStage):
+            pairing = Pairing(schemas["input"], schemas["data"], self.variables)
+            schemas["data"].index.rows_of(self.scored_split(schemas["data"].index))
+            if PERSISTENCE in self.plan.baselines and not pairing.lead:
+                hint = "remove `persistence`, or name their axis of leads `lead`"
+                raise ConfigError("the forecasts have no leads", hint=hint, field="baselines")
+            return
         task, schema = self.inference.task, schemas["data"]
-        task.check_split(schema, self.inference.split(schema.index), "split", task.inference_sampling(schema))
+        task.check_split(schema, self.scored_split(schema.index), "split", task.inference_sampling(schema))
         asked = [name for name in (*Plan.model_fields, "regions") if getattr(self, name)]
         if asked and not task.defines("predict"):
             hint = f"define `predict` on the task, or remove `{asked[0]}` to get the figures of its evaluation step"
             raise ConfigError(f"{type(task).__name__} makes no predictions to score", hint=hint, field=asked[0])
 
     def run(self, context: JobContext, emit: events.Listener) -> Outcome:
-        return launch(partial(_score, self, context), self.resources or self.inference.resources, emit)
+        inherited = self.inference.resources if isinstance(self.input, Trained) else None
+        return launch(partial(_score, self, context), self.resources or inherited, emit)
 
 
 def _score(stage: Evaluate, context: JobContext, world: World) -> Outcome:
-    from stages.evaluate.scoring import score
+    from stages.evaluate.scoring import score, score_store
 
-    return score(stage, context, world)
+    return (score if isinstance(stage.input, Trained) else score_store)(stage, context, world)

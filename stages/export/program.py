@@ -17,6 +17,7 @@ from pipeline import (
     ConfigError,
     JobContext,
     Outcome,
+    Prediction,
     Schema,
     ShardedDataset,
     Step,
@@ -24,6 +25,7 @@ from pipeline import (
     Task,
     axes,
     restore_model,
+    times,
 )
 from stages.export.affine import Affine
 from stages.export.stage import Export
@@ -35,32 +37,47 @@ def export(stage: Export, context: JobContext) -> Outcome:
     training, stored = stage.input.training, context.data["data"]
     with torch.random.fork_rng([]):
         module, spec = restore_model(training.model, context.storage, context.folders["input"])
-    sampling, split = training.task.sampling(stored.schema), training.splits(stored.schema.index)[0]
+    task, schema = training.task, stored.schema
+    sampling, split = task.inference_sampling(schema), training.splits(schema.index)[0]
     data = ShardedDataset(stored.url, split=split, batch_size=1, buffer=1, storage=context.storage, **sampling)
-    sample = next(iter(data))
+    sample, step = next(iter(data)), Step(spec, training.seed)
     window = sampling.get("window") or (1 if sampling.get("lead") else 0)
     space = _Space(stored, windowed=bool(window), physical=stage.units == "physical", cropped="crop" in sampling)
-    names = [name for name in spec.variables if name in stored.schema.row_variables]
-    program = _Program(module.requires_grad_(False), training.task, Step(spec, training.seed), sample, names, window)
-    known = {name: sample[name][:, :window] if window else sample[name] for name in names}
+    names = [name for name in spec.variables if name in schema.row_variables]
+    labels = [name for name in sample if name in schema.index.coords or name == axes.TIME]
+    whole = {*task.known_ahead(), *labels}  # the caller gives these for the leads too
+    known = {
+        name: sample[name][:, :window] if window and name not in whole else sample[name] for name in [*names, *labels]
+    }
+    with torch.set_grad_enabled(task.needs_gradients):
+        examples = list(task.predictions(module, sample, step))
+    program = _Program(module.requires_grad_(False), task, step, sample, list(known), schema, window)
     for name in names if space.physical else ():
-        program.before.append(space.into_model(name))
+        program.before[_key(name)] = space.into_model(name)
         known[name] = space.out_of_model(name)(known[name])
-    program.after.extend(space.out_of_model(name) for name in (spec.targets if space.physical else ()))
+    for name in [name for name in spec.targets if space.physical and name not in examples[0].classes]:
+        program.after[_key(name)] = space.out_of_model(name)
+    leads = ["lead"] if len(examples) > 1 else []
+
+    def describe_output(name: str, tensor: Tensor) -> dict[str, Any]:
+        base, _, kind = (name, "", "") if name in spec.targets else name.rpartition("_")
+        return space.describe(
+            base, tensor, [*leads, *({"members": ["member"], "probability": ["class"]}.get(kind, []))]
+        )
 
     def batch(size: int) -> tuple[Tensor, ...]:
         return tuple(torch.cat([tensor] * size) for tensor in known.values())
 
     traced = torch.export.export(
-        program.eval(), batch(2), dynamic_shapes=(({0: torch.export.Dim.DYNAMIC},) * len(names),)
+        program.eval(), batch(2), dynamic_shapes=(({0: torch.export.Dim.DYNAMIC},) * len(known),)
     )
     file = io.BytesIO()
     torch.export.save(traced, file)
     expected = program(*batch(3))
     torch.testing.assert_close(traced.module()(*batch(3)), expected, equal_nan=True, rtol=1e-4, atol=1e-5)
     signature = {
-        "inputs": {name: space.describe(name, tensor, bool(window)) for name, tensor in known.items()},
-        "outputs": {name: space.describe(name, tensor, False) for name, tensor in expected.items()},
+        "inputs": {name: space.describe(name, tensor, ["window"] if window else []) for name, tensor in known.items()},
+        "outputs": {name: describe_output(name, tensor) for name, tensor in expected.items()},
         "torch": torch.__version__,
     }
     context.write("model.pt2", file.getvalue())
@@ -76,23 +93,43 @@ class _Program(torch.nn.Module):
         step: Step,
         sample: Mapping[str, Tensor],
         names: list[str],
+        schema: Schema,
         window: int,
     ) -> None:
         super().__init__()
         self.model, self._task, self._step, self._names, self._window = model, task, step, names, window
-        self.before, self.after = torch.nn.ModuleList(), torch.nn.ModuleList()
+        self.before, self.after = torch.nn.ModuleDict(), torch.nn.ModuleDict()
         # What the caller does not give: static fields, and blanks for the targets, which must not be shipped.
-        static = [name for name in step.spec.variables if name not in names]
-        self._rest = {name: part.clone() if name in static else torch.zeros_like(part) for name, part in sample.items()}
+        self._rest = {}
+        for name, part in sample.items():
+            if name in schema.template.variables and name not in schema.row_variables:
+                self._rest[name] = part.clone()
+            elif part.is_floating_point() or name in step.spec.targets:
+                self._rest[name] = torch.full_like(part if part.is_floating_point() else part.float(), torch.nan)
+            else:
+                self._rest[name] = torch.zeros_like(part)
 
     def forward(self, *inputs: Tensor) -> dict[str, Tensor]:
         batch = {name: part.expand(inputs[0].shape[0], *part.shape[1:]) for name, part in self._rest.items()}
-        for i, name in enumerate(self._names):
-            given = self.before[i](inputs[i]) if self.before else inputs[i]
-            batch[name] = torch.cat([given, batch[name][:, self._window :]], dim=1) if self._window else given
-        predicted = next(self._task.predictions(self.model, batch, self._step)).predicted
-        names = self._step.spec.targets
-        return {name: self.after[i](predicted[name]) if self.after else predicted[name] for i, name in enumerate(names)}
+        for name, given in zip(self._names, inputs, strict=True):
+            given = self.before[_key(name)](given) if _key(name) in self.before else given
+            short = given.ndim > 1 and self._window == given.shape[1] < batch[name].shape[1]
+            batch[name] = torch.cat([given, batch[name][:, self._window :]], dim=1) if short else given
+        frames = [self._outputs(prediction) for prediction in self._task.predictions(self.model, batch, self._step)]
+        return {name: torch.stack([own[name] for own in frames], 1) for name in frames[0]} if frames[1:] else frames[0]
+
+    def _outputs(self, prediction: Prediction) -> dict[str, Tensor]:
+        """Named as `predict` names them."""
+        found = {}
+        for name in [name for name in self._step.spec.targets if name in prediction.predicted]:
+            values = prediction.predicted[name]
+            values = self.after[_key(name)](values) if _key(name) in self.after else values
+            if name in prediction.classes:
+                numbers = [i if isinstance(own, str) else own for i, own in enumerate(prediction.classes[name])]
+                found |= {name: torch.tensor(numbers)[values.argmax(1)], f"{name}_probability": values}
+            else:
+                found |= {name: values.mean(1), f"{name}_members": values} if prediction.members else {name: values}
+        return found
 
 
 class _Space:
@@ -121,11 +158,13 @@ class _Space:
     def out_of_model(self, name: str) -> Affine:
         return self._affine(name, self._frames, self._chain.invert)
 
-    def describe(self, name: str, tensor: Tensor, windowed: bool) -> dict[str, Any]:
+    def describe(self, name: str, tensor: Tensor, leading: list[str]) -> dict[str, Any]:
         array = self._sources[0][name]
-        dims = ["batch", *(["window"] if windowed else []), *(dim for dim in array.dims if dim not in self._stepped)]
+        dims = ["batch", *leading, *(dim for dim in array.dims if dim not in self._stepped)]
+        dated = times.is_time(array.values)
+        units = "seconds since 1970-01-01" if dated else "1" if "class" in leading else array.attrs.get("units")
         dtype = str(tensor.dtype).removeprefix("torch.")
-        return {"axes": dims, "shape": [None, *tensor.shape[1:]], "dtype": dtype, "units": array.attrs.get("units")}
+        return {"axes": dims, "shape": [None, *tensor.shape[1:]], "dtype": dtype, "units": units}
 
     def _affine(self, name: str, frames: list[xr.Dataset], convert: Callable[[xr.Dataset], xr.Dataset]) -> Affine:
         if name not in frames[0]:
@@ -152,3 +191,8 @@ class _Space:
 def _refusal(reason: str) -> ConfigError:
     hint = "set `units: prepared`, or use pipeline.load_model, which runs the transforms themselves"
     return ConfigError(f"the program cannot work in physical units: {reason}", hint=hint, field="units")
+
+
+def _key(name: str) -> str:
+    """A module's name may have no dot, and may not hide one of torch's methods."""
+    return name.encode().hex()

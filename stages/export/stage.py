@@ -12,7 +12,7 @@ class Export(Job):
     """Writes `model.pt2`, which `torch.export.load` runs without this package, and `signature.json`.
 
     The program takes a tensor `(batch, ...)` for each variable that the model sees, with a window's steps
-    after the batch, and returns a dict of the predicted ones.
+    after the batch, and returns a dict of the predicted ones, with several leads after the batch.
     """
 
     input: Trained

@@ -1,0 +1,187 @@
+"""`Predictor`: a trained model run over prepared data, giving labelled arrays in physical units."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from pipeline.arrays import times
+from pipeline.arrays.axes import FLOAT64, TIME
+from pipeline.arrays.schema import Index, Rows, Schema
+from pipeline.graph.chain import Chain
+from pipeline.training.labelling import CLASS, MEMBER, SAMPLE, Labeller
+from pipeline.training.task import Prediction, Step, Task
+from pipeline.training.windows import Ints, Read, Windows
+
+if TYPE_CHECKING:
+    import torch
+
+INITIAL, LEAD = "init_time", "lead"
+Truth = Callable[[Labeller, Prediction, Sequence[str]], Mapping[str, xr.DataArray]]
+
+
+@dataclass(frozen=True)
+class Predicted:
+    """One frame of some samples. `air` is an ensemble's mean beside `air_members`, and `label` a classifier's
+    choice beside `label_probability`."""
+
+    arrays: Mapping[str, xr.DataArray]
+    frame: int
+    initial: int | None
+
+
+class Predictor:
+    """Samples lie on a grid of rows and, where windows lie inside rows, of first steps."""
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        task: Task,
+        step: Step,
+        schema: Schema,
+        chain: Chain,
+        read: Read,
+        time_step: float | None,
+        device: str | torch.device,
+        truth: Truth | None = None,
+    ) -> None:
+        """With `truth`, only samples that have one are predicted, and it is given beside them as `air_truth`."""
+        self._module, self._task, self._step, self._chain, self._device = module, task, step, chain, device
+        self._windows = Windows(schema, task.inference_sampling(schema), read, time_step)
+        self._unit, self._truth = Labeller.lead_unit(schema, time_step), truth
+
+    def starts(self, rows: Rows) -> tuple[Ints, Ints | None]:
+        """The grid of all samples within some rows."""
+        return self._windows.starts(rows, complete=bool(self._truth or self._task.known_ahead()))
+
+    def run(self, rows: Ints, steps: Ints | None) -> Iterator[Predicted]:
+        """One batch: these rows, or these pairs of a row and a step."""
+        import torch
+
+        arrays = self._windows.batch(rows, steps, None if self._truth else self._task.known_ahead())
+        batch = {name: torch.from_numpy(values).to(self._device) for name, values in arrays.items()}
+        predictions = self._task.predictions(self._module, batch, self._step)
+        while True:
+            with torch.set_grad_enabled(self._task.needs_gradients):  # not across a yield, into the caller's code
+                prediction = next(predictions, None)
+            if prediction is None:
+                return
+            found = self._labeller(rows, steps, prediction.frame).predicted(prediction)
+            samples = Labeller(self._windows.schema, self._chain, rows, steps)
+            truth = self._truth(samples, prediction, list(found)) if self._truth else {}
+            outputs: dict[str, xr.DataArray] = {}
+            for name, array in found.items():
+                precise = name in prediction.predicted and prediction.predicted[name].dtype == torch.float64
+                outputs |= self._outputs(
+                    name, array, truth.get(name), prediction, np.float64 if precise else np.float32
+                )
+            yield Predicted(outputs, prediction.frame, prediction.initial)
+
+    def blank(self, rows: Ints, steps: Ints | None, by_lead: bool) -> xr.Dataset:
+        """The whole output, labelled, with values that take no memory. The first sample is run to learn its form.
+
+        Its axes are the rows (if they are not steps of time), `init_time`, `lead`, and each variable's own.
+        Without `by_lead`, or leads, a single frame lies along the time that it is for instead.
+        """
+        windows, axis, frames = self._windows, self._windows.schema.axis, []
+        for last in self.run(rows[:1], None if steps is None else steps[:1]):
+            frames.append(last.frame)
+        labels = {n: xr.Variable(axis, v.values, v.attrs) for n, v in windows.schema.index.labels(rows).items()}
+        places, attrs = rows if steps is None else steps, windows.labels.attrs
+        dims, shape = [axis], [len(rows), *([] if steps is None else [len(steps)])]
+        if len(frames) > 1 or (by_lead and last.initial is not None):
+            initial = last.initial or 0
+            dims, shape = [*([axis] if windows.inside else []), INITIAL, LEAD], [*shape, len(frames)]
+            valid = np.stack([windows.labels_at(places, frame) for frame in frames], axis=1)
+            dated, timed = times.is_time(valid), not isinstance(self._unit, int)
+            own = {key: value for key, value in attrs.items() if key == "units"}
+            labels = {n: xr.Variable(dims[0], v.values, v.attrs) for n, v in labels.items()}
+            labels[INITIAL] = xr.Variable(
+                INITIAL,
+                windows.labels_at(places, initial),
+                {"long_name": "initial time", **_cf("forecast_reference_time", dated, own)},
+            )
+            labels[LEAD] = xr.Variable(
+                LEAD,
+                (np.array(frames) - initial) * self._unit,
+                {"standard_name": "forecast_period"} if timed else {"long_name": "lead in steps", "units": "1"},
+            )
+            labels[windows.label] = xr.Variable(
+                (INITIAL, LEAD), valid, {"long_name": "valid time", **_cf("time", dated, own)}
+            )
+        elif windows.seen:
+            dims = [axis, TIME] if windows.inside else dims
+            labels = labels if windows.inside or not frames[0] else {}
+            labels[windows.label] = xr.Variable(dims[-1], windows.labels_at(places, frames[0]), attrs)
+        data = xr.Dataset(coords=labels)
+        for name, array in last.arrays.items():
+            values = np.broadcast_to(np.zeros((), array.dtype), (*shape, *array.shape[1:]))
+            data = data.assign_coords({n: c for n, c in array.coords.variables.items() if SAMPLE not in c.dims})
+            data[name] = xr.Variable((*dims, *array.dims[1:]), values, array.attrs)
+        return data.drop_encoding()
+
+    def _labeller(self, rows: Ints, steps: Ints | None, frame: int) -> Labeller:
+        """For one frame, over a schema of just its places, since those beyond the data's end have none in it."""
+        windows, schema = self._windows, self._windows.schema
+        places, order = np.unique(rows if steps is None else steps, return_inverse=True)
+        nearest, label = windows.nearest(places, frame), windows.label
+        labels = windows.labels_at(places, frame), windows.labels.attrs
+        if steps is None:
+            coords = schema.index.labels(nearest)
+            coords |= {label: xr.Variable(schema.axis, *labels)} if label in coords else {}
+            return Labeller(
+                Schema(Index(schema.axis, len(places), coords), schema.template), self._chain, order - frame
+            )
+        template = schema.template.isel({TIME: nearest})
+        template = template.assign_coords({TIME: (TIME, *labels)}) if TIME in template.indexes else template
+        return Labeller(replace(schema, template=template), self._chain, rows, order - frame)
+
+    @staticmethod
+    def _outputs(
+        name: str, array: xr.DataArray, truth: xr.DataArray | None, prediction: Prediction, dtype: type[Any]
+    ) -> dict[str, xr.DataArray]:
+        attrs = {key: value for key, value in array.attrs.items() if key not in _UNTRUE}
+        found = {name: array.astype(dtype).drop_attrs(deep=False).assign_attrs(attrs)}
+        if name in prediction.classes:
+            classes = np.asarray(prediction.classes[name])
+            numbers = classes if classes.dtype.kind in "iu" else np.arange(len(classes))
+            attrs |= {} if numbers is classes else {"classes": classes.tolist()}
+
+            def chosen(like: xr.DataArray, places: NDArray[Any]) -> xr.DataArray:
+                values = np.where(
+                    places >= 0, numbers[np.nan_to_num(places).clip(min=0).astype(int)], min(numbers.min(), 0) - 1
+                )
+                return xr.DataArray(values, like.coords, like.dims, attrs=attrs)
+
+            likeliest = chosen(array.isel({CLASS: 0}, drop=True), array.values.argmax(axis=1))
+            probability = found[name].drop_attrs(deep=False).assign_attrs(long_name=f"probability of {name}", units="1")
+            found = {name: likeliest, f"{name}_probability": probability}
+            return found if truth is None else {**found, f"{name}_truth": chosen(truth, truth.values)}
+        if prediction.members:
+            numbered = xr.Variable(
+                MEMBER, np.arange(array.sizes[MEMBER]), {"standard_name": "realization", "units": "1"}
+            )
+            methods = f"{attrs.get('cell_methods', '')} realization: mean".strip()
+            mean = (
+                array.mean(MEMBER, skipna=False, keep_attrs=False)
+                .astype(dtype)
+                .assign_coords(array.isel({MEMBER: 0}).coords)
+            )
+            found = {
+                name: mean.assign_attrs(attrs, cell_methods=methods),
+                f"{name}_members": found[name].assign_coords({MEMBER: numbered}),
+            }
+        return found if truth is None else {**found, f"{name}_truth": truth.astype(dtype)}
+
+
+_UNTRUE = (FLOAT64, "actual_range", "valid_range", "valid_min", "valid_max", "least_significant_digit", "precision")
+"""Attributes of the source that need not hold for a prediction."""
+
+
+def _cf(standard_name: str, dated: bool, otherwise: Mapping[str, Any]) -> Mapping[str, Any]:
+    return {"standard_name": standard_name} if dated else otherwise

@@ -1,0 +1,145 @@
+"""One rank's part of writing predictions. A partition is one shard of each variable, and has one writer."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from numpy.typing import NDArray
+
+from pipeline import JobContext, Predictor, Schema, Step, StoredData, World, __version__, events, serial
+from stages.inference import Inference, Truth
+from stages.stores import FrameReader, GroupWriter, Ints
+
+_PARTITION_BYTES, _CHUNK_BYTES = 1 << 28, 1 << 20
+_FEWEST_PARTITIONS = 16
+"""Where there are samples enough, so that ranks share even a small job. The ranks never change the layout."""
+
+
+def write(
+    inference: Inference, context: JobContext, world: World, url: str, members: bool = True, truth: Truth | None = None
+) -> dict[str, int]:
+    """Write the predictions for a job's `data`, on all ranks. Returns how many samples and partitions there are."""
+    trained = serial.loads(context.storage.read(f"{context.folders['input']}/parts.json"))
+    stored = context.data["data"]
+    reader, whole = FrameReader(stored, context.storage), _with_targets(stored, trained["template"], inference, context)
+
+    def read(name: str, rows: Ints, steps: Ints | None) -> NDArray[Any]:
+        if name in stored.schema.row_variables:
+            return reader.read(name, rows, steps)
+        sizes = whole.schema.row_variables[name].sizes
+        shape = [size for dim, size in sizes.items() if dim != whole.schema.axis and (steps is None or dim != "time")]
+        return np.full((len(rows), *shape), np.nan, np.float32)
+
+    module, spec = inference.restore(context, world.device, whole.schema)
+    step, schema = Step(spec, inference.training.seed), whole.schema
+    predictor = Predictor(
+        module, inference.task, step, schema, stored.chain, read, trained["time_step"], world.device, truth
+    )
+    rows, steps = predictor.starts(schema.index.rows_of(inference.split(schema.index)))
+    blank = predictor.blank(rows, steps, by_lead=True)
+    if not members and "member" in blank.dims:
+        blank = blank.drop_dims("member")
+    blank.attrs = {
+        "Conventions": "CF-1.11",
+        "source": f"chunkline {__version__}",
+        "space": stored.chain.stops_at or "physical",
+    }
+    grid = [rows] if steps is None else [rows, steps]
+    layout = _Layout.of(blank, tuple(map(len, grid)))
+    writer = GroupWriter(context.storage, url, _encoded(blank), {str(n): layout.of_array(a) for n, a in blank.items()})
+    corners = list(itertools.product(*(range(0, n, size) for n, size in zip(layout.grid, layout.box, strict=True))))
+    batch_size = -(-inference.batch_size(schema) // world.size)
+    for number in range(world.rank, len(corners), world.size):
+        torch.manual_seed(step.seed + number)  # for a model that draws its members
+        own = [places[at : at + size] for places, at, size in zip(grid, corners[number], layout.box, strict=True)]
+        _write_partition(predictor, writer, blank, layout, corners[number], own, batch_size)
+        world.emit(events.Progress(context.name, "partitions", min(number + world.size, len(corners)), len(corners)))
+    world.gather(None)
+    if world.rank == 0:
+        writer.write_description()
+    return {"samples": math.prod(layout.grid), "partitions": len(corners)}
+
+
+@dataclass(frozen=True)
+class _Layout:
+    grid: tuple[int, ...]
+    """The samples: rows, and any first steps within each."""
+    box: tuple[int, ...]
+    """Those of a partition."""
+    chunk: int
+    """Those of a chunk, along the last of these axes."""
+    leads: int
+    """Those of a shard: all, or one where a single forecast is too large to hold. 0 without that axis."""
+
+    @classmethod
+    def of(cls, blank: xr.Dataset, grid: tuple[int, ...]) -> _Layout:
+        count, leads = math.prod(grid), blank.sizes["lead"] if "init_time" in blank.dims else 0
+        sizes = [array.nbytes // count for array in blank.values()]
+        most = min(_PARTITION_BYTES // max(sum(sizes), 1), -(-count // _FEWEST_PARTITIONS))
+        last = min(max(most, 1), grid[-1])
+        chunk = min(max(_CHUNK_BYTES * max(leads, 1) // max(*sizes, 1), 1), last)
+        box = (*(max(most // last, 1) for _ in grid[:-1]), -(-last // chunk) * chunk)
+        return cls(grid, box, chunk, leads if most else min(leads, 1))
+
+    def of_array(self, array: xr.DataArray) -> dict[str, tuple[int, ...]]:
+        lead = (self.leads,) if self.leads else ()
+        rest = array.shape[len(self.grid) + len(lead) :]
+        # Levels and members of a large field can be read alone.
+        inner = tuple(1 if math.prod(rest[i:]) * 4 > _CHUNK_BYTES and rest[i + 2 :] else n for i, n in enumerate(rest))
+        chunks = (*[1] * (len(self.grid) - 1), self.chunk, *[1] * len(lead), *inner)
+        return {"chunks": chunks, "shards": (*self.box, *lead, *rest)}
+
+
+def _write_partition(
+    predictor: Predictor,
+    writer: GroupWriter,
+    blank: xr.Dataset,
+    layout: _Layout,
+    corner: tuple[int, ...],
+    own: list[Ints],
+    batch_size: int,
+) -> None:
+    places = [grid.ravel() for grid in np.meshgrid(*own, indexing="ij")]
+    count, held, shape = len(places[0]), max(layout.leads, 1), tuple(map(len, own))
+    rest = {str(name): array.shape[len(shape) + bool(layout.leads) :] for name, array in blank.items()}
+    buffers = {name: np.empty((count, held, *rest[name]), blank[name].dtype) for name in rest}
+    for first in range(0, count, batch_size):
+        rows, *steps = (column[first : first + batch_size] for column in places)
+        for lead, predicted in enumerate(predictor.run(rows, steps[0] if steps else None)):
+            for name, buffer in buffers.items():
+                buffer[first : first + batch_size, lead % held] = predicted.arrays[name].values
+                if first + batch_size >= count and (lead + 1) % held == 0:
+                    start, length = ([lead + 1 - held], [held]) if layout.leads else ([], [])
+                    values = buffer.reshape(*shape, *length, *rest[name])
+                    writer.write(name, [*corner, *start, *[0] * len(rest[name])], values)
+
+
+def _with_targets(stored: StoredData, trained: xr.Dataset, inference: Inference, context: JobContext) -> StoredData:
+    """New data need not have what is to be predicted. The task is given NaN for it, shaped as in training."""
+    template, axis, seen = stored.schema.template, stored.schema.axis, inference.trained_spec(context).variables
+    for name, like in trained.data_vars.items():
+        if name not in template.variables and name not in seen and axis in like.dims:
+            shape = [template.sizes.get(dim, size) for dim, size in like.sizes.items()]
+            coords = {n: c.variable for n, c in like.coords.items() if not set(c.dims) & set(template.dims)}
+            blank = xr.Variable(like.dims, np.zeros(shape, np.float32), like.attrs)
+            template = template.assign({name: blank}).assign_coords(coords)
+    return replace(stored, schema=Schema(stored.schema.index, template))
+
+
+def _encoded(blank: xr.Dataset) -> xr.Dataset:
+    """As CF wants it: no fill value on coordinates, and no reference to a variable that is not there."""
+    for name, variable in blank.variables.items():
+        variable.attrs = {
+            key: value
+            for key, value in variable.attrs.items()
+            if key not in ("bounds", "grid_mapping", "ancillary_variables", "cell_measures") or value in blank.variables
+        }
+        if name in blank.coords:
+            variable.encoding["_FillValue"] = None
+    return blank
