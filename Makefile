@@ -3,7 +3,7 @@ PEER_PYTHON ?= python3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint format bench
+.PHONY: install demo test lint format bench stress
 
 install: $(VENV)/.installed
 
@@ -26,7 +26,7 @@ lint: install
 	$(BIN)/python .ci/check_imports.py
 
 # It writes tens of GB of temporary files, and needs `minio` on the PATH.
-bench: install .venv-insitubatch/.installed
+bench: install .venv-insitubatch/.installed .venv-deepmd/.installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks.loader.speed
 	$(BIN)/python -m benchmarks.loader.memory
@@ -34,11 +34,26 @@ bench: install .venv-insitubatch/.installed
 	$(BIN)/python -m benchmarks.preprocess
 	$(BIN)/python -m benchmarks.fetch
 	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.forecast
+	$(BIN)/python -m benchmarks.masked
+	$(BIN)/python -m benchmarks.pde
+	$(BIN)/python -m benchmarks.vision
+	$(BIN)/python -m benchmarks.atoms
+
+# It needs 30 GB of free disk, and `minio` on the PATH.
+stress: install
+	$(BIN)/python -m stress $(ARGS)
 
 # This peer needs a newer Python than chunkline does.
 .venv-insitubatch/.installed:
 	$(PEER_PYTHON) -m venv .venv-insitubatch
 	.venv-insitubatch/bin/pip install --quiet insitubatch==0.2.0
+	touch $@
+
+# This peer pins its own torch, a CUDA build of about 6 GB.
+.venv-deepmd/.installed:
+	$(PYTHON) -m venv .venv-deepmd
+	.venv-deepmd/bin/pip install --quiet 'deepmd-kit[cpu,torch]==3.2.0'
 	touch $@
 
 format: install
