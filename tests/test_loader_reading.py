@@ -299,3 +299,17 @@ def test_a_far_lead_does_not_read_the_steps_between(stores, bytes_read, codec):
     assert 0 < bytes_read(data) <= 1.1 * 19 * 3 * FIELD[0].nbytes
     for batch in data:
         np.testing.assert_array_equal(batch["v"], FIELD[batch["index"].numpy()[:, None] + [0, 1, 141]])
+
+
+@pytest.mark.parametrize(("rows", "most"), [(1, 2), (4, 6)])
+def test_crops_from_s3_take_one_request_for_bands_that_adjoin(tmp_path, bucket, monkeypatch, rows, most):
+    data = xr.Dataset({"v": (("time", "lat", "lon"), FIELD[:12])}, {"lon": np.arange(256) * 360 / 256})
+    data.to_netcdf(tmp_path / "a.nc")
+    url = bucket.upload(Path(run(Fetch(url=tmp_path / "a.nc", partition_rows=rows), cache=tmp_path).url))
+    requests, pieces = [], RangeReader.pieces
+    monkeypatch.setattr(RangeReader, "pieces", lambda *arguments: requests.append(1) or pieces(*arguments))
+    crops = ShardedDataset(url, storage=bucket.storage, window=2, crop={"lat": 200, "lon": 256}, buffer=1, batch_size=2)
+    for batch in crops:
+        for values, row, (y, x) in zip(batch["v"], batch["index"].tolist(), batch["origin"].tolist(), strict=True):
+            assert np.array_equal(values, np.roll(FIELD[row : row + 2, y : y + 200], -x, axis=2))
+    assert 0 < len(requests) <= most * crops.samples

@@ -22,6 +22,7 @@ from pipeline.loader.shuffle import Ints
 from pipeline.loader.source import Source, Variable
 
 _NARROW_READ_BYTES = 1 << 17
+_REQUEST_BYTES = 1 << 24  # more is quicker over several connections
 _Pairs = list[tuple[slice, slice]]
 
 
@@ -60,7 +61,7 @@ class Decoded(Column):
                 (at, count, place) for (*_, at), (_, count, place) in zip(self._segments, self._runs, strict=True)
             ]
         self._frames = np.concatenate([at + np.arange(count) for at, count, _ in self._runs])
-        self._banded = len(variable.sizes) > 2 and source.group.direct(variable.name) is not None
+        self._band = variable.stored_dims[-2] if len(variable.sizes) > 2 else None
 
     def _extents(self, blocks: Blocks) -> Mapping[str, int]:
         return blocks.extents
@@ -71,7 +72,7 @@ class Decoded(Column):
 
     def requests(self, slot: int, box: Mapping[str, slice]) -> Iterator[Callable[[], None]]:
         for stored, memory in self._targets(slot, box):
-            for part, placed in self._bands(stored):
+            for part, placed in self._ranges(stored):
                 yield functools.partial(self._source.read_into, self._variable, part, memory[placed])
 
     def _targets(self, slot: int, box: Mapping[str, slice]) -> Iterator[tuple[Box, NDArray[Any]]]:
@@ -91,18 +92,26 @@ class Decoded(Column):
             for distance, count, at in self._segments
         ]
 
-    def _bands(self, stored: Box) -> Iterator[tuple[Box, Box]]:
-        """A shard holds one band of latitudes after another. Each part of a box, with its place in the box."""
-        variable = self._variable
-        if not self._banded:
+    def _ranges(self, stored: Box) -> Iterator[tuple[Box, Box]]:
+        """The parts of a box that are one range of bytes each, with their places in the box."""
+        variable, array = self._variable, self._source.group.direct(self._variable.name)
+        if array is None:
             yield stored, ()
             return
-        dim = variable.stored_dims[-2]
-        axis, band = list(variable.sizes).index(dim), variable.chunks[dim]
-        first, last = stored[axis].start, stored[axis].stop
-        for start, stop in itertools.pairwise([first, *range(first - first % band + band, last, band), last]):
-            part = (*stored[:axis], slice(start, stop), *stored[axis + 1 :])
-            yield part, (slice(None),) * axis + (slice(start - first, stop - first),)
+        for rows, placed in _cut(stored[0], array.form.shard[0]):
+            if self._band is None:
+                yield (rows, *stored[1:]), (placed,)
+                continue
+            # A shard holds one band after another, so only whole bands adjoin.
+            axis, step = list(variable.sizes).index(self._band), variable.chunks[self._band]
+            extents = {
+                dim: part.stop - part.start for dim, part in zip(variable.sizes, (rows, *stored[1:]), strict=True)
+            }
+            size = variable.bytes_of({**extents, self._band: step})
+            if size == variable.bytes_of({self._samples.axis: array.form.shard[0], self._band: step}):
+                step *= max(_REQUEST_BYTES // size, 1)
+            for band, within in _cut(stored[axis], step):
+                yield (rows, *stored[1:axis], band, *stored[axis + 1 :]), (placed, *(slice(None),) * (axis - 1), within)
 
     def gather(self, slots: Ints, step: Step, part: slice, out: NDArray[Any]) -> None:
         samples = self._samples
@@ -142,19 +151,19 @@ class Cropped(Decoded):
         self._columns = blocks.extents[self._last.dim] // self._last.size
         super().__init__(source, variable, blocks, count * self._columns)
         self._axis = list(variable.sizes).index(self._last.dim)
-        self._banded = self._banded and variable.stored_dims[-2] != self._last.dim
+        self._band = None if self._band == self._last.dim else self._band
 
     def _extents(self, blocks: Blocks) -> Mapping[str, int]:
         return {**blocks.extents, self._last.dim: self._last.size}
 
     def fill(self, slot: int, box: Mapping[str, slice]) -> None:
         for stored, memory, wanted in self._reads(slot, box):
-            self._cut(stored, memory, wanted)
+            self._read(stored, memory, wanted)
 
     def requests(self, slot: int, box: Mapping[str, slice]) -> Iterator[Callable[[], None]]:
         for stored, memory, wanted in self._reads(slot, box):
-            for band, placed in self._bands(stored):
-                yield functools.partial(self._cut, band, memory[self._beside(placed)], wanted)
+            for band, placed in self._ranges(stored):
+                yield functools.partial(self._read, band, memory[self._beside(placed)], wanted)
 
     def gather(self, slots: Ints, step: Step, part: slice, out: NDArray[Any]) -> None:
         super().gather(slots * self._columns + step.within[self._last.dim] // self._last.size, step, part, out)
@@ -175,7 +184,7 @@ class Cropped(Decoded):
     def _beside(self, placed: Box) -> Box:
         return (*placed[: self._axis], slice(None), slice(None), *placed[self._axis + 1 :])
 
-    def _cut(self, stored: Box, memory: NDArray[Any], wanted: _Pairs) -> None:
+    def _read(self, stored: Box, memory: NDArray[Any], wanted: _Pairs) -> None:
         axis, before = self._axis, (slice(None),) * self._axis
 
         @functools.cache
@@ -275,3 +284,10 @@ def _unwrapped(start: int, length: int, size: int) -> _Pairs:
     if length <= head:
         return [(slice(start, start + length), slice(0, length))]
     return [(slice(start, size), slice(0, head)), (slice(0, length - head), slice(head, length))]
+
+
+def _cut(stretch: slice, step: int) -> Iterator[tuple[slice, slice]]:
+    """A stretch cut at every multiple of `step`, as pairs of (on the axis, within the stretch)."""
+    first, last = stretch.start, stretch.stop
+    for start, stop in itertools.pairwise([first, *range(first - first % step + step, last, step), last]):
+        yield slice(start, stop), slice(start - first, stop - first)
