@@ -75,6 +75,7 @@ if TYPE_CHECKING:
     from pipeline.training.parts import Run as Run
     from pipeline.training.parts import Scheduler as Scheduler
     from pipeline.training.parts import Tracker as Tracker
+    from pipeline.training.predictor import Predictor as Predictor
     from pipeline.training.refinement import Refinement as Refinement
     from pipeline.training.task import Prediction as Prediction
     from pipeline.training.task import Spec as Spec

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from stages.optimizers import Adam as Adam
     from stages.optimizers import AdamW as AdamW
     from stages.optimizers import Cosine as Cosine
+    from stages.predict.stage import Predict as Predict
     from stages.regrid import Regrid as Regrid
     from stages.rename import Rename as Rename
     from stages.resample import Resample as Resample
