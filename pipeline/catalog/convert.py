@@ -105,7 +105,7 @@ class Converter:
                 inner = (*arguments, Any, Any)[1]
                 return self._all({key: (value, inner) for key, value in tree.entries.items()}, path)
             if isinstance(kind, type) and issubclass(kind, Stage) and not isinstance(tree, Items):
-                return self._stage(tree, kind, path)
+                return self._stage(tree, [k for k in kinds if isinstance(k, type) and issubclass(k, Stage)], path)
             if isinstance(kind, type) and issubclass(kind, Component) and not isinstance(tree, Items):
                 return self.component(kind, tree, path)
             if isinstance(kind, type) and issubclass(kind, BaseModel) and isinstance(tree, Table):
@@ -131,12 +131,12 @@ class Converter:
             raise Invalid
         return values
 
-    def _stage(self, tree: Tree, kind: type[Stage], path: str) -> Stage:
+    def _stage(self, tree: Tree, kinds: list[type[Stage]], path: str) -> Stage:
         if not isinstance(tree, Scalar):
             raise self._fail(f"'{path}' names a stage", "define it under `stages`, and give its name here", tree.at)
         stage = self._stage_named(tree)
-        if not isinstance(stage, kind):
-            wanted = "a data stage" if kind.__name__ == "DataStage" else f"a {kind.__name__.lower()} stage"
+        if not isinstance(stage, tuple(kinds)):
+            wanted = " or ".join(f"a {kind.__name__.lower().removesuffix('stage')} stage" for kind in kinds)
             message = f"'{path}' must be {wanted}, but '{tree.text}' is a {type(stage).__name__.lower()} stage"
             raise self._fail(message, f"name {wanted} here", tree.at)
         return stage
