@@ -19,7 +19,6 @@ from pipeline.training.hooks import Evaluator
 from pipeline.training.launch import launch
 from pipeline.training.parts import Optimizer, Scheduler
 from pipeline.training.training import Checkpointing, Trained, Training
-from pipeline.units import check_batch_size
 
 if TYPE_CHECKING:
     import torch
@@ -48,7 +47,7 @@ class Refinement(Trained):
     def _check_tuning(self) -> Self:
         if self.epochs and self.steps:
             raise ConfigError("both `epochs` and `steps` are given", hint="keep one of them", field="steps")
-        check_batch_size(self.training.batch_size, self.resources.ranks if self.resources else 1)
+        self.training.check_ranks(self.resources.ranks if self.resources else 1)
         return self
 
     @property
