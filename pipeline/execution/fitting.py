@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,7 +55,7 @@ class _Summarize:
 def run_fit(node: DataNode, resolver: Resolver, scheduler: Scheduler, emit: Listener) -> None:
     """Fit a node and store its state."""
     assert node.fit_rows is not None
-    source = node.data_inputs[node.fit_rows[0]]
+    started, source = time.perf_counter(), node.data_inputs[node.fit_rows[0]]
     stage, reader = node.stage.bound(node.context), resolver.reader(source)
     parts = _cut(node, source, partition_rows(reader.schema))
     if not parts:
@@ -72,7 +73,8 @@ def run_fit(node: DataNode, resolver: Resolver, scheduler: Scheduler, emit: List
         emit(Progress(node.name, "partitions fitted", merged + len(early), len(parts)))
 
     scheduler.map(_Summarize(node.name, stage, reader, node.cache, source.family), parts, fold)
-    node.cache.create(resolver.fit_name(node), {"state": stage.finish_fit(total, reader.schema.empty())})
+    state = stage.finish_fit(total, reader.schema.empty())
+    node.cache.create(resolver.fit_name(node), {"state": state, "seconds": time.perf_counter() - started})
     resolver.refresh()
 
 
