@@ -183,7 +183,8 @@ def test_the_documented_job_draws_its_pictures(catalog):
 def test_it_draws_a_real_training_without_importing_torch(catalog):
     jobs = """
       tokens: {use: tokenize, input: parts, size: {lon: 3}}
-      model: {use: train, input: tokens, task: forecast, model: token_transformer, steps: 2, log_every: 1}
+      model: {use: train, input: tokens, task: forecast, model: token_transformer, steps: 2, log_every: 1,
+              batch_size: 2}
       scores: {use: evaluate, input: model, baselines: [persistence]}
     """
     write(catalog, CATALOG.rstrip() + jobs)
@@ -195,6 +196,7 @@ def test_it_draws_a_real_training_without_importing_torch(catalog):
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
     page = tree(Path("report.html").read_text())
     assert list(figures(section(page, "model"))) == ["loss", "learning rate"]
+    assert "training batches" in text(section(page, "model"))
     header, *scored = rows(section(page, "scores").find(".//table"))
     shown = {row[1]: float(row[header.index("rmse")]) for row in scored}
     assert shown == pytest.approx({"model": metrics["air/rmse"], "persistence": metrics["persistence/air/rmse"]}, 1e-4)

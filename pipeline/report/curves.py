@@ -12,8 +12,7 @@ import numpy as np
 from pipeline.report.pictures import Line, Lines, Picture
 
 _SECTION = "Training"
-_KINDS = {"batch": "batches", "train": "training", "val": "validation"}
-_ORDER = ("train", "val", "batch")  # of their colours
+_KINDS = {"train": "training", "val": "validation", "batch": "training batches", "val_batch": "validation batches"}
 _LOG_RANGE = 10  # a figure that spans this factor gets a logarithmic axis
 
 
@@ -37,7 +36,9 @@ def from_log(log: bytes, *, apart: bool) -> list[Picture]:
     charts: list[Picture] = []
     for figure in sorted(by_figure, key=lambda figure: (figure == "lr", figure != "loss")):
         kinds, label = by_figure[figure], "learning rate" if figure == "lr" else figure
-        lines = [kinds[kind] for kind in (*_ORDER, "") if kind in kinds]
+        if "batch" in kinds and "train" in kinds and len(kinds["batch"].x) <= len(kinds["train"].x):
+            del kinds["batch"]  # logged no more often than the epochs end, it says nothing new
+        lines = [kinds[kind] for kind in (*_KINDS, "") if kind in kinds]
         for group in [[line] for line in lines] if apart else [lines]:
             title = f"{label}: {group[0].name}" if apart and group[0].name else label
             log_y = _spans_decades(group) and (figure != "lr" or _falls_evenly(group[0]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -28,6 +29,8 @@ class Variant:
     """The values that a sweep gave it; empty without one."""
     state: str
     """`done`, `fused` or `not run`."""
+    seconds: float | None
+    """What its result took; for a fused stage, its fit."""
 
     @property
     def manifest(self) -> Record:
@@ -78,10 +81,19 @@ class Entry:
     def style(self) -> str:
         return {"done": "done", "fused": "fused"}.get(self.state, "waiting")
 
-    def total(self, name: str) -> float | None:
-        """The `bytes` or `seconds` of its results together."""
-        known = {variant.result.url: variant.manifest[name] for variant in self.variants if name in variant.manifest}
-        return sum(known.values()) if known else None
+    @property
+    def size(self) -> float | None:
+        return _total({variant.result.key: variant.result.stored_bytes for variant in self.variants})
+
+    @property
+    def seconds(self) -> float | None:
+        return _total({variant.result.key: variant.seconds for variant in self.variants})
+
+
+def _total(by_key: Mapping[str, float | None]) -> float | None:
+    """Variants that share a key share their result, which counts once."""
+    known = [value for value in by_key.values() if value is not None]
+    return sum(known) if known else None
 
 
 def entries(plan: Plan) -> list[Entry]:
@@ -92,8 +104,15 @@ def entries(plan: Plan) -> list[Entry]:
         name = node.name.replace(swept[0], "") if swept else node.name
         state = "done" if node.manifest else "not run" if result.reason else "fused"
         entry = found.setdefault(name, Entry(name, f"stage-{len(found) + 1}", []))
-        entry.variants.append(Variant(node, result, swept[1] if swept else "", state))
+        entry.variants.append(Variant(node, result, swept[1] if swept else "", state, _seconds(node, plan)))
     return list(found.values())
+
+
+def _seconds(node: Node, plan: Plan) -> float | None:
+    record = node.manifest
+    if not record and isinstance(node, DataNode) and plan.resolver.state(node) is not None:
+        record = node.cache.get(plan.resolver.fit_name(node))
+    return (record or {}).get("seconds")
 
 
 def describe_data(node: Node, plan: Plan) -> Record:

@@ -10,6 +10,7 @@ from pipeline.report.markup import Content, Markup, left_out, note, number, tabl
 from pipeline.report.pictures import Picture
 
 _COLUMNS = 3  # of figures, on a wide screen; sections with fewer stand side by side
+_NARROW = 52  # characters across one column
 _MOST_COLUMNS = 40  # of a table
 
 
@@ -67,8 +68,13 @@ def _is_wide(picture: Picture) -> bool:
         case pictures.Matrix():
             return len(picture.columns) > 10
         case pictures.Table():
-            return len(picture.columns) > 3
+            rows = [picture.columns, *([_cell(cell) for cell in row] for row in picture.rows)]
+            return sum(max(map(len, column)) + 3 for column in zip(*rows, strict=True)) > _NARROW
     return False
+
+
+def _cell(value: str | float | None) -> str:
+    return value if isinstance(value, str) else number(value).source
 
 
 def _table(picture: pictures.Table) -> Content:

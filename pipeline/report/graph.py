@@ -13,8 +13,8 @@ from pipeline.report.markup import Content, Markup, shorten, tag
 from pipeline.report.spelling import format_seconds
 from pipeline.units import format_bytes
 
-_WIDTH, _HEIGHT = 132, 60  # of a box
-_GAP, _MARGIN = 30, 8
+_WIDTH, _HEIGHT = 144, 60  # of a box
+_GAP, _MARGIN = 26, 8
 _LANE = 6  # the room for an arrow that passes between boxes
 
 Place = tuple[str, int]
@@ -104,16 +104,16 @@ def _svg(boxes: Mapping[Place, Entry], before: Mapping[Place, list[Place]], acro
 
 
 def _box(entry: Entry, x: float, y: float) -> Markup:
-    size, seconds, count = entry.total("bytes"), entry.total("seconds"), len(entry.variants)
+    size, seconds, count = entry.size, entry.seconds, len(entry.variants)
     cost = [format_bytes(size or 0), *([] if seconds is None else [format_seconds(seconds)])]
-    use = shorten(entry.use, 12) + f" \N{MULTIPLICATION SIGN}{count}" if count > 1 else shorten(entry.use, 18)
+    use = shorten(entry.use, 14) + f" \N{MULTIPLICATION SIGN}{count}" if count > 1 else shorten(entry.use, 20)
     shape = {"width": _WIDTH, "height": _HEIGHT, "rx": 8}
     return tag(
         "a",
         tag("title", entry.name),
         tag("rect", x=x + 4, y=y + 4, **shape) if count > 1 else None,
         tag("rect", x=x, y=y, **shape),
-        tag("text", shorten(entry.name, 15), x=x + 10, y=y + 19, class_="title"),
+        tag("text", shorten(entry.name, 16), x=x + 10, y=y + 19, class_="title"),
         tag("text", use, x=x + 10, y=y + 35),
         tag("text", " · ".join(cost) if entry.state == "done" else entry.state, x=x + 10, y=y + 51, class_="cost"),
         href=f"#{entry.anchor}",

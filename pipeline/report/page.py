@@ -55,7 +55,7 @@ def render(plan: Plan, title: str) -> str:
 
 def _overview(title: str, entries: Sequence[Entry], plan: Plan) -> Content:
     states = [variant.state for entry in entries for variant in entry.variants]
-    sizes, times = ([entry.total(name) for entry in entries] for name in ("bytes", "seconds"))
+    sizes, times = [entry.size for entry in entries], [entry.seconds for entry in entries]
     waiting = states.count("not run")
     summary = [
         plural(len(states), "stage") + (f", {waiting:,} not run" if waiting else ""),
@@ -194,7 +194,7 @@ def _variants(variants: Sequence[Variant]) -> Content:
             variant.state,
             variant.result.key,
             format_bytes(variant.manifest["bytes"]) if variant.manifest else "",
-            format_seconds(variant.manifest["seconds"]) if "seconds" in variant.manifest else "",
+            "" if variant.seconds is None else format_seconds(variant.seconds),
         ]
         for variant in variants[: results.MOST_ROWS]
     ]

@@ -189,5 +189,6 @@ def matrix(picture: pictures.Matrix) -> Content:
         ),
     ]
     body = [tag("tr", tag("th", name), map(cell, row)) for name, row in zip(picture.rows, values.tolist(), strict=True)]
-    grid = tag("table", tag("thead", head), tag("tbody", body), class_="matrix")
+    side = min(max(240 // max(*values.shape, 1), 28), 64)
+    grid = tag("table", tag("thead", head), tag("tbody", body), class_="matrix", style=f"--cell:{side}px")
     return tag("div", grid, class_="scroll"), note(picture.label and f"Cells: {picture.label}."), cut

@@ -79,9 +79,9 @@ def round_ticks(low: float, high: float, count: int) -> Ticks:
 
 def _log_ticks(low: float, high: float, count: int) -> Ticks:
     powers = range(math.floor(math.log10(low)), math.floor(math.log10(high)) + 1)
-    for factors in ((1,), (1, 3), (1, 2, 5)):
+    for factors, fewest in (((1,), 3), ((1, 3), 5), ((1, 2, 5), 3)):
         values = [value for power in powers for factor in factors if low <= (value := factor * 10.0**power) <= high]
-        if len(values) >= 3:
+        if len(values) >= fewest:
             values = values[:: math.ceil(len(values) / (count + 2))]
             plain = values[0] >= 1e-3 and values[-1] <= 1e5
             return [(value, _label(value) if plain else _scientific(value)) for value in values]
