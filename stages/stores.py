@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from pipeline import Labeller, Storage, StoredData, ZarrGroup, axes
 
 Ints = NDArray[np.int64]
 _REQUESTS = 16
+_GAP_BYTES, _RUN_BYTES = 1 << 17, 1 << 24
 
 
 class FrameReader:
@@ -46,7 +48,10 @@ class FrameReader:
             out[chosen] = block[rows[chosen] - run[0], steps[chosen] - box[time].start]
 
         unique = np.unique(rows)
-        runs = np.split(unique, np.flatnonzero(np.diff(unique) > 1) + 1)
+        # Reading through a short gap costs less than another request, but no run may grow without bound.
+        row_bytes = max(math.prod(variable.shape[1:]) * variable.dtype.itemsize, 1)
+        apart = (np.diff(unique) > 1 + _GAP_BYTES // row_bytes) | (np.diff(unique * row_bytes // _RUN_BYTES) > 0)
+        runs = np.split(unique, np.flatnonzero(apart) + 1)
         fill(runs[0])  # alone, since it opens the array
         with ThreadPoolExecutor(_REQUESTS) as pool:
             list(pool.map(fill, runs[1:]))
