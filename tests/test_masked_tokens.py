@@ -179,6 +179,14 @@ def test_loss_and_gradient_do_not_depend_on_how_a_batch_is_cut():
     assert all(gradient.isfinite().all() and gradient.any() for gradient in found[0])
 
 
+def test_a_target_that_is_never_selected_trains_nothing_of_its_own():
+    task, data = masking(mask=Bert(rate={"rain": 0})), atmosphere()
+    model = network(spec := spec_of(task, data))
+    task.training_step(model, batch_of(task, data), Step(spec))[0].backward()
+    assert all(own.grad is None or own.grad.isfinite().all() for own in model.parameters())
+    assert [decoder.stencil.grad is not None for decoder in model.decoders] == [True, False]
+
+
 def test_the_loss_is_the_weighted_mean_of_the_fields_whatever_their_levels():
     data = atmosphere()
     task = masking(mask=[Gap()], fields={"t": None, "rain": {"weight": 3}}, loss="weighted_mse")

@@ -58,6 +58,9 @@ def loss(task: MaskedTokens, model: torch.nn.Module, batch: Batch, step: Step) -
 
 
 def predictions(task: MaskedTokens, model: torch.nn.Module, batch: Batch, step: Step) -> Iterator[Prediction]:
+    if torch.compiler.is_compiling():
+        message = "masked_tokens cannot be exported: its masks, dates and tiles are worked out in Python"
+        raise ConfigError(message, hint="use pipeline.load_model", field="input")
     fields, grid, samples = layouts(step.spec), Grid(**step.spec.extras["grid"]), Samples.of(batch, step.spec)
     members, wanted = _on_tiles(task, model, samples, batch, step)
     # Where a field never has a value, as the sea's temperature on land, there is nothing to predict.

@@ -109,7 +109,7 @@ class MaskedTokens(Task):
         }
 
     def known_ahead(self) -> Sequence[str]:
-        return [axes.TIME, *(name for name in self.fields or () if self.options(name).role == "prescribed")]
+        return [name for name in self.fields or () if self.options(name).role == "prescribed"]
 
     def spec(self, schema: Schema) -> Spec:
         if self.token is None:
