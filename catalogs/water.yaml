@@ -1,7 +1,7 @@
 # A deep potential for liquid water, with the model of DeePMD-kit's own example:
 #   pipeline run catalogs/water.yaml --set data=deepmd-kit/examples/water/data
 vars:
-  data: water                             # holds the systems data_0 to data_3
+  data:                                   # the folder that holds the systems data_0 to data_3
 stages:
   frames:
     use: fetch

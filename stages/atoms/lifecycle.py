@@ -77,7 +77,7 @@ class Compress(Freeze):
 
     step: Annotated[float, Field(ge=1e-4, le=1)] = 0.01
     """The length of a piece, in the standardised s(r), down to the training frames' least distance."""
-    extrapolate: Annotated[float, Field(ge=1, le=100)] = 5.0
+    extrapolate: Annotated[float, Field(ge=2, le=100)] = 5.0
     """Pieces ten times as long go on to this many times that bound."""
 
     @model_validator(mode="after")

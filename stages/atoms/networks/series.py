@@ -10,7 +10,6 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -24,44 +23,38 @@ _PAIRS_FOR_EACH_NODE = 4
 _NEGLIGIBLE = {torch.float64: 1e-14, torch.float32: 1e-9}
 
 
-class Expansion(Protocol):
-    """Embeddings of some values `(atom, slot)`, as `basis @ coefficients`."""
-
-    @property
-    def basis(self) -> Tensor:
-        """`(atom, slot, term)`"""
-
-    @property
-    def coefficients(self) -> Tensor:
-        """`(term, width)`"""
-
-    def project(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Sums of the basis and of its slope, with weights `(atom, column, term)`, as `(atom, column, slot)`."""
-
-
 @dataclass(frozen=True)
 class Series:
+    """Embeddings of some values `(atom, slot)`, as `basis @ coefficients`."""
+
     basis: Tensor
+    """`(atom, slot, term)`"""
     coefficients: Tensor
+    """`(term, width)`"""
     derivative: Tensor
     """Turns a series' coefficients into those of its slope."""
 
     def project(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Sums of the basis and of its slope, with weights `(atom, column, term)`, as `(atom, column, slot)`."""
         values, slopes = (torch.cat([weights, weights @ self.derivative], 1) @ self.basis.mT).chunk(2, 1)
         return values, slopes
 
 
-def expand(network: torch.nn.Module, x: Tensor) -> Series | None:
-    """The series on the range of `x`; None if it does not converge in fewer terms than would pay, as for ReLU."""
+def expand(network: torch.nn.Module, x: Tensor, noise: float = 0.0) -> Series | None:
+    """The series on the range of `x`; None if it does not converge in fewer terms than would pay, as for ReLU.
+
+    `noise` is the network's own relative error, if it has more than rounding.
+    """
     low, high = (float(end) for end in torch.aminmax(x))
-    middle, half = (low + high) / 2, max((high - low) / 2, 0.5)  # a short interval would magnify noise in slopes
+    half = max((high - low) / 2, 0.5)  # a short interval would magnify noise in slopes
+    middle = low + half
     for count in _NODES:
         if count * _PAIRS_FOR_EACH_NODE > x.numel():
             break
         nodes, transform, derivative = _rule(count, x.device)
         coefficients = transform @ network(middle + half * nodes)
         sizes = coefficients.detach().abs().amax(1)
-        needed = (sizes > _NEGLIGIBLE[x.dtype] * sizes.max()).nonzero()
+        needed = (sizes > max(_NEGLIGIBLE[x.dtype], noise) * sizes.max()).nonzero()
         terms = max(int(needed[-1]) + 1 if len(needed) else 0, _LEAST_TERMS)
         if terms <= count - _SPARE_TERMS:
             slopes = derivative[:terms, :terms] / half

@@ -60,6 +60,9 @@ def contract(sums: Tensor, axis_neuron: int) -> Features:
 class Smooth(Standardized):
     """`se_e2_a`; or without `axis_neuron`, `se_e2_r`."""
 
+    noise = 0.0
+    """The relative error of the embeddings."""
+
     def __init__(
         self,
         lists: Neighborhood,
@@ -103,13 +106,10 @@ class Smooth(Standardized):
             return contract(sums, self.axis_neuron)
         return Features(sums[:, 0] * RADIAL_SCALE, sums.new_zeros(len(sums), 3, 0))
 
-    def _expand(self, kind: int, other: int, x: Tensor) -> series.Expansion | None:
-        return series.expand(self.embedding(kind, other), x)
-
     def _sums(self, atoms: Atoms, kind: int, other: int) -> Tensor:
         """RᵀG over the slots of one type of neighbour. `se_e2_r` sums G itself."""
         environment, matrix = self.surroundings(atoms, kind, self.slots[kind, other])
-        expansion = self._expand(kind, other, matrix[0])
+        expansion = series.expand(self.embedding(kind, other), matrix[0], self.noise)
         if expansion is None:
             atoms.start(matrix, environment, lambda gradient: self.pull(environment, kind, gradient))
         factors = (matrix if self.axis_neuron else torch.ones_like(matrix)) * environment.weights.to(matrix)

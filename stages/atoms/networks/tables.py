@@ -8,11 +8,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from pipeline import DataError
 from stages.atoms.networks.heads import Fitted
@@ -21,9 +19,10 @@ from stages.atoms.networks.smooth import RADIAL_SCALE, Features, Joined, Smooth
 
 _COARSE = 10
 """How much longer the pieces are beyond the least distance of the training frames."""
-_NEGLIGIBLE = 1e-9
+_NEGLIGIBLE = 1e-8
 """A direction is dropped if it adds less than this to any value of an embedding, or to any slope."""
-_NEGLIGIBLE_BEYOND = 1e-5
+_NEGLIGIBLE_BEYOND = 1e-4
+"""The same for the long pieces, which only a collision reaches."""
 _HERMITE = [  # a quintic's coefficients, from its value and two derivatives at 0, and then at 1
     [1, 0, 0, 0, 0, 0],
     [0, 1, 0, 0, 0, 0],
@@ -32,16 +31,6 @@ _HERMITE = [  # a quintic's coefficients, from its value and two derivatives at 
     [15, 8, 1.5, -15, 7, -1],
     [-6, -3, -0.5, 6, -3, 0.5],
 ]
-
-
-@dataclass(frozen=True)
-class Lookup:
-    basis: Tensor
-    coefficients: Tensor
-    slopes: Tensor
-
-    def project(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        return weights @ self.basis.mT, weights @ self.slopes.mT
 
 
 class Table(nn.Module):
@@ -59,28 +48,24 @@ class Table(nn.Module):
         for name in ("grid", "pieces", "mixing"):
             self.register_buffer(name, torch.empty(0, dtype=torch.float64))
 
-    def forward(self, x: Tensor) -> Lookup:
+    def forward(self, x: Tensor) -> Tensor:
         first, step, fine = self.grid.tolist()
-        place = (x.flatten() - first) / step
-        scale = torch.where(place > fine, 1 / _COARSE, place.new_ones(()))
-        place = (place - fine) * scale + fine
+        place = (x - first) / step
+        place = place.where(place <= fine, fine + (place - fine) / _COARSE)
         if place.max() > len(self.pieces):
             hint = "compress with a larger `extrapolate`, or use the model as it was trained"
             raise DataError("two atoms are closer than the compressed model's tables reach", hint=hint)
-        piece = place.floor().clamp(0, len(self.pieces) - 1)
-        powers = torch.linalg.vander(place - piece, N=6)
-        rows, orders = piece.long()[:, None] * 6 + torch.arange(6, device=x.device), torch.arange(1, 6).to(x)
-
-        def combined(rows: Tensor, weights: Tensor) -> Tensor:
-            sums = functional.embedding_bag(rows, self.pieces.flatten(0, 1), mode="sum", per_sample_weights=weights)
-            return sums.view(*x.shape, -1)
-
-        slopes = combined(rows[:, 1:], powers[:, :5] * torch.outer(scale / step, orders))
-        return Lookup(combined(rows, powers), self.mixing, slopes)
+        piece = place.detach().floor().clamp(0, len(self.pieces) - 1)
+        value, *lower = self.pieces[piece[..., 0].long()].to(x).unbind(-2)[::-1]
+        for coefficient in lower:
+            value = value * (place - piece) + coefficient
+        return value @ self.mixing.to(x)
 
 
 class Tabulated(Smooth):
     """A smooth descriptor whose features are in the `directions` of each type of centre."""
+
+    noise = 1e-11
 
     def __init__(self, original: Smooth) -> None:
         lists, moments = original.lists, (original.mean, original.std)
@@ -93,9 +78,8 @@ class Tabulated(Smooth):
     def _width(self, kind: int) -> int:
         return len(self.directions[kind])
 
-    def _expand(self, kind: int, other: int, x: Tensor) -> Lookup:
-        found: Lookup = self.tables[f"{kind}_{other}"](x)
-        return found
+    def embedding(self, kind: int, other: int) -> nn.Module:
+        return self.tables[f"{kind}_{other}"]
 
     def _features(self, kind: int, sums: Tensor) -> Features:
         whole = sums @ self.directions[kind]
@@ -153,9 +137,8 @@ def _fill(part: Tabulated, original: Smooth, kind: int, step: float, extrapolate
         ends = torch.cat([values[:-1] * lengths, values[1:] * lengths], 1)
         table.grid = knots.new_tensor([knots[0], step, fine])
         table.pieces, table.mixing = knots.new_tensor(_HERMITE) @ ends @ own.T, own @ shared.T
-        between = knots[:fine] + step / 2
-        found = table(between).basis @ table.mixing @ shared
-        errors.append(float((found - original.embedding(kind, other)(between[:, None])).abs().max()))
+        between = knots[:fine, None] + step / 2
+        errors.append(float((table(between) @ shared - original.embedding(kind, other)(between)).abs().max()))
     return errors
 
 
