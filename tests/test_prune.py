@@ -125,6 +125,7 @@ class Odd(torch.nn.Module):
         torch.nn.init.ones_(self.ties.weight)
 
     def forward(self, x):
+        assert self.training  # as a model of forces must be, to keep its graph
         return self.ties((x.cfloat() @ self.spectral).abs() + self.biases.sum(0) * self.token[0])
 
 

@@ -95,7 +95,8 @@ def _refine(stage: Refinement, context: JobContext, world: World) -> Outcome:
     evaluator = LoopEvaluator(training, spec, context, world)
     evaluator.bind_model(module.to(world.device))
     records.save_surroundings(context, world, {"run": context.attempt})
-    metrics = {name: float(value) for name, value in (stage.refine(module, evaluator, world) or {}).items()}
+    figures = stage.refine(module, evaluator, world) or {}
+    metrics = {name: value if type(value) is int else float(value) for name, value in figures.items()}
     weights = evaluator.model.state_dict()
     if changed := sorted({name for name, _ in shapes.items() ^ {(n, t.shape) for n, t in weights.items()}}):
         raise ConfigError(

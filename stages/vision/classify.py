@@ -72,6 +72,7 @@ class Classify(Task):
                 self.augment.check(*shape[1:])
         # `counts` is listed so that a run that starts from another's weights counts its own labels.
         extras = {**spec.extras, "targets": [self.label], "counts": None}
+        extras["whole_labels"] = schema.template[self.label].dtype.kind != "f"
         if classes := names or self.classes:
             self._check_classes(classes)
             extras["classes"] = list(classes)
@@ -100,11 +101,14 @@ class Classify(Task):
 
     def check_data(self, trained: Spec, given: Spec) -> None:
         ours, theirs = trained.extras["classes"], given.extras.get("classes")
-        if theirs != ours and (theirs or isinstance(ours[0], str)):
+        layout.check_alike(trained, given)
+        # Where new data has no labels, floats stand in for them.
+        if theirs != ours and (theirs or (isinstance(ours[0], str) and given.extras["whole_labels"])):
             raise ConfigError(
                 f"the model was trained on the classes {labels.shown(ours)}, "
                 f"but '{self.label}' has {labels.shown(theirs) if theirs else 'numbers'} in the data given",
-                hint="names are numbered in sorted order, so fetch it together with the training labels, as a split",
+                hint="names are numbered in sorted order: to score it, fetch it with the training data, as a split; "
+                "to predict, leave its labels out",
                 field="data",
             )
 

@@ -38,8 +38,20 @@ def describe(schema: Schema, names: Sequence[str], grid: tuple[str, str] | None,
         )
     shape = [sum(own[0] for own in shapes.values()), *first[1:]] if stack else first
     dims = IMAGE_AXES if orders[names[0]] else ("feature",)[: len(shape)]
-    extras = {"stacked": stack, "orders": orders, "shapes": shapes}
+    stored = {name: [str(dim) for dim in schema.template[name].dims if dim != schema.axis] for name in names}
+    extras = {"stacked": stack, "orders": orders, "shapes": shapes, "stored": stored}
     return Spec(list(names), list(dims), dict(zip(dims, shape, strict=True)), extras)
+
+
+def check_alike(trained: Spec, given: Spec) -> None:
+    """Refuse arrays that have the right size, and would be taken apart wrongly."""
+    for name in trained.variables:
+        ours, theirs = (spec.extras["stored"][name] for spec in (trained, given))
+        turned = ours != theirs and sorted(ours) == sorted(theirs)
+        if turned or any(trained.extras[key][name] != given.extras[key][name] for key in ("orders", "shapes")):
+            found, wanted = (tuple(spec.extras["shapes"][name]) for spec in (given, trained))
+            message = f"'{name}' has the axes {theirs} and gives {found}, but was {ours} and gave {wanted} in training"
+            raise ConfigError(message, hint="store it as the training data was", field="data")
 
 
 def arrange(batch: Mapping[str, Tensor], spec: Spec) -> list[Tensor]:

@@ -47,7 +47,7 @@ class Pruner:
 
         evaluator.patch_optimizer_step(before=[measure], after=[partial(model.load_state_dict, start)])
         try:
-            with _as_in_evaluation(model):
+            with _without_chance(model):
                 evaluator.train(max_steps=batches)
         finally:
             evaluator.revert_optimizer_step()
@@ -152,21 +152,20 @@ def _lowest(scores: Tensor, share: float) -> Tensor:
 
 
 @contextlib.contextmanager
-def _as_in_evaluation(model: torch.nn.Module) -> Iterator[None]:
-    """Whatever the loop asks for. Dropout and a batch's own statistics would make gradients depend on the ranks."""
+def _without_chance(model: torch.nn.Module) -> Iterator[None]:
+    """Dropout and a batch's own statistics would make gradients depend on the ranks, so those layers evaluate.
 
-    def train(mode: bool = True) -> torch.nn.Module:
-        type(model).train(model, False)
-        for layer in model.modules():
-            if isinstance(layer, torch.nn.RNNBase):  # cuDNN differentiates these only in training
-                layer.training = mode
-        return model
-
-    was_training = model.training
-    vars(model)["train"] = train
+    The rest must go on training: a model of forces, for one, keeps its graph only then.
+    """
+    nn = torch.nn
+    kinds = (nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd, nn.MultiheadAttention, nn.RReLU)
+    layers = [layer for layer in model.modules() if isinstance(layer, kinds)]
+    for layer in layers:
+        vars(layer.eval())["train"] = lambda mode=True, layer=layer: layer  # the loop sets the mode for each epoch
     try:
-        train()
         yield
     finally:
-        del vars(model)["train"]
-        model.train(was_training)
+        for layer in layers:
+            del vars(layer)["train"]
+        for layer in layers:
+            layer.train(model.training)
