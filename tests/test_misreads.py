@@ -28,6 +28,7 @@ def labelled(folder, cache, name, text, **fields):
     ("name", "text"),
     [
         ("labels.csv", "ImageId,label\n10,7\n1,5\n2,6"),
+        ("labels.csv", "image_id,label\n10.0,7\n1.0,5\n2.0,6"),
         ("labels.csv", "label,Image Name\n7,10\n5,1\n6,2"),
         ("labels.csv", "scan,label\nimage/10.png,7\nimage/1.png,5\nimage/2.png,6"),
         ("labels.csv", ",label\n10.npy,7\n1.npy,5\n2.npy,6"),
@@ -46,6 +47,11 @@ def test_columns_that_name_samples_differently_are_refused(tmp_path, cache):
     with pytest.raises(DataError, match=r"both 'id' and 'filename' may name the samples\n.*key: filename"):
         labelled(tmp_path, cache, "labels.csv", text)
     assert labelled(tmp_path, cache, "labels.csv", text, format={"use": "csv", "key": "filename"}) == [5, 6, 7]
+
+
+def test_a_repeated_name_does_not_hide_the_key(tmp_path, cache):
+    with pytest.raises(DataError, match="the sample '10' occurs twice"):
+        labelled(tmp_path, cache, "labels.csv", "image_id,label\n10,7\n1,5\n10,6")
 
 
 def test_shuffled_row_numbers_are_reported(tmp_path, cache):

@@ -69,7 +69,8 @@ class Table(Reader):
             raise DataError(f"there is no column '{self.key}'", hint=suggest(str(self.key), columns, "columns"))
         if self.key is not None:
             return None if self.key == "none" else self.key
-        files = [name for name, cells in columns.items() if all(_FILE.fullmatch(str(cell)) for cell in cells)]
+        filled = {name: cells for name, cells in columns.items() if any(cells)}
+        files = [name for name, cells in filled.items() if all(_FILE.fullmatch(str(cell)) for cell in cells if cell)]
         usual = [name for name in columns if name.lower() in _KEYS]
         likely = [name for name in columns if _NAMING.fullmatch(name) and not _OF_CLASSES.search(name)]
         found = list(dict.fromkeys([*usual, *(name for name in files if _tell_apart(columns[name]))]))
@@ -150,7 +151,7 @@ class Csv(Table):
             )
         for number, (name, column) in enumerate(zip(names, cells, strict=True)):
             if name == key:
-                arrays[SAMPLE] = np.array(column)
+                arrays[SAMPLE] = np.array(list(map(_name, column)))
             elif name or (number and any(column)):  # a first column without a name is pandas' row number
                 arrays[name or f"column_{number}"] = typed(name, self.emptied(column), lines, self.decimal)
         return arrays
@@ -207,8 +208,9 @@ class Csv(Table):
         if not 0 <= first <= last < len(cells):
             raise DataError(f"'{name}' is given columns {first} to {last}, but they run from 0 to {len(cells) - 1}")
         if isinstance(place, int):
-            own = cells[place]
-            return np.array(own) if name == SAMPLE else typed(name, self.emptied(own), lines, self.decimal)
+            if name == SAMPLE:
+                return np.array(list(map(_name, cells[place])))
+            return typed(name, self.emptied(cells[place]), lines, self.decimal)
         block = np.stack(
             [typed(name, self.emptied(column), lines, self.decimal) for column in cells[first : last + 1]], axis=1
         )
@@ -245,7 +247,7 @@ class Json(Table):
             names = dict.fromkeys(name for record in records for name in record)
             columns = {name: [record.get(name) for record in records] for name in names}
         if keys is None and (key := self.key_among(columns)):
-            keys = [str(value) for value in columns.pop(key)]
+            keys = list(map(_name, columns.pop(key)))
         arrays = {name: _from_json(name, self.emptied(values)) for name, values in columns.items()}
         if keys is None or self.key == "none":
             return arrays
@@ -306,9 +308,14 @@ def _is_value(cell: str) -> bool:
 
 
 def _tell_apart(cells: Sequence[Any]) -> bool:
-    """Whether they are all different, and names or whole numbers."""
-    texts = {str(cell) for cell in cells if isinstance(cell, str | int)}
-    return len(texts) == len(cells) and all(_is_word(text) or _WHOLE.fullmatch(text) for text in texts)
+    """Whether they are names or whole numbers, and mostly different. A repeat or a blank is for the join to refuse."""
+    names = {_name(cell) for cell in cells if isinstance(cell, str | int | float)}
+    return 2 * len(names) > len(cells) and all(_WHOLE.fullmatch(n) or not _NUMBER.fullmatch(n) for n in names)
+
+
+def _name(cell: Any) -> str:
+    """A sample's. Tables that have been through floats number their rows 0.0, 1.0, ..."""
+    return re.sub(r"^(\d+)\.0+$", r"\1", str(cell))
 
 
 def _bare(cell: Any) -> str:
