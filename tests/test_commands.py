@@ -14,6 +14,7 @@ import yaml
 from helpers import ROOT, cli, weather, write, write_files
 
 import pipeline
+from pipeline.cli import tables
 
 CATALOG = """
     stages:
@@ -149,6 +150,15 @@ def test_schema_accepts_the_examples_and_refuses_mistakes():
     bad += ["{use: train, input: a, task: forecast, model: {use: token_transformer, widht: 3}}"]
     verdicts = [validator.is_valid({"stages": {"a": yaml.safe_load(entry)}}) for entry in good + bad]
     assert verdicts == [True] * len(good) + [False] * len(bad)
+
+
+def test_a_run_ends_with_its_scores_by_lead(capsys):
+    by_lead = {f"{hours}h": hours / 4 for hours in range(1, 31)}
+    row = {"variable": "air", "units": "K", "by": "model", "figures": {"rmse": 2.0}, "by_lead": by_lead}
+    tables.print_run({"s": pipeline.Result("s", "ran", "key", "url", details={"scores": [row]})}, 1.0)
+    leads, _, figures = (line.split() for line in capsys.readouterr().out.partition("by lead")[2].splitlines()[:3])
+    assert (leads[:2], leads[-1], len(leads)) == (["1h", "4h"], "30h", 11)
+    assert figures[:5] + figures[-1:] == ["air", "rmse", "s", "0.25", "1", "7.5"]
 
 
 def test_sweep_shares_what_is_upstream_and_ends_with_one_table(catalog):

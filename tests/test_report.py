@@ -83,6 +83,7 @@ def test_it_shows_each_stage_and_what_a_job_found(catalog):
     assert air[:4] == ["air", "time 16, lat 5, lon 6", "float32", "K"]
     expected = [values.mean(), values.std(), values.min(), values.max(), 0]
     np.testing.assert_allclose([float(cell) for cell in air[4:]], expected, rtol=1e-4)
+    assert "from 2020-01-01 00:00 to 2020-01-04 18:00" in text(section(page, "raw"))
     assert "train 12test 4" in text(section(page, "parts"))
     study = section(page, "study")
     assert rows(study)[:3] == [["variable", "", "rmse"], ["air (K)", "model", "1"], ["", "persistence", "4.25"]]
@@ -113,6 +114,14 @@ def test_a_sweep_is_compared_in_one_table_and_one_chart(catalog):
     assert [text(key) for key in figures(study)["by lead"].iter("li")] == ["rate=0.5", "rate=2", "persistence"]
     assert [text(key) for key in figures(study)["loss: validation"].iter("li")] == ["rate=0.5", "rate=2"]
     assert "2 of 3 done" in text(study) and "1 variant not run yet" in text(study)
+
+
+def test_a_sweep_that_is_cut_keeps_its_baselines(catalog, monkeypatch):
+    monkeypatch.setattr("pipeline.report.results.MOST_ROWS", 3)
+    write(catalog, CATALOG.replace("input: parts}", "input: parts, sweep: {rate: [1, 2, 3, 4]}}"))
+    study = section(report(catalog, run=True), "study")
+    assert [row[1] for row in rows(study.find(".//table"))[1:]] == ["rate=1", "rate=2", "persistence"]
+    assert "2 more rows left out" in text(study)
 
 
 def test_users_text_stays_text_and_nothing_is_fetched(catalog):

@@ -104,9 +104,24 @@ def _print_scores(results: Sequence[Result]) -> None:
         if line not in rows:  # the variants of a sweep share their baselines
             rows.append(line)
     print_table(["variable", "", *columns], rows, right=set(columns))
+    _print_leads([(result, row) for result, row in entries if "by_lead" in row])
     for result in results:
         if (space := result.details.get("space", "physical")) != "physical":
             print(f"'{result.name}' is in the units of '{space}', which has no `invert`; they may not be physical.")
+
+
+def _print_leads(entries: Sequence[tuple[Result, Mapping[str, Any]]]) -> None:
+    """A row's `by_lead` holds its first figure at each lead. Of many leads, some are shown, and the last."""
+    leads = list(dict.fromkeys(lead for _, row in entries for lead in row["by_lead"]))
+    every = -(-len(leads) // (2 * _MOST_FIGURES)) or 1
+    leads = list(dict.fromkeys([*leads[::every], *leads[-1:]]))
+    rows: list[list[str]] = []
+    for result, row in sorted(entries, key=lambda entry: (entry[1]["variable"], entry[1]["by"] != "model")):
+        figures = [format_number(row["by_lead"][lead]) if lead in row["by_lead"] else "" for lead in leads]
+        who = result.name if row["by"] == "model" else row["by"]
+        if (line := [f"{row['variable']} {next(iter(row['figures']))}", who, *figures]) not in rows:
+            rows.append(line)
+    print_table(["by lead", "", *leads], rows, right=set(leads))
 
 
 def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]], right: set[str] | None = None) -> None:

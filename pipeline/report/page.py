@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 
@@ -26,6 +27,7 @@ PICTURE_BYTES = 4_000_000
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'"
 _MOST_DESCRIBED = 8  # variants of a data stage
 _MOST_FILES = 20
+_TO_THE_MINUTE = re.compile(r"^(\d+-\d\d-\d\d)[T ](\d\d:\d\d):00$")
 _STATISTICS = ("mean", "std", "min", "max", "missing")
 
 
@@ -121,9 +123,7 @@ def _data(entry: Entry, plan: Plan) -> Content:
             parts.append(note("Computed on the way into the stages that use it, and not stored."))
         if found and found["sample_axis"] != before.get("sample_axis"):
             axis = found["sample_axis"]
-            span = " to ".join(
-                axis[end].replace("T", " ").removesuffix(":00" * ("T" in axis[end])) for end in ("first", "last")
-            )
+            span = " to ".join(_TO_THE_MINUTE.sub(r"\1 \2", axis[end]) for end in ("first", "last"))
             parts.append(note(f"{plural(found['sizes'][axis['name']], 'row')} along {axis['name']}, from {span}."))
         if found.get("splits") and found["splits"] != before.get("splits"):
             parts.append(_splits(found["splits"]))

@@ -78,7 +78,9 @@ def _score_table(scores: Sequence[tuple[Variant, _Score]]) -> Content:
         columns = tuple(dict.fromkeys(name for _, row in group for name in row.figures))[:_MOST_COLUMNS]
         peers = {name: [_size(row.figures[name]) for _, row in group if name in row.figures] for name in columns}
         names = [row.by for _, row in group]
-        for position, (variant, row) in enumerate(group[: max(room, 0)]):
+        spared = min(len(names) - names.count(_MODEL), room // 2)  # a large sweep must not crowd out its baselines
+        kept = group if len(group) <= room else [*group[: room - spared], *group[len(group) - spared :]]
+        for position, (variant, row) in enumerate(kept if room > 0 else ()):
             own = row.by == _MODEL
             shared = row.by if names.count(row.by) == 1 else f"{variant.label}: {row.by}"
             who = tag("b", variant.label or _MODEL) if own else shared
