@@ -1,0 +1,299 @@
+"""Image classification. Expected values come from torch's functions, scipy, counting, or are cited."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.ndimage
+import scipy.stats
+import torch
+import xarray as xr
+from helpers import ROOT, cli, write
+from learners import weights
+
+from pipeline import Comparison, ConfigError, DataError, Index, Schema, Spec, Step, load_model, pictures, run
+from stages import Evaluate, Export, Fetch, Normalize, Predict, Split, Train
+from stages.vision import AUC, Augment, Classify, Prune, ShuffleNetV2, SmallCNN, networks
+
+NAMES = np.array(["cat", "dog", "eel"])
+TINY = {"use": "small_cnn", "widths": [4], "hidden": 8}
+
+
+def arrays(classes):
+    """`near` shows the class as a bright row, through noise; `far` is noise on another scale."""
+    random = np.random.default_rng(0)
+    near = random.normal(size=(len(classes), 6, 6))
+    near[np.arange(len(classes)), 2 * classes] += 1
+    return {"near": near.astype("f4"), "far": random.normal(500, 40, near.shape).astype("f4")}
+
+
+def dataset(labels):
+    images = arrays(np.unique(labels, return_inverse=True)[1] % 3)
+    return xr.Dataset({**{n: (("sample", "y", "x"), v) for n, v in images.items()}, "label": ("sample", labels)})
+
+
+def prepared(task, data):
+    """The batch of all the data, and a step for it."""
+    batch = {name: torch.tensor(array.values) for name, array in data.items()}
+    batch["index"] = torch.arange(data.sizes["sample"])
+    spec = task.spec(Schema.like(data, Index("sample", data.sizes["sample"])))
+    return batch, Step(task.calibrate(spec, iter([batch])))
+
+
+@pytest.mark.parametrize(
+    ("units", "classes", "se", "count"),  # of Randl/ShuffleNetV2-pytorch, at scale 0.5 with three channels
+    [
+        ((3, 8, 3), 2, True, 398094),
+        ((3, 7, 3), 2, True, 390390),
+        ((3, 7, 3), 2, False, 343842),
+        ((3, 7, 3), 1000, False, 1366792),
+    ],
+)
+def test_shufflenet_has_the_published_parameters(units, classes, se, count):
+    spec = Spec(["image"], ["c", "h", "w"], {"c": 3, "h": 33, "w": 20}, {"classes": range(classes)})
+    model = ShuffleNetV2(units=units, se=se).build(spec)
+    assert sum(parameter.numel() for parameter in model.parameters()) == count
+    assert model(torch.ones(2, 3, 33, 20)).shape == (2, classes)
+
+
+@pytest.mark.parametrize("residual", [False, True])
+def test_a_basic_unit_gates_adds_and_shuffles(residual):
+    unit, values = networks.BasicUnit(8, True, residual), torch.arange(8.0).view(1, 8, 1, 1)
+    assert networks.shuffle_channels(values).flatten().tolist() == [0, 4, 1, 5, 2, 6, 3, 7]
+    unit.branch = torch.nn.Identity()
+    for parameter in unit.se.excite.parameters():  # every gate is then a half
+        torch.nn.init.zeros_(parameter)
+    expected = [0, 6, 1, 7.5, 2, 9, 3, 10.5] if residual else [0, 2, 1, 2.5, 2, 3, 3, 3.5]
+    assert unit(values).flatten().tolist() == expected
+
+
+def test_small_cnn_takes_any_size():
+    for sides in ((1, 5), (28, 28), (70, 45)):
+        spec = Spec(["a"], "chw", dict(zip("chw", (2, *sides), strict=True)), {"classes": "abc"})
+        assert SmallCNN().build(spec)(torch.ones(2, 2, *sides)).shape == (2, 3)
+
+
+def test_arrays_become_channels_however_they_are_stored():
+    values = np.arange(2 * 3 * 4 * 5.0).reshape(2, 3, 4, 5)
+    data = xr.Dataset(
+        {
+            "a": (("sample", "y", "x", "band"), values.transpose(0, 2, 3, 1)),
+            "b": (("sample", "x", "y"), np.where(values[:, 0] == 7, np.nan, values[:, 0]).transpose(0, 2, 1)),
+            "age": ("sample", [30.0, 40.0]),
+            "label": ("sample", [0, 1]),
+        }
+    )
+    seen = []
+
+    def model(*inputs):
+        seen[:] = inputs
+        return torch.zeros(2, 2)
+
+    Classify().predict(model, *prepared(Classify(), data))
+    np.testing.assert_array_equal(seen[0], np.concatenate([values, np.where(values == 7, 0, values)[:, :1]], axis=1))
+    apart = Classify(inputs=["age", "b"], stack=False)
+    apart.predict(model, *prepared(apart, data))
+    assert [tuple(part.shape) for part in seen] == [(2,), (2, 1, 5, 4)]
+    trained, turned = (prepared(apart, part)[1].spec for part in (data, data.transpose("sample", "y", "x", ...)))
+    with pytest.raises(ConfigError, match=r"'b' has the axes \['y', 'x'\]"):
+        apart.check_data(trained, turned)
+    with pytest.raises(ConfigError, match="which axes of 'a'"):
+        prepared(Classify(), data.rename(x="u", y="v"))
+    with pytest.raises(ConfigError, match="'a' is 4 x 5 and 'b' is 2 x 2"):
+        prepared(Classify(), data.assign(b=(("sample", "p", "q"), np.ones((2, 2, 2)))))
+
+
+@pytest.mark.parametrize(("given", "expected"), [("balanced", [6 / 9, 2, 1]), ({9: 3}, [1, 3, 1]), (None, [1, 1, 1])])
+def test_weighted_loss_is_torchs(given, expected):
+    task = Classify(class_weights=given, label_smoothing=0.1, unlabelled=-1)
+    batch, step = prepared(task, dataset(np.array([4, 4, 12, 9, -1, 4, np.nan, 12])))
+    logits, known, truth = torch.randn(8, 3), [0, 1, 2, 3, 5, 7], torch.tensor([0, 0, 2, 1, 0, 2])
+    total, count, figures = task.training_step(lambda _: logits, batch, step)
+    wanted = torch.nn.CrossEntropyLoss(torch.tensor(expected).float(), label_smoothing=0.1)(logits[known], truth)
+    assert (step.spec.extras["classes"], total / count) == ([4, 9, 12], pytest.approx(wanted))
+    assert figures["accuracy"] == ((logits[known].argmax(1) == truth).sum(), 6)
+
+
+@pytest.mark.parametrize(
+    ("labels", "fields", "message"),
+    [
+        ([-1, 1, 1], {}, r"may be a class or mean no label\n.*`unlabelled: -1`, or `classes: \[-1, 1\]`"),
+        ([0, 1, 0.5], {}, "is 0.5 in row 2, which is no class"),
+        ([1, 1, 1], {}, r"holds only the classes \[1\]\n.*stratify"),
+        ([0, 1, 2], {"classes": [0, 1]}, r"is 2 in row 2, which is not among the classes \[0, 1\]"),
+        ([0, 1, 2], {"class_weights": {3: 2}}, "there is no class '3'"),
+        ([0, 1, 2], {"label": "lable"}, "did you mean 'label'"),
+        ([0, 1, 2], {}, r"the model returned \(3, 2\)\n.*\(batch, 3\)"),
+    ],
+)
+def test_what_cannot_be_classified_is_refused(labels, fields, message):
+    with pytest.raises((ConfigError, DataError), match=message):
+        task = Classify(**fields)
+        task.training_step(lambda _: torch.zeros(3, 2), *prepared(task, dataset(np.array(labels))))
+
+
+def test_a_label_that_was_normalised_is_refused(cache):
+    scaled = Normalize(input=dataset(np.array([0, 1, np.nan, 1])))
+    with pytest.raises(ConfigError, match="the label 'label' has been normalised"):
+        run(Train(input=scaled, task="classify", model=TINY, epochs=1), cache=cache)
+
+
+def test_augmentation_depends_on_seed_epoch_and_sample_alone():
+    augment = {"flip": "both", "quarter_turns": True, "rotate": 20, "zoom": 0.2, "shift": 0.2, "erase": 0.4}
+    task = Classify(augment={**augment, "noise": 0.1})
+    batch, step = prepared(task, dataset(np.arange(6) % 2))
+    original = batch["near"].clone()
+
+    def seen(rows=slice(None), task=task, batch=batch, training=True, **fields):
+        found = []
+        part = {name: tensor[rows] for name, tensor in batch.items()}
+        now = Step(step.spec, training=training, **fields)
+        task.training_step(lambda x: found.append(x) or torch.zeros(len(x), 2), part, now)
+        return found[0]
+
+    torch.testing.assert_close(seen([4, 1], number=7), seen()[[4, 1]])
+    for other in (seen(epoch=1), seen(seed=1), seen(training=False)):
+        assert (other != seen()).flatten(1).any(dim=1).all()
+    assert torch.equal(seen(training=False)[:, 1], original) and torch.equal(batch["near"], original)
+    twins = seen(task=Classify(augment=augment), batch={**batch, "far": original})
+    assert torch.equal(twins[:, 0], twins[:, 1])
+
+
+def test_each_augmentation_does_what_it_says():
+    def changed(image, count=64, **fields):
+        images = torch.tensor(image).float().expand(count, 1, -1, -1)
+        return Augment(**fields).apply([images], [np.random.default_rng(i) for i in range(count)])[0][:, 0].numpy()
+
+    def distinct(images):
+        return {tuple(image.ravel().tolist()) for image in images}
+
+    square = np.arange(1.0, 26).reshape(5, 5)
+    assert distinct(changed(square, flip="horizontal")) == distinct([square, square[:, ::-1]])
+    assert distinct(changed(square, quarter_turns=True)) == distinct(np.rot90(square, k) for k in range(4))
+    erased = changed(square, erase=0.4) == 0
+    assert erased.any(axis=0).all() and (erased.any(axis=1).sum(axis=1) == 2).all() and erased.sum() == 64 * 4
+    assert (changed(square, noise=0.5) - square).std() == pytest.approx(0.5, rel=0.1)
+
+    y, x = np.ogrid[-15:16, -25:26]  # not square, where a turn could shear
+    blob = np.exp(-(y**2 + (x - 8) ** 2) / 4)
+
+    def centres(**fields):
+        return (np.array([scipy.ndimage.center_of_mass(image) for image in changed(blob, **fields)]) - [15, 25]).T
+
+    down, right = centres(rotate=60)
+    np.testing.assert_allclose(np.hypot(down, right), 8, atol=0.05)
+    assert 50 < np.degrees(np.abs(np.arctan2(down, right))).max() < 60.1
+    down, right = centres(shift=0.2)
+    assert 5.5 < np.abs(down).max() < 6.21 and 9 < np.abs(right - 8).max() < 10.21
+    assert 6 - 0.05 < centres(zoom=0.25)[1].min() < 6.3
+
+
+@pytest.mark.parametrize("confidence", [0.05, 1, 30])
+def test_auc_is_the_rank_statistic_however_sure_the_model_is(confidence):
+    random = np.random.default_rng(1)
+    truth = random.integers(3, size=600)
+    logits = confidence * (random.normal(size=(600, 3)) + np.eye(3)[truth]) / 2
+    probabilities = torch.tensor(logits).float().softmax(dim=1).double().numpy()
+    labels = xr.DataArray(truth.astype(float), dims="sample")
+    given = xr.DataArray(probabilities, {"class": NAMES}, ["sample", "class"])
+    scores = AUC().score(AUC().sums(Comparison(labels, labels, xr.ones_like(labels), truth, probabilities=given)))
+    for k in range(3):
+        odds = logits[:, k] - scipy.special.logsumexp(np.delete(logits, k, axis=1), axis=1)
+        pairs = (truth == k).sum() * (truth != k).sum()
+        expected = scipy.stats.mannwhitneyu(odds[truth == k], odds[truth != k]).statistic / pairs
+        assert float(scores["class_auc"][k]) == pytest.approx(expected, abs=5e-4)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """Two arrays, and names in a table whose rows are in another order. Every tenth sample has no label."""
+    home, classes = tmp_path_factory.mktemp("vision"), np.random.default_rng(2).choice(3, 150, p=[0.2, 0.5, 0.3])
+    np.savez(home / "arrays.npz", **arrays(classes))
+    classes[::10] = -1
+    rows = [f"{i},{NAMES[classes[i]] if classes[i] >= 0 else ''}" for i in np.random.default_rng(3).permutation(150)]
+    files = [str(home / "arrays.npz"), str(write(home / "labels.csv", "\n".join(["id,label", *rows])))]
+    parts = Split(input=Fetch(url=files, dims=["sample", "y", "x"]), fractions={"train": 0.6, "test": 0.4})
+    task = {"use": "classify", "class_weights": "balanced", "augment": {"flip": "horizontal"}}
+    optimizer = {"use": "adam", "lr": 0.02}
+    return Train(input=Normalize(input=parts), task=task, model=TINY, optimizer=optimizer, epochs=6), home, classes
+
+
+@pytest.mark.filterwarnings("ignore:.*is blank in")
+def test_scores_predictions_and_pictures(trained):
+    stage, home, classes = trained
+    result = run(Evaluate(input=stage, batch_size=7), cache=home / "cache")
+    model, images = load_model(result.stages["train"].url), np.load(home / "arrays.npz")
+    assert model.spec.extras["counts"] == {name: (classes[:90] == k).sum() for k, name in enumerate(NAMES)}
+    scaled = [(images[name][90:] - images[name][:90].mean()) / images[name][:90].std() for name in ("far", "near")]
+    expected = model.module(torch.tensor(np.stack(scaled, axis=1))).softmax(dim=1).detach().numpy()
+    saved = xr.open_zarr(f"{result.url}/predictions.zarr")
+    np.testing.assert_allclose(saved.label_probability, expected, atol=1e-5)
+    np.testing.assert_array_equal(saved.label, expected.argmax(axis=1))
+    new = model(xr.Dataset({name: (("sample", "y", "x"), images[name][90:]) for name in images}))
+    np.testing.assert_array_equal(new.label, saved.label)
+
+    known = classes[90:] >= 0
+    truth, taken, found = classes[90:][known], expected.argmax(axis=1)[known], result.metrics
+    assert found["accuracy"] == pytest.approx((truth == taken).mean()) and 0.55 < found["accuracy"] < 1
+    assert found["majority/accuracy"] == pytest.approx((truth == 1).mean())
+    assert (found["mistakes"], found["majority/auc"]) == ((truth != taken).sum(), 0.5)
+    for k, name in enumerate(NAMES):
+        assert found[f"class={name}/precision"] == pytest.approx((truth[taken == k] == k).mean())
+        assert found[f"class={name}/recall"] == pytest.approx((taken[truth == k] == k).mean())
+    assert found["majority/macro_precision"] == pytest.approx((truth == 1).mean() / 3)
+
+    drawn = {picture.title: picture for picture in pictures.parse(Path(result.url, "pictures.json").read_bytes())}
+    np.testing.assert_array_equal(drawn["Confusion matrix"].values, np.histogram2d(truth, taken, [range(4)] * 2)[0])
+    curves = drawn["ROC curves"].lines[:3]
+    assert np.mean([np.trapezoid(line.y, line.x) for line in curves]) == pytest.approx(found["auc"])
+    worst = 90 + np.flatnonzero(known)[expected[known, truth].argmin()]
+    assert drawn["Mistakes"].rows[0][0].title.startswith(f"row {worst}: {NAMES[classes[worst]]}, taken for")
+
+
+@pytest.mark.filterwarnings("ignore:.*is blank in")
+def test_other_data_with_other_classes_is_refused(trained):
+    stage, home, _ = trained
+    other = write(home / "other.json", json.dumps(["dog", "eel"] * 75))
+    data = Fetch(url=[str(home / "arrays.npz"), str(other)], dims=["sample", "y", "x"])
+    with pytest.raises(ConfigError, match=r"trained on the classes \[cat, dog, eel\], but 'label' has \[dog, eel\]"):
+        run(Evaluate(input=stage, data=data), cache=home / "cache")
+
+
+def test_a_pruned_classifier_keeps_its_numbers_in_every_use(cache):
+    data = dataset(np.array([4, 9] * 20))
+    parts = Split(input=data, fractions={"train": 0.75, "test": 0.25})
+    pruned = Prune(input=Train(input=Normalize(input=parts), task="classify", model=TINY, epochs=2), sparsity=0.5)
+    predicted = run(Predict(input=pruned, data=data.drop_vars("label")), cache=cache)
+    found = predicted.open()
+    matrices = [tensor for tensor in weights(predicted.stages["prune"]).values() if tensor.ndim > 1]
+    assert sum((tensor == 0).sum() for tensor in matrices) == sum(tensor.size for tensor in matrices) / 2
+    np.testing.assert_array_equal(found.label, np.array([4, 9])[found.label_probability.values.argmax(axis=1)])
+    np.testing.assert_array_equal(load_model(predicted.stages["prune"].url)(data).label, found.label)
+    program = torch.export.load(f"{run(Export(input=pruned), cache=cache).url}/model.pt2").module()
+    exported = program(torch.tensor(data.far.values), torch.tensor(data.near.values))
+    np.testing.assert_array_equal(exported["label"], found.label)
+    np.testing.assert_allclose(exported["label_probability"], found.label_probability, atol=1e-5)
+
+
+def test_mnist_catalog(tmp_path):
+    """On a few of the images that the benchmarks ship, written as MNIST's files are."""
+    rows = np.loadtxt(ROOT / "benchmarks/data/mnist_5k.csv.gz", np.uint8, delimiter=",")
+    for name, part in (("train", rows[::25]), ("t10k", rows[1::100])):
+        part = np.random.default_rng(0).permutation(part)
+        for kind, array in (("images-idx3", part[:, :-1].reshape(-1, 28, 28)), ("labels-idx1", part[:, -1])):
+            head = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+            (tmp_path / f"{name}-{kind}-ubyte").write_bytes(head + array.tobytes())
+    options = ["--set", f"data={tmp_path}/*ubyte", "--set", "stages.model.batch_size=16", "--cache", tmp_path / "cache"]
+    stages = cli("run", ROOT / "catalogs/mnist.yaml", *options, "--json").stages
+    assert stages["scores"]["metrics"]["samples"] == 50 and stages["scores"]["metrics"]["accuracy"] > 0.5
+    assert stages["pruned"]["metrics"]["sparsity"] == pytest.approx(0.8, abs=1e-4)
+
+
+def test_shufflenet_catalog_on_two_ranks(cache):
+    options = ["--set", "stages.model.epochs=null", "--set", "stages.model.steps=2", "--cache", cache, "--json"]
+    stages = cli("run", ROOT / "catalogs/shufflenet.yaml", "model", *options).stages
+    assert stages["model"]["metrics"]["parameters"] == 390390 - 24 * 9  # two channels, not three
+    ink = np.load(ROOT / "catalogs/data/digits/arrays.npz")["ink"]
+    assert stages["scaled"]["metrics"]["ink/mean"] == pytest.approx(ink.mean(), rel=0.02)
+    assert stages["scaled"]["metrics"]["slope/std"] < 0.2
