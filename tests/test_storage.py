@@ -1,5 +1,7 @@
 """Storage that fails: each fault has its own message, none is a miss, and secrets stay out of everything."""
 
+import asyncio
+import gc
 import http.server
 import json
 import shutil
@@ -151,3 +153,22 @@ def test_signing_a_url_anew_keeps_its_identity_and_another_query_does_not():
 
     assert identity("X-Amz-Signature=1&X-Amz-Date=2") == identity("sig=3&se=4") == "https://host/a.nc"
     assert identity("year=1&token=a") == identity("year=1&token=b") != identity("year=2&token=a")
+
+
+def test_a_connection_that_is_collected_inside_another_event_loop_closes_quietly(bucket, caplog):
+    held = [Storage(bucket.storage)]
+    held[0].write(f"{bucket.url}/a", b"1")
+    sessions = list(held[0].filesystem(bucket.url)[0].s3._endpoint.http_session._sessions.values())
+
+    async def collect():  # as zarr's loop may, at any moment
+        held.clear()
+        gc.collect()
+        for _ in range(500):
+            if all(session.closed for session in sessions):
+                break
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.05)
+
+    asyncio.run(collect())
+    gc.collect()
+    assert sessions and all(session.closed for session in sessions) and "different loop" not in caplog.text

@@ -199,7 +199,22 @@ def _connect_s3(options: Mapping[str, Any]) -> Any:
     system = s3fs.S3FileSystem(**{**settings, "use_listings_cache": False, "skip_instance_cache": True})
     system.retries = 1  # `attempt` owns the retry budget; nested retries multiply
     system.connect_timeout, system.read_timeout = CONNECT_SECONDS, STALL_SECONDS
+    system.close_session = _close_s3
     return system
+
+
+def _close_s3(loop: Any, client: Any) -> None:
+    """s3fs closes a collected client on whichever loop is running, and prints a traceback if that is zarr's."""
+    import asyncio
+
+    import s3fs
+
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        s3fs.S3FileSystem.close_session(loop, client)
+    else:
+        asyncio.run_coroutine_threadsafe(client.__aexit__(None, None, None), loop)
 
 
 def _web_options(options: Mapping[str, Any]) -> dict[str, Any]:
