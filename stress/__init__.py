@@ -1,0 +1,1 @@
+"""Hostile conditions, on loopback and bounded in time. `make stress` runs them all."""
