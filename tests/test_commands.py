@@ -157,8 +157,8 @@ def test_a_run_ends_with_its_scores_by_lead(capsys):
     row = {"variable": "air", "units": "K", "by": "model", "figures": {"rmse": 2.0}, "by_lead": by_lead}
     tables.print_run({"s": pipeline.Result("s", "ran", "key", "url", details={"scores": [row]})}, 1.0)
     leads, _, figures = (line.split() for line in capsys.readouterr().out.partition("by lead")[2].splitlines()[:3])
-    assert (leads[:2], leads[-1], len(leads)) == (["1h", "4h"], "30h", 11)
-    assert figures[:5] + figures[-1:] == ["air", "rmse", "s", "0.25", "1", "7.5"]
+    assert (leads[:2], leads[-1], len(leads)) == (["1h", "5h"], "30h", 8)
+    assert figures[:5] + figures[-1:] == ["air", "rmse", "s", "0.25", "1.25", "7.5"]
 
 
 def test_sweep_shares_what_is_upstream_and_ends_with_one_table(catalog):

@@ -17,6 +17,7 @@ from pipeline.units import format_bytes, plural
 
 _STYLES = {"ran": "green", "run": "yellow", "cached": "cyan", "fused": "dim", "failed": "red", "current": "green"}
 _MOST_FIGURES = 6
+_MOST_LEADS = 8
 
 
 def print_plan(results: Mapping[str, Result]) -> None:
@@ -113,8 +114,8 @@ def _print_scores(results: Sequence[Result]) -> None:
 def _print_leads(entries: Sequence[tuple[Result, Mapping[str, Any]]]) -> None:
     """A row's `by_lead` holds its first figure at each lead. Of many leads, some are shown, and the last."""
     leads = list(dict.fromkeys(lead for _, row in entries for lead in row["by_lead"]))
-    every = -(-len(leads) // (2 * _MOST_FIGURES)) or 1
-    leads = list(dict.fromkeys([*leads[::every], *leads[-1:]]))
+    count = min(len(leads), _MOST_LEADS)
+    leads = [leads[i * (len(leads) - 1) // max(count - 1, 1)] for i in range(count)]
     rows: list[list[str]] = []
     for result, row in sorted(entries, key=lambda entry: (entry[1]["variable"], entry[1]["by"] != "model")):
         figures = [format_number(row["by_lead"][lead]) if lead in row["by_lead"] else "" for lead in leads]

@@ -105,7 +105,8 @@ def lines(chart: pictures.Lines) -> Content:
     absent = sum(int((~mask).sum()) for mask in known)
     why = "missing or not positive" if chart.log_x or chart.log_y else "missing"
     rules = frame.level(0, "axis"), frame.level(chart.reference, "reference")
-    beneath = sorted(range(len(shown)), key=lambda i: (not shown[i].baseline, -len(shown[i].x)))
+    # Dense lines lie beneath and dashes on top, so that none hides another.
+    beneath = sorted(range(len(shown)), key=lambda i: (shown[i].baseline, -len(shown[i].x)))
     return (
         frame.svg(chart.title, chart.x, chart.y, rules, (curves[i] for i in beneath)),
         _legend([line.name for line in shown], styles, "stroke"),
