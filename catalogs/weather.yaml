@@ -13,7 +13,7 @@ stages:
   model:
     use: train
     input: tokens
-    task: {use: forecast, history: 4, lead: 1}
+    task: {use: forecast, history: 4, lead: 1, forcings: [time_of_day, sun]}
     model: {use: token_transformer, width: 64, depth: 2}
     optimizer: {use: adamw, lr: 4e-3}
     scheduler: {use: cosine, warmup_steps: 30}

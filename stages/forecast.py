@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 import numpy as np
 import xarray as xr
@@ -15,6 +15,7 @@ from pydantic import Field, PositiveInt, model_validator
 from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task, axes, suggest, times
 from stages import channels, losses
 from stages import forcings as sky
+from stages.evaluate.weights import latitude_cosine
 from stages.tokenize import PATCH, TOKEN
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ class Forecast(Task):
     An ensemble returns `(batch, member, channel, *grid)`. With `inputs`, `known` or `forcings`, the model gets a
     second tensor, `(batch, spec.extras["context"], *grid)`.
     """
+
+    version: ClassVar[int] = 2
 
     history: PositiveInt = 1
     """Steps that the model sees."""
@@ -104,6 +107,10 @@ class Forecast(Task):
         if shaping(trained) != shaping(given):
             hint = "leave `variables`, `inputs`, `known` and `forcings` as they were, on the same levels"
             raise ConfigError("the model was trained on other inputs", hint=hint, field="task")
+        ours, theirs = (spec.extras.get("forcings", {}).get("calendar") for spec in (trained, given))
+        if ours != theirs:
+            message = f"the forcings were learnt in the calendar '{ours}', and the data has '{theirs}'"
+            raise ConfigError(message, hint="convert its times to that calendar", field="data")
         if (steps := trained.extras["steps"]) != [self.spacing, self.lead]:
             message = f"the model was trained with `spacing: {steps[0]}` and `lead: {steps[1]}`"
             raise ConfigError(message, hint="reach further with `rollout`", field="task")
@@ -228,11 +235,10 @@ class Forecast(Task):
 
 def _area(template: xr.Dataset, grid: Sequence[str]) -> Any:
     """cos(latitude), to be broadcast against the grid; None without a latitude."""
-    for name, coord in template.coords.variables.items():
-        if coord.ndim and axes.is_latitude(str(name), coord.attrs) and set(coord.dims) <= set(grid):
-            degrees = coord.to_base_variable().set_dims(grid).values
-            return np.nan_to_num(np.cos(np.deg2rad(degrees, dtype=np.float64))).clip(min=0).astype(np.float32)
-    return None
+    cosine = latitude_cosine(template)
+    if cosine is None or not set(cosine.dims) <= set(grid):
+        return None
+    return cosine.set_dims(grid).values.astype(np.float32)
 
 
 def _forward(model: torch.nn.Module, history: Tensor, context: Tensor | None) -> Tensor:

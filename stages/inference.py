@@ -80,6 +80,12 @@ class Inference:
         share = math.prod(size / schema.template.sizes[dim] for dim, size in crop.items())
         return max(int(self.training.held_out_batch * share), 1)
 
+    def check_whole(self, schema: Schema, field: str) -> None:
+        """Refuse to store predictions that would cover only random parts of the grid."""
+        if self.task.inference_sampling(schema).get("crop"):
+            hint = "define its `inference_sampling` without `crop`, and tile the grid in its `predict`"
+            raise ConfigError(f"{type(self.task).__name__} predicts only crops", hint=hint, field=field)
+
     def trained_spec(self, context: JobContext) -> Spec:
         return Spec(**serial.loads(context.storage.read(f"{context.folders['input']}/model.json"))["spec"])
 

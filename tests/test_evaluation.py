@@ -12,7 +12,7 @@ from helpers import cli, shared, trajectories, weather, write
 from learners import FROZEN, Persist, frozen, layered, weights
 
 from pipeline import Comparison, ConfigError, DataError, Metric, Prediction, Task, Transform, pictures, run
-from stages import Climatology, Evaluate, Normalize, Split, Tokenize, Train
+from stages import Climatology, Evaluate, Normalize, Predict, Split, Tokenize, Train
 from stages.evaluate import climatology
 from stages.verification import ACC, CRPS, RankHistogram, Spectrum, SpreadSkill
 
@@ -181,11 +181,12 @@ class Gain(torch.nn.Module):
 
 def test_training_differentiates_through_the_roll_out(cache):
     data = (weather(9) - 280) / 10
-    task = {"use": "forecast", "lead": 2, "rollout": 2}
+    task = {"use": "forecast", "lead": 2, "rollout": 2, "loss": "weighted_mse"}
     stage = Train(input=data, task=task, model=Gain, optimizer={"use": "sgd", "lr": 0.1}, steps=1)
 
     x = data.air.values.astype("float64")
-    slope = np.mean((0.9 * x[:5] - x[2:7]) * x[:5]) + np.mean((0.81 * x[:5] - x[4:]) * 1.8 * x[:5])
+    slopes = (0.9 * x[:5] - x[2:7]) * x[:5] + (0.81 * x[:5] - x[4:]) * 1.8 * x[:5]
+    slope = np.average(slopes.mean((0, 2)), weights=area(data))
     assert weights(run(stage, cache=cache))["gain"] == pytest.approx(0.9 - 0.1 * slope, rel=1e-5)
 
 
@@ -202,10 +203,14 @@ def test_roll_out_holds_inputs_and_reads_what_is_known_ahead(cache):
     steps = xr.DataArray(np.arange(4.0), dims="time")
     data = data.assign(sst=0 * data.air + 10 + steps, tide=20 + steps, height=0 * data.lat + 7)
     task = {"use": "forecast", "history": 2, "rollout": 2, "inputs": ["sst", "height"], "known": ["tide"]}
-    run(Train(input=data, task={**task, "forcings": ["time_of_day"]}, model=Listener, **FROZEN), cache=cache)
+    model = Train(input=data, task={**task, "forcings": ["time_of_day"]}, model=Listener, **FROZEN)
     # At longitude 0 the two leads are noon and 18 h: the sine and cosine of a half and three quarters of a turn.
     expected = [[10, 11, 7, 20, 21, 22, 0, -1], [11, 11, 7, 21, 22, 23, -1, 0]]
-    np.testing.assert_allclose(Listener.heard[-2:], expected, atol=1e-6)
+    for stage in (model, Evaluate(input=model, split=None), Predict(input=model, split=None)):
+        Listener.heard.clear()
+        result = run(stage, cache=cache)
+        np.testing.assert_allclose(Listener.heard[-2:], expected, atol=1e-6)
+    assert result.metrics["samples"] == 1  # no later forecast has its tides
     with pytest.raises(ConfigError, match="takes nothing but the history"):
         run(Train(input=data, task=task, model=Persist, **FROZEN), cache=cache)
 
@@ -361,6 +366,7 @@ def test_real_hindcasts_against_their_observations(tmp_path):
                    metrics: [rmse, crps], baselines: [persistence]}}
         """,
     )
+    assert ["by", "lead", "12h", "156h"] in [line.split()[:4] for line in cli("run", catalog).out.splitlines()]
     found = xr.open_zarr(cli("run", catalog, "--json").stages["scores"]["url"] + "/scores.zarr")
     members = xr.open_dataset(next(folder.glob("GMAO*")), decode_timedelta=False).RMM1
     observed = xr.open_dataset(next(folder.glob("RMM1.obs*"))).rmm1

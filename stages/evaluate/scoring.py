@@ -187,6 +187,8 @@ class _Frames:
             else:
                 cause = "last state to persist" if who == PERSISTENCE else f"baseline '{who}' in its predictions"
                 raise ConfigError(f"this task has no {cause}", hint=f"remove `{who}`", field="baselines")
+            if not forecasts[who]:
+                raise ConfigError(f"{who} has nothing to say of {list(truth)}", hint="remove it", field="baselines")
         lead = None if prediction.initial is None else (prediction.frame - prediction.initial) * self._unit
         return Frame(truth, forecasts, sample_ids(*places, prediction.frame), lead, normal, batch)
 

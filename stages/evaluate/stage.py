@@ -165,6 +165,8 @@ class Evaluate(Job):
             return
         task, schema = self.inference.task, schemas["data"]
         task.check_split(schema, self.scored_split(schema.index), "split", task.inference_sampling(schema))
+        if self.plan.save:
+            self.inference.check_whole(schema, "save")
         asked = [name for name in (*Plan.model_fields, "regions") if getattr(self, name)]
         if asked and not task.defines("predict"):
             hint = f"define `predict` on the task, or remove `{asked[0]}` to get the figures of its evaluation step"

@@ -21,13 +21,19 @@ def area_weights(array: xr.DataArray) -> NDArray[Any]:
     for name, coord in array.coords.variables.items():
         if str(name).endswith("_valid") and coord.dtype == bool:
             weights = weights * coord
-    coords = _numeric(array)
-    # On a rotated grid, cells' areas follow its own latitude rather than the true one.
-    rotated = [coord for coord in coords.values() if coord.attrs.get("standard_name") == "grid_latitude"]
-    for latitude in [*rotated, *(coord for name, coord in coords.items() if axes.is_latitude(name, coord.attrs))][:1]:
-        cosine = np.cos(np.deg2rad(latitude.values.astype(np.float64)))
-        weights = weights * xr.Variable(latitude.dims, np.nan_to_num(cosine).clip(min=0))
+    if (cosine := latitude_cosine(array)) is not None:
+        weights = weights * cosine
     return np.asarray(weights.set_dims(dict(array.sizes)).values)
+
+
+def latitude_cosine(data: xr.DataArray | xr.Dataset) -> xr.Variable | None:
+    """0 where the latitude is padding. On a rotated grid, cells' areas follow its own latitude, not the true one."""
+    coords = _numeric(data)
+    rotated = [coord for coord in coords.values() if coord.attrs.get("standard_name") == "grid_latitude"]
+    found = [*rotated, *(coord for name, coord in coords.items() if axes.is_latitude(name, coord.attrs))]
+    if not found:
+        return None
+    return xr.Variable(found[0].dims, np.nan_to_num(np.cos(np.deg2rad(found[0].values, dtype=np.float64))).clip(min=0))
 
 
 def inside(array: xr.DataArray, region: Region) -> NDArray[np.bool_] | None:
@@ -53,5 +59,5 @@ def inside(array: xr.DataArray, region: Region) -> NDArray[np.bool_] | None:
     return np.asarray(found.set_dims(dict(array.sizes)).values)
 
 
-def _numeric(array: xr.DataArray) -> dict[str, xr.Variable]:
+def _numeric(array: xr.DataArray | xr.Dataset) -> dict[str, xr.Variable]:
     return {str(n): coord for n, coord in array.coords.variables.items() if coord.ndim and coord.dtype.kind in "iuf"}

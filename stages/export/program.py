@@ -120,7 +120,7 @@ class _Program(torch.nn.Module):
 
     def _outputs(self, prediction: Prediction) -> dict[str, Tensor]:
         """Named as `predict` names them."""
-        found = {}
+        found: dict[str, Tensor] = {}
         for name in [name for name in self._step.spec.targets if name in prediction.predicted]:
             values = prediction.predicted[name]
             values = self.after[_key(name)](values) if _key(name) in self.after else values

@@ -17,6 +17,7 @@ from pipeline import (
     Outcome,
     Role,
     Rows,
+    Schema,
     Stage,
     Task,
     Trained,
@@ -60,6 +61,12 @@ class Predict(Job):
 
     def rows_used(self, indexes: Mapping[str, Index]) -> Mapping[str, Rows]:
         return {"data": indexes["data"].rows_of(Inference.of(self).split(indexes["data"]))}
+
+    def check(self, schemas: Mapping[str, Schema]) -> None:
+        inference, schema = Inference.of(self), schemas["data"]
+        schema.index.rows_of(inference.split(schema.index))
+        if self.data is None:  # other data may lack the targets, which the task would ask for
+            inference.check_whole(schema, "input")
 
     def run(self, context: JobContext, emit: events.Listener) -> Outcome:
         return launch(partial(_predict, self, context), self.resources or Inference.of(self).resources, emit)
