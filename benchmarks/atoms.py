@@ -27,8 +27,8 @@ from pipeline import Catalog, Storage, events, run
 ROOT = Path(__file__).resolve().parents[1]
 CATALOG = ROOT / "catalogs/water.yaml"
 PARTS = ("statistics", "step", "accuracy", "compression")
-SEEDS, STRETCH, STRETCHES = (0, 1, 2), 5, 6
-PUBLISHED_CPU_SECONDS = 0.70
+SEEDS, STRETCH, STRETCHES = (0, 1, 2), 4, 4
+RECORDED_CPU_SECONDS = 0.70
 BACKENDS = {
     "torch": ("--pt", {}),
     "TensorFlow": ("--tf", {}),
@@ -126,13 +126,16 @@ def peer_step(water: Path, cores: int, peer: Path, backend: str) -> float | None
 
 
 def measure_step(water: Path, cores: int, peer: Path, backends: list[str], cache: str) -> None:
+    def compare(name: str, seconds: float | None) -> bool:
+        if seconds:
+            print(f"| ... over deepmd-kit's {seconds * 1e3:.0f} ms ({name}) | {ours / seconds:.2f} | at most 0.5 |")
+        return seconds is not None
+
     with pinned(cores):
         ours = our_step(water, cores, cache)
         print(f"| A step on {cores} core(s), ms | {ours * 1e3:.0f} | |")
-        theirs = {name: seconds for name in backends if (seconds := peer_step(water, cores, peer, name))}
-    fallback = {"its published CPU time, since it could not run here": PUBLISHED_CPU_SECONDS / cores}
-    for name, seconds in (theirs or fallback).items():
-        print(f"| ... over deepmd-kit's {seconds * 1e3:.0f} ms ({name}) | {ours / seconds:.2f} | at most 0.5 |")
+        if not sum(compare(name, peer_step(water, cores, peer, name)) for name in backends):
+            compare("a recorded CPU time, since it could not run here", RECORDED_CPU_SECONDS / cores)
 
 
 def measure_accuracy(water: Path, cache: str) -> None:

@@ -20,9 +20,9 @@ stages:
       descriptor: {use: se_e2_a, rcut_smth: 0.5, neuron: [25, 50, 100], axis_neuron: 16, type_one_side: true}
       fitting: {neuron: [240, 240, 240]}
     optimizer: {use: adam, lr: 1e-3}
-    scheduler: {use: exponential_decay, floor: 0.1, decay_steps: 250}
+    scheduler: {use: exponential_decay, floor: 0.1, decay_steps: 50}
     batch_size: 2
-    steps: 500
+    steps: 300
     log_every: 50
     log_validation: 2
     resources: {ranks: 2}

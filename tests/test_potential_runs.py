@@ -202,6 +202,9 @@ def test_dynamics_conserve_energy(trained):
     kinetic, total = np.ptp(energies, axis=0)
     assert kinetic > 0.01
     assert total < 1e-3 * kinetic
+    atoms.set_cell(0.6 * atoms.cell, scale_atoms=True)
+    with pytest.warns(UserWarning, match="neighbours fill all"):
+        atoms.get_forces()
     with pytest.raises(DataError, match="an atom of N, and the model knows only O, H"):
         atoms.calc.get_forces(ase.Atoms("N"))
 

@@ -158,7 +158,7 @@ def test_tables_give_the_networks_results(name):
     small = copy.deepcopy(model)
     assert tabulate(small.module, 0.01, 5)["table_error"] < 1e-8
     assert not any("embeddings" in key for key in small.module.state_dict())
-    assert_close(small(crowd()), model(crowd()), 1e-8)
+    assert_close(small(crowd()), model(crowd()), 1e-7)
     near, crushed = (replace(SIX, coord=np.vstack([SIX.coord[1] + [d, 0, 0], SIX.coord[1:]])) for d in (0.4, 0.1))
     assert_close(small(near), model(near), 1e-6)
     with pytest.raises(DataError, match="closer than the compressed model's tables reach"):

@@ -18,6 +18,13 @@ if TYPE_CHECKING:
 
 _FADED_LOGIT = -20.0
 """What the logit of a neighbour tends to at the cutoff, in the smooth form."""
+_MOST_PAIRS = 1024
+"""Taken at a time on a CPU, so that arrays stay in its caches and their memory is reused."""
+
+
+def _unit(x: Tensor) -> Tensor:
+    """Unlike those of `normalize`, its second derivatives are cheap, and finite in empty slots."""
+    return x * (x * x).sum(-1, keepdim=True).clamp(min=1e-24).rsqrt()
 
 
 class AttentionLayer(nn.Module):
@@ -28,7 +35,7 @@ class AttentionLayer(nn.Module):
 
     def forward(self, x: Tensor, fade: Tensor | None, bias: Tensor, gate: Tensor) -> Tensor:
         """`x` is `(atom, slot, width)`. `fade` and `bias` change the logits, and `gate` the weights."""
-        query, key, value = functional.normalize(self.inward(x).unflatten(-1, (3, -1)), dim=-1).unbind(-2)
+        query, key, value = _unit(self.inward(x).unflatten(-1, (3, -1))).unbind(-2)
         logits = (query * self.temperature) @ key.mT
         if fade is not None:
             logits = (logits - _FADED_LOGIT) * fade
@@ -50,10 +57,15 @@ class Attention(Standardized):
         )
 
     def forward(self, atoms: Atoms) -> dict[int, Features]:
-        return {kind: self._features(atoms, kind) for kind in atoms.by_type}
+        found = {}
+        for kind, rows in atoms.by_type.items():
+            size = max(_MOST_PAIRS // sum(self.lists.sel), 1) if self.std.is_cpu else rows.stop
+            groups = [slice(start, min(start + size, rows.stop)) for start in range(rows.start, rows.stop, size)]
+            found[kind] = Features.joined([self._features(atoms, kind, group) for group in groups], 0)
+        return found
 
-    def _features(self, atoms: Atoms, kind: int) -> Features:
-        environment, matrix = self.surroundings(atoms, kind, slice(None))
+    def _features(self, atoms: Atoms, kind: int, rows: slice) -> Features:
+        environment, matrix = self.surroundings(atoms, kind, rows, slice(None))
         atoms.start(matrix, environment, lambda gradient: self.pull(environment, kind, gradient))
         real, weights, radial = environment.real, environment.weights.to(matrix), matrix[0, :, :, None]
         others = atoms.all_types[environment.others].where(real, len(self.types))
@@ -72,9 +84,7 @@ class Attention(Standardized):
             fade = gate = switch[:, :, None] * switch[:, None]
             bias = weights.log()
         if self.layers and self.recipe.attn_dotr:
-            angular = matrix[1:].permute(1, 2, 0)
-            # The floor keeps second derivatives finite in empty slots.
-            directions = angular * angular.square().sum(-1, keepdim=True).clamp(min=1e-24).rsqrt()
+            directions = _unit(matrix[1:].permute(1, 2, 0))
             gate = gate * (directions @ directions.mT)
         for layer in self.layers:
             x = layer(x, fade, bias, gate)

@@ -102,7 +102,7 @@ class Environment:
             return gradient * (slope * self._directions)
         radial, angular = gradient.split([1, 3])
         across = self._radial * self._inverse
-        along = radial * slope + (angular * self._directions).sum(0) * (slope - across)
+        along: Tensor = radial * slope + (angular * self._directions).sum(0) * (slope - across)
         return along * self._directions + angular * across
 
     def pull_switch(self, gradient: Tensor) -> Tensor:

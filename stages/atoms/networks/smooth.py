@@ -28,6 +28,11 @@ class Features:
     equivariant: Tensor
     """`(atom, 3, vector)`: vectors that turn with the frame."""
 
+    @classmethod
+    def joined(cls, parts: Sequence[Features], dim: int) -> Features:
+        invariant, equivariant = [part.invariant for part in parts], [part.equivariant for part in parts]
+        return cls(torch.cat(invariant, dim), torch.cat(equivariant, dim))
+
 
 class Standardized(nn.Module):
     """A descriptor on one neighbour list. Called with `Atoms`, it gives `Features` for each type that is there."""
@@ -42,9 +47,9 @@ class Standardized(nn.Module):
         self.register_buffer("mean", mean, persistent=False)  # the spec keeps them
         self.register_buffer("std", std, persistent=False)
 
-    def surroundings(self, atoms: Atoms, kind: int, slots: slice) -> tuple[Environment, Tensor]:
-        """The environment of one type's atoms, and its standardised matrix, as `(column, atom, slot)`."""
-        environment = Environment(atoms, atoms.by_type[kind], self.lists, slots, self.smooth_from)
+    def surroundings(self, atoms: Atoms, kind: int, rows: slice, slots: slice) -> tuple[Environment, Tensor]:
+        """The environment of some atoms of one type, and its standardised matrix, as `(column, atom, slot)`."""
+        environment = Environment(atoms, rows, self.lists, slots, self.smooth_from)
         matrix = environment.matrix(self.std.shape[1]).to(self.std.dtype)
         return environment, (matrix - self.mean[kind, :, None, None]) / self.std[kind, :, None, None]
 
@@ -108,7 +113,7 @@ class Smooth(Standardized):
 
     def _sums(self, atoms: Atoms, kind: int, other: int) -> Tensor:
         """RᵀG over the slots of one type of neighbour. `se_e2_r` sums G itself."""
-        environment, matrix = self.surroundings(atoms, kind, self.slots[kind, other])
+        environment, matrix = self.surroundings(atoms, kind, atoms.by_type[kind], self.slots[kind, other])
         expansion = series.expand(self.embedding(kind, other), matrix[0], self.noise)
         if expansion is None:
             atoms.start(matrix, environment, lambda gradient: self.pull(environment, kind, gradient))
@@ -138,10 +143,4 @@ class Joined(nn.Module):
 
     def forward(self, atoms: Atoms) -> dict[int, Features]:
         found = [part(atoms) for part in self.parts]
-        return {
-            kind: Features(
-                torch.cat([part[kind].invariant for part in found], -1),
-                torch.cat([part[kind].equivariant for part in found], -1),
-            )
-            for kind in atoms.by_type
-        }
+        return {kind: Features.joined([part[kind] for part in found], -1) for kind in atoms.by_type}
