@@ -125,6 +125,12 @@ def test_mistakes_show_in_a_plan(frames, cache, fields, message):
         plan(NeighborStats(input=frames, rcut=3, **fields), cache=cache)
 
 
+def test_a_crystal_without_its_box_is_refused(frames, cache):
+    for kept in (["coord", "type"], ["coord", "type", "periodic"]):
+        with pytest.raises(ConfigError, match="no `box`"):
+            run(NeighborStats(input=frames.model_copy(update={"variables": tuple(kept)}), rcut=3), cache=cache)
+
+
 @pytest.mark.parametrize(
     ("last", "side", "message"),
     [(4.0, 4.0, "atoms . and . overlap"), (np.nan, 4.0, "atom 1 has no finite position"), (1.0, 0.0, "has no volume")],

@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import contextlib
 import functools
-import io
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -241,7 +240,7 @@ def _from_text(source: ranges.Bytes, name: str) -> Frames:
 
     def read(rows: slice) -> NDArray[Any]:
         try:
-            table = np.loadtxt(io.BytesIO(source(int(edges[rows.start]), int(edges[rows.stop]))), ndmin=2)
+            table = np.loadtxt(source(int(edges[rows.start]), int(edges[rows.stop])).splitlines(), ndmin=2)
             return table.reshape(rows.stop - rows.start, width)
         except ValueError as error:
             where = f"frames {rows.start} to {rows.stop - 1} of {name}"

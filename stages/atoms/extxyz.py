@@ -185,7 +185,7 @@ def _kind(comment: str, atoms: Sequence[bytes]) -> _Kind:
 
 def _parse(text: bytes, number: int) -> dict[str, Any]:
     with _in_frame(number):
-        atoms = _ase().io.read(io.StringIO(text.decode(errors="replace")), 0, "extxyz")
+        atoms = _ase().io.read(io.StringIO(text.decode(errors="replace"), newline=None), 0, "extxyz")
     found = {**atoms.info, **atoms.arrays, **(atoms.calc.results if atoms.calc else {})}
     renamed = {key: found[own] for own, key in _ase().io.extxyz.PROPERTY_NAME_MAP.items() if own in found}
     return {**renamed, **found, "species": atoms.get_chemical_symbols(), "Lattice": atoms.cell.array}

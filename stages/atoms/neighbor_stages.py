@@ -17,7 +17,7 @@ from pydantic import Field, NonNegativeInt, model_validator
 from pipeline import ConfigError, Context, DataError, Rows, Transform
 from stages.atoms.neighbors import ATTRIBUTE, Neighborhood, neighborhoods
 from stages.atoms.pairs import find_pairs
-from stages.atoms.table import ATOM, NUMBER, SYSTEM, VECTOR
+from stages.atoms.table import ATOM, NUMBER, SET, SYSTEM, VECTOR
 
 _AUTO = re.compile(r"auto(?::(\d+\.?\d*))?")
 _USUAL_RATIO = 1.1
@@ -190,8 +190,10 @@ def type_map(data: xr.Dataset) -> list[str]:
             hint="fetch it with `format: deepmd` or `format: extxyz`, and keep both among its `variables`",
             field="input",
         )
-    if "periodic" in data and "box" not in data and data["periodic"].values.any():
-        raise ConfigError("the data has periodic frames, but no `box`", hint="keep it among the `variables`")
+    # Where both were left out of `variables`, a crystal would pass for a molecule.
+    if "box" not in data and (data["periodic"].values.any() if "periodic" in data else SET in data.coords):
+        message = "the data has no `box`, and nothing says that its frames are not periodic"
+        raise ConfigError(message, hint="keep `box` and `periodic` among the `variables`", field="input")
     return [str(name) for name in data["type"].attrs["classes"]]
 
 

@@ -99,11 +99,12 @@ class AtomReader(Reader):
             hint = "add one, or say what its numbers mean with `format: {use: deepmd, type_map: [...]}`"
             raise DataError(f"the system {bare.name} has no type_map.raw, but others do", hint=hint, field="url")
         numbers = map(str, range(max(int(system.types.max()) for system in systems) + 1))
+        slabs = any(any(system.pbc) != all(system.pbc) for system in systems)
         settled = self.model_copy(
             update={
                 "type_map": self.type_map or tuple(names or numbers),
                 "atoms": self.atoms or max(len(system.types) for system in systems),
-                "quantities": self.quantities or _widths(systems),
+                "quantities": (self.quantities or _widths(systems)) | ({PBC: 3} if slabs else {}),
             }
         )
         for system in systems:
@@ -242,7 +243,7 @@ def _widths(systems: Sequence[System]) -> dict[str, int]:
             found.setdefault(name, {}).setdefault(
                 math.prod(_KNOWN[name].values()) if name in _KNOWN else width, system.name
             )
-    widths = {PBC: 3} if any(any(system.pbc) != all(system.pbc) for system in systems) else {}
+    widths = {}
     found.pop(MIXED_TYPES, None)
     for name, seen in found.items():
         width = next(iter(seen))
