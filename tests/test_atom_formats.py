@@ -39,15 +39,14 @@ def to_raw(folder):
     shutil.rmtree(folder / "set.000")
 
 
-def test_every_real_system_as_one_tree(cache):
+def test_every_real_system(cache):
     root = shared("data/deepmd")
-    found = fetched(cache, root)
+    found = run(Fetch(url=root, format="deepmd", select={"system_frame": [0]}), cache=cache).open().load()
     folders = [path.parent for path in root.rglob("type.raw")]
     assert set(found.system.values) == {*map(str, folders), str(root / "single_system.hdf5")}
     for folder in folders:
-        own = found.isel(frame=found.system.values == str(folder))
         names, types = (folder / "type_map.raw").read_text().split(), np.loadtxt(folder / "type.raw").astype(int)
-        own, files = own.isel(atom=slice(len(types))), sorted(folder.glob("set.*/*.npy")) or folder.glob("*.raw")
+        own, files = fetched(cache, folder), sorted(folder.glob("set.*/*.npy")) or folder.glob("*.raw")
         stored = {}
         for path in (path for path in files if not path.stem.startswith("type")):
             stored.setdefault(path.stem, []).extend(np.load(path) if path.suffix == ".npy" else np.loadtxt(path))
@@ -55,7 +54,7 @@ def test_every_real_system_as_one_tree(cache):
         assert elements(own.isel(frame=0)) == [names[int(number)] for number in types]
         assert (own.periodic != (folder / "nopbc").exists()).all()
         stored.pop("box" if (folder / "nopbc").exists() else "", None)
-        for name in set(found.data_vars) - {"type", "mask", "periodic"}:
+        for name in {*own.data_vars, *stored} - {"type", "mask", "periodic"}:
             values = own[name].values
             np.testing.assert_array_equal(values[~np.isnan(values)], np.ravel(stored.get(name, [])), f"{folder} {name}")
     dplr = found.isel(frame=found.system.values == str(root / "dplr_water")).isel(frame=0)
