@@ -112,6 +112,18 @@ def test_a_model_of_crops_forecasts_the_whole_grid_beyond_the_datas_end(cache):
         run(Export(input=model), cache=cache)
 
 
+def test_forecast_takes_a_weighted_loss_and_forcings_on_padded_tokens(cache):
+    data = weather(9)
+    model = Train(
+        input=Tokenize(input=data, size={"lat": 2, "lon": 3}, edge="pad"),
+        task={"use": "forecast", "loss": "weighted_mse", "forcings": ["time_of_day", "season", "sun"]},
+        model="token_transformer",
+        steps=1,
+    )
+    # The first step's loss is that of the untrained model, which is persistence.
+    assert run(model, cache=cache).metrics["train/loss"] == pytest.approx(rmse(data.air.diff("time")) ** 2, rel=1e-4)
+
+
 def test_tokenized_data_is_refused_when_planning(cache):
     with pytest.raises(ConfigError, match="cuts its own tokens"):
         plan(trained(Tokenize(input=weather(), size={"lon": 3})), cache=cache)
