@@ -147,7 +147,7 @@ def bars(chart: pictures.Bars) -> Content:
         names = Scale(count - 0.5, -0.5, [(i, _tail(prefix + label, 22)) for i, label in enumerate(chart.labels)])
         turned = chart.model_copy(update={"x": chart.y, "y": "" if prefix else chart.x})
         chart, frame = turned, _Frame.around(turned, size, names, 46 + count * (9 + (17 if few else 8) * len(series)))
-        frame = replace(frame, right=frame.right - 40 * few)
+        frame = replace(frame, right=frame.right - 48 * few)
     marks = []
     for position, (name, values) in enumerate(series.items()):
         starts = np.arange(count) + 0.8 * (position / len(series) - 0.5)
@@ -161,7 +161,7 @@ def bars(chart: pictures.Bars) -> Content:
         for middle, value in zip(starts + 0.38 / len(series), values, strict=True) if few and not upright else ():
             if drawable(value):
                 place = {"x": frame.across(max(value, 0)) + 5, "y": frame.up(middle) + 3.5}
-                marks.append(tag("text", f"{value:.4g}", **place, class_="start"))
+                marks.append(tag("text", number(value), **place, class_="start"))
     if upright:
         marks += filter(None, (frame.level(0, "axis"), frame.level(chart.reference, "reference")))
     for value, style in () if upright else ((0, "axis"), (chart.reference, "reference")):

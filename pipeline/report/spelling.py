@@ -4,7 +4,10 @@ from __future__ import annotations
 
 
 def format_number(value: float | None) -> str:
-    return "nan" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.5g}"
+    if value is None:
+        return "nan"
+    counts = isinstance(value, int) or (1000 <= abs(value) < 1e7 and not value % 1)
+    return f"{int(value):,}" if counts else f"{value:.5g}"
 
 
 def format_seconds(seconds: float) -> str:
