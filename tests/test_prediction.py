@@ -69,6 +69,10 @@ def test_trajectories_and_other_calendars(cache):
     np.testing.assert_allclose(found.open().u[:, :, 1], data.u[:, 1::2], atol=1e-6)
     np.testing.assert_allclose(found.open().time, [[0.2, 0.3], [0.4, 0.5], [0.6, 0.7]])
 
+    durations = np.arange(7).astype("m8[h]").astype("m8[ns]")
+    found = run(Predict(input=frozen(data.assign_coords(time=durations[:6]), history=2), split=None), cache=cache)
+    np.testing.assert_array_equal(found.open().time[:, 0], durations[2:])
+
     months = xr.date_range("2000-01-01", periods=14, freq="MS", calendar="noleap", use_cftime=True)
     model = frozen(Normalize(input=weather(12).assign_coords(time=months[:12]), per=["month"]), rollout=2)
     found = run(Predict(input=model, data=weather(1).assign_coords(time=months[11:12])), cache=cache).open()

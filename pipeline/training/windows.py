@@ -29,7 +29,7 @@ class Windows:
             hint = "define `inference_sampling` on the task and tile the grid in `predict`, or call the module yourself"
             raise ConfigError("the task predicts only crops", hint=hint)
         template, index = schema.template, schema.index
-        self.schema, self._read, self._time_step = schema, read, time_step
+        self.schema, self._read = schema, read
         self.seen, self.ahead = frames(sampling)
         self._stride = sampling.get("stride", 1)
         self._names = sampling.get("variables") or [n for n in schema.row_variables if n in template.data_vars]
@@ -40,8 +40,10 @@ class Windows:
         labels = template.variables.get(TIME) if self.inside else index.coords.get(self.label)
         self.labels = labels if labels is not None and labels.ndim == 1 else xr.Variable(self.label, np.arange(size))
         broken = np.zeros(max(size - 1, 0), bool)
-        if self.seen and (self.labels.dtype.kind in "iufm" or times.is_time(self.labels.values)):
-            broken |= times.breaks(self.labels.values, time_step if self.label == TIME else None)
+        self._step = time_step if self.label == TIME else None
+        if self.seen and (ticks := _ticks(self.labels.values)) is not None:
+            self._step = self._step or times.usual_step(ticks)
+            broken |= times.breaks(ticks, self._step)
         if self.seen and not self.inside:
             broken[index.seams - 1] = True
             if (runs := index.coords.get("trajectory")) is not None:
@@ -114,12 +116,11 @@ class Windows:
         return np.asarray(np.searchsorted(self._edges, places, "right") - 1)
 
     def _continued(self, last: NDArray[Any], count: int) -> NDArray[Any]:
-        step, counts = self._time_step, np.arange(1, count + 1)
+        step, counts = self._step or 1.0, np.arange(1, count + 1)
         if not times.is_time(last):
-            steps: Mapping[str, Any] = {"m": np.timedelta64(round(step or 0), "us"), "f": step or 1.0}
-            return np.asarray(last + steps.get(last.dtype.kind, round(step or 1)) * counts)
+            steps: Mapping[str, Any] = {"m": np.timedelta64(round(step), "us"), "f": step}
+            return np.asarray(last + steps.get(last.dtype.kind, round(step)) * counts)
         ticks, calendar = times.to_ticks(last)
-        step = step or times.usual_step(times.to_ticks(self.labels.values)[0])
         if (months := step / _MONTH) < 0.9 or abs(months / round(months) - 1) >= 0.1:
             return _as(last, ticks + round(step) * counts, calendar)
         # Months and years differ in length, so they are counted on the calendar.
@@ -130,6 +131,15 @@ class Windows:
             at_end = date.day == date.daysinmonth
             found.append(first.replace(day=first.daysinmonth if at_end else min(date.day, first.daysinmonth)))
         return _as(last, times.to_ticks(np.array(found))[0], calendar)
+
+
+def _ticks(labels: NDArray[Any]) -> NDArray[Any] | None:
+    """Labels as numbers, in microseconds for dates and durations; None for text."""
+    if times.is_time(labels):
+        return times.to_ticks(labels)[0]
+    if labels.dtype.kind == "m":
+        return labels.astype("m8[us]").astype(np.int64)
+    return labels if labels.dtype.kind in "iuf" else None
 
 
 def _as(like: NDArray[Any], ticks: Ints, calendar: str) -> NDArray[Any]:

@@ -133,8 +133,8 @@ class Normals:
         self._group = ZarrGroup(storage, f"{folder}/{STORE}")
         month, hour = (self._whole(name) for name in ("month", "hour"))
         self._places = {p: i for i, p in enumerate(np.where(month > 0, month * 24 + hour, _ALL).tolist())}
-        frame = sum(8 * np.prod(a.shape[1:]) for a in self._group.arrays.values() if a.dims[:1] == (PERIOD,))
-        kept = max(_KEPT_BYTES // int(frame), 1) * len(self._group.arrays)
+        means = [a for n, a in self._group.arrays.items() if a.dims[:1] == (PERIOD,) and n not in ("month", "hour")]
+        kept = max(_KEPT_BYTES // sum(8 * int(np.prod(mean.shape[1:])) for mean in means), 1) * len(means)
         self._mean = functools.lru_cache(kept)(self._read)
         self._coord = functools.lru_cache(None)(self._whole)
 

@@ -15,6 +15,7 @@ from stages.evaluate.tally import CLASS, EVERYWHERE, MEMBER, MODEL, Frame
 
 _MOST_OF_A_KIND = 24
 _MOST_LEVELS = 3
+_WIDEST_LINEAR = 20  # beyond this ratio, a good model would be a flat line on the axis
 _SHORTEST_SIDE, _SHORTEST_LINE = 4, 16  # anything smaller is a vector's components, not a grid
 
 
@@ -103,7 +104,16 @@ def _by_lead(array: xr.DataArray, title: str, y: str) -> pictures.Lines:
         for who, own in zip(array[FORECASTER].values, array, strict=True)
         if np.isfinite(own.values).any()
     ]
-    return pictures.Lines(title=title, section="Scores by lead", lines=lines, x=f"lead ({unit})", y=y)
+    known = array.values[np.isfinite(array.values)]
+    return pictures.Lines(
+        title=title,
+        section="Scores by lead",
+        lines=lines,
+        x=f"lead ({unit})",
+        y=y,
+        log_y=bool(known.size and known.max() > _WIDEST_LINEAR * known.min() > 0),
+        reference=1.0 if array.name == "spread_skill" else None,
+    )
 
 
 def _tables(results: Sequence[Scored]) -> Iterator[pictures.Table]:
@@ -121,7 +131,9 @@ def _tables(results: Sequence[Scored]) -> Iterator[pictures.Table]:
     for dim, table in tables.items():
         if columns := list(dict.fromkeys(name for row in table.values() for name in row)):
             rows: list[list[Any]] = [[text_of(label), *map(row.get, columns)] for label, row in table.items()]
-            yield pictures.Table(title=f"Scores by {dim}", columns=[dim, *columns], rows=rows)
+            yield pictures.Table(
+                title=f"Scores by {dim}", section="Scores by group", columns=[dim, *columns], rows=rows
+            )
 
 
 def _plane(array: xr.DataArray) -> dict[str, int] | None:
