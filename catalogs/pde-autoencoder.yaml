@@ -18,7 +18,7 @@ stages:
   model:  # small enough for a CPU; 4 channels on a sixteenth of the cells stand for 2 on all
     use: train
     input: scaled
-    task: {use: autoencode, loss: pyramid}
+    task: {use: autoencode, loss: pyramid, mirror: true}  # the equation has the square's symmetries
     model: {use: autoencoder, width: 8, depth: 2, blocks: 1, latent_channels: 4, shortcut: true}
     optimizer: {use: adam, lr: 2e-3}
     scheduler: {use: multi_step, milestones: [4, 5], gamma: 0.1}

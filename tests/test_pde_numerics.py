@@ -9,7 +9,7 @@ import pytest
 import torch
 import xarray as xr
 
-from pipeline import Comparison, ConfigError, DataError, Spec, run
+from pipeline import Comparison, ConfigError, DataError, Index, Schema, Spec, Step, run
 from stages import pde
 from stages.pde.networks.fourier import FourierOperator, SpectralConvolution
 
@@ -189,6 +189,23 @@ def test_the_operator_gives_one_function_on_any_grid(periodic):
 def frames(*grid, channels=2):
     sides = dict(zip("xyz", grid, strict=False))
     return Spec(["u"], ["channel", *sides], {"channel": channels, **sides}, {"grid": list(sides)})
+
+
+def test_mirroring_draws_each_symmetry_of_the_square_by_sample_and_only_in_training():
+    square = np.arange(4, dtype="f4").reshape(2, 2)
+    data = xr.Dataset({"u": (("sample", "x", "y"), np.tile(square, (100, 1, 1)))})
+    task = pde.Autoencode(mirror=True)
+    spec = task.spec(Schema.like(data, Index("sample", 100)))
+
+    def seen(rows, training=True):
+        given, batch = [], {"u": torch.tensor(data.u.values[rows]), "index": torch.arange(100)[rows]}
+        loss, _ = task.training_step(lambda x: given.append(x) or x, batch, Step(spec, training=training))
+        assert loss == 0  # the target is mirrored too
+        return [tuple(frame.flatten().tolist()) for frame in given[0]]
+
+    assert set(seen(slice(None))) == {tuple(np.rot90(own, k).ravel()) for own in (square, square.T) for k in range(4)}
+    assert seen(slice(40, 50)) == seen(slice(None))[40:50]
+    assert set(seen(slice(None), training=False)) == {(0, 1, 2, 3)}
 
 
 def test_the_default_autoencoder_has_the_reference_blocks():

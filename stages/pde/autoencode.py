@@ -14,6 +14,7 @@ from stages.losses import SquaredError
 from stages.pde.metrics import PDEBENCH
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
     from torch import Tensor
 
@@ -29,6 +30,8 @@ class Autoencode(Task):
     variables: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """By default, all that have a grid and change from sample to sample."""
     loss: Loss = SquaredError()
+    mirror: bool = False
+    """Flip each training frame at random, and swap its axes if all are equally long. Not for vectors' components."""
 
     def sampling(self, schema: Schema) -> Mapping[str, Any]:
         return {"variables": self._variables(schema), **({"window": 1} if axes.TIME in schema.template.dims else {})}
@@ -46,6 +49,8 @@ class Autoencode(Task):
         self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step
     ) -> tuple[Tensor, Tensor | float]:
         frames = stacked(batch, step.spec)
+        if self.mirror and step.training:
+            frames = _mirrored(frames, step.generators(batch))
         return self.loss.total(_like(frames, model(frames.nan_to_num(0.0, 0.0, 0.0))), frames)
 
     def evaluation_step(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> Mapping[str, Any]:
@@ -102,6 +107,14 @@ def halves(model: torch.nn.Module) -> tuple[Any, Any]:
             hint = "give it `encode(fields)` and `decode(latents)`, and let `forward` call both"
             raise ConfigError(f"{type(model).__name__} has no method `{name}`", hint=hint, field="model")
     return model.encode, model.decode
+
+
+def _mirrored(frames: Tensor, generators: Sequence[np.random.Generator]) -> Tensor:
+    output, space = frames.clone(), list(range(1, frames.ndim - 1))
+    for i, generator in enumerate(generators):
+        order = generator.permutation(space).tolist() if len(set(frames.shape[2:])) == 1 else space
+        output[i] = frames[i].flip([axis for axis in space if generator.random() < 0.5]).permute(0, *order)
+    return output
 
 
 def _round_trip(model: torch.nn.Module, frames: Tensor) -> tuple[Tensor, float]:

@@ -37,6 +37,8 @@ class WritePDEBench(Job):
         if urls.is_local(url):
             os.makedirs(context.folder, exist_ok=True)
             self._write(url, context, emit)
+            with open(url, "r+b") as file:  # the manifest must not reach the disk first
+                os.fsync(file.fileno())
         else:  # HDF5 seeks while it writes, which an object store cannot
             with tempfile.TemporaryDirectory(prefix="chunkline-") as folder:
                 self._write(draft := f"{folder}/{self.name}", context, emit)
