@@ -193,6 +193,7 @@ def test_buffers_limits_and_unbinding(flavour, cache):
         evaluator.train(max_steps=2)
         assert (len(steps), len(hooks[0].buffer)) == (23, 24)
 
+        assert evaluator.can_evaluate
         score, metrics = evaluator.evaluate()
         assert score == metrics["default"] == pytest.approx(held_out_loss(model), rel=1e-5)
         assert model(evaluator.get_dummy_input()).shape == (2, 10)
@@ -214,6 +215,7 @@ def test_parameter_groups_follow_their_names():
     model = Digits()
     optimizer, scheduler = recipes([{"params": model.head.parameters()}, {"params": model.left.parameters(), "lr": 0}])
     evaluator = FunctionEvaluator(train, model, optimizer, nn.functional.cross_entropy, scheduler)
+    assert not evaluator.can_evaluate
     wrapped = nn.Sequential(Digits())
     with pytest.raises(ConfigError, match=r"no parameter 'head\.weight'"):
         evaluator.bind_model(wrapped)

@@ -1,6 +1,7 @@
 """`prune`, and the checkpoints of refinements. Expected masks come from torch's own pruning, or from autograd."""
 
 import copy
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,17 @@ import torch
 import torch.nn.utils.prune as torch_prune
 from learners import Crash, Net, Rivals, assert_weights, crash_at, log, table, training, weights
 
-from pipeline import ConfigError, FunctionEvaluator, Refinement, TensorHook, events, load_model, pictures, run
+from pipeline import (
+    ConfigError,
+    FunctionEvaluator,
+    PipelineError,
+    Refinement,
+    TensorHook,
+    events,
+    load_model,
+    pictures,
+    run,
+)
 from stages import Evaluate
 from stages.vision import Prune, Pruner
 
@@ -90,6 +101,22 @@ def test_killed_fine_tuning_continues_to_the_same_weights(home, cache):
     assert [line["step"] for line in log(whole) if "lr" in line] == list(range(1, 13))
     assert {line["lr"] for line in log(whole) if "lr" in line} == {0.01}
     assert whole.metrics["sparsity"] == 119 / 148
+
+
+def test_a_signal_stops_fine_tuning_with_a_checkpoint(home):
+    stage, steps = Prune(input=dense(), sparsity=0.6, steps=7), []
+    run(stage.input, cache=home)
+
+    def listen(event):
+        if isinstance(event, events.StepsLogged):
+            steps.append(event.step)
+            if event.step == 2:
+                signal.raise_signal(signal.SIGUSR1)
+
+    with pytest.raises(PipelineError, match="stopped by SIGUSR1, with a checkpoint at step 3"):
+        run(stage, cache=home, listeners=[listen])
+    run(stage, cache=home, listeners=[listen])
+    assert steps == [1, 2, 3, 4, 5, 6, 7]
 
 
 class Watching(Refinement):
