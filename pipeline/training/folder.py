@@ -70,9 +70,7 @@ def read_spec(storage: Storage, source: str) -> Spec | None:
         return None if text is None else Spec(**serial.loads(text))
     text = storage.read_if_present(f"{source}/{DESCRIPTION}")
     record = _checkpoint(storage, source) if text is None else serial.loads(text)
-    if record:
-        return Spec(**record["spec"])
-    return read_spec(storage, _weights(source)) if storage.exists(_weights(source)) else None
+    return Spec(**record["spec"]) if record else None
 
 
 def _weights(source: str) -> str:

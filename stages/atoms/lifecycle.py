@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from pipeline import ConfigError, JobContext, Outcome, Storage, Trained, Training, Url, events, urls
+from pipeline import ConfigError, JobContext, Outcome, Storage, Trained, Training, Url, events, serial, urls
 from stages.atoms.descriptors import ByType
 from stages.atoms.models import AtomicModel
 
@@ -60,6 +60,7 @@ class Freeze(Trained):
         for entry in () if source.endswith(".safetensors") else context.storage.walk(source):
             if (name := entry.url[len(source) + 1 :]).startswith(_KEPT):
                 context.write(name, context.storage.read(entry.url))
+        context.write("model.json", serial.dumps({"spec": asdict(frozen.spec), "recipe": context.recipe}))
         context.write(WEIGHTS, data := frozen.dumps())
         return Outcome({**metrics, "bytes": len(data)})
 
