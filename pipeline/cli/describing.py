@@ -17,6 +17,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from pipeline.catalog.importer import Importer
 from pipeline.cli import tables
 from pipeline.cli.reporting import reporting
 from pipeline.errors import ConfigError, suggest
@@ -32,9 +33,9 @@ _WORDS = {str: "text", int: "integer", float: "number", bool: "true or false", t
 
 
 def installed() -> Kinds:
-    """Importing the stages reveals the other kinds, whose components may reveal more."""
+    """The engine's own kinds, and those that importing their components reveals."""
     found: Kinds = {}
-    while kinds := [kind for kind in _kinds(Component) if kind not in found]:
+    while kinds := [kind for kind in dict.fromkeys([*_kinds(Component), Importer]) if kind not in found]:
         for kind in sorted(kinds, key=lambda kind: kind is not Stage):
             found[kind] = {}
             for name in sorted(registry.installed(kind.entry_points)):
