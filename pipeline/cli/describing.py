@@ -35,7 +35,8 @@ _WORDS = {str: "text", int: "integer", float: "number", bool: "true or false", t
 def installed() -> Kinds:
     """The engine's own kinds, and those that importing their components reveals."""
     found: Kinds = {}
-    while kinds := [kind for kind in dict.fromkeys([*_kinds(Component), Importer]) if kind not in found]:
+    unnamed: list[type[Component]] = [Importer]  # no stage has a field of this kind
+    while kinds := [kind for kind in dict.fromkeys([*_kinds(Component), *unnamed]) if kind not in found]:
         for kind in sorted(kinds, key=lambda kind: kind is not Stage):
             found[kind] = {}
             for name in sorted(registry.installed(kind.entry_points)):
