@@ -18,7 +18,7 @@ stages:
     optimizer: {use: adamw, lr: 4e-3}
     scheduler: {use: cosine, warmup_steps: 30}
     batch_size: 32
-    epochs: 8
+    epochs: 10
     resources: {ranks: 2}
   scores:
     use: evaluate

@@ -136,6 +136,7 @@ def test_flat_figures_pool_what_they_do_not_name(ensemble):
     expected = {key: float((part**2).weighted(area(part)).mean()) ** 0.5 for key, part in parts.items()}
     assert {key: result.metrics[key] for key in parts} == pytest.approx(expected, rel=1e-5)
     assert result.metrics["samples"] == 12
+    assert result.details["scores"][0]["by_lead"]["12h"] == result.metrics["air/lead=12h/rmse"]
     record = json.loads(Path(result.url, "scores.json").read_text())
     assert record["metrics"] == result.metrics
     assert record["arrays"]["air_rmse"]["coords"]["lead"] == ["6h", "12h", "18h"]

@@ -170,9 +170,10 @@ def _flat(sums: Sums, results: Sequence[Scored]) -> tuple[dict[str, float], list
                 row: dict[str, Any] = {"variable": result.variable, "units": result.units, "by": who, "figures": {}}
                 row = rows.setdefault((result.variable, who), {**row, "points": sums.points[result.variable, who]})
                 row["figures"] |= _finite(shown)
-            elif place and place[0][0] == LEAD and (row := rows.get((result.variable, who), {})):
-                # The closing table shows one figure by lead: the first.
-                row.setdefault("by_lead", {})[text_of(place[0][1])] = _finite(figures).get(next(iter(row["figures"])))
+            row = rows.get((result.variable, who), {})
+            # The closing table shows one figure by lead: the first.
+            if place and place[0][0] == LEAD and (first := next(iter(row.get("figures", ())), "")) in figures:
+                row.setdefault("by_lead", {})[text_of(place[0][1])] = _finite(figures)[first]
     return flat, list(rows.values())
 
 
