@@ -16,7 +16,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 demo: install
 	$(BIN)/pipeline run catalogs/quickstart.yaml
 
+# Tests start many processes, each of which would compile the source again where Python may not write bytecode.
 test: install
+	$(BIN)/python -m compileall -q pipeline stages
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
 lint: install

@@ -1,12 +1,12 @@
 """A training step against a bare torch loop on the same model, with its data in RAM.
 
 Both take the same number of steps of the same size, in turns. A step lasts from one forward pass to the next.
+A shared machine's speed drifts within seconds, so the turns are short, and each is compared with its neighbour.
 """
 
 from __future__ import annotations
 
 import itertools
-import statistics
 import tempfile
 import time
 from dataclasses import replace
@@ -21,7 +21,7 @@ from pipeline import JobContext, Outcome, World, events, launch, run
 from pipeline.training.fit import fit
 from stages import Normalize, Train
 
-ROUNDS, STEPS, BATCH, SIDE, WIDTH = 10, 40, 16, 32, 32
+ROUNDS, STEPS, BATCH, SIDE, WIDTH = 24, 20, 16, 32, 32
 
 
 class Net(torch.nn.Sequential):
@@ -51,16 +51,19 @@ def _bare(frames: torch.Tensor, batch_size: int, world: World) -> None:
 
 def _race(stage: Train, context: JobContext, world: World) -> Outcome:
     frames = torch.from_numpy(xr.open_zarr(context.data["input"].url).u.values)[:, None]
-    times: dict[str, list[float]] = {"ours": [], "bare": []}
+    times: dict[str, list[list[float]]] = {"ours": [], "bare": []}
     for number in range(ROUNDS):
         fresh = replace(context, checkpoints=f"{context.checkpoints}-{number}")
         turns = [("ours", partial(fit, stage, fresh)), ("bare", partial(_bare, frames, stage.batch_size))]
         for who, train in turns[:: 1 if number % 2 else -1]:
             Net.starts.clear()
             train(world)
-            times[who] += [b - a for a, b in itertools.pairwise(Net.starts[2:])]
-    ways = (statistics.median, statistics.mean)
-    return Outcome({f"{who}/{way.__name__}": way(found) for who, found in times.items() for way in ways})
+            times[who].append([b - a for a, b in itertools.pairwise(Net.starts[2:])])
+    ours, bare = (np.mean(found, axis=1) for found in times.values())
+    ratio, overall = np.median(ours / bare), ours.sum() / bare.sum()
+    return Outcome(
+        {"ours": float(ours.mean()), "bare": float(bare.mean()), "ratio": float(ratio), "overall": float(overall)}
+    )
 
 
 class Race(Train):
@@ -74,7 +77,9 @@ class Race(Train):
 def main() -> None:
     values = np.random.default_rng(0).normal(size=(2000, SIDE, SIDE)).astype("float32")
     data = Normalize(input=xr.Dataset({"u": (("time", "y", "x"), values)}))
-    print("| Ranks | Bare loop, ms a step | chunkline | Ratio of medians | Ratio of means |\n|---|---|---|---|---|")
+    print(
+        "| Ranks | Bare loop, ms a step | chunkline | Median ratio of a turn | Ratio of the totals |\n|---|---|---|---|---|"
+    )
     for ranks in (1, 2):
         stage = Race(
             input=data,
@@ -86,8 +91,8 @@ def main() -> None:
         )
         with tempfile.TemporaryDirectory() as cache:
             found = run(stage, cache=cache).metrics
-        ours, bare, means = found["ours/median"], found["bare/median"], found["ours/mean"] / found["bare/mean"]
-        print(f"| {ranks} | {bare * 1e3:.1f} | {ours * 1e3:.1f} | {ours / bare:.3f} | {means:.3f} |")
+        ours, bare = found["ours"] * 1e3, found["bare"] * 1e3
+        print(f"| {ranks} | {bare:.1f} | {ours:.1f} | {found['ratio']:.3f} | {found['overall']:.3f} |", flush=True)
 
 
 if __name__ == "__main__":

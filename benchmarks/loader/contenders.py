@@ -28,8 +28,7 @@ def chunkline(workload: Workload, url: str, endpoint: str | None) -> Stream:
     def stream() -> Iterator[int]:
         for epoch in epochs:
             data.set_epoch(epoch)
-            # An epoch, or its first 4,000 samples of crops, with the filling of the pool.
-            yield sum(len(batch["x"]) for batch in itertools.islice(data, 250 if workload.crop else None))
+            yield sum(len(batch["x"]) for batch in data)  # a whole epoch, with the filling of the pool
 
     return stream
 
