@@ -25,7 +25,7 @@ def faults() -> Iterator[str]:
     for place, module, _ in imports("pipeline"):
         if module.partition(".")[0] == "stages":
             yield f"{place}: the engine imports {module}"
-    exported = {*[*pipeline.__all__, "__version__"], "lazy_exports"}
+    exported = {*pipeline.__all__, "lazy_exports", "__version__"}
     for place, module, names in imports("stages"):
         if module.startswith("pipeline.") or (module == "pipeline" and not exported.issuperset(names)):
             yield f"{place}: this is not among the names that `pipeline` exports"

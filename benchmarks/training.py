@@ -77,9 +77,7 @@ class Race(Train):
 def main() -> None:
     values = np.random.default_rng(0).normal(size=(2000, SIDE, SIDE)).astype("float32")
     data = Normalize(input=xr.Dataset({"u": (("time", "y", "x"), values)}))
-    print(
-        "| Ranks | Bare loop, ms a step | chunkline | Median ratio of a turn | Ratio of the totals |\n|---|---|---|---|---|"
-    )
+    print("| Ranks | Bare loop, ms a step | chunkline | Median ratio | Ratio of the totals |\n|---|---|---|---|---|")
     for ranks in (1, 2):
         stage = Race(
             input=data,
