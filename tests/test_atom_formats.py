@@ -115,6 +115,7 @@ def test_a_label_of_some_atoms_needs_its_elements_where_counts_do_not_tell(tmp_p
         (lambda f: (f / "set.001/box.npy").unlink(), "has no box.npy in set.001, and no nopbc file"),
         (lambda f: (f / "set.000/coord.npy").unlink(), "has no coord.npy in set.000"),
         (lambda f: [shutil.move(own, f / f"part{own.suffix}") for own in f.glob("set.*")], "set_prefix: part"),
+        (lambda f: shutil.move(f / "set.000/coord.npy", f), "has coord.npy beside type.raw"),
         (lambda f: (f / "type.raw").write_text("0 1 2"), "the type 2 in type.raw, which type_map.raw does not name"),
         (lambda f: (f / "type.raw").write_text("0 0.5 1"), "needs a whole number"),
         (lambda f: (f / "type.raw").write_text("0 1"), "3 rows of 9 in set.000/coord.npy, which is not 2 atoms"),
@@ -139,12 +140,23 @@ def test_mistakes_in_the_catalog_are_named(tmp_path, cache):
     (tmp_path / "empty").mkdir()
     for url, form, message in [
         (water, {"use": "deepmd", "type_map": ["O"]}, "water has the element 'H', and the type map is"),
+        (water / "set.000", "deepmd", "set.000 is only a part of a system"),
         (water, None, "add `format: deepmd`"),
         (tmp_path / "empty", "deepmd", "there is no type.raw in or below .*empty"),
         (f"{tmp_path}/all.h5#/waters", "deepmd", "no group 'waters'\n.*did you mean 'water'"),
     ]:
         with pytest.raises(PipelineError, match=message):
             plan(Fetch(url=url, format=form), cache=cache)
+
+
+def test_files_beside_systems_are_skipped_and_a_stray_label_is_named(tmp_path, cache):
+    water = write_system(tmp_path / "data/water", ["O", "H"], [0, 1, 1])
+    (tmp_path / "data/README").write_text("From a run at 300 K.")
+    for name, width in (("energy", 1), ("virial", 9)):
+        np.savetxt(water / f"{name}.raw", np.ones((3, width)))
+    with pytest.warns(UserWarning, match="water has virial.raw, which is not read") as caught:
+        assert fetched(cache, f"{tmp_path}/data/*").sizes["frame"] == 3
+    assert not [warning for warning in caught if "energy.raw" in str(warning.message)]
 
 
 def test_unchanged_systems_are_not_read_again(tmp_path, cache, monkeypatch):
@@ -204,6 +216,12 @@ def test_extended_xyz_with_other_keys_and_with_damage(tmp_path, cache):
     form = {"use": "extxyz", "keys": {"energy": "REF_energy", "force": "REF_forces"}}
     found = fetched(cache, path, format=form)
     assert found.energy.values.tolist() == [-7.25] * 2 and found.force[1].values.tolist() == [[1, 2, 3], [4, 5, 6]]
+    for keys, message in [
+        ({**form["keys"], "virial": "REF_virial"}, "no frame has 'REF_virial'"),
+        ({"energy": "REF_energy", "forces": "REF_forces"}, "is a column, so it cannot be forces\n.*call it force"),
+    ]:
+        with pytest.raises(PipelineError, match=message):
+            fetched(cache, path, format={**form, "keys": keys})
     for text, message in [
         (frame + frame[:-14], "truncated: frame 1 has 1 of 2 atoms"),
         (frame + frame[:-5], "frame 1 is not extended XYZ: its last atom has fewer than 7 columns"),

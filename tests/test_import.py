@@ -9,7 +9,7 @@ import yaml
 from helpers import cli, shared, write
 from systems import write_system
 
-from pipeline import Catalog
+from pipeline import Catalog, run
 from stages.atoms.importing.versions import upgrade
 
 SMALL = {"type": "se_e2_a", "rcut": 3, "sel": [4, 6], "neuron": [2, 4], "axis_neuron": 2}
@@ -188,6 +188,14 @@ def test_a_catalog_is_not_overwritten_and_can_move_with_its_data(folder):
     assert cli("import", "deepmd", file, "-o", catalog, "--overwrite").status == 0
     assert yaml.safe_load(catalog.read_text())["vars"] == {"data": "data"}
     assert "the importers are: deepmd" in cli("import", "vasp", file).err
+
+
+def test_sel_type_tells_which_atoms_have_dipoles(tmp_path):
+    for name in "ab":
+        write_system(tmp_path / "data" / name, ["O", "H"], [0, 1, 1, 0], atomic_dipole=np.ones((3, 6)))
+    catalog, _ = imported(tmp_path, entries(fitting={"type": "dipole", "sel_type": [1]}))
+    found = run(catalog["frames"], cache=tmp_path / "cache").open()
+    assert found.atomic_dipole[0, :, 0].notnull().values.tolist() == [False, True, True, False]
 
 
 def test_a_modifier_refers_to_a_train_stage_and_trains(folder):

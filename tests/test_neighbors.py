@@ -108,6 +108,15 @@ def test_a_sel_that_is_too_small_warns_unless_it_is_zero(frames, cache, recwarn)
         run(NeighborStats(input=frames, rcut=3, sel=[1, 2], by_type=False), cache=cache)
 
 
+def test_a_frame_more_crowded_than_the_training_frames_warns(recwarn):
+    own, line = Neighborhood("near", 2.5, ("O", "H"), (0, 2), max_neighbors=(1, 2)), np.outer(range(4), [1, 0, 0])
+    own.lists(line, [1, 1, 0, -1], None)
+    own.lists(line, [1, 1, 1, -1], None)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="more H neighbours within 2.5 Å than its 2 slots"):
+        own.lists(line, [1, 1, 1, 1], None)
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import math
 import re
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from stages.fetch.readers import npy
 from stages.fetch.readers.hdf5 import calling_hdf5, opened
 
 _TYPES, _TYPE_MAP = "type.raw", "type_map.raw"
+_HDF5, _PARTS = (".hdf5", ".h5"), (".raw", ".npy")
 _GROUP = re.compile(r"(.*\.(?:hdf5|h5))#(.*)", re.IGNORECASE)
 _SPELLINGS = {"atom_dipole": "atomic_dipole", "atomic_ener": "atom_ener", "atomic_pref": "atom_pref"}
 _SPELLINGS |= {"atom_polarizability": "atomic_polarizability"}
@@ -42,7 +44,10 @@ class DeePMD(AtomReader):
         if group := _GROUP.fullmatch(pattern):
             inner, files = group[2].strip("/"), formats.match(storage, group[1])
             return [Entry(f"{f.url}#/{inner}", 0, f"{f.size} {f.version}", True) if inner else f for f in files]
-        return [unit for entry in formats.match(storage, pattern) for unit in _units(storage, entry)]
+        matched = formats.match(storage, pattern)
+        if any(entry.is_folder for entry in matched):  # `data/*` also matches the notes and scripts beside the systems
+            matched = [entry for entry in matched if entry.is_folder or entry.url.endswith((*_HDF5, *_PARTS))]
+        return [unit for entry in matched for unit in _units(storage, entry)]
 
     @contextlib.contextmanager
     def systems(self, storage: Storage, entry: Entry) -> Iterator[Sequence[System]]:
@@ -111,6 +116,10 @@ class DeePMD(AtomReader):
             others = sorted({path.partition(".")[0] for path in paths if path.endswith("/coord.npy")})
             hint = [f"add `set_prefix: {others[0]}` to the format"] if others else []
             raise invalid(f"has neither {self.set_prefix}.*/coord.npy nor coord.raw", *hint)
+        for label in ("energy", "force", "virial"):
+            stray = next((path for path in (f"{label}.raw", f"{label}.npy") if path in paths), None)
+            if stray and not any(label in own for own in files.values()):
+                warnings.warn(f"the system {name} has {stray}, which is not read: no set has {label}.npy", stacklevel=1)
         periodic = "nopbc" not in paths or list(words("nopbc")) in (["False"], ["0"])
         sets = []
         for folder, own in files.items():
@@ -153,18 +162,20 @@ class DeePMD(AtomReader):
 
 def _units(storage: Storage, entry: Entry) -> list[Entry]:
     """The systems' folders and HDF5 files in or below a match."""
-    if not entry.is_folder:
-        if entry.url.endswith((".raw", ".npy")):
-            hint = f"give the folder that holds {_TYPES}"
-            raise DataError(f"{urls.redact(entry.url)} is only a part of a system", hint=hint, field="url")
-        return [entry]
-    below = [file for file in storage.walk(entry.url) if "/." not in file.url[len(entry.url) :]]
+    walked = storage.walk(entry.url) if entry.is_folder else []
+    below = [file for file in walked if "/." not in file.url[len(entry.url) :]]
     paths = [file.url for file in below]
+    is_set = f"{entry.url}/coord.npy" in paths and f"{entry.url}/{_TYPES}" not in paths
+    if is_set or (not entry.is_folder and entry.url.endswith(_PARTS)):
+        hint = f"give the folder that holds {_TYPES}"
+        raise DataError(f"{urls.redact(entry.url)} is only a part of a system", hint=hint, field="url")
+    if not entry.is_folder:
+        return [entry]
     units = [
         Entry(root, 0, _version(root, _own_files(root, below[_below(paths, root)])), is_folder=True)
         for root in _roots(paths, urls.redact)
     ]
-    units += [file for file in below if file.url.endswith((".hdf5", ".h5"))]
+    units += [file for file in below if file.url.endswith(_HDF5)]
     if not units:
         raise DataError(
             f"there is no {_TYPES} in or below {urls.redact(entry.url)}", hint="check the path", field="url"
@@ -178,6 +189,9 @@ def _roots(paths: Sequence[str], show: Callable[[str], str]) -> list[str]:
     for path in paths:
         if path.endswith(("/coord.npy", "/coord.raw")):
             owner = path.rsplit("/", 2 if path.endswith(".npy") else 1)[0]
+            if path.removesuffix("/coord.npy") in roots:
+                message = f"the system {show(path.removesuffix('/coord.npy'))} has coord.npy beside {_TYPES}"
+                raise DataError(message, hint="move the .npy files into a folder set.000", field="url")
             if owner not in roots:
                 raise DataError(f"the system {show(owner)} has no {_TYPES}", hint="add it", field="url")
     return sorted(roots, key=urls.natural_key)

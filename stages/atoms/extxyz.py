@@ -10,7 +10,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +36,8 @@ class _Kind:
     pbc: tuple[bool, bool, bool]
     widths: tuple[tuple[str, int], ...]
     """The values that a frame has of each numeric key."""
+    columns: frozenset[str]
+    """The keys that have values for each atom."""
 
 
 class ExtXYZ(AtomReader):
@@ -57,6 +59,16 @@ class ExtXYZ(AtomReader):
             raise DataError(f"there is no .xyz file in {urls.redact(pattern)}", hint="check the path", field="url")
         return found
 
+    def settle(self, storage: Storage, units: Sequence[Entry]) -> Self:
+        """A label may be in some files only, but a key that none has is a slip."""
+        settled, present = super().settle(storage, units), set[str]()
+        for unit in units:
+            if set(self.keys.values()) <= present:
+                break
+            present |= {key for kind, _ in _survey(storage, unit)[1] for key, _ in kind.widths}
+        self._require(list(self.keys), present)
+        return settled
+
     @contextlib.contextmanager
     def systems(self, storage: Storage, entry: Entry) -> Iterator[Sequence[System]]:
         edges, runs = _survey(storage, entry)
@@ -71,12 +83,15 @@ class ExtXYZ(AtomReader):
 
             yield [self._system(urls.redact(entry.url), kind, frames, parsed) for kind, frames in runs]
 
-    def _check_keys(self, entry: Entry, present: set[str]) -> None:
+    def _require(self, names: Sequence[str], present: set[str]) -> None:
         for name, key in self.keys.items():
-            if key not in present and name in ("energy", "force"):
+            if key not in present and name in names:
                 raise DataError(
                     f"no frame has '{key}'", hint=suggest(key, present, "keys"), field=f"format.keys.{name}"
                 )
+
+    def _check_keys(self, entry: Entry, present: set[str]) -> None:
+        self._require(("energy", "force"), present)
         read = set(self._sources(present).values())
         if not self.quantities and not {"energy", "force"} <= self._sources(present).keys() and present - read:
             warnings.warn(
@@ -102,9 +117,12 @@ class ExtXYZ(AtomReader):
             return Frames(len(frames), width, read)
 
         own = {name: quantity(widths[key], functools.partial(_flat, key)) for name, key in sources.items()}
-        for name in own:
+        for name, key in sources.items():
             if is_atomic(name) and own[name].width % atoms:
-                raise DataError(f"'{sources[name]}' is not a column of frame {frames[0]}, so it cannot be {name}")
+                raise DataError(f"'{key}' is not a column of frame {frames[0]}, so it cannot be {name}")
+            if name in self.keys and key in kind.columns and not is_atomic(name):
+                hint = "call it force, atom_ener, aparam, or a name of your own that starts with atom_"
+                raise DataError(f"'{key}' is a column, so it cannot be {name}", hint=hint, field=f"format.keys.{name}")
         if own.pop("stress", None) and "virial" not in own and all(kind.pbc):
             own["virial"] = quantity(9, functools.partial(_virial, sources["stress"]))
         own["coord"] = quantity(3 * atoms, functools.partial(_flat, "positions"))
@@ -180,7 +198,8 @@ def _kind(comment: str, atoms: Sequence[bytes]) -> _Kind:
     x, y, z = np.broadcast_to(info.get("pbc", "Lattice" in info), 3).astype(bool).tolist()
     if (x or y or z) and "Lattice" not in info:
         raise ValueError("it is periodic, but has no Lattice")
-    return _Kind(tuple(counts.items()), (x, y, z), tuple((k, n) for k, n in widths.items() if k not in _STRUCTURE))
+    labels = tuple((key, width) for key, width in widths.items() if key not in _STRUCTURE)
+    return _Kind(tuple(counts.items()), (x, y, z), labels, frozenset(columns))
 
 
 def _parse(text: bytes, number: int) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -44,7 +45,8 @@ class Neighborhood:
         """Each atom's neighbours `(atom, slot)`, with -1 in empty slots, and their shifts `(atom, slot, 3)`.
 
         The vector from atom i to a neighbour j is `coord[j] - coord[i] + shift @ box`. Each element has
-        its own `sel` slots, filled nearest first; neighbours that do not fit are left out.
+        its own `sel` slots, filled nearest first; neighbours that do not fit are left out, with a warning
+        if those of every training frame did fit.
 
         Args:
             coord: `(atom, 3)`, in Å. Atoms may lie outside the cell.
@@ -64,10 +66,23 @@ class Neighborhood:
         counts, block = np.bincount(block), block[order]
         nth, (centre, kind) = np.arange(len(block)) - (np.cumsum(counts) - counts)[block], np.divmod(block, len(sel))
         fits, slots = nth < sel[kind], int(sel.sum())
+        self._warn_of(np.unique(kind[~fits]).tolist())
         places, kept = (centre * slots + (np.cumsum(sel) - sel)[kind] + nth)[fits], order[fits]
         index, shift = np.full(len(kinds) * slots, -1, np.int32), np.zeros((len(kinds) * slots, 3), np.int16)
         index[places], shift[places] = pairs.other[kept], pairs.shift[kept]
         return index.reshape(len(kinds), slots), shift.reshape(len(kinds), slots, 3)
+
+    def _warn_of(self, overfull: list[int]) -> None:
+        """Held-out frames and dynamics may be more crowded than any training frame. `neighbor_stats` warns of those."""
+        for kind in overfull:
+            if self.max_neighbors and (slots := self.sel[kind]) >= max(self.max_neighbors[kind], 1):
+                element = f"{self.type_map[kind]} " if self.by_type else ""
+                warnings.warn(
+                    f"an atom has more {element}neighbours within {self.rcut:g} Å than its {slots} slots, which "
+                    "were enough for the training frames; the farthest are left out, so the energy is not smooth. "
+                    "Train with a larger `sel`",
+                    stacklevel=1,
+                )
 
     def as_dict(self) -> dict[str, Any]:
         return {name: list(v) if isinstance(v, tuple) else v for name, v in dataclasses.asdict(self).items()}

@@ -35,6 +35,8 @@ class DeePMDInput(Importer):
         root = _common_root([url for run in runs for own in run.systems.values() for url in own])
         for run in runs:
             run.place(root, self.data or root)
+        for run in runs:
+            run.label((dipole or main).model.fields.get("elements", ()))
         stages = {"frames": main.frames()}
         if dipole:
             own = "frames" if dipole.frames() == main.frames() else "dipole_frames"

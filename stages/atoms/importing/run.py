@@ -60,6 +60,7 @@ class RunImport:
             {} if prefix == "set" else {"set_prefix": prefix}
         )
         self.modifier = self._model.section("modifier")
+        self._seed = self._training.typed(0, "seed")
         self._spelt: dict[str, str] = {}
 
     def place(self, root: str, moved: str) -> None:
@@ -75,6 +76,15 @@ class RunImport:
         numbers = range(max((int(system.types.max()) + 1 for system in self._found), default=0))
         return list(self._format.get("type_map") or found or map(str, numbers))
 
+    @functools.cached_property
+    def model(self) -> ModelImport:
+        """It may look at the systems, so `place` comes first."""
+        return ModelImport(self._model, self._seed, self.elements)
+
+    def label(self, elements: Sequence[str]) -> None:
+        """Say which elements `atomic_dipole` is about, since their count may not tell."""
+        self._format |= {"labelled": list(elements)} if elements else {}
+
     def frames(self) -> dict[str, Any]:
         by_split = {split: [self._spelt[url] for url in own] for split, own in self.systems.items() if own}
         url = {split: own if own[1:] else own[0] for split, own in by_split.items()}
@@ -82,9 +92,7 @@ class RunImport:
 
     def stages(self, source: str, prefix: str, name: str, ranks: int) -> dict[str, dict[str, Any]]:
         """From the stage `source` to the train stage `name`. The names of those between start with `prefix`."""
-        training = self._training
-        seed = training.typed(0, "seed")
-        model, stages = ModelImport(self._model, seed, self.elements), dict[str, dict[str, Any]]()
+        training, model, stages = self._training, self.model, dict[str, dict[str, Any]]()
         for number, fields in enumerate(model.lists):
             own, named = (
                 (f"{prefix}stats_{number + 1}", {"name": list_name(number)}) if number else (f"{prefix}stats", {})
@@ -106,7 +114,7 @@ class RunImport:
             **self._rate(self._keys.section("learning_rate"), ranks),
             **drawn,
             "steps": steps,
-            "seed": seed % 2**32,
+            "seed": self._seed % 2**32,
             "log_every": training.typed(1000, "disp_freq"),
             **self._validation(drawn["batch_size"]),
             "checkpoint": {"every_steps": training.typed(1000, "save_freq"), **self._kept()},
