@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_NODES = (64, 128, 256, 512)
+_NODES = (64, 128, 256, 512, 1024)
 _LEAST_TERMS = 16
 _SPARE_TERMS = 8
 """The last coefficients, which must be negligible for the series to count as converged."""
