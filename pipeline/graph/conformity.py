@@ -1,4 +1,4 @@
-"""Whether other data is of the kind that a model was trained on: the same units, grid and step of time."""
+"""Whether other data is of the kind that a model was trained on: the same units, axes, grid and step of time."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ class Conforming(DataStage):
     def output_template(self, context: Context) -> xr.Dataset:
         given, wanted = context.templates["source"], context.templates["like"]
         check_units(given, wanted)
+        _check_order(given, wanted)
         check_grid(given, wanted, context.indexes["like"].axis, self.any_resolution)
         check_step(step_of(given, context.indexes["source"]), step_of(wanted, context.indexes["like"]))
         return context.templates["input"]
@@ -83,6 +84,15 @@ def check_step(given: float | None, wanted: float | None) -> None:
     if given and wanted and not 1 / _MONTH_SLACK < given / wanted < _MONTH_SLACK:
         message = f"the step of time is {given / wanted:.3g} times the one that the model was trained on"
         raise _unlike(message, "resample it to that step")
+
+
+def _check_order(given: xr.Dataset, wanted: xr.Dataset) -> None:
+    """Batches have no names of axes, so on a square grid nothing else would notice."""
+    for name in sorted(map(str, wanted.data_vars.keys() & given.data_vars.keys())):
+        theirs, ours = (list(map(str, data[name].dims)) for data in (given, wanted))
+        if theirs != ours and sorted(theirs) == sorted(ours):
+            hint = "check `dims` on fetch; if it is stored so, `transpose` it in a transform of your own"
+            raise _unlike(f"'{name}' has the axes {theirs}, but the model was trained on {ours}", hint)
 
 
 def _same_extent(a: Any, b: Any) -> bool:

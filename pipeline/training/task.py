@@ -129,6 +129,8 @@ class Task(Component):
     entry_points: ClassVar[str] = "tasks"
     needs_gradients: ClassVar[bool] = False
     """Whether evaluation differentiates too, as forces do."""
+    exportable: ClassVar[bool] = True
+    """Whether `predict` can be traced into a program, which shapes that depend on the values rule out."""
 
     def sampling(self, schema: Schema) -> Mapping[str, Any]:
         """The arguments of `ShardedDataset` that define a sample: `variables`, `window`, `crop`, ..."""

@@ -27,6 +27,7 @@ _PARAMETERS = ("fparam", "aparam")
 class AtomicTask(Task):
     """What both tasks share. `spec.extras` has `type_map`, the lists' descriptions, and the widths of parameters."""
 
+    exportable: ClassVar[bool] = False
     name: ClassVar[str]
     labels: ClassVar[tuple[str, ...]]
 

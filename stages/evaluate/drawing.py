@@ -34,11 +34,9 @@ class Examples:
                 truth = truth.where(truth >= 0)
             if (chosen := _plane(truth[0])) is None or not np.isfinite(truth[0].isel(chosen).values).any():
                 continue
-            when = (
-                [text_of(truth[axes.TIME].values[0])]
-                if axes.TIME in truth.coords and axes.TIME not in truth.dims
-                else []
-            )
+            timed = axes.TIME in truth.coords and axes.TIME not in truth.dims
+            prefix = "time " if timed and truth[axes.TIME].dtype.kind not in "MO" else ""
+            when = [prefix + text_of(truth[axes.TIME].values[0])] if timed else []
             when += [] if frame.lead is None else [f"lead {text_of(frame.lead)}"]
             when += [f"{dim} {text_of(truth[dim].values[i])}" for dim, i in chosen.items()]
             kept = self._kept.setdefault(name, [])

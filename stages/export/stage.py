@@ -29,6 +29,9 @@ class Export(Job):
     def check(self, schemas: Mapping[str, Schema]) -> None:
         if not (task := self.input.training.task).defines("predict"):
             raise ConfigError(f"{type(task).__name__} makes no predictions", hint="define its `predict`", field="input")
+        if not task.exportable:
+            hint = "use pipeline.load_model, or the stage that its field has for this"
+            raise ConfigError(f"{type(task).__name__} cannot be traced into a program", hint=hint, field="input")
 
     def run(self, context: JobContext, emit: events.Listener) -> Outcome:
         from stages.export.program import export

@@ -1,0 +1,25 @@
+"""Other data must have its axes in the order that the model was trained on."""
+
+import numpy as np
+import pytest
+import xarray as xr
+
+from pipeline import ConfigError, Transform, plan, run
+from stages import Evaluate, Train
+
+
+class Turned(Transform):
+    def apply(self, data):
+        return data.transpose("sample", "x", "y")
+
+
+def test_transposed_data_is_refused_until_it_is_turned(cache):
+    values = np.random.default_rng(0).normal(size=(2, 4, 4, 4)).astype("f4")
+    data = xr.Dataset({name: (("sample", "x", "y"), own) for name, own in zip("ab", values, strict=True)})
+    task = {"use": "supervised", "inputs": ["a"], "targets": ["b"]}
+    model = Train(input=data, task=task, model={"use": "fno", "width": 2, "depth": 1}, steps=1)
+    transposed = data.transpose("sample", "y", "x")
+    with pytest.raises(ConfigError, match=r"'a' has the axes \['sample', 'y', 'x'\], but the model was trained on"):
+        plan(Evaluate(input=model, data=transposed), cache=cache)
+    usual, turned = (run(Evaluate(input=model, data=own), cache=cache) for own in (data, Turned(input=transposed)))
+    assert turned.metrics == usual.metrics
