@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import jsonschema
@@ -128,6 +129,14 @@ def test_stages_lists_components_and_their_fields():
     assert listed["stages"]["train"]["fields"]["checkpoint.keep"]["default"] == "2"
     assert "fractions" in cli("stages", "split").out
     assert "did you mean 'split'" in cli("stages", "splt").err
+
+
+def test_the_reference_is_current_and_has_every_component():
+    page = cli("stages", "--markdown").out
+    assert page == (ROOT / "docs/reference.md").read_text(), "run: pipeline stages --markdown > docs/reference.md"
+    sections = {part.partition("\n")[0].lower(): part for part in page.split("\n## ")[1:]}
+    for group, names in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"].items():
+        assert re.findall(r"^### `(.*)`", sections[group.removeprefix("chunkline.")], re.MULTILINE) == sorted(names)
 
 
 def test_schema_accepts_the_examples_and_refuses_mistakes():
