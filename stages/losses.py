@@ -165,6 +165,12 @@ def total(loss: Loss, members: Tensor, target: Tensor, area: Tensor | None = Non
     if not isinstance(loss, EnsembleLoss):
         return loss.total(members[0] if len(members) == 1 else members.mean(0), target)
     check(loss, area is not None)
+    if len(members) == 1 and _needs_spread(loss):
+        raise ConfigError(
+            "the statistical loss has no gradient for a model of one member, which has no spread",
+            hint="give the model more `members`, or use another loss",
+            field="task.loss",
+        )
     known = target.isfinite()
     # Masked before the loss as well as after it, since 0 * NaN in a gradient is NaN.
     losses = _at_each_point(loss, members.where(known, 0), target.where(known, 0))
@@ -188,6 +194,12 @@ def _at_each_point(loss: Loss, members: Tensor, target: Tensor) -> Tensor:
 
 def _is_weighted(loss: Loss) -> bool:
     return isinstance(loss, EnsembleLoss) and loss.weighted
+
+
+def _needs_spread(loss: Loss) -> bool:
+    if isinstance(loss, Mix):
+        return all(map(_needs_spread, loss.of))
+    return isinstance(loss, StatisticalLoss | StatisticalAreaLoss)
 
 
 def _moments(members: Tensor) -> tuple[Tensor, Tensor]:

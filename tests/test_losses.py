@@ -31,6 +31,7 @@ MEANS = [
     (losses.Mix(of=[losses.EnsembleSquaredError(), losses.StatisticalLoss()]), (1.1141666666666667 + 1.0997281203) / 2),
     (losses.Mix(of=["mse", losses.KernelCRPS()], weights=[1, 3]), (0.7047916666666666 + 3 * 0.39166666666666666) / 4),
 ]
+STATISTICAL = [losses.StatisticalLoss(), losses.StatisticalAreaLoss()]
 
 
 def doubles(values, grad=False):
@@ -59,8 +60,16 @@ def test_each_loss_has_its_reference_value_however_the_batch_is_cut_or_padded(lo
 @pytest.mark.parametrize("count", [1, 3])
 def test_members_without_spread_have_finite_gradients(loss, count):
     members = torch.tensor([0.0, 1.0, -30.0]).repeat(count, 1).requires_grad_()
-    mean(loss, members, torch.tensor([0.0, 2.0, 5.0])).backward()
+    mean(
+        losses.Mix(of=[loss, "mse"]) if loss in STATISTICAL else loss, members, torch.tensor([0.0, 2.0, 5.0])
+    ).backward()
     assert members.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("loss", [*STATISTICAL, losses.Mix(of=STATISTICAL)])
+def test_a_loss_that_could_teach_one_member_nothing_is_refused(loss):
+    with pytest.raises(ConfigError, match="no gradient for a model of one member"):
+        loss.total(doubles(MEMBERS[0]), doubles(OBSERVED))
 
 
 def test_gaussian_crps_and_its_gradients():

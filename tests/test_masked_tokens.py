@@ -266,10 +266,15 @@ def test_tiles_put_each_token_back_where_it_was_cut(span, middles):
 
 def test_bert_is_scored_only_where_it_masked():
     data, spy = atmosphere(), Spy()
-    found = predicted(masking(), data, spy)
+    found = predicted(
+        masking(mask=Bert(rate=1, zero=0.5, noise=0.3, coarsen=0.2), token={"lat": 2, "lon": 2}), data, spy
+    )
     assert [(own.frame, own.initial) for own in found] == [(frame, None) for frame in range(4)]
     truth = torch.stack([own.truth["rain"][0] for own in found])
-    assert torch.equal(truth[:, ::4, ::6].isfinite(), spy.given["rain"].wanted[0, 0])
+    clean = torch.tensor(data.rain.values[:4]).view(4, 4, 2, 6, 2).transpose(2, 3)
+    changed = (spy.given["rain"].values[0, 0, :, :, :, 0] != clean).flatten(3).any(3)
+    assert (spy.given["rain"].wanted[0, 0] & ~changed).any()  # selected, yet shown: copying it is no prediction
+    assert torch.equal(truth[:, ::2, ::2].isfinite(), changed)
     assert torch.equal(torch.stack([own.predicted["rain"][0, 0] for own in found]).isnan(), truth.isnan())
 
 

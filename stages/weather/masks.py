@@ -37,6 +37,11 @@ class Draw:
         none = np.zeros((0, *layout.token), np.float32)
         return cls(selected, selected, np.zeros_like(selected), np.zeros(0), none, np.ones(selected.shape))
 
+    @property
+    def spoiled(self) -> Flags:
+        """The selected tokens that the model is not shown as they are."""
+        return self.zeroed | self.noised | (self.coarsening > 1)
+
 
 class Mask(Component):
     """Hides whole slices of time. A slice is the fewest steps that hold whole tokens of every field."""

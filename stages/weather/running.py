@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from pipeline import ConfigError, Prediction, Spec, Step
 from stages import losses
 from stages.tokens import from_tokens, to_tokens
 from stages.weather.fields import Grid, layouts
-from stages.weather.masks import Mask
+from stages.weather.masks import Draw, Mask
 from stages.weather.samples import Samples, Tokens, restored
 from stages.weather.tiling import tiles
 
@@ -40,7 +41,7 @@ def calibrate(spec: Spec, batches: Iterator[Batch]) -> Spec:
 def loss(task: MaskedTokens, model: torch.nn.Module, batch: Batch, step: Step) -> tuple[Tensor, Any, dict[str, Any]]:
     spec, fields = step.spec, layouts(step.spec)
     samples = Samples.of(batch, spec).padded(*spec.shape[1:])
-    given, found = _forward(task, task.masks, model, samples, batch, step)
+    given, found = _forward(model, samples, _draws(task, task.masks, batch, step), step)
     total: Any = 0
     count: Any = 0
     figures = {}
@@ -100,14 +101,17 @@ def _on_tiles(
     for tile in tiles(grid.shape, size, overlap, grid.wraps):
         origin = torch.tensor([stretch.points[0] for stretch in tile]).expand(len(samples.lat), 2)
         part = samples.cut(tile[0].points, tile[1].points).padded(*size)
-        given, found = _forward(task, task.masks[:1], model, part, {**batch, "origin": origin}, step)
+        draws = _draws(task, task.masks[:1], {**batch, "origin": origin}, step)
+        given, found = _forward(model, part, draws, step)
         rows, columns = (torch.as_tensor(stretch.kept, device=device) for stretch in tile)
         north, east = (torch.as_tensor(stretch.points[stretch.kept], device=device) for stretch in tile)
         for name, own in found.items():
             tokens = given[name]
             spread = own.new_zeros(len(own), *tokens.values.shape)
             spread[:, tokens.wanted] = own
-            for wholes, cut in ((members, spread), (wanted, tokens.wanted[..., None, None, None].expand_as(spread[0]))):
+            # BERT selects some tokens and leaves them as they are. Copying those out is no prediction.
+            spoiled = torch.as_tensor(np.stack([draw.spoiled for draw in draws[name]]), device=device)
+            for wholes, cut in ((members, spread), (wanted, spoiled[..., None, None, None].expand_as(spread[0]))):
                 kept = from_tokens(cut, 3)[..., steps[:, None, None], rows[:, None], columns]
                 if name not in wholes:
                     wholes[name] = kept.new_zeros(*kept.shape[:-2], *grid.shape)
@@ -115,16 +119,20 @@ def _on_tiles(
     return members, wanted
 
 
-def _forward(
-    task: MaskedTokens, masks: Sequence[Mask], model: torch.nn.Module, samples: Samples, batch: Batch, step: Step
-) -> tuple[dict[str, Tokens], dict[str, Tensor]]:
-    """What the model is given, with one of the masks for each sample, and what it makes of each target."""
+def _draws(task: MaskedTokens, masks: Sequence[Mask], batch: Batch, step: Step) -> dict[str, list[Draw]]:
+    """For each field that is masked, by one of the masks for each sample."""
     chosen = [(masks[int(own.integers(len(masks)))], int(own.integers(2**63))) for own in step.generators(batch)]
-    draws = {
+    return {
         name: [mask.draw(name, layout, task.slices, (seed, number)) for mask, seed in chosen]
         for number, (name, layout) in enumerate(layouts(step.spec).items(), start=1)
         if layout.role != "prescribed"
     }
+
+
+def _forward(
+    model: torch.nn.Module, samples: Samples, draws: Mapping[str, Sequence[Draw]], step: Step
+) -> tuple[dict[str, Tokens], dict[str, Tensor]]:
+    """What the model is given, and what it makes of each target."""
     given = samples.tokens(step.spec, draws)
     output, found = model(given), dict[str, Tensor]()
     for name in step.spec.targets:
