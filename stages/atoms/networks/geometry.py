@@ -100,9 +100,9 @@ class Environment:
         slope = (self._switch_slope - self._radial) * self._inverse
         if len(gradient) == 1:
             return gradient * (slope * self._directions)
-        radial, angular = gradient.split([1, 3])
+        radial, angular = gradient[:1], gradient[1:]
         across = self._radial * self._inverse
-        along: Tensor = radial * slope + (angular * self._directions).sum(0) * (slope - across)
+        along = radial * slope + (angular * self._directions).sum(0) * (slope - across)
         return along * self._directions + angular * across
 
     def pull_switch(self, gradient: Tensor) -> Tensor:
