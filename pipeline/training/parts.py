@@ -50,6 +50,9 @@ class Model(Adaptable):
         """Add statistics that depend on the model's own fields. Called after the task's, with fresh batches."""
         return spec
 
+    def check_start(self, stored: Spec, spec: Spec) -> None:
+        """Warn or raise if the weights of `init_from`, trained for `stored`, fit but mean something else here."""
+
     def build(self, spec: Spec) -> torch.nn.Module:
         raise NotImplementedError
 
