@@ -170,6 +170,16 @@ def test_a_run_ends_with_its_scores_by_lead(capsys):
     assert figures[:5] + figures[-1:] == ["air", "rmse", "s", "0.25", "1.25", "7.5"]
 
 
+def test_baselines_that_differ_are_named_with_their_stages(capsys):
+    def scored(name, **errors):
+        rows = [{"variable": "air", "units": "", "by": by, "figures": {"rmse": rmse}} for by, rmse in errors.items()]
+        return pipeline.Result(name, "ran", name, "url", details={"scores": rows})
+
+    tables.print_run({"a": scored("a", mean=4.0, last=2.0), "b": scored("b", mean=18.0, last=2.0)}, 1.0)
+    rows = [line.split()[1:] for line in capsys.readouterr().out.splitlines() if line.startswith("air")]
+    assert rows == [["a:", "mean", "4"], ["last", "2"], ["b:", "mean", "18"]]
+
+
 def test_sweep_shares_what_is_upstream_and_ends_with_one_table(catalog):
     jobs = """
       model: {use: train, input: tokens, task: forecast, model: token_transformer, steps: 1, sweep: {seed: [0, 1]}}

@@ -99,7 +99,7 @@ def _print_scores(results: Sequence[Result]) -> None:
     columns = list(dict.fromkeys(name for _, row in entries for name in row["figures"]))
     rows: list[list[str]] = []
     for result, row in sorted(entries, key=lambda entry: (entry[1]["variable"], entry[1]["by"] != "model")):
-        who = result.name if row["by"] == "model" else row["by"]
+        who = _who(result, row, entries)
         figures = [format_number(row["figures"][name]) if name in row["figures"] else "" for name in columns]
         line = [f"{row['variable']} ({row['units']})" if row["units"] else row["variable"], who, *figures]
         if line not in rows:  # the variants of a sweep share their baselines
@@ -111,6 +111,15 @@ def _print_scores(results: Sequence[Result]) -> None:
             print(f"'{result.name}' is in the units of '{space}', which has no `invert`; they may not be physical.")
 
 
+def _who(result: Result, row: Mapping[str, Any], entries: Sequence[tuple[Result, Mapping[str, Any]]]) -> str:
+    """A baseline is named with its stage where another stage found other figures for it."""
+    if row["by"] == "model":
+        return result.name
+    peers = [other for _, other in entries if (other["variable"], other["by"]) == (row["variable"], row["by"])]
+    shown = {tuple(map(format_number, other["figures"].values())) for other in peers}
+    return f"{result.name}: {row['by']}" if len(shown) > 1 else str(row["by"])
+
+
 def _print_leads(entries: Sequence[tuple[Result, Mapping[str, Any]]]) -> None:
     """A row's `by_lead` holds its first figure at each lead. Of many leads, some are shown, and the last."""
     leads = list(dict.fromkeys(lead for _, row in entries for lead in row["by_lead"]))
@@ -119,7 +128,7 @@ def _print_leads(entries: Sequence[tuple[Result, Mapping[str, Any]]]) -> None:
     rows: list[list[str]] = []
     for result, row in sorted(entries, key=lambda entry: (entry[1]["variable"], entry[1]["by"] != "model")):
         figures = [format_number(row["by_lead"][lead]) if lead in row["by_lead"] else "" for lead in leads]
-        who = result.name if row["by"] == "model" else row["by"]
+        who = _who(result, row, entries)
         if (line := [f"{row['variable']} {next(iter(row['figures']))}", who, *figures]) not in rows:
             rows.append(line)
     print_table(["by lead", "", *leads], rows, right=set(leads))
