@@ -48,6 +48,18 @@ def test_forecasts_of_new_data_are_cf_and_reach_beyond_its_end(bucket):
     assert raw.attrs["Conventions"].startswith("CF-") and "_FillValue" not in raw.lat.attrs
 
 
+def test_the_sources_own_forecast_labels_do_not_contradict_the_predictions(cache):
+    data = weather(4)
+    data = data.assign_coords(
+        step=((), 0, {"standard_name": "forecast_period"}),
+        issued=("time", data.time.values, {"standard_name": "forecast_reference_time"}),
+        number=((), 0, {"standard_name": "realization"}),
+        height=((), 2.0, {"standard_name": "height"}),
+    )
+    found = run(Predict(input=frozen(data, SHIFTS), split=None), cache=cache).open()
+    assert set(found.coords) == {"init_time", "lead", "time", "member", "height", "lat", "lon"}
+
+
 def test_forecast_too_large_to_hold_is_written_lead_by_lead_and_scores_as_its_model(cache, monkeypatch):
     monkeypatch.setattr(writing, "_PARTITION_BYTES", 100)
     result = run(Predict(input=drifting()), cache=cache)

@@ -57,7 +57,11 @@ class Predictor:
 
     def starts(self, rows: Rows) -> tuple[Ints, Ints | None]:
         """The grid of all samples within some rows."""
-        return self._windows.starts(rows, complete=bool(self._truth or self._task.known_ahead()))
+        schema = self._windows.schema
+        along, variables = TIME if self._windows.inside else schema.axis, schema.template.variables
+        # What never changes is known beyond the data's end too.
+        changing = [name for name in self._task.known_ahead() if name not in variables or along in variables[name].dims]
+        return self._windows.starts(rows, complete=bool(self._truth or changing))
 
     def run(self, rows: Ints, steps: Ints | None) -> Iterator[Predicted]:
         """One batch: these rows, or these pairs of a row and a step."""
@@ -123,7 +127,11 @@ class Predictor:
             values = np.broadcast_to(np.zeros((), array.dtype), (*shape, *array.shape[1:]))
             data = data.assign_coords({n: c for n, c in array.coords.variables.items() if SAMPLE not in c.dims})
             data[name] = xr.Variable((*dims, *array.dims[1:]), values, array.attrs)
-        return data.drop_encoding()
+        # A source may say of which forecast or member it was taken. That would contradict these axes.
+        ours = [*([INITIAL, LEAD, windows.label] if LEAD in dims else []), *([MEMBER] if MEMBER in data.dims else [])]
+        meanings = {*(_FORECAST_NAMES if LEAD in dims else ()), *(["realization"] if MEMBER in ours else [])}
+        stale = [name for name, coord in data.coords.items() if coord.attrs.get("standard_name") in meanings]
+        return data.drop_vars([name for name in stale if name not in (*ours, *data.dims)]).drop_encoding()
 
     def _labeller(self, rows: Ints, steps: Ints | None, frame: int) -> Labeller:
         """For one frame, over a schema of just its places, since those beyond the data's end have none in it."""
@@ -179,6 +187,7 @@ class Predictor:
         return found if truth is None else {**found, f"{name}_truth": truth.astype(dtype)}
 
 
+_FORECAST_NAMES = ("forecast_reference_time", "forecast_period", "time")
 _UNTRUE = (FLOAT64, "actual_range", "valid_range", "valid_min", "valid_max", "least_significant_digit", "precision")
 """Attributes of the source that need not hold for a prediction."""
 
