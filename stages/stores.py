@@ -74,12 +74,17 @@ def matching_points(labels: xr.DataArray, wanted: NDArray[Any]) -> Ints | None:
     if labels.dtype.kind not in "iuf" or wanted.dtype.kind not in "iuf":
         places = {label: i for i, label in enumerate(labels.values.tolist())}
         return np.array([places[label] for label in wanted.tolist()]) if set(wanted.tolist()) <= places.keys() else None
-    ours = labels.values.astype(np.float64)
-    distance = wanted[:, None] - ours
+    ours, theirs = labels.values.astype(np.float64), wanted.astype(np.float64)
+    rounding = 1e-5 * np.abs(ours).max()
+    if labels.dtype.kind != "f" and wanted.dtype.kind != "f":
+        rounding = 0
+    elif len(spacings := np.diff(np.unique(ours))):
+        rounding = min(rounding, spacings.min() / 10)  # metres of a projection are large, and lie close together
     if axes.is_longitude(str(labels.name), labels.attrs):
-        distance = (distance + 180) % 360 - 180
-    distance = np.abs(distance)
-    return distance.argmin(axis=1) if (distance.min(axis=1) <= 1e-5 * np.abs(ours).max()).all() else None
+        ours, theirs = (((degrees + rounding) % 360 - rounding) for degrees in (ours, theirs))
+    order = np.argsort(ours, kind="stable")
+    places = order[np.searchsorted(ours[order], theirs - rounding).clip(max=len(ours) - 1)]
+    return places if (np.abs(ours[places] - theirs) <= rounding).all() else None
 
 
 class GroupWriter:

@@ -11,6 +11,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline import Comparison, Metric, axes
+from stages.evaluate.weights import closes_circle
 
 if TYPE_CHECKING:
     from pipeline import pictures
@@ -155,7 +156,7 @@ class Spectrum(Metric):
             return None
         axis = truth.get_axis_num(dim) - truth.ndim
         weights = case.weights.values.mean(axis) * (case.weights.values > 0).all(axis)
-        taper = bool(zonal) and not _closes_circle(truth[dim].values) if self.taper is None else self.taper
+        taper = bool(zonal) and not closes_circle(truth[dim].values) if self.taper is None else self.taper
         members = case.predicted.values[:, None] if case.members is None else case.members.values
         fields = {"": members, "truth_": truth.values[:, None], "error_": case.error[:, None]}
         powers = {name: _power(np.moveaxis(field, axis, -1), taper).mean(axis=1) for name, field in fields.items()}
@@ -193,11 +194,6 @@ class Spectrum(Metric):
             log_x=True,
             log_y=True,
         )
-
-
-def _closes_circle(degrees: NDArray[Any]) -> bool:
-    steps = np.abs((np.diff(degrees.astype(np.float64), append=degrees[0]) + 180) % 360 - 180)
-    return bool(np.allclose(steps, 360 / len(degrees), rtol=0.01))
 
 
 def _power(lines: NDArray[np.float64], taper: bool) -> NDArray[np.float64]:

@@ -14,10 +14,12 @@ from learners import FROZEN, Persist, frozen, layered, weights
 from pipeline import Comparison, ConfigError, DataError, Metric, Prediction, Task, Transform, pictures, run
 from stages import Climatology, Evaluate, Normalize, Predict, Split, Tokenize, Train
 from stages.evaluate import climatology
+from stages.stores import matching_points
 from stages.verification import ACC, CRPS, RankHistogram, Spectrum, SpreadSkill
 
 HALVES = {"train": 0.5, "test": 0.5}
 SHIFTS = np.array([-0.25, 0.0, 0.5])
+CELSIUS = (weather(6).air - 273.15).assign_attrs(units="degC").to_dataset()
 
 
 def area(data):
@@ -304,12 +306,16 @@ def test_climatology_is_summed_in_bounded_memory_and_shared(cache, monkeypatch):
     data = weather(250)  # the last rows are in March, which the first half never sees
     parts = Split(input=data, fractions={"train": 0.6, "test": 0.4})
     normals, model = Climatology(input=parts), frozen(parts)
-    result = run(Evaluate(input=model, metrics=["bias"], baselines=["climatology"], climatology=normals), cache=cache)
+    with pytest.warns(UserWarning, match="no data for month 3 at hour 0 and 3 more"):
+        result = run(
+            Evaluate(input=model, metrics=["bias"], baselines=["climatology"], climatology=normals), cache=cache
+        )
     past, air = data.air[:150].astype("float64"), data.air[151:]
     february = past.sel(time="2020-02").groupby("time.hour").mean().sel(hour=air.time.dt.hour)
     expected = (february.where(air.time.dt.month == 2, past.mean("time")) - air).weighted(area(air)).mean()
     assert result.metrics["climatology/air/bias"] == pytest.approx(float(expected), abs=1e-5)
-    again = run(Evaluate(input=model, metrics=["acc"], climatology=normals), cache=cache)
+    with pytest.warns(UserWarning, match="flatters the model"):
+        again = run(Evaluate(input=model, metrics=["acc"], climatology=normals), cache=cache)
     assert again.stages["climatology"].status == "cached"
     assert again.stages["climatology"].open().month.values.tolist() == [1] * 4 + [2] * 4 + [-1]
 
@@ -320,6 +326,7 @@ def test_climatology_is_summed_in_bounded_memory_and_shared(cache, monkeypatch):
         ({"baselines": ["persistance"]}, "did you mean 'persistence'"),
         ({"metrics": ["spread_skill"]}, "spread_skill applies to nothing"),
         ({"regions": {"south": {"lat": (-60, -30)}}}, "no point lies in the region 'south'(.|\n)*lat from 10 to 70"),
+        ({"metrics": ["acc"], "climatology": Climatology(input=CELSIUS)}, "is in degC, and the truth in K"),
         ({"by": ["station"]}, "no label 'station'"),
         ({"task": {"use": "forecast", "lead": 2}}, "trained with `spacing: 1` and `lead: 1`"),
         ({"task": {"use": "forecast", "history": 2}}, "but is given"),
@@ -353,6 +360,23 @@ def test_stored_forecasts_are_matched_by_time_and_place(cache):
         run(Evaluate(input=theirs.assign(t=theirs.t.assign_attrs(units="degC")), **fields), cache=cache)
     with pytest.raises(DataError, match="no forecast is valid at a time that the truth has"):
         run(Evaluate(input=theirs, **{**fields, "data": weather(4, start=50)}), cache=cache)
+
+
+@pytest.mark.parametrize(
+    ("name", "labels", "wanted", "places"),
+    [
+        ("station", [7260300, 7260301, 7260305], [7260305, 7260300], [2, 0]),
+        ("station", [7260300, 7260301, 7260305], [7260302], None),
+        ("y", [5e6, 5e6 + 30, 5e6 + 60], [5e6 + 15], None),
+        ("lat", [60.1, 60.0, 59.9], np.float32([59.9, 60.1]), [2, 0]),
+        ("lon", [0.0, 179.9, 359.9], np.float32([-0.1, -1e-5, 360, -180.1]), [2, 0, 0, 1]),
+        ("lon", [-180, 0, 90], [180, 360], [0, 1]),
+        ("cell", np.arange(300_000), np.arange(300_000)[::-1], list(range(300_000))[::-1]),
+    ],
+)
+def test_a_point_is_matched_but_for_rounding_and_never_with_its_neighbour(name, labels, wanted, places):
+    found = matching_points(xr.DataArray(labels, name=name), np.asarray(wanted))
+    assert (found if found is None else found.tolist()) == places
 
 
 def test_real_hindcasts_against_their_observations(tmp_path):

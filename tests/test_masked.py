@@ -1,5 +1,7 @@
 """Masked-token models through the whole pipeline. Expected figures come from xarray and scipy."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -75,10 +77,10 @@ def test_the_era5_catalog_trains_on_crops_and_scores_the_globe(tmp_path, cache):
     assert not [name for name in found if "land_sea_mask" in name]
 
 
-def trained(data, **task):
+def trained(data, members=3, **task):
     task = {"use": "masked_tokens", "window": 3, "token": {"lat": 2, "lon": 3}, **task}
     parts = Normalize(input=Split(input=data, fractions={"train": 0.75, "test": 0.25}))
-    model = {"use": "multi_field_transformer", **TINY}
+    model = {"use": "multi_field_transformer", **TINY, "members": members}
     return Train(input=parts, task=task, model=model, optimizer={"use": "sgd", "lr": 1e-9}, steps=1, batch_size=4)
 
 
@@ -110,6 +112,19 @@ def test_a_model_of_crops_forecasts_the_whole_grid_beyond_the_datas_end(cache):
     np.testing.assert_allclose(between.air[0], data.air[[3, 5]].mean("time"), atol=0.7)
     with pytest.raises(ConfigError, match="cannot be exported"):
         run(Export(input=model), cache=cache)
+
+
+def test_one_member_on_some_levels_beside_a_prescribed_static_field(cache):
+    air = weather(20).air
+    levels = xr.concat([air + 3 * i for i in range(5)], "level").assign_coords(level=[100, 300, 500, 700, 850])
+    data = xr.Dataset({"air": levels.transpose("time", ...), "land": air.isel(time=0, drop=True)})
+    fields = {"air": {"levels": [700, 850]}, "land": {"role": "prescribed"}}
+    model = trained(data, members=1, fields=fields, mask={"use": "forecast", "slices": 1})
+    result = run(Evaluate(input=model, regions={"low": {"level": (800, 1000)}}), cache=cache)
+    assert "air/spread_skill" not in result.metrics  # a default of the task, which needs an ensemble
+    assert result.metrics["air/region=low/rmse"] == result.metrics["air/level=850/rmse"]
+    assert "level 850" in Path(result.url, "pictures.json").read_text()
+    assert run(Predict(input=model), cache=cache).open().init_time[-1] == data.time[-1]
 
 
 def test_forecast_takes_a_weighted_loss_and_forcings_on_padded_tokens(cache):

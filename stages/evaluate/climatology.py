@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -137,6 +138,7 @@ class Normals:
         kept = max(_KEPT_BYTES // sum(8 * int(np.prod(mean.shape[1:])) for mean in means), 1) * len(means)
         self._mean = functools.lru_cache(kept)(self._read)
         self._coord = functools.lru_cache(None)(self._whole)
+        self._unseen: set[int] = set()
 
     def like(self, truth: Mapping[str, xr.DataArray]) -> dict[str, xr.DataArray]:
         """The climatology at the times and points of `truth`, for the variables that it has."""
@@ -144,7 +146,12 @@ class Normals:
         for name, array in truth.items():
             if name not in self._group.arrays:
                 continue
+            ours, theirs = self._group.arrays[name].attrs.get("units"), array.attrs.get("units")
+            if ours and theirs and ours != theirs:
+                message = f"the climatology of '{name}' is in {ours}, and the truth in {theirs}"
+                raise ConfigError(message, hint="give `climatology` a stage in those units", field="climatology")
             periods = periods_of(array.coords.variables, len(array)).tolist()
+            self._unseen |= set(periods) - self._places.keys()
             points = self._points(name, array)
             dims = self._group.arrays[name].dims[1:]
             places = [self._places.get(period, self._places[_ALL]) for period in periods]
@@ -155,6 +162,18 @@ class Normals:
             hint = "give `climatology` a stage that has it"
             raise ConfigError(f"there is no climatology of '{next(iter(truth))}'", hint=hint, field="climatology")
         return found
+
+    def warn_of_unseen(self, world: World) -> None:
+        """On all ranks. The seasons and the daily cycle count as skill against a mean over all times."""
+        unseen = sorted(set().union(*world.gather(self._unseen)))
+        if unseen and world.rank == 0:
+            month, hour = divmod(unseen[0], 24)
+            more = f" and {len(unseen) - 1} more such" if unseen[1:] else ""
+            warnings.warn(
+                f"the climatology has no data for month {month} at hour {hour}{more}. Its mean over all times stands "
+                "in there, which flatters the model and its `acc`; give `climatology` a stage that covers them",
+                stacklevel=1,
+            )
 
     def _points(self, name: str, array: xr.DataArray) -> dict[str, Ints]:
         """Where an array's points lie in the climatology, along the axes where they are not simply all."""

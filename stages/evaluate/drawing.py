@@ -135,13 +135,20 @@ def _tables(results: Sequence[Scored]) -> Iterator[pictures.Table]:
 
 
 def _plane(array: xr.DataArray) -> dict[str, int] | None:
-    """The middle of every axis but the one or two to draw; None if the array is not on a grid."""
+    """The middle of what has values along every axis but the one or two to draw; None if the array is not on a grid."""
     levels = axes.level_axes(array.to_dataset(name="__array__"))
     free = [dim for dim in array.dims if dim not in levels and array.sizes[dim] > 1]
     drawn = free[-2:]
     if not drawn or min(array.sizes[dim] for dim in drawn) < (_SHORTEST_SIDE if drawn[1:] else _SHORTEST_LINE):
         return None
-    return {str(dim): size // 2 for dim, size in array.sizes.items() if dim not in drawn}
+    chosen: dict[str, int] = {}
+    for dim in [str(dim) for dim in array.dims if dim not in drawn]:
+        # A task may predict only some levels.
+        known = np.flatnonzero(
+            np.isfinite(array.isel(chosen).transpose(dim, ...).values).reshape(array.sizes[dim], -1).any(axis=1)
+        )
+        chosen[dim] = int(known[len(known) // 2]) if len(known) else 0
+    return chosen
 
 
 def _positions(array: xr.DataArray, dim: Any) -> Any:

@@ -41,7 +41,8 @@ def score(stage: Evaluate, context: JobContext, world: World) -> Outcome:
     task, step = use.task, Step(spec, use.training.seed)
     sampling = task.inference_sampling(stored.schema)
     data = _dataset(use, context, world, sampling)
-    frames = _Frames(stage, context, sampling, _normals(stage, context, world, spec.targets, sampling))
+    normals = _normals(stage, context, world, spec.targets, sampling)
+    frames = _Frames(stage, context, sampling, normals)
     tally, examples = Tally(plan.metrics, stage.regions, plan.by, "crop" in sampling), Examples()
     own, predicts = Figures(task.reducers()), task.defines("predict")
     torch.manual_seed(use.training.seed + world.rank)
@@ -56,6 +57,8 @@ def score(stage: Evaluate, context: JobContext, world: World) -> Outcome:
                     if (world.rank, number, part) == (0, 1, 0):
                         examples.add(frame)
         world.emit(events.Progress(context.name, "batches", number, len(data)))
+    if normals:
+        normals.warn_of_unseen(world)
     if plan.save:
         write(use, context, world, f"{context.folder}/predictions.zarr", truth=Truth(context))
     space = stored.chain.stops_at or "physical"
@@ -78,6 +81,8 @@ def score_store(stage: Evaluate, context: JobContext, world: World) -> Outcome:
         tally.add(frame)
         if is_first:
             examples.add(frame)
+    if normals:
+        normals.warn_of_unseen(world)
     return _conclude(stage, context, world, tally, examples, "physical", {})
 
 
@@ -96,7 +101,7 @@ def _conclude(
     if world.rank:
         return Outcome()
     sums = Sums.merged(shares, stage.plan.metrics)
-    scored = results.scored(sums, stage.plan.metrics) if predicts else []
+    scored = results.scored(sums, stage.plan.metrics, stage.metrics is not None) if predicts else []
     outcome = results.publish(context, sums, scored, space, own)
     pictures.save(context, draw(scored, examples))
     return outcome

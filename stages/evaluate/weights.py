@@ -41,7 +41,7 @@ def inside(array: xr.DataArray, region: Region) -> NDArray[np.bool_] | None:
 
     `lat` and `lon` find those coordinates by any name. Longitudes run east from the first to the second.
     """
-    found, coords = xr.Variable((), True), _numeric(array)
+    found, coords = xr.Variable((), True), _numeric(array, scalars=True)  # one level is scored at a time
     for key, (first, last) in region.items():
         kinds = [kind for kind in (axes.is_latitude, axes.is_longitude) if kind(key, {})]
         names = [key] if key in coords else [n for n, c in coords.items() if any(kind(n, c.attrs) for kind in kinds)]
@@ -59,5 +59,12 @@ def inside(array: xr.DataArray, region: Region) -> NDArray[np.bool_] | None:
     return np.asarray(found.set_dims(dict(array.sizes)).values)
 
 
-def _numeric(array: xr.DataArray | xr.Dataset) -> dict[str, xr.Variable]:
-    return {str(n): coord for n, coord in array.coords.variables.items() if coord.ndim and coord.dtype.kind in "iuf"}
+def closes_circle(longitudes: NDArray[Any]) -> bool:
+    """Whether they run round the globe in even steps."""
+    steps = np.abs((np.diff(longitudes.astype(np.float64), append=longitudes[0]) + 180) % 360 - 180)
+    return bool(np.allclose(steps, 360 / len(longitudes), rtol=0.01))
+
+
+def _numeric(array: xr.DataArray | xr.Dataset, scalars: bool = False) -> dict[str, xr.Variable]:
+    coords = array.coords.variables
+    return {str(n): coord for n, coord in coords.items() if (coord.ndim or scalars) and coord.dtype.kind in "iuf"}

@@ -11,6 +11,7 @@ import xarray as xr
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveFloat, PositiveInt
 
 from pipeline import ConfigError, Schema, Spec, axes, suggest
+from stages.evaluate.weights import closes_circle
 from stages.tokenize import TOKEN
 
 
@@ -95,10 +96,9 @@ def grid_axes(template: xr.Dataset) -> tuple[str, str]:
 def find_grid(template: xr.Dataset) -> Grid:
     lat, lon = grid_axes(template)
     north, east = (template[dim].values.astype(np.float64) for dim in (lat, lon))
-    steps = np.abs((np.diff(east, append=east[0]) + 180) % 360 - 180)
-    spacing = np.abs(np.diff(north)) if len(north) > 1 else steps
-    wraps = bool(np.allclose(steps, 360 / len(east), rtol=0.01))
-    return Grid(lat, lon, [len(north), len(east)], wraps, round(float(np.median(spacing)), 4))
+    steps = np.abs(np.diff(north if len(north) > 1 else np.unwrap(east, period=360)))
+    resolution = round(float(np.median(steps)), 4) if steps.size else 0.0
+    return Grid(lat, lon, [len(north), len(east)], closes_circle(east), resolution)
 
 
 def find_layout(schema: Schema, name: str, options: FieldOptions, token: list[int], extent: list[int]) -> Layout:
