@@ -162,6 +162,20 @@ def test_metrics_follow_pdebench_in_batches_of_any_size(grid):
         np.testing.assert_allclose(found, np.mean([own[metric.name] for own in expected], axis=0), err_msg=metric.name)
 
 
+def test_neither_a_targets_time_nor_an_axis_of_one_cell_is_taken_for_space():
+    predicted, truth = np.random.default_rng(0).normal(size=(2, 4, 1, 32, 3))
+    arrays = [xr.DataArray(own, dims=("sample", "z", "x", "time")) for own in (predicted, truth, np.ones_like(truth))]
+    case = Comparison(*arrays, np.arange(4, dtype=np.uint64))
+    steps = [by_the_book(predicted[:, 0, :, step], truth[:, 0, :, step]) for step in range(3)]
+    expected = {name: np.mean([own[name] for own in steps], axis=0) for name in steps[0]}
+    expected["relative_l2"] = by_the_book(predicted[:, 0], truth[:, 0])["relative_l2"]
+    for metric in (kind() for kind in METRICS):
+        found = metric.score(metric.sums(case))
+        found = found["frmse"] if metric.name == "frmse" else found
+        np.testing.assert_allclose(found, expected[metric.name], err_msg=metric.name)
+    assert pde.SpaceTime().sums(case) is None  # without a batch, as for stored forecasts
+
+
 @pytest.mark.parametrize("grid", [(9,), (8, 7), (6, 5, 8)])
 def test_a_spectral_layer_multiplies_each_low_mode_by_its_matrix(grid):
     layer, fields = SpectralConvolution(2, [3] * len(grid)), torch.randn(2, *grid, 2)

@@ -25,7 +25,7 @@ class SpaceTime(Metric):
         return "space_time"
 
     def sums(self, case: Comparison) -> Mapping[str, Any] | None:
-        if case.truth.ndim < 2:
+        if case.truth.ndim < 2 or "index" not in case.batch:  # stored forecasts have no batch to tell the first
             return None
         places = np.column_stack([np.asarray(case.batch[name]) for name in ("index", "offset") if name in case.batch])
         place, first = min((own, i) for i, own in enumerate(places.tolist()))

@@ -8,32 +8,40 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
-from pipeline import Comparison, ConfigError, Metric, pictures
+from pipeline import Comparison, ConfigError, Metric, axes, pictures
 
 Floats = NDArray[np.float64]
 Sums = Mapping[str, Floats]
+
+
+class _Frames(NamedTuple):
+    """Arrays `(frame, *space)`."""
+
+    error: Floats
+    truth: Floats
+    weights: Floats
 
 
 class _ByStep(Metric):
     """By default, the mean over samples of `_of_samples`. The sums of a step are the count and then the totals."""
 
     averaged: ClassVar[bool] = True
+    _parts_trajectories: ClassVar[bool] = True
 
     def sums(self, case: Comparison) -> Sums | None:
+        frames, steps = self._frames(case)
         with np.errstate(invalid="ignore", divide="ignore"):
-            values = self._of_samples(case)
+            values = self._of_samples(frames)
         if values is None:
             return None
-        # Samples that start at other times within their trajectories are at other steps.
-        steps = np.asarray(case.batch.get("offset", np.zeros(len(values), int)))
-        counted = _flat(case.weights.values).any(axis=1)
+        counted = _flat(frames.weights).any(axis=1)
         rows = np.column_stack([np.ones(len(values)), values])
         return {str(step): self._gather(rows[counted & (steps == step)]) for step in np.unique(steps[counted])}
 
@@ -43,10 +51,22 @@ class _ByStep(Metric):
     def score(self, sums: Sums) -> Any:
         return float(self._over_steps(sums)[0]) if sums else math.nan
 
+    def _frames(self, case: Comparison) -> tuple[_Frames, NDArray[Any]]:
+        """The fields in space, and the step of time that each is at."""
+        arrays, samples = [case.error, case.truth.values, case.weights.values], len(case.truth)
+        # Samples that start at other times within their trajectories are at other steps.
+        steps = np.asarray(case.batch.get("offset", np.zeros(samples, int)))
+        sizes = dict(list(case.truth.sizes.items())[1:])
+        if axes.TIME in sizes and self._parts_trajectories:  # a map to whole trajectories
+            arrays = [np.moveaxis(array, case.truth.dims.index(axes.TIME), 1) for array in arrays]
+            steps = (steps[:, None] + np.arange(sizes.pop(axes.TIME))).ravel()
+        space = [size for size in sizes.values() if size > 1]  # on an axis of one cell, all would be boundary
+        return _Frames(*(array.reshape(len(steps), *space) for array in arrays)), steps
+
     def _over_steps(self, sums: Sums) -> Floats:
         return np.asarray(np.mean([self._figure(sums[step][1:], sums[step][0]) for step in sorted(sums)], axis=0))
 
-    def _of_samples(self, case: Comparison) -> Floats | None:
+    def _of_samples(self, frames: _Frames) -> Floats | None:
         raise NotImplementedError
 
     def _gather(self, rows: Floats) -> Floats:
@@ -63,20 +83,24 @@ class SampleRMSE(_ByStep):
     def name(self) -> str:
         return "sample_rmse"
 
-    def _of_samples(self, case: Comparison) -> Floats:
-        return np.sqrt(_mean(case.error**2, case.weights.values))
+    def _of_samples(self, frames: _Frames) -> Floats:
+        return np.sqrt(_mean(frames.error**2, frames.weights))
 
 
 class NRMSE(_ByStep):
     """The mean over samples of each one's root mean square error over that of its truth."""
 
-    def _of_samples(self, case: Comparison) -> Floats:
-        weights = case.weights.values
-        return np.sqrt(_mean(case.error**2, weights) / _mean(case.truth.values**2, weights))
+    def _of_samples(self, frames: _Frames) -> Floats:
+        return np.sqrt(_mean(frames.error**2, frames.weights) / _mean(frames.truth**2, frames.weights))
 
 
 class RelativeL2Error(NRMSE):
-    """The mean over samples of the error's norm over the truth's: `nrmse`, as papers on operators name it."""
+    """The mean over samples of the error's norm over the truth's: `nrmse`, as papers on operators name it.
+
+    As they do, it takes one norm over space and time where a target is a whole trajectory.
+    """
+
+    _parts_trajectories: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
@@ -86,8 +110,8 @@ class RelativeL2Error(NRMSE):
 class CRMSE(_ByStep):
     """The root mean square over samples of the error's mean in space: how well the integral is conserved."""
 
-    def _of_samples(self, case: Comparison) -> Floats:
-        return _mean(case.error, case.weights.values) ** 2
+    def _of_samples(self, frames: _Frames) -> Floats:
+        return _mean(frames.error, frames.weights) ** 2
 
     def _figure(self, totals: Floats, count: float) -> Floats:
         return np.sqrt(totals / count)
@@ -100,8 +124,8 @@ class MaxError(_ByStep):
     def name(self) -> str:
         return "max_error"
 
-    def _of_samples(self, case: Comparison) -> Floats:
-        return np.asarray(_flat(np.abs(case.error)).max(axis=1))
+    def _of_samples(self, frames: _Frames) -> Floats:
+        return np.asarray(_flat(np.abs(frames.error)).max(axis=1))
 
     def _gather(self, rows: Floats) -> Floats:
         return np.asarray(rows.max(axis=0))  # which leaves a count of 1
@@ -110,12 +134,12 @@ class MaxError(_ByStep):
 class BRMSE(_ByStep):
     """The mean over samples of the root mean square error on the boundary. A corner counts for each of its sides."""
 
-    def _of_samples(self, case: Comparison) -> Floats | None:
-        if case.truth.ndim < 2:
+    def _of_samples(self, frames: _Frames) -> Floats | None:
+        if frames.error.ndim < 2:
             return None
         error, weights = (
             np.hstack([_flat(values.take([0, -1], axis)) for axis in range(1, values.ndim)])
-            for values in (case.error, case.weights.values)
+            for values in (frames.error, frames.weights)
         )
         return np.sqrt(_mean(error**2, weights))
 
@@ -164,9 +188,9 @@ class FRMSE(_ByStep):
             lines=lines,
         )
 
-    def _of_samples(self, case: Comparison) -> Floats | None:
-        error, grid = case.error, case.truth.shape[1:]
-        if not grid or min(grid) < 2:
+    def _of_samples(self, frames: _Frames) -> Floats | None:
+        error, grid = frames.error, frames.error.shape[1:]
+        if not grid:
             return None
         power = np.abs(np.fft.rfftn(error, axes=range(1, error.ndim), norm="forward")) ** 2
         if len(grid) == 1:
