@@ -178,8 +178,9 @@ def test_a_users_autoencoder_of_several_variables_without_time(cache):
     expected, decoded = module(torch.tensor(values).transpose(0, 1)).detach(), result.invert(latents)
     np.testing.assert_allclose(np.stack([decoded.a, decoded.b], 1), expected, atol=1e-6)
     assert (decoded.a.units, decoded.x.values.tolist()) == ("m", data.x.values.tolist())
-    with pytest.raises(ConfigError, match="in the same order"):
-        run(Encode(input=data[["b", "a"]], model=model), cache=cache)
+    xr.testing.assert_equal(run(Encode(input=data[["b", "a"]], model=model), cache=cache).open().latent, latents.latent)
+    with pytest.raises(ConfigError, match="give the same variables"):
+        run(Encode(input=data.rename(a="c"), model=model), cache=cache)
 
 
 def test_pdebenchs_metrics_depend_on_neither_the_batch_size_nor_the_ranks(local, tmp_path):

@@ -28,7 +28,7 @@ class Autoencode(Task):
     """
 
     variables: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
-    """By default, all that have a grid and change from sample to sample."""
+    """By default, all that have a grid and change from sample to sample, by name."""
     loss: Loss = SquaredError()
     mirror: bool = False
     """Flip each training frame at random, and swap its axes if all are equally long. Not for vectors' components."""
@@ -90,7 +90,7 @@ class Autoencode(Task):
                 raise ConfigError(message, hint=suggest(name, fields, "variables"), field="task.variables")
         if not fields:
             raise ConfigError(f"no variable has a grid at each {' and '.join(sorted(stepped))}", field="task")
-        return list(self.variables or fields)
+        return list(self.variables or sorted(fields))
 
 
 def stacked(batch: Mapping[str, Tensor], spec: Spec) -> Tensor:
