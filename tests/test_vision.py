@@ -133,6 +133,13 @@ def test_what_cannot_be_classified_is_refused(labels, fields, message):
         task.training_step(lambda _: torch.zeros(3, 2), *prepared(task, dataset(np.array(labels))))
 
 
+def test_a_batch_of_one_that_batch_norm_cannot_take_names_the_remedy():
+    batch, step = prepared(Classify(), dataset(np.array([0, 1])))
+    model, last = ShuffleNetV2(units=(0, 0, 0)).build(step.spec), {name: own[1:] for name, own in batch.items()}
+    with pytest.raises(ConfigError, match=r"has one sample.*\n.*`drop_last: true`"):
+        Classify().training_step(model, last, step)
+
+
 def test_a_label_that_was_normalised_is_refused(cache):
     scaled = Normalize(input=dataset(np.array([0, 1, np.nan, 1])))
     with pytest.raises(ConfigError, match="the label 'label' has been normalised"):

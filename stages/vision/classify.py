@@ -166,7 +166,16 @@ class Classify(Task):
         inputs = layout.arrange(batch, step.spec)
         if self.augment and step.training:
             inputs = self.augment.apply(inputs, step.generators(batch))
-        logits, classes = model(*inputs), len(step.spec.extras["classes"])
+        try:
+            logits, classes = model(*inputs), len(step.spec.extras["classes"])
+        except ValueError as error:
+            if "more than 1 value per channel" not in str(error):
+                raise
+            raise ConfigError(
+                "a batch has one sample on this rank, and batch norm cannot train on it once it has shrunk to a pixel",
+                hint="set `drop_last: true`, or choose a `batch_size` that leaves two samples for each rank",
+                field="batch_size",
+            ) from error
         if getattr(logits, "shape", None) != (inputs[0].shape[0], classes):
             found = tuple(logits.shape) if hasattr(logits, "shape") else f"a {type(logits).__name__}"
             hint = f"return logits of the shape (batch, {classes}); `spec.extras['classes']` lists the classes"
