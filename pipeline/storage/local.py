@@ -8,11 +8,14 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import BinaryIO
 
 PARTIAL = ".partial"
 """Suffix of files still being written. A kill can leave them behind; listings ignore them."""
 
 _BUFFER_BYTES = 1 << 20  # few system calls, yet within the processor's cache
+_WRITE_BACK_BYTES = 1 << 23
 _NO_HARD_LINKS = (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS)
 
 
@@ -20,10 +23,26 @@ def write(path: str, data: bytes | Iterable[bytes], *, exclusive: bool) -> bool:
     """Publish `data` at `path`. With `exclusive`, an existing file stays and the answer is False."""
     with _draft(path) as draft:
         with open(draft, "wb", buffering=_BUFFER_BYTES) as file:
-            file.writelines([data] if isinstance(data, bytes | bytearray | memoryview) else data)
+            if isinstance(data, bytes | bytearray | memoryview):
+                file.write(data)
+            else:
+                _stream(file, data)
             file.flush()
             os.fsync(file.fileno())
         return _publish(draft, path, exclusive)
+
+
+def _stream(file: BinaryIO, pieces: Iterable[bytes]) -> None:
+    """Sync what is there while the rest is being made, so that the last sync has little to wait for."""
+    with ThreadPoolExecutor(1) as background:
+        syncing: Future[None] | None = None
+        unsynced = 0
+        for piece in pieces:
+            unsynced += file.write(piece)
+            if unsynced >= _WRITE_BACK_BYTES and (syncing is None or (syncing.done() and not syncing.exception())):
+                syncing, unsynced = background.submit(os.fsync, file.fileno()), 0
+        if syncing is not None:
+            syncing.result()  # the kernel reports a failed write only once
 
 
 def link(source: str, path: str) -> bool:
