@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import math
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,6 +17,7 @@ from stages.fetch.reader import UNNAMED, Box, Contents, Reader, damaged, meaning
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _GROUP = "group"
+_PAGE, _ALIGNED_BYTES = 4096, 1 << 20
 _lock = threading.RLock()
 
 
@@ -91,32 +93,55 @@ class NetCDF4(HDF5):
         import h5netcdf
         import h5py
 
-        with opened(storage, entry, h5py) as file, calling_hdf5():
-            root = self._root(file, lambda group: [key for key in group if _is_group(group, key)])
-            named = "_NCProperties" in file.attrs or any(
-                "DIMENSION_LIST" in root[key].attrs for key in root if not _is_group(root, key)
-            )
-        if not named:
-            with super().open(storage, entry) as contents:
-                yield contents
-            return
-        with opened(storage, entry, h5netcdf, decode_vlen_strings=True, phony_dims="sort") as file:
+        with opened(storage, entry, h5py) as file:
             with calling_hdf5():
-                root = self._root(file, lambda group: list(group.groups))
-                variables = {name: root.variables[name] for name in root.variables}
-                if not any(variable.ndim for variable in variables.values()) and root.groups:
-                    raise DataError(
-                        f"its variables lie in groups ({', '.join(list(root.groups)[:5])}), not at its root",
-                        hint=f"on fetch, add `format: {{use: netcdf4, group: {next(iter(root.groups))}}}`",
-                    )
-                arrays = {name: _describe(item, item.dimensions) for name, item in variables.items()}
-                attrs = _attrs(root)
+                root = self._root(file, lambda group: [key for key in group if _is_group(group, key)])
+                named = "_NCProperties" in file.attrs or any(
+                    "DIMENSION_LIST" in root[key].attrs for key in root if not _is_group(root, key)
+                )
+                if named:
+                    view = h5netcdf.File(file, "r", decode_vlen_strings=True, phony_dims="sort")
+                    contents = _named(self._root(view, lambda group: list(group.groups)), root)
+                else:
+                    contents = _plain(root)
+            yield contents
 
-            def read(name: str, box: Box) -> NDArray[Any]:
-                with calling_hdf5():
-                    return np.asarray(variables[name][box or ...])
 
-            yield Contents(arrays, read, attrs)
+def _named(group: Any, datasets: Any) -> Contents:
+    """One group, as h5netcdf and as h5py present it."""
+    variables = {name: group.variables[name] for name in group.variables}
+    if not any(variable.ndim for variable in variables.values()) and group.groups:
+        raise DataError(
+            f"its variables lie in groups ({', '.join(list(group.groups)[:5])}), not at its root",
+            hint=f"on fetch, add `format: {{use: netcdf4, group: {next(iter(group.groups))}}}`",
+        )
+    arrays = {name: _describe(item, item.dimensions) for name, item in variables.items()}
+
+    def read(name: str, box: Box) -> NDArray[Any]:
+        with calling_hdf5():
+            # netCDF pads a variable that is shorter than its unlimited axis, and may rename one named after an axis.
+            if arrays[name].dtype.kind in "iuf" and name not in group.dimensions:
+                dataset = datasets.get(name)
+                if getattr(dataset, "shape", None) == arrays[name].shape:
+                    return _values(dataset, box)
+            return np.asarray(variables[name][box or ...])
+
+    return Contents(arrays, read, _attrs(group))
+
+
+def _values(dataset: Any, box: Box) -> NDArray[Any]:
+    """Many numbers are read into memory that starts on a page.
+
+    numpy's starts 16 bytes into one, and from a file's aligned data to there AMD's processors copy five times slower.
+    """
+    shape = [len(range(*part.indices(length))) for part, length in zip(box, dataset.shape, strict=False)]
+    size = math.prod(shape) * dataset.dtype.itemsize
+    if dataset.dtype.kind not in "iuf" or size < _ALIGNED_BYTES:
+        return np.asarray(dataset[box or ...])
+    memory = np.empty(size + _PAGE, np.uint8)
+    out: NDArray[Any] = memory[-memory.ctypes.data % _PAGE :][:size].view(dataset.dtype).reshape(shape)
+    dataset.read_direct(out, box)
+    return out
 
 
 def _plain(root: Any) -> Contents:
@@ -142,7 +167,7 @@ def _plain(root: Any) -> Contents:
             return np.array(samples[box[0]])
         with calling_hdf5():
             if name not in stacked:
-                return np.asarray(fixed[name][box or ...])
+                return _values(fixed[name], box)
             out = np.empty([part.stop - part.start for part in box], arrays[name].dtype)
             model = _kind(stacked[name])
             for row, key in enumerate(samples[box[0]]):
