@@ -17,7 +17,7 @@ from zarr.codecs import BloscCodec, Crc32cCodec
 from pipeline import run
 from stages import Fetch
 
-FILES, STEPS, LAT, LON = 4, 256, 181, 360
+FILES, STEPS, LAT, LON = 16, 256, 181, 360
 ROUNDS = 3
 LEVEL = 5  # of lz4 in the cache's stores
 # The peak of this program alone: getrusage would count the parent's, which a child inherits.
@@ -93,7 +93,7 @@ def main() -> None:
         if sys.platform == "linux":
             np.save(folder / "u.npy", month(0).t.values)
             print("\n| Source, MB | fetch's peak memory, MB |\n|---|---|")
-            for copies in (FILES, 5 * FILES):
+            for copies in (FILES // 4, 2 * FILES):
                 print(f"| {megabytes * copies / FILES:.0f} | {peak_megabytes(folder, copies):.0f} |")
 
 
