@@ -167,6 +167,17 @@ def test_a_start_from_weights_keeps_their_statistics(catalog, trained, source):
     assert Calculator(found.url).get_potential_energy(atoms) == pytest.approx(expected, abs=1e-7)
 
 
+def test_other_slots_than_the_weights_had_and_a_term_without_labels_warn(catalog, trained):
+    settings = {
+        "stages.frames.url": str(catalog.parent / "cluster"),
+        "stages.model.init_from": trained["frozen"]["url"],
+    }
+    with pytest.warns(UserWarning) as caught:
+        changed(catalog, {**SHORT, **settings})
+    sel, said = [trained["stats"]["metrics"][f"sel/{name}"] for name in "OH"], str([str(w.message) for w in caught])
+    assert f"were trained with `rcut: 3, sel: {sel}`" in said and "no system has virial," in said
+
+
 def test_weights_for_other_types_are_refused(catalog, trained):
     swapped = {"stages.frames.format": {"use": "deepmd", "type_map": ["H", "O"]}}
     with pytest.raises(ConfigError, match=r"weights are for the types \['O', 'H'\]"):
@@ -203,7 +214,7 @@ def test_dynamics_conserve_energy(trained):
     assert kinetic > 0.01
     assert total < 1e-3 * kinetic
     atoms.set_cell(0.6 * atoms.cell, scale_atoms=True)
-    with pytest.warns(UserWarning, match="neighbours fill all"):
+    with pytest.warns(UserWarning, match="slots, which were enough for the training frames"):
         atoms.get_forces()
     with pytest.raises(DataError, match="an atom of N, and the model knows only O, H"):
         atoms.calc.get_forces(ase.Atoms("N"))

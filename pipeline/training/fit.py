@@ -70,6 +70,7 @@ def _initial_model(training: Training, context: JobContext, feed: Feed, world: W
         if type(training.model).calibrate is not Model.calibrate:
             spec = training.model.calibrate(spec, iter(feed.sample(_CALIBRATION_BATCH)))
         if stored and stored.same_input(spec):  # weights belong with the statistics that they were trained with
+            training.model.check_start(stored, spec)
             statistics = {name: value for name, value in stored.extras.items() if name not in described}
             spec = replace(spec, extras={**spec.extras, **statistics})
     spec = world.share(spec)

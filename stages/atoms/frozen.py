@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import json
 import threading
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +18,6 @@ from torch import Tensor
 from pipeline import ConfigError, DataError, Model, Spec, Storage, load_model, serial, urls
 from stages.atoms.models import AtomicModel
 from stages.atoms.modifier import Charges, DipoleCharge
-from stages.atoms.neighbors import Neighborhood
 from stages.atoms.networks.ewald import reciprocal_energy
 from stages.atoms.networks.geometry import Atoms
 from stages.atoms.networks.heads import DipoleModel, Fitted
@@ -94,7 +92,6 @@ class Frozen:
             arrays["box"] = atoms.box
         for lists in {part.lists(self.spec) for part in self.recipe.descriptor.parts}:
             arrays |= zip(lists.variables, lists.lists(atoms.coord, types, atoms.box, atoms.periodic), strict=True)
-            _warn_if_full(lists, arrays[lists.name])
         device = next(self.module.parameters()).device
         return {name: torch.tensor(values[None], device=device) for name, values in arrays.items()}
 
@@ -128,17 +125,6 @@ class Frozen:
             dipoles = cls._unpack(json.loads(metadata["dipoles"]), more)
             modifier = Modifier(dipoles, Charges.model_validate_json(metadata["charges"]))
         return cls(description, recipe, spec, module, metadata["catalog"], modifier)
-
-
-def _warn_if_full(lists: Neighborhood, index: NDArray[Any]) -> None:
-    """Dynamics may crowd atoms more than any training frame did."""
-    for end, slots, most in zip(np.cumsum(lists.sel), lists.sel, lists.max_neighbors or (), strict=False):
-        if slots > most and (index[:, end - 1] >= 0).any():
-            warnings.warn(
-                f"an atom's neighbours fill all {slots} slots, and the training frames had at most {most}; "
-                "any more are left out, so that energy is not conserved. Train with a larger `sel`",
-                stacklevel=1,
-            )
 
 
 def _recipe(description: Mapping[str, Any]) -> AtomicModel:

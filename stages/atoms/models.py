@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -60,6 +61,19 @@ class AtomicModel(Model):
         statistics = self._statistics(spec, noted())
         statistics |= {"type_map": spec.extras["type_map"], "matrices": [moments.result() for moments in matrices]}
         return replace(spec, extras={**spec.extras, "statistics": statistics})
+
+    def check_start(self, stored: Spec, spec: Spec) -> None:
+        for part in self.descriptor.parts:
+            if part.neighbors not in stored.extras.get("neighbors", ()):
+                continue
+            before, now = part.lists(stored), part.lists(spec)
+            if (before.rcut, before.sel) != (now.rcut, now.sel):
+                warnings.warn(
+                    f"the weights of `init_from` were trained with `rcut: {before.rcut:g}, sel: {list(before.sel)}`, "
+                    f"and the list '{now.name}' has `rcut: {now.rcut:g}, sel: {list(now.sel)}`, so the run starts from "
+                    "other predictions than theirs; to keep them, give `neighbor_stats` the former",
+                    stacklevel=1,
+                )
 
     def build(self, spec: Spec) -> torch.nn.Module:
         import torch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -103,6 +104,16 @@ class Potential(AtomicTask):
     limit_pref_pf: NonNegativeFloat = 0.0
     relative_f: PositiveFloat | None = None
     """Divide the error of each force by the label's length plus this."""
+
+    def calibrate(self, spec: Spec, batches: Iterator[Batch]) -> Spec:
+        spec = super().calibrate(spec, batches)
+        if absent := [name for name in self._fitted() if name not in spec.extras["labels"]]:
+            warnings.warn(
+                f"no system has {' or '.join(absent)}, so the loss has no term for it; if that is meant, "
+                "set its prefactors to 0",
+                stacklevel=1,
+            )
+        return spec
 
     def training_step(self, model: torch.nn.Module, batch: Batch, step: Step) -> Losses:
         terms = {name: ends for name, ends in self._prefactors().items() if name in batch}
