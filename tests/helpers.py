@@ -40,6 +40,13 @@ def weather(rows=40, start=0, lat=5, lon=6):
     return xr.Dataset({"air": (("time", "lat", "lon"), air.astype("float32"), {"units": "K"})}, coords)
 
 
+def layered(rows):
+    """`weather` on two levels, with a point that is always missing."""
+    air = weather(rows).air.where(lambda air: (air.lat < 70) | (air.lon > 0))
+    levels = xr.concat([0.5 * air + 110, air], "level").assign_coords(level=[500, 850]).assign_attrs(units="K")
+    return levels.transpose("time", ...).to_dataset()
+
+
 def trajectories(samples=10, steps=8):
     """Waves with a phase of their own, as `(sample, time, x, y)`."""
     s, t, x, y = np.ogrid[:samples, :steps, :4, :6]

@@ -1,4 +1,4 @@
-"""Small models, tasks and data that the training tests share."""
+"""Small models, tasks and data that the training tests share. Some copy it as a user's file, so it stands alone."""
 
 import json
 import os
@@ -8,7 +8,6 @@ import numpy as np
 import safetensors.numpy
 import torch
 import xarray as xr
-from helpers import weather
 
 from pipeline import Task, events
 from stages import Split, Train
@@ -62,13 +61,6 @@ def frozen(data, shifts=(0.0,), **task):
     """A forecaster whose predictions can be worked out by hand."""
     model = {"use": Persist, "shifts": list(map(float, shifts))}
     return Train(input=data, task={"use": "forecast", **task}, model=model, **FROZEN)
-
-
-def layered(rows):
-    """`weather` on two levels, with a point that is always missing."""
-    air = weather(rows).air.where(lambda air: (air.lat < 70) | (air.lon > 0))
-    levels = xr.concat([0.5 * air + 110, air], "level").assign_coords(level=[500, 850]).assign_attrs(units="K")
-    return levels.transpose("time", ...).to_dataset()
 
 
 class Rivals(Task):

@@ -137,8 +137,8 @@ def test_keys_are_pinned(cache):
         "split": "2b35cfd984ee",
         "normalize": "d28b231c4fc2",
         "tokenize": "234759dc5cb8",
-        "train": "af400d0976aa",
-        "evaluate": "a6797b337eaf",
+        "train": "e0d01b5e9dbe",
+        "evaluate": "479b69afd5bc",
     }
 
 

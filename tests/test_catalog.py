@@ -133,7 +133,7 @@ def test_every_mistake_is_reported_with_its_line(tmp_path):
         (["--set", "data=absent.nc"], "c.yaml:3: stage 'raw': nothing matches"),
         (["--set", "stages.model.resources.ranks=3"], "use a batch_size of 30 or 33"),
         (["--set", "stages.scores.split=tset"], "did you mean 'test'"),
-        (["--set", "stages.scores.input=raw"], "'raw' is a fetch stage"),
+        (["--set", "stages.scores.input=raw"], "`input` is a data stage, not a model"),
         (["--set", "stages.model.task.variables=[wind]"], "no variable 'wind'"),
         (["--set", "stages.model.task.history=20"], "a sample spans 21 steps"),
         (["socres"], "did you mean 'scores'"),

@@ -8,8 +8,8 @@ import pytest
 import scores
 import torch
 import xarray as xr
-from helpers import cli, shared, trajectories, weather, write
-from learners import FROZEN, Persist, frozen, layered, weights
+from helpers import cli, layered, shared, trajectories, weather, write
+from learners import FROZEN, Persist, frozen, weights
 
 from pipeline import Comparison, ConfigError, DataError, Metric, Prediction, Task, Transform, pictures, run
 from stages import Climatology, Evaluate, Normalize, Predict, Split, Tokenize, Train

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
-from helpers import trajectories, weather
-from learners import FROZEN, Persist, frozen, layered, table, training
+from helpers import layered, trajectories, weather
+from learners import FROZEN, Persist, frozen, table, training
 
 from pipeline import DataError, Metric, Prediction, Task, load_model, run
 from stages import Evaluate, Export, Fetch, Normalize, Predict, Split, Tokenize, Train
