@@ -11,7 +11,6 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline import Comparison, Metric, axes
-from stages.evaluate.weights import closes_circle
 
 if TYPE_CHECKING:
     from pipeline import pictures
@@ -156,7 +155,7 @@ class Spectrum(Metric):
             return None
         axis = truth.get_axis_num(dim) - truth.ndim
         weights = case.weights.values.mean(axis) * (case.weights.values > 0).all(axis)
-        taper = bool(zonal) and not closes_circle(truth[dim].values) if self.taper is None else self.taper
+        taper = bool(zonal) and not axes.closes_circle(truth[dim].values) if self.taper is None else self.taper
         members = case.predicted.values[:, None] if case.members is None else case.members.values
         fields = {"": members, "truth_": truth.values[:, None], "error_": case.error[:, None]}
         powers = {name: _power(np.moveaxis(field, axis, -1), taper).mean(axis=1) for name, field in fields.items()}

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pipeline.errors import ConfigError, suggest
 
 if TYPE_CHECKING:
@@ -61,6 +64,12 @@ def is_latitude(name: str, attrs: Mapping[Any, Any]) -> bool:
 
 def is_longitude(name: str, attrs: Mapping[Any, Any]) -> bool:
     return _is_geographic(name, attrs, "longitude", "east")
+
+
+def closes_circle(longitudes: NDArray[Any]) -> bool:
+    """Whether they run round the globe in even steps."""
+    steps = np.abs((np.diff(longitudes.astype(np.float64), append=longitudes[0]) + 180) % 360 - 180)
+    return bool(np.allclose(steps, 360 / len(longitudes), rtol=0.01))
 
 
 def _is_geographic(name: str, attrs: Mapping[Any, Any], word: str, direction: str) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.arrays import times
-from pipeline.arrays.axes import SPLIT, TIME
+from pipeline.arrays.axes import SPLIT, TIME, closes_circle, is_longitude
 from pipeline.errors import ConfigError, suggest
 from pipeline.loader.shuffle import Ints
 from pipeline.loader.source import Source, Variable
@@ -235,15 +235,4 @@ def _closes_circle(source: Source, dim: str) -> bool:
     labels = source.labels(dim, dim)
     if labels is None or len(labels) < 2 or labels.dtype.kind not in "iuf":
         return False
-    attrs = source.arrays[dim].attrs
-    east = str(attrs.get("units", "")).lower().replace("_", "") in (
-        "degreeseast",
-        "degreeeast",
-        "degreese",
-        "degreee",
-    )
-    if not (east or dim.lower() in ("lon", "longitude") or attrs.get("standard_name") == "longitude"):
-        return False
-    degrees = labels.astype(np.float64)
-    steps = np.abs((np.diff(degrees, append=degrees[0]) + 180) % 360 - 180)
-    return bool(np.allclose(steps, 360 / len(degrees), rtol=0.01))
+    return is_longitude(dim, source.arrays[dim].attrs) and closes_circle(labels)

@@ -59,12 +59,6 @@ def inside(array: xr.DataArray, region: Region) -> NDArray[np.bool_] | None:
     return np.asarray(found.set_dims(dict(array.sizes)).values)
 
 
-def closes_circle(longitudes: NDArray[Any]) -> bool:
-    """Whether they run round the globe in even steps."""
-    steps = np.abs((np.diff(longitudes.astype(np.float64), append=longitudes[0]) + 180) % 360 - 180)
-    return bool(np.allclose(steps, 360 / len(longitudes), rtol=0.01))
-
-
 def _numeric(array: xr.DataArray | xr.Dataset, scalars: bool = False) -> dict[str, xr.Variable]:
     coords = array.coords.variables
     return {str(n): coord for n, coord in coords.items() if (coord.ndim or scalars) and coord.dtype.kind in "iuf"}

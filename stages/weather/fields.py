@@ -11,7 +11,6 @@ import xarray as xr
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveFloat, PositiveInt
 
 from pipeline import ConfigError, Schema, Spec, axes, suggest
-from stages.evaluate.weights import closes_circle
 from stages.tokenize import TOKEN
 
 
@@ -98,7 +97,7 @@ def find_grid(template: xr.Dataset) -> Grid:
     north, east = (template[dim].values.astype(np.float64) for dim in (lat, lon))
     steps = np.abs(np.diff(north if len(north) > 1 else np.unwrap(east, period=360)))
     resolution = round(float(np.median(steps)), 4) if steps.size else 0.0
-    return Grid(lat, lon, [len(north), len(east)], closes_circle(east), resolution)
+    return Grid(lat, lon, [len(north), len(east)], axes.closes_circle(east), resolution)
 
 
 def find_layout(schema: Schema, name: str, options: FieldOptions, token: list[int], extent: list[int]) -> Layout:
