@@ -1,6 +1,8 @@
 """Every value in these stores encodes its own position, so a batch can be checked against its indices."""
 
 import itertools
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -292,3 +294,9 @@ def test_lanes_of_a_large_batch_share_blocks_yet_ranks_read_their_own(tmp_path, 
     alone, read[:] = sum(read), []
     assert global_batches(tmp_path, world, **arguments) == [identities(batch) for batch in batches]
     assert sum(read) <= 1.01 * alone
+
+
+def test_the_loader_does_not_import_xarray(stores):
+    code = "import sys, pipeline; next(iter(pipeline.ShardedDataset(sys.argv[1]))); print('xarray' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code, stores["series"]], capture_output=True, text=True, check=True)
+    assert done.stdout.strip() == "False"

@@ -9,7 +9,7 @@ import operator
 import os
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -23,16 +23,18 @@ from pipeline.loader.epochs import Batch, Epochs
 from pipeline.loader.mixture import Mixture
 from pipeline.loader.order import BlockShuffle, Order, ResidentOrder, SequentialOrder
 from pipeline.loader.pool import Pool
-from pipeline.loader.sampled import GROUP, Sampled
-from pipeline.loader.sampler import BatchSize, Sampler, check_plain
 from pipeline.loader.samples import Window, find_samples, whole
 from pipeline.loader.schedule import Step, schedule
 from pipeline.loader.shuffle import Ints
 from pipeline.loader.slots import Slots
-from pipeline.loader.source import Source
+from pipeline.loader.source import GROUP, Source
 from pipeline.storage import urls
 from pipeline.storage.access import Options, Storage
-from pipeline.units import check_batch_size, cores, parse_bytes
+from pipeline.units import BatchSize, check_batch_size, check_plain, cores, parse_bytes
+
+if TYPE_CHECKING:
+    from pipeline.loader.sampled import Sampled
+    from pipeline.loader.sampler import Sampler
 
 __all__ = ["Batch", "ShardedDataset"]
 
@@ -112,7 +114,12 @@ class ShardedDataset(Epochs):
     ) -> None:
         super().__init__(bool(shuffle))
         self.rank, self.world_size = _place_in_world(rank, world_size)
-        self.sampler = None if sampler is None else Sampler.model_validate(sampler)
+        self.sampler: Sampler | None = None
+        if sampler is not None:  # components bring xarray, which would cost every rank half a second and 50 MB
+            from pipeline.loader.sampled import Sampled
+            from pipeline.loader.sampler import Sampler
+
+            self.sampler = Sampler.model_validate(sampler)
         asked, seed = _batch_size(batch_size), whole("seed", seed, least=0)
         if self.sampler is None:
             check_batch_size(check_plain(asked), self.world_size)

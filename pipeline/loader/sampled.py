@@ -11,11 +11,10 @@ import numpy as np
 from pipeline.errors import ConfigError
 from pipeline.loader.blocks import Blocks
 from pipeline.loader.order import ListedOrder
-from pipeline.loader.sampler import BatchSize, Population, Sampler
+from pipeline.loader.sampler import Population, Sampler
 from pipeline.loader.shuffle import Ints, mix
-from pipeline.loader.source import Source
-
-GROUP = "group"
+from pipeline.loader.source import GROUP, Source
+from pipeline.units import BatchSize
 
 
 class Sampled:

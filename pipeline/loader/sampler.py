@@ -13,9 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from pipeline.errors import ConfigError
 from pipeline.graph.component import Component
 from pipeline.loader.shuffle import Ints, interleave, mix, permute
-
-BatchSize = int | tuple[int, ...] | str
-"""A number of samples; or a list or text, such as `auto`, for a sampler that gives it a meaning."""
+from pipeline.units import BatchSize, check_plain
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,12 +129,3 @@ class InTurn(Sampler):
 
     def epoch(self, population: Population, number: int) -> Sequence[ArrayLike]:
         return population.in_turn(check_plain(population.batch_size))
-
-
-def check_plain(batch_size: BatchSize) -> int:
-    """A batch size that needs no sampler to mean something."""
-    if not isinstance(batch_size, int):
-        shown = list(batch_size) if isinstance(batch_size, tuple) else f"'{batch_size}'"
-        hint = "give a whole number; `auto` and lists are for a `sampler` that takes them, such as `systems`"
-        raise ConfigError(f"batch_size cannot be {shown}", hint=hint, field="batch_size")
-    return batch_size

@@ -21,6 +21,8 @@ from pipeline.storage import urls
 from pipeline.storage.access import Storage
 
 BATCH_KEYS = ("index", "offset", "origin")
+GROUP = "group"
+"""The entry that batches carry where a sampler draws from groups."""
 
 
 @dataclass(frozen=True)

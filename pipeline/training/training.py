@@ -26,14 +26,14 @@ from pipeline.events import Listener
 from pipeline.graph.component import Role, Url
 from pipeline.graph.data import DataStage
 from pipeline.graph.job import Job, JobContext, Outcome
-from pipeline.loader.sampler import Population, Sampler, check_plain
+from pipeline.loader.sampler import Population, Sampler
 from pipeline.storage.access import Storage
 from pipeline.training import folder, records
 from pipeline.training.launch import launch
 from pipeline.training.parts import Model, Optimizer, Scheduler, Tracker
 from pipeline.training.placement import find_placement
 from pipeline.training.task import Task
-from pipeline.units import check_batch_size, parse_bytes
+from pipeline.units import check_batch_size, check_plain, parse_bytes
 
 if TYPE_CHECKING:
     from pipeline.training.world import World
