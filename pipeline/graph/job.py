@@ -45,6 +45,11 @@ class JobContext:
         """The name of this one try at the job."""
         return self.folder.rpartition("/")[2]
 
+    @property
+    def attempts(self) -> str:
+        """The URL below which each try at this very job has its folder. An interrupted one leaves its files there."""
+        return self.folder.rpartition("/")[0]
+
     def write(self, name: str, data: bytes) -> None:
         self.storage.write(f"{self.folder}/{name}", data)
 

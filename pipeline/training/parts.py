@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -163,14 +164,15 @@ class Loss(Adaptable):
         predicted = predicted.to(target.dtype)
         # Masks cost several times the loss on a CPU. On a GPU, asking whether they are needed would stall it.
         if target.is_cpu and math.isfinite(target.sum().item()):
-            return self._at_each_point(predicted, target).sum(), target.numel()
+            return self.checked(self.pointwise(predicted, target), target).sum(), target.numel()
         known = target.isfinite()
         # Masked before the loss as well as after it, since 0 * NaN in a gradient is NaN.
-        losses = self._at_each_point(predicted.where(known, 0), target.where(known, 0))
+        losses = self.checked(self.pointwise(predicted.where(known, 0), target.where(known, 0)), target)
         return losses.where(known, 0).sum(), known.sum()
 
-    def _at_each_point(self, predicted: Tensor, target: Tensor) -> Tensor:
-        losses = self.pointwise(predicted, target)
+    @staticmethod
+    def checked(losses: Tensor, target: Tensor) -> Tensor:
+        """The losses, if there is one at each point. Any other shape would broadcast without a word."""
         if losses.shape != target.shape:
             raise ConfigError(
                 f"the loss has the shape {tuple(losses.shape)}, and its target {tuple(target.shape)}",
@@ -205,7 +207,8 @@ class Metric(Adaptable):
 
     @property
     def name(self) -> str:
-        return str(self.definition()[0].__name__).lower()
+        """Its key among the scores: `max_error` for a class `MaxError`."""
+        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", self.definition()[0].__name__).lower()
 
     def sums(self, case: Comparison) -> Mapping[str, Any] | None:
         """Numbers or arrays that sum up some samples. None where it does not apply, as spread without members."""
