@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     from stages.evaluate.climatology import Climatology as Climatology
     from stages.evaluate.stage import Evaluate as Evaluate
     from stages.export.stage import Export as Export
-    from stages.fetch.reader import Contents as Contents
-    from stages.fetch.reader import Reader as Reader
     from stages.fetch.stage import Fetch as Fetch
     from stages.fill import Fill as Fill
     from stages.forecast import Forecast as Forecast
@@ -32,6 +30,8 @@ if TYPE_CHECKING:
     from stages.resample import Resample as Resample
     from stages.samplers import Weighted as Weighted
     from stages.select import Select as Select
+    from stages.sources.reader import Contents as Contents
+    from stages.sources.reader import Reader as Reader
     from stages.split import Split as Split
     from stages.supervised import Supervised as Supervised
     from stages.tokenize import Tokenize as Tokenize

@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from pipeline import ConfigError, Context, DataError, DataStage, Index, Role, Rows, Surveyor, axes, times
-from stages import matching
-from stages.fetch import units
+from stages import matching, units
 from stages.matching import comparable, show
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveFloat, model_validator
 
 from pipeline import ConfigError, Context, DataError, Role, Rows, Transform, axes, moments, suggest, times
-from stages.fetch import units
+from stages import units
 
 Summary = dict[str, NDArray[np.float64]]
 Method = Literal["zscore", "minmax", "log", "signed_log"]

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from pipeline import DataError, moments, packing, run
 from stages import Fetch
-from stages.fetch import inflating
+from stages.sources import inflating
 
 
 def fetched(cache, url, **fields):

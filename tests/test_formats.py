@@ -21,12 +21,12 @@ from hypothesis.extra import numpy as hnp
 
 from pipeline import DataError, Storage, run
 from stages import Fetch
-from stages.fetch.ranges import Strided
 from stages.fetch.readers import grib_messages, pytorch
 from stages.fetch.readers.idx import Idx
 from stages.fetch.readers.netcdf3 import NetCDF3
 from stages.fetch.readers.npy import Npy
 from stages.fetch.readers.tables import Csv, Json
+from stages.sources.ranges import Strided
 
 quick = settings(max_examples=60, deadline=None, derandomize=True)
 CUBE = np.arange(6 * 4 * 5, dtype="float32").reshape(6, 4, 5)

@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from pipeline import ArrayInfo, DataError, Entry, Storage, serial, suggest, urls
 from stages.atoms.table import MIXED_TYPES, AtomReader, Frames, System
 from stages.atoms.text import lines
-from stages.fetch import formats, ranges
-from stages.fetch.reader import damaged
-from stages.fetch.readers import npy
-from stages.fetch.readers.hdf5 import calling_hdf5, opened
+from stages.sources import npy, ranges
+from stages.sources.files import match
+from stages.sources.hdf5 import calling_hdf5, opened
+from stages.sources.reader import damaged
 
 _TYPES, _TYPE_MAP = "type.raw", "type_map.raw"
 _HDF5, _PARTS = (".hdf5", ".h5"), (".raw", ".npy")
@@ -42,9 +42,9 @@ class DeePMD(AtomReader):
 
     def units(self, storage: Storage, pattern: str) -> list[Entry]:
         if group := _GROUP.fullmatch(pattern):
-            inner, files = group[2].strip("/"), formats.match(storage, group[1])
+            inner, files = group[2].strip("/"), match(storage, group[1])
             return [Entry(f"{f.url}#/{inner}", 0, f"{f.size} {f.version}", True) if inner else f for f in files]
-        matched = formats.match(storage, pattern)
+        matched = match(storage, pattern)
         if any(entry.is_folder for entry in matched):  # `data/*` also matches the notes and scripts beside the systems
             matched = [entry for entry in matched if entry.is_folder or entry.url.endswith((*_HDF5, *_PARTS))]
         return [unit for entry in matched for unit in _units(storage, entry)]

@@ -19,8 +19,9 @@ from pydantic import Field
 from pipeline import ConfigError, DataError, Entry, Role, Storage, suggest, urls
 from stages.atoms.table import MIXED_TYPES, AtomReader, Frames, System, is_atomic
 from stages.atoms.text import lines
-from stages.fetch import formats, ranges
-from stages.fetch.reader import damaged
+from stages.sources import ranges
+from stages.sources.files import expand, match
+from stages.sources.reader import damaged
 
 _ENDINGS = (".xyz", ".extxyz", ".xyz.gz", ".extxyz.gz")
 _USUAL_KEYS = {"energy": ("energy",), "force": ("forces", "force"), "virial": ("virial",), "stress": ("stress",)}
@@ -52,8 +53,8 @@ class ExtXYZ(AtomReader):
 
     def units(self, storage: Storage, pattern: str) -> list[Entry]:
         found = []
-        for entry in formats.match(storage, pattern):
-            below = formats.expand(storage, [entry])
+        for entry in match(storage, pattern):
+            below = expand(storage, [entry])
             found += [file for file in below if file.url.endswith(_ENDINGS) or not entry.is_folder]
         if not found:
             raise DataError(f"there is no .xyz file in {urls.redact(pattern)}", hint="check the path", field="url")

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from pydantic import PositiveInt, field_validator
 
 from pipeline import ArrayInfo, DataError, Entry, Storage, axes, urls
-from stages.fetch import formats
-from stages.fetch.reader import Box, Contents, Reader, Undeclared
+from stages.sources.files import naming
+from stages.sources.reader import Box, Contents, Reader, Undeclared
 
 FRAME, ATOM, XYZ, VECTOR = "frame", "atom", "xyz", "vector"
 SYSTEM, SET, NUMBER, ATOMS = "system", "set", "system_frame", "atoms"
@@ -89,7 +89,7 @@ class AtomReader(Reader):
 
     def settle(self, storage: Storage, units: Sequence[Entry]) -> Self:
         def describe(unit: Entry) -> list[System]:
-            with formats.naming(unit), self.systems(storage, unit) as own:
+            with naming(unit), self.systems(storage, unit) as own:
                 return list(own)
 
         with ThreadPoolExecutor(1 if urls.is_local(units[0].url) else 16) as pool:

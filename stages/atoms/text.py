@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from stages.fetch.ranges import Bytes
+from stages.sources.ranges import Bytes
 
 _BLOCK = 1 << 23
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"

@@ -14,12 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline import ArrayInfo, ConfigError, DataError, axes, suggest
-from stages.fetch import formats
-from stages.fetch.reader import UNNAMED, Box, Contents, Undeclared, meaning
+from stages.sources.files import SPLIT_ORDER, file_name, split_in, stem, variable_of
+from stages.sources.reader import SAMPLE, UNNAMED, Box, Contents, Undeclared, meaning
 
-SAMPLE = "sample"
 _SLICED = re.compile(r"(.*?)(?:\[(-?\d*):(-?\d*)\])?")
-_SPLIT_ORDER = ("train", "val", "test")
 
 
 @dataclass(frozen=True)
@@ -88,7 +86,7 @@ def flat(name: str) -> str:
 def declare(contents: Contents, choices: Choices, url: str, samples_first: bool) -> dict[str, Array]:
     """The file's arrays, with a name for every axis."""
     arrays = {
-        flat(name) or formats.variable_of(url, choices.stack): Array(info, partial(contents.read, name), name)
+        flat(name) or variable_of(url, choices.stack): Array(info, partial(contents.read, name), name)
         for name, info in contents.arrays.items()
     }
     if len(arrays) < len(contents.arrays):
@@ -117,7 +115,7 @@ def declare(contents: Contents, choices: Choices, url: str, samples_first: bool)
         axis = choices.along or SAMPLE
         fixed = {name for name, array in data.items() if array.info.dims == (name,) or name in choices.static}
         data = {name: array if name in fixed else array.under(axis) for name, array in data.items()}
-        data[axis] = Array.of(axis, np.array([formats.stem(formats.file_name(url))]))
+        data[axis] = Array.of(axis, np.array([stem(file_name(url))]))
     for name, attrs in choices.attrs.items():
         if name in data:
             data[name] = replace(data[name], info=replace(data[name].info, attrs={**data[name].info.attrs, **attrs}))
@@ -207,10 +205,10 @@ def _join_splits(arrays: dict[str, Array]) -> dict[str, Array]:
     """`x_train` and `x_test` in one file become `x`, with the coordinate `split`."""
     groups: dict[str, dict[str, Array]] = {}
     for name, array in arrays.items():
-        split, bare = formats.split_in(name)
+        split, bare = split_in(name)
         if split and array.info.dims[:1] == (UNNAMED,):
             groups.setdefault(bare or "data", {})[split] = array
-    layouts = {tuple((s, parts[s].info.shape[0]) for s in _SPLIT_ORDER if s in parts) for parts in groups.values()}
+    layouts = {tuple((s, parts[s].info.shape[0]) for s in SPLIT_ORDER if s in parts) for parts in groups.values()}
     kinds = [{(a.info.shape[1:], a.info.dtype, meaning(a.info.attrs)) for a in p.values()} for p in groups.values()]
     alike = all(len(own) == 1 for own in kinds)
     if len(layouts) != 1 or len(layout := layouts.pop()) < 2 or not alike or set(groups) & set(arrays):

@@ -1,21 +1,15 @@
-"""From patterns to files, and from a file's content to its reader."""
+"""From a file's content to its reader."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import glob
 import importlib.metadata
-import itertools
-import re
 import warnings
 import zlib
-from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pipeline import ConfigError, DataError, Entry, Storage, urls
-from stages.fetch.ranges import GZIP
-from stages.fetch.reader import Reader
+from pipeline import DataError, Entry, Storage, urls
 from stages.fetch.readers.grib import Grib
 from stages.fetch.readers.hdf5 import NetCDF4
 from stages.fetch.readers.idx import Idx
@@ -24,48 +18,16 @@ from stages.fetch.readers.netcdf3 import NetCDF3
 from stages.fetch.readers.npy import Npy, Npz
 from stages.fetch.readers.pytorch import Torch
 from stages.fetch.readers.tables import Csv, Json
-from stages.fetch.readers.zarr_group import MARKERS, Zarr, is_zarr
+from stages.fetch.readers.zarr_group import Zarr
+from stages.sources.files import file_name
+from stages.sources.ranges import GZIP
+from stages.sources.reader import Reader
 
 _BINARY: dict[str, type[Reader]] = {"netcdf3": NetCDF3, "matlab": Matlab, "netcdf4": NetCDF4, "npy": Npy, "npz": Npz}
 _BINARY |= {"torch": Torch, "idx": Idx, "grib": Grib}
 _TEXT: dict[str, type[Reader]] = {"json": Json, "csv": Csv}
 _UNPACKS = (Npy, Idx, Json, Csv)
 _HEAD = 4096
-_NOT_DATA = re.compile(
-    r"(^|/)(\.|__MACOSX|readme|licen[cs]e)|\.(md|rst|pdf|html|py|ipynb|sh|log|md5|sha\d*)$|grib.*\.idx$", re.I
-)
-_SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val"}
-_SPLITS |= {"test": "test", "testing": "test", "t10k": "test"}
-
-
-def match(storage: Storage, pattern: str) -> list[Entry]:
-    web = urls.scheme(pattern) in ("http", "https")
-    if web and not glob.has_magic(pattern) and pattern.endswith(".zarr") and is_zarr(storage, pattern):
-        return [Entry(pattern, 0, "", is_folder=True)]  # a web server need not admit to having folders
-    if entries := storage.glob(pattern):
-        return entries
-    hint = "check the path; in a catalog a relative one starts at its folder, in --set at the working directory"
-    raise ConfigError(f"nothing matches {urls.redact(pattern)}", hint=hint, field="url")
-
-
-def expand(storage: Storage, found: Sequence[Entry]) -> list[Entry]:
-    """A folder stands for the files and zarr groups below it, but for hidden files and documents."""
-    entries = []
-    for entry in found:
-        if not entry.is_folder or is_zarr(storage, entry.url):
-            entries.append(entry)
-            continue
-        below = storage.walk(entry.url)
-        groups = sorted({e.url.rpartition("/")[0] for e in below if e.url.endswith(MARKERS)}, key=len)
-        tops = tuple(f"{g}/" for i, g in enumerate(groups) if not g.startswith(tuple(f"{h}/" for h in groups[:i])))
-        inside = [e for e in below if not e.url.startswith(tops) and not _NOT_DATA.search(e.url[len(entry.url) :])]
-        inside += [Entry(top[:-1], 0, "", is_folder=True) for top in tops]
-        if not inside:
-            raise DataError(f"the folder {urls.redact(entry.url)} holds no data", field="url")
-        entries += sorted(inside, key=lambda e: urls.natural_key(e.url))
-    names = {entry.url for entry in entries}
-    # Downloaders leave an archive beside what they unpacked from it.
-    return [entry for entry in entries if not (entry.url.endswith(".gz") and entry.url[:-3] in names)]
 
 
 def detect(storage: Storage, entry: Entry) -> str:
@@ -111,50 +73,3 @@ def _plugins() -> dict[str, Any]:
         except ImportError as error:
             warnings.warn(f"the reader '{point.name}' cannot be loaded: {error}", stacklevel=1)
     return found
-
-
-def file_name(url: str) -> str:
-    return urls.redact(url).partition("::")[0].rpartition("/")[2]
-
-
-def stem(name: str) -> str:
-    """A file's name without its folder and extensions."""
-    return re.sub(r"(\.[A-Za-z][A-Za-z0-9]{0,4})?(\.gz)?$", "", name.replace("\\", "/").rpartition("/")[2])
-
-
-def split_in(name: str) -> tuple[str | None, str]:
-    """The split that a name mentions, if just one, and the name without it."""
-    words = re.split(r"[-_./ ]", name)
-    found = {_SPLITS[word.lower()] for word in words if word.lower() in _SPLITS}
-    return found.pop() if len(found) == 1 else None, "_".join(word for word in words if word.lower() not in _SPLITS)
-
-
-def splits_by_name(files: Sequence[str]) -> list[str]:
-    """The split of each file, if every name or folder gives one and they are not all the same."""
-    names = [urls.redact(url).partition("::")[0] for url in files]
-    pairs = zip(min(names).split("/")[:-1], max(names).split("/")[:-1], strict=False)
-    shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
-    found = [split_in(name.split("/", shared)[-1])[0] or "" for name in names]
-    return found if all(found) and len(set(found)) > 1 else [""] * len(files)
-
-
-def variable_of(url: str, whole_file_is_a_row: bool) -> str:
-    """The name for a file's only array: the file's, without numbers and splits, or else its folder's."""
-    parts = urls.redact(url).partition("::")[0].split("/")
-    for part in [*([] if whole_file_is_a_row else [stem(parts[-1])]), *reversed(parts[:-1])]:
-        if name := "_".join(word for word in split_in(part)[1].split("_") if word and not word.isdigit()):
-            return name
-    return "data"
-
-
-@contextlib.contextmanager
-def naming(entry: Entry) -> Iterator[None]:
-    """Put the file's name before any complaint about it."""
-    try:
-        yield
-    except (DataError, ConfigError) as error:
-        name, error.field = urls.redact(entry.url), error.field or "url"
-        error.message = error.message if name in error.message else f"{name}: {error.message}"
-        raise
-    except FileNotFoundError as error:
-        raise DataError(f"{urls.redact(entry.url)} has gone since the run was planned", hint="run again") from error

@@ -12,10 +12,10 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline import DataError, axes
-from stages.fetch import units
-from stages.fetch.reader import Undeclared
+from stages import units
 from stages.fetch.scan import File
 from stages.matching import close, finest_step, order_like
+from stages.sources.reader import Undeclared
 
 Positions = NDArray[np.int64]
 _MEMBER_AXES = ("number", "member", "realization", "ensemble")

@@ -12,9 +12,9 @@ import numpy as np
 import xarray as xr
 
 from pipeline import Context, DataError, Storage, Surveyor, axes, moments, times
-from stages.fetch.reader import Undeclared
 from stages.fetch.stage import Fetch, Survey
 from stages.matching import comparable, show
+from stages.sources.reader import Undeclared
 
 _MOST_TRIES = 12
 _SAMPLE_BYTES = 1 << 24

@@ -15,16 +15,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline import ArrayInfo, DataError, Entry, Storage
-from stages.fetch import formats
 from stages.fetch.declare import Choices
 from stages.fetch.grid import Lane, Positions
 from stages.fetch.join import Joined
-from stages.fetch.ranges import CHEAP_GAP
-from stages.fetch.reader import Reader, Undeclared
 from stages.fetch.readers.zarr_group import Zarr
 from stages.fetch.rows import Track
 from stages.fetch.scan import File, reader_of, unchanged
 from stages.fetch.source import Source, opened
+from stages.sources.files import naming
+from stages.sources.ranges import CHEAP_GAP
+from stages.sources.reader import Reader, Undeclared
 
 _LARGEST_BOX = 1 << 26
 _MOST_WARNINGS = 3
@@ -102,7 +102,7 @@ class Reading:
     def _open(self, storage: Storage, file: File) -> Iterator[Source]:
         """A zarr group stays open for the run: it holds no handle, and its metadata may take hundreds of requests."""
         if kept := self._groups.get(file.entry):
-            with formats.naming(file.entry):
+            with naming(file.entry):
                 yield kept
             return
         reader = reader_of(file.header.format, self.reader)

@@ -12,15 +12,15 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline import DataError, axes, times, urls
-from stages.fetch import formats, units
+from stages import units
 from stages.fetch.grid import Positions, disagree
-from stages.fetch.reader import Undeclared
 from stages.fetch.scan import File
 from stages.fetch.source import INDEPENDENT_AXES
 from stages.matching import comparable, show
+from stages.sources.files import SPLIT_ORDER, splits_by_name, stem
+from stages.sources.reader import Undeclared
 
 Overlap = Literal["refuse", "first", "last"]
-_SPLIT_ORDER = {"train": 0, "val": 1, "test": 2}
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,9 @@ class JoinedRows:
 def in_order(files: Sequence[File], axis: str) -> list[File]:
     """Files in the order of their rows, each with the split that `url` or its name gives it."""
     if not any(file.split for file in files):
-        splits = formats.splits_by_name([file.entry.url for file in files])
+        splits = splits_by_name([file.entry.url for file in files])
         files = [replace(file, split=split) for file, split in zip(files, splits, strict=True)] if splits[0] else files
-        files = sorted(files, key=lambda file: _SPLIT_ORDER.get(file.split, 0))
+        files = sorted(files, key=lambda file: SPLIT_ORDER.index(file.split or "train"))
     if axis in INDEPENDENT_AXES:
         return list(files)
     first = files[0]
@@ -244,8 +244,8 @@ def _by_key(tracks: Sequence[Track], axis: str) -> list[Track]:
 def _keys(track: Track, axis: str) -> list[str] | None:
     """`cat_7`, `cat_7.png` and `images/cat_7.npy` are one sample, as are `007` and `7`."""
     labels = track.column([file.header.labels.get(axis) for file in track.files])
-    stems = None if labels is None else [formats.stem(str(label)) for label in labels.tolist()]
-    return stems and [str(int(stem)) if stem.isdecimal() else stem for stem in stems]
+    stems = None if labels is None else [stem(str(label)) for label in labels.tolist()]
+    return stems and [str(int(name)) if name.isdecimal() else name for name in stems]
 
 
 def _match(base: Track, ours: Sequence[str], track: Track, theirs: Sequence[str]) -> Track:

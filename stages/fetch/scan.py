@@ -18,9 +18,10 @@ from pipeline import DataError, Entry, Storage, StorageError, Surveyor, axes, se
 from stages.fetch import formats
 from stages.fetch.declare import Choices
 from stages.fetch.header import Header, read_header
-from stages.fetch.reader import Reader, Version
 from stages.fetch.readers.tables import Table
 from stages.fetch.source import INDEPENDENT_AXES, Source, opened
+from stages.sources.files import expand, match, naming
+from stages.sources.reader import Reader, Version
 
 _NOTES_FORMAT = 3
 
@@ -105,7 +106,7 @@ class Scanner:
             if gathered := None not in units:
                 entries = [entry for found in units for entry in found or ()]
             else:
-                entries = formats.expand(storage, [e for pattern in own for e in formats.match(storage, pattern)])
+                entries = expand(storage, [e for pattern in own for e in match(storage, pattern)])
             for entry in entries:
                 if splits.setdefault(entry, split) != split:
                     raise DataError(f"{urls.redact(entry.url)} is in both '{splits[entry]}' and '{split}'", field="url")
@@ -135,7 +136,7 @@ class Scanner:
     def _read(self, entry: Entry, along: str | None, mixed: bool) -> File:
         storage, form = self.surveyor.storage, ""
         if self.reader is None:
-            with formats.naming(entry):
+            with naming(entry):
                 form = formats.detect(storage, entry)
         elif mixed and not entry.is_folder and not self.units:
             # Arrays often come with a table of labels, and `format` can be meant for only one of the two.

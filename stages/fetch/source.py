@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline import ArrayInfo, DataError, Entry, Storage, axes, coordinate_names, packing, serial, times
-from stages.fetch import formats, units
+from stages import units
 from stages.fetch.declare import Array, Choices, declare, flat
-from stages.fetch.reader import Box, Contents, Reader, Undeclared
+from stages.sources.files import naming
+from stages.sources.reader import Box, Contents, Reader, Undeclared
 
 INDEPENDENT_AXES = ("sample", "trajectory")
 _EXPVER = "expver"
@@ -24,7 +25,7 @@ _SPENT_ATTRS = {*packing.ATTRIBUTES, *_HELPER_ATTRS, "actual_range", "coordinate
 
 @contextlib.contextmanager
 def opened(reader: Reader, storage: Storage, entry: Entry, choices: Choices) -> Iterator[Source]:
-    with formats.naming(entry), reader.open(storage, entry) as contents:
+    with naming(entry), reader.open(storage, entry) as contents:
         yield Source(contents, choices, declare(contents, choices, entry.url, reader.samples_first))
 
 

@@ -15,11 +15,11 @@ from pipeline import Codec, Context, DataStage, Role, Schema, Storage, Surveyor,
 from stages import picks
 from stages.fetch.declare import Choices
 from stages.fetch.join import join
-from stages.fetch.reader import Reader
 from stages.fetch.reading import Reading
 from stages.fetch.rows import Overlap
 from stages.fetch.scan import File, Scanner
 from stages.matching import SourceIndex, check_variables
+from stages.sources.reader import Reader
 
 Urls = Url | Annotated[tuple[Url, ...], Field(min_length=1)]
 _VOLATILE = re.compile(

@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from pydantic import Field as Default
 
 from pipeline import ArrayInfo, ConfigError, DataError, Entry, Storage
-from stages.fetch import ranges
-from stages.fetch.reader import Box, Contents, Reader, damaged
 from stages.fetch.readers import grib_messages
 from stages.fetch.readers.grib_messages import Field
+from stages.sources import ranges
+from stages.sources.reader import Box, Contents, Reader, damaged
 
 _lock = threading.Lock()
 _TELLING = ("typeOfLevel", "stepType", "md5GridSection")

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from stages.fetch.ranges import Bytes
-from stages.fetch.reader import damaged
+from stages.sources.ranges import Bytes
+from stages.sources.reader import damaged
 
 _END = b"7777"
 _DATA_HEAD = 64  # of the data section: where edition 1 keeps its packing

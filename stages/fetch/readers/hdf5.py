@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import math
-import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,49 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline import ArrayInfo, DataError, Entry, Storage, suggest, urls
-from stages.fetch.reader import UNNAMED, Box, Contents, Reader, damaged, meaning
+from stages.sources.hdf5 import SIGNATURE, calling_hdf5, opened
+from stages.sources.reader import UNNAMED, Box, Contents, Reader, meaning
 
-SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _GROUP = "group"
 _PAGE, _ALIGNED_BYTES = 4096, 1 << 20
-_lock = threading.RLock()
-
-
-@contextlib.contextmanager
-def calling_hdf5() -> Iterator[None]:
-    """Call HDF5, which serves one thread at a time, with the garbage collector paused.
-
-    HDF5 holds its lock while it waits for fsspec's I/O thread. Were that thread to collect an h5py
-    object, it would wait for the lock, for ever.
-    """
-    with _lock:
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        except FileNotFoundError:
-            raise
-        except OSError as error:
-            if "filter" in str(error) or "plugin" in str(error):
-                hint = "if it uses a compression plugin, install hdf5plugin and point HDF5_PLUGIN_PATH at it"
-                raise DataError(f"a chunk is damaged or cannot be unpacked: {error}", hint=hint) from error
-            raise damaged(f"it is truncated or damaged: {error}") from error
-        finally:
-            if collecting:
-                gc.enable()
-
-
-@contextlib.contextmanager
-def opened(storage: Storage, entry: Entry, library: Any, **options: Any) -> Iterator[Any]:
-    """The file, as h5py or h5netcdf presents it."""
-    with calling_hdf5():
-        source = entry.url if urls.is_local(entry.url) else storage.open(entry.url, entry.size)
-        file = library.File(source, "r", **options)
-    try:
-        yield file
-    finally:
-        with calling_hdf5():
-            file.close()
 
 
 class HDF5(Reader):

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from pipeline import ArrayInfo, Entry, Storage
-from stages.fetch import ranges
-from stages.fetch.ranges import Strided
-from stages.fetch.reader import UNNAMED, Contents, Reader, damaged
+from stages.sources import ranges
+from stages.sources.ranges import Strided
+from stages.sources.reader import UNNAMED, Contents, Reader, damaged
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _USUAL = {1: ("label", ("sample",)), 3: ("image", ("sample", "row", "column"))}

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline import ArrayInfo, ConfigError, Entry, Storage
-from stages.fetch.reader import UNNAMED, Box, Contents, Reader, damaged
-from stages.fetch.readers.hdf5 import SIGNATURE, calling_hdf5, opened
+from stages.sources.hdf5 import SIGNATURE, calling_hdf5, opened
+from stages.sources.reader import UNNAMED, Box, Contents, Reader, damaged
 
 _NUMERIC = {"double", "single", "logical", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
 

@@ -14,9 +14,9 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 
 from pipeline import ArrayInfo, Entry, Storage
-from stages.fetch import ranges
-from stages.fetch.ranges import Strided
-from stages.fetch.reader import Contents, Reader, damaged
+from stages.sources import ranges
+from stages.sources.ranges import Strided
+from stages.sources.reader import Contents, Reader, damaged
 
 T = TypeVar("T")
 

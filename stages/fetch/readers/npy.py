@@ -1,18 +1,14 @@
-"""NumPy's `.npy` and `.npz`, by range requests. Object arrays are refused, as they are pickles."""
+"""NumPy's `.npy` and `.npz`, by range requests."""
 
 from __future__ import annotations
 
 import contextlib
-import io
-import tokenize
 from collections.abc import Iterator
 
-import numpy as np
-
-from pipeline import ArrayInfo, DataError, Entry, Storage
-from stages.fetch import ranges
-from stages.fetch.ranges import Bytes, Strided
-from stages.fetch.reader import UNNAMED, Contents, Reader, damaged
+from pipeline import Entry, Storage
+from stages.sources import ranges
+from stages.sources.npy import describe, refusing_objects
+from stages.sources.reader import UNNAMED, Contents, Reader, damaged
 
 
 class Npy(Reader):
@@ -51,29 +47,4 @@ class Npz(Reader):
             arrays, places = {}, {}
             for name in [name.removesuffix(".npy") for name in zipped.namelist() if name.endswith(".npy")]:
                 arrays[name], places[name] = describe(member(f"{name}.npy"), objects_allowed=True)
-            yield Contents(arrays, lambda name, box: _refusing_objects(places[name]).read(member(f"{name}.npy"), box))
-
-
-def describe(source: Bytes, objects_allowed: bool = False) -> tuple[ArrayInfo, Strided]:
-    """The array whose header these bytes start with."""
-    head = source(0, 12)
-    short = head[6:7] == b"\x01"
-    start = (10 if short else 12) + int.from_bytes(head[8 : 10 if short else 12], "little")
-    file = io.BytesIO(source(0, min(start, 1 << 16)))
-    try:
-        np.lib.format.read_magic(file)
-        read_header = np.lib.format.read_array_header_1_0 if short else np.lib.format.read_array_header_2_0
-        shape, fortran, dtype = read_header(file)
-    except (ValueError, SyntaxError, TypeError, tokenize.TokenError) as error:
-        raise damaged(f"its .npy header is truncated or damaged: {error}") from error
-    place = Strided.packed(start, dtype, shape, fortran)
-    return ArrayInfo((UNNAMED,) * len(shape), shape, dtype, {}), place if objects_allowed else _refusing_objects(place)
-
-
-def _refusing_objects(place: Strided) -> Strided:
-    if place.dtype.hasobject:
-        raise DataError(
-            "it holds Python objects, which are stored as a pickle, and a pickle can run any code",
-            hint="save arrays of numbers or text: np.savez(path, **arrays)",
-        )
-    return place
+            yield Contents(arrays, lambda name, box: refusing_objects(places[name]).read(member(f"{name}.npy"), box))

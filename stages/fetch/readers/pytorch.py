@@ -16,9 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline import ArrayInfo, DataError, Entry, Storage
-from stages.fetch import ranges
-from stages.fetch.ranges import Strided
-from stages.fetch.reader import UNNAMED, Box, Contents, Reader, damaged
+from stages.sources import ranges
+from stages.sources.ranges import Strided
+from stages.sources.reader import UNNAMED, Box, Contents, Reader, damaged
 
 _BFLOAT = "torch.BFloat16Storage"
 _STORAGES = {

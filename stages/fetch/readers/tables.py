@@ -21,10 +21,9 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from pipeline import DataError, Entry, Storage, suggest
-from stages.fetch.ranges import GZIP
-from stages.fetch.reader import UNNAMED, Contents, Reader, Undeclared, damaged
+from stages.sources.ranges import GZIP
+from stages.sources.reader import SAMPLE, UNNAMED, Contents, Reader, Undeclared, damaged
 
-SAMPLE = "sample"
 _LABEL = "label"
 _KEYS = {"id", "sample", "sample_id", "file", "filename", "file_name"}
 _NAMING = re.compile(

@@ -9,9 +9,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pipeline import Entry, Storage, ZarrGroup, serial, urls
-from stages.fetch.reader import Contents, Reader, Version
+from stages.sources.reader import Contents, Reader, Version
 
-MARKERS = ("zarr.json", ".zgroup")
 _ALL_ROWS = (0, 2**62)
 
 
@@ -23,10 +22,6 @@ class Zarr(Reader):
         group = ZarrGroup(storage, entry.url)
         attrs = {name: value for name, value in group.attrs.items() if not name.startswith("chunkline_")}
         yield Contents(group.arrays, group.read, attrs, functools.partial(_versions, storage, group))
-
-
-def is_zarr(storage: Storage, url: str) -> bool:
-    return any(storage.read_if_present(f"{url}/{name}") for name in MARKERS)
 
 
 def _versions(storage: Storage, group: ZarrGroup, axes: Mapping[str, int]) -> list[Version]:

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline import Entry, Storage
-from stages.fetch.inflating import Inflating
-from stages.fetch.reader import Box, damaged
+from stages.sources.inflating import Inflating
+from stages.sources.reader import Box, damaged
 
 Bytes = Callable[[int, int], bytes]
 """Gives the bytes from a start to a stop."""

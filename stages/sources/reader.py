@@ -16,6 +16,8 @@ Box = tuple[slice, ...]
 Version = tuple[int, int, str]
 """A range of rows, and a name that changes whenever their values may have."""
 
+SAMPLE = "sample"
+"""The name of an axis of independent samples."""
 UNNAMED = ""
 """The name of an axis that the file does not name, or of an array that is to be named after its file."""
 
