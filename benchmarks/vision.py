@@ -17,8 +17,7 @@ import safetensors.numpy
 import xarray as xr
 
 from pipeline import Catalog, Result, run
-from stages import Evaluate
-from stages.vision import Prune
+from stages import Evaluate, Prune
 
 ROOT = Path(__file__).resolve().parents[1]
 ACCURACY, SPARSITY, LOSS_IN_POINTS = 0.985, 0.8, 0.5

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from stages.optimizers import AdamW as AdamW
     from stages.optimizers import Cosine as Cosine
     from stages.predict.stage import Predict as Predict
+    from stages.prune.pruner import Pruner as Pruner
+    from stages.prune.stage import Prune as Prune
     from stages.regrid import Regrid as Regrid
     from stages.rename import Rename as Rename
     from stages.resample import Resample as Resample

@@ -16,13 +16,13 @@ Summary = dict[str, NDArray[np.float64]]
 
 
 class Fill(Transform):
-    """First from neighbouring times, if `neighbours` is given; then with `value`, if that is."""
+    """First from neighbouring times, if `method` is given; then with `value`, if that is."""
 
     cheap = True
 
     value: float | Literal["mean"] | None = None
     """A number, or the mean of the training split for each variable and level."""
-    neighbours: Literal["previous", "linear"] | None = None
+    method: Literal["previous", "linear"] | None = None
     """Carry the last value forward, or interpolate. Neither crosses a split or a gap."""
     halo: PositiveInt = 1  # type: ignore[misc]
     """How many steps away a neighbour may be."""
@@ -35,10 +35,10 @@ class Fill(Transform):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.value is None and self.neighbours is None:
-            raise ConfigError(
-                "fill needs `value` or `neighbours`", hint="e.g. value: 0, value: mean or neighbours: linear"
-            )
+        if self.value is None and self.method is None:
+            raise ConfigError("fill needs `value` or `method`", hint="e.g. value: 0, value: mean or method: linear")
+        if self.method is None and self.halo > 1:
+            raise ConfigError("`halo` does nothing without `method`", hint="add method: linear", field="halo")
         return self
 
     @property
@@ -64,8 +64,8 @@ class Fill(Transform):
 
     def output_template(self, context: Context) -> xr.Dataset:
         template = context.templates["input"]
-        if self.neighbours and axes.TIME not in template.dims:
-            raise ConfigError("the data has no axis 'time'", hint="fill with a `value`", field="neighbours")
+        if self.method and axes.TIME not in template.dims:
+            raise ConfigError("the data has no axis 'time'", hint="fill with a `value`", field="method")
         return self.bound(context).apply(template)
 
     def apply(self, data: xr.Dataset) -> xr.Dataset:
@@ -73,7 +73,7 @@ class Fill(Transform):
         for name in self._chosen(data):
             variable = data.variables[name]
             values, holes = variable.values, np.isnan(variable.values)
-            if holes.any() and self.neighbours and axes.TIME in variable.dims:
+            if holes.any() and self.method and axes.TIME in variable.dims:
                 values = self._from_neighbours(values, variable.get_axis_num(axes.TIME), data)
             if holes.any() and self.value is not None and (self.state or not self.has_fit):
                 filler = self.state[name].set_dims(variable.dims).values if self.has_fit else self.value
@@ -91,7 +91,7 @@ class Fill(Transform):
 
     def bound(self, context: Context) -> Self:
         bound, index = super().bound(context), context.indexes["input"]
-        if self.neighbours and index.axis == axes.TIME and axes.TIME in index.coords:
+        if self.method and index.axis == axes.TIME and axes.TIME in index.coords:
             if not context.survey:
                 context.survey["step"] = times.usual_step(comparable(index.coords[axes.TIME].values)[0])
             bound._step = context.survey["step"]
@@ -117,7 +117,7 @@ class Fill(Transform):
             return found, at
 
         filled, first = nearest(-1)
-        if self.neighbours == "linear":
+        if self.method == "linear":
             after, last = nearest(1)
             with np.errstate(invalid="ignore", divide="ignore"):
                 filled += (after - filled) * ((when[rows] - when[first]) / (when[last] - when[first]))

@@ -24,14 +24,14 @@ class ACC(Metric):
 
     needs_climatology: ClassVar[bool] = True
 
-    centred: bool = False
+    centered: bool = False
     """Take the anomalies' own means off first."""
     pooled: bool = True
     """Correlate over all samples and points together. Otherwise it is the mean of each sample's correlation."""
 
     @property
     def name(self) -> str:
-        return "acc" + "_centred" * self.centred + "_mean" * (not self.pooled)
+        return "acc" + "_centered" * self.centered + "_mean" * (not self.pooled)
 
     def sums(self, case: Comparison) -> Sums | None:
         if case.climatology is None:
@@ -51,7 +51,7 @@ class ACC(Metric):
     def _correlation(self, moments: NDArray[np.float64]) -> Any:
         weight, f, o, fo, ff, oo = moments
         with np.errstate(invalid="ignore", divide="ignore"):
-            if self.centred:
+            if self.centered:
                 fo, ff, oo = fo - f * o / weight, ff - f * f / weight, oo - o * o / weight
             return np.where(ff * oo > 0, fo / np.sqrt(ff * oo), np.nan)
 

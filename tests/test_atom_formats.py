@@ -101,9 +101,9 @@ def test_one_frame_may_be_saved_without_its_axis(tmp_path, cache):
 
 def test_a_label_of_some_atoms_needs_its_elements_where_counts_do_not_tell(tmp_path, cache):
     folder = write_system(tmp_path / "salt", ["Na", "Cl"], [0, 1, 1, 0], atom_dipole=np.ones((3, 6)))
-    with pytest.raises(PipelineError, match=r"salt has atomic_dipole for 2 of its 4 atoms\n.*labelled"):
+    with pytest.raises(PipelineError, match=r"salt has atomic_dipole for 2 of its 4 atoms\n.*labeled"):
         fetched(cache, folder)
-    found = fetched(cache, folder, format={"use": "deepmd", "labelled": ["Cl"]})
+    found = fetched(cache, folder, format={"use": "deepmd", "labeled": ["Cl"]})
     assert found.atomic_dipole[0, :, 0].notnull().values.tolist() == [False, True, True, False]
 
 

@@ -52,7 +52,7 @@ def test_metrics_equal_the_reference_values():
     assert found["spread_skill"] == pytest.approx(spread["ratio_size_corrected"])
     for centred, key in ((False, "acc_uncentred_per_time"), (True, "acc_centred_per_time")):
         arguments = [grid["forecast"]], grid["truth"], grid["lat"], grid["climatology"]
-        assert score(ACC(centred=centred, pooled=False), *arguments) == pytest.approx(np.mean(grid[key]))
+        assert score(ACC(centered=centred, pooled=False), *arguments) == pytest.approx(np.mean(grid[key]))
 
 
 @pytest.mark.parametrize("points", [12, 13])

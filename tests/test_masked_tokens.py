@@ -8,7 +8,7 @@ import torch
 import xarray as xr
 
 from pipeline import ConfigError, Index, Schema, Step
-from stages.weather import Bert, Future, Gap, MaskedTokens, MultiFieldTransformer
+from stages.weather import BertMask, ForecastMask, InterpolationMask, MaskedTokens, MultiFieldTransformer
 from stages.weather.embedding import first_guess
 from stages.weather.fields import layouts
 from stages.weather.tiling import stretches
@@ -74,7 +74,7 @@ def test_tokens_run_through_time_then_latitude_then_longitude():
 def test_fields_have_their_own_tokens_and_levels_and_the_grid_is_padded_for_all():
     data = atmosphere(lat=7)
     fields = {"t": {"levels": [850, 500], "token": {"time": 2, "lon": 4}}, "rain": None, "land": None}
-    given = shown(masking(fields=fields, mask=[Future(slices=1)], forcings=["sun", "season"]), data)
+    given = shown(masking(fields=fields, mask=[ForecastMask(slices=1)], forcings=["sun", "season"]), data)
     assert {name: tuple(own.values.shape[1:]) for name, own in given.items()} == {
         "t": (2, 2, 2, 3, 2, 4, 4),
         "rain": (1, 4, 2, 2, 1, 4, 6),
@@ -99,7 +99,11 @@ def test_info_has_a_tokens_last_time_and_its_middle_point(last, expected):
 
 @pytest.mark.parametrize(
     ("mask", "expected"),
-    [(Future(slices=1), range(12, 16)), (Gap(), range(8, 12)), (Gap(slices=[1, 2]), range(4, 12))],
+    [
+        (ForecastMask(slices=1), range(12, 16)),
+        (InterpolationMask(), range(8, 12)),
+        (InterpolationMask(slices=[1, 2]), range(4, 12)),
+    ],
 )
 def test_masks_in_time_hide_the_tokens_that_atmorep_does(mask, expected):
     fields = {"t": {"role": "input"}, "rain": None, "land": None}
@@ -113,7 +117,7 @@ def test_masks_in_time_hide_the_tokens_that_atmorep_does(mask, expected):
 
 def test_bert_draws_at_its_rates():
     layout = layouts(spec_of(masking(token={}), atmosphere()))["t"]
-    draws = [Bert().draw("t", layout, 4, (seed, 1)) for seed in range(300)]
+    draws = [BertMask().draw("t", layout, 4, (seed, 1)) for seed in range(300)]
     selected, zeroed, noised, coarse = (
         np.stack([getattr(draw, name) for draw in draws]) for name in ("selected", "zeroed", "noised", "coarsening")
     )
@@ -128,7 +132,7 @@ def test_bert_draws_at_its_rates():
 def spoiled(**chances):
     """The selected tokens of `t`, clean and as they are shown."""
     data, none = atmosphere(40) * 3, {"rate": 1, "zero": 0, "noise": 0, "coarsen": 0}
-    clean, own = (shown(masking(mask=[Bert(**{**none, **c})]), data, range(30))["t"] for c in ({}, chances))
+    clean, own = (shown(masking(mask=[BertMask(**{**none, **c})]), data, range(30))["t"] for c in ({}, chances))
     assert torch.equal(clean.values[~own.wanted], own.values[~own.wanted])
     return clean.values[own.wanted], own.values[own.wanted]
 
@@ -145,15 +149,15 @@ def test_bert_spoils_tokens_in_three_ways():
 
 
 def test_bert_by_field_and_synchronized():
-    given = shown(masking(mask=[Bert(rate={"rain": 0})]), atmosphere())
+    given = shown(masking(mask=[BertMask(rate={"rain": 0})]), atmosphere())
     assert given["rain"].known.all() and not given["rain"].wanted.any() and given["t"].wanted.any()
     for together in (True, False):
-        given = shown(masking(mask=[Bert(synchronized=together)]), atmosphere())
+        given = shown(masking(mask=[BertMask(synchronized=together)]), atmosphere())
         assert torch.equal(given["t"].wanted[:, 0], given["rain"].wanted[:, 0]) == together
 
 
 def test_each_sample_draws_one_of_several_masks_anew_each_epoch():
-    task, data = masking(mask=[Future(slices=1), Gap()]), atmosphere(24)
+    task, data = masking(mask=[ForecastMask(slices=1), InterpolationMask()]), atmosphere(24)
     first, second = (shown(task, data, range(20), training=True, epoch=n)["rain"].wanted[:, 0, :, 0, 0] for n in (0, 1))
     assert set(map(tuple, first.int().tolist())) == {(0, 0, 0, 1), (0, 0, 1, 0)}
     assert not torch.equal(first, second)
@@ -167,7 +171,10 @@ def network(spec, **fields):
 
 
 def test_loss_and_gradient_do_not_depend_on_how_a_batch_is_cut():
-    task, data = masking(forcings=["sun"], mask=[Bert(noise=0.5, coarsen=0.5), Gap()]), atmosphere(lat=7)
+    task, data = (
+        masking(forcings=["sun"], mask=[BertMask(noise=0.5, coarsen=0.5), InterpolationMask()]),
+        atmosphere(lat=7),
+    )
     data.rain[:, :2, :3] = np.nan
     step = Step(spec_of(task, data), training=True)
     model, found = network(step.spec, tail=1, fields={"land": {"width": 18}}), []
@@ -180,7 +187,7 @@ def test_loss_and_gradient_do_not_depend_on_how_a_batch_is_cut():
 
 
 def test_a_target_that_is_never_selected_trains_nothing_of_its_own():
-    task, data = masking(mask=Bert(rate={"rain": 0})), atmosphere()
+    task, data = masking(mask=BertMask(rate={"rain": 0})), atmosphere()
     model = network(spec := spec_of(task, data))
     task.training_step(model, batch_of(task, data), Step(spec))[0].backward()
     assert all(own.grad is None or own.grad.isfinite().all() for own in model.parameters())
@@ -189,7 +196,7 @@ def test_a_target_that_is_never_selected_trains_nothing_of_its_own():
 
 def test_the_loss_is_the_weighted_mean_of_the_fields_whatever_their_levels():
     data = atmosphere()
-    task = masking(mask=[Gap()], fields={"t": None, "rain": {"weight": 3}}, loss="weighted_mse")
+    task = masking(mask=[InterpolationMask()], fields={"t": None, "rain": {"weight": 3}}, loss="weighted_mse")
 
     def zeros(fields):
         return {name: 0 * own.values[own.wanted][None] for name, own in fields.items()}
@@ -206,7 +213,7 @@ def predicted(task, data, model):
 
 
 def test_a_prediction_depends_on_what_it_attends_to_and_never_on_what_is_hidden():
-    data, task = atmosphere(), masking(mask=[Gap()], fields={"t": None, "rain": None, "land": None})
+    data, task = atmosphere(), masking(mask=[InterpolationMask()], fields={"t": None, "rain": None, "land": None})
     model = network(spec_of(task, data), fields={"t": {"attends": ["land"]}, "rain": {"attends": ["t"]}})
 
     def moved(name, **where):
@@ -231,7 +238,7 @@ def test_the_first_guess_is_numpys_interpolation():
 def test_baselines_are_exact_for_polynomials_of_their_degree():
     data, steps = atmosphere(), xr.DataArray(np.arange(8.0), dims="time")
     data["t"], data["rain"] = data.t * 0 + steps**3, data.rain * 0 + 2 * steps
-    found = predicted(masking(window=6, mask=[Gap(slices=[2, 3])]), data, Spy())
+    found = predicted(masking(window=6, mask=[InterpolationMask(slices=[2, 3])]), data, Spy())
     assert [(own.frame, own.initial) for own in found] == [(2, 1), (3, 1)]
     for own, chord in zip(found, (22, 43), strict=True):
         torch.testing.assert_close(own.baselines["cubic"], dict(own.truth))
@@ -256,7 +263,7 @@ def test_tiles_cover_each_point_once(wraps):
 def test_tiles_put_each_token_back_where_it_was_cut(span, middles):
     data = atmosphere(lat=7, lon=10, span=span)
     fields = {"t": {"levels": [700]}}
-    task = masking(token={"lat": 2, "lon": 4}, crop={"lat": 4, "lon": 4}, mask=[Gap()], fields=fields)
+    task = masking(token={"lat": 2, "lon": 4}, crop={"lat": 4, "lon": 4}, mask=[InterpolationMask()], fields=fields)
     (found,) = predicted(task, data, Spy())
     lon, lat = found.predicted["t"][0, :, :, 1]
     assert lon[:, 0].tolist() == data.lon[middles].values.tolist()
@@ -267,7 +274,7 @@ def test_tiles_put_each_token_back_where_it_was_cut(span, middles):
 def test_bert_is_scored_only_where_it_masked():
     data, spy = atmosphere(), Spy()
     found = predicted(
-        masking(mask=Bert(rate=1, zero=0.5, noise=0.3, coarsen=0.2), token={"lat": 2, "lon": 2}), data, spy
+        masking(mask=BertMask(rate=1, zero=0.5, noise=0.3, coarsen=0.2), token={"lat": 2, "lon": 2}), data, spy
     )
     assert [(own.frame, own.initial) for own in found] == [(frame, None) for frame in range(4)]
     truth = torch.stack([own.truth["rain"][0] for own in found])
@@ -286,11 +293,11 @@ def test_bert_is_scored_only_where_it_masked():
         ({"crop": {"lat": 12}}, {}, "does not fit the 8 points"),
         ({"crop": {"lat": 4}, "overlap": 1}, {}, "leaves nothing"),
         ({"overlap": 1}, {}, "no tiles"),
-        ({"mask": [Future(slices=4)]}, {}, "has only 4"),
-        ({"mask": [Gap(slices=[3])]}, {}, "on either side"),
-        ({"mask": [Bert(rate=0)]}, {}, "nothing is masked"),
-        ({"mask": [Bert(rate={"land": 0.1})]}, {}, "'land' is no field that is masked"),
-        ({"mask": [Bert(synchronized=True)], "fields": {"t": {"token": {"lat": 2}}, "rain": None}}, {}, "sizes"),
+        ({"mask": [ForecastMask(slices=4)]}, {}, "has only 4"),
+        ({"mask": [InterpolationMask(slices=[3])]}, {}, "on either side"),
+        ({"mask": [BertMask(rate=0)]}, {}, "nothing is masked"),
+        ({"mask": [BertMask(rate={"land": 0.1})]}, {}, "'land' is no field that is masked"),
+        ({"mask": [BertMask(synchronized=True)], "fields": {"t": {"token": {"lat": 2}}, "rain": None}}, {}, "sizes"),
         ({"fields": {"rian": None}}, {}, "did you mean 'rain'"),
         ({"fields": {"t": {"levels": [50]}}}, {}, "has no level 50"),
         ({"fields": {"land": {"role": "target"}}}, {}, "does not vary along time"),

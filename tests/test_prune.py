@@ -21,8 +21,7 @@ from pipeline import (
     pictures,
     run,
 )
-from stages import Evaluate
-from stages.vision import Prune, Pruner
+from stages import Evaluate, Prune, Pruner
 
 MATRICES = ("first.weight", "last.weight")
 

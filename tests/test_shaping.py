@@ -342,8 +342,8 @@ def test_regrid_does_not_spread_or_invent_missing_values(cache):
     [
         ({"value": 0}, [1, 0, 0, 4, 0, 0, 7, 9]),
         ({"value": "mean"}, [1, 2.5, 2.5, 4, 2.5, 2.5, 7, 9]),
-        ({"neighbours": "previous"}, [1, 1, np.nan, 4, 4, np.nan, 7, 9]),
-        ({"neighbours": "linear", "halo": 3, "value": -1}, [1, 2, 3, 4, -1, -1, 7, 9]),
+        ({"method": "previous"}, [1, 1, np.nan, 4, 4, np.nan, 7, 9]),
+        ({"method": "linear", "halo": 3, "value": -1}, [1, 2, 3, 4, -1, -1, 7, 9]),
     ],
 )
 def test_fill_never_draws_on_another_split(tmp_path, cache, fields, expected):

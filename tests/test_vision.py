@@ -13,8 +13,8 @@ from helpers import ROOT, cli, write
 from learners import weights
 
 from pipeline import Comparison, ConfigError, DataError, Index, Schema, Spec, Step, load_model, pictures, run
-from stages import Evaluate, Export, Fetch, Normalize, Predict, Split, Train
-from stages.vision import AUC, Augment, Classify, Prune, ShuffleNetV2, SmallCNN, networks
+from stages import Evaluate, Export, Fetch, Normalize, Predict, Prune, Split, Train
+from stages.vision import AUC, Augment, Classify, ShuffleNetV2, SmallCNN, networks
 
 NAMES = np.array(["cat", "dog", "eel"])
 TINY = {"use": "small_cnn", "widths": [4], "hidden": 8}
@@ -106,7 +106,7 @@ def test_arrays_become_channels_however_they_are_stored():
 
 @pytest.mark.parametrize(("given", "expected"), [("balanced", [6 / 9, 2, 1]), ({9: 3}, [1, 3, 1]), (None, [1, 1, 1])])
 def test_weighted_loss_is_torchs(given, expected):
-    task = Classify(class_weights=given, label_smoothing=0.1, unlabelled=-1)
+    task = Classify(class_weights=given, label_smoothing=0.1, unlabeled=-1)
     batch, step = prepared(task, dataset(np.array([4, 4, 12, 9, -1, 4, np.nan, 12])))
     logits, known, truth = torch.randn(8, 3), [0, 1, 2, 3, 5, 7], torch.tensor([0, 0, 2, 1, 0, 2])
     total, count, figures = task.training_step(lambda _: logits, batch, step)
@@ -118,7 +118,7 @@ def test_weighted_loss_is_torchs(given, expected):
 @pytest.mark.parametrize(
     ("labels", "fields", "message"),
     [
-        ([-1, 1, 1], {}, r"may be a class or mean no label\n.*`unlabelled: -1`, or `classes: \[-1, 1\]`"),
+        ([-1, 1, 1], {}, r"may be a class or mean no label\n.*`unlabeled: -1`, or `classes: \[-1, 1\]`"),
         ([0, 1, 0.5], {}, "is 0.5 in row 2, which is no class"),
         ([1, 1, 1], {}, r"holds only the classes \[1\]\n.*stratify"),
         ([0, 1, 2], {"classes": [0, 1]}, r"is 2 in row 2, which is not among the classes \[0, 1\]"),

@@ -74,7 +74,7 @@ class AtomReader(Reader):
     """The length of `atom`. By default that of the largest system."""
     quantities: dict[str, PositiveInt] | None = None
     """What to read, with the values that each has for a frame or an atom. By default all that any system has."""
-    labelled: tuple[str, ...] | None = None
+    labeled: tuple[str, ...] | None = None
     """The elements that `atomic_dipole` is about, where it is saved for some atoms only. Their count usually tells."""
 
     @field_validator("type_map")
@@ -206,13 +206,13 @@ class AtomReader(Reader):
         """The atoms that a label of some elements only is about."""
         names = np.array(system.type_map or self.type_map)[system.types]
         elements = np.unique(names).tolist()
-        choices: list[Sequence[str]] = [self.labelled] if self.labelled else []
+        choices: list[Sequence[str]] = [self.labeled] if self.labeled else []
         if not choices and len(elements) <= _MOST_ELEMENTS_TRIED:
             choices = [own for size in range(1, len(elements)) for own in itertools.combinations(elements, size)]
         fitting = [found for own in choices if len(found := np.flatnonzero(np.isin(names, own))) == count]
         if len(fitting) != 1:
             message = f"the system {system.name} has {name} for {count} of its {len(names)} atoms"
-            hint = "say which elements those are, as in `format: {use: deepmd, labelled: [O]}`"
+            hint = "say which elements those are, as in `format: {use: deepmd, labeled: [O]}`"
             raise DataError(message, hint=hint, field="format")
         return fitting[0]
 

@@ -1,4 +1,4 @@
-"""Image classification, and pruning."""
+"""Image classification."""
 
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,5 @@ if TYPE_CHECKING:
     from stages.vision.metrics import Recall as Recall
     from stages.vision.models import ShuffleNetV2 as ShuffleNetV2
     from stages.vision.models import SmallCNN as SmallCNN
-    from stages.vision.prune import Prune as Prune
-    from stages.vision.pruner import Pruner as Pruner
 else:
     __all__, __getattr__ = lazy_exports(__name__, __file__)

@@ -33,7 +33,7 @@ class Classify(Task):
     label: str = "label"
     classes: Annotated[tuple[int, ...], Field(min_length=2)] | None = None
     """For labels that are numbers; by default those that occur in the training split."""
-    unlabelled: int | None = None
+    unlabeled: int | None = None
     """The number that stands for no label, besides a blank."""
     class_weights: Annotated[Literal["balanced"] | dict[str | int, NonNegativeFloat] | None, Role.UNORDERED] = None
     """By class, where it is not 1. `balanced` makes the classes of the training split weigh the same."""
@@ -51,8 +51,8 @@ class Classify(Task):
                 raise ConfigError(f"`{field}` lists something twice", hint="remove one", field=field)
         if self.label in (self.inputs or ()):
             raise ConfigError(f"the label '{self.label}' is among the inputs", hint="remove it", field="inputs")
-        if self.unlabelled in (self.classes or ()):
-            raise ConfigError(f"{self.unlabelled} is a class too", hint="remove one", field="unlabelled")
+        if self.unlabeled in (self.classes or ()):
+            raise ConfigError(f"{self.unlabeled} is a class too", hint="remove one", field="unlabeled")
         return self
 
     def sampling(self, schema: Schema) -> Mapping[str, Any]:
@@ -60,7 +60,7 @@ class Classify(Task):
 
     def spec(self, schema: Schema) -> Spec:
         names = labels.names_of(schema, self.label)
-        if names and (given := [field for field in ("classes", "unlabelled") if getattr(self, field) is not None]):
+        if names and (given := [field for field in ("classes", "unlabeled") if getattr(self, field) is not None]):
             message = f"`{given[0]}` is for numbers, and '{self.label}' has the names {labels.shown(names)}"
             raise ConfigError(message, hint="remove it; a blank label is no label", field=f"task.{given[0]}")
         for dim in set(self.grid or ()) - set(schema.template.dims):
@@ -83,11 +83,11 @@ class Classify(Task):
 
     def calibrate(self, spec: Spec, batches: Iterator[Mapping[str, Tensor]]) -> Spec:
         found = labels.count(batches, self.label)
-        classes = spec.extras.get("classes") or sorted(found.keys() - {self.unlabelled})
+        classes = spec.extras.get("classes") or sorted(found.keys() - {self.unlabeled})
         if "classes" not in spec.extras and labels.NONE in classes:
             raise DataError(
                 f"'{self.label}' is -1 in {found[-1]:,} training rows, which may be a class or mean no label",
-                hint=f"on the task, add `unlabelled: -1`, or `classes: {labels.shown(classes)}`",
+                hint=f"on the task, add `unlabeled: -1`, or `classes: {labels.shown(classes)}`",
             )
         self._check_classes(classes)
         counts = {str(own): found[i if isinstance(own, str) else own] for i, own in enumerate(classes)}
@@ -160,7 +160,7 @@ class Classify(Task):
                 raise ConfigError(f"there is no class '{name}'", hint=hint, field="task.class_weights")
 
     def _truth(self, batch: Mapping[str, Tensor], step: Step) -> Tensor:
-        return labels.numbers(batch, self.label, step.spec, self.unlabelled)
+        return labels.numbers(batch, self.label, step.spec, self.unlabeled)
 
     def _logits(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> Tensor:
         inputs = layout.arrange(batch, step.spec)

@@ -49,7 +49,7 @@ def count(batches: Iterable[Mapping[str, Tensor]], label: str) -> Counter[int]:
     return counts
 
 
-def numbers(batch: Mapping[str, Tensor], label: str, spec: Spec, unlabelled: int | None) -> Tensor:
+def numbers(batch: Mapping[str, Tensor], label: str, spec: Spec, unlabeled: int | None) -> Tensor:
     """Each sample's class number, or `NONE`."""
     import torch
 
@@ -58,14 +58,14 @@ def numbers(batch: Mapping[str, Tensor], label: str, spec: Spec, unlabelled: int
     known = torch.tensor(list(range(len(classes))) if named else classes, dtype=values.dtype, device=values.device)
     matches = values[:, None] == known
     found, blank = matches.any(dim=1), values.isnan()
-    if (marker := NONE if named else unlabelled) is not None:
+    if (marker := NONE if named else unlabeled) is not None:
         blank = blank | (values == marker)
     if not torch.compiler.is_compiling() and not (found | blank).all():
         odd = int((~(found | blank)).nonzero()[0])
         raise DataError(
             f"'{label}' is {float(values[odd]):g} in row {int(batch['index'][odd])}, "
             f"which is not among the classes {shown(classes)}",
-            hint="list all `classes` on the task, or name the number that means no label in `unlabelled`",
+            hint="list all `classes` on the task, or name the number that means no label in `unlabeled`",
         )
     return matches.byte().argmax(dim=1).where(found, NONE)
 

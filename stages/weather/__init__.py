@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 from pipeline import lazy_exports
 
 if TYPE_CHECKING:
-    from stages.weather.masks import Bert as Bert
-    from stages.weather.masks import Future as Future
-    from stages.weather.masks import Gap as Gap
+    from stages.weather.masks import BertMask as BertMask
+    from stages.weather.masks import ForecastMask as ForecastMask
+    from stages.weather.masks import InterpolationMask as InterpolationMask
     from stages.weather.masks import Mask as Mask
     from stages.weather.model import MultiFieldTransformer as MultiFieldTransformer
     from stages.weather.samples import Tokens as Tokens

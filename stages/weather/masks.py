@@ -66,7 +66,7 @@ class Mask(Component):
         return Draw.zeroing(selected, layout)
 
 
-class Future(Mask):
+class ForecastMask(Mask):
     """Hides the last slices of time."""
 
     slices: PositiveInt = 2
@@ -81,7 +81,7 @@ class Future(Mask):
         return list(range(slices - self.slices, slices))
 
 
-class Gap(Mask):
+class InterpolationMask(Mask):
     """Hides slices of time between others."""
 
     slices: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] | None = None
@@ -98,7 +98,7 @@ class Gap(Mask):
         return chosen
 
 
-class Bert(Mask):
+class BertMask(Mask):
     """Selects tokens at random on each level, and spoils them in three independent ways.
 
     Each figure is for all fields, or by field; one that is not named then has the default.
@@ -150,4 +150,7 @@ class Bert(Mask):
 
     def _figure(self, which: str, name: str) -> float:
         given = getattr(self, which)
-        return float(given.get(name, Bert.model_fields[which].default) if isinstance(given, dict) else given)
+        return float(given.get(name, BertMask.model_fields[which].default) if isinstance(given, dict) else given)
+
+
+Bert, Future, Gap = BertMask, ForecastMask, InterpolationMask

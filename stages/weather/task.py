@@ -14,7 +14,7 @@ from stages.forcings import Forcing, calendar_of
 from stages.losses import EnsembleSquaredError, Mix, StatisticalLoss
 from stages.tokens import dividing_sizes
 from stages.weather.fields import Crop, FieldOptions, Size, find_grid, find_layout, grid_axes
-from stages.weather.masks import Bert, Mask
+from stages.weather.masks import BertMask, Mask
 
 if TYPE_CHECKING:
     import torch
@@ -36,7 +36,7 @@ class MaskedTokens(Task):
     """Steps and grid points in a token; 1 along an axis that is left out. Training needs it."""
     fields: Annotated[dict[str, FieldOptions | None], Field(min_length=1)] | None = None
     """By default every variable on the grid."""
-    mask: Mask | Annotated[tuple[Mask, ...], Field(min_length=1)] = Bert()
+    mask: Mask | Annotated[tuple[Mask, ...], Field(min_length=1)] = BertMask()
     """With several, each sample of training draws one. Predictions are made with the first."""
     crop: Crop = Crop()
     """Train on random crops of this size. Predictions tile the grid with them."""

@@ -83,7 +83,7 @@ class RunImport:
 
     def label(self, elements: Sequence[str]) -> None:
         """Say which elements `atomic_dipole` is about, since their count may not tell."""
-        self._format |= {"labelled": list(elements)} if elements else {}
+        self._format |= {"labeled": list(elements)} if elements else {}
 
     def frames(self) -> dict[str, Any]:
         by_split = {split: [self._spelt[url] for url in own] for split, own in self.systems.items() if own}

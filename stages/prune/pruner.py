@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from pipeline import ConfigError, Evaluator, PipelineError, TensorHook, suggest
-from stages.vision.prune import Scope
+from stages.prune.stage import Scope
 
 
 class Pruner:

@@ -1,0 +1,1 @@
+"""Pruning the model of any field."""
