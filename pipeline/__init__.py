@@ -6,10 +6,9 @@ torch is loaded only by what needs it.
 
 from typing import TYPE_CHECKING
 
-from pipeline.exports import lazy_exports as lazy_exports
-
 if TYPE_CHECKING:
     from pipeline import events as events
+    from pipeline import pictures as pictures
     from pipeline.arrays import axes as axes
     from pipeline.arrays import moments as moments
     from pipeline.arrays import packing as packing
@@ -35,6 +34,7 @@ if TYPE_CHECKING:
     from pipeline.execution.api import plan as plan
     from pipeline.execution.api import run as run
     from pipeline.execution.result import Result as Result
+    from pipeline.exports import lazy_exports as lazy_exports
     from pipeline.graph.chain import replay as replay
     from pipeline.graph.component import Component as Component
     from pipeline.graph.component import Role as Role
@@ -49,42 +49,43 @@ if TYPE_CHECKING:
     from pipeline.graph.stage import Resources as Resources
     from pipeline.graph.stage import Stage as Stage
     from pipeline.graph.transform import Transform as Transform
+    from pipeline.hooks.evaluator import BackwardHook as BackwardHook
+    from pipeline.hooks.evaluator import Evaluator as Evaluator
+    from pipeline.hooks.evaluator import ForwardHook as ForwardHook
+    from pipeline.hooks.evaluator import TensorHook as TensorHook
+    from pipeline.hooks.function_evaluator import FunctionEvaluator as FunctionEvaluator
+    from pipeline.hooks.lightning_evaluator import LightningEvaluator as LightningEvaluator
+    from pipeline.hooks.refinement import Refinement as Refinement
+    from pipeline.inference.labelling import Labeller as Labeller
+    from pipeline.inference.loaded import load_model as load_model
+    from pipeline.inference.metric import Comparison as Comparison
+    from pipeline.inference.metric import Metric as Metric
+    from pipeline.inference.predictor import Predictor as Predictor
     from pipeline.loader.dataset import ShardedDataset as ShardedDataset
     from pipeline.loader.sampler import Population as Population
     from pipeline.loader.sampler import Sampler as Sampler
-    from pipeline.report import pictures as pictures
+    from pipeline.ranks.launch import launch as launch
+    from pipeline.ranks.world import World as World
     from pipeline.storage import urls as urls
     from pipeline.storage.access import Entry as Entry
     from pipeline.storage.access import Storage as Storage
-    from pipeline.training.comparison import Comparison as Comparison
     from pipeline.training.figures import Figures as Figures
-    from pipeline.training.folder import restore_model as restore_model
-    from pipeline.training.function_evaluator import FunctionEvaluator as FunctionEvaluator
-    from pipeline.training.hooks import BackwardHook as BackwardHook
-    from pipeline.training.hooks import Evaluator as Evaluator
-    from pipeline.training.hooks import ForwardHook as ForwardHook
-    from pipeline.training.hooks import TensorHook as TensorHook
-    from pipeline.training.labelling import Labeller as Labeller
-    from pipeline.training.launch import launch as launch
-    from pipeline.training.lightning_evaluator import LightningEvaluator as LightningEvaluator
-    from pipeline.training.loaded import load_model as load_model
     from pipeline.training.parts import Loss as Loss
-    from pipeline.training.parts import Metric as Metric
     from pipeline.training.parts import Model as Model
     from pipeline.training.parts import Optimizer as Optimizer
-    from pipeline.training.parts import Run as Run
     from pipeline.training.parts import Scheduler as Scheduler
-    from pipeline.training.parts import Tracker as Tracker
-    from pipeline.training.predictor import Predictor as Predictor
-    from pipeline.training.refinement import Refinement as Refinement
     from pipeline.training.task import Prediction as Prediction
     from pipeline.training.task import Spec as Spec
     from pipeline.training.task import Step as Step
     from pipeline.training.task import Task as Task
+    from pipeline.training.tracking import Run as Run
+    from pipeline.training.tracking import Tracker as Tracker
     from pipeline.training.training import Trained as Trained
     from pipeline.training.training import Training as Training
-    from pipeline.training.world import World as World
+    from pipeline.training.weights import restore_model as restore_model
 else:
+    from pipeline.exports import lazy_exports
+
     __all__, __getattr__ = lazy_exports(__name__, __file__)
 
 __version__ = "0.1.0"

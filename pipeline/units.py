@@ -1,4 +1,4 @@
-"""Sizes and counts: of bytes, cores and batches."""
+"""Sizes, durations and counts, as users write and read them."""
 
 from __future__ import annotations
 
@@ -38,7 +38,10 @@ def format_seconds(seconds: float) -> str:
 
 
 def format_number(value: float | None) -> str:
-    return "nan" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.5g}"
+    if value is None:
+        return "nan"
+    counts = isinstance(value, int) or (1000 <= abs(value) < 1e7 and not value % 1)
+    return f"{int(value):,}" if counts else f"{value:.5g}"
 
 
 def plural(count: int, noun: str) -> str:

@@ -16,7 +16,7 @@ from helpers import COMMAND, cli, free_port, write
 from learners import assert_weights, table, weights
 
 from pipeline import ConfigError
-from pipeline.training.placement import Placement, find_placement, host_names, tasks_per_node
+from pipeline.ranks.placement import Placement, find_placement, host_names, tasks_per_node
 
 SLOW = """
     import os, pathlib, time

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections.abc
+import inspect
 import types
 import typing
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from pipeline.errors import ConfigError, Location, suggest
 from pipeline.graph import registry
 from pipeline.graph.component import Component, Role
 from pipeline.graph.stage import Stage
+from pipeline.graph.transform import Transform
 from pipeline.storage import urls
 
 _SEQUENCES = (list, tuple, set, frozenset, collections.abc.Sequence)
@@ -48,7 +50,7 @@ class Converter:
             target = registry.resolve(kind.entry_points, use.text, use.base if ":" in use.text else self._folder)
             if kind is not Stage and isinstance(target, type) and issubclass(target, Stage):
                 raise ConfigError(f"{target.__name__} is a stage, not one of the {kind.entry_points}")
-            schema = kind.schema_of(target)
+            schema = schema_for(kind, target)
         except ConfigError as error:
             error.at = use.at
             self._problems.append(error)
@@ -144,6 +146,11 @@ class Converter:
     def _fail(self, message: str, hint: str, at: Location) -> Invalid:
         self._problems.append(ConfigError(message, hint=hint, at=at))
         return Invalid()
+
+
+def schema_for(kind: type[Component], target: Any) -> type[BaseModel]:
+    """The model of the fields that a catalog may give `target`. As a stage, a plain function is a transform."""
+    return (Transform if kind is Stage and inspect.isfunction(target) else kind).schema_of(target)
 
 
 def _options(annotation: Any, marks: tuple[Any, ...] = ()) -> list[tuple[Any, tuple[Any, ...]]]:

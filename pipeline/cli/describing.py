@@ -17,14 +17,15 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from pipeline.catalog.convert import schema_for
 from pipeline.catalog.importer import Importer
 from pipeline.cli import tables
-from pipeline.cli.reporting import reporting
+from pipeline.cli.reply import replying
 from pipeline.errors import ConfigError, suggest
 from pipeline.graph import registry
 from pipeline.graph.component import Component
+from pipeline.graph.description import reference
 from pipeline.graph.stage import Stage
-from pipeline.training.description import reference
 
 Kinds = dict[type[Component], dict[str, Any]]
 """For each kind of component, the class or function behind each name."""
@@ -42,7 +43,7 @@ def installed() -> Kinds:
             for name in sorted(registry.installed(kind.entry_points)):
                 try:
                     target = registry.resolve(kind.entry_points, name)
-                    kind.schema_of(target)
+                    schema_for(kind, target)
                     found[kind][name] = target
                 except Exception as error:  # one broken plugin must not hide the rest
                     warnings.warn(f"'{name}' of the {kind.entry_points} cannot be loaded: {error}", stacklevel=1)
@@ -107,7 +108,7 @@ def described(names: Sequence[str]) -> dict[type[Component], dict[str, Any]]:
 
 
 def list_components(names: Sequence[str], as_json: bool) -> None:
-    with reporting(as_json, debug=False) as report:
+    with replying(as_json, debug=False) as report:
         report |= {kind.entry_points: components for kind, components in described(names).items()}
     if as_json:
         return
@@ -130,7 +131,7 @@ def _listed(fields: Mapping[str, Any]) -> str:
 
 
 def _describe(kind: type[Component], target: Any) -> dict[str, Any]:
-    return {"doc": inspect.cleandoc(target.__doc__ or ""), "fields": _describe_fields(kind.schema_of(target))}
+    return {"doc": inspect.cleandoc(target.__doc__ or ""), "fields": _describe_fields(schema_for(kind, target))}
 
 
 def _describe_fields(model: type[BaseModel], outer: tuple[type[BaseModel], ...] = ()) -> dict[str, Any]:

@@ -45,9 +45,9 @@ def import_input(
     from dataclasses import replace
 
     from pipeline.catalog.catalog import Catalog
-    from pipeline.cli.reporting import reporting
+    from pipeline.cli.reply import replying
 
-    with reporting(as_json, debug) as report:
+    with replying(as_json, debug) as report:
         given = [f"{name}={value}" for name, value in (("data", data), ("ranks", ranks)) if value is not None]
         found = _importer(kind, [*settings, *given]).convert(file)
         folder = Path(os.path.abspath(output)).parent

@@ -9,16 +9,15 @@ from typing import Any
 from pipeline.cache import contents, leases
 from pipeline.cache.cache import Cache, Record
 from pipeline.cli import tables
-from pipeline.cli.reporting import reporting
+from pipeline.cli.reply import replying
 from pipeline.cli.request import Request, not_stored, only_target
 from pipeline.execution import reasons
 from pipeline.execution.node import DataNode, Node
 from pipeline.execution.plan import Plan
 from pipeline.graph.stage import Stage
 from pipeline.report.facts import describe_data
-from pipeline.report.spelling import format_number
 from pipeline.storage import urls
-from pipeline.units import format_bytes, plural
+from pipeline.units import format_bytes, format_number, plural
 
 _KINDS = {"stores": "store", "jobs": "job", "checkpoints": "checkpoints"}
 
@@ -38,7 +37,7 @@ def describe_held(cache: Cache, item: contents.Held) -> Record:
 
 
 def list_cache(request: Request) -> None:
-    with reporting(request.as_json, request.debug, {"results": []}) as report:
+    with replying(request.as_json, request.debug, {"results": []}) as report:
         catalog = request.load() if request.catalog else None
         cache = request.open_cache(catalog)
         cache.check_format()
@@ -61,7 +60,7 @@ def list_cache(request: Request) -> None:
 
 
 def print_path(request: Request) -> None:
-    with reporting(False, request.debug):
+    with replying(False, request.debug):
         plan = request.plan(request.load())
         if absent := [node for node in plan.targets if not node.manifest]:
             raise not_stored(absent[0], plan)
@@ -70,7 +69,7 @@ def print_path(request: Request) -> None:
 
 
 def show_stage(request: Request) -> None:
-    with reporting(request.as_json, request.debug) as report:
+    with replying(request.as_json, request.debug) as report:
         plan = request.plan(request.load())
         report |= _describe(only_target(plan), plan)
     if not request.as_json:
@@ -144,7 +143,7 @@ def _print_stage(report: Record) -> None:
 
 
 def print_graph(request: Request, form: str) -> None:
-    with reporting(False, request.debug):
+    with replying(False, request.debug):
         catalog = request.load()
         names = {id(stage): name for name, stage in catalog.items()}
         uses = {name: stage.definition()[0].__name__ for name, stage in catalog.items()}

@@ -138,9 +138,10 @@ def graph(form: str, **options: Any) -> None:
 )
 def report(output: str | None, **options: Any) -> None:
     """Write one HTML page of a catalog's results. Nothing is computed."""
-    from pipeline.cli import presenting, request
+    from pipeline.cli import request
+    from pipeline.cli.report import write_report
 
-    presenting.write_report(request.Request(**options), output)
+    write_report(request.Request(**options), output)
 
 
 @_command(

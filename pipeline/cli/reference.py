@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pipeline.cli.describing import described
-from pipeline.cli.reporting import reporting
+from pipeline.cli.reply import replying
 from pipeline.graph.stage import Stage
 
 _OPENING = """# Reference
@@ -19,7 +19,7 @@ This page is made from the classes: `pipeline stages --markdown > docs/reference
 
 
 def print_reference(names: Sequence[str]) -> None:
-    with reporting(as_json=False, debug=False):
+    with replying(as_json=False, debug=False):
         kinds = described(names)
     order = sorted(kinds, key=lambda kind: (kind is not Stage, kind.entry_points))
     # A repeated heading gets a number in its anchor: `mae` is a loss and a metric.

@@ -8,17 +8,17 @@ import time
 
 from pipeline.cli import tables
 from pipeline.cli.progress import progress_display
-from pipeline.cli.reporting import reporting
+from pipeline.cli.reply import replying
 from pipeline.cli.request import Request
 from pipeline.events import Event, StageFinished
 from pipeline.execution.api import execute
 from pipeline.execution.result import Result
 from pipeline.execution.schedulers import check_choice
-from pipeline.training.cluster import together
+from pipeline.ranks.cluster import together
 
 
 def plan_catalog(request: Request) -> None:
-    with reporting(request.as_json, request.debug, {"stages": {}}) as report:
+    with replying(request.as_json, request.debug, {"stages": {}}) as report:
         catalog = request.load()
         check_choice(request.scheduler or catalog.settings.scheduler)
         results = {node.name: result for node, result in request.plan(catalog).results.items()}
@@ -37,7 +37,7 @@ def run_catalog(request: Request) -> None:
             results[event.stage] = event.result
             report["stages"][event.stage] = event.result.to_json()
 
-    with reporting(request.as_json and first_rank, request.debug, {"stages": {}}) as report, together() as leading:
+    with replying(request.as_json and first_rank, request.debug, {"stages": {}}) as report, together() as leading:
         if not leading:  # another rank under torchrun or srun: it has done its share, and only rank 0 reports
             sys.exit(0)
         catalog = request.load()

@@ -15,8 +15,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, BeforeValidator
 
 from pipeline.catalog.catalog import Sections
+from pipeline.catalog.convert import schema_for
 from pipeline.cli.describing import field_docs, fields_of, installed, members
-from pipeline.cli.reporting import reporting
+from pipeline.cli.reply import replying
 from pipeline.graph.component import Component
 from pipeline.graph.stage import Stage
 from pipeline.training.parts import Optimizer, Scheduler
@@ -31,7 +32,7 @@ _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "ex
 
 
 def print_schema() -> None:
-    with reporting(as_json=False, debug=False):
+    with replying(as_json=False, debug=False):
         schema = catalog_schema()
     print(json.dumps(schema, indent=2))
 
@@ -59,7 +60,7 @@ def _kind(kind: type[Component], targets: Mapping[str, Any]) -> Json:
         use["anyOf"].append({"type": "string", "description": "One of torch's, by name."})
     cases = []
     for name, target in targets.items():
-        model = kind.schema_of(target)
+        model = schema_for(kind, target)
         case = _object(model)
         case["properties"]["use"] = {"description": docs[name]}
         if kind is Stage:

@@ -12,8 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pipeline.execution.result import Result
-from pipeline.report.spelling import format_number, format_seconds
-from pipeline.units import format_bytes, plural
+from pipeline.units import format_bytes, format_number, format_seconds, plural
 
 _STYLES = {"ran": "green", "run": "yellow", "cached": "cyan", "fused": "dim", "failed": "red", "current": "green"}
 _MOST_FIGURES = 6

@@ -10,7 +10,7 @@ from typing import Any
 from pipeline.cache import collect, contents, publish, verify
 from pipeline.cli import tables
 from pipeline.cli.looking import describe_held
-from pipeline.cli.reporting import reporting
+from pipeline.cli.reply import replying
 from pipeline.cli.request import Request, not_stored, only_target
 from pipeline.errors import ConfigError
 from pipeline.execution.needs import needs_of
@@ -19,7 +19,7 @@ from pipeline.units import format_bytes, plural
 
 
 def verify_cache(request: Request, repair: bool) -> None:
-    with reporting(request.as_json, request.debug) as report:
+    with replying(request.as_json, request.debug) as report:
         catalog = request.load() if request.catalog else None
         cache = request.open_cache(catalog)
         contents.require_cache(cache)
@@ -69,7 +69,7 @@ def _print_verdict(report: dict[str, Any]) -> None:
 
 
 def collect_garbage(request: Request, catalogs: Sequence[str], delete: bool) -> None:
-    with reporting(request.as_json, request.debug) as report:
+    with replying(request.as_json, request.debug) as report:
         if not catalogs and not request.cache:
             hint = "name every catalog whose results must stay; or give --cache alone, to empty that cache"
             raise ConfigError("gc needs to know what to keep", hint=hint)
@@ -104,7 +104,7 @@ def collect_garbage(request: Request, catalogs: Sequence[str], delete: bool) -> 
 
 
 def publish_result(request: Request, destination: str) -> None:
-    with reporting(request.as_json, request.debug) as report:
+    with replying(request.as_json, request.debug) as report:
         plan = request.plan(request.load())
         node, url = only_target(plan), urls.absolute(destination)
         if not node.manifest:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import inspect
 import typing
-import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, create_model
+from pydantic import BaseModel, ConfigDict
 
 from pipeline.errors import ConfigError
+from pipeline.graph import signatures
 from pipeline.graph.component import Component
 
 
@@ -76,24 +76,8 @@ def _signature_model(target: Any, kind: type[Adaptable]) -> type[BaseModel]:
         if parameter.kind is parameter.VAR_KEYWORD:
             extra = "allow"
         elif name not in kind.supplied and parameter.kind is not parameter.VAR_POSITIONAL:
-            default = ... if parameter.default is parameter.empty else parameter.default
-            fields[name] = (_annotation(function, parameter), default)
+            fields[name] = signatures.field_of(function, parameter)
     for name in sorted(_kind_fields(target, kind)):
         fields[name] = (kind.model_fields[name].annotation, kind.model_fields[name])
     config = ConfigDict(extra=extra, arbitrary_types_allowed=True, protected_namespaces=())
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # a parameter may share its name with a method of pydantic's
-        return create_model(target.__name__, __config__=config, **fields)
-
-
-def _annotation(function: Any, parameter: inspect.Parameter) -> Any:
-    """The declared type; else that of a text or flag default, so that `NO` keeps its meaning; else any."""
-    if parameter.annotation is parameter.empty:
-        return type(parameter.default) | None if type(parameter.default) in (str, bool) else Any
-    holder = type("Holder", (), {"__annotations__": {"value": parameter.annotation}})
-    try:
-        scope = getattr(inspect.unwrap(function), "__globals__", {})
-        hint = typing.get_type_hints(holder, scope, include_extras=True)["value"]
-    except NameError:  # imported for type checkers only
-        return Any
-    return hint | None if parameter.default is None else hint
+    return signatures.model_of(target.__name__, __config__=config, **fields)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import inspect
 import os
 import warnings
 from collections.abc import Mapping
@@ -13,8 +14,9 @@ import xarray as xr
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
 
 from pipeline.errors import ConfigError, suggest
-from pipeline.graph import code, registry
+from pipeline.graph import registry
 from pipeline.storage import urls
+from pipeline.usercode import identity
 
 
 class Role(enum.Enum):
@@ -76,7 +78,7 @@ class Component(BaseModel):
         for name in cls.__dict__.get("__pydantic_fields__", ()):
             if name in ("use", "sweep") or any(_is_method(vars(base).get(name)) for base in engine):
                 raise ConfigError(f"{cls.__name__} cannot have a field '{name}'", hint="the name is taken; rename it")
-        code.snapshot(cls)
+        identity.snapshot(cls)
 
     @model_validator(mode="wrap")
     @classmethod
@@ -106,10 +108,10 @@ class Component(BaseModel):
         if isinstance(target, type) and issubclass(target, cls):
             return target
         name = getattr(target, "__name__", type(target).__name__)
-        raise ConfigError(
-            f"{name} is not a {cls.__name__}",
-            hint=f"derive it from pipeline.{cls.__name__} or one of its subclasses",
-        )
+        hint = f"derive it from pipeline.{cls.__name__} or one of its subclasses"
+        if inspect.isfunction(target) and cls.entry_points == "stages":
+            hint = f"write Transform.from_function({name}, input=...)"
+        raise ConfigError(f"{name} is not a {cls.__name__}", hint=hint)
 
     @classmethod
     def create(cls, target: Any, fields: BaseModel) -> Self:

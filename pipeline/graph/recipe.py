@@ -16,10 +16,11 @@ from pydantic import BaseModel, SecretStr
 
 from pipeline.arrays import serial
 from pipeline.errors import ConfigError
-from pipeline.graph import code, live
 from pipeline.graph.component import Component, Role
 from pipeline.graph.stage import Stage, stages_in
 from pipeline.storage import urls
+from pipeline.usercode import identity, live
+from pipeline.usercode.modules import is_users_own
 
 
 def recipe(component: Component, without: Collection[Role] = (), files: list[str] | None = None) -> dict[str, Any]:
@@ -30,13 +31,13 @@ def recipe(component: Component, without: Collection[Role] = (), files: list[str
     files = [] if files is None else files
     target, fields = component.definition()
     bases = [base for base in getattr(target, "__mro__", ())[1:] if issubclass(base, Component)]
-    identity = code.identify(target)
-    if code.is_users(target):  # what it inherits from an installed component counts too
-        versions = [vars(base)["version"] for base in bases if "version" in vars(base) and not code.is_users(base)]
-        identity = {**identity, "version": ".".join(map(str, versions))}
+    code = identity.identify(target)
+    if is_users_own(target):  # what it inherits from an installed component counts too
+        versions = [vars(base)["version"] for base in bases if "version" in vars(base) and not is_users_own(base)]
+        code = {**code, "version": ".".join(map(str, versions))}
     # An installed component's defaults are covered by its version; a user's are spelled out.
-    defaults = code.is_users(target) and fields is component
-    return {"use": target.__name__, "code": identity, "fields": _fields(fields, without, defaults, files)}
+    defaults = is_users_own(target) and fields is component
+    return {"use": target.__name__, "code": code, "fields": _fields(fields, without, defaults, files)}
 
 
 def _fields(model: BaseModel, without: Collection[Role], defaults: bool, files: list[str]) -> dict[str, Any]:
@@ -83,7 +84,7 @@ class _Walk:
             case Component():
                 return recipe(value, files=self.files)
             case BaseModel():
-                return _fields(value, (), code.is_users(type(value)), self.files)
+                return _fields(value, (), is_users_own(type(value)), self.files)
             case Mapping():
                 names = _Walk([], texts_are_urls=False)
                 pairs = [[names.canonical(key), self.canonical(item)] for key, item in value.items()]
@@ -100,7 +101,7 @@ class _Walk:
             case datetime.date() | datetime.time() | datetime.timedelta() | range() | slice() | bytes():
                 return repr(value)
         if inspect.isclass(value) or inspect.isfunction(value):
-            return {"use": value.__name__, "code": code.identify(value)}
+            return {"use": value.__name__, "code": identity.identify(value)}
         if callable(value) or dataclasses.is_dataclass(value):
             return live.digest(value)
         encoded = serial.encode(value)

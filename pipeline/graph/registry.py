@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import ConfigError, PipelineError, suggest
-from pipeline.graph import usercode
+from pipeline.usercode import modules
 
 _TORCH_HOMES = {"optimizers": ("torch.optim", "Optimizer"), "schedulers": ("torch.optim.lr_scheduler", "LRScheduler")}
 
@@ -38,11 +38,11 @@ def resolve(group: str, use: str, folder: Path | None = None) -> Any:
         return getattr(importlib.import_module(source), name)
     source, _, name = use.rpartition(":")
     try:
-        module = usercode.load(source, folder or Path.cwd())
+        module = modules.load(source, folder or Path.cwd())
     except PipelineError:
         raise
     except (Exception, SystemExit) as error:  # a script's argparse exits
-        raise ConfigError(f"importing {source} failed: {usercode.describe(error)}") from error
+        raise ConfigError(f"importing {source} failed: {modules.describe(error)}") from error
     try:
         return functools.reduce(getattr, name.split("."), module)
     except AttributeError:

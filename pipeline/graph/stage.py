@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
@@ -64,14 +63,6 @@ class Stage(Component):
     resources: Resources | None = None
 
     _origin: Origin | None = PrivateAttr(default=None)
-
-    @classmethod
-    def schema_of(cls, target: Any) -> type[BaseModel]:
-        if inspect.isfunction(target):
-            from pipeline.graph.function import transform_class
-
-            target = transform_class(target)
-        return super().schema_of(target)
 
     def inputs(self) -> Mapping[str, Stage]:
         """The stages that this one consumes, by field: `input`, or `inputs.0` for an item of a list."""

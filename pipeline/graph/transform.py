@@ -1,19 +1,23 @@
-"""`Transform`: the row-for-row data stage."""
+"""`Transform`: the row-for-row data stage, written as a class or as a plain function."""
 
 from __future__ import annotations
 
+import functools
+import inspect
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import xarray as xr
-from pydantic import PrivateAttr
+from pydantic import BaseModel, NonNegativeInt, PrivateAttr
 
 from pipeline.arrays.schema import Rows
-from pipeline.errors import DataError
-from pipeline.graph import code
+from pipeline.errors import ConfigError, DataError
+from pipeline.graph import signatures
 from pipeline.graph.data import Context, DataStage
+from pipeline.usercode import identity
+from pipeline.usercode.modules import is_users_own
 
 
 class Transform(DataStage):
@@ -39,6 +43,10 @@ class Transform(DataStage):
 
     _state: Any = PrivateAttr(default=None)
     _axis: str = PrivateAttr(default="")
+
+    @classmethod
+    def schema_of(cls, target: Any) -> type[BaseModel]:
+        return super().schema_of(_transform_class(target) if inspect.isfunction(target) else target)
 
     @staticmethod
     def from_function(function: Callable[..., xr.Dataset], /, **fields: Any) -> Transform:
@@ -146,7 +154,7 @@ class Transform(DataStage):
         return f"{target.__name__}.apply" if isinstance(target, type) else str(target.__name__)
 
     def _is_checked(self, rows: range) -> bool:
-        return rows.start == 0 and code.is_users(self.definition()[0])
+        return rows.start == 0 and is_users_own(self.definition()[0])
 
     def _with_halo(self, rows: range, context: Context) -> range:
         wide = range(max(rows.start - self.halo, 0), min(rows.stop + self.halo, context.indexes["input"].size))
@@ -162,6 +170,48 @@ class Transform(DataStage):
         seams = context.indexes["input"].seams
         inside = seams[np.searchsorted(seams, rows.start, "right") : np.searchsorted(seams, rows.stop)].tolist()
         return [range(start, stop) for start, stop in itertools.pairwise([rows.start, *inside, rows.stop])]
+
+
+class FunctionTransform(Transform):
+    """Calls a function with some rows, and with those of its fields that are the function's parameters."""
+
+    function: ClassVar[Callable[..., xr.Dataset]]
+    parameters: ClassVar[tuple[str, ...]]
+
+    def apply(self, data: xr.Dataset) -> xr.Dataset:
+        return type(self).function(data, **{name: getattr(self, name) for name in self.parameters})
+
+    def definition(self) -> tuple[Any, BaseModel]:
+        return type(self).function, self
+
+
+@functools.lru_cache(maxsize=256)  # one class a function, so that two stages of it can be equal
+def _transform_class(function: Callable[..., xr.Dataset]) -> type[FunctionTransform]:
+    name, parameters = function.__name__, list(inspect.signature(function).parameters.values())
+    if not parameters or parameters[0].kind not in (
+        inspect.Parameter.POSITIONAL_ONLY,
+        inspect.Parameter.POSITIONAL_OR_KEYWORD,
+    ):
+        raise ConfigError(f"{name} takes no data", hint=f"write `def {name}(data, ...)`, returning an xarray.Dataset")
+    fields: dict[str, Any] = {}
+    for parameter in parameters[1:]:
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        taken = (*Transform.model_fields.keys() - {"split"}, "function", "parameters")
+        if parameter.name in taken or parameter.name.startswith("_") or parameter.kind is parameter.POSITIONAL_ONLY:
+            hint = "rename it; after the data, every parameter is a field that a catalog gives by name"
+            raise ConfigError(f"{name} cannot have a parameter '{parameter.name}'", hint=hint)
+        fields[parameter.name] = signatures.field_of(function, parameter)
+    made: type[FunctionTransform] = signatures.model_of(
+        name,
+        __base__=FunctionTransform,
+        __module__=__name__,
+        __doc__=function.__doc__,
+        **{"halo": (NonNegativeInt, 0), **fields},
+    )
+    made.function, made.parameters = function, tuple(fields)
+    identity.snapshot(function)
+    return made
 
 
 def _join_rows(parts: list[xr.Dataset], axis: str) -> xr.Dataset:

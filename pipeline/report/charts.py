@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.report import pictures, scales
+from pipeline import pictures
+from pipeline.report import scales
 from pipeline.report.markup import MISSING, Content, Markup, left_out, note, number, shorten, tag
 from pipeline.report.scales import Scale, Values, drawable
 from pipeline.units import plural

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from pipeline.report.pictures import Line, Lines, Picture
+from pipeline.pictures import Line, Lines, Picture
 
 _SECTION = "Training"
 _KINDS = {"train": "training", "val": "validation", "batch": "training batches", "val_batch": "validation batches"}

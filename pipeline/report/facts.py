@@ -16,7 +16,7 @@ from pipeline.cache.cache import Record
 from pipeline.execution.node import DataNode, JobNode, Node
 from pipeline.execution.plan import Plan
 from pipeline.execution.result import Result
-from pipeline.training.description import reference
+from pipeline.graph.description import reference
 
 
 @dataclass(frozen=True)

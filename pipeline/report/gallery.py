@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from pipeline.report import charts, pictures, rasters
+from pipeline import pictures
+from pipeline.pictures import Picture
+from pipeline.report import charts, rasters
 from pipeline.report.markup import Content, Markup, left_out, note, number, table, tag
-from pipeline.report.pictures import Picture
 
 _COLUMNS = 3  # of figures, on a wide screen; sections with fewer stand side by side
 _NARROW = 52  # characters across one column

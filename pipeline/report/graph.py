@@ -10,8 +10,7 @@ from pipeline.execution.node import Node
 from pipeline.graph.stage import Stage
 from pipeline.report.facts import Entry
 from pipeline.report.markup import Content, Markup, shorten, tag
-from pipeline.report.spelling import format_seconds
-from pipeline.units import format_bytes
+from pipeline.units import format_bytes, format_seconds
 
 _WIDTH, _HEIGHT = 144, 60  # of a box
 _GAP, _MARGIN = 26, 8

@@ -9,8 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from pipeline import secrets
-from pipeline.report.spelling import format_number
-from pipeline.units import plural
+from pipeline.units import format_number, plural
 
 MISSING = "\N{EN DASH}"
 _VOID = {"img", "meta"}

@@ -16,9 +16,8 @@ from pipeline.report import facts, graph, results
 from pipeline.report.facts import Entry, Variant
 from pipeline.report.gallery import Gallery
 from pipeline.report.markup import Content, Markup, folded, left_out, note, number, table, tag
-from pipeline.report.spelling import format_seconds
 from pipeline.storage import urls
-from pipeline.units import format_bytes, plural
+from pipeline.units import format_bytes, format_seconds, plural
 
 GENERATOR = "chunkline report"
 PICTURE_BYTES = 4_000_000

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.report import pictures, scales
+from pipeline import pictures
+from pipeline.report import scales
 from pipeline.report.markup import Content, Markup, left_out, note, number, shorten, tag
 from pipeline.report.scales import Scale, Ticks, Values, drawable
 

@@ -8,11 +8,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from pipeline.report import charts, curves, pictures
+from pipeline import pictures
+from pipeline.pictures import Picture
+from pipeline.report import charts, curves
 from pipeline.report.facts import Variant
 from pipeline.report.gallery import Gallery
 from pipeline.report.markup import Content, Markup, folded, left_out, note, number, table, tag
-from pipeline.report.pictures import Picture
 from pipeline.training.folder import LOG
 from pipeline.units import plural
 

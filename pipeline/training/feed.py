@@ -5,15 +5,17 @@ from __future__ import annotations
 import copy
 import itertools
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pipeline.errors import ConfigError
 from pipeline.graph.job import StoredData
 from pipeline.loader.dataset import Batch, ShardedDataset
 from pipeline.loader.sampler import InTurn, Sampler
+from pipeline.ranks.world import World
 from pipeline.storage.access import Storage
-from pipeline.training.training import Training
-from pipeline.training.world import World
+
+if TYPE_CHECKING:
+    from pipeline.training.training import Training
 
 _ALONE: dict[str, Any] = {"rank": 0, "world_size": 1, "buffer": 1, "device": None}
 

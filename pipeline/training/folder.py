@@ -1,24 +1,16 @@
-"""A model's folder: weights as safetensors, and all else as JSON.
-
-Weights and their spec are also read from a checkpoint's folder, and from a safetensors file alone. That has the spec
-in its metadata, and may hold the tensors of other models under names with a slash.
-"""
+"""A model's folder: weights as safetensors, and all else as JSON."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 from pipeline.arrays import serial
 from pipeline.arrays.group import FORMAT
-from pipeline.errors import ConfigError, DataError
 from pipeline.graph.job import JobContext
-from pipeline.storage import urls
-from pipeline.storage.access import Storage
-from pipeline.training.parts import Model
 from pipeline.training.task import Spec
 
 if TYPE_CHECKING:
@@ -32,7 +24,6 @@ CATALOG = "catalog.yaml"
 RUN = "run.json"
 LOG = "metrics.jsonl"
 CHECKPOINT = "checkpoint.json"
-_SUFFIX = ".safetensors"
 
 
 def save_model(context: JobContext, weights: Mapping[str, torch.Tensor], spec: Spec) -> None:
@@ -48,78 +39,7 @@ def detached(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in weights.items()}
 
 
-def identify(storage: Storage, source: str) -> list[Any]:
-    """The version of the weights that `init_from` names by a URL."""
-    for url in (_weights(source), f"{source}/{CHECKPOINT}"):
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            entry = storage.stat(url)
-            return [entry.size, entry.version]
-    raise ConfigError(
-        f"{urls.redact(source)} holds no {WEIGHTS}",
-        hint=f"give a train stage's name, the `url` that a run reported for one, a checkpoint or a {_SUFFIX} file",
-        field="init_from",
-    )
-
-
-def read_spec(storage: Storage, source: str) -> Spec | None:
-    if source.endswith(_SUFFIX):
-        with _reading(source):
-            size = int.from_bytes(storage.read(source, 0, 8), "little")
-            header = json.loads(storage.read(source, 8, min(8 + size, storage.stat(source).size)))
-        text = header.get("__metadata__", {}).get("spec")
-        return None if text is None else Spec(**serial.loads(text))
-    text = storage.read_if_present(f"{source}/{DESCRIPTION}")
-    record = _checkpoint(storage, source) if text is None else serial.loads(text)
-    return Spec(**record["spec"]) if record else None
-
-
-def _weights(source: str) -> str:
-    return source if source.endswith(_SUFFIX) else f"{source}/{WEIGHTS}"
-
-
-def _checkpoint(storage: Storage, source: str) -> Any:
-    from pipeline.training.checkpoints import read_state
-
-    if source.endswith(_SUFFIX) or storage.read_if_present(f"{source}/{CHECKPOINT}") is None:
-        return None
-    with _reading(source):
-        return read_state(storage, source)
-
-
-@contextlib.contextmanager
-def _reading(url: str) -> Iterator[None]:
-    import safetensors
-
-    try:
-        yield
-    except (safetensors.SafetensorError, ValueError) as error:
-        raise DataError(f"{urls.redact(url)} is damaged: {error}", hint="train it again with --force") from error
-
-
-def load_weights(module: torch.nn.Module, storage: Storage, folder: str, field: str | None = None) -> None:
-    import safetensors.torch
-
-    if state := _checkpoint(storage, folder):
-        weights = state["model"]
-    else:
-        with _reading(_weights(folder)):
-            weights = safetensors.torch.load(storage.read(_weights(folder)))
-    own = module.state_dict()
-    try:
-        module.load_state_dict({name: tensor for name, tensor in weights.items() if name in own or "/" not in name})
-    except RuntimeError as error:
-        faults = [line.strip() for line in str(error).splitlines()[1:]]
-        raise ConfigError(
-            f"the weights in {urls.redact(folder)} do not fit the model: {' '.join(faults[:3])}",
-            hint="give the model the fields, and the data the shape, that it was trained with",
-            field=field,
-        ) from error
-
-
-def restore_model(model: Model, storage: Storage, folder: str) -> tuple[torch.nn.Module, Spec]:
-    """Build a model as it was built for training, with its trained weights, ready to evaluate."""
-    if (spec := read_spec(storage, folder)) is None:
-        raise DataError(f"{urls.redact(folder)} holds no {DESCRIPTION}", hint="train the model again with --force")
-    module = model.build(spec)
-    load_weights(module, storage, folder)
-    return module.eval(), spec
+def save_log(context: JobContext, lines: Iterable[Mapping[str, float]]) -> None:
+    """A figure that is not finite is null."""
+    plain = ({name: value if math.isfinite(value) else None for name, value in line.items()} for line in lines)
+    context.write(LOG, "".join(json.dumps(line) + "\n" for line in plain).encode())

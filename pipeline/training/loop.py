@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -17,14 +17,16 @@ from torch import Tensor
 from pipeline.errors import ConfigError, PipelineError, suggest
 from pipeline.events import EpochFinished, Progress, StepsLogged
 from pipeline.loader.dataset import Batch
+from pipeline.ranks.world import World
 from pipeline.training.feed import Feed
 from pipeline.training.figures import Figures, mean
 from pipeline.training.folder import detached
 from pipeline.training.optimization import Average, build_optimizers
 from pipeline.training.stepper import Stepper, seed_everything
 from pipeline.training.task import Spec, Step
-from pipeline.training.training import Training
-from pipeline.training.world import World
+
+if TYPE_CHECKING:
+    from pipeline.training.training import Training
 
 _REPORT_SECONDS = 0.2
 

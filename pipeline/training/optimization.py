@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,9 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from pipeline.errors import ConfigError, suggest
 from pipeline.training.parts import Interval, Scheduler
-from pipeline.training.training import Training
+
+if TYPE_CHECKING:
+    from pipeline.training.training import Training
 
 
 class Scheduled:

@@ -4,30 +4,20 @@ from __future__ import annotations
 
 import inspect
 import math
-import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
 from pipeline.errors import ConfigError
-from pipeline.events import Listener
 from pipeline.graph.adapter import Adaptable, Adapter
 from pipeline.training.task import Spec
 
 if TYPE_CHECKING:
     import torch
-    import xarray as xr
     from torch import Tensor
-
-    from pipeline.report.pictures import Picture
-    from pipeline.training.comparison import Comparison
-
-    Score = float | xr.DataArray
 
 Interval = Literal["step", "epoch", "manual"]
 
@@ -187,98 +177,3 @@ class _LossCallable(Loss, Adapter):
         function = self.call(reduction="none") if inspect.isclass(self.target) else partial(self.call, reduction="none")
         losses: Tensor = function(predicted, target)
         return losses
-
-
-class Metric(Adaptable):
-    """A score that is built from sums, so that it depends on neither the batch size nor the ranks.
-
-    A function of the arrays `(predicted, truth)` serves as one: it gives a value at each point, to be averaged.
-    """
-
-    entry_points: ClassVar[str] = "metrics"
-    supplied: ClassVar[tuple[str, ...]] = ("predicted", "truth")
-    needs_climatology: ClassVar[bool] = False
-    averaged: ClassVar[bool] = False
-    """Whether its figure for several leads or levels is the mean of theirs, and not that of their merged sums."""
-
-    @classmethod
-    def adapter(cls) -> type[Adapter]:
-        return _MetricFunction
-
-    @property
-    def name(self) -> str:
-        """Its key among the scores: `max_error` for a class `MaxError`."""
-        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", self.definition()[0].__name__).lower()
-
-    def sums(self, case: Comparison) -> Mapping[str, Any] | None:
-        """Numbers or arrays that sum up some samples. None where it does not apply, as spread without members."""
-        raise NotImplementedError
-
-    def merge(self, a: Mapping[str, Any], b: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The sums of two sets of samples together, in whichever order. By default they are added."""
-        return {name: a[name] + b[name] for name in a}
-
-    def score(self, sums: Mapping[str, Any]) -> Score | Mapping[str, Score]:
-        """A number, a labelled array, or several of them by name. By default `total` over `weight`."""
-        return float(sums["total"] / sums["weight"]) if sums["weight"] else math.nan
-
-    def pictures(self, scores: xr.Dataset, sums: Mapping[str, Any]) -> Iterable[Picture]:
-        """What to show of one variable in the report, besides its numbers by lead.
-
-        `scores` has this metric's results along `forecaster`, and any of `lead`, levels and `region`, and the
-        attributes `variable` and `units`. `sums` are the model's, over everything.
-        """
-        return ()
-
-
-class _MetricFunction(Metric, Adapter):
-    def sums(self, case: Comparison) -> Mapping[str, Any]:
-        with np.errstate(invalid="ignore", divide="ignore"):  # missing points hold zeros
-            values = np.asarray(self.call(case.predicted.values.copy(), case.truth.values.copy()), np.float64)
-        if values.shape != case.truth.shape:
-            raise ConfigError(
-                f"{self.name} returned the shape {values.shape} for arrays of {case.truth.shape}",
-                hint="return a value at each point, or derive a class from pipeline.Metric",
-                field="metrics",
-            )
-        return case.mean_of(np.where(case.weights.values > 0, values, 0))
-
-
-@dataclass(frozen=True)
-class Run:
-    """What a tracker is told of a training run."""
-
-    id: str
-    """It stays the same when the run is resumed or continued."""
-    stage: str
-    resumed_from: int | None
-    config: dict[str, Any]
-    """The train stage's fields."""
-    folder: str
-    """A local folder for this run's files."""
-
-
-class Tracker(Adaptable):
-    """A recipe for a listener to one training run. Any class with `__call__(event)` serves as one.
-
-    Its constructor receives `run` if it asks for it, and its `close()` is called however the run ends.
-    """
-
-    entry_points: ClassVar[str] = "trackers"
-    supplied: ClassVar[tuple[str, ...]] = ("run",)
-
-    @classmethod
-    def adapter(cls) -> type[Adapter]:
-        return _ListenerClass
-
-    def check(self) -> None:
-        """Raise `ConfigError` if it cannot work here. Called when the run is planned."""
-
-    def open(self, run: Run) -> Listener:
-        raise NotImplementedError
-
-
-class _ListenerClass(Tracker, Adapter):
-    def open(self, run: Run) -> Listener:
-        listener: Listener = self.call(run=run)
-        return listener

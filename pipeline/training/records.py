@@ -1,4 +1,4 @@
-"""What is written down about a run: its catalog, its surroundings, and its figures for trackers."""
+"""What is written down about a run: what rebuilds its model, its catalog, and its surroundings."""
 
 from __future__ import annotations
 
@@ -10,27 +10,22 @@ import os
 import platform
 import socket
 import subprocess
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.arrays import serial
-from pipeline.events import Event, Listener, TrainingStarted
+from pipeline.graph.chain import Chain
 from pipeline.graph.conformity import step_of
+from pipeline.graph.description import describe
 from pipeline.graph.job import JobContext, StoredData
 from pipeline.graph.recipe import recipe
 from pipeline.graph.stage import Stage
-from pipeline.storage import urls
 from pipeline.training import folder
-from pipeline.training.description import describe
-from pipeline.training.parts import Run
-from pipeline.training.steps import save_chain
 from pipeline.units import cores
 
 if TYPE_CHECKING:
-    from pipeline.training.training import Trained, Training
-    from pipeline.training.world import World
+    from pipeline.ranks.world import World
+    from pipeline.training.training import Trained
 
 _PACKAGES = ("chunkline", "torch", "numpy", "xarray", "zarr", "dask")
 _SLURM = ("JOB_ID", "JOB_NAME", "JOB_NODELIST", "JOB_PARTITION", "CLUSTER_NAME", "ARRAY_TASK_ID", "RESTART_COUNT")
@@ -43,7 +38,7 @@ def save_description(stage: Trained, context: JobContext, data: StoredData) -> N
     training, chain = stage.training, data.chain
     stages = _stages(stage, context.name)
     context.write(folder.CATALOG, yaml.safe_dump({"stages": stages}, sort_keys=False).encode())
-    save_chain(context, chain)
+    _save_chain(context, chain)
     components = {"task": training.task, "model": training.model}
     parts = {
         **{name: describe(component) for name, component in components.items()},
@@ -79,32 +74,18 @@ def save_surroundings(context: JobContext, world: World, facts: dict[str, Any]) 
         context.write(folder.RUN, _json(record))
 
 
-@contextlib.contextmanager
-def tracking(training: Training, context: JobContext, emit: Listener) -> Iterator[Listener]:
-    """A listener that also feeds the stage's trackers. One that fails later is dropped, rather than the run."""
-    listeners: list[Listener] = []
-
-    def listen(event: Event) -> None:
-        emit(event)
-        if isinstance(event, TrainingStarted):
-            home = context.cache if urls.is_local(context.cache) else os.getcwd()
-            run = Run(event.run, event.stage, event.resumed_from, describe(training), f"{home}/tracking/{event.run}")
-            for tracker in training.trackers:
-                listeners.append(tracker.open(run))
-                stack.callback(_quietly, getattr(listeners[-1], "close", lambda: None))
-        listeners[:] = [listener for listener in listeners if _quietly(listener, event)]
-
-    with contextlib.ExitStack() as stack:
-        yield listen
-
-
-def _quietly(call: Any, *arguments: Any) -> bool:
-    try:
-        call(*arguments)
-    except Exception as error:
-        warnings.warn(f"a tracker failed, and is given nothing more: {type(error).__name__}: {error}", stacklevel=1)
-        return False
-    return True
+def _save_chain(context: JobContext, chain: Chain) -> None:
+    """Write the steps' records, and copy the folders that they read, so that the model needs no other."""
+    records = []
+    for number, ((name, step), record) in enumerate(zip(chain.steps, chain.records, strict=True)):
+        others = [field for field, value in step if isinstance(value, Stage) and field not in ("input", "fit_on")]
+        places: dict[str, str | None] = dict.fromkeys(others)
+        for field, source in chain.folders.get(name, {}).items():
+            places[field] = place = f"steps/{number}/{field}"
+            for entry in context.storage.walk(source):
+                context.storage.copy(entry.url, f"{context.folder}/{place}{entry.url[len(source) :]}")
+        records.append({**record, "inputs": places} if places else record)
+    context.write(folder.CHAIN, serial.dumps({"steps": records, "start": chain.start}))
 
 
 def _stages(last: Stage, last_name: str) -> dict[str, Any]:

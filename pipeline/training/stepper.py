@@ -9,7 +9,7 @@ import os
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
@@ -19,13 +19,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pipeline.errors import ConfigError, PipelineError
 from pipeline.loader.dataset import Batch
+from pipeline.ranks.world import World
 from pipeline.training.batchnorm import SharedStatistics
 from pipeline.training.feed import Feed
 from pipeline.training.figures import Figures, mean
 from pipeline.training.optimization import Scheduled
 from pipeline.training.task import Step, Task
-from pipeline.training.training import Training
-from pipeline.training.world import World
+
+if TYPE_CHECKING:
+    from pipeline.training.training import Training
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _MOST_NAMED_SAMPLES = 32

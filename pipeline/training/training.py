@@ -1,4 +1,4 @@
-"""`Training`: the job that fits a model. It describes the run; `loop.py` carries it out."""
+"""`Training`: the job that fits a model. It describes the run; `fit.py` carries it out."""
 
 from __future__ import annotations
 
@@ -27,16 +27,18 @@ from pipeline.graph.component import Role, Url
 from pipeline.graph.data import DataStage
 from pipeline.graph.job import Job, JobContext, Outcome
 from pipeline.loader.sampler import Population, Sampler
+from pipeline.ranks.launch import launch
+from pipeline.ranks.placement import find_placement
 from pipeline.storage.access import Storage
-from pipeline.training import folder, records
-from pipeline.training.launch import launch
-from pipeline.training.parts import Model, Optimizer, Scheduler, Tracker
-from pipeline.training.placement import find_placement
+from pipeline.training import records
+from pipeline.training.parts import Model, Optimizer, Scheduler
 from pipeline.training.task import Task
+from pipeline.training.tracking import Tracker, tracking
+from pipeline.training.weights import identify_weights
 from pipeline.units import check_batch_size, check_plain, parse_bytes
 
 if TYPE_CHECKING:
-    from pipeline.training.world import World
+    from pipeline.ranks.world import World
 
 _Word = Annotated[str, Field(pattern="^[a-z]")]
 
@@ -181,7 +183,7 @@ class Training(Trained):
         return {"input": [*index.rows_of(training), *held_out]}
 
     def identify_sources(self, storage: Storage) -> Any:
-        return folder.identify(storage, self.init_from) if isinstance(self.init_from, str) else None
+        return identify_weights(storage, self.init_from) if isinstance(self.init_from, str) else None
 
     def check(self, schemas: Mapping[str, Schema]) -> None:
         schema = schemas["input"]
@@ -209,7 +211,7 @@ class Training(Trained):
 
     def run(self, context: JobContext, emit: Listener) -> Outcome:
         records.save_description(self, context, context.data["input"])
-        with records.tracking(self, context, emit) as listener:
+        with tracking(self.trackers, self, context, emit) as listener:
             return launch(partial(_train, self, context), self.resources, listener)
 
 

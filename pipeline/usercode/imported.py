@@ -17,7 +17,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from pipeline.errors import ConfigError
-from pipeline.graph import usercode
+from pipeline.usercode import modules
 
 _SCALARS = (str, bytes, bool, int, float)
 _first_seen: dict[Path, tuple[Any, bytes]] = {}
@@ -29,7 +29,7 @@ def source_of(path: Path, module: ModuleType | None = None) -> bytes:
     module = module or _module_of(path)
     if module is None:
         return path.read_bytes()
-    if (own := usercode.loaded_source(module)) is not None:
+    if (own := modules.loaded_source(module)) is not None:
         return own
     spec, source = _first_seen.get(path, (None, b""))
     if spec is None or spec is not module.__spec__:
@@ -61,7 +61,7 @@ def bytecode(block: CodeType) -> Any:
 def _module_of(path: Path) -> ModuleType | None:
     text = str(path)
     found = [m for m in list(sys.modules.values()) if type(m) is ModuleType and vars(m).get("__file__") == text]
-    return min((m for m in found if m.__spec__), key=lambda m: m.__name__.startswith(usercode.PREFIX), default=None)
+    return min((m for m in found if m.__spec__), key=lambda m: m.__name__.startswith(modules.PREFIX), default=None)
 
 
 def _edited_lately(path: Path) -> bool:
@@ -99,8 +99,8 @@ def _check_borrowed_names(module: ModuleType, path: Path, source: bytes) -> None
     tree = parse(source)
     for statement in (node for node in tree.body if isinstance(node, ast.ImportFrom) and not node.level):
         lender = sys.modules.get(statement.module or "")
-        file = usercode.file_of(lender)
-        if lender is None or file is None or not usercode.is_users(file) or not _edited_lately(file):
+        file = modules.file_of(lender)
+        if lender is None or file is None or not modules.is_users(file) or not _edited_lately(file):
             continue
         for alias in statement.names:
             name, now = alias.asname or alias.name, vars(lender).get(alias.name)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,16 +19,20 @@ from pipeline.arrays.schema import Index, Schema
 from pipeline.errors import ConfigError
 from pipeline.graph import conformity
 from pipeline.graph.chain import Chain
+from pipeline.graph.data import Context, DataStage
+from pipeline.graph.description import with_classes
+from pipeline.graph.job import Job
 from pipeline.graph.recipe import recipe
+from pipeline.graph.transform import Transform
+from pipeline.inference.predictor import Predictor
+from pipeline.inference.windows import Ints
 from pipeline.storage import urls
 from pipeline.storage.access import Options, Storage
 from pipeline.training import folder
-from pipeline.training.description import with_classes
-from pipeline.training.parts import Model
-from pipeline.training.predictor import Predictor
-from pipeline.training.steps import load_chain
+from pipeline.training.parts import Model, Optimizer
 from pipeline.training.task import Spec, Step, Task
-from pipeline.training.windows import Ints
+from pipeline.training.training import Training
+from pipeline.training.weights import restore_model
 
 
 def load_model(
@@ -54,13 +58,13 @@ def load_model(
     named = {c.__name__: c for c in classes}
     own = with_classes({key: parts[key] for key in ("task", "model")}, named)
     task, model = Task.model_validate(own["task"]), Model.model_validate(own["model"])
-    chain = load_chain(access, url, parts["steps"], parts["axis"], named)
+    chain = _load_chain(access, url, parts["steps"], parts["axis"], named)
     recipes = [(recipe(task), parts["code"]["task"]), (recipe(model), parts["code"]["model"])]
     recipes += [(recipe(step), record["code"]) for (_, step), record in zip(chain.steps, chain.records, strict=True)]
     for name in [now["use"] for now, then in recipes if now["code"] != then]:
         warnings.warn(f"the code of {name} has changed since the model was trained", stacklevel=2)
     with torch.random.fork_rng([]):
-        module, spec = folder.restore_model(model, access, url)
+        module, spec = restore_model(model, access, url)
     schema = Schema(Index(parts["axis"], 0), parts["template"])
     return LoadedModel(
         module.to(device),
@@ -73,6 +77,31 @@ def load_model(
         device,
         model.takes_any_resolution,
     )
+
+
+def _load_chain(
+    storage: Storage, url: str, described: Sequence[Mapping[str, Any]], axis: str, classes: Mapping[str, Any]
+) -> Chain:
+    """The chain of the model at `url`, given its steps' descriptions. Their data inputs are mere stand-ins."""
+    saved, steps, folders = serial.loads(storage.read(f"{url}/{folder.CHAIN}")), [], {}
+    for fields, record in zip(with_classes(described, classes), saved["steps"], strict=True):
+        places = record.get("inputs", {})
+        own = folders[record["name"]] = {field: f"{url}/{place}" for field, place in places.items() if place}
+        inputs = {field: _job(storage, own[field], classes) if field in own else DataStage() for field in places}
+        step = Transform.model_validate({**fields, "input": DataStage(), **inputs})
+        context = Context(storage, {"input": Index(axis, 0)}, {}, own, state=record["state"])
+        steps.append((record["name"], step.bound(context)))
+    return Chain(steps, saved["steps"], saved["start"], folders)
+
+
+def _job(storage: Storage, url: str, classes: Mapping[str, Any]) -> Job:
+    """Stands for the job that left a folder. For a model, it has the task and the recipe that it was trained with."""
+    if (text := storage.read_if_present(f"{url}/{folder.PARTS}")) is None:
+        return Job()
+    parts = serial.loads(text)
+    task, model = (with_classes(parts[key], classes) for key in ("task", "model"))
+    task, model = Task.model_validate(task), Model.model_validate(model)
+    return Training(input=DataStage(), task=task, model=model, optimizer=Optimizer(), steps=1, seed=parts["seed"])
 
 
 @dataclass(frozen=True, eq=False)

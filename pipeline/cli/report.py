@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
-from pipeline.cli.reporting import reporting
+from pipeline.cli.reply import replying
 from pipeline.cli.request import Request
 from pipeline.errors import ConfigError
 from pipeline.report import page
@@ -17,7 +17,7 @@ _DEFAULT = "report.html"
 
 def write_report(request: Request, output: str | None) -> None:
     target = urls.absolute(output or _DEFAULT)
-    with reporting(False, request.debug):
+    with replying(False, request.debug):
         catalog = request.load()
         if output != "-" and urls.is_local(target):
             _check_target(Path(target), Path(request.catalog or ""), chosen=bool(output))

@@ -17,7 +17,7 @@ from typing import Any
 
 from pipeline.errors import PipelineError, StageError
 from pipeline.graph.stage import Resources
-from pipeline.training.placement import Placement
+from pipeline.ranks.placement import Placement
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _EXIT_SECONDS = 10.0
@@ -74,7 +74,7 @@ class RankProcess:
         with theirs:
             self._process = subprocess.Popen(
                 # -P keeps the working directory, with any `stages/` of the user's, off the path.
-                [sys.executable, "-P", "-m", "pipeline.training.rank", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "pipeline.ranks.program", str(theirs.fileno())],
                 env={**os.environ, **{name: str(value) for name, value in settings.items()}},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,

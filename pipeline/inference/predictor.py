@@ -14,9 +14,9 @@ from pipeline.arrays import times
 from pipeline.arrays.axes import FLOAT64, TIME
 from pipeline.arrays.schema import Index, Rows, Schema
 from pipeline.graph.chain import Chain
-from pipeline.training.labelling import CLASS, MEMBER, SAMPLE, Labeller
+from pipeline.inference.labelling import CLASS, MEMBER, SAMPLE, Labeller
+from pipeline.inference.windows import Ints, Read, Windows
 from pipeline.training.task import Prediction, Step, Task
-from pipeline.training.windows import Ints, Read, Windows
 
 if TYPE_CHECKING:
     import torch

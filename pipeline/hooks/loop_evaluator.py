@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
-import math
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,14 +13,15 @@ import torch
 from pipeline.errors import ConfigError
 from pipeline.events import TrainingStarted
 from pipeline.graph.job import JobContext
-from pipeline.training import folder, signals
+from pipeline.hooks.evaluator import Evaluator
+from pipeline.ranks import signals
+from pipeline.ranks.world import World
+from pipeline.training import folder
+from pipeline.training.durable import DurableLoop
 from pipeline.training.feed import Feed
-from pipeline.training.fit import DurableLoop
-from pipeline.training.hooks import Evaluator
 from pipeline.training.loop import Loop
 from pipeline.training.task import Spec, Step
 from pipeline.training.training import Training
-from pipeline.training.world import World
 
 Line = dict[str, float]
 
@@ -85,25 +84,21 @@ class LoopEvaluator(Evaluator):
         def write(lines: list[Line]) -> None:
             before = {"step": start, "epoch": epochs}
             self._log = [*earlier, *({k: v + before.get(k, 0) for k, v in line.items()} for line in lines)]
-            if world.rank == 0:
-                shown = ({k: v if math.isfinite(v) else None for k, v in line.items()} for line in self._log)
-                self._context.write(folder.LOG, "".join(json.dumps(line) + "\n" for line in shown).encode())
+            folder.save_log(self._context, self._log)
 
         loop.write, loop.is_watched = write, lambda: any(world.gather(any(hook.buffer for hook in self._hooks)))
         if (resumed_from := loop.resume()) is not None:
             self.resumed_from = start + resumed_from
         world.emit(TrainingStarted(self._context.name, loop.run_id, loop.steps, resumed_from))
-        with signals.handling(signals.STOPS, loop.signals.append):
-            try:
+        try:
+            with loop.stoppable():
                 self._run(loop)
                 loop.write_log()
-                if late := [number for caught in world.gather(loop.signals) for number in caught]:
-                    raise signals.Stopped.by(late[0], loop.state.step)
-            except signals.Stopped as error:
-                if any(hook.buffer for hook in self._hooks):
-                    error.message = "stopped by a signal, without a checkpoint: hooks have filled their buffers"
-                    error.hint = "the same command starts this fine-tuning again"
-                raise
+        except signals.Stopped as error:
+            if any(hook.buffer for hook in self._hooks):
+                error.message = "stopped by a signal, without a checkpoint: hooks have filled their buffers"
+                error.hint = "the same command starts this fine-tuning again"
+            raise
         self._tuned += loop.steps
 
     def _run(self, loop: Loop) -> None:
@@ -137,10 +132,11 @@ class _Tuning(DurableLoop):
     """One call of `finetune`."""
 
     write: Callable[[list[Line]], None]
+    """Saves its lines after those of earlier calls. Only rank 0 calls it."""
     is_watched: Callable[[], bool]
     """Whether hooks have filled their buffers, which no checkpoint could fill again. All ranks ask together."""
 
-    def write_log(self) -> None:
+    def _write_files(self) -> None:
         self.write(self.state.log)
 
     def _save(self) -> None:

@@ -15,17 +15,17 @@ from pipeline import secrets
 from pipeline.arrays.startup import defer_dask_array
 from pipeline.errors import CatalogError, PipelineError, StageError
 from pipeline.execution.schedulers import threads_at_work
-from pipeline.graph import usercode
+from pipeline.usercode import modules
 
 _INTERRUPTED = 130
 
 
 @contextlib.contextmanager
-def reporting(as_json: bool, debug: bool, report: dict[str, Any] | None = None) -> Iterator[dict[str, Any]]:
+def replying(as_json: bool, debug: bool, report: dict[str, Any] | None = None) -> Iterator[dict[str, Any]]:
     """Yields the object that `--json` prints, whatever happens. Within the block, printing goes to standard error."""
     report, status = {} if report is None else report, 0
     defer_dask_array()
-    usercode.use_folders(usercode.search_folders())  # from here on, `stages` is the installed package
+    modules.use_folders(modules.search_folders())  # from here on, `stages` is the installed package
     try:
         with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
             warnings.showwarning = _show_warning

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from pipeline.errors import ConfigError
 from pipeline.events import Event, Listener
 from pipeline.graph.stage import Resources
-from pipeline.training.placement import Placement
+from pipeline.ranks.placement import Placement
 
 T = TypeVar("T")
 

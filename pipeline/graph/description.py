@@ -13,9 +13,11 @@ from pydantic_core import to_jsonable_python
 
 from pipeline import secrets
 from pipeline.errors import ConfigError
-from pipeline.graph import code, registry, usercode
+from pipeline.graph import registry
 from pipeline.graph.component import Component, Role
 from pipeline.graph.stage import Stage
+from pipeline.usercode import modules
+from pipeline.usercode.modules import is_users_own
 
 
 def describe(component: Component, name_of: Callable[[Stage], str] | None = None) -> dict[str, Any]:
@@ -63,7 +65,7 @@ def reference(target: Any, group: str) -> str:
     """The `use` that names a class or function."""
     dotted = f"{target.__module__}:{target.__qualname__}"
     names = [name for name, value in registry.installed(group).items() if value == dotted]
-    if names or not code.is_users(target):
+    if names or not is_users_own(target):
         return names[0] if names else dotted
     file = getattr(sys.modules.get(target.__module__), "__file__", None)
     # Importing a script would run it again.
@@ -94,4 +96,4 @@ def with_classes(description: Any, classes: Mapping[str, Any]) -> Any:
 def _already_imported(file: Path, name: str) -> Any:
     """A module that the program imported by itself is not run a second time."""
     module = sys.modules.get(file.stem)
-    return getattr(module, name, None) if usercode.file_of(module) == file else None
+    return getattr(module, name, None) if modules.file_of(module) == file else None

@@ -15,15 +15,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from pipeline.events import Listener
-from pipeline.graph import usercode
 from pipeline.graph.stage import Resources
-from pipeline.training import cluster, signals
-from pipeline.training.placement import Placement
-from pipeline.training.processes import LOOPBACK, Assignment, Failure, RankProcess
+from pipeline.ranks import cluster, signals
+from pipeline.ranks.placement import Placement
+from pipeline.ranks.processes import LOOPBACK, Assignment, Failure, RankProcess
 from pipeline.units import cores
+from pipeline.usercode import modules, shipping
 
 if TYPE_CHECKING:
-    from pipeline.training.world import World
+    from pipeline.ranks.world import World
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ def launch(work: Callable[[World], T], resources: Resources | None, emit: Listen
     resources, leader = resources or Resources(), cluster.current_leader()
     if leader is None and resources.ranks == 1:
         return _in_process(work, resources, emit)
-    common = (usercode.dumps(work), resources, sys.path, list(usercode.search_folders()))
+    common = (shipping.dumps(work), resources, sys.path, list(modules.search_folders()))
     with contextlib.ExitStack() as stack:
         own: list[RankProcess] = []
         others: Sequence[cluster.Follower] = ()
@@ -76,7 +76,7 @@ def launch(work: Callable[[World], T], resources: Resources | None, emit: Listen
 def _in_process(work: Callable[[World], T], resources: Resources, emit: Listener) -> T:
     import torch
 
-    from pipeline.training.world import World, choose_device
+    from pipeline.ranks.world import World, choose_device
 
     device, threads = choose_device(resources, Placement(0, 1, 0, 1)), torch.get_num_threads()
     torch.set_num_threads(resources.threads or threads)

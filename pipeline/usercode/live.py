@@ -18,7 +18,8 @@ import xarray as xr
 from pydantic import BaseModel
 
 from pipeline.arrays import serial
-from pipeline.graph import code, loaded, syntax, usercode
+from pipeline.usercode import files, imported, modules, syntax
+from pipeline.usercode.modules import is_users_own
 
 _BOOKKEEPING = ("_abc_", "model_config", "model_post_init", "model_fields", "model_computed_fields")
 
@@ -51,8 +52,8 @@ class _Walk:
             case np.ndarray() | xr.Dataset() | xr.DataArray() if getattr(value, "dtype", None) != "O":
                 return serial.digest(value)
             case ModuleType():
-                path = usercode.file_of(value)
-                return code.hash_files(path) if path and usercode.is_users(path) else value.__name__
+                path = modules.file_of(value)
+                return files.hash_files(path) if path and modules.is_users(path) else value.__name__
             case staticmethod() | classmethod():
                 return self.describe(value.__func__)
             case MethodType():
@@ -68,10 +69,10 @@ class _Walk:
         return self._instance(value)
 
     def _definition(self, target: Any) -> Any:
-        if not code.is_users(target):
+        if not is_users_own(target):
             return [target.__module__.partition(".")[0], target.__qualname__]
-        if target is not self._root and (files := code.hash_definition(target)):
-            return files
+        if target is not self._root and (hashed := files.hash_definition(target)):
+            return hashed
         if isinstance(target, type):
             members = {
                 name: member
@@ -90,7 +91,7 @@ class _Walk:
             scope[name] = _contents(cell)
         defaults = (target.__defaults__, target.__kwdefaults__)
         parts = [_body(target), self.describe(defaults), self.describe(dict(sorted(scope.items())))]
-        return [*parts, code.hash_imports(_imports(target.__code__))]
+        return [*parts, files.hash_imports(_imports(target.__code__))]
 
     def _instance(self, value: Any) -> Any:
         if isinstance(value, BaseModel):
@@ -99,7 +100,7 @@ class _Walk:
             return self.describe(value.detach().cpu().double().numpy())
         if hasattr(value, "__wrapped__"):
             return self.describe(value.__wrapped__)
-        if hasattr(value, "__dict__") and (code.is_users(type(value)) or hasattr(value, "state_dict")):
+        if hasattr(value, "__dict__") and (is_users_own(type(value)) or hasattr(value, "state_dict")):
             return self.describe((type(value), vars(value)))
         try:
             return hashlib.sha256(pickle.dumps(value, protocol=4)).hexdigest()
@@ -108,7 +109,7 @@ class _Walk:
 
 
 def _is_written(member: Any) -> bool:
-    return isinstance(member, FunctionType) and code.is_users(member)
+    return isinstance(member, FunctionType) and is_users_own(member)
 
 
 def _contents(cell: Any) -> Any:
@@ -149,4 +150,4 @@ def _source_digest(block: CodeType) -> str | None:
 
 def _body(function: FunctionType) -> Any:
     """The source where there is any; else the bytecode, which holds for one Python version only."""
-    return _source_digest(function.__code__) or loaded.bytecode(function.__code__)
+    return _source_digest(function.__code__) or imported.bytecode(function.__code__)

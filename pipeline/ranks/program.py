@@ -15,9 +15,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from pipeline.errors import PipelineError, StageError
-from pipeline.graph import usercode
-from pipeline.training.placement import SILENCE_SECONDS, Placement, seconds
-from pipeline.training.processes import Assignment, Failure, receive, send
+from pipeline.ranks.placement import SILENCE_SECONDS, Placement, seconds
+from pipeline.ranks.processes import Assignment, Failure, receive, send
+from pipeline.usercode import modules
 
 
 def main(descriptor: str) -> None:
@@ -42,7 +42,7 @@ def main(descriptor: str) -> None:
     except BaseException as cause:
         error = cause
         if not isinstance(error, PipelineError):
-            error = StageError(f"rank {place.rank}: {usercode.describe(cause)}")
+            error = StageError(f"rank {place.rank}: {modules.describe(cause)}")
         # torch reports a lost peer as a RuntimeError.
         last = "failure", Failure(error, traceback.format_exc(), doubtful=isinstance(cause, RuntimeError))
     sys.stdout.flush()
@@ -53,12 +53,12 @@ def main(descriptor: str) -> None:
 
 def _work(place: Placement, assignment: Assignment, report: Callable[[str, Any], None]) -> Any:
     sys.path[:] = assignment.path
-    usercode.use_folders(assignment.folders)
+    modules.use_folders(assignment.folders)
 
     import torch.distributed as dist
     from torch.distributed import FileStore, PrefixStore, TCPStore  # type: ignore[attr-defined]
 
-    from pipeline.training.world import World, choose_device
+    from pipeline.ranks.world import World, choose_device
 
     device, timeout = choose_device(assignment.resources, place), timedelta(seconds=seconds(SILENCE_SECONDS))
     store: Any

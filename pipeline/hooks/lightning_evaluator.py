@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from pipeline.errors import ConfigError
-from pipeline.training.hooks import Evaluator
-from pipeline.training.rebuilding import Recipe
+from pipeline.hooks.evaluator import Evaluator
+from pipeline.hooks.rebuilding import Recipe
 
 
 class LightningEvaluator(Evaluator):

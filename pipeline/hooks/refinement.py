@@ -8,23 +8,24 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import PositiveInt, model_validator
 
+from pipeline import pictures
 from pipeline.arrays.schema import Index, Rows
 from pipeline.errors import ConfigError
 from pipeline.events import Listener
 from pipeline.graph.component import Role
 from pipeline.graph.job import JobContext, Outcome
 from pipeline.graph.stage import Stage
+from pipeline.hooks.evaluator import Evaluator
+from pipeline.ranks.launch import launch
 from pipeline.training import folder, records
-from pipeline.training.hooks import Evaluator
-from pipeline.training.launch import launch
 from pipeline.training.parts import Optimizer, Scheduler
 from pipeline.training.training import Checkpointing, Trained, Training
+from pipeline.training.weights import restore_model
 
 if TYPE_CHECKING:
     import torch
 
-    from pipeline.report.pictures import Picture
-    from pipeline.training.world import World
+    from pipeline.ranks.world import World
 
 
 class Refinement(Trained):
@@ -58,7 +59,7 @@ class Refinement(Trained):
         """Change `model`, to which the evaluator is bound, and return figures to report. Runs on every rank."""
         raise NotImplementedError(f"{type(self).__name__} must define refine")
 
-    def illustrate(self, model: torch.nn.Module, figures: Mapping[str, float]) -> Iterable[Picture]:
+    def illustrate(self, model: torch.nn.Module, figures: Mapping[str, float]) -> Iterable[pictures.Picture]:
         """Pictures for `pipeline report`, given the refined model and what `refine` returned."""
         return ()
 
@@ -85,12 +86,11 @@ def _tuning(stage: Refinement) -> Training:
 def _refine(stage: Refinement, context: JobContext, world: World) -> Outcome:
     import torch
 
-    from pipeline.report import pictures
-    from pipeline.training.loop_evaluator import LoopEvaluator
+    from pipeline.hooks.loop_evaluator import LoopEvaluator
 
     training = _tuning(stage)
     torch.manual_seed(training.seed)
-    module, spec = folder.restore_model(training.model, context.storage, context.folders["input"])
+    module, spec = restore_model(training.model, context.storage, context.folders["input"])
     shapes = {name: tensor.shape for name, tensor in module.state_dict().items()}
     evaluator = LoopEvaluator(training, spec, context, world)
     evaluator.bind_model(module.to(world.device))

@@ -1,0 +1,49 @@
+"""The identity of a component's code.
+
+| Where it is defined | What stands for it |
+|---|---|
+| in this package | its explicit `version` |
+| in an installed package | its own `version`, else the package's |
+| at the top level of a user's file | the statements it can reach, and the user's modules they import |
+| in a notebook, a script or a function | its functions, and the values they refer to |
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.metadata
+import sys
+from typing import Any
+
+from pipeline.errors import ConfigError
+from pipeline.usercode import live, modules
+from pipeline.usercode.files import Identity, hash_definition
+
+
+def identify(target: Any) -> Identity:
+    """Identify a class or a function."""
+    path = modules.defined_in(target)
+    if modules.is_users_own(target):
+        return hash_definition(target) or {target.__name__: live.digest(target)}
+    package = target.__module__.partition(".")[0]
+    if path is not None and modules.is_builtin(path):
+        return {"version": str(getattr(target, "version", 1))}
+    if isinstance(vars(target).get("version"), int):
+        return {package: str(target.version)}
+    return {package: _package_version(package)}
+
+
+def snapshot(target: Any) -> None:
+    """Hash a definition's files as it is loaded, so that a later edit cannot stand for it."""
+    with contextlib.suppress(ConfigError):  # raised again when a key is made
+        hash_definition(target)
+
+
+@functools.cache
+def _package_version(package: str) -> str:
+    version = getattr(sys.modules.get(package), "__version__", None)
+    if version is None and package not in sys.stdlib_module_names:
+        names = importlib.metadata.packages_distributions().get(package, [])
+        version = importlib.metadata.version(names[0]) if names else None
+    return str(version).partition("+")[0]  # a CPU and a CUDA build of torch are one version
