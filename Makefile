@@ -3,17 +3,24 @@ PEER_PYTHON ?= python3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint format bench stress
+.PHONY: install demo test lint wheel format bench stress
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml constraints.txt
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "chunkline needs Python 3.11 or newer: make PYTHON=python3.11 ...")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(PYTHON) -m venv $(VENV)
+
+# chunkline without extras, which is all that the demo needs.
+$(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 
-demo: install
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $(VENV)/.core $@
+
+demo: $(VENV)/.core
 	$(BIN)/pipeline run catalogs/quickstart.yaml
 
 # Tests start many processes, each of which would compile the source again where Python may not write bytecode.
@@ -26,6 +33,12 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python .ci/check_imports.py
+
+# Builds the wheel, and tries it outside the checkout with only its declared dependencies.
+wheel: install
+	rm -f dist/chunkline-*.whl
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
+	$(BIN)/python .ci/check_wheel.py dist/chunkline-*.whl
 
 # It writes tens of GB of temporary files, and needs `minio` on the PATH.
 bench: install .venv-insitubatch/.installed .venv-deepmd/.installed
