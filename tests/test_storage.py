@@ -12,7 +12,7 @@ import pytest
 from helpers import cli, free_port, weather, write, write_files
 
 from pipeline import Storage, StorageError, plan, run, urls
-from pipeline.storage import access, failures
+from pipeline.storage import failures, s3
 from stages import Fetch, Normalize
 
 ERRORS = {"throttle": (503, "SlowDown"), "bad key": (403, "InvalidAccessKeyId"), "absent": (404, "NoSuchKey")}
@@ -55,7 +55,7 @@ def server():
 
 
 def test_throttling_resets_and_time_outs_are_retried(server, monkeypatch):
-    monkeypatch.setattr(access, "STALL_SECONDS", 0.5)
+    monkeypatch.setattr(s3, "STALL_SECONDS", 0.5)
     monkeypatch.setattr(failures, "RETRY_SECONDS", 120)
     server.script = ["throttle", "reset", "cut", "stall halfway", "fine"]
     assert Storage(server.storage).read("s3://b/k") == b"0123456789"
@@ -68,7 +68,7 @@ def test_throttling_resets_and_time_outs_are_retried(server, monkeypatch):
 )
 def test_a_fault_is_no_miss_and_the_libraries_add_no_retries(server, monkeypatch, step, message):
     monkeypatch.setattr(failures, "RETRY_SECONDS", 0)
-    monkeypatch.setattr(access, "STALL_SECONDS", 0.5 if step == "stall" else 60)
+    monkeypatch.setattr(s3, "STALL_SECONDS", 0.5 if step == "stall" else 60)
     server.script = [step]
     with pytest.raises(StorageError, match=message):
         plan(Normalize(input=weather(4)), cache="s3://b/cache", storage=server.storage)

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.arrays.sharded import REPAIR, Box, ShardedArray
-from pipeline.arrays.shards import ShardFormat, is_whole
+from pipeline.arrays.shards import ShardFormat, checksum, is_whole
 from pipeline.arrays.tiles import bounds_of, touched
 from pipeline.errors import DataError, PipelineError
 from pipeline.storage import urls
@@ -28,9 +28,11 @@ if TYPE_CHECKING:
     import zarr
 
 FORMAT_ATTR = "chunkline_format"
-"""The group attribute that marks one of our stores, and gives its format version."""
+"""The group attribute that gives the format version of one of our stores."""
 AXIS_ATTR = "chunkline_sample_axis"
+_SEAL_ATTR = "chunkline_seal"
 FORMAT = 1
+"""Of caches, stores and model folders. A release reads every format up to its own."""
 
 
 @dataclass(frozen=True)
@@ -203,16 +205,30 @@ def open_store(storage: Storage | RangeReader, url: str) -> Any:
     return RemoteStore(RangeReader(storage) if isinstance(storage, Storage) else storage, url)
 
 
-def _is_ours(reader: RangeReader, url: str, group: zarr.Group) -> bool:
-    """xarray carries our attribute into the copies it writes, which may be packed and may leave chunks out.
+def seal_group(metadata: Mapping[str, Any]) -> bytes:
+    """The `zarr.json` of one of our stores: one of its attributes is the checksum of these very bytes.
 
-    zarr-python indents its JSON and we do not, which tells them apart however the files have been moved.
+    Attributes alone would not tell our stores, since xarray carries them into the copies that it writes, which may
+    be packed and may leave chunks out. Any tool that copies or appends writes that file anew, and breaks the seal.
     """
-    return (
-        FORMAT_ATTR in group.attrs
-        and group.metadata.zarr_format == 3
-        and reader.read(f"{url}/zarr.json", 0, 2) == b'{"'
-    )
+    text = json.dumps({**metadata, "attributes": {**metadata["attributes"], _SEAL_ATTR: ""}}).encode()
+    return text.replace(_seal_entry(""), _seal_entry(f"{checksum(text):08x}"), 1)
+
+
+def _is_ours(reader: RangeReader, url: str, group: zarr.Group) -> bool:
+    if not (seal := group.attrs.get(_SEAL_ATTR)) or group.metadata.zarr_format != 3:
+        return False
+    text = reader.read(f"{url}/zarr.json").replace(_seal_entry(str(seal)), _seal_entry(""), 1)
+    return seal == f"{checksum(text):08x}"
+
+
+def _seal_entry(seal: str) -> bytes:
+    return f'"{_SEAL_ATTR}": "{seal}"'.encode()
+
+
+def without_marks(attrs: Mapping[Any, Any]) -> dict[str, Any]:
+    """A group's attributes, less those that describe the store rather than its data."""
+    return {name: value for name, value in attrs.items() if name not in (FORMAT_ATTR, AXIS_ATTR, _SEAL_ATTR)}
 
 
 def _open(reader: RangeReader, url: str) -> tuple[zarr.Group, bool]:

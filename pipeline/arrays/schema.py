@@ -26,6 +26,10 @@ Rows = range | Sequence[range]
 """Some rows: a range, or several that are read one after another."""
 Codec = Literal["lz4", "zstd", "none"]
 
+PARTITION_BYTES = 1 << 26
+"""The most that a partition holds, unless one row is larger. It bounds a worker's memory."""
+_MOST_ROWS = 1 << 16
+
 
 def as_ranges(rows: Rows) -> list[range]:
     return [part for part in ([rows] if isinstance(rows, range) else rows) if len(part)]
@@ -135,6 +139,12 @@ class Schema:
     @property
     def row_bytes(self) -> int:
         return sum(math.prod(var.shape[1:]) * var.dtype.itemsize for var in self.row_variables.values())
+
+    @property
+    def partition_rows(self) -> int:
+        """A power of two unless the index says otherwise, so that the partitions of successive stages nest."""
+        fitting = min(max(PARTITION_BYTES // max(self.row_bytes, 1), 1), _MOST_ROWS)
+        return self.index.partition_rows or 1 << (fitting.bit_length() - 1)
 
     def empty(self) -> xr.Dataset:
         """The dataset with all its coordinates and no rows."""

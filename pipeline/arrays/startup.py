@@ -6,13 +6,20 @@ import contextlib
 import sys
 from typing import Any
 
+_NEWEST_CHECKED = (2026, 12)
+
 
 def defer_dask_array() -> None:
     """xarray imports `dask.array` merely to ask whether an index is a Dask array. None is, until it is imported.
 
-    This reaches into xarray, so only the command calls it, and it does nothing where xarray has changed.
+    xarray has no switch for that, so this replaces two of its private answers with equal, lazier ones. Only the
+    command calls it, never the library, and a release of xarray that is newer than the tests have seen is left alone.
     """
-    with contextlib.suppress(ImportError, AttributeError):
+    import xarray
+
+    with contextlib.suppress(ImportError, AttributeError, ValueError):
+        if tuple(map(int, xarray.__version__.split(".")[:2])) > _NEWEST_CHECKED:
+            return
         from xarray.namedarray import pycompat, utils
 
         known: dict[Any, Any] = pycompat._cached_duck_array_modules

@@ -82,7 +82,8 @@ class Cache:
 
     def marked(self, family: str) -> set[str]:
         """The fingerprints of the finished partitions of a family of stages."""
-        return {name.rpartition("/")[2].removesuffix(".json") for name in self.names(f"partitions/{family}")}
+        entries = self.storage.scan(f"{self.url}/partitions/{family}")
+        return {entry.url.rpartition("/")[2].removesuffix(".json") for entry in entries}
 
     def generation(self, scope: str, sources: Callable[[], set[str]]) -> str:
         """What tells forced results from earlier ones; empty unless something in scope with a shared source was."""

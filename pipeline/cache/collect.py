@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import os
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from pipeline.arrays import serial
 from pipeline.cache import contents, leases
 from pipeline.cache.cache import Cache, Record, marker_name
 from pipeline.cache.contents import Held
-from pipeline.storage import local, urls
+from pipeline.cache.inventory import Inventory, Shards
+from pipeline.cache.store import GROUP
+from pipeline.storage import local, s3, urls
 from pipeline.storage.access import Entry
 
 
@@ -37,6 +43,14 @@ class Garbage:
     live_runs: int
 
 
+class _Marker(NamedTuple):
+    """As much of a marker as deciding its fate takes, since a cache may have millions."""
+
+    store: str
+    shards: str
+    """A digest of its shards' sizes and digests."""
+
+
 def collect(cache: Cache, needs: Needs, *, delete: bool) -> Garbage:
     """Find the garbage, and with `delete` remove it."""
     contents.require_cache(cache)
@@ -44,9 +58,7 @@ def collect(cache: Cache, needs: Needs, *, delete: bool) -> Garbage:
         live = leases.live(cache)
         runs = [lease for lease in live.values() if not lease.get("collecting")]
         held, records = contents.results(cache, ("stores", "jobs", "checkpoints")), contents.records(cache)
-        names = [name for name in records if name.startswith("partitions/") and name.endswith(".json")]
-        found = zip(names, contents.in_parallel(cache, cache.get, names), strict=True)
-        markers = {name: marker for name, marker in found if marker}
+        markers = _markers(cache, records)
         wanted = _wanted(held, needs, runs, markers)
         kept, doomed = [h for h in held if h.folder in wanted], [h for h in held if h.folder not in wanted]
         moved, orphans = _rehouse(cache, markers, kept, {item.folder for item in doomed}, busy=bool(runs))
@@ -54,15 +66,11 @@ def collect(cache: Cache, needs: Needs, *, delete: bool) -> Garbage:
         if not runs:  # a run's drafts, and the records that it has yet to make, cannot be told from litter
             spared = {*_needed_records(cache, records, needs, kept), *markers, *live}
             leftovers += [entry for name, entry in records.items() if name not in spared]
-            leftovers += [entry for item in kept for entry in _litter(item)]
-        files = [*leftovers, *(entry for item in doomed for entry in item.files.values())]
-        garbage = Garbage(doomed, kept, leftovers, _freed(files), len(runs))
+            leftovers += [entry for item in kept for entry in _litter(cache, item)]
+        garbage = Garbage(doomed, kept, leftovers, _freed(cache, doomed, leftovers), len(runs))
         if delete:
-            contents.in_parallel(cache, lambda name: cache.put(name, moved[name]), moved)
-            # A result stops existing, for the engine and then for zarr, before any of its data goes.
-            for last in ("/manifest.json", "/data.zarr/zarr.json", ""):
-                contents.in_parallel(cache, cache.storage.delete, [e.url for e in files if e.url.endswith(last)])
-                files = [entry for entry in files if not entry.url.endswith(last)]
+            contents.for_each(cache, lambda name: cache.put(name, {**cache.get(name), **moved[name]}), moved)
+            _delete(cache, doomed, leftovers)
             if urls.is_local(cache.url):
                 emptied = {item.folder for item in doomed} if runs else {*(item.folder for item in held), "partitions"}
                 for folder in emptied:
@@ -70,11 +78,21 @@ def collect(cache: Cache, needs: Needs, *, delete: bool) -> Garbage:
     return garbage
 
 
-def _wanted(held: list[Held], needs: Needs, runs: list[Record], markers: Mapping[str, Record]) -> set[str]:
+def _markers(cache: Cache, records: Iterable[str]) -> dict[str, _Marker]:
+    names = [name for name in records if name.startswith("partitions/") and name.endswith(".json")]
+    found = zip(names, contents.in_parallel(cache, cache.get, names), strict=True)
+    return {name: _Marker(sys.intern(own["store"]), _digest(own["objects"])) for name, own in found if own}
+
+
+def _digest(shards: Shards) -> str:
+    return serial.digest(sorted(shards.items()))
+
+
+def _wanted(held: list[Held], needs: Needs, runs: list[Record], markers: Mapping[str, _Marker]) -> set[str]:
     keys = needs.keys.union(*(run["keys"] for run in runs))
     families = {family for run in runs for family in run["families"]}
     wanted = {*needs.folders, *(item.folder for item in held if item.key in keys)}
-    wanted |= {marker["store"] for name, marker in markers.items() if name.split("/")[1] in families}
+    wanted |= {marker.store for name, marker in markers.items() if name.split("/")[1] in families}
     for item in held:
         if item.folder in wanted and item.manifest and "checkpoints" in item.manifest:
             wanted.add(item.manifest["checkpoints"])  # a longer run continues from them
@@ -84,20 +102,20 @@ def _wanted(held: list[Held], needs: Needs, runs: list[Record], markers: Mapping
 
 
 def _rehouse(
-    cache: Cache, markers: Mapping[str, Record], kept: list[Held], doomed: set[str], busy: bool
+    cache: Cache, markers: Mapping[str, _Marker], kept: list[Held], doomed: set[str], busy: bool
 ) -> tuple[dict[str, Record], list[str]]:
-    """Markers pointed at a store that stays, and those of partitions that no such store has."""
+    """For markers whose store goes: a place in one that stays; and the names of those that no such store has."""
     staying = {item.folder for item in kept}
     # While runs go on, a marker may name a store that is newer than the listing.
-    homeless = {n: m for n, m in markers.items() if m["store"] in doomed or (not busy and m["store"] not in staying)}
+    homeless = {n: m for n, m in markers.items() if m.store in doomed or (not busy and m.store not in staying)}
     families, moved = {name.split("/")[1] for name in homeless}, {}
     for item in kept:
         if item.manifest and item.manifest.get("family") in families:
-            inventory = cache.get(f"{item.folder}/inventory.json") or {}
-            for number, partition in enumerate(inventory.get("partitions", ())):
-                name = marker_name(item.manifest["family"], partition["fingerprint"])
-                if name in homeless and homeless[name]["objects"] == partition["objects"]:
-                    moved[name] = {**homeless[name], "store": item.folder, "number": number}
+            inventory = Inventory.of(cache, item.folder) or Inventory()
+            for number, fingerprint in enumerate(inventory.fingerprints):
+                name = marker_name(item.manifest["family"], fingerprint)
+                if name in homeless and homeless[name].shards == _digest(inventory.shards(number)):
+                    moved[name] = {"store": item.folder, "number": number}
     return moved, [name for name in homeless if name not in moved]
 
 
@@ -110,22 +128,36 @@ def _needed_records(cache: Cache, records: Iterable[str], needs: Needs, kept: li
     return {*needs.records, *(n for n in whole if n.startswith(prefixes)), *(f"recipes/{key}.json" for key in keys)}
 
 
-def _litter(item: Held) -> list[Entry]:
-    names = [name for name in item.files if name.endswith(local.PARTIAL)]
-    if item.area == "jobs" and item.manifest:
-        names += [name for name in item.files if "/" in name and not name.startswith(f"{item.manifest['path']}/")]
-    return [item.files[name] for name in dict.fromkeys(names)]
+def _litter(cache: Cache, item: Held) -> Iterator[Entry]:
+    """Drafts, which only a disk has, and the files of a finished job's other attempts."""
+    winner = f"{item.manifest['path']}/" if item.area == "jobs" and item.manifest else ""
+    for name, entry in contents.files(cache, item.folder) if winner or urls.is_local(cache.url) else ():
+        if name.endswith(local.PARTIAL) or ("/" in name and not name.startswith(winner)):
+            yield entry
 
 
-def _freed(files: list[Entry]) -> int:
+def _files(cache: Cache, doomed: list[Held], leftovers: list[Entry]) -> Iterator[Entry]:
+    yield from leftovers
+    yield from (entry for item in doomed for _, entry in contents.files(cache, item.folder))
+
+
+def _freed(cache: Cache, doomed: list[Held], leftovers: list[Entry]) -> int:
     """A hard-linked file frees its space only with its last name."""
+    if not urls.is_local(cache.url):
+        return sum(item.size for item in doomed) + sum(entry.size for entry in leftovers)
     total, seen = 0, collections.Counter[int]()
-    for entry in files:
-        if not urls.is_local(entry.url):
-            total += entry.size
-            continue
+    for entry in _files(cache, doomed, leftovers):
         with contextlib.suppress(FileNotFoundError):
             status = os.lstat(entry.url)
             seen[status.st_ino] += 1
             total += status.st_size if seen[status.st_ino] == status.st_nlink else 0
     return total
+
+
+def _delete(cache: Cache, doomed: list[Held], leftovers: list[Entry]) -> None:
+    # A result stops existing, for the engine and then for zarr, before any of its data goes.
+    contents.for_each(cache, cache.delete, [f"{h.folder}/manifest.json" for h in doomed if h.area != "checkpoints"])
+    contents.for_each(cache, cache.delete, [f"{h.folder}/{GROUP}/zarr.json" for h in doomed if h.area == "stores"])
+    left = (entry.url for entry in _files(cache, doomed, leftovers))
+    batches = iter(lambda: list(itertools.islice(left, s3.MOST_DELETED)), [])
+    contents.for_each(cache, cache.storage.delete_all, batches)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import re
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -18,13 +19,14 @@ Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 RECORD_AREAS = ("partitions", "fits", "summaries", "templates", "notes", "recipes", "names", "generations", "runs")
+_LOCAL_THREADS, _REMOTE_THREADS = 8, 16
 
 _KEY, _DRAFT = "[0-9a-f]{32}", r"(\.[0-9a-f]{12}\.partial)?"
-_FOLDER = rf"{_KEY}(?:-[0-9a-f]{{12}})?"
+_FOLDER = re.compile(rf"{_KEY}(-[0-9a-f]{{12}})?")
 _OWNED = {
-    "stores": re.compile(rf"(stores/{_FOLDER})/(data\.zarr/.+|(manifest|inventory|schema)\.json{_DRAFT})"),
-    "jobs": re.compile(rf"(jobs/{_FOLDER})/([0-9a-f]{{12}}/.+|manifest\.json{_DRAFT})"),
-    "checkpoints": re.compile(rf"(checkpoints/{_KEY})/[0-9a-f]{{12}}/.+"),
+    "stores": re.compile(rf"data\.zarr/.+|(manifest|inventory|schema)\.json{_DRAFT}"),
+    "jobs": re.compile(rf"[0-9a-f]{{12}}/.+|manifest\.json{_DRAFT}"),
+    "checkpoints": re.compile(r"[0-9a-f]{12}/.+"),
 }
 _RECORD = re.compile(rf"\w+/({_KEY}/)?({_KEY}|(\d{{6}}-)?[0-9a-f]{{12}})\.json{_DRAFT}")
 
@@ -34,10 +36,9 @@ class Held:
     """A store, a job's folder or a series of checkpoints."""
 
     folder: str
-    files: dict[str, Entry]
-    """By their names within the folder."""
     manifest: Record | None
     """None if it is unfinished, or if its manifest cannot be read."""
+    size: int
 
     @property
     def area(self) -> str:
@@ -46,10 +47,6 @@ class Held:
     @property
     def key(self) -> str:
         return self.folder.partition("/")[2].partition("-")[0]
-
-    @property
-    def size(self) -> int:
-        return sum(entry.size for entry in self.files.values())
 
 
 def require_cache(cache: Cache) -> None:
@@ -62,36 +59,53 @@ def require_cache(cache: Cache) -> None:
 
 
 def results(cache: Cache, areas: Iterable[str] = ("stores", "jobs")) -> list[Held]:
-    folders: dict[str, dict[str, Entry]] = {}
-    for area in areas:
-        for name, entry in _list(cache, area).items():
-            if match := _OWNED[area].fullmatch(name):
-                folders.setdefault(match[1], {})[name[len(match[1]) + 1 :]] = entry
+    """A finished result is described by its manifest, so that its objects, which may be millions, are not listed."""
 
-    def look(folder: str) -> Held:
+    def look(folder: str) -> Held | None:
         try:
-            manifest = cache.manifest(folder) if "manifest.json" in folders[folder] else None
+            manifest = cache.manifest(folder)
         except DataError:
             manifest = None
-        return Held(folder, folders[folder], manifest)
+        if manifest:
+            return Held(folder, manifest, manifest["bytes"])
+        sizes = [entry.size for _, entry in files(cache, folder)]
+        return Held(folder, None, sum(sizes)) if sizes else None
 
-    return in_parallel(cache, look, folders)
+    names = ((area, name) for area in areas for name in cache.storage.folders(f"{cache.url}/{area}"))
+    folders = [f"{area}/{name}" for area, name in names if _FOLDER.fullmatch(name)]
+    return [held for held in in_parallel(cache, look, folders) if held]
+
+
+def files(cache: Cache, folder: str) -> Iterator[tuple[str, Entry]]:
+    """A result's files and drafts, with their names within its folder."""
+    root, owned = f"{cache.url}/{folder}", _OWNED[folder.partition("/")[0]]
+    for entry in cache.storage.scan(root, literal=True):
+        if owned.fullmatch(name := entry.url[len(root) + 1 :]):
+            yield name, entry
 
 
 def records(cache: Cache) -> dict[str, Entry]:
     """The small records outside any result's folder, with the drafts of them that a kill left."""
-    listed = {name: entry for area in RECORD_AREAS for name, entry in _list(cache, area).items()}
-    return {name: entry for name, entry in listed.items() if _RECORD.fullmatch(name)}
+    entries = (entry for area in RECORD_AREAS for entry in cache.storage.scan(f"{cache.url}/{area}", literal=True))
+    return {name: entry for entry in entries if _RECORD.fullmatch(name := entry.url[len(cache.url) + 1 :])}
 
 
-def in_parallel(cache: Cache, task: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
-    pool = ThreadPoolExecutor(min(cores(), 8) if urls.is_local(cache.url) else 8)
+def in_parallel(cache: Cache, task: Callable[[Item], Value], items: Iterable[Item]) -> Iterator[Value]:
+    """The values in order, as they are asked for. Only a few items are taken ahead, however many there are."""
+    threads = min(cores(), _LOCAL_THREADS) if urls.is_local(cache.url) else _REMOTE_THREADS
+    pool, started = ThreadPoolExecutor(threads), collections.deque[Future[Value]]()
     try:
-        return list(pool.map(task, items))
+        for item in items:
+            started.append(pool.submit(task, item))
+            if len(started) > 4 * threads:
+                yield started.popleft().result()
+        while started:
+            yield started.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _list(cache: Cache, area: str) -> dict[str, Entry]:
-    entries = cache.storage.walk(f"{cache.url}/{area}", literal=True)
-    return {entry.url[len(cache.url) + 1 :]: entry for entry in entries}
+def for_each(cache: Cache, task: Callable[[Item], object], items: Iterable[Item]) -> None:
+    """Run a task on every item, in parallel."""
+    for _ in in_parallel(cache, task, items):
+        pass

@@ -9,14 +9,11 @@ from pipeline.arrays.schema import Schema
 from pipeline.arrays.shards import ShardFormat
 from pipeline.errors import DataError
 
-PARTITION_BYTES = 1 << 26
-"""The most that a partition holds, unless one row is larger. It bounds a worker's memory."""
 CHUNK_BYTES = 1 << 17
 """About what an inner chunk holds: small enough to shuffle finely and to decode within the CPU's cache."""
 _LARGEST_CHUNK = CHUNK_BYTES * 3 // 2
 _THINNEST_BAND = 8
 _WIDE_GRID = 128  # a shorter last axis holds channels or a patch, not longitudes
-_MOST_ROWS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -27,7 +24,7 @@ class Layout:
 
     @classmethod
     def of(cls, schema: Schema) -> Layout:
-        rows = partition_rows(schema)
+        rows = schema.partition_rows
         widest = max((math.prod(v.shape[1:]) * v.dtype.itemsize for v in schema.row_variables.values()), default=1)
         formats = {}
         for name, variable in schema.row_variables.items():
@@ -44,12 +41,6 @@ class Layout:
             dtype = variable.dtype.newbyteorder("=")
             formats[name] = ShardFormat(dtype, (rows, *padded), (chunk_rows, *row), schema.index.codec)
         return cls(rows, formats)
-
-
-def partition_rows(schema: Schema) -> int:
-    """A power of two, so that the partitions of successive stages nest."""
-    fitting = min(max(PARTITION_BYTES // max(schema.row_bytes, 1), 1), _MOST_ROWS)
-    return schema.index.partition_rows or 1 << (fitting.bit_length() - 1)
 
 
 def partitions(size: int, rows: int) -> list[range]:

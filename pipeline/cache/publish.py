@@ -36,9 +36,9 @@ def publish(cache: Cache, folder: str, manifest: Record, url: str) -> int:
             if not storage.create(f"{url}/{name}", _read(cache, folder, work[name])):
                 compare(name)
 
-        contents.in_parallel(cache, compare, sorted(present))
+        contents.for_each(cache, compare, sorted(present))
         for last in (False, True):
-            contents.in_parallel(cache, copy, [n for n in work if n not in present and (n in _OPENERS) == last])
+            contents.for_each(cache, copy, [n for n in work if n not in present and (n in _OPENERS) == last])
     return sum(item.size for item in work.values())
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,12 +17,14 @@ from numpy.typing import NDArray
 
 from pipeline.arrays import moments, serial
 from pipeline.arrays.axes import SPLIT
-from pipeline.arrays.group import AXIS_ATTR, FORMAT, FORMAT_ATTR
+from pipeline.arrays.group import AXIS_ATTR, FORMAT, FORMAT_ATTR, seal_group
 from pipeline.arrays.schema import Index, Schema
 from pipeline.arrays.sharded import ShardedArray
 from pipeline.arrays.shards import ShardFormat, checksum
 from pipeline.cache.cache import Cache, Record, marker_name
+from pipeline.cache.inventory import INVENTORY, Inventory
 from pipeline.cache.layout import Layout
+from pipeline.storage.access import Entry
 
 GROUP = "data.zarr"
 _LABEL_CHUNK_ROWS = 1 << 20
@@ -73,7 +75,9 @@ class Store:
             first = number * self.layout.partition_rows
             stored = self.read(range(first, first + data.sizes[self.schema.axis]))
             summary = moments.summarize_rows(stored, self.schema.axis)
-        return self._mark(fingerprint, {"objects": objects, "moments": summary}, number)
+        stat = self.cache.storage.stat
+        versions = {name: stat(self._shard_url(self.folder, name, number)).version for name in objects}
+        return self._mark(fingerprint, {"objects": objects, "moments": summary}, number, versions)
 
     def _write_shard(self, name: str, number: int, shard: _Shard) -> tuple[list[int], bool]:
         """The size and digest of the shard that stands, and whether it is this one."""
@@ -95,50 +99,52 @@ class Store:
         marker: Record | None = self.cache.get(marker_name(self.family, fingerprint))
         if marker is None or marker["formats"] != self._formats:
             return None
-        sources = {name: self._shard_url(marker["store"], name, marker["number"]) for name in marker["objects"]}
+        place, versions = (marker["store"], marker["number"]), {}
         try:
-            if not all(self._matches(url, name, marker) for name, url in sources.items()):
+            sources = {name: storage.stat(self._shard_url(place[0], name, place[1])) for name in marker["objects"]}
+            if not all(self._matches(entry, name, marker) for name, entry in sources.items()):
                 return None
-            if (marker["store"], marker["number"]) == (self.folder, number):
+            if place == (self.folder, number):
                 return marker
             for name, source in sources.items():
                 url = self._shard_url(self.folder, name, number)
-                if not storage.copy(source, url) and not self._matches(url, name, marker):
-                    return None
+                if (version := storage.copy(source.url, url, source.size)) is None:
+                    if not self._matches(there := storage.stat(url), name, marker):
+                        return None
+                    version = there.version
+                versions[name] = version
         except FileNotFoundError:  # that store has been deleted
             return None
-        return self._mark(fingerprint, marker, number)
+        return self._mark(fingerprint, marker, number, versions)
 
-    def _matches(self, url: str, name: str, marker: Record) -> bool:
+    def _matches(self, shard: Entry, name: str, marker: Record) -> bool:
         """Whether a shard is what a marker says. It is read only if something has touched it since."""
         size, digest = marker["objects"][name]
         storage, form = self.cache.storage, self.layout.formats[name]
-        entry = storage.stat(url)
-        untouched = bool(entry.version) and entry.version == marker.get("versions", {}).get(name)
-        return bool(entry.size == size and (untouched or form.digest(storage.read(url)) == digest))
+        untouched = bool(shard.version) and shard.version == marker["versions"][name]
+        return bool(shard.size == size and (untouched or form.digest(storage.read(shard.url)) == digest))
 
-    def commit(self, partitions: Sequence[Record], manifest: Record) -> Record:
+    def commit(self, inventory: Inventory, manifest: Record) -> Record:
         """Write the metadata, then the group's own, which lets zarr open it, and the manifest last."""
         objects = self._metadata_objects()
         arrays = [key for key in objects if key != "zarr.json"]
         with ThreadPoolExecutor(_WRITERS) as pool:
             objects.update(zip(arrays, pool.map(self._settle, arrays, [objects[key] for key in arrays]), strict=True))
         objects["zarr.json"] = self._settle("zarr.json", objects["zarr.json"])
-        described = {key: [len(data), checksum(data)] for key, data in objects.items()}
-        self.cache.create(f"{self.folder}/inventory.json", {"partitions": partitions, "objects": described})
+        inventory.objects = {key: [len(data), checksum(data)] for key, data in objects.items()}
+        self.cache.create(f"{self.folder}/{INVENTORY}", vars(inventory))
         shape = {
             "template": self.schema.template,
             "rows": self.layout.partition_rows,
             "formats": self._formats,
         }
         self.cache.create(f"{self.folder}/schema.json", shape)
-        inventories = [described, *(partition["objects"] for partition in partitions)]
         facts = {
             "path": GROUP,
             "family": self.family,
             "rows": self.schema.index.size,
-            "partitions": len(partitions),
-            "bytes": sum(size for inventory in inventories for size, _ in inventory.values()),
+            "partitions": len(inventory.fingerprints),
+            "bytes": inventory.bytes,
         }
         return self.cache.commit(self.folder, {**manifest, **facts})
 
@@ -147,7 +153,7 @@ class Store:
         storage, url = self.cache.storage, f"{self.url}/{key}"
         if storage.create(url, ours) or (there := storage.read(url)) == ours:
             return ours
-        if self.cache.get(f"{self.folder}/inventory.json"):
+        if storage.exists(f"{self.cache.url}/{self.folder}/{INVENTORY}"):
             return there
         storage.write(url, ours)
         return ours
@@ -170,10 +176,8 @@ class Store:
     def _shard_url(self, folder: str, name: str, number: int) -> str:
         return f"{self.cache.url}/{folder}/{GROUP}/{name}/{self.layout.formats[name].key(number)}"
 
-    def _mark(self, fingerprint: str, marker: Record, number: int) -> Record:
+    def _mark(self, fingerprint: str, marker: Record, number: int, versions: Mapping[str, str]) -> Record:
         # It names the newest store that holds the partition, since older ones are deleted first.
-        stat = self.cache.storage.stat
-        versions = {name: stat(self._shard_url(self.folder, name, number)).version for name in marker["objects"]}
         marker = {**marker, "store": self.folder, "number": number, "formats": self._formats, "versions": versions}
         self.cache.put(marker_name(self.family, fingerprint), marker)
         return marker
@@ -228,7 +232,7 @@ class Store:
             "attributes": attrs,
             "consolidated_metadata": consolidated,
         }
-        return json.dumps(group).encode()
+        return seal_group(group)
 
 
 class _Shard:

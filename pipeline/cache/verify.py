@@ -7,10 +7,12 @@ import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from pipeline.arrays.sharded import REPAIR
 from pipeline.arrays.shards import ShardFormat, checksum
 from pipeline.cache import contents
 from pipeline.cache.cache import Cache, Record, marker_name
 from pipeline.cache.contents import Held
+from pipeline.cache.inventory import INVENTORY, Inventory
 from pipeline.cache.store import GROUP, stored_formats
 from pipeline.errors import DataError
 from pipeline.storage import urls
@@ -51,37 +53,36 @@ class Damage:
     item: Item | None = None
 
 
-def items(cache: Cache, folder: str, manifest: Record) -> list[Item]:
+def items(cache: Cache, folder: str, manifest: Record) -> Iterator[Item]:
     """Everything that a manifest vouches for. Raises `DataError` if a store's own records are damaged."""
     if "files" in manifest:
-        return [Item(f"{manifest['path']}/{name}", *facts) for name, facts in manifest["files"].items()]
-    inventory, schema = cache.get(f"{folder}/inventory.json"), cache.get(f"{folder}/schema.json")
+        yield from (Item(f"{manifest['path']}/{name}", *facts) for name, facts in manifest["files"].items())
+        return
+    inventory, schema = Inventory.of(cache, folder), cache.get(f"{folder}/schema.json")
     if not inventory or not schema:
-        raise DataError(f"{urls.redact(cache.url)}/{folder} has lost its inventory or its schema")
-    found, formats = [], stored_formats(schema)
-    for number, partition in enumerate(inventory["partitions"]):
-        for variable, (size, digest) in partition["objects"].items():
+        raise DataError(f"{urls.redact(cache.url)}/{folder} has lost its inventory or its schema", hint=REPAIR)
+    formats = stored_formats(schema)
+    for number, fingerprint in enumerate(inventory.fingerprints):
+        for variable, (size, digest) in inventory.shards(number).items():
             form = formats[variable]
-            name = f"{GROUP}/{variable}/{form.key(number)}"
-            found.append(Item(name, size, digest, number, partition["fingerprint"], form))
-    return found + [Item(f"{GROUP}/{key}", *facts) for key, facts in inventory["objects"].items()]
+            yield Item(f"{GROUP}/{variable}/{form.key(number)}", size, digest, number, fingerprint, form)
+    yield from (Item(f"{GROUP}/{key}", size, check) for key, (size, check) in inventory.objects.items())
 
 
 def check_records(cache: Cache, held: list[Held]) -> list[Damage]:
     """The records that cannot be read. A plan would stop at them, so they come first."""
-    names: dict[str, Held | None] = {name: None for name in contents.records(cache) if name.endswith(".json")}
+    names: dict[str, Held | None] = {name: None for name in sorted(contents.records(cache)) if name.endswith(".json")}
     for result in held:
-        own = [name for name in ("manifest.json", "inventory.json", "schema.json") if name in result.files]
-        if result.manifest and result.area == "stores":
-            own = ["inventory.json", "schema.json"]
+        own = ["manifest.json", *([INVENTORY, "schema.json"] if result.area == "stores" else [])]
         names |= {f"{result.folder}/{name}": result for name in own}
 
     def look(name: str) -> Damage | None:
+        result = names[name]
         try:
-            lost = cache.get(name) is None and names[name] is not None
+            lost = cache.get(name) is None and result and result.manifest
         except DataError:
-            return Damage(name, "cannot be read", names[name])
-        return Damage(name, "is missing", names[name]) if lost else None
+            return Damage(name, "cannot be read", result)
+        return Damage(name, "is missing", result) if lost else None
 
     return [damage for damage in contents.in_parallel(cache, look, names) if damage]
 
@@ -90,19 +91,20 @@ def check_results(cache: Cache, held: list[Held]) -> list[Damage]:
     """Read all that some finished results hold."""
     verdicts: dict[tuple[int, int | str], str | None] = {}
 
+    def fault(url: str, item: Item) -> str | None:
+        """Stores on a disk share their partitions by hard links, and each is read once."""
+        if not (urls.is_local(url) and os.path.exists(url) and (status := os.stat(url)).st_nlink > 1):
+            return item.fault(cache.storage.read_if_present(url))
+        if (shared := (status.st_ino, item.check)) not in verdicts:
+            verdicts[shared] = item.fault(cache.storage.read_if_present(url))
+        return verdicts[shared]
+
     def look(work: tuple[Held, Item]) -> Damage | None:
         result, item = work
-        name, entry = f"{result.folder}/{item.name}", result.files.get(item.name)
-        if entry and urls.is_local(entry.url):  # stores share their partitions by hard links: read each once
-            shared = os.stat(entry.url).st_ino, item.check
-            if shared not in verdicts:
-                verdicts[shared] = item.fault(cache.storage.read_if_present(entry.url))
-            problem = verdicts[shared]
-        else:
-            problem = item.fault(cache.storage.read_if_present(f"{cache.url}/{name}"))
-        return Damage(name, problem, result, item) if problem else None
+        problem = fault(f"{cache.url}/{result.folder}/{item.name}", item)
+        return Damage(f"{result.folder}/{item.name}", problem, result, item) if problem else None
 
-    work = [(result, item) for result in held for item in items(cache, result.folder, result.manifest or {})]
+    work = ((result, item) for result in held for item in items(cache, result.folder, result.manifest or {}))
     return [damage for damage in contents.in_parallel(cache, look, work) if damage]
 
 
@@ -117,9 +119,13 @@ def repair(cache: Cache, damages: Collection[Damage], held: list[Held]) -> None:
     results = {damage.result.folder: damage.result for damage in damages if damage.result}
     for result in (results | {result.folder: result for result, _ in copies}).values():
         # The manifest goes first, and the group's metadata next, so that nothing opens a store with a hole in it.
-        order = ["manifest.json", f"{GROUP}/zarr.json", "inventory.json", "schema.json"]
-        attempt = [n for n in result.files if result.manifest and n.startswith(f"{result.manifest['path']}/")]
-        for name in order if result.area == "stores" else ["manifest.json", *attempt]:
+        doomed = ["manifest.json"]
+        if result.area == "stores":
+            doomed += [f"{GROUP}/zarr.json", INVENTORY, "schema.json"]
+        elif result.manifest:
+            attempt = f"{result.manifest['path']}/"
+            doomed += [name for name, _ in contents.files(cache, result.folder) if name.startswith(attempt)]
+        for name in doomed:
             cache.delete(f"{result.folder}/{name}")
     shards = [f"{result.folder}/{item.name}" for result, item in copies]
     for name in dict.fromkeys([*markers, *shards, *(damage.name for damage in damages)]):

@@ -15,8 +15,8 @@ from pipeline.execution.result import Result
 from pipeline.execution.runner import Runner
 from pipeline.execution.schedulers import make_scheduler
 from pipeline.graph.stage import Settings, Stage
+from pipeline.ranks.cluster import together
 from pipeline.storage.access import Options, Storage
-from pipeline.training.cluster import together
 
 if TYPE_CHECKING:
     from distributed import Client

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +10,12 @@ from typing import Any
 from pipeline.arrays import serial
 from pipeline.arrays.schema import as_ranges
 from pipeline.cache.cache import Cache, marker_name
-from pipeline.cache.layout import partition_rows
 from pipeline.errors import ConfigError
 from pipeline.events import Listener, Progress
 from pipeline.execution.node import DataNode, blaming
 from pipeline.execution.readers import Reader, read_rows
 from pipeline.execution.resolver import Resolver
-from pipeline.execution.schedulers import Scheduler
+from pipeline.execution.schedulers import Scheduler, map_in_order
 from pipeline.graph.data import DataStage
 
 _LARGEST_CACHED_SUMMARY = 1 << 20  # larger ones, such as a mean per grid point, would rival the data
@@ -57,22 +57,20 @@ def run_fit(node: DataNode, resolver: Resolver, scheduler: Scheduler, emit: List
     assert node.fit_rows is not None
     started, source = time.perf_counter(), node.data_inputs[node.fit_rows[0]]
     stage, reader = node.stage.bound(node.context), resolver.reader(source)
-    parts = _cut(node, source, partition_rows(reader.schema))
+    parts = _cut(node, source, reader.schema.partition_rows)
     if not parts:
         raise ConfigError("there are no rows to fit on")
-    early: dict[int, bytes] = {}
-    merged, total = 0, None
+    total: Any = None
+    counter = itertools.count(1)
 
     def fold(position: int, text: bytes) -> None:
-        nonlocal merged, total
-        early[position] = text
-        while merged in early:  # always in the rows' order, so that the rounding never varies
-            summary: Any = serial.loads(early.pop(merged))
-            total = stage.merge_fits(total, summary) if merged else summary
-            merged += 1
-        emit(Progress(node.name, "partitions fitted", merged + len(early), len(parts)))
+        nonlocal total
+        total = stage.merge_fits(total, serial.loads(text)) if position else serial.loads(text)
 
-    scheduler.map(_Summarize(node.name, stage, reader, node.cache, source.family), parts, fold)
+    def done(*_: Any) -> None:
+        emit(Progress(node.name, "partitions fitted", next(counter), len(parts)))
+
+    map_in_order(scheduler, _Summarize(node.name, stage, reader, node.cache, source.family), parts, fold, done)
     state = stage.finish_fit(total, reader.schema.empty())
     node.cache.create(resolver.fit_name(node), {"state": state, "seconds": time.perf_counter() - started})
     resolver.refresh()

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pipeline.cache import contents
 from pipeline.cache.cache import marker_name
 from pipeline.cache.collect import Needs
-from pipeline.cache.layout import Layout, partitions
+from pipeline.cache.layout import partitions
 from pipeline.execution.jobs import checkpoint_folder
 from pipeline.execution.node import DataNode, JobNode
 from pipeline.execution.plan import Plan
@@ -37,7 +37,7 @@ def _donors(node: DataNode, plan: Plan) -> set[str]:
     """The stores whose partitions a stage that has yet to run would reuse."""
     marked = node.cache.marked(node.family)
     if schema := plan.resolver.schema(node):
-        parts = partitions(node.index.size, Layout.of(schema).partition_rows)
+        parts = partitions(node.index.size, schema.partition_rows)
         marked &= {node.fingerprint(rows) for rows in parts}
-    markers = contents.in_parallel(node.cache, node.cache.get, [marker_name(node.family, name) for name in marked])
+    markers = contents.in_parallel(node.cache, node.cache.get, (marker_name(node.family, name) for name in marked))
     return {marker["store"] for marker in markers if marker}

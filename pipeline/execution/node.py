@@ -9,18 +9,18 @@ from typing import Any
 
 from pipeline import secrets
 from pipeline.arrays import serial
-from pipeline.arrays.group import FORMAT
 from pipeline.arrays.schema import Index, Rows, as_ranges
 from pipeline.cache.cache import Cache, Record
 from pipeline.errors import ConfigError, PipelineError, StageError
-from pipeline.graph import usercode
 from pipeline.graph.component import Role
 from pipeline.graph.data import Context, DataStage, Surveyor
 from pipeline.graph.job import Job
 from pipeline.graph.recipe import recipe
 from pipeline.graph.stage import Stage
 from pipeline.storage import urls
+from pipeline.usercode.modules import describe
 
+_KEY_VERSION = 1  # not the format's: a new format must leave what is cached as it is, and raising this reruns it all
 _MOST_RANGES = 64  # beyond this, scattered rows are fingerprinted by the range that covers them
 
 
@@ -46,7 +46,7 @@ class Node:
         tracks = isinstance(stage, DataStage) and type(stage).source_versions is not DataStage.source_versions
         self.files = {} if tracks else {urls.identity(url): _version(url, cache) for url in sorted(named)}
         """What the stage reads for itself, by its fields. A source that tracks its files row by row has none here."""
-        self.row_recipe = serial.digest([FORMAT, of_rows, *([self.files] if self.files else [])])
+        self.row_recipe = serial.digest([_KEY_VERSION, of_rows, *([self.files] if self.files else [])])
         self.family: str = serial.digest([self.row_recipe, [[k, n.family] for k, n in inputs.items()]])
         """Shared by stages that differ only in which rows they have, and so may share partitions."""
         self.lineage: str = serial.digest([whole, [[k, n.lineage] for k, n in inputs.items()]])
@@ -230,7 +230,7 @@ def blaming(stage: Stage, name: str) -> Iterator[None]:
     try:
         yield
     except Exception as cause:
-        error = cause if isinstance(cause, PipelineError) else StageError(usercode.describe(cause))
+        error = cause if isinstance(cause, PipelineError) else StageError(describe(cause))
         if error.stage is None:
             error.stage = name
             error.at = error.at or (stage._origin.locate(error.field) if stage._origin else None)

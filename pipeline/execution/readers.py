@@ -13,8 +13,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline.arrays.schema import Index, Rows, Schema, as_ranges
-from pipeline.cache.layout import PARTITION_BYTES, partition_rows
+from pipeline.arrays.schema import PARTITION_BYTES, Index, Rows, Schema, as_ranges
 from pipeline.errors import DataError
 from pipeline.execution.node import blaming
 from pipeline.graph.data import Context, DataStage
@@ -35,7 +34,7 @@ def read_rows(reader: Reader, rows: Rows) -> xr.Dataset:
         return reader.read(parts[0])
     wanted = np.fromiter((row for part in parts for row in part), np.int64)
     values = {name: np.empty((len(wanted), *v.shape[1:]), v.dtype) for name, v in schema.row_variables.items()}
-    groups = wanted // partition_rows(schema)
+    groups = wanted // schema.partition_rows
     for group in np.unique(groups):
         places = np.flatnonzero(groups == group)
         first, last = int(wanted[places].min()), int(wanted[places].max())

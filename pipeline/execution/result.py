@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import xarray as xr
 
-from pipeline.arrays.group import AXIS_ATTR, FORMAT_ATTR, open_store
+from pipeline.arrays.group import open_store, without_marks
 from pipeline.errors import ConfigError
 from pipeline.execution.node import DataNode, Node
 from pipeline.graph.chain import Chain
@@ -59,7 +59,7 @@ class Result:
             self._require_store()
         url = self.url if store in (None, ".") else f"{self.url}/{store}"
         data: xr.Dataset = xr.open_zarr(open_store(self.storage, url), **options)
-        data.attrs = {name: value for name, value in data.attrs.items() if name not in (FORMAT_ATTR, AXIS_ATTR)}
+        data.attrs = without_marks(data.attrs)
         return data
 
     def invert(self, data: xr.Dataset | xr.DataArray) -> xr.Dataset:

@@ -7,23 +7,20 @@ from dataclasses import dataclass, replace
 
 import xarray as xr
 
-from pipeline.arrays import moments
 from pipeline.arrays.schema import Schema
 from pipeline.cache import leases
-from pipeline.cache.cache import Record
-from pipeline.cache.layout import partitions
-from pipeline.cache.store import Store
 from pipeline.errors import PipelineError, StorageError
-from pipeline.events import Listener, PartitionWritten, Progress, StageFinished, StageStarted
+from pipeline.events import Listener, StageFinished, StageStarted
 from pipeline.execution import reasons
 from pipeline.execution.fitting import run_fit
 from pipeline.execution.jobs import run_job
 from pipeline.execution.node import DataNode, JobNode, Node
 from pipeline.execution.plan import Plan, check_job
-from pipeline.execution.readers import Computation, Reader
+from pipeline.execution.readers import Computation
 from pipeline.execution.resolver import chain_nodes, probe_rows
 from pipeline.execution.result import Result
 from pipeline.execution.schedulers import Scheduler
+from pipeline.execution.writing import write_store
 
 
 class Runner:
@@ -85,7 +82,8 @@ class Runner:
         self._emit(StageStarted(node.name, expected.reason or ""))
         counts = None
         if isinstance(node, DataNode):
-            counts = self._store(node)
+            self._prepare(node)
+            counts = write_store(node, self._resolver, self._scheduler, self._emit, started)
         elif isinstance(node, JobNode):
             self._run_job(node)
         self._resolver.refresh()
@@ -113,70 +111,12 @@ class Runner:
             with node.blame():
                 run_fit(node, self._resolver, self._scheduler, self._emit)
 
-    def _store(self, node: DataNode) -> dict[str, int]:
-        started = time.perf_counter()
-        self._prepare(node)
-        store = self._resolver.store(node)
-        marked = node.cache.marked(node.family)
-        work = []
-        for number, rows in enumerate(partitions(node.index.size, store.layout.partition_rows)):
-            fingerprint = node.fingerprint(rows)
-            work.append(_Partition(number, rows, fingerprint, fingerprint in marked))
-        markers: dict[int, Record] = {}
-        counts = {"computed": 0, "reused": 0}
-
-        def written(number: int, outcome: tuple[Record, bool]) -> None:
-            markers[number], reused = outcome
-            counts["reused" if reused else "computed"] += 1
-            size = sum(size for size, _ in markers[number]["objects"].values())
-            self._emit(PartitionWritten(node.name, number, size, reused))
-            self._emit(Progress(node.name, "partitions", len(markers), len(work)))
-
-        self._emit(Progress(node.name, "partitions", 0, len(work)))
-        self._scheduler.map(_Write(store, self._resolver.reader(node)), work, written)
-        total = dict(markers[0]["moments"])
-        for part in work[1:]:
-            total = {
-                name: moments.merge(so_far, markers[part.number]["moments"][name]) for name, so_far in total.items()
-            }
-        state = self._resolver.state(node)
-        manifest = {
-            "key": node.key,
-            "name": node.name,
-            "moments": total,
-            "seconds": time.perf_counter() - started,
-            "reused": counts["reused"],
-            "metrics": {} if state is None else dict(node.stage.fit_metrics(state)),
-        }
-        inventory = [{"fingerprint": part.fingerprint, "objects": markers[part.number]["objects"]} for part in work]
-        node.publish(store.commit(inventory, manifest))
-        return counts
-
     def _run_job(self, node: JobNode) -> None:
         for source in node.data_inputs.values():
             for link in chain_nodes(source):
                 self._prepare_fit(link)
         check_job(node, self._resolver)
         run_job(node, self._resolver, self._emit)
-
-
-@dataclass(frozen=True)
-class _Partition:
-    number: int
-    rows: range
-    fingerprint: str
-    marked: bool
-
-
-@dataclass(frozen=True)
-class _Write:
-    store: Store
-    reader: Reader
-
-    def __call__(self, part: _Partition) -> tuple[Record, bool]:
-        if part.marked and (marker := self.store.reuse_partition(part.number, part.fingerprint)):
-            return marker, True
-        return self.store.write_partition(part.number, part.fingerprint, self.reader.read(part.rows)), False
 
 
 @dataclass(frozen=True)

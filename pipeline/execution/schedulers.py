@@ -16,11 +16,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from pipeline.cache.cache import Cache
-from pipeline.errors import ConfigError, PipelineError
+from pipeline.errors import ConfigError, PipelineError, StorageError
 from pipeline.execution import clusters
-from pipeline.graph import shipping
 from pipeline.storage import urls
 from pipeline.units import cores
+from pipeline.usercode import shipping
 
 if TYPE_CHECKING:
     from distributed import Client, Future
@@ -32,6 +32,7 @@ _WAVE = 2048  # tasks known to Dask at once, so that neither it nor the client g
 _LAST_KEY = 10**12 - 1
 _THREAD_NAME = "chunkline-worker"
 _PATIENCE_SECONDS = 10.0
+_ITEMS_A_RETRY, _MOST_RETRIES = 1000, 6
 
 
 class Scheduler(Protocol):
@@ -39,6 +40,40 @@ class Scheduler(Protocol):
         """Run `task` on every item, calling `done(position, value)` in this thread as each finishes."""
 
     def close(self) -> None: ...
+
+
+def map_in_order(
+    scheduler: Scheduler,
+    task: Callable[[Item], Value],
+    items: Sequence[Item],
+    fold: Callable[[int, Value], None],
+    done: Callable[[int, Value], None],
+) -> None:
+    """As `Scheduler.map`, but each value also goes to `fold` in the items' order, so that rounding never varies.
+
+    Among millions of requests some will outlast their own retries, so a task of a large map is tried again.
+    """
+    early: dict[int, Value] = {}
+    folded = 0
+
+    def arrived(position: int, value: Value) -> None:
+        nonlocal folded
+        early[position] = value
+        while folded in early:
+            fold(folded, early.pop(folded))
+            folded += 1
+        done(position, value)
+
+    scheduler.map(partial(_persist, task, min(len(items) // _ITEMS_A_RETRY, _MOST_RETRIES)), items, arrived)
+
+
+def _persist(task: Callable[[Item], Value], retries: int, item: Item) -> Value:
+    for _ in range(retries):
+        try:
+            return task(item)
+        except StorageError as error:
+            warnings.warn(f"{error.message}; trying that partition again", stacklevel=1)
+    return task(item)
 
 
 def make_scheduler(

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import glob
 import os
+import stat
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, cast
 
 from pipeline import secrets
-from pipeline.errors import ConfigError
-from pipeline.storage import local, urls
+from pipeline.errors import ConfigError, StorageError
+from pipeline.storage import local, s3, urls
 from pipeline.storage.failures import CONNECT_SECONDS, STALL_SECONDS, attempt
 
 Options = Mapping[str, Mapping[str, Any]]
@@ -66,10 +68,12 @@ class Storage:
         options = self._options.get(prefix, {})
         if "unresolved" in options:  # a catalog's complaint about options that it did not need itself
             raise ConfigError(options["unresolved"], hint=f"the storage options of {urls.redact(prefix)} need it")
-        if urls.scheme(url) not in ("s3", "s3a"):
+        if not urls.is_s3(url):
             try:
                 if urls.scheme(url) in ("http", "https"):
                     options = _web_options(options)
+                elif urls.scheme(url) in ("gs", "gcs"):  # a remembered listing would hide new and changed objects
+                    options = {**options, "use_listings_cache": False}
                 return cast("tuple[Any, str]", fsspec.core.url_to_fs(url, **options))
             except (ImportError, ValueError) as error:
                 raise ConfigError(f"cannot open {urls.redact(url)}: {error}") from error
@@ -77,7 +81,7 @@ class Storage:
         if key not in self._systems:
             with self._lock:
                 if key not in self._systems:
-                    self._systems[key] = _connect_s3(options)
+                    self._systems[key] = s3.connect(options)
         return self._systems[key], url.partition("://")[2]
 
     def read(self, url: str, start: int | None = None, stop: int | None = None) -> bytes:
@@ -115,21 +119,33 @@ class Storage:
             return attempt("write", url, lambda: local.write(url, pieces(), exclusive=True))
         return self.create(url, b"".join(pieces()))
 
-    def copy(self, source: str, url: str) -> bool:
-        """Hard-link or copy server-side within one file system. False if `url` exists already."""
+    def copy(self, source: str, url: str, size: int | None = None) -> str | None:
+        """Hard-link or copy server-side within one file system. The copy's version; None if `url` exists already."""
         if urls.is_local(url):
-            return attempt("write", url, lambda: local.link(source, url))
-        if self.exists(url):
-            return False
+            return self.stat(url).version if attempt("write", url, lambda: local.link(source, url)) else None
         system, path = self.filesystem(url)
+        if urls.is_s3(url) and (self.stat(source).size if size is None else size) <= s3.LARGEST_COPY:
+            return s3.copy(system, source, url)
+        if self.exists(url):
+            return None
         attempt("write", url, lambda: system.cp_file(self.filesystem(source)[1], path))
-        return True
+        return self.stat(url).version
 
     def delete(self, url: str) -> None:
         """Remove one object, if it is there."""
         system, path = self.filesystem(url)
         with contextlib.suppress(FileNotFoundError):
             attempt("delete", url, lambda: system.rm_file(path))
+
+    def delete_all(self, doomed: Sequence[str]) -> None:
+        """Remove objects of one bucket or disk; on S3 a thousand with each request."""
+        for start in range(0, len(doomed), s3.MOST_DELETED):
+            left = doomed[start : start + s3.MOST_DELETED]
+            if urls.is_s3(left[0]):
+                with contextlib.suppress(StorageError):  # not every server has that request; a real fault recurs below
+                    left = s3.delete(self.filesystem(left[0])[0], left)
+            for url in left:
+                self.delete(url)
 
     def stat(self, url: str) -> Entry:
         if urls.is_local(url):
@@ -144,18 +160,43 @@ class Storage:
             return False
         return True
 
-    def walk(self, folder: str, *, literal: bool = False) -> list[Entry]:
-        """Every file below a folder, sorted. A folder that is absent holds none.
+    def walk(self, folder: str) -> list[Entry]:
+        """Every file below a folder, sorted. A folder that is absent holds none."""
+        return sorted(self.scan(folder), key=lambda entry: entry.url)
+
+    def scan(self, folder: str, *, literal: bool = False) -> Iterator[Entry]:
+        """As `walk`, but in any order, and on a disk or S3 without holding them all.
 
         With `literal`, no symbolic link is followed, and the drafts that a kill left behind are listed too.
         """
         if urls.is_local(folder):
-            found = attempt("list", folder, lambda: _walk_local(folder, literal))
+            yield from _scan_local(folder, literal)
+            return
+        system, path = self.filesystem(folder)
+        if urls.is_s3(folder):
+            bucket = "/".join(folder.split("/")[:3])
+            for page in s3.pages(system, folder):
+                files = (item for item in page.get("Contents", ()) if not item["Key"].endswith("/"))
+                yield from (_entry(f"{bucket}/{item['Key']}", {**item, "size": item["Size"]}) for item in files)
         else:
-            system, path = self.filesystem(folder)
             listed = attempt("list", folder, lambda: system.find(path, detail=True))
-            found = [_entry(_sibling(folder, path, name), info) for name, info in listed.items()]
-        return sorted((entry for entry in found if not entry.is_folder), key=lambda entry: entry.url)
+            entries = (_entry(_sibling(folder, path, name), info) for name, info in listed.items())
+            yield from (entry for entry in entries if not entry.is_folder)
+
+    def folders(self, folder: str) -> list[str]:
+        """The names of the folders directly in a folder, sorted; not of symbolic links."""
+        system, path = self.filesystem(folder)
+        if urls.is_s3(folder):
+            paths = [
+                item["Prefix"] for page in s3.pages(system, folder, "/") for item in page.get("CommonPrefixes", ())
+            ]
+        else:
+            try:
+                listed = attempt("list", folder, lambda: system.ls(path, detail=True))
+            except FileNotFoundError:
+                listed = []
+            paths = [info["name"] for info in listed if info["type"] == "directory" and not info.get("islink")]
+        return sorted(own.rstrip("/").rpartition("/")[2] for own in paths)
 
     def glob(self, pattern: str) -> list[Entry]:
         """The files and folders that match, in natural order. A name that exists is not a pattern."""
@@ -171,7 +212,7 @@ class Storage:
             system, path = self.filesystem(pattern)
             listed = attempt("list", pattern, lambda: system.glob(path, detail=True))
             found = [_entry(_sibling(pattern, path, name), info) for name, info in listed.items()]
-        if not found and urls.scheme(pattern) == "s3":
+        if not found and urls.is_s3(pattern):
             # A listing hides a missing bucket and bad credentials; a read names them.
             self.read_if_present("/".join([*pattern.split("/")[:3], ".chunkline-probe"]))
         return sorted(found, key=lambda entry: urls.natural_key(entry.url))
@@ -181,40 +222,13 @@ class Storage:
             return attempt("write", url, lambda: local.write(url, data, exclusive=exclusive))
         system, path = self.filesystem(url)
         options: dict[str, Any] = {"mode": "create" if exclusive else "overwrite"}
-        if urls.scheme(url) in ("s3", "s3a"):  # the read timeout starts only once the body is sent
+        if urls.is_s3(url):  # the read timeout starts only once the body is sent
             options["timeout"] = STALL_SECONDS + len(data) / _SLOWEST_UPLOAD
         try:
             attempt("write", url, lambda: system.pipe_file(path, data, **options))
         except FileExistsError:
             return False
         return True
-
-
-def _connect_s3(options: Mapping[str, Any]) -> Any:
-    import s3fs
-
-    config = {"max_pool_connections": 64, "retries": {"total_max_attempts": 1}, "signature_version": "s3v4"}
-    # With more concurrency s3fs sends HEAD before every read: twice the requests, and a reply without an error code.
-    settings = {"max_concurrency": 1, **options, "config_kwargs": {**config, **options.get("config_kwargs", {})}}
-    system = s3fs.S3FileSystem(**{**settings, "use_listings_cache": False, "skip_instance_cache": True})
-    system.retries = 1  # `attempt` owns the retry budget; nested retries multiply
-    system.connect_timeout, system.read_timeout = CONNECT_SECONDS, STALL_SECONDS
-    system.close_session = _close_s3
-    return system
-
-
-def _close_s3(loop: Any, client: Any) -> None:
-    """s3fs closes a collected client on whichever loop is running, and prints a traceback if that is zarr's."""
-    import asyncio
-
-    import s3fs
-
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        s3fs.S3FileSystem.close_session(loop, client)
-    else:
-        asyncio.run_coroutine_threadsafe(client.__aexit__(None, None, None), loop)
 
 
 def _web_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -250,21 +264,26 @@ def _read_local(path: str, start: int | None, stop: int | None) -> bytes:
 
 def _stat_local(path: str) -> Entry:
     status = os.stat(path)
-    return Entry(path, status.st_size, str(status.st_mtime_ns), os.path.isdir(path))
+    return Entry(path, status.st_size, str(status.st_mtime_ns), stat.S_ISDIR(status.st_mode))
 
 
-def _walk_local(folder: str, literal: bool) -> list[Entry]:
-    def fail(error: OSError) -> None:
-        if not isinstance(error, FileNotFoundError):
-            raise error
+def _scan_local(root: str, literal: bool) -> Iterator[Entry]:
+    pending = [root]
 
-    found = []
-    for parent, _, names in os.walk(folder, onerror=fail, followlinks=not literal):
-        for name in names:
-            if literal or not name.endswith(local.PARTIAL):
+    def look(folder: str) -> list[Entry]:
+        found = []
+        with contextlib.suppress(FileNotFoundError), os.scandir(folder) as items:
+            for item in items:
                 with contextlib.suppress(FileNotFoundError):  # deleted since it was listed
-                    found.append(_stat_local(os.path.join(parent, name)))
-    return found
+                    if item.is_dir():
+                        pending.extend([] if literal and item.is_symlink() else [item.path])
+                    elif literal or not item.name.endswith(local.PARTIAL):
+                        found.append(_stat_local(item.path))
+        return found
+
+    while pending:
+        folder = pending.pop()
+        yield from attempt("list", folder, functools.partial(look, folder))
 
 
 def _glob_local(pattern: str) -> list[Entry]:

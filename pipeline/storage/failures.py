@@ -14,7 +14,10 @@ from pipeline.storage import urls
 T = TypeVar("T")
 
 RETRY_SECONDS = 10.0
-"""No new try of a request starts later than this after its first. The libraries' own retries are off."""
+"""No new try of a request starts later than this after its first, which counts for `STALL_SECONDS` at most.
+
+The libraries' own retries are off.
+"""
 CONNECT_SECONDS = 5.0
 STALL_SECONDS = 8.0
 """How long a server may stay silent. With `RETRY_SECONDS`, it bounds the time until any failure is reported."""
@@ -43,14 +46,15 @@ def attempt(action: str, url: str, request: Callable[[], T]) -> T:
     Raises `FileNotFoundError` only when the object is definitely absent, `FileExistsError` when an
     exclusive create lost, and `StorageError` for everything else.
     """
-    deadline = time.monotonic() + RETRY_SECONDS
-    pause = 0.05
+    started, deadline, pause = time.monotonic(), None, 0.05
     while True:
         try:
             return request()
         except PipelineError:
             raise
         except Exception as error:
+            if deadline is None:  # a long transfer that breaks near its end must not have used up its retries
+                deadline = max(started, time.monotonic() - STALL_SECONDS) + RETRY_SECONDS
             if not _may_pass(error) or time.monotonic() + pause > deadline:
                 explained = _explain(action, url, error)
                 if explained is error:

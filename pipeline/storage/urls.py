@@ -25,6 +25,10 @@ def scheme(url: str) -> str:
     return "file" if is_local(url) else url.partition(":")[0]
 
 
+def is_s3(url: str) -> bool:
+    return scheme(url) in ("s3", "s3a")
+
+
 def absolute(url: str | os.PathLike[str], base: str | Path = ".") -> str:
     """The canonical spelling of a URL. A relative path starts at `base`."""
     text = os.fspath(url).removeprefix("file://")

@@ -12,7 +12,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline import DataError, axes, serial, times
+from pipeline import ArrayInfo, DataError, axes, serial, times
 from stages.fetch.source import Source
 
 _MOST_KNOWN = 8
@@ -40,6 +40,8 @@ class Header:
     attrs: Mapping[str, Any]
     doubts: Sequence[str] = ()
     """Warnings about the values of its static variables."""
+    chunk_rows: int = 1
+    """The rows that its largest variable can only be decoded together in."""
 
 
 def read_header(source: Source, form: str, along: str | None) -> tuple[Header, xr.Dataset]:
@@ -102,5 +104,13 @@ def read_header(source: Source, form: str, along: str | None) -> tuple[Header, x
         raise DataError(str(error), hint="name each variable's axes with `dims`, or list the `variables`") from error
     attrs = {key: value for key, value in serial.plain_attrs(source.contents.attrs).items() if key != "coordinates"}
     rows, digest = max(lengths.values(), default=0), serial.digest(template)
-    header = Header(form, preferred, axis, rows, digest, labels, calendars, known, source.offered, attrs, doubts)
-    return header, template
+    together = _chunk_rows([source.info(name) for name in data], axis)
+    facts = labels, calendars, known, source.offered, attrs, doubts, together
+    return Header(form, preferred, axis, rows, digest, *facts), template
+
+
+def _chunk_rows(arrays: Sequence[ArrayInfo], axis: str) -> int:
+    largest = max((info for info in arrays if axis in info.dims), key=lambda info: math.prod(info.shape), default=None)
+    if largest is None or not largest.chunks:
+        return 1
+    return int(min(largest.chunks[position := largest.dims.index(axis)], largest.shape[position]))

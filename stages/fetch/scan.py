@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from stages.fetch.source import INDEPENDENT_AXES, Source, opened
 from stages.sources.files import expand, match, naming
 from stages.sources.reader import Reader, Version
 
-_NOTES_FORMAT = 3
+_NOTES_FORMAT = 4
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class File:
     split: str = ""
     """The split that `url` puts it in."""
 
-    @property
+    @cached_property
     def name(self) -> str:
         return urls.identity(self.entry.url)
 
@@ -87,8 +87,14 @@ class Scanner:
         settled = replace(self, reader=reader, units=units)
         if notes.get("reader", {}) != _options(reader):  # it has settled otherwise, and reads every file otherwise
             notes = {"headers": {}, "templates": {}}
-        files = settled._look(list(splits), notes)
-        files = [replace(file, split=splits[file.entry]) if splits[file.entry] else file for file in files]
+        found: dict[Entry, File] = {}
+        try:
+            settled._look(list(splits), notes, found)
+        except BaseException:  # one bad file among thousands, or Ctrl-C, must not cost the others' headers
+            if not self.surveyor.forced and any(_identity(entry) not in notes["headers"] for entry in found):
+                replace(settled, immutable=False)._note(list(found.values()))
+            raise
+        files = [replace(found[entry], split=split) if split else found[entry] for entry, split in splits.items()]
         fresh = any(
             settled._is_versioned(f.entry) and notes["headers"].get(_identity(f.entry), {}).get("axis") != f.header.axis
             for f in files
@@ -116,22 +122,23 @@ class Scanner:
         """Whether a listing tells of every change to it, so that its header can be noted."""
         return not entry.is_folder or bool(self.units)
 
-    def _look(self, entries: Sequence[Entry], notes: Mapping[str, Any]) -> list[File]:
-        def recall(entry: Entry) -> File | None:
-            if (noted := notes["headers"].get(_identity(entry))) is None:
-                return None
-            header = Header(**noted)
-            return File(entry, header, notes["templates"][header.template], [(0, header.rows, _version(entry))])
+    def _look(self, entries: Sequence[Entry], notes: Mapping[str, Any], files: dict[Entry, File]) -> None:
+        """Fill `files`, from the notes where they can."""
+        templates = dict(notes["templates"])  # one for all alike files: it may hold a land mask
 
-        mixed, along = len(entries) > 1, self.choices.along
-        files = {entry: file for entry in entries if (file := recall(entry))}
-        files |= _each([entry for entry in entries if entry not in files], lambda e: self._read(e, along, mixed))
-        if along is None:  # a file of static fields, such as a land mask, would prefer an axis of the grid
+        def read(along: str | None, entry: Entry) -> None:
+            file = self._read(entry, along, mixed=len(entries) > 1)
+            files[entry] = replace(file, template=templates.setdefault(file.header.template, file.template))
+
+        for entry in entries:
+            if noted := notes["headers"].get(_identity(entry)):
+                header = Header(**noted)
+                files[entry] = File(entry, header, templates[header.template], [(0, header.rows, _version(entry))])
+        _each([entry for entry in entries if entry not in files], partial(read, self.choices.along))
+        if self.choices.along is None:  # a file of static fields, such as a land mask, would prefer an axis of the grid
             wishes = dict.fromkeys(files[entry].header.preferred for entry in entries)
             axis = next(filter(wishes.__contains__, (*INDEPENDENT_AXES, axes.TIME, *filter(None, wishes))), "")
-            others = [entry for entry in entries if files[entry].header.axis != axis]
-            files |= _each(others, lambda entry: self._read(entry, axis, mixed))
-        return [files[entry] for entry in entries]
+            _each([entry for entry in entries if files[entry].header.axis != axis], partial(read, axis))
 
     def _read(self, entry: Entry, along: str | None, mixed: bool) -> File:
         storage, form = self.surveyor.storage, ""
@@ -206,15 +213,16 @@ def _recall(notes: Mapping[str, Any], patterns: Sequence[str]) -> list[File]:
     return files
 
 
-def _each(entries: Sequence[Entry], read: Callable[[Entry], File]) -> dict[Entry, File]:
+def _each(entries: Sequence[Entry], read: Callable[[Entry], None]) -> None:
     if not entries or urls.is_local(entries[0].url):
-        return {entry: read(entry) for entry in entries}
-    with ThreadPoolExecutor(16) as pool:
-        try:
-            return dict(zip(entries, pool.map(read, entries), strict=True))
-        except BaseException:
-            pool.shutdown(cancel_futures=True)
-            raise
+        for entry in entries:
+            read(entry)
+        return
+    pool = ThreadPoolExecutor(16)
+    try:
+        list(pool.map(read, entries))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _version(entry: Entry) -> str:

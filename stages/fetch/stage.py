@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal
@@ -22,6 +23,7 @@ from stages.matching import SourceIndex, check_variables
 from stages.sources.reader import Reader
 
 Urls = Url | Annotated[tuple[Url, ...], Field(min_length=1)]
+_COSTLY_BYTES = 10**9
 _VOLATILE = re.compile(
     r"history|(^|_)date|creat|updat|modif|time_coverage|valid_time|timestamp|tracking|uuid|^id$|checksum|file_?name",
     re.IGNORECASE,
@@ -98,7 +100,8 @@ class Fetch(DataStage):
         # What is passed on must be in the digest, so a file's history is left out of both.
         template.attrs = {k: v for k, v in rows.tracks[0].file_of(0).header.attrs.items() if not _VOLATILE.search(k)}
         layout = serial.digest([template, sorted(joined.steps.items())] if joined.steps else template)
-        return Survey(files, Reading(joined, choices, reader), Schema(index, template), layout)
+        _warn_of_long_chunks(files, schema := Schema(index, template))
+        return Survey(files, Reading(joined, choices, reader), schema, layout)
 
     def output_index(self, context: Context) -> SourceIndex:
         index = _found(context).schema.index
@@ -126,6 +129,19 @@ class Fetch(DataStage):
         found = _found(context)
         values, model = found.reading.read(context.storage, rows), found.schema.row_variables
         return found.schema.assemble(rows, {n: v.astype(model[n].dtype, copy=False) for n, v in values.items()})
+
+
+def _warn_of_long_chunks(files: Sequence[File], schema: Schema) -> None:
+    """Each partition decodes all of every chunk that it touches."""
+    file = max(files, key=lambda file: file.header.chunk_rows)
+    together, rows = min(file.header.chunk_rows, schema.index.size), schema.partition_rows
+    if together >= 4 * rows and schema.index.size * schema.row_bytes >= _COSTLY_BYTES:
+        warnings.warn(
+            f"the chunks of {file.name} span {together:,} rows and a partition {rows:,}, so each chunk is read "
+            f"{together // rows:,} times; `partition_rows: {together}` on fetch avoids that, with partitions of "
+            f"{together * schema.row_bytes / 1e9:.1f} GB, of which a worker holds about three",
+            stacklevel=1,
+        )
 
 
 def _found(context: Context) -> Survey:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from pipeline import Entry, Storage, ZarrGroup, serial, urls
 from stages.sources.reader import Contents, Reader, Version
@@ -36,14 +36,15 @@ def _versions(storage: Storage, group: ZarrGroup, axes: Mapping[str, int]) -> li
             stacklevel=1,
         )
         return [(*_ALL_ROWS, "unlisted")]
-    found: dict[tuple[int, int], list[Any]] = {}
+    # Sums of digests, so that millions of chunks are neither held nor sorted.
+    sums = Counter[tuple[int, int]]()
     for name, axis in axes.items():
         metadata = {key: value for key, value in group.metadata(name).items() if key != "shape"}
-        found.setdefault(_ALL_ROWS, []).append([name, metadata])
+        sums[_ALL_ROWS] += int(serial.digest([name, metadata]), 16)
         folder = f"{group.url}/{name}"
-        for entry in storage.walk(folder):
+        for entry in storage.scan(folder):
             key = entry.url[len(folder) + 1 :]
             if box := group.object_of(name, key):
                 rows = (box[axis].start, box[axis].stop) if axis >= 0 else _ALL_ROWS
-                found.setdefault(rows, []).append([name, key, entry.size, entry.version])
-    return [(start, stop, serial.digest(objects)) for (start, stop), objects in sorted(found.items())]
+                sums[rows] += int(serial.digest(f"{name} {key} {entry.size} {entry.version}"), 16)
+    return [(start, stop, f"{total:x}") for (start, stop), total in sorted(sums.items())]

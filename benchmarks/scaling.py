@@ -1,0 +1,277 @@
+"""The constants behind docs/scaling.md: what a row, a partition, a source file and a rank cost at ERA5's shape.
+
+Each figure is CPU time, peak memory or a count, taken in a process of its own at several sizes. A cost for each
+unit is the slope between two sizes, so that start-up drops out, and two slopes that differ show what is not linear.
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import multiprocessing
+import os
+import pickle
+import re
+import tempfile
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import dask.array
+import numpy as np
+import xarray as xr
+from aiobotocore.client import AioBaseClient
+
+from benchmarks import servers
+from pipeline import ShardedDataset, Storage, run
+from pipeline.cache import collect, contents
+from pipeline.cache.cache import Cache
+from pipeline.cache.layout import Layout, partitions
+from pipeline.cache.store import Store
+from pipeline.execution.needs import needs_of
+from pipeline.execution.node import DataNode
+from pipeline.execution.plan import Plan, make_plan
+from pipeline.execution.schedulers import make_scheduler
+from pipeline.loader.schedule import schedule
+from stages import Fetch, Normalize, Split
+
+UPPER, SURFACE = ["z", "q", "t", "u", "v"], ["msl", "u10", "v10", "t2m"]
+LEVELS = [50, 100, 150, 200, 250, 300, 400, 500, 600, 700, 850, 925, 1000]
+GRID, TINY, YEAR, RANKS = (721, 1440), (2, 2), 8766, 256
+SAMPLES: dict[str, dict[str, Any]] = {
+    "2 whole rows": {"window": 2, "buffer": "512GB"},
+    "6 rows of 72 x 72": {"window": 6, "crop": {"lat": 72, "lon": 72}, "buffer": "512GB"},
+    "the same, default buffer": {"window": 6, "crop": {"lat": 72, "lon": 72}},
+}
+Figures = dict[str, float]
+
+
+def era5(rows: range, grid: tuple[int, int], values: Callable[[tuple[int, ...]], Any]) -> xr.Dataset:
+    """Hourly steps of 69 fields: five variables on 13 levels, and four at the surface."""
+    coords = {
+        "time": np.datetime64("1979-01-01", "ns") + np.array(rows) * np.timedelta64(1, "h"),
+        "level": LEVELS,
+        "lat": np.linspace(90, -90, grid[0]),
+        "lon": np.arange(grid[1]) * 360 / grid[1],
+    }
+    upper = {name: (("time", "level", "lat", "lon"), values((len(rows), len(LEVELS), *grid))) for name in UPPER}
+    return xr.Dataset(upper | {name: (("time", "lat", "lon"), values((len(rows), *grid))) for name in SURFACE}, coords)
+
+
+def noise(shape: tuple[int, ...]) -> Any:
+    return 280 + np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def unwritten(folder: Path, rows: int) -> Fetch:
+    """A source with all its metadata and none of its chunks, which is enough to plan."""
+    data = era5(range(rows), GRID, partial(dask.array.empty, dtype="f4", chunks=-1))
+    encoding = {name: {"chunks": (1, *array.shape[1:])} for name, array in data.data_vars.items()}
+    data.to_zarr(folder / f"{rows}.zarr", encoding=encoding, compute=False, safe_chunks=False, mode="w")
+    return Fetch(url=str(folder / f"{rows}.zarr"), immutable=True)
+
+
+def scaled(source: Fetch, last_training_hour: int) -> Normalize:
+    end = np.datetime64("1979-01-01T00") + last_training_hour
+    return Normalize(input=Split(input=source, ranges={"train": {"end": str(end)}, "test": {"start": str(end + 1)}}))
+
+
+def measure(work: Callable[[], Figures | None]) -> Figures:
+    """In a fork, so that the peak is this work's own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(_measured, work).result()
+
+
+def _measured(work: Callable[[], Figures | None]) -> Figures:
+    requests, call = Counter[str](), AioBaseClient._make_api_call
+
+    def counted(client: Any, operation: str, parameters: Any) -> Any:
+        requests[operation] += 1
+        return call(client, operation, parameters)
+
+    def memory(name: str) -> int:
+        return int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    with mock.patch.object(AioBaseClient, "_make_api_call", counted):
+        before, started = memory("VmRSS"), time.process_time()
+        own = work() or {}
+        return {"CPU ms": 1e3 * (time.process_time() - started), "peak kB": memory("VmHWM") - before, **own, **requests}
+
+
+def report(title: str, unit: str, found: Mapping[int, Figures]) -> None:
+    def show(figures: Mapping[str, float]) -> str:
+        return ", ".join(f"{name} {value:,.{0 if value > 99 else 3}f}" for name, value in figures.items() if value)
+
+    print(title)
+    for size, figures in found.items():
+        print(f"  {size:,} {unit}s: {show(figures)}")
+    for (m, a), (n, b) in itertools.pairwise(found.items()):
+        print(f"  each {unit}, {m:,} to {n:,}: {show({name: (b[name] - a.get(name, 0)) / (n - m) for name in b})}")
+
+
+def _plan(stage: Any, cache: str) -> Plan:
+    return make_plan([stage], Cache(cache, Storage()))
+
+
+def _only_plan(stage: Any, cache: str) -> Figures:
+    source = _plan(stage, cache).nodes[0]
+    assert isinstance(source, DataNode)
+    notes = Path(cache, source.notes_name).stat().st_size
+    return {"bytes of notes": notes, "bytes to a worker": len(pickle.dumps(source.context))}
+
+
+def _fingerprint(stage: Any, cache: str) -> None:
+    """What a plan adds once some partitions are in the cache, and what a run does before its first task."""
+    for node in (plan := _plan(stage, cache)).nodes:
+        if isinstance(node, DataNode) and node in plan.stored:
+            for rows in partitions(node.index.size, 1):
+                node.fingerprint(rows)
+
+
+def planning(folder: Path) -> None:
+    stages = {rows: scaled(unwritten(folder, rows), rows * 9 // 10) for rows in (YEAR // 2, 2 * YEAR, 40 * YEAR)}
+    cache = str(folder / "cache")
+    report("Planning from a zarr group", "row", {n: measure(partial(_only_plan, s, cache)) for n, s in stages.items()})
+    stages = dict(list(stages.items())[:2])
+    found = {rows: measure(partial(_fingerprint, stage, cache)) for rows, stage in stages.items()}
+    report("Fingerprints of both stores", "partition", found)
+
+
+def files(folder: Path) -> None:
+    """A netCDF-4 file for each variable and day, with the real grid's labels and no values."""
+    import netCDF4
+
+    new, seen = {}, {}
+    for days in (4, 16, 64):
+        (place := folder / str(days)).mkdir()
+        for day in range(days):
+            data = era5(range(24 * day, 24 * day + 24), GRID, partial(np.broadcast_to, np.float32(0)))
+            for name, array in data.data_vars.items():
+                with netCDF4.Dataset(place / f"{name}_{day}.nc", "w") as file:
+                    for dim in map(str, array.dims):
+                        labels = np.arange(24) + 24 * day if dim == "time" else array[dim].values
+                        file.createDimension(dim, len(labels))
+                        file.createVariable(dim, labels.dtype, dim)[:] = labels
+                    file["time"].units = "hours since 1979-01-01"
+                    file.createVariable(str(name), "f4", array.dims, chunksizes=(1, *array.shape[1:]))
+        work = partial(_only_plan, scaled(Fetch(url=str(place / "*.nc")), 20 * days), str(place / "cache"))
+        new[9 * days], seen[9 * days] = measure(work), measure(work)
+    report("Planning from new files", "file", new)
+    report("Planning from files seen before", "file", seen)
+
+
+def _run(stage: Any, cache: str) -> None:
+    run(stage, cache=cache, workers=1)
+
+
+def _collect(stage: Any, cache: str) -> None:
+    plan = _plan(stage, cache)
+    assert collect.collect(plan.cache, needs_of([plan]), delete=True).results
+
+
+def _ls(cache: str) -> None:
+    assert sum(item.size for item in contents.results(Cache(cache, Storage())))
+
+
+def _list(cache: str) -> Figures:
+    entries = Storage().walk(cache)
+    kinds = {"markers": "/partitions/", "inventories": "/inventory.json", "manifests": "/manifest.json"}
+    sizes = {f"bytes of {kind}": sum(e.size for e in entries if part in e.url) for kind, part in kinds.items()}
+    return {"objects": len(entries), **sizes}
+
+
+def _make_bucket() -> None:
+    Storage().filesystem("s3://cache")[0].mkdir("cache")
+
+
+def on_s3(folder: Path) -> None:
+    """Partitions of one tiny row, so that all that is left of their cost is bookkeeping."""
+    found: dict[str, dict[int, Figures]] = {}
+    with servers.minio(folder):
+        measure(_make_bucket)
+        for rows in (20, 80, 320):
+            era5(range(rows), TINY, noise).to_netcdf(folder / f"{rows}_0.nc", format="NETCDF3_64BIT")
+            stage, cache = scaled(Fetch(url=f"{folder}/{rows}_*.nc", partition_rows=1), rows - 3), f"s3://cache/{rows}"
+
+            def step(title: str, work: Callable[[], Figures | None], rows: int = rows) -> None:
+                found.setdefault(title, {})[rows] = measure(work)
+
+            step("Fetching, fitting and normalizing", partial(_run, stage, cache))
+            step("Listing both stores", partial(_list, cache))
+            step("A cached run", partial(_run, stage, cache))
+            era5(range(rows, rows + 1), TINY, noise).to_netcdf(folder / f"{rows}_1.nc", format="NETCDF3_64BIT")
+            step("Appending a row to both stores", partial(_run, stage, cache))
+            step("ls", partial(_ls, cache))
+            step("gc of both older stores", partial(_collect, stage, cache))
+    for title, figures in found.items():
+        report(title, "row", figures)
+
+
+def _dispatch(count: int, folder: Path) -> None:
+    cache = Cache(str(folder), Storage())
+    cache.claim()
+    scheduler = make_scheduler("local", 1, {}, cache)
+    scheduler.map(abs, range(count), lambda *_: None)
+    scheduler.close()
+
+
+def dispatch(folder: Path) -> None:
+    report("Dask's client and scheduler", "task", {n: measure(partial(_dispatch, n, folder)) for n in (2500, 10000)})
+
+
+def real_rows(folder: Path) -> None:
+    found = {}
+    for rows in (2, 4):
+        era5(range(rows), GRID, noise).to_netcdf(folder / f"{rows}.nc")
+        stage = scaled(Fetch(url=str(folder / f"{rows}.nc")), rows - 2)
+        found[rows] = measure(partial(_run, stage, str(folder / f"cache_{rows}")))
+    report("Fetching and normalizing rows of 287 MB, on one thread and a local disk", "row", found)
+
+
+def _first_step(url: str, options: Mapping[str, Any]) -> Figures:
+    """All that a rank does before its first read, but for filling its pool."""
+    data = ShardedDataset(url, split="train", batch_size=RANKS, rank=0, world_size=RANKS, **options)
+    order = data._order(0)
+    order.open_pieces(range(1))
+    step = next(schedule(order, range(len(data)), range(1)))
+    read = {dim: part.stop - part.start for dim, part in step.new[0].box.items()}
+    blocks = {"samples": data.samples, "samples a block": data.samples / order.piece_count}
+    print("   a block:", json.dumps(read))
+    return blocks
+
+
+def loader(folder: Path) -> None:
+    stores = {}
+    for rows in (YEAR, 4 * YEAR):
+        plan = _plan(scaled(unwritten(folder, rows), rows - 2).input, str(folder / "cache"))
+        node = plan.targets[0]
+        assert isinstance(node, DataNode)
+        schema = plan.resolver.final_schema(node)
+        stores[rows] = store = Store(plan.cache, node.folder, node.family, schema, Layout.of(schema))
+        for key, data in store._metadata_objects().items():
+            plan.cache.storage.write(f"{store.url}/{key}", data)
+    print({name: (form.chunk, form.index_bytes) for name, form in store.layout.formats.items()})
+    for title, options in SAMPLES.items():
+        found = {rows: measure(partial(_first_step, store.url, options)) for rows, store in stores.items()}
+        report(f"One of {RANKS} ranks, samples of {title}", "row", found)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parts = {part.__name__: part for part in (planning, files, on_s3, dispatch, real_rows, loader)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    warnings.simplefilter("ignore")
+    os.environ["PYTHONWARNINGS"] = "ignore"
+    for name in parser.parse_args(arguments).parts:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[name](Path(folder))
+
+
+if __name__ == "__main__":
+    main()
