@@ -5,6 +5,8 @@ import gc
 import http.server
 import json
 import shutil
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -172,3 +174,9 @@ def test_a_connection_that_is_collected_inside_another_event_loop_closes_quietly
     asyncio.run(collect())
     gc.collect()
     assert sessions and all(session.closed for session in sessions) and "different loop" not in caplog.text
+
+
+def test_google_storage_without_its_extra_gives_the_install_line():
+    script = "import sys; sys.modules['gcsfs'] = None; import pipeline; pipeline.Storage().filesystem('gs://b/a')"
+    error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False).stderr
+    assert "fix: pip install 'chunkline[gcs]'" in error

@@ -76,7 +76,8 @@ class Storage:
                     options = {**options, "use_listings_cache": False}
                 return cast("tuple[Any, str]", fsspec.core.url_to_fs(url, **options))
             except (ImportError, ValueError) as error:
-                raise ConfigError(f"cannot open {urls.redact(url)}: {error}") from error
+                hint = "pip install 'chunkline[gcs]'" if "gcsfs" in str(error) else None
+                raise ConfigError(f"cannot open {urls.redact(url)}: {error}", hint=hint) from error
         key = (os.getpid(), "s3", prefix)
         if key not in self._systems:
             with self._lock:
