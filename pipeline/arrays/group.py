@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.arrays.marks import AXIS_ATTR, FORMAT, FORMAT_ATTR, SEAL_ATTR, seal_holds, without_marks
 from pipeline.arrays.sharded import REPAIR, Box, ShardedArray
-from pipeline.arrays.shards import ShardFormat, checksum, is_whole
+from pipeline.arrays.shards import ShardFormat, is_whole
 from pipeline.arrays.tiles import bounds_of, touched
 from pipeline.errors import DataError, PipelineError
 from pipeline.storage import urls
@@ -26,13 +27,6 @@ from pipeline.storage.mirror import Mirror
 
 if TYPE_CHECKING:
     import zarr
-
-FORMAT_ATTR = "chunkline_format"
-"""The group attribute that gives the format version of one of our stores."""
-AXIS_ATTR = "chunkline_sample_axis"
-_SEAL_ATTR = "chunkline_seal"
-FORMAT = 1
-"""Of caches, stores and model folders. A release reads every format up to its own."""
 
 
 @dataclass(frozen=True)
@@ -66,10 +60,13 @@ class ZarrGroup:
         mirrored = disk_cache and not urls.is_local(url)
         reader = Mirror(storage, disk_cache or "", is_whole) if mirrored else RangeReader(storage)
         group, self.ours = _open(reader, url)
-        self.attrs: dict[str, Any] = dict(group.attrs)
-        if self.attrs.get(FORMAT_ATTR, FORMAT) > FORMAT:
+        marked: dict[str, Any] = dict(group.attrs)
+        self.attrs = without_marks(marked)
+        self.sample_axis: str | None = marked.get(AXIS_ATTR)
+        """That of the stage which wrote it, or wrote what it is a copy of."""
+        if marked.get(FORMAT_ATTR, FORMAT) > FORMAT:
             raise DataError(
-                f"{urls.redact(url)} has store format {self.attrs[FORMAT_ATTR]}; this release reads up to {FORMAT}",
+                f"{urls.redact(url)} has store format {marked[FORMAT_ATTR]}; this release reads up to {FORMAT}",
                 hint="upgrade chunkline",
             )
         self._reader = reader
@@ -205,30 +202,9 @@ def open_store(storage: Storage | RangeReader, url: str) -> Any:
     return RemoteStore(RangeReader(storage) if isinstance(storage, Storage) else storage, url)
 
 
-def seal_group(metadata: Mapping[str, Any]) -> bytes:
-    """The `zarr.json` of one of our stores: one of its attributes is the checksum of these very bytes.
-
-    Attributes alone would not tell our stores, since xarray carries them into the copies that it writes, which may
-    be packed and may leave chunks out. Any tool that copies or appends writes that file anew, and breaks the seal.
-    """
-    text = json.dumps({**metadata, "attributes": {**metadata["attributes"], _SEAL_ATTR: ""}}).encode()
-    return text.replace(_seal_entry(""), _seal_entry(f"{checksum(text):08x}"), 1)
-
-
 def _is_ours(reader: RangeReader, url: str, group: zarr.Group) -> bool:
-    if not (seal := group.attrs.get(_SEAL_ATTR)) or group.metadata.zarr_format != 3:
-        return False
-    text = reader.read(f"{url}/zarr.json").replace(_seal_entry(str(seal)), _seal_entry(""), 1)
-    return seal == f"{checksum(text):08x}"
-
-
-def _seal_entry(seal: str) -> bytes:
-    return f'"{_SEAL_ATTR}": "{seal}"'.encode()
-
-
-def without_marks(attrs: Mapping[Any, Any]) -> dict[str, Any]:
-    """A group's attributes, less those that describe the store rather than its data."""
-    return {name: value for name, value in attrs.items() if name not in (FORMAT_ATTR, AXIS_ATTR, _SEAL_ATTR)}
+    seal = group.attrs.get(SEAL_ATTR)
+    return bool(seal) and group.metadata.zarr_format == 3 and seal_holds(str(seal), reader.read(f"{url}/zarr.json"))
 
 
 def _open(reader: RangeReader, url: str) -> tuple[zarr.Group, bool]:

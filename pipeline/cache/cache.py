@@ -13,7 +13,7 @@ from typing import Any
 
 from pipeline import __version__
 from pipeline.arrays import serial
-from pipeline.arrays.group import FORMAT
+from pipeline.arrays.marks import FORMAT
 from pipeline.errors import ConfigError, DataError
 from pipeline.storage import urls
 from pipeline.storage.access import Storage

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from pipeline.arrays import moments, serial
 from pipeline.arrays.axes import SPLIT
-from pipeline.arrays.group import AXIS_ATTR, FORMAT, FORMAT_ATTR, seal_group
+from pipeline.arrays.marks import AXIS_ATTR, FORMAT, FORMAT_ATTR, seal_group
 from pipeline.arrays.schema import Index, Schema
 from pipeline.arrays.sharded import ShardedArray
 from pipeline.arrays.shards import ShardFormat, checksum

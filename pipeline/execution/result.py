@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import xarray as xr
 
-from pipeline.arrays.group import open_store, without_marks
+from pipeline.arrays.group import open_store
+from pipeline.arrays.marks import without_marks
 from pipeline.errors import ConfigError
 from pipeline.execution.node import DataNode, Node
 from pipeline.graph.chain import Chain

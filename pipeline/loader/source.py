@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from pipeline.arrays import times
 from pipeline.arrays.axes import FLOAT64, TIME, sample_axis
-from pipeline.arrays.group import AXIS_ATTR, ZarrGroup, coordinate_names
+from pipeline.arrays.group import ZarrGroup, coordinate_names
 from pipeline.arrays.packing import Packing
 from pipeline.arrays.sharded import Box
 from pipeline.errors import ConfigError, DataError, suggest
@@ -67,7 +67,7 @@ class Source:
                 hint = suggest(name, group.arrays, "variables")
                 raise ConfigError(f"{urls.redact(url)} has no variable '{name}'", hint=hint, field="variables")
         chosen = [group.arrays[name] for name in names or () if name in data] or data.values()
-        self.axis = sample_axis((array.dims for array in chosen), along or group.attrs.get(AXIS_ATTR))
+        self.axis = sample_axis((array.dims for array in chosen), along or group.sample_axis)
         if names is None:
             names = [n for n, array in data.items() if self.axis in array.dims and array.dtype.kind in "biufc"]
         beside = {dim for name in names if self.axis in self.arrays[name].dims for dim in self.arrays[name].dims}

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from pipeline.arrays import serial
-from pipeline.arrays.group import FORMAT
+from pipeline.arrays.marks import FORMAT
 from pipeline.graph.job import JobContext
 from pipeline.training.task import Spec
 

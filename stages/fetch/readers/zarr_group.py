@@ -20,8 +20,7 @@ class Zarr(Reader):
     @contextlib.contextmanager
     def open(self, storage: Storage, entry: Entry) -> Iterator[Contents]:
         group = ZarrGroup(storage, entry.url)
-        attrs = {name: value for name, value in group.attrs.items() if not name.startswith("chunkline_")}
-        yield Contents(group.arrays, group.read, attrs, functools.partial(_versions, storage, group))
+        yield Contents(group.arrays, group.read, group.attrs, functools.partial(_versions, storage, group))
 
 
 def _versions(storage: Storage, group: ZarrGroup, axes: Mapping[str, int]) -> list[Version]:
