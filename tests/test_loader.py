@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from pipeline import ConfigError, ShardedDataset, run
 from stages import Fetch, Split
 
-pytestmark = pytest.mark.filterwarnings("ignore:this pass repeats")
+pytestmark = pytest.mark.filterwarnings("ignore:this pass repeats", "ignore:the buffer cannot hold")
 quick = settings(max_examples=25, deadline=None, derandomize=True)
 
 HOURS = np.r_[0:150, 155:400]  # a gap after row 149

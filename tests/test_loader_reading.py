@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import re
 import shutil
 import threading
 from pathlib import Path
@@ -301,8 +302,8 @@ def test_a_far_lead_does_not_read_the_steps_between(stores, bytes_read, codec):
         np.testing.assert_array_equal(batch["v"], FIELD[batch["index"].numpy()[:, None] + [0, 1, 141]])
 
 
-@pytest.mark.parametrize(("rows", "most"), [(1, 2), (4, 6)])
-def test_crops_from_s3_take_one_request_for_bands_that_adjoin(tmp_path, bucket, monkeypatch, rows, most):
+@pytest.mark.parametrize("rows", [1, 4])
+def test_crops_from_s3_take_one_request_a_row(tmp_path, bucket, monkeypatch, rows):
     data = xr.Dataset({"v": (("time", "lat", "lon"), FIELD[:12])}, {"lon": np.arange(256) * 360 / 256})
     data.to_netcdf(tmp_path / "a.nc")
     url = bucket.upload(Path(run(Fetch(url=tmp_path / "a.nc", partition_rows=rows), cache=tmp_path).url))
@@ -312,4 +313,12 @@ def test_crops_from_s3_take_one_request_for_bands_that_adjoin(tmp_path, bucket, 
     for batch in crops:
         for values, row, (y, x) in zip(batch["v"], batch["index"].tolist(), batch["origin"].tolist(), strict=True):
             assert np.array_equal(values, np.roll(FIELD[row : row + 2, y : y + 200], -x, axis=2))
-    assert 0 < len(requests) <= most * crops.samples
+    assert 0 < len(requests) <= 2 * crops.samples
+
+
+def test_a_buffer_too_small_for_its_crops_names_one_that_is_not(stores, bytes_read):
+    arguments = {"crop": {"lat": 125, "lon": 32}, "batch_size": 48}
+    with pytest.warns(UserWarning, match="8 times the data are read") as caught:
+        cramped = ShardedDataset(stores["lz4"], buffer="1MB", **arguments)
+    ample = ShardedDataset(stores["lz4"], buffer=re.search(r"\d+MB", str(caught[0].message))[0], **arguments)
+    assert bytes_read(cramped) == pytest.approx(8 * bytes_read(ample), rel=0.25)

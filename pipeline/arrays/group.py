@@ -224,6 +224,6 @@ def _open(reader: RangeReader, url: str) -> tuple[zarr.Group, bool]:
         if not any(reader.storage.read_if_present(f"{url}/{name}") for name in ("zarr.json", ".zgroup")):
             raise DataError(
                 f"there is no zarr group at {urls.redact(url)}",
-                hint="give the folder that holds zarr.json or .zgroup",
+                hint="give the folder that holds zarr.json or .zgroup; other formats become one by run(Fetch(url=...))",
             ) from error
         raise

@@ -24,7 +24,7 @@ from pipeline.storage.direct import Bytes, RangeReader
 __all__ = ["REPAIR", "Box", "ShardedArray"]
 
 REPAIR = "run `pipeline verify CATALOG --repair`; the next run then computes only what is damaged"
-_RUN_BYTES = 1 << 20  # decoded in one call: each call waits for the GIL, and more would leave the cache
+_RUN_BYTES = 1 << 21  # decoded in one call: each call waits for the GIL, and more would leave the cache
 _KEPT_INDEX_BYTES = 16_000_000
 
 
@@ -175,9 +175,12 @@ _Deliver = Callable[[slice, _Run, Bytes, list[int]], None]
 
 @functools.lru_cache(maxsize=2048)
 def _plan(whole: Bounds, chunk: tuple[int, ...], grid: tuple[int, ...], itemsize: int) -> list[_Run]:
-    """Cut a box into runs, in the shard's order: by band of latitude first, then by the axes in turn."""
-    band = [len(chunk) - 2] if len(chunk) > 2 else []
-    order = [*band, *(axis for axis in range(len(chunk)) if axis not in band)]
+    """Cut a box into runs, in the shard's order: by rows, then by band of latitude, then by the other axes in turn."""
+    band = max(len(chunk) - 2, 0)
+    order = list(dict.fromkeys([0, band, *range(len(chunk))]))
+    # A run is decoded in the order of the axes, which a shard's departs from where bands and levels are both cut.
+    alone = {0, band} if grid[band] > 1 and math.prod(grid[1:band]) > 1 else set()
+    widened = next((axis for axis, step in enumerate(chunk) if step > 1), len(chunk))
     most = max(_RUN_BYTES // (math.prod(chunk) * itemsize), 1)
 
     def cut(bounds: Bounds) -> Iterator[Bounds]:
@@ -188,14 +191,16 @@ def _plan(whole: Bounds, chunk: tuple[int, ...], grid: tuple[int, ...], itemsize
             yield bounds
             return
         inner = order[order.index(axis) + 1 :]
-        adjacent = axis not in band and all(counts[other] == grid[other] for other in inner)
+        adjacent = axis not in alone and all(counts[other] == grid[other] for other in inner)
         count = max(most // math.prod(counts[other] for other in inner), 1) if adjacent else 1
-        for numbers, _, part in stretches(*bounds[axis], chunk[axis]):
-            parts = -(-(numbers.stop - numbers.start) // count)
-            edges = [
-                (numbers.start + (numbers.stop - numbers.start) * i // parts) * chunk[axis] for i in range(parts + 1)
-            ]
-            edges[0], edges[-1] = bounds[axis][0] + part.start, bounds[axis][0] + part.stop
+        first, last = bounds[axis]
+        # Chunks that are wanted in part are set apart where the whole ones between them can be decoded in place.
+        apart = [part for *_, part in stretches(first, last, chunk[axis])] if axis <= widened else []
+        for part in apart or [slice(0, last - first)]:
+            low, high = (first + part.start) // chunk[axis], -(-(first + part.stop) // chunk[axis])
+            parts = -(-(high - low) // count)
+            edges = [(low + (high - low) * i // parts) * chunk[axis] for i in range(parts + 1)]
+            edges[0], edges[-1] = first + part.start, first + part.stop
             for limits in itertools.pairwise(edges):
                 smaller = (*bounds[:axis], limits, *bounds[axis + 1 :])
                 yield from [smaller] if count > 1 else cut(smaller)
@@ -207,7 +212,6 @@ def _plan(whole: Bounds, chunk: tuple[int, ...], grid: tuple[int, ...], itemsize
         inside = tuple((a - c.start * n, b - c.start * n) for (a, b), c, n in zip(bounds, chunks, chunk, strict=True))
         placed = tuple(slice(a - origin, b - origin) for (a, b), (origin, _) in zip(bounds, whole, strict=True))
         all_wanted = all(limits == (0, count * step) for limits, count, step in zip(inside, counts, chunk, strict=True))
-        widened = next((axis for axis, step in enumerate(chunk) if step > 1), len(chunk))
         runs.append(
             _Run(chunks, (*counts, *chunk), inside, placed, all_wanted and math.prod(counts[widened + 1 :]) == 1)
         )

@@ -123,7 +123,7 @@ class ShardFormat:
         counts = [-(-length // step) for length, step in zip(values.shape, self.chunk, strict=True)]
         places = list(itertools.product(*map(range, counts)))
         if len(counts) > 2:
-            places.sort(key=lambda place: place[-2])  # a band of latitudes is then one range of bytes
+            places.sort(key=lambda place: (place[0], place[-2]))  # a row's band of latitudes is one range of bytes
         offset = 0
         for place in places:
             box = tuple(slice(i * step, (i + 1) * step) for i, step in zip(place, self.chunk, strict=True))

@@ -1,25 +1,27 @@
-"""From a step's samples in the pool to a batch of tensors."""
+"""From a bundle's samples in the pool to batches of tensors."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pipeline.loader.crew import Crew
 from pipeline.loader.epochs import Batch
-from pipeline.loader.memory import Recycler
+from pipeline.loader.memory import Recycler, as_tensor
 from pipeline.loader.samples import Samples
-from pipeline.loader.schedule import Step
+from pipeline.loader.schedule import Bundle
 from pipeline.loader.shuffle import Ints
 from pipeline.loader.slots import Slots, pick
 from pipeline.loader.source import Source
 
 _BUNDLE_BYTES = 4_000_000
+_LONGEST_BUNDLE = 8
 _BYTES_A_THREAD = 3_000_000  # less is copied sooner than another thread wakes
 
 
@@ -36,34 +38,47 @@ class Assembler:
     ) -> None:
         self._source, self._samples, self._held = source, samples, held
         self._origin_columns = [[axis.dim for axis in samples.crop].index(dim) for dim in crop_order]
-        self._recyclers = {v.name: Recycler((share, *samples.shape_of(v)), v.dtype, pinned) for v in source.pooled}
-        size = share * sum(math.prod(samples.shape_of(v)) * v.dtype.itemsize for v in source.pooled)
-        self.bundle = min(max(_BUNDLE_BYTES // size, 1), 8)
-        """How many batches are worth handing over at once."""
+        size = share * sum(math.prod(samples.shape_of(v)) * v.dtype.itemsize for v in (*source.pooled, *source.held))
+        self.longest = min(max(_BUNDLE_BYTES // size, 1), _LONGEST_BUNDLE)
+        """How many batches are worth gathering at once."""
         self._parts = max(min(size // _BYTES_A_THREAD, threads, share), 1)
+        self._recyclers = {
+            v.name: Recycler((self.longest * share, *samples.shape_of(v)), v.dtype, pinned) for v in source.pooled
+        }
 
-    def assemble(self, slots: Slots, where: Ints, step: Step, crew: Crew) -> Batch:
-        """`where` is each sample's slot. A large batch is shared out among the crew."""
+    def assemble(
+        self, slots: Slots, where: Ints, bundle: Bundle
+    ) -> tuple[list[Callable[[], None]], Callable[[], list[Batch]]]:
+        """The copies that make a bundle, and what gives its batches after them. `where` is each sample's slot."""
         count = len(where)
-        taken = {name: recycler.take(count) for name, recycler in self._recyclers.items()}
+        pooled = {name: recycler.take(count) for name, recycler in self._recyclers.items()}
+        others: dict[str, NDArray[Any]] = {}
 
-        def gather(nth: int) -> None:
+        def copy(nth: int) -> None:
             part = slice(count * nth // self._parts, count * (nth + 1) // self._parts)
-            for name, (array, _) in taken.items():
-                slots.gather(name, where, step, part, array)
+            for name, array in pooled.items():
+                slots.gather(name, where, bundle, part, array)
+            if not nth:
+                others.update(self._describe(bundle))
 
-        others = [crew.submit(partial(gather, nth), urgent=True) for nth in range(1, self._parts)]
-        gather(0)
-        crew.wait(others, do_any=False)
-        batch = {name: tensor for name, (_, tensor) in taken.items()}
-        for variable in self._source.held:
-            batch[variable.name] = torch.from_numpy(pick(self._samples, variable, self._held[variable.name], step))
-        batch["index"] = torch.from_numpy(step.row.copy())
+        def batches() -> list[Batch]:
+            arrays = [*pooled.items(), *others.items()]
+            return [
+                {name: as_tensor(array, start, stop) for name, array in arrays}
+                for start, stop in itertools.pairwise(bundle.edges)
+            ]
+
+        return [partial(copy, nth) for nth in range(self._parts)], batches
+
+    def _describe(self, bundle: Bundle) -> dict[str, NDArray[Any]]:
+        """What comes with the samples' data: static variables, coordinates, and where each sample lies."""
+        found = {v.name: pick(self._samples, v, self._held[v.name], bundle) for v in self._source.held}
+        found["index"] = bundle.row.copy()
         if self._samples.inside:
-            batch["offset"] = torch.from_numpy(step.offset.copy())
+            found["offset"] = bundle.offset.copy()
         if self._samples.crop:
-            batch["origin"] = torch.from_numpy(step.origin[:, self._origin_columns].copy())
-        return batch
+            found["origin"] = np.ascontiguousarray(bundle.origin[:, self._origin_columns])
+        return found
 
 
 def uploader(device: torch.device) -> Callable[[Batch], Callable[[], Batch]]:

@@ -70,6 +70,8 @@ class Blocks:
         self.samples, self._variables = samples, variables
         self._row_span = 1 if samples.inside else samples.span
         self._group = samples.columns
+        self.waste, self.ample_buffer = 1.0, buffer
+        """How many times its crops' size a block must decode, and the buffer at which that is 1."""
         self.resident = True
         """Whether all the samples fit in the buffer, so that blocks are decoded once and kept."""
         self._cut(
@@ -203,6 +205,10 @@ class Blocks:
         # Part of a band costs as much to decode as all of it, so the spare room goes first.
         if band * tracks > buffer:
             self._group = max(samples.columns * slot // band, 1)
+            for last in samples.crop[-1:]:
+                chunk = max(variable.chunks.get(last.dim, 1) for variable in self._variables)
+                self.waste = max(min(chunk // last.size, samples.columns) / self._group, 1)
+                self.ample_buffer = math.ceil(band * tracks * (1 + _SPARE))
         if shuffle and slot >= _FEWEST_SHARED_SAMPLES * band:
             most = max(min(batch_size // MIXED_BLOCKS, _EFFICIENT_BLOCK // slot), 1)
             self.lanes_per_track = next(lanes for lanes in range(most, 0, -1) if batch_size % lanes == 0)

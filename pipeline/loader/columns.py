@@ -17,7 +17,7 @@ from pipeline.arrays.sharded import Box
 from pipeline.arrays.tiles import stretches
 from pipeline.loader.blocks import Blocks
 from pipeline.loader.samples import Samples
-from pipeline.loader.schedule import Step
+from pipeline.loader.schedule import Bundle
 from pipeline.loader.shuffle import Ints
 from pipeline.loader.source import Source, Variable
 
@@ -33,7 +33,7 @@ class Column(ABC):
     def fill(self, slot: int, box: Mapping[str, slice]) -> None: ...
 
     @abstractmethod
-    def gather(self, slots: Ints, step: Step, part: slice, out: NDArray[Any]) -> None: ...
+    def gather(self, slots: Ints, bundle: Bundle, part: slice, out: NDArray[Any]) -> None: ...
 
     def requests(self, slot: int, box: Mapping[str, slice]) -> Iterator[Callable[[], None]]:
         """`fill`, as one task for each request that it would make."""
@@ -98,31 +98,32 @@ class Decoded(Column):
         if array is None:
             yield stored, ()
             return
-        for rows, placed in _cut(stored[0], array.form.shard[0]):
-            if self._band is None:
-                yield (rows, *stored[1:]), (placed,)
+        # A shard holds one chunk of rows after another, and each of those one band after another.
+        extents = {dim: part.stop - part.start for dim, part in zip(variable.sizes, stored, strict=True)}
+        rows = array.form.chunk[0]
+        size = variable.bytes_of({**extents, self._samples.axis: rows})
+        whole = all(variable.sizes[dim] in (extents[dim], variable.chunks[dim]) for dim in list(extents)[1:])
+        if whole:
+            rows *= max(_REQUEST_BYTES // size, 1)
+        for part, placed in _cut(stored[0], array.form.shard[0], rows):
+            if self._band is None or size <= _REQUEST_BYTES:
+                yield (part, *stored[1:]), (placed,)
                 continue
-            # A shard holds one band after another, so only whole bands adjoin.
             axis, step = list(variable.sizes).index(self._band), variable.chunks[self._band]
-            extents = {
-                dim: part.stop - part.start for dim, part in zip(variable.sizes, (rows, *stored[1:]), strict=True)
-            }
-            size = variable.bytes_of({**extents, self._band: step})
-            if size == variable.bytes_of({self._samples.axis: array.form.shard[0], self._band: step}):
-                step *= max(_REQUEST_BYTES // size, 1)
+            step *= max(extents[self._band] * _REQUEST_BYTES // size // step, 1)
             for band, within in _cut(stored[axis], step):
-                yield (rows, *stored[1:axis], band, *stored[axis + 1 :]), (placed, *(slice(None),) * (axis - 1), within)
+                yield (part, *stored[1:axis], band, *stored[axis + 1 :]), (placed, *(slice(None),) * (axis - 1), within)
 
-    def gather(self, slots: Ints, step: Step, part: slice, out: NDArray[Any]) -> None:
+    def gather(self, slots: Ints, bundle: Bundle, part: slice, out: NDArray[Any]) -> None:
         samples = self._samples
-        place = slots[part] * self._array.shape[1] + step.within[samples.axis][part]
+        place = slots[part] * self._array.shape[1] + bundle.within[samples.axis][part]
         if self._leading == 3:
-            place = place * self._array.shape[2] + step.within[samples.window_axis][part]
+            place = place * self._array.shape[2] + bundle.within[samples.window_axis][part]
         if not self._crop:
             frames = place[:, None] + self._frames if self._windowed else place
             np.take(self._steps, frames, axis=0, out=out[part], mode="clip")  # the default mode would copy twice
             return
-        starts = {dim: step.within[dim][part].tolist() for dim in self._crop}
+        starts = {dim: bundle.within[dim][part].tolist() for dim in self._crop}
         whole = [(slice(None), slice(None))]
         for i, (first, sample) in enumerate(zip(place.tolist(), out[part], strict=True)):
             target = sample if self._windowed else sample[None]
@@ -165,8 +166,8 @@ class Cropped(Decoded):
             for band, placed in self._ranges(stored):
                 yield functools.partial(self._read, band, memory[self._beside(placed)], wanted)
 
-    def gather(self, slots: Ints, step: Step, part: slice, out: NDArray[Any]) -> None:
-        super().gather(slots * self._columns + step.within[self._last.dim] // self._last.size, step, part, out)
+    def gather(self, slots: Ints, bundle: Bundle, part: slice, out: NDArray[Any]) -> None:
+        super().gather(slots * self._columns + bundle.within[self._last.dim] // self._last.size, bundle, part, out)
 
     def _reads(self, slot: int, box: Mapping[str, slice]) -> Iterator[tuple[Box, NDArray[Any], _Pairs]]:
         """Plain boxes, each with its memory, in which the cropped axis is two: the crop, and the point within it."""
@@ -231,8 +232,8 @@ class Narrow(Column):
                     self._source.read_into(self._variable, stored, self._array[start - rows.start : stop - rows.start])
                     self._read.add(cell)
 
-    def gather(self, slots: Ints, step: Step, part: slice, out: NDArray[Any]) -> None:
-        rows = step.row[part] - self._rows.start
+    def gather(self, slots: Ints, bundle: Bundle, part: slice, out: NDArray[Any]) -> None:
+        rows = bundle.row[part] - self._rows.start
         out[part] = self._array[rows if self._frames is None else rows[:, None] + self._frames]
 
 
@@ -250,18 +251,18 @@ class Mapped(Column):
         parts = (box[dim] if dim in box and box[dim].stop <= size else slice(0, size) for dim, size in sizes.items())
         self._slots[slot] = self._array.map(tuple(parts))
 
-    def gather(self, slots: Ints, step: Step, part: slice, out: NDArray[Any]) -> None:
+    def gather(self, slots: Ints, bundle: Bundle, part: slice, out: NDArray[Any]) -> None:
         samples = self._samples
         windowed = samples.window is not None and samples.window_axis in self._variable.sizes
         for i in range(part.start, part.stop):
-            mapped, row = self._slots[slots[i]], int(step.row[i])
+            mapped, row = self._slots[slots[i]], int(bundle.row[i])
             assert mapped is not None
-            origin = zip(samples.crop, step.origin[i].tolist(), strict=True)
+            origin = zip(samples.crop, bundle.origin[i].tolist(), strict=True)
             box = {samples.axis: slice(row, row + 1), **{axis.dim: slice(at, at + axis.size) for axis, at in origin}}
             for distance, count, position in samples.runs if windowed else [(0, 1, 0)]:
                 target = out[i, position : position + count] if windowed else out[i]
                 if windowed:
-                    first = (int(step.offset[i]) if samples.inside else row) + distance
+                    first = (int(bundle.offset[i]) if samples.inside else row) + distance
                     box[samples.window_axis] = slice(first, first + count)
                 for stored, placed in _boxes(self._variable, box):
                     mapped.read_into(stored, (target if windowed and not samples.inside else target[None])[placed])
@@ -286,8 +287,13 @@ def _unwrapped(start: int, length: int, size: int) -> _Pairs:
     return [(slice(start, size), slice(0, head)), (slice(0, length - head), slice(head, length))]
 
 
-def _cut(stretch: slice, step: int) -> Iterator[tuple[slice, slice]]:
-    """A stretch cut at every multiple of `step`, as pairs of (on the axis, within the stretch)."""
+def _cut(stretch: slice, step: int, longest: int | None = None) -> Iterator[tuple[slice, slice]]:
+    """A stretch cut at every multiple of `step`, as pairs of (on the axis, within the stretch).
+
+    Parts of more than `longest` are cut at its multiples too.
+    """
     first, last = stretch.start, stretch.stop
     for start, stop in itertools.pairwise([first, *range(first - first % step + step, last, step), last]):
-        yield slice(start, stop), slice(start - first, stop - first)
+        parts = _cut(slice(start, stop), longest) if longest and stop - start > longest else [(slice(start, stop), 0)]
+        for part, _ in parts:
+            yield part, slice(part.start - first, part.stop - first)

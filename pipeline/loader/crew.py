@@ -1,83 +1,75 @@
-"""A few threads that share a queue of tasks with the thread that hands them out."""
+"""Threads that each ask for their next job, so that none sleeps while there is work."""
 
 from __future__ import annotations
 
 import queue
 import threading
-from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from typing import NamedTuple
 
-Task = Callable[[], None]
+_NAME = "chunkline-loader"
+
+
+class Job(NamedTuple):
+    run: Callable[[], None]
+    done: Callable[[], None]
+    """Called after `run`, under the crew's lock."""
 
 
 class Crew:
-    """Unlike an executor, it lets a thread that waits for a task do the next one instead of sleeping.
+    """Up to `threads` threads, started as they are needed. `next_job` is called under `lock`, and may have none.
 
-    On a few cores that matters: waking a thread costs as much as decoding a chunk.
+    Unlike in an executor, no thread coordinates: whichever finishes a job works out what that has made possible.
+    On a few cores that matters, since waking a thread costs as much as decoding a chunk.
     """
 
-    def __init__(self, threads: int, on_error: Callable[[BaseException], None]) -> None:
-        self._on_error = on_error
-        self._urgent: deque[tuple[int, Task]] = deque()
-        self._later: deque[tuple[int, Task]] = deque()
-        self._calls: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self._finished: queue.SimpleQueue[int | BaseException] = queue.SimpleQueue()
-        self._open: set[int] = set()
-        self._tickets = 0
-        self.failed = False
-        self._threads = [
-            threading.Thread(target=self._work, name="chunkline-reader", daemon=True) for _ in range(threads)
-        ]
-        for thread in self._threads:
-            thread.start()
+    def __init__(
+        self, threads: int, next_job: Callable[[], Job | None], on_error: Callable[[BaseException], None]
+    ) -> None:
+        self._most, self._next_job, self._on_error = threads, next_job, on_error
+        self.lock = threading.Lock()
+        self.stopped = False
+        self._threads: list[tuple[threading.Thread, queue.SimpleQueue[Job | None]]] = []
+        self._idle: list[queue.SimpleQueue[Job | None]] = []  # a stack: the last to work has the warmest memory
 
-    def submit(self, task: Task, *, urgent: bool = False) -> int:
-        """Returns the task's ticket."""
-        self._tickets += 1
-        self._open.add(self._tickets)
-        (self._urgent if urgent else self._later).append((self._tickets, task))
-        self._calls.put(True)
-        return self._tickets
+    def dispatch(self) -> None:
+        """Hand out all the jobs that there are threads for. Hold `lock`."""
+        while not self.stopped and (self._idle or len(self._threads) < self._most) and (job := self._next_job()):
+            (self._idle.pop() if self._idle else self._hire()).put(job)
 
-    def wait(self, tickets: Collection[int], *, do_any: bool) -> None:
-        """Return once these tasks are done, doing urgent ones meanwhile, or any. Raises the error of any task."""
-        while not self._finished.empty() or not self._open.isdisjoint(tickets):
-            if self._finished.empty() and (self._run(self._urgent) or (do_any and self._run(self._later))):
-                continue
-            if isinstance(outcome := self._finished.get(), BaseException):
-                raise outcome
-            self._open.remove(outcome)
-
-    def abort(self, error: BaseException) -> None:
-        """Drop the tasks that have not begun, and make `wait` raise. From any thread."""
-        self._urgent.clear()
-        self._later.clear()
-        self._finished.put(error)
-
-    def close(self) -> None:
-        self._urgent.clear()
-        self._later.clear()
-        for _ in self._threads:
-            self._calls.put(False)
-        for thread in self._threads:
+    def close(self) -> bool:
+        """Begin no more jobs. Returns whether every thread has ended, which a loader's own thread cannot wait for."""
+        self.stopped = True
+        inside = threading.current_thread().name == _NAME  # as when garbage is collected there
+        if not inside:
+            with self.lock:  # a thread may be half hired
+                pass
+        for _, inbox in self._threads:
+            inbox.put(None)
+        for thread, _ in [] if inside else self._threads:
             thread.join()
+        return not inside
 
-    def _work(self) -> None:
-        while self._calls.get():
-            if not self._run(self._urgent):
-                self._run(self._later)
+    def _hire(self) -> queue.SimpleQueue[Job | None]:
+        inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        thread = threading.Thread(target=self._work, args=(inbox,), name=_NAME, daemon=True)
+        thread.start()
+        self._threads.append((thread, inbox))
+        if self.stopped:
+            inbox.put(None)
+        return inbox
 
-    def _run(self, tasks: deque[tuple[int, Task]]) -> bool:
+    def _work(self, inbox: queue.SimpleQueue[Job | None]) -> None:
         try:
-            ticket, task = tasks.popleft()
-        except IndexError:
-            return False
-        try:
-            task()
+            while job := inbox.get():
+                while job and not self.stopped:
+                    job.run()
+                    with self.lock:
+                        job.done()
+                        if job := self._next_job():
+                            self.dispatch()
+                        else:
+                            self._idle.append(inbox)
         except BaseException as error:
             self._on_error(error)
-            self.failed = True
-            self.abort(error)
-        else:
-            self._finished.put(ticket)
-        return True
+            self.stopped = True

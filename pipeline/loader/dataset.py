@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import math
 import operator
 import os
+import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -18,13 +20,12 @@ from torch.utils.data import get_worker_info
 from pipeline.errors import ConfigError
 from pipeline.loader.assembly import Assembler, uploader
 from pipeline.loader.blocks import Blocks
-from pipeline.loader.crew import Crew
 from pipeline.loader.epochs import Batch, Epochs
 from pipeline.loader.mixture import Mixture
 from pipeline.loader.order import BlockShuffle, Order, ResidentOrder, SequentialOrder
-from pipeline.loader.pool import Pool
+from pipeline.loader.pool import Pool, Task
 from pipeline.loader.samples import Window, find_samples, whole
-from pipeline.loader.schedule import Step, schedule
+from pipeline.loader.schedule import Bundle, schedule
 from pipeline.loader.shuffle import Ints
 from pipeline.loader.slots import Slots
 from pipeline.loader.source import GROUP, Source
@@ -41,6 +42,7 @@ __all__ = ["Batch", "ShardedDataset"]
 ORDER_VERSION = 1
 """Raised whenever the same arguments would give another order."""
 _FEWEST_SPARE_SLOTS = 3
+_NOTABLE_WASTE = 3
 _SAMPLED_STEPS_AHEAD = 64
 _DISK_THREADS, _REMOTE_THREADS = 8, 24
 
@@ -147,6 +149,13 @@ class ShardedDataset(Epochs):
                 self._blocks = Blocks(self._samples, self._source.pooled, 1, 1, shuffle)
             self._sampled = Sampled(self.sampler, self._source, self._blocks, asked, seed)
             self.batch_size = self._sampled.largest
+        elif self._blocks.waste >= _NOTABLE_WASTE and not self.rank:
+            waste, ample = self._blocks.waste, math.ceil(self._blocks.ample_buffer / 1e6)
+            warnings.warn(
+                f"the buffer cannot hold a band of crops for each sample of a batch, so {waste:.0f} times the data "
+                f"are read: set buffer to {ample}MB, which the ranks share",
+                stacklevel=2,
+            )
         self._held = {variable.name: self._source.read_whole(variable) for variable in self._source.held}
         self._idle: list[_Workspace] = []
 
@@ -191,6 +200,10 @@ class ShardedDataset(Epochs):
             return self._sampled.steps
         return self.samples // self.batch_size if self.drop_last else -(-self.samples // self.batch_size)
 
+    def __repr__(self) -> str:
+        entries = ", ".join(f"{name}: {dtype}{list(shape)}" for name, (dtype, shape) in self.layout.items())
+        return f"<ShardedDataset of {self.samples:,} samples in {len(self):,} batches; {entries}>"
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_idle": []}
 
@@ -201,7 +214,7 @@ class ShardedDataset(Epochs):
         in_worker = get_worker_info() is not None
         if in_worker and self._device.type != "cpu":
             raise ConfigError("a DataLoader's workers cannot fill a GPU", hint="use num_workers=0, which is faster too")
-        lanes = range(share) if listed else range(self.rank * share, (self.rank + 1) * share)
+        lanes = range(share) if listed else self._lanes
         order, local = listed or self._order(epoch), urls.is_local(self._source.url)
         needed = 0 if self._blocks.resident else order.open_pieces(lanes)
         # Kept between epochs, since fresh pages cost as much as decoding into them. A fork starts afresh.
@@ -213,26 +226,24 @@ class ShardedDataset(Epochs):
         space = self._idle.pop() if self._idle else self._workspace(share, needed, in_worker)
         start = uploader(self._device)
 
-        def assemble(where: Ints, step: Step, crew: Crew) -> Callable[[], Batch]:
-            batch = space.assembler.assemble(space.slots, where, step, crew)
-            if listed and groups is not None:
-                batch[GROUP] = torch.from_numpy(groups[listed.at(step.number)])
-            return start(batch)
+        def assemble(where: Ints, bundle: Bundle) -> tuple[list[Task], Callable[[], list[Callable[[], Batch]]]]:
+            copies, gathered = space.assembler.assemble(space.slots, where, bundle)
 
-        # On a disk the pool's own thread reads too, and counts as one of them.
-        readers = (
-            max((self._threads or min(cores(), _DISK_THREADS)) - 1, 1) if local else self._threads or _REMOTE_THREADS
-        )
-        pool = Pool(
-            space.slots,
-            schedule(order, steps, lanes),
-            assemble,
-            space.kept,
-            readers,
-            local,
-            order.piece_count,
-            space.assembler.bundle,
-        )
+            def finish() -> list[Callable[[], Batch]]:
+                batches = gathered()
+                if listed and groups is not None:
+                    for step, batch in zip(bundle.steps, batches, strict=True):
+                        batch[GROUP] = torch.from_numpy(groups[listed.at(step)])
+                return list(map(start, batches))
+
+            return copies, finish
+
+        # Half the spare slots may go to the later steps of a bundle; the rest keep reading ahead.
+        spare = order.piece_count if self._blocks.resident else (space.slots.count - needed) // 2
+        bundles = schedule(order, steps, lanes, space.assembler.longest, spare)
+        readers = self._copiers if local else self._threads or _REMOTE_THREADS
+        threads = readers if local else readers + self._copiers  # a remote reader mostly waits
+        pool = Pool(space.slots, bundles, order.piece_count, assemble, space.kept, threads, readers)
         try:
             with contextlib.closing(pool.batches()) as started:
                 yield from map(operator.call, started)
@@ -240,12 +251,22 @@ class ShardedDataset(Epochs):
             if pool.finished:
                 self._idle = [space]
 
+    @property
+    def _lanes(self) -> range:
+        share = self.batch_size // self.world_size
+        return range(self.rank * share, (self.rank + 1) * share)
+
+    @property
+    def _copiers(self) -> int:
+        """Threads that keep a core busy."""
+        return self._threads or min(cores(), _DISK_THREADS)
+
     def _order(self, epoch: int) -> Order:
         blocks, share = self._blocks, self.batch_size // self.world_size
         if blocks.resident:
             return ResidentOrder(blocks, self.batch_size, self.seed, epoch, self.shuffle)
         if self.shuffle:
-            return BlockShuffle(blocks, self.batch_size, self.seed, epoch)
+            return BlockShuffle(blocks, self.batch_size, self.seed, epoch, self._lanes)
         # Reading only its own few samples pays unless their edges and chunks outweigh the other ranks' shares.
         widest = max(self._source.pooled, key=lambda variable: variable.bytes_of({}))
         edges = self._samples.span + widest.chunks.get(self._source.window_axis, 1) - 2
@@ -262,8 +283,7 @@ class ShardedDataset(Epochs):
             if self._sampled:  # its slots mix nothing; they only read ahead
                 count = min(count, max(needed, share * _SAMPLED_STEPS_AHEAD))
         pinned = (self._pin_memory or self._device.type == "cuda") and not in_worker and torch.cuda.is_available()
-        threads = self._threads or min(cores(), _DISK_THREADS)
-        assembler = Assembler(self._source, self._samples, self._held, self._crop_order, share, threads, pinned)
+        assembler = Assembler(self._source, self._samples, self._held, self._crop_order, share, self._copiers, pinned)
         return _Workspace(
             os.getpid(), share, Slots(self._source, blocks, count), assembler, set() if blocks.resident else None
         )

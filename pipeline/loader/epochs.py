@@ -6,7 +6,7 @@ import contextlib
 import warnings
 from abc import abstractmethod
 from collections.abc import Generator, Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
@@ -81,6 +81,9 @@ class Epochs(IterableDataset[Batch]):
             raise ConfigError(f"step {state['step']} of epoch {state['epoch']} is not in an epoch of {len(self)} steps")
         self._shared[:] = torch.tensor([state["epoch"], state["step"], 0])
         self._step, self._finished_epoch = state["step"], None
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise TypeError("this dataset yields whole batches, in its own order: loop over it, or call next(iter(data))")
 
     def __iter__(self) -> Iterator[Batch]:
         steps, worker = range(int(self._shared[_START]), len(self)), get_worker_info()

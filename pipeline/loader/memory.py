@@ -17,21 +17,28 @@ _MOST_IDLE = 32
 
 
 class Recycler:
-    """Tensors of one shape and type. Memory returns once the last tensor or view of it is gone, never before."""
+    """Arrays of one shape and type. Memory returns once the last tensor or view of it is gone, never before."""
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], pinned: bool) -> None:
         self._shape, self._dtype, self._pinned = shape, dtype, pinned
-        size = math.prod(shape) * dtype.itemsize
+        self._size = size = math.prod(shape) * dtype.itemsize
         self._idle: deque[NDArray[Any]] = deque(maxlen=max(4, min(_MOST_IDLE, _IDLE_BYTES // max(size, 1))))
 
-    def take(self, count: int) -> tuple[NDArray[Any], torch.Tensor]:
-        """Room for `count` samples: as an array to fill, and as the tensor to hand over."""
+    def take(self, count: int) -> NDArray[Any]:
+        """Room for `count` samples."""
         if self._pinned:  # torch recycles these, and knows when a copy to the GPU has finished with them
             dtype = torch.from_numpy(np.empty(0, self._dtype)).dtype
-            tensor = torch.empty((count, *self._shape[1:]), dtype=dtype, pin_memory=True)
-            return tensor.numpy(), tensor
-        memory = self._idle.pop() if self._idle else np.empty(self._shape, self._dtype)
-        owner = memory[:count]  # the tensor's storage holds this very object until it is freed
-        if memory.nbytes > _SMALL:
-            weakref.finalize(owner, self._idle.append, memory).atexit = False
-        return owner, torch.from_numpy(owner)
+            return torch.empty((count, *self._shape[1:]), dtype=dtype, pin_memory=True).numpy()
+        if self._size <= _SMALL:
+            return np.empty((count, *self._shape[1:]), self._dtype)
+        memory = self._idle.pop() if self._idle else np.empty(self._size, np.uint8)
+        owner = np.frombuffer(memory.data, self._dtype)  # every view holds this very object until it is freed
+        weakref.finalize(owner, self._idle.append, memory).atexit = False
+        return owner.reshape(self._shape)[:count]
+
+
+def as_tensor(array: NDArray[Any], start: int, stop: int) -> torch.Tensor:
+    """Some samples of an array, uncopied. Unless it is pinned, saving or sending the tensor takes no others along."""
+    if isinstance(array.base, torch.Tensor):
+        return array.base[start:stop]
+    return torch.from_numpy(array[start:stop])

@@ -135,21 +135,25 @@ class BlockShuffle(Order):
 
     So that enough blocks are open for a small batch, a lane takes from several tracks in turn. So that
     blocks are large enough for a large batch, neighbouring lanes share a track: each has its own stretch of
-    every piece, and a rank reads only the stretches of its lanes.
+    every piece, and a rank reads only the stretches of its lanes. It knows only the pieces of these `lanes`.
     """
 
-    def __init__(self, blocks: Blocks, batch_size: int, seed: int, epoch: int) -> None:
+    def __init__(self, blocks: Blocks, batch_size: int, seed: int, epoch: int, lanes: range) -> None:
         super().__init__(blocks, batch_size, seed, epoch)
         self._tracks, self._width = tracks, width = blocks.tracks_per_lane, blocks.lanes_per_track
-        self._order = np.argsort(mix(self.key, 1, np.arange(len(blocks.counts))), kind="stable")
-        self._bounds = _bounds(blocks.counts[self._order])
-        lanes = ((self.size - np.arange(batch_size) + batch_size - 1) // batch_size).reshape(-1, width).sum(axis=1)
-        self._lengths = ((lanes[:, None] - np.arange(tracks) + tracks - 1) // tracks).ravel()
+        order = np.argsort(mix(self.key, 1, np.arange(len(blocks.counts))))  # no two hashes are equal
+        bounds = _bounds(blocks.counts[order])
+        groups = ((self.size - np.arange(batch_size) + batch_size - 1) // batch_size).reshape(-1, width).sum(axis=1)
+        self._lengths = ((groups[:, None] - np.arange(tracks) + tracks - 1) // tracks).ravel()
         self._edges = _bounds(self._lengths)
-        self._turns = self._stagger()
-        self._cuts = np.unique(np.concatenate([self._bounds, self._edges, self._edges[:-1] + self._turns]))
+        self._turns = self._stagger(bounds)
+        low, high = self._edges[[lanes.start // width * tracks, -(-lanes.stop // width) * tracks]]
+        own = bounds[slice(*np.searchsorted(bounds, [low, high]))]
+        cuts = np.concatenate([own, self._edges, self._edges[:-1] + self._turns])
+        self._cuts = np.unique(cuts[(low <= cuts) & (cuts <= high)])
         self.piece_count = len(self._cuts) - 1
-        self._places, self._track = _find(self._bounds, self._cuts[:-1]), _find(self._edges, self._cuts[:-1])
+        places, self._track = _find(bounds, self._cuts[:-1]), _find(self._edges, self._cuts[:-1])
+        self._block = order[places]
         # A track serves its samples by turn, one to each of its lanes. Piece `p` has turns `_firsts[p]:_ends[p]`.
         self._firsts = (self._cuts[:-1] - (self._edges[:-1] + self._turns)[self._track]) % self._lengths[self._track]
         self._ends = self._firsts + np.diff(self._cuts)
@@ -157,10 +161,10 @@ class BlockShuffle(Order):
             turn[:, None] // width * np.arange(width + 1) + np.minimum(turn[:, None] % width, np.arange(width + 1))
             for turn in (self._firsts, self._ends)
         ]
-        self._stretches = (self._cuts[:-1] - self._bounds[self._places])[:, None] + before[1] - before[0]
+        self._stretches = (self._cuts[:-1] - bounds[places])[:, None] + before[1] - before[0]
         """By piece, the samples of its block at which each lane's stretch starts, and the last one stops."""
         sizes = np.diff(self._stretches).ravel().clip(min=1)
-        self._within = SmallPermutations(sizes, mix(self.key, 2, np.arange(len(sizes))))
+        self._within = SmallPermutations(sizes, mix(self.key, 2, self._cuts[:-1, None], np.arange(width)).ravel())
 
     def draw(self, steps: Ints, lanes: Ints) -> tuple[Ints, Located]:
         nth, which = np.divmod(steps, self._tracks)
@@ -168,26 +172,24 @@ class BlockShuffle(Order):
         track, turn = group * self._tracks + which, nth * self._width + seat
         piece = _find(self._cuts, self._edges[track] + (turn + self._turns[track]) % self._lengths[track])
         inside = self._within.apply(piece * self._width + seat, (turn - self._firsts[piece]) // self._width)
-        block = self._order[self._places[piece]]
-        return piece, self.blocks.locate(block, self._stretches[piece, seat] + inside, self.key)
+        return piece, self.blocks.locate(self._block[piece], self._stretches[piece, seat] + inside, self.key)
 
     def pieces(self, numbers: Ints, lanes: range) -> Pieces:
         first_lane = self._track[numbers] // self._tracks * self._width
         start, stop = (
             self._stretches[numbers, np.clip(lane - first_lane, 0, self._width)] for lane in (lanes.start, lanes.stop)
         )
-        return Pieces(self._order[self._places[numbers]], start, stop, self._step(numbers, self._ends[numbers] - 1))
+        return Pieces(self._block[numbers], start, stop, self._step(numbers, self._ends[numbers] - 1))
 
     def open_pieces(self, lanes: range) -> int:
-        groups = self._track // self._tracks
-        own = np.flatnonzero((groups >= lanes.start // self._width) & (groups * self._width < lanes.stop))
-        opened, closed = np.sort(self._step(own, self._firsts[own])), np.sort(self._step(own, self._ends[own] - 1))
-        return int((np.arange(1, len(own) + 1) - np.searchsorted(closed, opened)).max(initial=1))
+        numbers = np.arange(self.piece_count)
+        opened, closed = np.sort(self._step(numbers, self._firsts)), np.sort(self._step(numbers, self._ends - 1))
+        return int((numbers + 1 - np.searchsorted(closed, opened)).max(initial=1))
 
     def _step(self, numbers: Ints, turns: Ints) -> Ints:
         return np.asarray(turns // self._width * self._tracks + self._track[numbers] % self._tracks)
 
-    def _stagger(self) -> Ints:
+    def _stagger(self, bounds: Ints) -> Ints:
         """How far into itself each track starts; it wraps round to finish.
 
         The tracks' first pieces get evenly spread lengths, so that blocks are replaced at a steady
@@ -195,7 +197,7 @@ class BlockShuffle(Order):
         """
         firsts, usual = self._edges[:-1], int(self.blocks.counts.max())
         wanted = 1 + (np.arange(len(firsts)) * _GOLDEN_RATIO % 1 * usual).astype(np.int64)
-        ends = self._bounds[np.minimum(np.searchsorted(self._bounds, firsts + wanted), len(self._bounds) - 1)]
+        ends = bounds[np.minimum(np.searchsorted(bounds, firsts + wanted), len(bounds) - 1)]
         turns = ends - wanted - firsts
         return np.where((turns > 0) & (turns < self._lengths), turns, 0)
 

@@ -4,121 +4,153 @@ from __future__ import annotations
 
 import heapq
 import queue
-import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Generic, TypeVar
 
 import numpy as np
 
-from pipeline.loader.crew import Crew
-from pipeline.loader.schedule import Piece, Step
+from pipeline.loader.crew import Crew, Job
+from pipeline.loader.schedule import Bundle, Piece
 from pipeline.loader.shuffle import Ints
 from pipeline.loader.slots import Slots
 
 Batch = TypeVar("Batch")
+Task = Callable[[], None]
+Assemble = Callable[[Ints, Bundle], tuple[Sequence[Task], Callable[[], list[Batch]]]]
+"""From each sample's slot: the copies that make a bundle, which may run together, and what then gives its batches."""
 
 _BUNDLES_AHEAD = 2
-_STEPS_AHEAD = 4096
-_RESIDENT_STEPS_AHEAD = 64
+_PLANNED_BUNDLES = 1024
+_PLANNED_RESIDENT_BUNDLES = 16
+
+
+@dataclass(slots=True)
+class _Gathering(Generic[Batch]):
+    last_step: int
+    copies: int
+    batches: Callable[[], list[Batch]]
 
 
 class Pool(Generic[Batch]):
-    """One pass over a schedule, made by a thread of its own and `readers` more.
+    """One pass over a schedule. Any of its threads does any job: planning, reading a piece, or gathering.
 
     With `kept`, a piece's slot is its number and it is never evicted: the set says which are there
-    already, and outlives the pass. With `local`, reads are brief, so the pass's own thread does some.
-    Batches are handed over `bundle` at a time, since waking the consumer costs more than gathering a small one.
+    already, and outlives the pass. At most `readers` of the `threads` read at once.
     """
 
     def __init__(
         self,
         slots: Slots,
-        steps: Iterator[Step],
-        assemble: Callable[[Ints, Step, Crew], Batch],
-        kept: set[int] | None,
-        readers: int,
-        local: bool,
+        schedule: Iterator[list[Bundle]],
         pieces: int,
-        bundle: int,
+        assemble: Assemble[Batch],
+        kept: set[int] | None,
+        threads: int,
+        readers: int,
     ) -> None:
-        self._bundle = bundle
-        self._slots, self._steps, self._assemble, self._kept, self._local = slots, steps, assemble, kept, local
-        self._results: queue.SimpleQueue[deque[Batch] | BaseException | None] = queue.SimpleQueue()
-        self._room: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._slots, self._schedule, self._assemble, self._kept = slots, schedule, assemble, kept
+        self._results: queue.SimpleQueue[list[Batch] | BaseException | None] = queue.SimpleQueue()
         # A reader's error goes to the consumer at once, rather than when its step comes.
-        self._crew = Crew(readers, self._results.put)
+        self._crew = Crew(threads, self._next_job, self._results.put)
+        self._may_plan, self._all_planned = True, False
+        self._planned: deque[Bundle] = deque()
+        self._homeless: deque[Piece] = deque()
         self._free = list(range(slots.count))[::-1]
         self._slot_of = np.zeros(pieces, np.int64)
         self._expiry: list[tuple[int, int]] = []
-        self._upcoming: deque[Step] = deque()
-        self._waiting: deque[Piece] = deque()
-        self._tickets: dict[int, list[int]] = {}
+        self._reads: deque[Job] = deque()
+        self._idle_readers = readers
+        self._unread: dict[int, int] = {}
+        """The planned pieces that are not in their slots yet, with the reads that each lacks."""
+        self._room = _BUNDLES_AHEAD
+        self._copies: deque[Job] = deque()
+        self._gathering: deque[_Gathering[Batch]] = deque()
         self.finished = False
         """Whether every thread has let go of the slots."""
 
     def batches(self) -> Generator[Batch, None, None]:
         """Each step's batch. Closing the generator ends every thread."""
-        for _ in range(_BUNDLES_AHEAD):
-            self._room.put(True)
-        producer = threading.Thread(target=self._produce, name="chunkline-batches", daemon=True)
-        producer.start()
+        crew = self._crew
         try:
+            with crew.lock:
+                crew.dispatch()
             while (result := self._results.get()) is not None:
                 if isinstance(result, BaseException):
                     raise result
-                self._room.put(True)
-                while result and not self._crew.failed:
-                    yield result.popleft()
+                with crew.lock:
+                    self._room += 1
+                    crew.dispatch()
+                result.reverse()
+                while result and not crew.stopped:
+                    yield result.pop()
         finally:
-            self._crew.abort(GeneratorExit())
-            self._room.put(False)
-            if not threading.current_thread().name.startswith("chunkline-"):  # as when garbage is collected there
-                producer.join()
+            self.finished = crew.close()
 
-    def _produce(self) -> None:
-        try:
-            ready, wanted = deque[Batch](), 1
-            self._read_ahead()
-            while self._upcoming:
-                step = self._upcoming.popleft()
-                while self._expiry and self._expiry[0][0] < step.number:
-                    self._free.append(heapq.heappop(self._expiry)[1])
-                self._read_ahead()
-                tickets = [ticket for piece in step.new for ticket in self._tickets.pop(piece.number)]
-                self._crew.wait(tickets, do_any=self._local)
-                if self._kept is not None:
-                    self._kept.update(piece.number for piece in step.new)
-                if not ready and not self._room.get():
-                    break
-                ready.append(self._assemble(self._slot_of[step.piece], step, self._crew))
-                if len(ready) == wanted or not self._upcoming:
-                    self._results.put(ready)
-                    ready, wanted = deque(), min(2 * wanted, self._bundle)
-            self._results.put(None)
-        except BaseException as error:
-            self._results.put(error)
-        finally:
-            self._crew.close()
-            self.finished = True
+    def _next_job(self) -> Job | None:
+        horizon = _PLANNED_BUNDLES if self._kept is None else _PLANNED_RESIDENT_BUNDLES
+        if self._may_plan and not self._homeless and len(self._planned) < horizon:
+            self._may_plan = False
+            found: list[Bundle] = []
+            return Job(lambda: found.extend(next(self._schedule, ())), partial(self._add, found))
+        if self._room and self._planned and not any(piece.number in self._unread for piece in self._planned[0].new):
+            self._gather(self._planned.popleft())
+        if self._copies:
+            return self._copies.popleft()
+        if self._reads and self._idle_readers:
+            self._idle_readers -= 1
+            return self._reads.popleft()
+        return None
 
-    def _read_ahead(self) -> None:
-        """Start reading pieces in the order that they will be needed, while there are slots for them."""
-        horizon = _STEPS_AHEAD if self._kept is None else _RESIDENT_STEPS_AHEAD
-        while True:
-            while self._waiting and (self._free or self._kept is not None):
-                self._start(self._waiting.popleft())
-            looked_enough = self._waiting or len(self._upcoming) >= horizon
-            if (self._upcoming and looked_enough) or (step := next(self._steps, None)) is None:
-                return
-            self._upcoming.append(step)
-            self._waiting += step.new
+    def _add(self, bundles: list[Bundle]) -> None:
+        self._may_plan, self._all_planned = bool(bundles), not bundles
+        self._planned += bundles
+        for bundle in bundles:
+            self._homeless += bundle.new
+            self._unread.update((piece.number, 0) for piece in bundle.new)
+        self._advance()
 
-    def _start(self, piece: Piece) -> None:
+    def _house(self, piece: Piece) -> None:
         slot = piece.number
         if self._kept is None:
             slot = self._free.pop()
             heapq.heappush(self._expiry, (piece.last_step, slot))
         self._slot_of[piece.number] = slot
-        there = self._kept is not None and slot in self._kept
-        self._tickets[piece.number] = [] if there else list(map(self._crew.submit, self._slots.reads(slot, piece.box)))
+        if self._kept is not None and slot in self._kept:
+            del self._unread[piece.number]
+            return
+        reads, done = self._slots.reads(slot, piece.box), partial(self._was_read, piece.number)
+        self._unread[piece.number] = len(reads)
+        self._reads += (Job(read, done) for read in reads)
+
+    def _was_read(self, piece: int) -> None:
+        self._idle_readers += 1
+        self._unread[piece] -= 1
+        if not self._unread[piece]:
+            del self._unread[piece]
+            if self._kept is not None:
+                self._kept.add(piece)
+
+    def _gather(self, bundle: Bundle) -> None:
+        self._room -= 1
+        copies, batches = self._assemble(self._slot_of[bundle.piece], bundle)
+        self._gathering.append(gathering := _Gathering(bundle.steps[-1], len(copies), batches))
+        self._copies += (Job(copy, partial(self._was_copied, gathering)) for copy in copies)
+
+    def _was_copied(self, gathering: _Gathering[Batch]) -> None:
+        gathering.copies -= 1
+        self._advance()
+
+    def _advance(self) -> None:
+        """Hand over what is finished, in order, and give the slots that this frees to the pieces needed next."""
+        while self._gathering and not self._gathering[0].copies:
+            finished = self._gathering.popleft()
+            self._results.put(finished.batches())
+            while self._expiry and self._expiry[0][0] <= finished.last_step:
+                self._free.append(heapq.heappop(self._expiry)[1])
+        while self._homeless and (self._free or self._kept is not None):
+            self._house(self._homeless.popleft())
+        if self._all_planned and not self._planned and not self._gathering:
+            self._results.put(None)

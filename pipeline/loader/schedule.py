@@ -21,8 +21,12 @@ class Piece:
 
 
 @dataclass(slots=True)
-class Step:
-    number: int
+class Bundle:
+    """The samples of some consecutive steps. Small batches are gathered and handed over several at a time."""
+
+    steps: range
+    edges: list[int]
+    """Where each step's samples start, and the last one's stop."""
     piece: Ints
     row: Ints
     offset: Ints
@@ -30,16 +34,19 @@ class Step:
     within: dict[str, Ints]
     """By axis, where each sample starts in its piece's box."""
     new: list[Piece]
-    """The pieces that no earlier step of this schedule needed."""
+    """The pieces that no earlier bundle of this schedule needed."""
 
 
-def schedule(order: Order, steps: range, lanes: range) -> Iterator[Step]:
-    """Begins at any step, and names no piece that only the skipped ones need."""
+def schedule(order: Order, steps: range, lanes: range, longest: int, spare: int) -> Iterator[list[Bundle]]:
+    """Many bundles at a time. It begins at any step, and names no piece that only the skipped ones need.
+
+    A bundle has at most `longest` steps, and needs at most `spare` more pieces than its first step does.
+    """
     samples = order.blocks.samples
     known, first_use = np.zeros(order.piece_count, bool), np.zeros(order.piece_count, np.int64)
-    count = max(_SAMPLES_AT_ONCE // len(lanes), 1)
+    count = max(_SAMPLES_AT_ONCE // len(lanes) // longest, 1) * longest
     for first in range(0, len(steps), count):
-        numbers = np.array(steps[first : first + count])
+        numbers = steps[first : first + count]
         step, lane = np.repeat(numbers, len(lanes)), np.tile(np.arange(lanes.start, lanes.stop), len(numbers))
         real = order.holds(step, lane)
         step, lane = step[real], lane[real]
@@ -70,15 +77,31 @@ def schedule(order: Order, steps: range, lanes: range) -> Iterator[Step]:
                 Piece(number, {dim: parts[i] for dim, parts in limits.items()}, last_step)
             )
         edges = [*np.searchsorted(step, numbers).tolist(), len(step)]
-        for i, number in enumerate(numbers.tolist()):
-            part = slice(edges[i], edges[i + 1])
-            inside = {dim: place[part] for dim, place in within.items()}
-            yield Step(
-                number,
-                piece[part],
-                found.row[part],
-                found.offset[part],
-                found.origin[part],
-                inside,
-                new.get(number, []),
+        bundles = []
+        for start, stop, needed in _runs([new.get(number, []) for number in numbers], longest, spare):
+            part = slice(edges[start], edges[stop])
+            bundles.append(
+                Bundle(
+                    numbers[start:stop],
+                    [edge - part.start for edge in edges[start : stop + 1]],
+                    piece[part],
+                    found.row[part],
+                    found.offset[part],
+                    found.origin[part],
+                    {dim: place[part] for dim, place in within.items()},
+                    needed,
+                )
             )
+        yield bundles
+
+
+def _runs(new: list[list[Piece]], longest: int, spare: int) -> Iterator[tuple[int, int, list[Piece]]]:
+    """Cut steps, given by their new pieces, into bundles: the start and stop of each, and its new pieces."""
+    start, later = 0, list[Piece]()
+    for step, pieces in enumerate(new[1:], 1):
+        if step - start < longest and len(later) + len(pieces) <= spare:
+            later += pieces
+        else:
+            yield start, step, new[start] + later
+            start, later = step, []
+    yield start, len(new), new[start] + later

@@ -13,7 +13,7 @@ from pipeline.arrays.mapped import MappedArray
 from pipeline.loader.blocks import Blocks
 from pipeline.loader.columns import Column, Cropped, Decoded, Mapped, Narrow
 from pipeline.loader.samples import Samples
-from pipeline.loader.schedule import Step
+from pipeline.loader.schedule import Bundle
 from pipeline.loader.shuffle import Ints
 from pipeline.loader.source import Source, Variable
 from pipeline.storage import urls
@@ -59,17 +59,17 @@ class Slots:
         for column in self._columns.values():
             column.fill(slot, box)
 
-    def gather(self, name: str, slots: Ints, step: Step, part: slice, out: NDArray[Any]) -> None:
+    def gather(self, name: str, slots: Ints, bundle: Bundle, part: slice, out: NDArray[Any]) -> None:
         """Copy some of a batch's samples of one variable into their places in `out`."""
-        self._columns[name].gather(slots, step, part, out)
+        self._columns[name].gather(slots, bundle, part, out)
 
 
-def pick(samples: Samples, variable: Variable, values: NDArray[Any], step: Step) -> NDArray[Any]:
+def pick(samples: Samples, variable: Variable, values: NDArray[Any], bundle: Bundle) -> NDArray[Any]:
     """A batch of a static variable or coordinate, windowed and cropped as the samples are."""
-    places = {samples.window_axis: step.offset, samples.axis: step.row}
-    origins = {axis.dim: (origin, axis.size) for axis, origin in zip(samples.crop, step.origin.T, strict=True)}
+    places = {samples.window_axis: bundle.offset, samples.axis: bundle.row}
+    origins = {axis.dim: (origin, axis.size) for axis, origin in zip(samples.crop, bundle.origin.T, strict=True)}
     if not variable.sizes.keys() & {*places, *origins}:
-        return np.broadcast_to(values, (len(step.row), *values.shape)).copy()
+        return np.broadcast_to(values, (len(bundle.row), *values.shape)).copy()
     keys = []
     for position, (dim, size) in enumerate(variable.sizes.items()):
         if dim in places:
@@ -79,5 +79,5 @@ def pick(samples: Samples, variable: Variable, values: NDArray[Any], step: Step)
         else:
             key = np.arange(size)[None]
         keys.append(np.expand_dims(key, [i + 1 for i in range(values.ndim) if i != position]))
-    picked: NDArray[Any] = values[tuple(keys)].reshape(len(step.row), *samples.shape_of(variable))
+    picked: NDArray[Any] = values[tuple(keys)].reshape(len(bundle.row), *samples.shape_of(variable))
     return picked

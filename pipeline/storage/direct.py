@@ -61,6 +61,10 @@ class RangeReader:
         return self._from_remote(url, start, list(map(sum, groups)))
 
     def read(self, url: str, start: int | None = None, stop: int | None = None) -> bytes:
+        """Bytes `start:stop`, or with a negative `start` the object's last."""
+        if start is not None and start < 0 and stop is None:
+            for piece in self._streamed(url, start, [-start]):
+                return piece[HEADROOM:].tobytes()
         return self.storage.read(url, start, stop)
 
     def from_file(self, path: str, start: int, groups: Groups) -> Generator[Bytes, None, None]:
@@ -80,11 +84,9 @@ class RangeReader:
 
     def _from_remote(self, url: str, start: int, sizes: Sequence[int]) -> Generator[Bytes, None, None]:
         done = 0
-        if urls.scheme(url) in ("s3", "s3a") and self._refusals < _MOST_REFUSALS:
-            with contextlib.suppress(OSError, http.client.HTTPException):
-                for piece in self._from_socket(url, start, sizes):
-                    yield piece
-                    done += 1
+        for piece in self._streamed(url, start, sizes):
+            yield piece
+            done += 1
         edges = list(itertools.accumulate(sizes, initial=start))[done:]
         while edges[1:]:
             count = max(bisect.bisect_right(edges, edges[0] + _REQUEST_BYTES) - 1, 1)
@@ -98,12 +100,17 @@ class RangeReader:
         buffer[HEADROOM:] = np.frombuffer(data, np.uint8)
         return buffer
 
+    def _streamed(self, url: str, start: int, sizes: Sequence[int]) -> Iterator[Bytes]:
+        """As many of the pieces as arrive whole on a plain socket."""
+        if urls.scheme(url) in ("s3", "s3a") and self._refusals < _MOST_REFUSALS:
+            with contextlib.suppress(OSError, http.client.HTTPException):
+                yield from self._from_socket(url, start, sizes)
+
     def _from_socket(self, url: str, start: int, sizes: Sequence[int]) -> Iterator[Bytes]:
-        """As many of the pieces as arrive whole."""
         if (address := self._sign(url)) is None:
             return
         idle, left = self._idle.setdefault(address.netloc, []), sum(sizes)
-        wanted = f"{start}-{start + left - 1}"
+        wanted = f"{start}-{start + left - 1}" if start >= 0 else start
         try:
             connection = idle.pop()
         except IndexError:
@@ -115,7 +122,7 @@ class RangeReader:
             except ssl.SSLCertVerificationError:  # s3fs may have been told of another authority
                 self._refusals += 1
                 raise
-            if response.status != 206 or f" {wanted}/" not in response.getheader("Content-Range", ""):
+            if response.status != 206 or not _covers(response.getheader("Content-Range", ""), start, left):
                 # Throttling passes. Another region, or a bucket that wants more headers, does not.
                 self._refusals += response.status in (301, 307, 400, 403)
                 self._signed.pop(url, None)  # the credentials may have been renewed
@@ -170,6 +177,13 @@ class _OpenFile:
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self.descriptor >= 0:
             close(self.descriptor)
+
+
+def _covers(content_range: str, start: int, size: int) -> bool:
+    """Whether a reply holds just the bytes asked for. A negative `start` counts from the object's end."""
+    total = content_range.rpartition("/")[2]
+    first = start + int(total) if start < 0 and total.isdecimal() else start
+    return f" {first}-{first + size - 1}/" in content_range
 
 
 @functools.cache
