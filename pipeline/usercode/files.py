@@ -105,8 +105,9 @@ def _imported(statements: list[ast.stmt], importer: Path) -> Iterator[Path]:
             stems = [base.joinpath(*parts[: depth + 1]) for depth in range(len(parts))]
             files = [file for stem in stems for file in (stem / "__init__.py", Path(f"{stem}.py"))]
             files += [base / "__init__.py"] if dots else []
-            if own := [file for file in files if file.is_file() and modules.is_users(file)]:
-                if not dots:
+            if present := [file for file in files if file.is_file()]:  # as in Python, it hides any further on
+                own = [file for file in present if modules.is_users(file)]
+                if own and not dots:
                     modules.hashed_roots.pop(base, None)
                     modules.hashed_roots[base] = None
                 yield from own
