@@ -48,6 +48,7 @@ bench: install .venv-insitubatch/.installed .venv-deepmd/.installed
 	$(BIN)/python -m benchmarks.loader.quality
 	$(BIN)/python -m benchmarks.preprocess
 	$(BIN)/python -m benchmarks.fetch
+	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.forecast
 	$(BIN)/python -m benchmarks.masked
