@@ -12,7 +12,7 @@ A first line such as `# mine.py` or `# forecast.yaml` also saves the example und
 on the line before a fence leaves only the checks that need no running: syntax, imports, options and fields.
 
 Two things differ from the page. Each remote URL becomes a folder under `remote/`, so nothing leaves the machine; and a
-catalog trains on one rank, for one epoch or two steps.
+catalog trains on one rank, for an epoch or two.
 """
 
 import ast
@@ -133,7 +133,7 @@ class Reader:
                 parse_command(arguments)
                 if run:
                     self._shrink_catalogs()
-                    reply = cli(*arguments)
+                    reply = cli(*(re.sub(r"\.epochs=\d+", ".epochs=2", word) for word in arguments))
                     assert reply.status == 0, f"{shlex.join(words)}\n{reply.out}{reply.err}"
                     return reply.out
             case ["srun" | "torchrun", *rest]:  # test_clusters.py starts them
