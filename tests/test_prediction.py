@@ -48,6 +48,22 @@ def test_forecasts_of_new_data_are_cf_and_reach_beyond_its_end(bucket):
     assert raw.attrs["Conventions"].startswith("CF-") and "_FillValue" not in raw.lat.attrs
 
 
+class ByChannel(Persist):
+    def forward(self, history):
+        return history[:, -1] + self.shifts.view(-1, 1, 1)
+
+
+def test_variables_are_matched_by_name_in_whatever_order_they_come(cache):
+    air = weather(4).air
+    model = {"use": ByChannel, "shifts": [1.0, 2.0]}
+    trained = Train(input=xr.Dataset({"z": 2 * air, "a": air}), task="forecast", model=model, **FROZEN)
+    new = xr.Dataset({"a": air + 5, "z": 3 * air})
+    loaded = load_model(run(trained, cache=cache).url, classes=[ByChannel])(new)
+    for found in (loaded, run(Predict(input=trained, data=new), cache=cache).open().squeeze("lead")):
+        np.testing.assert_allclose(found.z, new.z + 1)
+        np.testing.assert_allclose(found.a, new.a + 2)
+
+
 def test_the_sources_own_forecast_labels_do_not_contradict_the_predictions(cache):
     data = weather(4)
     data = data.assign_coords(

@@ -18,7 +18,7 @@ _MONTH_SLACK = 1.15  # months of 28 to 31 days are one step
 
 
 class Conforming(DataStage):
-    """`input` as it is, once `source` is found to be like `like`."""
+    """`input`, with its variables in the order of `like`, once `source` is found to be like that."""
 
     cheap: ClassVar[bool] = True
     keeps_values: ClassVar[bool] = True
@@ -34,7 +34,7 @@ class Conforming(DataStage):
         _check_order(given, wanted)
         check_grid(given, wanted, context.indexes["like"].axis, self.any_resolution)
         check_step(step_of(given, context.indexes["source"]), step_of(wanted, context.indexes["like"]))
-        return context.templates["input"]
+        return in_order_of(wanted, context.templates["input"])
 
     def rows_needed(self, rows: range, context: Context) -> Mapping[str, Rows]:
         return {"input": rows}
@@ -44,6 +44,12 @@ class Conforming(DataStage):
 
     def compute(self, rows: range, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
         return inputs["input"]
+
+
+def in_order_of(wanted: xr.Dataset, given: xr.Dataset) -> xr.Dataset:
+    """The order of variables is that of a model's channels, and neither zarr nor most files keep it."""
+    names = [name for name in {**wanted.data_vars, **given.data_vars} if name in given.data_vars]
+    return given.drop_vars(names).assign({name: given.variables[name] for name in names})
 
 
 def step_of(data: xr.Dataset, index: Index | None = None) -> float | None:

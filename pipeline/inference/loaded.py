@@ -174,7 +174,7 @@ class LoadedModel:
         conformity.check_step(conformity.step_of(data), self._time_step)
         prepared = self.chain.apply(data.drop_vars(SPLIT, errors="ignore").compute().copy(deep=True))
         conformity.check_grid(prepared, template, axis, self._any_resolution)
-        return prepared
+        return conformity.in_order_of(template, prepared)
 
 
 def _dims(data: xr.Dataset) -> list[Any]:
