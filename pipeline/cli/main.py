@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import sys
 from collections.abc import Callable
 from gc import freeze, set_threshold
 from pathlib import Path
@@ -25,7 +26,12 @@ def main() -> None:
     """
     # Imports make a great many objects that never die. Looking for cycles among them slows both start and exit.
     set_threshold(20_000)
-    atexit.register(freeze)
+    atexit.register(_skip_last_collection)
+
+
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # it comes with CUDA builds of torch, and prints what is not collected as leaks
+        freeze()
 
 
 Command = Callable[..., None]
