@@ -56,7 +56,7 @@ NEEDS = {
 
 INPUTS = {
     "one.xyz": b"1\n\nH 0 0 0\n",
-    "one.grib": b"GRIB\0\0\x0c\x017777",
+    "one.grib": b"GRIB\0\0\x34\x01" + b"\0\0\x1c".ljust(28, b"\0") + b"\0\0\x0c".ljust(12, b"\0") + b"7777",
     "one.mat": b"MATLAB 5.0 MAT-file".ljust(124) + b"\0\x01IM",
     "evaluator.py": b"import pipeline; pipeline.LightningEvaluator(None, None, {})",
     "pair/type.raw": b"0 0",
