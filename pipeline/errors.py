@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 from pipeline import secrets
 
+_MOST_LISTED = 50
+
 
 @dataclass(frozen=True)
 class Location:
@@ -80,7 +82,8 @@ def suggest(name: str, known: Iterable[str], noun: str = "choices") -> str:
     names = sorted(known)
     if not names:
         return f"there are no {noun}"
-    listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+    more = len(names) - _MOST_LISTED
+    listed = ", ".join(names[:_MOST_LISTED]) + (f", and {more:,} more" if more > 0 else "")
     close = difflib.get_close_matches(name, names, n=1)
     guess = f"did you mean '{close[0]}'? " if close else ""
     return f"{guess}{'The' if close else 'the'} {noun} are: {listed}"

@@ -4,6 +4,7 @@ import pty
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import COMMAND, cli, write, write_files
 from hypothesis import given, settings
@@ -183,6 +184,25 @@ def test_sweep_fans_out_dependents_and_shares_what_is_upstream(tmp_path):
     assert list(stages) == ["raw", "parts", *variants]
     assert stages["scores[optimizer.lr=0.01]"].input.optimizer.lr == 0.01
     assert cli("run", catalog, "scores", "--json").statuses == dict.fromkeys(stages, "ran")
+
+
+def test_names_that_vars_make_equal_are_refused(tmp_path):
+    text = """
+        vars: {held_out: test}
+        stages:
+          raw: {use: fetch, url: a.nc}
+          parts: {use: split, input: raw, ranges: {test: {start: 2001}, "${held_out}": {end: 2000}}}
+    """
+    catalog = write(tmp_path / "c.yaml", text)
+    assert list(Catalog.load(catalog, set={"held_out": "val"})["parts"].ranges) == ["test", "val"]
+    with pytest.raises(CatalogError, match=r"c.yaml:4: 'test' is given twice"):
+        Catalog.load(catalog)
+
+
+def test_set_takes_numpys_values(tmp_path):
+    given = {"stages.model.steps": np.int64(3), "stages.model.epochs": None, "stages.model.clip_norm": np.float32(0.5)}
+    model = Catalog.load(write(tmp_path / "c.yaml", TRAIN), set=given)["model"]
+    assert (model.steps, model.clip_norm) == (3, 0.5)
 
 
 def test_progress_is_a_bar_on_a_terminal(tmp_path):

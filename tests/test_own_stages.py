@@ -209,6 +209,23 @@ def test_a_plain_function_is_a_stage(tmp_path):
     xr.testing.assert_equal(result.open(), weather(4) + 3)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_function_takes_a_halo_without_a_warning():
+    assert Transform.from_function(lambda data: data, input=weather(4), halo=2).halo == 2
+
+
+def test_a_fit_that_cannot_be_merged_is_refused_on_small_data_too(cache):
+    class Center(Transform):
+        def fit(self, data):
+            return float(data.air.mean())
+
+        def apply(self, data):
+            return data - self.state
+
+    with pytest.raises(ConfigError, match="no `merge_fits`"):
+        run(Center(input=weather(4)), cache=cache)
+
+
 @pytest.mark.parametrize("use", ["stages/normalize.py:shift", "stages.normalize:shift"])
 def test_a_users_stages_folder_does_not_clash(tmp_path, use):
     write(tmp_path / "stages/__init__.py", "ONE = 1")
@@ -368,6 +385,10 @@ def test_a_stage_that_shrinks_its_rows_reads_them_a_few_at_a_time(cache, monkeyp
         (lambda: Celsius(input=weather(4), ofset=1), "did you mean 'offset'"),
         (lambda: Celsius(input=weather(4).air), "to_dataset"),
         (lambda: Celsius(), "needs the field 'input'"),
+        (lambda: Celsius(weather(4)), r"write Celsius\(input="),
+        (lambda: Celsius(input="air.nc"), r"Fetch\(url="),
+        (lambda: Celsius(input={"use": shift, "input": weather(4)}), r"Transform.from_function\(shift"),
+        (lambda: setattr(Celsius(input=weather(4)), "k", 2), "declare it in the class"),
     ],
 )
 def test_mistakes_in_a_constructor(make, message):

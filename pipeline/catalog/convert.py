@@ -85,7 +85,7 @@ class Converter:
                     self._problems.append(_explain(detail, table, path, title))
             raise Invalid from error
         except TypeError as error:
-            hint = "declare fields as annotated attributes, as in `offset: float = 0`, and define no __init__"
+            hint = "declare fields as annotated attributes, as in `offset: float = 0`"
             raise self._fail(f"`{title}` cannot be built: {error}", hint, table.at) from error
         if failed:
             raise Invalid

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic_core import to_jsonable_python
 
 from pipeline.catalog import tree as trees
 from pipeline.catalog.tree import MOST_BYTES, MOST_VALUES, Items, Scalar, Table, Tree
@@ -57,6 +58,12 @@ def _without_sweep(root: Table, path: list[str]) -> Tree:
 
 def setting(given: Any, at: Location, problems: list[ConfigError]) -> Tree:
     if not isinstance(given, str | os.PathLike):
+        try:
+            given = to_jsonable_python(given, fallback=lambda value: value.tolist())  # numpy's, for a sweep in Python
+        except (AttributeError, ValueError) as error:
+            raise ConfigError(
+                "a catalog cannot hold this value", hint="give numbers, text, lists or dicts", at=at
+            ) from error
         given = yaml.safe_dump(given, default_flow_style=True, sort_keys=False).removesuffix("...\n")
         return trees.parse(given, at, Path.cwd(), problems)
     text = os.fspath(given)
@@ -87,6 +94,11 @@ class Substitution:
             return Items([self._walk(item) for item in tree.items], tree.at)
         if isinstance(tree, Table):
             names = {key: self._text(Scalar(key, True, tree.lines[key], Path())).text for key in tree.entries}
+            first: dict[str, str] = {}
+            for key, name in names.items():
+                if name and first.setdefault(name, key) != key:
+                    message = f"'{name}' is given twice (first at {tree.lines[first[name]]}), once vars are filled in"
+                    self._problems.append(ConfigError(message, hint="remove or rename one", at=tree.lines[key]))
             entries = {names[key]: self._walk(value) for key, value in tree.entries.items()}
             return Table(entries, {names[key]: tree.lines[key] for key in tree.entries}, tree.at)
         if whole := _REFERENCE.fullmatch(tree.text):

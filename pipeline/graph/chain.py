@@ -41,6 +41,9 @@ class Chain:
 
     def invert(self, data: xr.Dataset) -> xr.Dataset:
         """Undo the steps from the last, as far as they can be undone."""
+        if not isinstance(data, xr.Dataset):
+            hint = "give it labels first: result.open().isel(...).copy(data={name: values})"
+            raise ConfigError(f"a {type(data).__name__} cannot be inverted, only xarray objects", hint=hint)
         for _, step in reversed(self.steps):
             if not step.invertible:
                 break

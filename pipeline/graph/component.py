@@ -6,7 +6,7 @@ import enum
 import inspect
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, cast
 
 import numpy as np
@@ -63,7 +63,10 @@ class Component(BaseModel):
 
     if not TYPE_CHECKING:  # type checkers keep the signature that the fields give
 
-        def __init__(self, /, **fields):
+        def __init__(self, /, *unnamed, **fields):
+            if unnamed:
+                name, first = type(self).__name__, next(iter(_required(type(self))), "field")
+                raise ConfigError(f"{name} takes its fields by name", hint=f"write {name}({first}=..., ...)")
             try:
                 super().__init__(**fields)
             except ValidationError as error:
@@ -128,12 +131,26 @@ class Component(BaseModel):
         """The class or function that does the work, and its fields."""
         return type(self), self
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        try:
+            super().__setattr__(name, value)
+        except ValidationError:
+            hint = f"declare it in the class, as in `{name}: int = 2`, and give its value to the constructor"
+            raise ConfigError(f"{type(self).__name__} cannot change, so '{name}' cannot be set", hint=hint) from None
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        return ((name, value) for name, value in super().__repr_args__() if name in self.model_fields_set)
+
     def __eq__(self, other: object) -> bool:
         # Where a component was written down is private, and does not make it another one.
         return type(self) is type(other) and _equal(self.__dict__, other.__dict__)
 
     def __hash__(self) -> int:
         return hash(type(self))
+
+
+def _required(kind: type[BaseModel]) -> list[str]:
+    return [name for name, info in kind.model_fields.items() if info.is_required()]
 
 
 def _equal(a: Any, b: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Self
@@ -14,6 +15,7 @@ from pipeline.arrays import serial
 from pipeline.arrays.axes import sample_axis
 from pipeline.arrays.moments import Moments
 from pipeline.arrays.schema import Index, Rows, Schema
+from pipeline.errors import ConfigError
 from pipeline.graph.component import Role
 from pipeline.graph.stage import Stage
 from pipeline.storage.access import Storage
@@ -63,6 +65,8 @@ class DataStage(Stage):
 
     @classmethod
     def coerce(cls, value: Any) -> Any:
+        if isinstance(value, str | os.PathLike):
+            raise ConfigError("an input is a stage or a dataset, not a name", hint="read files with Fetch(url=...)")
         return InMemory(data=value) if isinstance(value, xr.Dataset) else value
 
     def bound(self, context: Context) -> Self:
@@ -178,7 +182,9 @@ class InMemory(DataStage):
             if (start, stop) not in found.digests:
                 hasher = hashlib.sha256()
                 for name in found.schema.row_variables:
-                    hasher.update(np.asarray(found.data.variables[name][start:stop].values).tobytes())
+                    values = np.asarray(found.data.variables[name][start:stop].values)
+                    # The bytes of an array of objects are their addresses.
+                    hasher.update(repr(values.tolist()).encode() if values.dtype.kind == "O" else values.tobytes())
                 found.digests[start, stop] = hasher.hexdigest()[:32]
         return [found.template_digest, [found.digests[block] for block in blocks]]
 

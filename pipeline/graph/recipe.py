@@ -22,6 +22,10 @@ from pipeline.storage import urls
 from pipeline.usercode import identity, live
 from pipeline.usercode.modules import is_users_own
 
+_TOO_DEEP = (
+    "it holds a stage that is not an input. An input is a field of the stage itself, or an item of its list or dict"
+)
+
 
 def recipe(component: Component, without: Collection[Role] = (), files: list[str] | None = None) -> dict[str, Any]:
     """A component's name, code and fields; not its inputs, nor fields with a role in `without`.
@@ -45,8 +49,13 @@ def _fields(model: BaseModel, without: Collection[Role], defaults: bool, files: 
     for name, value in sorted(model, key=lambda item: item[0]):
         info = type(model).model_fields.get(name)
         roles = [role for role in (info.metadata if info else ()) if isinstance(role, Role)]
-        if Role.OPERATIONAL in roles or set(roles) & set(without) or stages_in(value):
+        if Role.OPERATIONAL in roles or set(roles) & set(without):
             continue
+        if isinstance(model, Stage) and (inputs := stages_in(value)):
+            if isinstance(value, Stage) or len(inputs) == len(value):
+                continue
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            value = {key: item for key, item in items if str(key) not in inputs}
         if isinstance(value, SecretStr) or (isinstance(model, Stage) and name in ("cache", "resources")):
             continue
         optional = info is not None and not info.is_required()
@@ -81,10 +90,14 @@ class _Walk:
                 return int(value)  # 1.0 and 1 are one value, whichever the field's type made of it
             case SecretStr():
                 return None
+            case Stage():
+                raise TypeError(_TOO_DEEP)
             case Component():
                 return recipe(value, files=self.files)
+            case BaseModel() if is_users_own(type(value)):  # it may have methods, and a twin with the same fields
+                return {**self.canonical(type(value)), "fields": _fields(value, (), True, self.files)}
             case BaseModel():
-                return _fields(value, (), is_users_own(type(value)), self.files)
+                return _fields(value, (), False, self.files)
             case Mapping():
                 names = _Walk([], texts_are_urls=False)
                 pairs = [[names.canonical(key), self.canonical(item)] for key, item in value.items()]

@@ -95,6 +95,9 @@ class Transform(DataStage):
     def fit_rows(self, context: Context) -> tuple[str, Rows] | None:
         if not self.has_fit:
             return None
+        if type(self).merge_fits is DataStage.merge_fits:  # or it would work only while the data is one partition
+            hint = "define merge_fits(self, a, b), which combines what `fit` gave for two sets of rows"
+            raise ConfigError(f"{type(self).__name__} has a `fit`, but no `merge_fits`", hint=hint)
         name = "input" if self.fit_on is None else "fit_on"
         index = context.indexes[name]
         return name, index.rows_of(None if self.split == "train" and not index.splits else self.split)

@@ -116,7 +116,7 @@ class DurableLoop(Loop):
         step = self.state.step
         if self._saved != (step, self.state.closed):
             state: dict[str, Any] = {**self.state_dict(), "run": self.run_id, "data": self.feed.order}
-            state["spec"] = asdict(self._first.spec)  # for `init_from` a checkpoint
+            state["spec"] = asdict(self.spec)  # for `init_from` a checkpoint
             if self.world.rank == 0:
                 url = self._checkpoints.save(step, self.steps, state)
                 self._checkpoints.prune(self._settings.keep, self.state.best_step if self._settings.best else None)

@@ -7,7 +7,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -73,7 +73,7 @@ class Loop:
         self.average = Average(module, training.ema) if training.ema else None
         self.state = State()
         self.best_weights: dict[str, Tensor] | None = None
-        self._first = Step(spec, training.seed, optimizer=next(iter(self.optimizers)))
+        self.spec = spec
         self._waited = self._trained = self._reported = 0.0
 
     @property
@@ -182,10 +182,11 @@ class Loop:
             state.step += 1
             names = ["loss", *(f"{name}/loss" for name in self.optimizers)] if len(losses) > 1 else ["loss"]
             self._add(dict(zip(names, [losses[0], *losses], strict=False)))
-            for scheduled in self.optimizers.values():
-                scheduled.advance("step", lambda: mean(*state.recent_sums["loss"]))
+            for scheduled, loss in zip(self.optimizers.values(), losses, strict=True):
+                scheduled.record(*loss)
+                scheduled.advance("step")
                 if self.training.task.advances_schedule(step):
-                    scheduled.advance("manual", lambda: mean(*state.recent_sums["loss"]))
+                    scheduled.advance("manual")
             if self.average:
                 self.average.update()
             self._report(rate)
@@ -234,7 +235,7 @@ class Loop:
         number = self.state.step
         rate = next(iter(self.optimizers.values())).share(number)
         epoch = (number if training else max(number - 1, 0)) // self._per_epoch
-        return replace(self._first, training=training, epoch=epoch, number=number, rate=rate)
+        return Step(self.spec, self.training.seed, training, epoch, number, rate, next(iter(self.optimizers)))
 
     def _averaged(self) -> contextlib.AbstractContextManager[None]:
         return self.average.applied() if self.average else contextlib.nullcontext()

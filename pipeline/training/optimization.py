@@ -31,6 +31,8 @@ class Scheduled:
         self._configured = self._rate()
         self._scheduler: Any = None
         self._intervals = 0
+        self._losses = [0.0, 0.0]
+        """The sum and the count of this optimizer's loss since the scheduler last stepped."""
         if recipe:
             turns = (epochs if recipe.unit == "epoch" else steps) // recipe.every
             self._scheduler = recipe.build(optimizer, max(turns, 1))
@@ -61,22 +63,30 @@ class Scheduled:
         for group, rate in rates:
             group["lr"] = rate
 
-    def advance(self, unit: Interval, figure: Callable[[], float]) -> None:
-        """Note that an interval has passed."""
+    def record(self, total: float, count: float) -> None:
+        self._losses = [self._losses[0] + total, self._losses[1] + count]
+
+    def advance(self, unit: Interval, figure: Callable[[], float] | None = None) -> None:
+        """Note that an interval has passed. A plateau is judged by `figure`, else by the losses recorded."""
         if self._recipe and self._recipe.unit == unit:
             self._intervals += 1
             if not self._intervals % self._recipe.every:
                 # The order is right, but torch cannot tell after a step that fp16 skipped, or after a resume.
                 vars(self.optimizer)["_opt_called"] = True
-                self._scheduler.step(*([figure()] if self.follows_figure else []))
+                (total, count), self._losses = self._losses, [0.0, 0.0]
+                if not self.follows_figure:
+                    self._scheduler.step()
+                elif figure or count:
+                    self._scheduler.step(figure() if figure else total / count)
 
     def state_dict(self) -> dict[str, Any]:
         scheduler = self._scheduler.state_dict() if self._scheduler else None
-        return {"optimizer": self.optimizer.state_dict(), "scheduler": scheduler, "intervals": self._intervals}
+        progress = {"intervals": self._intervals, "losses": self._losses}
+        return {"optimizer": self.optimizer.state_dict(), "scheduler": scheduler, **progress}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state["optimizer"])
-        self._intervals = state["intervals"]
+        self._intervals, self._losses = state["intervals"], state["losses"]
         if self._scheduler:
             self._scheduler.load_state_dict(state["scheduler"])
 

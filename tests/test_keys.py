@@ -1,0 +1,103 @@
+"""Whatever can change a result is in its key, and nothing that is left out of the key changes it."""
+
+import sys
+
+import numpy as np
+import pytest
+import xarray as xr
+from helpers import weather, write
+from learners import assert_weights, crash_at, log, training, weights
+from pydantic import BaseModel
+
+from pipeline import ConfigError, DataStage, StageError, Transform, plan, run
+from pipeline.usercode.files import hash_files
+
+
+class Times(BaseModel):
+    by: float
+
+    def __call__(self, data):
+        return data * self.by
+
+
+class Plus(BaseModel):
+    by: float
+
+    def __call__(self, data):
+        return data + self.by
+
+
+class Apply(Transform):
+    how: Times | Plus
+
+    def apply(self, data):
+        return self.how(data)
+
+
+def test_groups_of_settings_with_the_same_fields_are_told_apart(cache):
+    data = weather(4)
+    for how, expected in ((Times(by=2), data.air * 2), (Plus(by=2), data.air + 2)):
+        np.testing.assert_array_equal(run(Apply(input=data, how=how), cache=cache).open().air, expected)
+
+
+def test_a_copy_of_a_package_that_python_would_not_import_is_not_in_the_key(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path / "old")])
+    write(tmp_path / "code/steps.py", "import numpy\n\ndef root(data):\n    return numpy.sqrt(data)")
+    write(tmp_path / "old/numpy/__init__.py", "VERSION = 1")
+    assert list(hash_files(tmp_path / "code/steps.py")) == ["steps.py"]
+
+
+class Total(DataStage):
+    terms: list[DataStage | float]
+
+    def compute(self, rows, inputs, context):
+        return sum(inputs.get(f"terms.{i}", term) for i, term in enumerate(self.terms))
+
+
+def test_values_beside_inputs_in_one_field_count(cache):
+    data = weather(4)
+    for constant in (1.0, 2.0):
+        np.testing.assert_array_equal(run(Total(terms=[data, constant]), cache=cache).open().air, data.air + constant)
+
+
+class Source(BaseModel):
+    stage: DataStage
+
+
+class Hidden(Transform):
+    other: Source
+
+
+def test_a_stage_too_deep_to_be_an_input_is_refused(cache):
+    with pytest.raises(ConfigError, match="holds a stage that is not an input"):
+        plan(Hidden(input=weather(4), other=Source(stage=weather(4))), cache=cache)
+
+
+class Length(Transform):
+    def apply(self, data):
+        return xr.Dataset({"length": (data.word.dims, np.vectorize(len)(data.word.values))})
+
+
+def test_text_in_memory_is_known_by_its_letters_and_not_by_its_address(cache):
+    def words(*texts):
+        fresh = np.array([["".join(list(text))] for text in texts], object)
+        return Length(input=xr.Dataset({"word": (("sample", "part"), fresh)}))
+
+    first, again = words("one", "three"), words("one", "three")
+    assert [run(stage, cache=cache).status for stage in (first, again)] == ["ran", "cached"]
+    assert run(words("one", "four"), cache=cache).open().length.values.tolist() == [[3], [4]]
+
+
+def test_a_plateau_counted_in_steps_depends_on_neither_the_log_nor_a_resume(tmp_path):
+    plateau = {"use": "reduce_lr_on_plateau", "interval": "step", "every": 2, "patience": 0, "factor": 0.5}
+    fields = {"optimizer": {"use": "sgd", "lr": 0.1}, "scheduler": plateau, "drop_last": True, "steps": 24}
+    often, seldom = (training(**fields, log_every=every, checkpoint={"every_steps": 5}) for every in (1, 100))
+    with pytest.raises(StageError, match="Crash"):
+        run(often, cache=tmp_path / "a", listeners=[crash_at(7)])
+    resumed = run(often, cache=tmp_path / "a")
+    assert_weights(weights(resumed), weights(run(seldom, cache=tmp_path / "b")))
+    losses, rates = np.array([[line["batch/loss"], line["lr"]] for line in log(resumed) if "lr" in line]).T
+    pairs = losses.reshape(-1, 2).mean(1)
+    stalls = np.cumsum(pairs[1:-1] >= np.minimum.accumulate(pairs)[:-2])
+    assert 0 < stalls[-1] < len(stalls)
+    np.testing.assert_allclose(rates[4::2], 0.1 * 0.5**stalls)
