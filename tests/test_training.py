@@ -1,13 +1,18 @@
+import json
+import os
 import subprocess
 import sys
+import time
+from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 import safetensors.numpy
 import torch
-from helpers import cli, command, trajectories, weather, write, write_files
+from helpers import cli, trajectories, weather, write, write_files
 
-from pipeline import ConfigError, PipelineError, Transform, run
+from pipeline import ConfigError, PipelineError, Resources, StageError, Transform, launch, run
 from stages import Evaluate, Normalize, Split, Tokenize, Train
 
 HALVES = {"train": 0.5, "test": 0.5}
@@ -21,10 +26,6 @@ class Affine(torch.nn.Module):
 
     def forward(self, history):
         return torch.einsum("bh...,h->b...", history, self.weights) + self.shift
-
-
-def weights(result):
-    return safetensors.numpy.load_file(f"{result.url}/model.safetensors")
 
 
 def test_trajectories_are_split_whole_and_windowed_inside(cache):
@@ -93,26 +94,6 @@ def test_padding_that_a_later_stage_fills_is_still_not_data(cache):
     )
 
 
-def test_one_step_is_plain_gradient_descent_on_the_global_batch_on_three_ranks(cache):
-    """Four samples in a batch of nine: the ranks get three, one and none."""
-    data = (weather(6) - 280) / 10
-    stage = Train(
-        input=data,
-        task={"use": "forecast", "history": 2},
-        model=Affine,
-        optimizer={"use": "sgd", "lr": 0.5},
-        batch_size=9,
-        steps=1,
-        resources={"ranks": 3},
-    )
-    air = data.air.values.astype("float64")
-    error = air[1:5] - air[2:6]
-    gradient = [2 * np.mean(error * air[0:4]), 2 * np.mean(error * air[1:5])]
-    np.testing.assert_allclose(
-        weights(run(stage, cache=cache))["weights"], np.array([0, 1]) - 0.5 * np.array(gradient), atol=1e-6
-    )
-
-
 def test_other_data_is_scored_with_the_models_own_statistics(cache):
     def prepared(data):
         return Tokenize(input=Normalize(input=data), size={"lon": 3})
@@ -159,19 +140,18 @@ def test_divergence_names_the_step_and_a_wrong_shape_the_right_one(cache):
 
 
 MODEL = """
-    import os
     import torch
     from layers import scale
 
     class Net(torch.nn.Module):
-        def __init__(self, spec, gain: float = 1.0, fail: str = ""):
+        def __init__(self, spec, gain: float = 1.0, fail: bool = False):
             super().__init__()
             self.gain, self.fail = torch.nn.Parameter(torch.tensor(gain)), fail
             print("built for", spec.shape)
 
         def forward(self, history):
             if self.fail and torch.distributed.get_rank() == 1:
-                os._exit(9) if self.fail == "exit" else [][0]
+                [][0]
             return scale(history[:, -1], self.gain)
 """
 
@@ -200,8 +180,10 @@ def project(tmp_path):
     )
 
 
-def test_users_model_on_two_ranks(project):
-    stages = command("run", project, "--json").stages
+def test_users_model_on_two_ranks(project, capfd):
+    stages = cli("run", project, "--json").stages
+    printed = capfd.readouterr()  # by the ranks, which must leave standard output to the JSON
+    assert (printed.out, "built for" in printed.err) == ("", True)
     assert 0.91 < safetensors.numpy.load_file(stages["model"]["url"] + "/model.safetensors")["gain"] < 1.1
     assert stages["scores"]["metrics"]["samples"] == 4  # fewer than one rank's share of a batch
     write(project.parent / "layers.py", "def scale(x, gain):\n    return x * gain * 1.5")
@@ -209,32 +191,55 @@ def test_users_model_on_two_ranks(project):
     assert "did you mean 'gain'" in cli("plan", project, "--set", "stages.model.model.gian=1").err
 
 
-@pytest.mark.parametrize(
-    ("fail", "message"), [("raise", "rank 1: IndexError"), ("exit", "rank 1 exited with status 9")]
-)
-def test_failing_rank_ends_the_job_with_its_own_error(project, fail, message):
-    reply = cli("run", project, "--set", f"stages.model.model.fail={fail}")
+def test_failing_rank_ends_the_job_with_its_own_error(project):
+    reply = cli("run", project, "--set", "stages.model.model.fail=true")
     assert reply.status == 1
-    assert message in reply.err
+    assert "rank 1: IndexError" in reply.err
 
 
-def test_classes_in_main_reach_the_ranks(tmp_path):
+@pytest.mark.parametrize(
+    ("mishap", "message"),
+    [
+        (partial(os._exit, 9), "rank 1 exited with status 9"),
+        (partial(time.sleep, 250), "rank 1 kept the others waiting for over 3 s"),
+    ],
+    ids=["exits", "hangs"],
+)
+def test_rank_that_is_lost_is_named_and_not_the_one_that_waited_for_it(monkeypatch, mishap, message):
+    monkeypatch.setenv("PIPELINE_SILENCE_SECONDS", "3")
+    before = set(psutil.Process().children())
+    with pytest.raises(StageError, match=message):
+        launch(lambda world: mishap() if world.rank else world.gather(None), Resources(ranks=2), print)
+    assert set(psutil.Process().children()) <= before
+
+
+def test_one_step_of_a_scripts_classes_on_three_ranks_is_plain_gradient_descent(tmp_path):
+    """The classes live in `__main__`. Four samples in a batch of nine: the ranks get three, one and none."""
     script = """
-import numpy as np, torch, xarray as xr
+import safetensors.numpy, torch, xarray as xr
 from pipeline import Transform, run
 from stages import Train
 
-class Double(Transform):
+class Shrink(Transform):
     def apply(self, data):
-        return 2 * data
+        return (data - 280) / 10
 
-class Net(torch.nn.Linear):
+class Blend(torch.nn.Module):
     def __init__(self):
-        super().__init__(3, 3)
+        super().__init__()
+        self.weights = torch.nn.Parameter(torch.tensor([0.0, 1.0]))
     def forward(self, history):
-        return super().forward(history[:, -1])
+        return torch.einsum("bh...,h->b...", history, self.weights)
 
-data = Double(input=xr.Dataset({"u": (("time", "x"), np.ones((9, 3)))}))
-print(run(Train(input=data, task="forecast", model=Net, steps=2, resources={"ranks": 2})).metrics["parameters"])
+stage = Train(
+    input=Shrink(input=xr.load_dataset("air.nc")), task={"use": "forecast", "history": 2}, model=Blend,
+    optimizer={"use": "sgd", "lr": 0.5}, batch_size=9, steps=1, resources={"ranks": 3},
+)
+print(safetensors.numpy.load_file(run(stage).url + "/model.safetensors")["weights"].tolist())
 """
-    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "12\n"
+    weather(6).to_netcdf(tmp_path / "air.nc")
+    found = json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path))
+    air = (weather(6).air.values.astype("float64") - 280) / 10
+    error = air[1:5] - air[2:6]
+    gradient = np.array([2 * np.mean(error * air[0:4]), 2 * np.mean(error * air[1:5])])
+    np.testing.assert_allclose(found, [0, 1] - 0.5 * gradient, atol=1e-6)

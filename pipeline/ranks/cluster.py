@@ -27,9 +27,9 @@ from typing import Any
 from pipeline.errors import PipelineError, StageError
 from pipeline.graph.stage import Resources
 from pipeline.ranks import signals
-from pipeline.ranks.placement import JOIN_SECONDS, Placement, find_placement, seconds
+from pipeline.ranks.placement import JOIN_SECONDS, Placement, find_placement, name_ranks, seconds
 from pipeline.ranks.processes import LOOPBACK, Assignment, Failure, RankProcess, receive, send
-from pipeline.units import cores, plural
+from pipeline.units import cores
 
 _POLL_SECONDS = 0.2
 _GREETING_SECONDS = 10.0
@@ -108,8 +108,7 @@ class Leader:
             server.settimeout(_POLL_SECONDS)
             while missing := sorted({*range(1, place.size)} - {follower.rank for follower in self.followers}):
                 if time.monotonic() > deadline:
-                    listed = ", ".join(map(str, missing[:20])) + (", ..." if missing[20:] else "")
-                    who = f"rank {listed}" if len(missing) == 1 else f"{plural(len(missing), 'rank')} ({listed})"
+                    who = name_ranks(missing)
                     raise StageError(f"{who} of {place.size} did not arrive within {limit:g} s", hint=_JOIN_HINT)
                 with contextlib.suppress(OSError):
                     self._greet(server.accept()[0], token, missing)

@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from pipeline.errors import StageError
 from pipeline.events import Listener
 from pipeline.graph.stage import Resources
 from pipeline.ranks import cluster, signals
-from pipeline.ranks.placement import Placement
+from pipeline.ranks.placement import SILENCE_SECONDS, Placement, name_ranks, seconds
 from pipeline.ranks.processes import LOOPBACK, Assignment, Failure, RankProcess
 from pipeline.units import cores
 from pipeline.usercode import modules, shipping
@@ -113,6 +114,14 @@ def _supervise(ranks: Sequence[RankProcess | cluster.Follower], emit: Listener) 
             elif running.pop(channel) is ranks[0]:
                 result = value
     if failures:
-        cause = min(failures, key=lambda failure: failure.doubtful)
-        raise cause.error from RankTraceback(cause.trace)
+        cause = min(failures, key=lambda failure: (failure.doubtful, not failure.waited))
+        silent = sorted(rank.rank for rank in running.values()) if cause.waited else []
+        raise (_silence(silent) if silent else cause.error) from RankTraceback(cause.trace)
     return result
+
+
+def _silence(ranks: Sequence[int]) -> StageError:
+    return StageError(
+        f"{name_ranks(ranks)} kept the others waiting for over {seconds(SILENCE_SECONDS):g} s",
+        hint=f"look for code that hangs, or that only some ranks run; if it is only slow, raise {SILENCE_SECONDS}",
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pipeline.errors import ConfigError
@@ -44,12 +44,25 @@ def find_placement(environment: Mapping[str, str] = os.environ) -> Placement | N
     return place
 
 
+def is_follower() -> bool:
+    """Whether a launcher has made this process a rank other than 0. Not if its variables make no sense."""
+    try:
+        return bool((place := find_placement()) and place.rank)
+    except ConfigError:
+        return False
+
+
 def seconds(name: str) -> float:
     """One of the two time limits, which environment variables override."""
     text = os.environ.get(name, str(_DEFAULT_SECONDS[name]))
     if not re.fullmatch(r"\d+\.?\d*", text) or not float(text):
         raise ConfigError(f"{name} is '{text}'", hint="give a positive number of seconds")
     return float(text)
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    listed = ", ".join(map(str, ranks[:20])) + (", ..." if ranks[20:] else "")
+    return f"rank {listed}" if len(ranks) == 1 else f"{len(ranks):,} ranks ({listed})"
 
 
 def tasks_per_node(text: str) -> list[int]:

@@ -42,6 +42,8 @@ class Failure:
     trace: str = ""
     doubtful: bool = False
     """Whether it may be only the echo of another rank's death."""
+    waited: bool = False
+    """Whether the rank gave up waiting for another."""
 
 
 def send(channel: Connection[Any, Any], kind: str, value: Any = None) -> None:
@@ -61,7 +63,7 @@ def receive(channel: Connection[Any, Any]) -> tuple[str, Any]:
 
 class RankProcess:
     def __init__(self, place: Placement, threads: int, interfaces: dict[str, str]) -> None:
-        self.place = place
+        self.place, self.rank = place, place.rank
         self.channel, theirs = multiprocessing.Pipe()
         settings = {
             "RANK": place.rank,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import re
 import signal
 import sys
 import threading
@@ -15,9 +16,11 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from pipeline.errors import PipelineError, StageError
-from pipeline.ranks.placement import SILENCE_SECONDS, Placement, seconds
+from pipeline.ranks.placement import JOIN_SECONDS, SILENCE_SECONDS, Placement, seconds
 from pipeline.ranks.processes import Assignment, Failure, receive, send
 from pipeline.usercode import modules
+
+_TIMEOUT = re.compile(r"Timed out waiting \d+ms|wait timeout after|Timeout waiting for key")
 
 
 def main(descriptor: str) -> None:
@@ -43,8 +46,12 @@ def main(descriptor: str) -> None:
         error = cause
         if not isinstance(error, PipelineError):
             error = StageError(f"rank {place.rank}: {modules.describe(cause)}")
-        # torch reports a lost peer as a RuntimeError.
-        last = "failure", Failure(error, traceback.format_exc(), doubtful=isinstance(cause, RuntimeError))
+        # torch reports a lost peer as a RuntimeError, and a silent one too.
+        doubtful = isinstance(cause, RuntimeError)
+        last = (
+            "failure",
+            Failure(error, traceback.format_exc(), doubtful, doubtful and bool(_TIMEOUT.search(str(cause)))),
+        )
     sys.stdout.flush()
     sys.stderr.flush()
     report(*last)
@@ -61,12 +68,16 @@ def _work(place: Placement, assignment: Assignment, report: Callable[[str, Any],
     from pipeline.ranks.world import World, choose_device
 
     device, timeout = choose_device(assignment.resources, place), timedelta(seconds=seconds(SILENCE_SECONDS))
+    patience = max(timeout, timedelta(seconds=seconds(JOIN_SECONDS)))  # for a rank that is still importing torch
     store: Any
     if place.port:
-        store = PrefixStore(assignment.meeting, TCPStore(place.address, place.port, timeout=timeout))
+        store = PrefixStore(assignment.meeting, TCPStore(place.address, place.port, timeout=patience))
     else:
         store = FileStore(assignment.meeting, place.size)
-        store.set_timeout(timeout)
+        store.set_timeout(patience)
+    if store.add("arrived", 1) == place.size:
+        store.set("all arrived", "")
+    store.wait(["all arrived"], patience)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=timeout)
     world = World(place.rank, place.size, device, lambda event: report("event", event))
