@@ -4,7 +4,9 @@ import os
 import signal
 from dataclasses import replace
 from functools import partial
+from typing import ClassVar
 
+import numpy as np
 import pytest
 import torch
 from learners import Crash, Net, Rivals, assert_weights, crash_at, parts, table, training, weights
@@ -34,6 +36,17 @@ class Uneven(Supervised):
         return total, count * (7 if step.number == 4 else 1)
 
 
+class Counting(Supervised):
+    """Notes at each step how many collectives have been started."""
+
+    seen: ClassVar[list[int]] = []
+
+    def training_step(self, model, batch, step):
+        if step.training:
+            self.seen.append(torch.distributed.group.WORLD._get_sequence_number_for_group())
+        return super().training_step(model, batch, step)
+
+
 UNEVEN = {"task": {"use": Uneven, "inputs": ["x"], "targets": ["y"]}, "batch_size": 3, "epochs": 1}
 SGD = {"optimizer": {"use": "sgd", "lr": 0.05, "momentum": 0.9, "weight_decay": 0.01}}
 DATA = parts(table(22), held_out=2)  # the last batch of 9 leaves two ranks empty, and validation one
@@ -44,6 +57,7 @@ RUNS = {
     "synchronised": {"model": {"use": Net, "norm": True}, "sync_batch_norm": True, **SGD},
     "unused": {"model": Branches, "accumulate": 2, "clip_norm": 1, **SGD},
     "rivals": {"task": Rivals, **SGD},
+    "counted": {**UNEVEN, "task": {**UNEVEN["task"], "use": Counting}},
 }
 STAGES = {name: training(input=DATA, **{"batch_size": 9, "epochs": 3, **fields}) for name, fields in RUNS.items()}
 
@@ -66,6 +80,7 @@ def scenarios(context, stages, world):
             os.kill(os.getpid(), signal.SIGTERM)
 
     found = {name: attempt(name, name, name) for name in stages}
+    found["collectives"] = np.diff(stages["counted"].task.seen).tolist()
     with pytest.raises(Crash):
         attempt("noisy", "crashed", "lost", crash_at(6))
     found["resumed"] = attempt("noisy", "crashed", "resumed")
@@ -96,6 +111,11 @@ def test_three_ranks_equal_one(three, cache, name):
     assert_weights(weights(f"{three.url}/{name}"), weights(one), 2e-5)
     figures = {key: value for key, value in one.metrics.items() if key != "data_wait"}
     assert {key: three.details[name][key] for key in figures} == pytest.approx(figures, rel=1e-3, abs=1e-6)
+
+
+def test_a_steps_sums_cost_no_collective_once_its_count_can_be_foreseen(three):
+    """DDP makes two: for the gradient, and for the parameters that were used."""
+    assert three.details["collectives"][:5] == [3, 3, 2, 2, 2]
 
 
 def test_resumed_on_three_ranks_has_the_same_bits(three):

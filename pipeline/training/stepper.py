@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -31,6 +30,7 @@ if TYPE_CHECKING:
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _MOST_NAMED_SAMPLES = 32
+_MOST_SUMS = 8  # the loss, its count, and the votes
 
 
 class Stepper:
@@ -84,7 +84,7 @@ class Stepper:
     def step(self, batch: Batch, step: Step, votes: Sequence[float]) -> tuple[list[list[float]], list[float]]:
         """Returns each optimizer's loss sum and count, and the sums over all ranks of `votes`.
 
-        The votes travel with the loss, so that ranks agree on stopping without a collective of their own.
+        They all travel with the gradient, so that ranks agree on them without a collective of their own.
         """
         seed_everything(self._world, step.seed, step.number)
         parts, losses, scaled = self._cut(self._world.place(batch)), [], False
@@ -117,31 +117,33 @@ class Stepper:
 
     def _gradient(self, parts: list[Batch], step: Step, scheduled: Scheduled, votes: Sequence[float]) -> list[float]:
         """Leave the gradient of the global batch's mean loss. Returns its sum, its count and the votes' sums."""
-        world = self._world
-        self._module.zero_grad(set_to_none=True)
+        world, tally = self._world, self._objective.tally
+        self._objective.zero_grad(set_to_none=True)
         sums: list[Any] = [0.0, 0.0, *votes]
         recent = self.counts.get(step.optimizer, [0.0, 0.0])
         guess: Any = recent[1] if world.size > 1 and recent[0] == recent[1] and recent[1] else None
         for number, part in enumerate(parts):
             real = self._statistics.counts = len(part["index"]) > 0
-            alone = world.size > 1 and number < len(parts) - 1
-            with self._forward.no_sync() if alone else contextlib.nullcontext():
+            last = number == len(parts) - 1
+            with self._forward.no_sync() if world.size > 1 and not last else contextlib.nullcontext():
                 with self.autocast():
-                    loss, count, figures = self._forward(part if real else self._stand_in(), step)
+                    loss, count, figures, carrier = self._forward(part if real else self._stand_in(), step)
                 if real:
                     sums[0] += _number(loss)
                     sums[1] += _number(count)
                     self.figures.add(figures, len(part["index"]))
-                if guess is None or number == len(parts) - 1:
-                    agreed = self._over_ranks(sums)
                 if guess is None:
                     # The whole count is known only after the last part. A guess keeps fp16's gradients in range.
-                    first = agreed()[1]
+                    first = _number(world.sum(self._vector(sums[1:2]))[0]) if world.size > 1 else sums[1]
                     guess = first * len(parts) + (first == 0)
                 # DDP averages over ranks; this makes it the mean over samples, however they are shared.
-                self.scaler.scale(loss * (real * world.size / guess)).backward()
-        final = agreed()
-        found: list[float] = final.tolist() if isinstance(final, Tensor) else final
+                scaled = self.scaler.scale(loss * (real * world.size / guess))
+                if world.size > 1 and last:
+                    shares = self._vector([value * world.size for value in sums] + [0.0] * (len(tally) - len(sums)))
+                    torch.autograd.backward([scaled, carrier], [None, shares.to(tally.dtype)])
+                else:
+                    scaled.backward()
+        found = [float(value) for value in (sums if tally.grad is None else tally.grad.tolist()[: len(sums)])]
         if not math.isfinite(found[0]):
             self._blame(parts, step, f"the loss is {found[0]}")
         self.counts[step.optimizer] = [recent[1], found[1]]
@@ -149,23 +151,12 @@ class Stepper:
             self._finish(scheduled, float(guess) / found[1], parts, step)
         return found
 
-    def _over_ranks(self, values: list[Any]) -> Callable[[], Any]:
-        """Start to sum them. The result awaits a list on a CPU; elsewhere a tensor, which stalls no device."""
-        world = self._world
-        if world.device.type != "cpu":
-            sums = torch.stack([torch.zeros((), dtype=torch.float64, device=world.device) + value for value in values])
-        elif world.size > 1:
-            sums = torch.tensor(values, dtype=torch.float64)
-        else:
-            return list(values).copy
-        work = dist.all_reduce(sums, async_op=True) if world.size > 1 else None
-
-        def result() -> Any:
-            if work is not None:
-                work.wait()
-            return sums.tolist() if sums.is_cpu else sums
-
-        return result
+    def _vector(self, values: list[Any]) -> Tensor:
+        """On a GPU some are tensors, and neither reading those nor copying the others there may stall it."""
+        device = self._world.device
+        if device.type == "cpu":
+            return torch.tensor(values, dtype=torch.float64)
+        return torch.stack([torch.zeros((), dtype=torch.float64, device=device) + value for value in values])
 
     def _stand_in(self) -> Batch | None:
         """For a rank without samples. Running the model marks its parameters as used, so only batch norm may ask it."""
@@ -242,8 +233,15 @@ class _Objective(torch.nn.Module):
         # Gives a constant loss a backward pass. Being otherwise unused, it also keeps DDP from advising
         # against the search for unused parameters.
         self.anchor = torch.nn.Parameter(torch.zeros(()))
+        # A step's sums are given to DDP as the gradient of this. Of the model's type, it shares a bucket with it.
+        double = any(parameter.dtype == torch.float64 for parameter in model.parameters())
+        self.tally = torch.nn.Parameter(torch.zeros(_MOST_SUMS, dtype=torch.float64 if double else torch.float32))
 
-    def forward(self, batch: Batch | None, step: Step) -> tuple[Tensor, Any, Mapping[str, Any]]:
+    def forward(self, batch: Batch | None, step: Step) -> tuple[Tensor, Any, Mapping[str, Any], Tensor]:
+        """The loss's sum, its count, the figures, and the tally, which DDP must find among the outputs."""
+        return *self._loss(batch, step), self.tally.clone()
+
+    def _loss(self, batch: Batch | None, step: Step) -> tuple[Tensor, Any, Mapping[str, Any]]:
         if batch is None:
             return 0 * self.anchor, 0, {}
         found: Any = self._task.training_step(self.model, batch, step)
