@@ -167,7 +167,17 @@ def test_a_run_ends_with_its_scores_by_lead(capsys):
     tables.print_run({"s": pipeline.Result("s", "ran", "key", "url", details={"scores": [row]})}, 1.0)
     leads, _, figures = (line.split() for line in capsys.readouterr().out.partition("by lead")[2].splitlines()[:3])
     assert (leads[:2], leads[-1], len(leads)) == (["1h", "5h"], "30h", 8)
-    assert figures[:5] + figures[-1:] == ["air", "rmse", "s", "0.25", "1.25", "7.5"]
+    assert figures[:5] + figures[-1:] == ["air", "rmse", "model", "0.25", "1.25", "7.5"]
+
+
+def test_a_jobs_own_meaning_of_scores_is_left_alone(capsys):
+    tables.print_run({"s": pipeline.Result("s", "ran", "key", "url", {"best": 3}, details={"scores": [1, 3]})}, 1.0)
+    assert "best 3" in capsys.readouterr().out
+
+
+def test_publish_does_not_give_a_folder_the_name_of_a_file(catalog):
+    reply = cli("publish", catalog, "raw", catalog.parent / "out.nc")
+    assert (reply.status, "to_netcdf" in reply.err, (catalog.parent / "out.nc").exists()) == (2, True, False)
 
 
 def test_baselines_that_differ_are_named_with_their_stages(capsys):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -76,8 +76,10 @@ class Catalog(Mapping[str, Stage]):
             raise ConfigError(f"the catalog has no stage '{name}'", hint=suggest(name, self, "stages"))
         return found
 
-    def leaves(self) -> list[Stage]:
-        """The stages that no other consumes."""
+    def targets(self, names: Sequence[str] = ()) -> list[Stage]:
+        """The stages of these names, with their variants; without names, those that no other consumes."""
+        if names:
+            return [stage for name in names for stage in self.select(name)]
         consumed = {id(source) for stage in self.values() for source in Stage.inputs(stage).values()}
         return [stage for stage in self.values() if id(stage) not in consumed]
 

@@ -24,7 +24,7 @@ from pipeline.cli.reply import replying
 from pipeline.errors import ConfigError, suggest
 from pipeline.graph import registry
 from pipeline.graph.component import Component
-from pipeline.graph.description import reference
+from pipeline.graph.description import short_name
 from pipeline.graph.stage import Stage
 
 Kinds = dict[type[Component], dict[str, Any]]
@@ -164,8 +164,8 @@ def _groups(annotation: Any) -> Iterator[tuple[str, type[BaseModel]]]:
 def _default_name(value: Any) -> Any:
     if not isinstance(value, Component):
         return value.model_dump(exclude_defaults=True) if isinstance(value, BaseModel) else str(value)
-    target, fields = value.definition()
-    use, given = reference(target, value.entry_points).rpartition(":")[2], fields.model_fields_set
+    use, fields = short_name(value), value.definition()[1]
+    given = fields.model_fields_set
     return {"use": use, **{name: item for name, item in fields if name in given}} if given else use
 
 

@@ -1,4 +1,4 @@
-"""`pipeline import`. Everything heavy is imported only once it runs."""
+"""`pipeline import`."""
 
 from __future__ import annotations
 
@@ -6,27 +6,20 @@ import os
 import shlex
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-import click
+from pipeline.catalog import variables
+from pipeline.catalog.catalog import Catalog
+from pipeline.catalog.convert import Converter, Invalid
+from pipeline.catalog.importer import Imported, Importer
+from pipeline.catalog.tree import Scalar, Table
+from pipeline.cli.reply import replying, write_file
+from pipeline.cli.request import pairs
+from pipeline.errors import CatalogError, ConfigError, Location
+from pipeline.graph.stage import Stage
 
-if TYPE_CHECKING:
-    from pipeline.catalog.importer import Imported, Importer
 
-_FILE = click.Path(dir_okay=False, path_type=Path)
-
-
-@click.command("import")
-@click.argument("kind", metavar="FORMAT")
-@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.option("-o", "--output", type=_FILE, default="catalog.yaml", show_default=True, help="The catalog to write.")
-@click.option("--data", metavar="URL", help="Where the data lies, if not where FILE says. It becomes the var `data`.")
-@click.option("--ranks", type=click.IntRange(min=1), help="Fix the batch and the learning rate as on so many workers.")
-@click.option("--set", "settings", multiple=True, metavar="K=V", help="An option of the importer: dipole=dw.json.")
-@click.option("--overwrite", is_flag=True, help="Replace files that exist.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-@click.option("--debug", is_flag=True, help="Show the traceback of an error.")
 def import_input(
     kind: str,
     file: Path,
@@ -38,15 +31,6 @@ def import_input(
     as_json: bool,
     debug: bool,
 ) -> None:
-    """Write a catalog from another program's input: pipeline import deepmd input.json
-
-    Every key that the catalog does not follow is named, here and in its comments.
-    """
-    from dataclasses import replace
-
-    from pipeline.catalog.catalog import Catalog
-    from pipeline.cli.reply import replying
-
     with replying(as_json, debug) as report:
         given = [f"{name}={value}" for name, value in (("data", data), ("ranks", ranks)) if value is not None]
         found = _importer(kind, [*settings, *given]).convert(file)
@@ -65,22 +49,13 @@ def import_input(
 
 def _importer(kind: str, settings: Sequence[str]) -> Importer:
     """Its fields are read from text as a catalog's are."""
-    from pipeline.catalog import variables
-    from pipeline.catalog.convert import Converter, Invalid
-    from pipeline.catalog.importer import Importer
-    from pipeline.catalog.tree import Scalar, Table
-    from pipeline.errors import CatalogError, ConfigError, Location
-    from pipeline.graph.stage import Stage
 
     def no_stage(name: Scalar) -> Stage:
         raise ConfigError("an importer has no stages for inputs", at=name.at)
 
     problems, at = list[ConfigError](), Location("pipeline import")
     table = Table({"use": Scalar(kind, True, at, Path.cwd())}, {"use": at}, at)
-    for setting in settings:
-        key, equals, text = setting.partition("=")
-        if not equals:
-            raise ConfigError(f"--set {setting} is not KEY=VALUE")
+    for key, text in pairs(settings).items():
         table = table.with_entry(key, variables.setting(text, Location(f"--set {key}"), problems))
     try:
         importer = Converter(Path.cwd(), problems, no_stage).component(Importer, table)
@@ -97,17 +72,11 @@ def _near(value: object, folder: Path) -> object:
 
 
 def _write(found: Imported, title: str, output: Path, overwrite: bool) -> list[Path]:
-    from pipeline.errors import ConfigError, StorageError
-
     texts = {output: found.text(title), **{output.with_name(name): text for name, text in found.files.items()}}
-    try:
-        for path, text in texts.items():
-            if not overwrite and path.exists() and path.read_bytes() not in (b"", text.encode()):
-                hint = "name another catalog with -o, or add --overwrite"
-                raise ConfigError(f"{path} exists already, and nothing was written", hint=hint)
-        output.parent.mkdir(parents=True, exist_ok=True)
-        for path, text in texts.items():
-            path.write_bytes(text.encode())
-    except OSError as error:
-        raise StorageError(f"cannot write {error.filename}: {error.strerror}") from error
+    for path, text in texts.items():
+        if not overwrite and path.exists() and path.read_bytes() not in (b"", text.encode()):
+            hint = "name another catalog with -o, or add --overwrite"
+            raise ConfigError(f"{path} exists already, and nothing was written", hint=hint)
+    for path, text in texts.items():
+        write_file(path, text.encode())
     return list(texts)

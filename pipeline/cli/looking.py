@@ -14,8 +14,9 @@ from pipeline.cli.request import Request, not_stored, only_target
 from pipeline.execution import reasons
 from pipeline.execution.node import DataNode, Node
 from pipeline.execution.plan import Plan
+from pipeline.graph.description import short_name
 from pipeline.graph.stage import Stage
-from pipeline.report.facts import describe_data
+from pipeline.report.facts import describe_data, file_sizes
 from pipeline.storage import urls
 from pipeline.units import format_bytes, format_number, plural
 
@@ -82,7 +83,7 @@ def _describe(node: Node, plan: Plan) -> Record:
     report |= {name: manifest[name] for name in ("created", "versions", "format") if name in manifest}
     report |= describe_data(node, plan)
     if "files" in manifest:
-        report["files"] = {name: size for name, (size, _) in manifest["files"].items()}
+        report["files"] = file_sizes(manifest)
     report["lineage"] = [_describe_link(link) for link in dict.fromkeys(_ancestry(node))]
     return report
 
@@ -96,7 +97,7 @@ def _ancestry(node: Node) -> Iterator[Node]:
 def _describe_link(node: Node) -> Record:
     link = {
         "name": node.name,
-        "use": node.recipe["use"],
+        "use": short_name(node.stage),
         "key": node.key,
         "inputs": {field: source.name for field, source in node.inputs.items()},
         "fields": reasons.plain(node.recipe["fields"]),

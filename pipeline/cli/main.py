@@ -12,9 +12,6 @@ from typing import Any
 import click
 
 from pipeline import __version__
-from pipeline.cli.importing import import_input
-from pipeline.cli.inspecting import inspect
-from pipeline.cli.sbatch import sbatch
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -62,7 +59,7 @@ def _command(*parameters: Callable[[Command], Command]) -> Callable[[Command], c
     def register(function: Command) -> click.Command:
         for parameter in reversed(parameters):
             function = parameter(function)
-        return main.command()(function)
+        return main.command(function.__name__.rstrip("_"))(function)
 
     return register
 
@@ -211,6 +208,86 @@ def gc(catalogs: tuple[str, ...], delete: bool, **options: Any) -> None:
     upkeep.collect_garbage(request.Request(**options), catalogs, delete)
 
 
-main.add_command(import_input)
-main.add_command(inspect)
-main.add_command(sbatch)
+@_command(
+    click.argument("url", nargs=-1, required=True),
+    click.option(
+        "--set", "settings", multiple=True, metavar="K=V", help="A field of fetch: format=hdf5, 'dims=[t, x]'."
+    ),
+    click.option(
+        "--storage", multiple=True, metavar="K=V", help="An fsspec option: anon=true, profile=..., endpoint_url=..."
+    ),
+    _JSON,
+    _DEBUG,
+)
+def inspect(**options: Any) -> None:
+    """Say what a source holds and what looks wrong with it, and print a `fetch` entry to paste.
+
+    URL is a file, a folder or a quoted glob. Nothing is cached, and only some rows are read.
+    """
+    from pipeline.cli import inspecting
+
+    inspecting.inspect_source(**options)
+
+
+@_command(
+    click.argument("kind", metavar="FORMAT"),
+    click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path)),
+    click.option(
+        "-o",
+        "--output",
+        type=click.Path(dir_okay=False, path_type=Path),
+        default="catalog.yaml",
+        show_default=True,
+        help="The catalog to write.",
+    ),
+    click.option(
+        "--data", metavar="URL", help="Where the data lies, if not where FILE says. It becomes the var `data`."
+    ),
+    click.option(
+        "--ranks", type=click.IntRange(min=1), help="Fix the batch and the learning rate as on so many workers."
+    ),
+    click.option("--set", "settings", multiple=True, metavar="K=V", help="An option of the importer: dipole=dw.json."),
+    click.option("--overwrite", is_flag=True, help="Replace files that exist."),
+    _JSON,
+    _DEBUG,
+)
+def import_(**options: Any) -> None:
+    """Write a catalog from another program's input: pipeline import deepmd input.json
+
+    Every key that the catalog does not follow is named, here and in its comments.
+    """
+    from pipeline.cli import importing
+
+    importing.import_input(**options)
+
+
+@_command(
+    _CATALOG,
+    _STAGES,
+    _SET,
+    click.option("--cache", metavar="URL", help="Where results are kept. Every node must reach it."),
+    click.option("--nodes", type=click.IntRange(min=1), default=1, show_default=True),
+    click.option("--gpus-per-node", type=click.IntRange(min=1), help="GPUs to ask for, with a rank on each."),
+    click.option("--ranks-per-node", type=click.IntRange(min=1), help="[default: one a GPU, else the catalog's ranks]"),
+    click.option("--cpus-per-rank", type=click.IntRange(min=1)),
+    click.option("--time", "limit", default="04:00:00", show_default=True, help="The limit of each job."),
+    click.option(
+        "--warning",
+        type=click.IntRange(1, 65535),
+        default=180,
+        show_default=True,
+        help="Seconds before the limit at which to checkpoint and requeue.",
+    ),
+    click.option("--partition"),
+    click.option("--account"),
+    click.option("--directive", "extra", multiple=True, metavar="OPTION", help="Any other: --directive=--mem=64G."),
+    click.option(
+        "--output", "-o", type=click.Path(dir_okay=False), help="Write the script here instead of printing it."
+    ),
+    _DEBUG,
+)
+def sbatch(**options: Any) -> None:
+    """Write a SLURM job script that runs a catalog, and requeues itself at the time limit."""
+    from pipeline.cli.sbatch import write_script
+
+    write_script(**options)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import sys
 import traceback
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from pipeline import secrets
 from pipeline.arrays.startup import defer_dask_array
-from pipeline.errors import CatalogError, PipelineError, StageError
+from pipeline.errors import CatalogError, ConfigError, PipelineError, StageError
 from pipeline.execution.schedulers import threads_at_work
 from pipeline.usercode import modules
 
@@ -28,7 +30,7 @@ def replying(as_json: bool, debug: bool, report: dict[str, Any] | None = None) -
     modules.use_folders(modules.search_folders())  # from here on, `stages` is the installed package
     try:
         with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+            warnings.showwarning = functools.partial(_show_warning, set())
             yield report
     except KeyboardInterrupt:
         status, report["error"] = _INTERRUPTED, "interrupted"
@@ -48,6 +50,15 @@ def replying(as_json: bool, debug: bool, report: dict[str, Any] | None = None) -
         sys.exit(status)
 
 
+def write_file(file: Path, data: bytes) -> None:
+    """Write a file that the user named."""
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(data)
+    except OSError as error:
+        raise ConfigError(f"cannot write {file}: {error.strerror}", hint="name another place") from error
+
+
 def _print_error(error: PipelineError, debug: bool) -> None:
     if debug:
         print(secrets.mask(traceback.format_exc()), file=sys.stderr)
@@ -57,5 +68,8 @@ def _print_error(error: PipelineError, debug: bool) -> None:
         print("  --debug shows the traceback", file=sys.stderr)
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"warning: {secrets.mask(str(message))}", file=sys.stderr)
+def _show_warning(shown: set[str], message: Warning | str, *_: Any, **__: Any) -> None:
+    """Each only once, though a stage is checked both when it is planned and when it runs."""
+    if str(message) not in shown:
+        shown.add(str(message))
+        print(f"warning: {secrets.mask(str(message))}", file=sys.stderr)

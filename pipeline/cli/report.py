@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
-from pipeline.cli.reply import replying
+from pipeline.cli.reply import replying, write_file
 from pipeline.cli.request import Request
 from pipeline.errors import ConfigError
 from pipeline.report import page
@@ -26,7 +26,7 @@ def write_report(request: Request, output: str | None) -> None:
         if not urls.is_local(target):
             plan.cache.storage.write(target, html)
         elif output != "-":
-            _write(Path(target), html)
+            write_file(Path(target), html)
     if output == "-":
         sys.stdout.buffer.write(html)
         return
@@ -43,11 +43,3 @@ def _check_target(file: Path, catalog: Path, chosen: bool) -> None:
         raise ConfigError(f"{file} is the catalog itself", hint=hint)
     if file.is_file() and not chosen and page.GENERATOR.encode() not in file.read_bytes():
         raise ConfigError(f"{file} exists, and is not a report", hint=f"{hint}, or this one to replace it")
-
-
-def _write(file: Path, html: bytes) -> None:
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(html)
-    except OSError as error:
-        raise ConfigError(f"cannot write {file}: {error.strerror}", hint="name another file with --output") from error

@@ -29,18 +29,21 @@ class Request:
 
     def load(self) -> Catalog:
         assert self.catalog is not None
-        if bad := [text for text in self.settings if not text.partition("=")[0] or "=" not in text]:
-            raise ConfigError(f"--set {bad[0]} is not KEY=VALUE", hint="write it like --set data=./ncep")
-        return Catalog.load(self.catalog, dict(text.split("=", 1) for text in self.settings))
+        return Catalog.load(self.catalog, pairs(self.settings))
 
     def open_cache(self, catalog: Catalog | None) -> Cache:
         settings = catalog.settings if catalog else Settings()
         return Cache(self.cache or settings.cache or DEFAULT_CACHE, Storage(settings.storage))
 
     def plan(self, catalog: Catalog) -> Plan:
-        targets = [stage for name in self.stages for stage in catalog.select(name)] or catalog.leaves()
         force = [stage for name in self.force for stage in catalog.select(name)]
-        return make_plan(targets, self.open_cache(catalog), force=force, complete=not self.stages)
+        return make_plan(catalog.targets(self.stages), self.open_cache(catalog), force=force, complete=not self.stages)
+
+
+def pairs(texts: Sequence[str], option: str = "--set") -> dict[str, str]:
+    if bad := [text for text in texts if "=" not in text[1:]]:
+        raise ConfigError(f"{option} {bad[0]} is not KEY=VALUE", hint=f"write it like {option} name=value")
+    return dict(text.split("=", 1) for text in texts)
 
 
 def only_target(plan: Plan) -> Node:

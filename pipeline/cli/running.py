@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import time
 
@@ -15,6 +14,7 @@ from pipeline.execution.api import execute
 from pipeline.execution.result import Result
 from pipeline.execution.schedulers import check_choice
 from pipeline.ranks.cluster import together
+from pipeline.ranks.placement import is_follower
 
 
 def plan_catalog(request: Request) -> None:
@@ -30,14 +30,16 @@ def plan_catalog(request: Request) -> None:
 def run_catalog(request: Request) -> None:
     results: dict[str, Result] = {}
     started = time.perf_counter()
-    first_rank = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
 
     def collect(event: Event) -> None:
         if isinstance(event, StageFinished):
             results[event.stage] = event.result
             report["stages"][event.stage] = event.result.to_json()
 
-    with replying(request.as_json and first_rank, request.debug, {"stages": {}}) as report, together() as leading:
+    with (
+        replying(request.as_json and not is_follower(), request.debug, {"stages": {}}) as report,
+        together() as leading,
+    ):
         if not leading:  # another rank under torchrun or srun: it has done its share, and only rank 0 reports
             sys.exit(0)
         catalog = request.load()

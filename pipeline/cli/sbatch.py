@@ -7,14 +7,13 @@ import re
 import shlex
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import click
-
-from pipeline.errors import ConfigError, PipelineError
-
-if TYPE_CHECKING:
-    from pipeline.catalog.catalog import Catalog
+from pipeline.catalog.catalog import Catalog
+from pipeline.cli.reply import replying, write_file
+from pipeline.cli.request import pairs
+from pipeline.errors import ConfigError
+from pipeline.training.training import Training
 
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 _SCRIPT = """\
@@ -36,37 +35,14 @@ exit "$status"
 """
 
 
-@click.command()
-@click.argument("catalog", type=click.Path())
-@click.argument("stages", nargs=-1, metavar="[STAGE]...")
-@click.option("--set", "settings", multiple=True, metavar="K=V", help="As for `run`.")
-@click.option("--cache", metavar="URL", help="As for `run`. Every node must reach it.")
-@click.option("--nodes", type=click.IntRange(min=1), default=1, show_default=True)
-@click.option("--gpus-per-node", type=click.IntRange(min=1), help="GPUs to ask for, with a rank on each.")
-@click.option("--ranks-per-node", type=click.IntRange(min=1), help="[default: one a GPU, else the catalog's ranks]")
-@click.option("--cpus-per-rank", type=click.IntRange(min=1))
-@click.option("--time", "limit", default="04:00:00", show_default=True, help="The limit of each job.")
-@click.option(
-    "--warning",
-    type=click.IntRange(1, 65535),
-    default=180,
-    show_default=True,
-    help="Seconds before the limit at which to checkpoint and requeue.",
-)
-@click.option("--partition")
-@click.option("--account")
-@click.option("--directive", "extra", multiple=True, metavar="OPTION", help="Any other: --directive=--mem=64G.")
-@click.option("--output", "-o", type=click.Path(dir_okay=False), help="Write the script here instead of printing it.")
-def sbatch(output: str | None, **options: Any) -> None:
-    """Write a SLURM job script that runs a catalog, and requeues itself at the time limit."""
-    try:
+def write_script(output: str | None, debug: bool, **options: Any) -> None:
+    with replying(False, debug):
         script = _script(**options)
         if output:
-            Path(output).write_text(script, encoding="utf-8")
-        click.echo(f"Submit it with: sbatch {shlex.quote(output)}" if output else script, err=bool(output))
-    except (PipelineError, OSError) as error:
-        click.echo(f"error: {error}", err=True)
-        sys.exit(getattr(error, "exit_status", 2))
+            write_file(Path(output), script.encode())
+            print(f"Submit it with: sbatch {shlex.quote(output)}")
+    if not output:
+        print(script)
 
 
 def _script(
@@ -84,13 +60,9 @@ def _script(
     account: str | None,
     extra: tuple[str, ...],
 ) -> str:
-    from pipeline.catalog.catalog import Catalog
-
-    if bad := [text for text in settings if not text.partition("=")[0] or "=" not in text]:
-        raise ConfigError(f"--set {bad[0]} is not KEY=VALUE", hint="write it like --set data=./ncep")
     if _seconds(limit) <= warning + 60:  # SLURM may send the signal a minute early
         raise ConfigError(f"a job of {limit} would be stopped as it starts", hint="raise --time, or lower --warning")
-    loaded = Catalog.load(catalog, dict(text.split("=", 1) for text in settings))
+    loaded = Catalog.load(catalog, pairs(settings))
     name = re.sub(r"[^\w.-]", "_", Path(catalog).stem)
     wanted = {
         "job-name": name,
@@ -119,10 +91,7 @@ def _script(
 
 def _ranks_per_node(catalog: Catalog, names: tuple[str, ...], nodes: int, given: int | None) -> int:
     """Also refuses a batch that the ranks cannot share, which should not wait in a queue to be found out."""
-    from pipeline.training.training import Training
-
-    targets = [stage for name in names for stage in catalog.select(name)] or catalog.leaves()
-    stages = [stage for target in targets for stage in (target, *target.upstream())]
+    stages = [stage for target in catalog.targets(names) for stage in (target, *target.upstream())]
     asked = max((stage.resources.ranks for stage in stages if stage.resources), default=1)
     count = given or -(-asked // nodes)
     for stage in stages:

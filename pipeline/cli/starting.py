@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import filecmp
 import shlex
-import shutil
 from pathlib import Path
 
-import click
 import yaml
 
-from pipeline.errors import suggest
+from pipeline.cli.reply import replying, write_file
+from pipeline.errors import ConfigError, suggest
 
 
 def examples_folder() -> Path:
@@ -20,10 +19,19 @@ def examples_folder() -> Path:
 
 
 def write_example(folder: Path, example: str) -> None:
+    with replying(as_json=False, debug=False):
+        catalog, *others = _copy(folder, example)
+    unset = [name for name, value in yaml.safe_load(catalog.read_bytes()).get("vars", {}).items() if value is None]
+    print("Wrote " + ", ".join(map(str, [catalog, *others])))
+    print(f"Next: pipeline run {shlex.quote(str(catalog))}" + "".join(f" --set {name}=..." for name in unset))
+
+
+def _copy(folder: Path, example: str) -> list[Path]:
+    """Returns the catalog's path, then the others."""
     home = examples_folder()
     known = {path.stem: path for path in home.glob("*.yaml")}
     if example not in known:
-        raise click.UsageError(f"there is no example '{example}'; {suggest(example, known, 'examples')}")
+        raise ConfigError(f"there is no example '{example}'", hint=suggest(example, known, "examples"))
     text = known[example].read_text(encoding="utf-8").replace(f"catalogs/{example}.yaml", "catalog.yaml")
     files = [path for path in sorted(home.rglob("*")) if path.is_file() and path.suffix != ".yaml"]
     named = [path for path in files if path.relative_to(home).as_posix() in text]
@@ -34,16 +42,9 @@ def write_example(folder: Path, example: str) -> None:
         new for new, old in copies.items() if old in named and new.exists() and not filecmp.cmp(new, old, False)
     ]
     if taken := [catalog] if catalog.exists() else in_the_way:
-        raise click.UsageError(f"{taken[0]} exists already, and nothing was written; move it, or name another folder")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for new, old in copies.items():
-            if not new.exists():
-                new.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(old, new)
-        catalog.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise click.ClickException(f"cannot write {error.filename}: {error.strerror}") from error
-    unset = [name for name, value in yaml.safe_load(text).get("vars", {}).items() if value is None]
-    print("Wrote " + ", ".join(map(str, [catalog, *copies])))
-    print(f"Next: pipeline run {shlex.quote(str(catalog))}" + "".join(f" --set {name}=..." for name in unset))
+        raise ConfigError(f"{taken[0]} exists already, and nothing was written", hint="move it, or name another folder")
+    for new, old in copies.items():
+        if not new.exists():
+            write_file(new, old.read_bytes())
+    write_file(catalog, text.encode())
+    return [catalog, *copies]

@@ -1,4 +1,4 @@
-"""The tables that close `run` and `plan`."""
+"""The tables that commands print."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pipeline.execution.result import Result
+from pipeline.report.scores import MODEL, Score, scores_of, space_warning
 from pipeline.units import format_bytes, format_number, format_seconds, plural
 
 _STYLES = {"ran": "green", "run": "yellow", "cached": "cyan", "fused": "dim", "failed": "red", "current": "green"}
@@ -24,7 +25,8 @@ def print_plan(results: Mapping[str, Result]) -> None:
     for name, result in results.items():
         work = result.details.get("estimated_bytes", {}) if result.status == "run" else {}
         amounts = ", ".join(f"{verb} {format_bytes(size)}" for verb, size in work.items() if size)
-        rows.append([name, result.status, _partitions(result, "to compute"), amounts, result.reason or ""])
+        why = f"to fit: {result.reason}" if result.reason and result.status == "fused" else result.reason or ""
+        rows.append([name, result.status, _partitions(result, "to compute"), amounts, why])
     print_table(["stage", "plan", "partitions", "about", "why"], rows)
     for name, result in results.items():
         for kind, sources in result.details.get("sources", {}).items():
@@ -42,7 +44,7 @@ def print_run(results: Mapping[str, Result], seconds: float) -> None:
         rows.append([name, result.status, time, size, _summary(result)])
     print_table(["stage", "status", "time", "size", ""], rows, right={"time", "size"})
     _print_advice(results)
-    scored = [result for result in results.values() if "scores" in result.details]
+    scored = [result for result in results.values() if scores_of(result)]
     _print_scores(scored)
     if not any("[" in result.name for result in scored):
         _print_variants([result for result in results.values() if "[" in result.name and result.metrics])
@@ -79,7 +81,7 @@ def _partitions(result: Result, verb: str) -> str:
 
 
 def _summary(result: Result) -> str:
-    if "scores" in result.details:
+    if scores_of(result):
         return plural(int(result.metrics.get("samples", 0)), "sample")
     figures = [f"{name} {format_number(value)}" for name, value in result.metrics.items()]
     shown = ", ".join([*figures[:_MOST_FIGURES], *(["..."] if figures[_MOST_FIGURES:] else [])])
@@ -88,49 +90,33 @@ def _summary(result: Result) -> str:
 
 
 def _print_scores(results: Sequence[Result]) -> None:
-    """One table for all of them, so that a sweep's variants stand side by side.
-
-    A job's `scores` detail is a list of rows, each a label for who is scored, on what, and its figures.
-    """
-    entries = [(result, row) for result in results for row in result.details["scores"]]
-    if not entries:
-        return
-    columns = list(dict.fromkeys(name for _, row in entries for name in row["figures"]))
-    rows: list[list[str]] = []
-    for result, row in sorted(entries, key=lambda entry: (entry[1]["variable"], entry[1]["by"] != "model")):
-        who = _who(result, row, entries)
-        figures = [format_number(row["figures"][name]) if name in row["figures"] else "" for name in columns]
-        line = [f"{row['variable']} ({row['units']})" if row["units"] else row["variable"], who, *figures]
-        if line not in rows:  # the variants of a sweep share their baselines
-            rows.append(line)
-    print_table(["variable", "", *columns], rows, right=set(columns))
-    _print_leads([(result, row) for result, row in entries if "by_lead" in row])
-    for result in results:
-        if (space := result.details.get("space", "physical")) != "physical":
-            print(f"'{result.name}' is in the units of '{space}', which has no `invert`; they may not be physical.")
-
-
-def _who(result: Result, row: Mapping[str, Any], entries: Sequence[tuple[Result, Mapping[str, Any]]]) -> str:
-    """A baseline is named with its stage where another stage found other figures for it."""
-    if row["by"] == "model":
-        return result.name
-    peers = [other for _, other in entries if (other["variable"], other["by"]) == (row["variable"], row["by"])]
-    shown = {tuple(map(format_number, other["figures"].values())) for other in peers}
-    return f"{result.name}: {row['by']}" if len(shown) > 1 else str(row["by"])
-
-
-def _print_leads(entries: Sequence[tuple[Result, Mapping[str, Any]]]) -> None:
-    """A row's `by_lead` holds its first figure at each lead. Of many leads, some are shown, and the last."""
-    leads = list(dict.fromkeys(lead for _, row in entries for lead in row["by_lead"]))
-    count = min(len(leads), _MOST_LEADS)
+    """One table for all of them, so that a sweep's variants stand side by side."""
+    entries = [(result, row) for result in results for row in scores_of(result)]
+    columns = list(dict.fromkeys(name for _, row in entries for name in row.figures))
+    leads = list(dict.fromkeys(lead for _, row in entries for lead in row.by_lead))
+    count = min(len(leads), _MOST_LEADS)  # evenly spread, with the last among them
     leads = [leads[i * (len(leads) - 1) // max(count - 1, 1)] for i in range(count)]
-    rows: list[list[str]] = []
-    for result, row in sorted(entries, key=lambda entry: (entry[1]["variable"], entry[1]["by"] != "model")):
-        figures = [format_number(row["by_lead"][lead]) if lead in row["by_lead"] else "" for lead in leads]
-        who = _who(result, row, entries)
-        if (line := [f"{row['variable']} {next(iter(row['figures']))}", who, *figures]) not in rows:
-            rows.append(line)
-    print_table(["by lead", "", *leads], rows, right=set(leads))
+    overall, by_lead = [], []
+    for result, row in sorted(entries, key=lambda entry: (entry[1].variable, entry[1].by != MODEL)):
+        who = _who(result, row, entries) if len(results) > 1 else row.by
+        overall.append((row.title, who, *(row.shown.get(name, "") for name in columns)))
+        if row.by_lead:
+            figures = (format_number(row.by_lead[lead]) if lead in row.by_lead else "" for lead in leads)
+            by_lead.append((f"{row.variable} {next(iter(row.figures))}", who, *figures))
+    # The variants of a sweep share their baselines.
+    print_table(["variable", "by", *columns], list(dict.fromkeys(overall)), right=set(columns))
+    print_table(["by lead", "", *leads], list(dict.fromkeys(by_lead)), right=set(leads))
+    for result in results:
+        if warning := space_warning(result):
+            print(f"'{result.name}' is in {warning}")
+
+
+def _who(result: Result, row: Score, entries: Sequence[tuple[Result, Score]]) -> str:
+    """Among several stages, a model is named by its stage; so is a baseline, where another found other figures."""
+    if row.by == MODEL:
+        return result.name
+    peers = [other for _, other in entries if (other.variable, other.by) == (row.variable, row.by)]
+    return f"{result.name}: {row.by}" if any(other.shown != row.shown for other in peers) else row.by
 
 
 def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]], right: set[str] | None = None) -> None:

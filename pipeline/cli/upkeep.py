@@ -17,6 +17,8 @@ from pipeline.execution.needs import needs_of
 from pipeline.storage import urls
 from pipeline.units import format_bytes, plural
 
+_FILE_SUFFIXES = (".nc", ".nc4", ".h5", ".hdf5", ".csv", ".npy", ".npz", ".pt", ".pt2", ".safetensors", ".zip")
+
 
 def verify_cache(request: Request, repair: bool) -> None:
     with replying(request.as_json, request.debug) as report:
@@ -107,6 +109,9 @@ def publish_result(request: Request, destination: str) -> None:
     with replying(request.as_json, request.debug) as report:
         plan = request.plan(request.load())
         node, url = only_target(plan), urls.absolute(destination)
+        if url.lower().endswith(_FILE_SUFFIXES):
+            hint = "name a folder, such as out.zarr; for netCDF, then call xarray.open_zarr(folder).to_netcdf(file)"
+            raise ConfigError(f"{urls.redact(destination)} names a file, but a result is a folder", hint=hint)
         if not node.manifest:
             raise not_stored(node, plan)
         size = publish.publish(plan.cache, node.folder, node.manifest, url)

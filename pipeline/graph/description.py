@@ -97,3 +97,8 @@ def _already_imported(file: Path, name: str) -> Any:
     """A module that the program imported by itself is not run a second time."""
     module = sys.modules.get(file.stem)
     return getattr(module, name, None) if modules.file_of(module) == file else None
+
+
+def short_name(component: Component) -> str:
+    """What `use` calls it, without a file or a module."""
+    return reference(component.definition()[0], component.entry_points).rpartition(":")[2]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +17,7 @@ from pipeline.cache.cache import Record
 from pipeline.execution.node import DataNode, JobNode, Node
 from pipeline.execution.plan import Plan
 from pipeline.execution.result import Result
-from pipeline.graph.description import reference
+from pipeline.graph.description import short_name
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,7 @@ class Entry:
 
     @cached_property
     def use(self) -> str:
-        targets = dict.fromkeys(variant.node.stage.definition()[0] for variant in self.variants)
-        return ", ".join(reference(target, "stages").rpartition(":")[2] for target in targets)
+        return ", ".join(dict.fromkeys(short_name(variant.node.stage) for variant in self.variants))
 
     @property
     def state(self) -> str:
@@ -113,6 +113,14 @@ def _seconds(node: Node, plan: Plan) -> float | None:
     if not record and isinstance(node, DataNode) and plan.resolver.state(node) is not None:
         record = node.cache.get(plan.resolver.fit_name(node))
     return (record or {}).get("seconds")
+
+
+def file_sizes(manifest: Record) -> dict[str, int]:
+    """A job's files. A folder counts as one, since a store of predictions may hold millions."""
+    sizes = Counter[str]()
+    for path, (size, _) in manifest.get("files", {}).items():
+        sizes["".join(path.partition("/")[:2])] += size
+    return dict(sizes)
 
 
 def describe_data(node: Node, plan: Plan) -> Record:

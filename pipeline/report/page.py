@@ -170,7 +170,7 @@ def _variables(variables: Mapping[str, Record]) -> Content:
 def _record(variant: Variant) -> Markup:
     manifest, node = variant.manifest, variant.node
     fields = {name: source.name for name, source in node.inputs.items()} | reasons.plain(node.recipe["fields"])
-    files = [f"{name} ({format_bytes(size)})" for name, (size, _) in manifest.get("files", {}).items()]
+    files = [f"{name} ({format_bytes(size)})" for name, size in facts.file_sizes(manifest).items()]
     files[_MOST_FILES:] = [f"and {len(files) - _MOST_FILES:,} more"] if files[_MOST_FILES:] else []
     reused = f", {manifest['reused']:,} of them reused" if manifest.get("reused") else ""
     known = {

@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from pipeline import pictures
 from pipeline.pictures import Picture
@@ -14,63 +14,39 @@ from pipeline.report import charts, curves
 from pipeline.report.facts import Variant
 from pipeline.report.gallery import Gallery
 from pipeline.report.markup import Content, Markup, folded, left_out, note, number, table, tag
+from pipeline.report.scores import MODEL, Score, scores_of, space_warning
 from pipeline.training.folder import LOG
 from pipeline.units import plural
 
 MOST_ROWS = 200
 _MOST_COLUMNS = 24
 _MOST_TILES = 12
-_MODEL = "model"
-
-
-class _Score(BaseModel):
-    """A row of a job's `scores` detail."""
-
-    variable: str
-    units: str = ""
-    by: str
-    figures: dict[str, float | None]
-
-    @property
-    def shown(self) -> tuple[str, dict[str, Markup]]:
-        return self.by, {name: number(value) for name, value in self.figures.items()}
-
-
-_SCORES = TypeAdapter(list[_Score])
 
 
 def draw(variants: Sequence[Variant], gallery: Gallery) -> Content:
-    scores = [(variant, row) for variant in variants for row in _scores(variant)]
+    scores = [(variant, row) for variant in variants for row in scores_of(variant.result)]
     shown = {
         name
         for _, row in scores[:MOST_ROWS]
         for figure in list(row.figures)[:_MOST_COLUMNS]
         for name in (f"{row.variable}/{figure}", f"{row.by}/{row.variable}/{figure}")
     }
-    spaces = {str(variant.result.details.get("space", "physical")) for variant in variants} - {"physical"}
+    spaces = dict.fromkeys(space_warning(variant.result) for variant in variants)
     return (
         _score_table(scores) if scores else None,
-        [note(f"In the units of '{space}', which has no `invert`; they may not be physical.") for space in spaces],
+        [note(f"In {space}") for space in spaces if space],
         metrics(variants, without=shown),
         _pictures(variants, gallery),
     )
 
 
-def _scores(variant: Variant) -> list[_Score]:
-    try:
-        return _SCORES.validate_python(variant.result.details.get("scores", []))
-    except ValidationError:  # a user's job may mean something else by the name
-        return []
-
-
-def _score_table(scores: Sequence[tuple[Variant, _Score]]) -> Content:
+def _score_table(scores: Sequence[tuple[Variant, Score]]) -> Content:
     """Each variable's rows together. A bar beside each figure shows its size among them."""
-    by_variable: dict[str, list[tuple[Variant, _Score]]] = {}
-    for variant, row in sorted(scores, key=lambda pair: pair[1].by != _MODEL):
-        group = by_variable.setdefault(f"{row.variable} ({row.units})" if row.units else row.variable, [])
-        if row.by == _MODEL or all(
-            row.shown != other.shown for _, other in group
-        ):  # a sweep's variants share their baselines
+    by_variable: dict[str, list[tuple[Variant, Score]]] = {}
+    for variant, row in sorted(scores, key=lambda pair: pair[1].by != MODEL):
+        group = by_variable.setdefault(row.title, [])
+        # A sweep's variants share their baselines.
+        if row.by == MODEL or all((row.by, row.shown) != (other.by, other.shown) for _, other in group):
             group.append((variant, row))
     # Variables that are scored in other ways get a table of their own, rather than columns of blanks.
     tables: dict[tuple[str, ...], list[list[Content]]] = {}
@@ -79,12 +55,12 @@ def _score_table(scores: Sequence[tuple[Variant, _Score]]) -> Content:
         columns = tuple(dict.fromkeys(name for _, row in group for name in row.figures))[:_MOST_COLUMNS]
         peers = {name: [_size(row.figures[name]) for _, row in group if name in row.figures] for name in columns}
         names = [row.by for _, row in group]
-        spared = min(len(names) - names.count(_MODEL), room // 2)  # a large sweep must not crowd out its baselines
+        spared = min(len(names) - names.count(MODEL), room // 2)  # a large sweep must not crowd out its baselines
         kept = group if len(group) <= room else [*group[: room - spared], *group[len(group) - spared :]]
         for position, (variant, row) in enumerate(kept if room > 0 else ()):
-            own = row.by == _MODEL
+            own = row.by == MODEL
             shared = row.by if names.count(row.by) == 1 else f"{variant.label}: {row.by}"
-            who = tag("b", variant.label or _MODEL) if own else shared
+            who = tag("b", variant.label or MODEL) if own else shared
             cells = [_measured(row.figures[name], peers[name], own) if name in row.figures else "" for name in columns]
             tables.setdefault(columns, []).append(["" if position else variable, who, *cells])
         room -= len(group)
