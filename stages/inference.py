@@ -92,9 +92,7 @@ class Inference:
     def restore(self, context: JobContext, device: torch.device, schema: Schema) -> tuple[torch.nn.Module, Spec]:
         """The trained module, and the spec for its task to work with on such data."""
         module, trained = restore_model(self.training.model, context.storage, context.folders["input"])
-        spec = trained.serving(given := self.task.spec(schema), self.training.model.takes_any_resolution)
-        self.task.check_data(trained, given)
-        return module.to(device), spec
+        return module.to(device), self.task.serving(trained, schema, self.training.model.takes_any_resolution)
 
 
 class Truth:

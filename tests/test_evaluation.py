@@ -11,7 +11,20 @@ import xarray as xr
 from helpers import cli, layered, shared, trajectories, weather, write
 from learners import FROZEN, Persist, frozen, weights
 
-from pipeline import Comparison, ConfigError, DataError, Metric, Prediction, Task, Transform, pictures, run
+from pipeline import (
+    Comparison,
+    ConfigError,
+    DataError,
+    Index,
+    Metric,
+    Prediction,
+    Schema,
+    Spec,
+    Task,
+    Transform,
+    pictures,
+    run,
+)
 from stages import Climatology, Evaluate, Normalize, Predict, Split, Tokenize, Train
 from stages.evaluate import climatology
 from stages.stores import matching_points
@@ -298,6 +311,22 @@ def test_another_resolution_is_scored_only_if_the_model_takes_it(cache):
         run(Evaluate(input=model, data=fine.isel(lat=slice(4))), cache=cache)
     with pytest.raises(ConfigError, match="same points"):
         run(Evaluate(input=frozen(Normalize(input=weather(6))), data=fine), cache=cache)
+
+
+class Lags(Task):
+    count: int = 2
+
+    def spec(self, schema):
+        row = super().spec(schema)
+        return Spec(row.variables, ["lag", *row.axes], {"lag": self.count, **row.sizes})
+
+
+def test_a_tasks_own_axis_is_no_part_of_the_resolution():
+    coarse, fine = (Schema.like(weather(4, lat=lat), Index("time", 4, {})) for lat in (5, 9))
+    trained = Lags().spec(coarse)
+    assert Lags().serving(trained, fine, any_resolution=True).shape == (2, 9, 6)
+    with pytest.raises(ConfigError, match=r"but is given .*'lag': 3"):
+        Lags(count=3).serving(trained, fine, any_resolution=True)
 
 
 def test_climatology_is_summed_in_bounded_memory_and_shared(cache, monkeypatch):

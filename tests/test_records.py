@@ -96,9 +96,17 @@ def test_loaded_model_takes_and_gives_physical_units(project, tmp_path):
     np.testing.assert_allclose(found, drifted(new.air.values), rtol=1e-6)
     np.testing.assert_array_equal(found.time, weather(4, start=303).time)
     np.testing.assert_array_equal(found.lat, new.lat)
+    xr.testing.assert_equal(model(new.rename(time="valid_time")).air, found)
     assert model(weather(9).drop_isel(time=4)).sizes["time"] == 6  # no window crosses the gap
     with pytest.raises(DataError, match="needs 2 successive steps"):
         model(weather(1))
+
+
+def test_a_model_of_a_later_format_is_refused(project, tmp_path):
+    description = shutil.copytree(project[1]["model"]["url"], tmp_path / "later") / "model.json"
+    description.write_text(json.dumps({**json.loads(description.read_text()), "format": 1000}))
+    with pytest.raises(DataError, match="has format 1000"):
+        load_model(description.parent)
 
 
 UNLIKE = {

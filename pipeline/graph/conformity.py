@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import xarray as xr
+from numpy.typing import NDArray
 
 from pipeline.arrays import times
 from pipeline.arrays.axes import TIME, is_level
@@ -57,12 +58,16 @@ def step_of(data: xr.Dataset, index: Index | None = None) -> float | None:
     labels = index.coords.get(TIME) if index and index.axis == TIME else data.variables.get(TIME)
     if labels is None or labels.ndim != 1 or labels.size < 2:
         return None
-    values = labels.values
-    if times.is_time(values):
-        values = times.to_ticks(values)[0]
-    elif values.dtype.kind == "m":
-        values = values.astype("timedelta64[us]").astype(np.int64)
-    return float(times.usual_step(values)) if values.dtype.kind in "iuf" else None
+    return None if (numbers := as_numbers(labels.values)) is None else times.usual_step(numbers)
+
+
+def as_numbers(labels: NDArray[Any]) -> NDArray[Any] | None:
+    """Labels as numbers, in microseconds for dates and durations; None for text."""
+    if times.is_time(labels):
+        return times.to_ticks(labels)[0]
+    if labels.dtype.kind == "m":
+        return labels.astype("m8[us]").astype(np.int64)
+    return labels if labels.dtype.kind in "iuf" else None
 
 
 def check_units(given: xr.Dataset, wanted: xr.Dataset) -> None:

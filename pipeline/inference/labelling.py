@@ -15,6 +15,7 @@ from pipeline.arrays.axes import TIME
 from pipeline.arrays.schema import Schema
 from pipeline.errors import ConfigError
 from pipeline.graph.chain import Chain
+from pipeline.graph.conformity import as_numbers
 from pipeline.training.task import Prediction
 
 if TYPE_CHECKING:
@@ -47,11 +48,13 @@ class Labeller:
         """The duration of a step; 1 where steps have none, as months and plain numbers do not."""
         labels = schema.index.coords.get(TIME, schema.index.coords.get(schema.axis))
         labels = schema.template.variables.get(TIME) if TIME in schema.template.dims and schema.axis != TIME else labels
-        if labels is None or labels.ndim != 1 or not (labels.dtype.kind == "m" or times.is_time(labels.values)):
+        if (
+            labels is None
+            or labels.ndim != 1
+            or labels.dtype.kind in "iuf"
+            or (ticks := as_numbers(labels.values)) is None
+        ):
             return 1
-        ticks = (
-            labels.values.astype("m8[us]").astype(int) if labels.dtype.kind == "m" else times.to_ticks(labels.values)[0]
-        )
         step = np.timedelta64(round(time_step or times.usual_step(ticks)), "us").astype("m8[ns]")
         return step if np.timedelta64(0, "D") < step < np.timedelta64(28, "D") else 1
 

@@ -13,7 +13,7 @@ import torch
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline.arrays import serial
+from pipeline.arrays import serial, times
 from pipeline.arrays.axes import SPLIT, TIME
 from pipeline.arrays.schema import Index, Schema
 from pipeline.errors import ConfigError
@@ -32,7 +32,7 @@ from pipeline.training import folder
 from pipeline.training.parts import Model, Optimizer
 from pipeline.training.task import Spec, Step, Task
 from pipeline.training.training import Training
-from pipeline.training.weights import restore_model
+from pipeline.training.weights import read_spec, restore_model
 
 
 def load_model(
@@ -48,9 +48,12 @@ def load_model(
         storage: fsspec options by URL prefix.
         classes: Your own classes and functions, where they were defined in a notebook or their file has moved.
     """
+    if not isinstance(url, str | os.PathLike):
+        raise ConfigError(f"load_model takes a path or URL, not a {type(url).__name__}", hint="pass result.url")
     url, access = urls.absolute(url), Storage(storage)
     try:
         access.stat(f"{url}/{folder.WEIGHTS}")
+        read_spec(access, url)  # it refuses a later format, before anything is made of the other files
         parts = serial.loads(access.read(f"{url}/{folder.PARTS}"))
     except FileNotFoundError:
         hint = "give the `url` that a run reported for a train stage"
@@ -137,9 +140,7 @@ class LoadedModel:
             return np.asarray(variable.isel(points).transpose("__samples__", ...).values)
 
         used = type(self.task)(**{**{name: getattr(self.task, name) for name in self.task.model_fields_set}, **task})
-        spec = self.spec.serving(given := used.spec(schema), self._any_resolution)
-        used.check_data(self.spec, given)
-        step = Step(spec, self._seed)
+        step = Step(used.serving(self.spec, schema, self._any_resolution), self._seed)
         predictor = Predictor(self.module, used, step, schema, self.chain, read, self._time_step, self._device)
         rows, steps = predictor.starts(range(schema.index.size))
         blank = predictor.blank(rows, steps, by_lead=False)
@@ -156,9 +157,15 @@ class LoadedModel:
 
     def _prepare(self, data: xr.Dataset) -> xr.Dataset:
         template, axis = self._schema.template, self._schema.axis
-        if not isinstance(data, xr.Dataset) or axis not in data.dims:
-            hint = f"pass an xarray.Dataset with the axis '{axis}'; `module` takes prepared tensors"
+        if not isinstance(data, xr.Dataset):
+            hint = "pass an xarray.Dataset, such as run(Fetch(url=...)).open(); `module` takes prepared tensors"
             raise ConfigError(f"the model cannot take this {type(data).__name__}", hint=hint)
+        dated = [dim for dim in data.indexes if dim in data.dims and times.is_time(data[dim].values)]
+        if TIME in template.dims and TIME not in data.variables and TIME not in data.dims and len(dated) == 1:
+            data = data.rename({dated[0]: TIME})  # as it was renamed when the training data was read
+        if axis not in data.dims:
+            message = f"the data has the axes {list(data.dims)}, and the model takes its rows along '{axis}'"
+            raise ConfigError(message, hint=f"rename one, or add it with data.expand_dims('{axis}')")
         source = self.chain.invert(template)
         whole = all(step.invertible for _, step in self.chain.steps)
         if whole:

@@ -13,6 +13,7 @@ from pipeline.arrays import times
 from pipeline.arrays.axes import FLOAT64, TIME
 from pipeline.arrays.schema import Rows, Schema, as_ranges
 from pipeline.errors import ConfigError, DataError
+from pipeline.graph.conformity import as_numbers
 from pipeline.training.task import frames
 
 Ints = NDArray[np.int64]
@@ -41,7 +42,7 @@ class Windows:
         self.labels = labels if labels is not None and labels.ndim == 1 else xr.Variable(self.label, np.arange(size))
         broken = np.zeros(max(size - 1, 0), bool)
         self._step = time_step if self.label == TIME else None
-        if self.seen and (ticks := _ticks(self.labels.values)) is not None:
+        if self.seen and (ticks := as_numbers(self.labels.values)) is not None:
             self._step = self._step or times.usual_step(ticks)
             broken |= times.breaks(ticks, self._step)
         if self.seen and not self.inside:
@@ -131,15 +132,6 @@ class Windows:
             at_end = date.day == date.daysinmonth
             found.append(first.replace(day=first.daysinmonth if at_end else min(date.day, first.daysinmonth)))
         return _as(last, times.to_ticks(np.array(found))[0], calendar)
-
-
-def _ticks(labels: NDArray[Any]) -> NDArray[Any] | None:
-    """Labels as numbers, in microseconds for dates and durations; None for text."""
-    if times.is_time(labels):
-        return times.to_ticks(labels)[0]
-    if labels.dtype.kind == "m":
-        return labels.astype("m8[us]").astype(np.int64)
-    return labels if labels.dtype.kind in "iuf" else None
 
 
 def _as(like: NDArray[Any], ticks: Ints, calendar: str) -> NDArray[Any]:

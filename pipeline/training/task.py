@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.arrays.axes import TIME, is_level
+from pipeline.arrays.axes import TIME, level_axes
 from pipeline.arrays.schema import Schema
 from pipeline.errors import ConfigError
 from pipeline.graph.component import Component
@@ -52,21 +52,6 @@ class Spec:
 
     def same_input(self, other: Spec) -> bool:
         return (list(self.variables), dict(self.sizes)) == (list(other.variables), dict(other.sizes))
-
-    def serving(self, given: Spec, any_resolution: bool) -> Spec:
-        """A trained model's spec as its task needs it for other data: with that data's grid, if it may differ."""
-        if self.same_input(given):
-            return self
-        fixed = [axis for axis in self.axes if is_level(axis, {}) or axis == "history"]
-        alike = (list(self.variables), list(self.axes)) == (list(given.variables), list(given.axes))
-        if any_resolution and alike and all(self.sizes[axis] == given.sizes[axis] for axis in fixed):
-            return replace(given, extras={**self.extras, **given.extras})
-        raise ConfigError(
-            f"the model was trained on {list(self.variables)} as {dict(self.sizes)}, "
-            f"but is given {list(given.variables)} as {dict(given.sizes)}",
-            hint="give it the same variables, in the same order and on the same grid, and shape the task alike",
-            field="data",
-        )
 
 
 @dataclass(frozen=True)
@@ -211,6 +196,26 @@ class Task(Component):
 
     def check_data(self, trained: Spec, given: Spec) -> None:
         """Raise `ConfigError` if other data would be misread, although its variables and sizes fit."""
+
+    def serving(self, trained: Spec, schema: Schema, any_resolution: bool) -> Spec:
+        """A trained model's spec as this task needs it for other data: with that data's grid, if it may differ.
+
+        The grid is the data's own axes, but for levels. An axis that a task adds, such as a window's, never differs.
+        """
+        spec, given = trained, self.spec(schema)
+        if not trained.same_input(given):
+            grid = set(schema.template.dims) - {schema.axis, *level_axes(schema.template)} if any_resolution else ()
+            alike = (list(trained.variables), list(trained.axes)) == (list(given.variables), list(given.axes))
+            if not alike or any(trained.sizes[axis] != given.sizes[axis] for axis in given.axes if axis not in grid):
+                raise ConfigError(
+                    f"the model was trained on {list(trained.variables)} as {dict(trained.sizes)}, "
+                    f"but is given {list(given.variables)} as {dict(given.sizes)}",
+                    hint="give it the same variables, in the same order and on the same grid, and shape the task alike",
+                    field="data",
+                )
+            spec = replace(given, extras={**trained.extras, **given.extras})
+        self.check_data(trained, given)
+        return spec
 
     def defines(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Task, method)

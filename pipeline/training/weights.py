@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from pipeline.arrays import serial
+from pipeline.arrays.marks import FORMAT
 from pipeline.errors import ConfigError, DataError
 from pipeline.storage import urls
 from pipeline.storage.access import Storage
@@ -44,9 +45,15 @@ def read_spec(storage: Storage, source: str) -> Spec | None:
             header = json.loads(storage.read(source, 8, min(8 + size, storage.stat(source).size)))
         text = header.get("__metadata__", {}).get("spec")
         return None if text is None else Spec(**serial.loads(text))
-    text = storage.read_if_present(f"{source}/{DESCRIPTION}")
-    record = _checkpoint(storage, source) if text is None else serial.loads(text)
-    return Spec(**record["spec"]) if record else None
+    if (text := storage.read_if_present(f"{source}/{DESCRIPTION}")) is None:
+        state = _checkpoint(storage, source)
+        return Spec(**state["spec"]) if state else None
+    with _reading(f"{source}/{DESCRIPTION}"):
+        record = serial.loads(text)
+    if record["format"] > FORMAT:
+        message = f"the model {urls.redact(source)} has format {record['format']}; this release reads up to {FORMAT}"
+        raise DataError(message, hint="upgrade chunkline")
+    return Spec(**record["spec"])
 
 
 def _weights(source: str) -> str:
