@@ -1,1 +1,0 @@
-from pipeline.usercode.shipping import dumps as dumps

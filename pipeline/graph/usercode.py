@@ -1,1 +1,0 @@
-from pipeline.usercode.modules import describe as describe

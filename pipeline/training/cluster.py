@@ -1,1 +1,0 @@
-from pipeline.ranks.cluster import together as together
