@@ -45,7 +45,7 @@ def main() -> None:
         (f"RMSE at 6 h at most {TARGET} K", f"{first:.3f} K", first <= TARGET),
         (f"Aim: at most {AIM} K", f"{first:.3f} K", first <= AIM),
         ("Beats both baselines at every lead to 48 h", f"at worst {ratio:.2f}x the better one", ratio < 1),
-        *([(f"At most {MINUTES} minutes", f"{wall:.0f} s, {cpu:.0f} CPU s", min(wall, cpu) <= 60 * MINUTES)] * trained),
+        *([(f"At most {MINUTES} minutes", f"{wall:.0f} s, {cpu:.0f} CPU s", wall <= 60 * MINUTES)] * trained),
     ]
     print("\n| Target | Measured | Met |\n|---|---|---|")
     for target, measured, met in targets:
