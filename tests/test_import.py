@@ -94,6 +94,12 @@ def test_ranks_fix_the_batch_and_the_rate(folder, batch, scaling, size, scale, r
     assert (stage.scheduler.floor, stage.resources.ranks) == (5e-4, 4)
 
 
+@pytest.mark.parametrize(("systems", "frames", "named"), [(["data/a"], 2 * 11, False), (["data"], 2 * 6, True)])
+def test_statistics_take_as_many_frames_as_automatic_batches_hold(folder, systems, frames, named):
+    catalog, report = imported(folder, entries(model={"data_stat_nbatch": 2}, data={"systems": systems}))
+    assert (catalog["model"].model.stat_frames, "model.data_stat_nbatch" in report["not_honoured"]) == (frames, named)
+
+
 def test_version_1_is_converted_as_deepmd_does():
     """The expected result is deepmd-kit 2.1.5's."""
     rate = {"type": "exp", "start_lr": 0.001, "decay_steps": 5000}

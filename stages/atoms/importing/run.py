@@ -102,8 +102,7 @@ class RunImport:
         if (steps := training.typed(0, *versions.STEPS)) < 1:
             training.refuse("numb_steps", "it must give the length of the run")
         given = self._data.take("batch_size")
-        per_worker = min(given, default=1) if _are_counts(given) else given if type(given) is int else 1
-        if (frames := self._model.typed(10, "data_stat_nbatch") * per_worker) != 10:
+        if (frames := self._stat_frames(given)) != 10:
             model.fields["stat_frames"] = frames
         drawn = self._batches("auto" if given is None else given, ranks)
         stages[name] = {
@@ -151,6 +150,18 @@ class RunImport:
                         found += systems
             return found
         return []
+
+    def _stat_frames(self, batch_size: Any) -> int:
+        """The frames in `data_stat_nbatch` batches of one worker. Where those differ by system, the fewest."""
+        sizes = set(batch_size) if _are_counts(batch_size) else {batch_size} if type(batch_size) is int else set()
+        if not sizes and AUTO_BATCH.fullmatch(text := str(batch_size or "auto")):
+            sizes = {auto_batch(text, len(system.types)) for system in self._found}
+        count = self._model.typed(10, "data_stat_nbatch")
+        frames: int = count * min(sizes, default=1)
+        if count != 10 and len(sizes) != 1:
+            cause = "the systems' batches differ" if sizes else "the size of a batch is not known here"
+            self._model.drop("data_stat_nbatch", f"it stands for {frames} frames of every system, since {cause}")
+        return frames
 
     def _batches(self, given: Any, ranks: int) -> dict[str, Any]:
         keys, sampler = self._data, dict[str, Any]()
