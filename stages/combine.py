@@ -14,6 +14,7 @@ from pydantic import Field
 
 from pipeline import ConfigError, Context, DataError, DataStage, Index, Role, Rows, Surveyor, axes, times
 from stages import matching, units
+from stages.indexes import as_ranges, known_values, take_rows, with_known
 from stages.matching import comparable, show
 
 
@@ -30,7 +31,7 @@ class Merge(DataStage):
         return {}  # a place for each input's rows, which last as long as the plan
 
     def output_index(self, context: Context) -> Index:
-        taken = {name: matching.take(context.indexes[name], rows) for name, rows in self._rows(context).items()}
+        taken = {name: take_rows(context.indexes[name], rows) for name, rows in self._rows(context).items()}
         first = taken["of.0"]
         splits = [(name, index.coords[axes.SPLIT].values) for name, index in taken.items() if index.splits]
         for name, own in splits:
@@ -39,7 +40,7 @@ class Merge(DataStage):
                 raise ConfigError(message, hint="put `split` after `merge`", field=name)
         coords = {name: label for index in reversed(taken.values()) for name, label in index.coords.items()}
         known = {name: values for index in taken.values() for name, values in index.known.items()}
-        return matching.with_known(replace(first, coords=coords), known)
+        return with_known(replace(first, coords=coords), known)
 
     def output_template(self, context: Context) -> xr.Dataset | None:
         static = len(self._rows(context)) < len(self.of)  # then its values are part of the template
@@ -48,7 +49,7 @@ class Merge(DataStage):
     def rows_needed(self, rows: range, context: Context) -> Mapping[str, Rows]:
         chosen = self._rows(context)
         return {
-            name: matching.as_ranges(chosen[name][rows.start : rows.stop]) if name in chosen else range(index.size)
+            name: as_ranges(chosen[name][rows.start : rows.stop]) if name in chosen else range(index.size)
             for name, index in context.indexes.items()
         }
 
@@ -134,7 +135,7 @@ class Concat(DataStage):
                 message = f"its rows lie along '{index.axis}', and the first stage's along '{first.axis}'"
                 raise ConfigError(message, hint="`rename` the axis", field=name)
         self._check_times(indexes)
-        parts = [matching.known_values(index) for index in indexes.values()]
+        parts = [known_values(index) for index in indexes.values()]
         if isinstance(self.of, dict):
             for part, split, index in zip(parts, self.of, indexes.values(), strict=True):
                 part[axes.SPLIT] = np.full(index.size, split)
@@ -146,7 +147,7 @@ class Concat(DataStage):
             for name, values in known.items()
             if name == axes.SPLIT or all(name in index.coords for index in indexes.values())
         }
-        return matching.with_known(replace(first, size=sum(i.size for i in indexes.values()), coords=coords), known)
+        return with_known(replace(first, size=sum(i.size for i in indexes.values()), coords=coords), known)
 
     def output_template(self, context: Context) -> xr.Dataset:
         return self._stacked(context.templates, context)

@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 
 from pipeline import ConfigError, Context, Role, Transform, axes, suggest
 from stages import expressions
-from stages.matching import check_variables
+from stages.variables import check_variables
 
 
 class Derive(Transform):

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from pydantic import PositiveInt, PrivateAttr, model_validator
 
 from pipeline import ConfigError, Context, DataError, Surveyor, Transform, axes, moments, times
-from stages.matching import check_variables, comparable
+from stages.matching import comparable
+from stages.variables import check_variables
 
 Summary = dict[str, NDArray[np.float64]]
 

@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
-import numpy as np
-import xarray as xr
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, model_validator
 
-from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task, axes, suggest, times
+from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task, axes, times
 from stages import channels, losses
 from stages import forcings as sky
-from stages.evaluate.weights import latitude_cosine
+from stages.areas import cosine_on
+from stages.options import StepCount
 from stages.tokenize import PATCH, TOKEN
+from stages.variables import check_variables, moving_variables, stepped_axes
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
-
-_CALIBRATION_BATCHES = 4
 
 
 class Forecast(Task):
@@ -30,7 +27,7 @@ class Forecast(Task):
 
     Channels are the variables and their levels. The grid is `(lat_token, lon_token, lat_patch, lon_patch)`
     for tokens, else the data's own axes. NaN and padding reach the model as 0, and never enter the loss.
-    `spec.extras["change"]` is each channel's root mean square change over the lead.
+    `spec.extras["change"]` is each channel's root mean square change over the lead, or 1 if it has none.
 
     An ensemble returns `(batch, member, channel, *grid)`. With `inputs`, `known` or `forcings`, the model gets a
     second tensor, `(batch, spec.extras["context"], *grid)`.
@@ -38,15 +35,15 @@ class Forecast(Task):
 
     version: ClassVar[int] = 2
 
-    history: PositiveInt = 1
+    history: StepCount = 1
     """Steps that the model sees."""
-    spacing: PositiveInt = 1
+    spacing: StepCount = 1
     """Steps of the data from one of those to the next."""
-    lead: PositiveInt = 1
+    lead: StepCount = 1
     """Steps from the last of those to the target."""
-    rollout: PositiveInt = 1
+    rollout: StepCount = 1
     """Leads in a row, each from the predictions before. The loss is the mean over all of them."""
-    stride: PositiveInt = 1
+    stride: StepCount = 1
     """Steps from one initial time to the next."""
     variables: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """Those to predict. By default, all that vary with time and are not listed below."""
@@ -81,15 +78,13 @@ class Forecast(Task):
 
     def spec(self, schema: Schema) -> Spec:
         names, template = self._variables(schema), schema.template
-        stepped = [dim for dim in {schema.axis, axes.TIME} if dim in template.dims]
-        frames = template[names].drop_vars([n for n in template[names].coords if set(template[n].dims) & set(stepped)])
-        # Only the shapes matter, and a template has no row to take them from.
-        frames = frames.map(lambda array: array.sum([dim for dim in stepped if dim in array.dims]))
-        spec = channels.describe(frames, names, {"history": self.history})
-        grid, area = spec.extras["grid"], _area(template, spec.extras["grid"])
+        spec = channels.describe(schema, names, {"history": self.history})
+        grid, area = spec.extras["grid"], cosine_on(template, spec.extras["grid"])
         losses.check(self.loss, area is not None)
         others = self._others(schema, grid)
-        width = sum(other["channels"] * other["frames"] for other in others.values()) + sky.count(self.forcings)
+        width = sum(
+            channels.channels_of(other["layout"], grid) * other["frames"] for other in others.values()
+        ) + sky.count(self.forcings)
         extras = {
             "targets": names,
             "area": area,
@@ -102,7 +97,12 @@ class Forecast(Task):
 
     def check_data(self, trained: Spec, given: Spec) -> None:
         def shaping(spec: Spec) -> Any:
-            return spec.targets, spec.extras["others"], spec.extras.get("forcings", {}).get("names")
+            grid = spec.extras["grid"]  # which may have another resolution
+            others = [
+                (name, own["frames"], list(own["layout"]), channels.channels_of(own["layout"], grid))
+                for name, own in spec.extras["others"].items()
+            ]
+            return spec.targets, others, spec.extras.get("forcings", {}).get("names")
 
         if shaping(trained) != shaping(given):
             hint = "leave `variables`, `inputs`, `known` and `forcings` as they were, on the same levels"
@@ -116,24 +116,16 @@ class Forecast(Task):
             raise ConfigError(message, hint="reach further with `rollout`", field="task")
 
     def calibrate(self, spec: Spec, batches: Iterator[Mapping[str, Tensor]]) -> Spec:
-        squares, counts = np.zeros(spec.sizes[channels.CHANNEL]), np.zeros(spec.sizes[channels.CHANNEL])
-        for batch in itertools.islice(batches, _CALIBRATION_BATCHES):
-            frames = channels.stack(batch, spec)
-            change = (frames[:, self.history] - frames[:, self.history - 1]).transpose(0, 1).flatten(1).double()
-            squares += change.where(change.isfinite(), 0).square().sum(1).numpy()
-            counts += change.isfinite().sum(1).numpy()
-        return replace(spec, extras={**spec.extras, "change": np.sqrt(squares / np.maximum(counts, 1)).tolist()})
+        stacks = (channels.stack(batch, spec) for batch in batches)
+        found = channels.usual_changes({"change": own[:, self.history] - own[:, self.history - 1]} for own in stacks)
+        return replace(spec, extras={**spec.extras, **found})
 
     def training_step(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> tuple[Tensor, Any]:
-        import torch
-
-        parts, area = [], step.spec.extras["area"]
+        parts = []
         for predicted, truth in self._roll(model, channels.stack(batch, step.spec), batch, step.spec):
             members = predicted[None] if predicted.ndim == truth.ndim else predicted.movedim(1, 0)
-            weights = None if area is None else torch.as_tensor(area, device=truth.device)
-            parts.append(losses.total(self.loss, members, truth, weights))
-        totals, counts = zip(*parts, strict=True)
-        return sum(totals[1:], totals[0]), sum(counts[1:], counts[0])
+            parts.append(losses.total(self.loss, members, truth, step.spec.extras["area"]))
+        return losses.summed(parts)
 
     def predict(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> Iterator[Prediction]:
         initial = (self.history - 1) * self.spacing
@@ -179,13 +171,10 @@ class Forecast(Task):
 
         grid, parts = spec.extras["grid"], []
         for name, other in spec.extras["others"].items():
-            values, dims = batch[name].float() if other["moves"] else batch[name].float()[:, None], other["dims"]
+            values = batch[name].float() if other["moves"] else batch[name].float()[:, None]
             last = self.history + done if name in self.known else self.history - 1 if other["moves"] else 0
             values = values[:, [min(done + i, last) for i in range(other["frames"])]]
-            order = [*(d for d in dims if d not in grid), *(d for d in grid if d in dims)]
-            values = values.permute(0, 1, *(2 + dims.index(dim) for dim in order))
-            sides = [spec.sizes[dim] if dim in dims else 1 for dim in grid]
-            values = values.reshape(values.shape[0], other["frames"] * other["channels"], *sides)
+            values = channels.fold(values, other["layout"], grid).flatten(1, 2)
             parts.append(values.expand(-1, -1, *spec.shape[2:]).nan_to_num(0.0, 0.0, 0.0))
         if self.forcings:
             seconds = batch[axes.TIME][:, self.history + done : self.history + done + 1]
@@ -198,19 +187,16 @@ class Forecast(Task):
         numeric = {str(n): v for n, v in template.variables.items() if v.dtype.kind in "biuf" and n != axes.TIME}
         levels, along = axes.level_axes(template), axes.TIME if axes.TIME in template.dims else schema.axis
         for field, name in [*(("inputs", name) for name in self.inputs), *(("known", name) for name in self.known)]:
-            if name not in numeric:
-                hint = suggest(name, numeric, "variables")
-                raise ConfigError(f"there is no variable '{name}'", hint=hint, field=f"task.{field}")
+            check_variables([name], numeric, f"task.{field}")
             moves = along in numeric[name].dims
-            dims = [str(dim) for dim in numeric[name].dims if dim not in (schema.axis, along)]
+            layout = channels.layout_of(numeric[name], {schema.axis, along})
             if field == "known" and not moves:
                 raise ConfigError(f"'{name}' does not vary with time", hint="list it in `inputs`", field="task.known")
-            if stray := [d for d in dims if d not in grid and d not in levels and d.endswith((TOKEN, PATCH))]:
+            if stray := [d for d in layout if d not in grid and d not in levels and d.endswith((TOKEN, PATCH))]:
                 message = f"'{name}' has the axis '{stray[0]}', which the predicted variables lack"
                 raise ConfigError(message, hint="bring it onto their grid", field=f"task.{field}")
-            count = math.prod(template.sizes[dim] for dim in dims if dim not in grid)
             frames = self.history + (field == "known") if moves else 1
-            found[name] = {"dims": dims, "moves": moves, "channels": count, "frames": frames}
+            found[name] = {"layout": layout, "moves": moves, "frames": frames}
         return found
 
     def _variables(self, schema: Schema) -> list[str]:
@@ -220,25 +206,12 @@ class Forecast(Task):
         if axes.TIME not in template.dims and not timed:
             hint = f"name the time axis `time`; the axes are {', '.join(map(str, template.dims))}"
             raise ConfigError("a forecast needs a time axis, and the data has none", hint=hint, field="task")
-        needed = {schema.axis, axes.TIME} & set(template.dims)
-        moving = [str(name) for name, array in template.data_vars.items() if needed <= set(array.dims)]
-        for name in self.variables or ():
-            if name not in moving:
-                hint = suggest(name, moving, "variables that do")
-                raise ConfigError(
-                    f"there is no variable '{name}' that varies with time", hint=hint, field="task.variables"
-                )
+        moving = moving_variables(schema)
+        check_variables(self.variables or (), moving, "task.variables", "that varies with time")
         if not (names := list(self.variables or (n for n in moving if n not in (*self.inputs, *self.known)))):
-            raise ConfigError(f"no variable to predict runs along {' and '.join(sorted(needed))}", field="task")
+            along = " and ".join(sorted(stepped_axes(schema)))
+            raise ConfigError(f"no variable to predict runs along {along}", field="task")
         return names
-
-
-def _area(template: xr.Dataset, grid: Sequence[str]) -> Any:
-    """cos(latitude), to be broadcast against the grid; None without a latitude."""
-    cosine = latitude_cosine(template)
-    if cosine is None or not set(cosine.dims) <= set(grid):
-        return None
-    return cosine.set_dims(grid).values.astype(np.float32)
 
 
 def _forward(model: torch.nn.Module, history: Tensor, context: Tensor | None) -> Tensor:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Self
+
+from pydantic import PositiveInt, model_validator
 
 from pipeline import (
     ConfigError,
     DataStage,
     Index,
+    Job,
     JobContext,
     Labeller,
     Prediction,
     Resources,
+    Role,
     Schema,
     Spec,
     Task,
@@ -32,59 +35,67 @@ if TYPE_CHECKING:
     import xarray as xr
 
 
-@dataclass(frozen=True)
-class Inference:
-    """The fields of either stage that say what is run on what."""
+class Inference(Job):
+    """A job that runs a trained model over some data."""
 
-    model: Trained
-    other_data: DataStage | None
-    other_task: Task | None
-    named_split: str | None
-    split_is_default: bool
-    given_batch_size: int | None
+    input: Trained | DataStage
+    data: DataStage | None = None
+    """By default the train stage's input. Other data is prepared as that was, with the same statistics."""
+    split: str | None = "test"
+    """The rows to use; null for all. Other `data` that was never split is used whole."""
+    task: Task | None = None
+    """The trained task with some fields changed, such as a longer roll-out: `{use: forecast, rollout: 8}`."""
+    batch_size: Annotated[PositiveInt | None, Role.OPERATIONAL] = None
+    """By default the train stage's."""
 
-    @classmethod
-    def of(cls, stage: Any) -> Inference:
-        default = "split" not in stage.model_fields_set
-        return cls(stage.input, stage.data, stage.task, stage.split, default, stage.batch_size)
+    @model_validator(mode="after")
+    def _complete_task(self) -> Self:
+        """With the trained one's fields, so that the key names the task that is run."""
+        if isinstance(self.input, Trained) and self.task and type(self.task) is type(trained := self.training.task):
+            fields = {name: getattr(task, name) for task in (trained, self.task) for name in task.model_fields_set}
+            self.__dict__["task"] = type(trained)(**fields)
+        return self
 
     @property
     def training(self) -> Training:
-        return self.model.training
+        assert isinstance(self.input, Trained)
+        return self.input.training
 
     @property
-    def task(self) -> Task:
-        return self.other_task or self.training.task
+    def used_task(self) -> Task:
+        return self.task or self.training.task
 
     @property
-    def resources(self) -> Resources | None:
-        return self.model.resources or self.training.resources
+    def used_resources(self) -> Resources | None:
+        if self.resources or not isinstance(self.input, Trained):
+            return self.resources
+        return self.input.resources or self.training.resources
 
     @property
-    def data(self) -> DataStage:
-        """As the model takes it."""
-        if self.other_data is None:
+    def prepared(self) -> DataStage:
+        """The data as the model takes it."""
+        if self.data is None:
             return self.training.input
-        return replay(self.training.input, self.other_data, self.training.model.takes_any_resolution)
+        return replay(self.training.input, self.data, self.training.model.takes_any_resolution)
 
-    def split(self, index: Index) -> str | None:
-        whole = self.other_data is not None and self.split_is_default and not index.splits
-        return None if whole else self.named_split
+    def used_split(self, index: Index) -> str | None:
+        whole = self.data is not None and "split" not in self.model_fields_set and not index.splits
+        return None if whole else self.split
 
-    def batch_size(self, schema: Schema) -> int:
+    def used_batch_size(self, schema: Schema) -> int:
         """By default as many points as a batch of training has, which may be of crops."""
-        if self.given_batch_size:
-            return self.given_batch_size
-        trained, used = self.training.task.sampling(schema), self.task.inference_sampling(schema)
+        if self.batch_size:
+            return self.batch_size
+        trained, used = self.training.task.sampling(schema), self.used_task.inference_sampling(schema)
         crop = {} if used.get("crop") else trained.get("crop") or {}
         share = math.prod(size / schema.template.sizes[dim] for dim, size in crop.items())
         return max(int(self.training.held_out_batch * share), 1)
 
     def check_whole(self, schema: Schema, field: str) -> None:
         """Refuse to store predictions that would cover only random parts of the grid."""
-        if self.task.inference_sampling(schema).get("crop"):
+        if self.used_task.inference_sampling(schema).get("crop"):
             hint = "define its `inference_sampling` without `crop`, and tile the grid in its `predict`"
-            raise ConfigError(f"{type(self.task).__name__} predicts only crops", hint=hint, field=field)
+            raise ConfigError(f"{type(self.used_task).__name__} predicts only crops", hint=hint, field=field)
 
     def trained_spec(self, context: JobContext) -> Spec:
         return Spec(**serial.loads(context.storage.read(f"{context.folders['input']}/model.json"))["spec"])
@@ -92,7 +103,7 @@ class Inference:
     def restore(self, context: JobContext, device: torch.device, schema: Schema) -> tuple[torch.nn.Module, Spec]:
         """The trained module, and the spec for its task to work with on such data."""
         module, trained = restore_model(self.training.model, context.storage, context.folders["input"])
-        return module.to(device), self.task.serving(trained, schema, self.training.model.takes_any_resolution)
+        return module.to(device), self.used_task.serving(trained, schema, self.training.model.takes_any_resolution)
 
 
 class Truth:
@@ -118,16 +129,6 @@ class Truth:
         if not self.lossy:
             return [name for name in prediction.truth if name not in {**prediction.units, **prediction.classes}]
         return list(predicted) if set(predicted) <= set(self.reader.quantities) else self.reader.quantities
-
-
-def amended(stage: Any) -> None:
-    """Complete a stage's `task` with the trained one's fields, so that its key names the task that is run."""
-    if stage.task is None or not isinstance(stage.input, Trained):
-        return
-    trained = stage.input.training.task
-    if type(stage.task) is type(trained):
-        fields = {name: getattr(task, name) for task in (trained, stage.task) for name in task.model_fields_set}
-        stage.__dict__["task"] = type(trained)(**fields)
 
 
 def before_loss(data: DataStage) -> DataStage | None:

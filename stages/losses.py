@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Self
 
+from numpy.typing import ArrayLike
 from pydantic import Field, PositiveFloat, model_validator
 
 from pipeline import ConfigError, Loss
@@ -149,18 +151,20 @@ def check(loss: Loss, has_latitude: bool) -> None:
     if _is_weighted(loss) and not has_latitude:
         raise ConfigError(
             "the loss is weighted by latitude, and the task has no latitudes to give it",
-            hint="use a loss without weights, or a forecast on a grid with a coordinate `lat`",
+            hint="use a loss without weights, or `forecast` or `supervised` on a grid with an axis `lat`",
             field="task.loss",
         )
 
 
-def total(loss: Loss, members: Tensor, target: Tensor, area: Tensor | None = None) -> tuple[Tensor, Tensor | float]:
+def total(loss: Loss, members: Tensor, target: Tensor, area: ArrayLike | None = None) -> tuple[Tensor, Tensor | float]:
     """The sum of any loss over the points whose target is finite, and the count that makes it a mean.
 
     Args:
         members: `(member, *target.shape)`. A loss that is no `EnsembleLoss` sees their mean.
         area: The cosine of latitude, to be broadcast against the target.
     """
+    import torch
+
     members = members.to(target.dtype)
     if not isinstance(loss, EnsembleLoss):
         return loss.total(members[0] if len(members) == 1 else members.mean(0), target)
@@ -174,22 +178,20 @@ def total(loss: Loss, members: Tensor, target: Tensor, area: Tensor | None = Non
     known = target.isfinite()
     # Masked before the loss as well as after it, since 0 * NaN in a gradient is NaN.
     losses = _at_each_point(loss, members.where(known, 0), target.where(known, 0))
-    weights = known * area if loss.weighted and area is not None else known
+    weights = known * torch.as_tensor(area, device=known.device) if loss.weighted else known
     return (losses.where(known, 0) * weights).sum(), weights.sum()
+
+
+def summed(parts: Iterable[tuple[Tensor, Tensor | float]]) -> tuple[Tensor, Tensor | float]:
+    """The sum and the count of several parts of one loss together."""
+    totals, counts = zip(*parts, strict=True)
+    return sum(totals[1:], totals[0]), sum(counts[1:], counts[0])
 
 
 def _at_each_point(loss: Loss, members: Tensor, target: Tensor) -> Tensor:
     if isinstance(loss, EnsembleLoss):
-        losses = loss.of_members(members, target)
-    else:
-        losses = loss.pointwise(members.mean(0), target)
-    if losses.shape != target.shape:
-        raise ConfigError(
-            f"the loss has the shape {tuple(losses.shape)}, and its target {tuple(target.shape)}",
-            hint="return the loss at each point, without a mean or a sum over points",
-            field="task.loss",
-        )
-    return losses
+        return loss.checked(loss.of_members(members, target), target)
+    return loss.checked(loss.pointwise(members.mean(0), target), target)
 
 
 def _is_weighted(loss: Loss) -> bool:

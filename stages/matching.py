@@ -1,45 +1,14 @@
-"""Comparing and cutting coordinates and indexes, for the stages that join or pick."""
+"""Comparing coordinates, but for rounding, direction and turns of longitude."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline import ConfigError, Index, suggest, times
-
-
-@dataclass(frozen=True, eq=False)
-class SourceIndex(Index):
-    """An index that knows its source's class labels, so that rows can be picked by them while planning."""
-
-    known: Mapping[str, NDArray[Any]] = field(default_factory=dict)
-
-
-def known_values(index: Index) -> dict[str, NDArray[Any]]:
-    """Everything with one value a row that is known before any stage runs."""
-    variables = index.known if isinstance(index, SourceIndex) else {}
-    return {**variables, **{name: label.values for name, label in index.coords.items()}}
-
-
-def with_known(index: Index, known: Mapping[str, NDArray[Any]]) -> SourceIndex:
-    variables = {name: values for name, values in known.items() if name not in index.coords}
-    return SourceIndex(index.axis, index.size, index.coords, index.partition_rows, index.codec, variables)
-
-
-def take(index: Index, rows: NDArray[np.int64]) -> SourceIndex:
-    known = {name: values[rows] for name, values in known_values(index).items()}
-    return with_known(replace(index, size=len(rows), coords=index.labels(rows)), known)
-
-
-def as_ranges(rows: NDArray[np.int64]) -> list[range]:
-    """Rows in their order, as runs of consecutive ones."""
-    runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
-    return [range(int(run[0]), int(run[-1]) + 1) for run in runs if run.size]
+from pipeline import axes, times
 
 
 def comparable(labels: NDArray[Any]) -> tuple[NDArray[Any], str | None]:
@@ -89,8 +58,19 @@ def order_like(ours: NDArray[Any], theirs: NDArray[Any]) -> NDArray[np.int64] | 
     return order if same_axis(ours, theirs[order]) else None
 
 
-def check_variables(names: Iterable[str], data: xr.Dataset, field: str = "variables") -> None:
-    for name in names:
-        if name not in data.data_vars:
-            hint = suggest(name, map(str, data.data_vars), "variables")
-            raise ConfigError(f"there is no variable '{name}'", hint=hint, field=field)
+def matching_points(labels: xr.DataArray, wanted: NDArray[Any]) -> NDArray[np.int64] | None:
+    """Where some labels lie along an axis, but for rounding and turns of longitude. None if one is not there."""
+    if labels.dtype.kind not in "iuf" or wanted.dtype.kind not in "iuf":
+        places = {label: i for i, label in enumerate(labels.values.tolist())}
+        return np.array([places[label] for label in wanted.tolist()]) if set(wanted.tolist()) <= places.keys() else None
+    ours, theirs = labels.values.astype(np.float64), wanted.astype(np.float64)
+    rounding = 1e-5 * np.abs(ours).max()
+    if labels.dtype.kind != "f" and wanted.dtype.kind != "f":
+        rounding = 0
+    elif len(spacings := np.diff(np.unique(ours))):
+        rounding = min(rounding, spacings.min() / 10)  # metres of a projection are large, and lie close together
+    if axes.is_longitude(str(labels.name), labels.attrs):
+        ours, theirs = (((degrees + rounding) % 360 - rounding) for degrees in (ours, theirs))
+    order = np.argsort(ours, kind="stable")
+    places = order[np.searchsorted(ours[order], theirs - rounding).clip(max=len(ours) - 1)]
+    return places if (np.abs(ours[places] - theirs) <= rounding).all() else None

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import PositiveInt, model_validator
 
 from pipeline import ConfigError, Model, Spec
+from stages.options import ShareBelowOne, check_heads
 from stages.tokenize import PATCH
 
 if TYPE_CHECKING:
@@ -25,18 +26,13 @@ class TokenTransformer(Model):
     width: PositiveInt = 64
     depth: PositiveInt = 2
     heads: PositiveInt = 4
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    dropout: ShareBelowOne = 0.0
     members: PositiveInt = 1
     """With several it is an ensemble of heads, to be trained with a loss such as `kernel_crps`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.width % self.heads:
-            raise ConfigError(
-                f"{self.heads} heads do not divide a width of {self.width}",
-                hint="change `width` or `heads`",
-                field="width",
-            )
+        check_heads(self.width, self.heads, "width")
         return self
 
     def check(self, spec: Spec) -> None:

@@ -8,10 +8,12 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveFloat, model_validator
+from pydantic import Field, FiniteFloat, PositiveFloat, model_validator
 
 from pipeline import ConfigError, Context, DataError, Role, Rows, Transform, axes, moments, suggest, times
 from stages import units
+from stages.options import Options
+from stages.variables import check_variables
 
 Summary = dict[str, NDArray[np.float64]]
 Method = Literal["zscore", "minmax", "log", "signed_log"]
@@ -27,10 +29,8 @@ _ADDED_ATTRS = (
 )
 
 
-class Statistics(BaseModel):
+class Statistics(Options):
     """One number each, or one a level. For `log` and `signed_log`, they are of the logarithms."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     mean: Figures | None = None
     std: Figures | None = None
@@ -83,11 +83,8 @@ class Normalize(Transform):
         return self.variables is None or not set(self.variables) <= set(self.statistics)
 
     def fit_rows(self, context: Context) -> tuple[str, Rows]:
-        name = "input" if self.fit_on is None else "fit_on"
-        index = context.indexes[name]
-        if not self.has_fit:
-            return name, range(1)  # the state needs only the units and the levels
-        return name, index.rows_of(None if self.split == "train" and not index.splits else self.split)
+        # Given statistics need only the units and the levels, which one row shows.
+        return super().fit_rows(context) or ("input" if self.fit_on is None else "fit_on", range(1))
 
     def fit(self, data: xr.Dataset) -> Summary:
         summary = {}
@@ -210,10 +207,7 @@ class Normalize(Transform):
 
     def _chosen(self, data: xr.Dataset) -> list[str]:
         numeric = {str(name): array for name, array in data.data_vars.items() if array.dtype.kind in "biuf"}
-        for name in self.variables or ():
-            if name not in numeric:
-                hint = suggest(name, numeric, "variables")
-                raise ConfigError(f"there is no variable '{name}'", hint=hint, field="variables")
+        check_variables(self.variables or (), numeric)
         usual = [
             n for n, array in numeric.items() if array.dtype.kind == "f" or (array.dtype.kind != "b" and array.ndim > 1)
         ]

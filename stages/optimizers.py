@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import NonNegativeFloat, PositiveFloat
 
 from pipeline import Optimizer, Scheduler
+from stages.options import ShareBelowOne
 
 if TYPE_CHECKING:
     import torch
-
-Share = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Adam(Optimizer):
     """`torch.optim.Adam`."""
 
     lr: NonNegativeFloat = 1e-3
-    betas: tuple[Share, Share] = (0.9, 0.999)
+    betas: tuple[ShareBelowOne, ShareBelowOne] = (0.9, 0.999)
     eps: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.0
     amsgrad: bool = False
@@ -72,7 +71,7 @@ class Constant(Scheduler):
 class Cosine(Scheduler):
     """Half a cosine, from the end of the warm-up down to `floor` times the rate at the end of the run."""
 
-    floor: Share = 0.0
+    floor: ShareBelowOne = 0.0
 
     def build(self, optimizer: torch.optim.Optimizer, steps: int) -> torch.optim.lr_scheduler.LRScheduler:
         import torch

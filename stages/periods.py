@@ -10,10 +10,13 @@ from typing import Annotated, Any
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
-from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic import BeforeValidator, model_validator
 
 from pipeline import ConfigError, times, urls
+from stages.options import Options
 
+SECONDS = {"s": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "hour": 3600, "d": 86400, "day": 86400}
+SECONDS |= {"week": 7 * 86400}
 _DATE = re.compile(r"(\d{1,4})(?:-(\d\d?)(?:-(\d\d?)(?:[T ](\d\d?)(?::(\d\d)(?::(\d\d)(?:\.0*)?)?)?Z?)?)?)?")
 _LIMITS = ((0, 9999), (1, 12), (1, 31), (0, 23), (0, 59), (0, 59))
 
@@ -25,10 +28,8 @@ def _text(value: Any) -> Any:
 Bound = Annotated[str, BeforeValidator(_text)]
 
 
-class Period(BaseModel):
+class Period(Options):
     """Dates (`2017`, `2017-06`, `2017-06-30T18`) on a time axis, and numbers on any other. Both ends count."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     start: Bound | None = None
     end: Bound | None = None

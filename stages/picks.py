@@ -116,17 +116,22 @@ def _inside(name: str, values: NDArray[Any], span: Span, longitude: bool) -> tup
     return steps, labels
 
 
-def _eastwards(values: NDArray[Any], west: float, east: float) -> tuple[Steps, NDArray[Any]]:
-    """From one longitude east to the other, across Greenwich or the date line, in rising labels.
+def longitude_box(first: float, second: float) -> tuple[float, float]:
+    """Its western and its eastern end, in rising numbers, across Greenwich or the date line.
 
     `[350, 10]` and `[170, -170]` are 20 degrees wide. `[70, -70]` would go over half way round, so it
     is taken for `[-70, 70]` written backwards.
     """
-    if east < west:
-        if not 0 < (east - west) % 360 <= 180:
-            west, east = east, west
-        else:
-            west, east = (west - 360, east) if west > 180 else (west, east + 360)
+    if first <= second:
+        return first, second
+    if not 0 < (second - first) % 360 <= 180:
+        return second, first
+    return (first - 360, second) if first > 180 else (first, second + 360)
+
+
+def _eastwards(values: NDArray[Any], first: float, second: float) -> tuple[Steps, NDArray[Any]]:
+    """The steps in a box of longitudes, and their labels in its numbering."""
+    west, east = longitude_box(first, second)
     slack = 1e-4
     turns = np.ceil((west - slack - values.astype(np.float64)) / 360)
     labels = (values + 360 * turns).astype(values.dtype if values.dtype.kind == "f" else np.int64)

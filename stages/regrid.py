@@ -9,24 +9,28 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 
 from pipeline import ConfigError, Context, DataError, DataStage, Role, Rows, Transform, axes, suggest
+from stages.options import Options, Share
+from stages.picks import longitude_box
 
 Floats = NDArray[np.float64]
 
 
-class Steps(BaseModel):
+class Steps(Options):
     """Evenly spaced points, from `start` towards `end`; by default over the input's own extent."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     step: PositiveFloat
     start: float | None = None
     end: float | None = None
 
-    def over(self, source: Floats) -> Floats:
+    def over(self, label: xr.DataArray) -> Floats:
+        source, longitude = label.values.astype(np.float64), axes.is_longitude(str(label.name), label.attrs)
+        source = np.unwrap(source, period=360) if longitude else source
         start, end = source[0] if self.start is None else self.start, source[-1] if self.end is None else self.end
+        if longitude and self.start is not None and self.end is not None:
+            start, end = longitude_box(start, end)
         count = int(abs(end - start) / self.step + 1e-6) + 1
         return np.asarray(np.round(start + np.copysign(self.step, end - start) * np.arange(count), 10))
 
@@ -42,7 +46,7 @@ class Regrid(Transform):
     """Take the latitudes and longitudes of this stage instead."""
     method: Literal["bilinear", "conservative"] = "bilinear"
     """`conservative` averages by the area of overlap, with cells' edges half way between points."""
-    missing: Annotated[float, Field(ge=0, le=1)] = 0.5
+    missing: Share = 0.5
     """The share of a point's weight that may lie on missing values before it is missing too."""
 
     @model_validator(mode="after")
@@ -90,7 +94,7 @@ class Regrid(Transform):
                 raise ConfigError(f"there is no axis '{dim}'", hint=hint, field=f"to.{dim}")
         if self.like is None:
             return {
-                dim: given.over(data[dim].values.astype(np.float64)) if isinstance(given, Steps) else np.array(given)
+                dim: given.over(data[dim]) if isinstance(given, Steps) else np.array(given)
                 for dim, given in self.to.items()
             }
         targets = {}

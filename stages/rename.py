@@ -10,7 +10,7 @@ import xarray as xr
 from pydantic import Field
 
 from pipeline import ConfigError, Context, Index, Role, Transform, suggest
-from stages import matching
+from stages.indexes import known_values, with_known
 
 
 class Rename(Transform):
@@ -25,8 +25,8 @@ class Rename(Transform):
         index = context.indexes["input"]
         axis = self.names.get(index.axis, index.axis)
         coords = {self.names.get(n, n): xr.Variable(axis, v.values, v.attrs) for n, v in index.coords.items()}
-        known = {self.names.get(name, name): values for name, values in matching.known_values(index).items()}
-        return matching.with_known(replace(index, axis=axis, coords=coords), known)
+        known = {self.names.get(name, name): values for name, values in known_values(index).items()}
+        return with_known(replace(index, axis=axis, coords=coords), known)
 
     def output_template(self, context: Context) -> xr.Dataset:
         template = context.templates["input"]

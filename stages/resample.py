@@ -16,11 +16,12 @@ from pydantic import field_validator
 
 from pipeline import ConfigError, Context, DataError, DataStage, Index, Role, Rows, Surveyor, axes, times
 from stages import matching
+from stages.indexes import with_known
+from stages.periods import SECONDS
+from stages.variables import check_variables
 
 How = Literal["mean", "sum", "min", "max", "first", "last"]
 _EVERY = re.compile(r"(\d*) ?([a-z]+)")
-_SECONDS = {"s": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "hour": 3600, "d": 86400, "day": 86400}
-_SECONDS |= {"week": 7 * 86400}
 _MONTHS = {"month": 1, "y": 12, "year": 12}
 
 
@@ -63,13 +64,13 @@ class Resample(DataStage):
             changes = np.concatenate([[0], np.cumsum(splits[1:] != splits[:-1])])
             whole = changes[bins.starts] == changes[bins.stops - 1]
             coords[axes.SPLIT] = xr.Variable(axes.TIME, np.where(whole, splits[bins.starts], ""))
-        return matching.with_known(replace(index, size=len(bins.starts), coords=coords), {})
+        return with_known(replace(index, size=len(bins.starts), coords=coords), {})
 
     def output_template(self, context: Context) -> xr.Dataset:
         template = context.templates["input"]
         if axes.TIME not in template.dims:
             raise ConfigError("the data has no axis 'time'", hint="`rename` the axis that is time", field="input")
-        matching.check_variables(self.how if isinstance(self.how, dict) else (), template, "how")
+        check_variables(self.how if isinstance(self.how, dict) else (), template, "how")
         return self.compute(range(0), {"input": template}, context)
 
     def rows_needed(self, rows: range, context: Context) -> Mapping[str, Rows]:
@@ -151,7 +152,7 @@ class Resample(DataStage):
 def _parse(text: str) -> tuple[int, str]:
     match = _EVERY.fullmatch(text.strip().lower())
     unit = match and (match[2].removesuffix("s") if len(match[2]) > 2 else match[2])
-    if not match or unit not in (*_SECONDS, *_MONTHS, "step") or int(match[1] or 1) < 1:
+    if not match or unit not in (*SECONDS, *_MONTHS, "step") or int(match[1] or 1) < 1:
         raise ConfigError(
             f"'{text}' is not a period", hint="write it like 30min, 6h, 1 day, month, 3 months, year or 4 steps"
         )
@@ -162,8 +163,8 @@ def _periods(
     labels: NDArray[Any], ticks: NDArray[np.int64], calendar: str, count: int, unit: str
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The ticks at which each step's period begins and ends. They do not depend on where the data starts."""
-    if unit in _SECONDS:
-        length = count * _SECONDS[unit] * 10**6
+    if unit in SECONDS:
+        length = count * SECONDS[unit] * 10**6
         monday = 4 * 86400 * 10**6 if unit == "week" else 0
         begins = ticks - (ticks - monday) % length
         return begins, begins + length

@@ -10,7 +10,9 @@ import xarray as xr
 from pydantic import Field
 
 from pipeline import Context, DataStage, Index, Role, Rows, Surveyor, axes
-from stages import matching, picks
+from stages import picks
+from stages.indexes import as_ranges, known_values, take_rows
+from stages.variables import check_variables
 
 
 class Select(DataStage):
@@ -27,13 +29,13 @@ class Select(DataStage):
         return {}  # a place for the chosen rows, which last as long as the plan
 
     def output_index(self, context: Context) -> Index:
-        return matching.take(context.indexes["input"], self._rows(context))
+        return take_rows(context.indexes["input"], self._rows(context))
 
     def output_template(self, context: Context) -> xr.Dataset:
         return self._cut(context.templates["input"], context)
 
     def rows_needed(self, rows: range, context: Context) -> Mapping[str, Rows]:
-        return {"input": matching.as_ranges(self._rows(context)[rows.start : rows.stop : rows.step])}
+        return {"input": as_ranges(self._rows(context)[rows.start : rows.stop : rows.step])}
 
     def identify_rows(self, rows: range, context: Context) -> Any:
         inner = self._parts(context.indexes["input"])[1]
@@ -46,20 +48,20 @@ class Select(DataStage):
 
     def _parts(self, index: Index) -> tuple[dict[str, picks.Pick], dict[str, picks.Pick]]:
         """The picks of rows, and the others."""
-        along = {index.axis, axes.SPLIT, *matching.known_values(index)}
+        along = {index.axis, axes.SPLIT, *known_values(index)}
         outer = {name: pick for name, pick in self.where.items() if name in along}
         return outer, {name: pick for name, pick in self.where.items() if name not in along}
 
     def _rows(self, context: Context) -> picks.Steps:
         if "rows" not in context.survey:
             index = context.indexes["input"]
-            known = {name: xr.Variable(index.axis, own) for name, own in matching.known_values(index).items()}
+            known = {name: xr.Variable(index.axis, own) for name, own in known_values(index).items()}
             labels = {**known, **index.coords}
             context.survey["rows"] = picks.rows(index.axis, index.size, labels, self._parts(index)[0], "where")
         return np.asarray(context.survey["rows"])
 
     def _cut(self, data: xr.Dataset, context: Context) -> xr.Dataset:
         index = context.indexes["input"]
-        matching.check_variables(self.variables or (), data)
+        check_variables(self.variables or (), data)
         data = picks.cut(data, self._parts(index)[1], "where", also=[index.axis])[0]
         return data[list(self.variables)] if self.variables else data

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from pipeline import ConfigError, Context, DataStage, Index, Role, Transform, axes, suggest
-from stages import matching
+from stages.indexes import known_values, take_rows
 from stages.matching import show
 from stages.periods import Period
 
@@ -70,7 +70,7 @@ class Split(DataStage):
             message = f"rows of '{self.within}' would be added to the split '{name}', which the data has already"
             raise ConfigError(message, hint="give the new part another name", field="within")
         rows = np.arange(index.size) if self.within is None else np.flatnonzero(before == self.within)
-        part = index if self.within is None else matching.take(index, rows)
+        part = index if self.within is None else take_rows(index, rows)
         numbers = self._by_fractions(part) if self.fractions else self._by_ranges(part, names)
         after = before.astype(object)
         after[rows] = np.array([*names, ""], object)[numbers]
@@ -124,7 +124,7 @@ class Split(DataStage):
             order = np.argsort(np.random.PCG64(self.seed).random_raw(index.size), kind="stable")
         if self.stratify is None:
             return order
-        known = matching.known_values(index)
+        known = known_values(index)
         if self.stratify not in known:
             hint = (
                 suggest(self.stratify, known, "labels") + "; a label has one whole number or text a row, in the source"

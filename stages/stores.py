@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,6 +14,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline import Labeller, Storage, StoredData, ZarrGroup, axes
+from stages.variables import row_data
 
 Ints = NDArray[np.int64]
 _REQUESTS = 16
@@ -28,8 +30,7 @@ class FrameReader:
     @property
     def quantities(self) -> list[str]:
         """The variables that have numbers in every row."""
-        schema = self.stored.schema
-        return [n for n, v in schema.row_variables.items() if n in schema.template.data_vars and v.dtype.kind in "biuf"]
+        return [name for name, own in row_data(self.stored.schema).items() if own.dtype.kind in "biuf"]
 
     def read(self, name: str, rows: Ints, steps: Ints | None = None, along: str = axes.TIME) -> NDArray[Any]:
         """A variable at each of `rows`, or at each pair of a row and a step `along` another axis."""
@@ -67,24 +68,6 @@ class FrameReader:
                 values = values.take(points, dims.index(dim)) if dim in dims else values
             arrays[name] = values
         return samples.arrays(frame, arrays)
-
-
-def matching_points(labels: xr.DataArray, wanted: NDArray[Any]) -> Ints | None:
-    """Where some labels lie along an axis, but for rounding and turns of longitude. None if one is not there."""
-    if labels.dtype.kind not in "iuf" or wanted.dtype.kind not in "iuf":
-        places = {label: i for i, label in enumerate(labels.values.tolist())}
-        return np.array([places[label] for label in wanted.tolist()]) if set(wanted.tolist()) <= places.keys() else None
-    ours, theirs = labels.values.astype(np.float64), wanted.astype(np.float64)
-    rounding = 1e-5 * np.abs(ours).max()
-    if labels.dtype.kind != "f" and wanted.dtype.kind != "f":
-        rounding = 0
-    elif len(spacings := np.diff(np.unique(ours))):
-        rounding = min(rounding, spacings.min() / 10)  # metres of a projection are large, and lie close together
-    if axes.is_longitude(str(labels.name), labels.attrs):
-        ours, theirs = (((degrees + rounding) % 360 - rounding) for degrees in (ours, theirs))
-    order = np.argsort(ours, kind="stable")
-    places = order[np.searchsorted(ours[order], theirs - rounding).clip(max=len(ours) - 1)]
-    return places if (np.abs(ours[places] - theirs) <= rounding).all() else None
 
 
 class GroupWriter:
@@ -132,6 +115,30 @@ class GroupWriter:
         self._arrays[name][box] = values
         self._put(self._objects)
         self._objects.clear()
+
+    def take_over(self, url: str, corner: Sequence[int]) -> bool:
+        """Copy every shard whose first axes start at `corner` from a group like this one, if it has all, undamaged."""
+        from zarr.buffer.cpu import Buffer
+
+        keys = []
+        for name, array in self._arrays.items():
+            shard = array.shards or array.chunks
+            starts = [range(0, length, size) for length, size in zip(array.shape, shard, strict=True)]
+            for rest in itertools.product(*starts[len(corner) :]):
+                places = list(zip((*corner, *rest), shard, strict=True))
+                keys.append(f"{name}/{array.metadata.encode_chunk_key(tuple(at // size for at, size in places))}")
+                if (data := self._storage.read_if_present(f"{url}/{keys[-1]}")) is None:
+                    return False
+                self._objects[keys[-1]] = Buffer.from_bytes(data)
+                try:
+                    array[tuple(slice(at, at + size) for at, size in places)]  # which tests the checksums
+                except ValueError:
+                    return False
+                finally:
+                    self._objects.clear()
+        for key in keys:
+            self._storage.copy(f"{url}/{key}", f"{self._url}/{key}")
+        return True
 
     def _put(self, objects: Mapping[str, Any]) -> None:
         with ThreadPoolExecutor(_REQUESTS) as pool:

@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task, axes, suggest
-from stages.losses import SquaredError
+from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task, axes
+from stages import losses
+from stages.areas import cosine_on
+from stages.channels import layout_of
+from stages.variables import check_variables, row_data
 
 if TYPE_CHECKING:
     import torch
@@ -19,13 +22,13 @@ class Supervised(Task):
     """A sample is a row. The model is called with one tensor `(batch, ...)` for each input, in their order.
 
     It returns one for each target, shaped as that is: a tensor, a tuple, or a dict by name. NaN reaches it
-    as 0, and never enters the loss. `spec.shape` is the first input's. `spec.extras` has every variable's `shapes`
-    and `dims`, and as `grid` the axes that all targets share, but for levels.
+    as 0, and never enters the loss. `spec.shape` is the first input's. `spec.extras` has each variable's axes and
+    their lengths in `layouts`, and as `grid` the axes that all targets share, but for levels.
     """
 
     inputs: Annotated[tuple[str, ...], Field(min_length=1)]
     targets: Annotated[tuple[str, ...], Field(min_length=1)]
-    loss: Loss = SquaredError()
+    loss: Loss = losses.SquaredError()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -37,27 +40,23 @@ class Supervised(Task):
         return {"variables": list(dict.fromkeys([*self.inputs, *self.targets]))}
 
     def spec(self, schema: Schema) -> Spec:
-        variables, sizes = schema.template.variables, {}
-        moving = [name for name in schema.row_variables if name in schema.template.data_vars]
-        for field, names, known in (("inputs", self.inputs, variables), ("targets", self.targets, moving)):
-            for name in names:
-                if name not in known:
-                    hint = suggest(name, map(str, known), "variables")
-                    raise ConfigError(f"'{name}' cannot be among the {field}", hint=hint, field=f"task.{field}")
-                sizes[name] = {str(dim): size for dim, size in variables[name].sizes.items() if dim != schema.axis}
-        first, shapes = sizes[self.inputs[0]], {name: list(found.values()) for name, found in sizes.items()}
-        levels = axes.level_axes(schema.template)
-        grid = [
-            dim for dim in sizes[self.targets[0]] if dim not in levels and all(dim in sizes[n] for n in self.targets)
-        ]
-        dims = {name: list(found) for name, found in sizes.items()}
-        extras = {"targets": list(self.targets), "shapes": shapes, "dims": dims, "grid": grid}
+        variables = schema.template.variables
+        check_variables(self.inputs, variables, "task.inputs")
+        check_variables(self.targets, row_data(schema), "task.targets", "with a value in every row")
+        layouts = {name: layout_of(variables[name], {schema.axis}) for name in (*self.inputs, *self.targets)}
+        first, levels = layouts[self.inputs[0]], axes.level_axes(schema.template)
+        shared = [dim for dim in layouts[self.targets[0]] if all(dim in layouts[name] for name in self.targets)]
+        areas = {name: cosine_on(schema.template, list(layouts[name])) for name in self.targets}
+        losses.check(self.loss, all(area is not None for area in areas.values()))
+        grid = [dim for dim in shared if dim not in levels]
+        extras = {"targets": list(self.targets), "layouts": layouts, "grid": grid, "areas": areas}
         return Spec(list(self.inputs), list(first), first, extras)
 
     def training_step(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> tuple[Tensor, Any]:
-        found = self.predict(model, batch, step)
-        totals, counts = zip(*(self.loss.total(found.predicted[n], found.truth[n]) for n in self.targets), strict=True)
-        return sum(totals[1:], totals[0]), sum(counts[1:], counts[0])
+        found, areas = self.predict(model, batch, step), step.spec.extras["areas"]
+        return losses.summed(
+            losses.total(self.loss, found.predicted[n][None], found.truth[n], areas[n]) for n in self.targets
+        )
 
     def predict(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> Prediction:
         output = model(*(_floats(batch[name]).nan_to_num(0.0, 0.0, 0.0) for name in self.inputs))

@@ -56,7 +56,7 @@ class ChangeTransformer(nn.Module):
     ) -> None:
         super().__init__()
         self.tokens, self.patch, self.members = tokens, patch, members
-        self.register_buffer("change", torch.tensor(change, dtype=torch.float32).clamp(min=1e-6).view(-1, 1, 1))
+        self.register_buffer("change", torch.tensor(change, dtype=torch.float32).view(-1, 1, 1))
         outputs = len(change) * patch
         self.embed = nn.Linear(history * outputs + context * patch, width)
         self.position = nn.Parameter(0.02 * torch.randn(tokens, width))

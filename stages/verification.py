@@ -82,10 +82,6 @@ class SpreadSkill(Metric):
     corrected: bool = False
     """Multiply the ratio by √((M + 1) / M), so that a calibrated ensemble of any size M has 1."""
 
-    @property
-    def name(self) -> str:
-        return "spread_skill"
-
     def sums(self, case: Comparison) -> Sums | None:
         if case.members is None or (count := case.members.shape[1]) < 2:
             return None
@@ -100,10 +96,6 @@ class SpreadSkill(Metric):
 
 class RankHistogram(Metric):
     """How often the truth has each number of members below it. Ties share their count; points are not weighted."""
-
-    @property
-    def name(self) -> str:
-        return "rank_histogram"
 
     def sums(self, case: Comparison) -> Sums | None:
         if case.members is None:

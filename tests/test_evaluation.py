@@ -22,12 +22,14 @@ from pipeline import (
     Spec,
     Task,
     Transform,
+    events,
     pictures,
+    plan,
     run,
 )
-from stages import Climatology, Evaluate, Normalize, Predict, Split, Tokenize, Train
+from stages import Climatology, Evaluate, Forecast, Normalize, Predict, Select, Split, Tokenize, Train, areas
 from stages.evaluate import climatology
-from stages.stores import matching_points
+from stages.matching import matching_points
 from stages.verification import ACC, CRPS, RankHistogram, Spectrum, SpreadSkill
 
 HALVES = {"train": 0.5, "test": 0.5}
@@ -359,6 +361,7 @@ def test_climatology_is_summed_in_bounded_memory_and_shared(cache, monkeypatch):
         ({"by": ["station"]}, "no label 'station'"),
         ({"task": {"use": "forecast", "lead": 2}}, "trained with `spacing: 1` and `lead: 1`"),
         ({"task": {"use": "forecast", "history": 2}}, "but is given"),
+        ({"task": {"use": "forecast", "lead": "6h"}}, "'6h' is a duration, not a number of steps"),
         ({"align": "start"}, "applies only where `input` is stored forecasts"),
     ],
 )
@@ -366,6 +369,52 @@ def test_mistakes_are_named(tmp_path_factory, fields, message):
     with pytest.raises(ConfigError, match=message):
         cache = tmp_path_factory.getbasetemp() / "mistakes"
         run(Evaluate(input=frozen(weather(6)), split=None, **fields), cache=cache)
+
+
+def test_a_metric_that_does_not_apply_fails_at_the_first_batch(cache):
+    stage, heard = Evaluate(input=frozen(weather(9)), split=None, metrics=["rmse", "auc"], batch_size=1), []
+    with pytest.raises(ConfigError, match="auc applies to nothing"):
+        run(stage, cache=cache, listeners=[heard.append])
+    assert not [event for event in heard if isinstance(event, events.Progress) and event.unit == "batches"]
+
+
+def test_both_spectra_stand_side_by_side_and_the_bands_are_in_the_table(cache):
+    result = run(
+        Evaluate(input=frozen(weather(3, lat=10, lon=12)), split=None, metrics=["spectrum", "frmse"]), cache=cache
+    )
+    assert {"air_error_spectrum", "air_frmse_spectrum"} <= set(result.open())
+    assert list(result.details["scores"][0]["figures"]) == ["frmse_low", "frmse_middle"]
+
+
+@pytest.mark.parametrize("box", [(-70, 70), (70, -70), (290, 70), (100, 250)])
+def test_a_region_holds_the_longitudes_that_select_does(cache, box):
+    air = weather(1).air
+    chosen = run(Select(input=weather(1), where={"lon": list(box)}), cache=cache).open().lon
+    assert set(air.lon.values[areas.inside(air, {"lon": box})[0, 0]]) == set(chosen.values % 360)
+
+
+def test_the_latitude_of_a_sample_or_a_station_is_no_weight(cache):
+    errors = np.array([[1.0, 2, 3], [4, 5, 6]])
+    places = {"lat": ("station", [0.0, 60, 89]), "lon": ("station", [0.0, 10, 20])}
+    data = xr.Dataset({"t": (("time", "station"), np.vstack([[0, 0, 0], errors]).cumsum(0))}, places)
+    assert run(Evaluate(input=frozen(data), split=None, metrics=["mae"]), cache=cache).metrics["t/mae"] == errors.mean()
+    labels = xr.DataArray([0, 1], {"lat": ("sample", [0.0, 80])}, "sample")
+    assert areas.area_weights(labels).tolist() == [1, 1]
+
+
+def test_a_weighted_loss_serves_a_supervised_map(cache):
+    data = weather(2).assign(y=lambda own: own.air * own.lat / 100)
+    task = {"use": "supervised", "inputs": ["air"], "targets": ["y"], "loss": "weighted_mse"}
+    stage = Train(input=data, task=task, model={"use": torch.nn.PReLU}, **FROZEN)  # the identity above 0
+    expected = ((data.air - data.y) ** 2).weighted(area(data)).mean()
+    assert run(stage, cache=cache).metrics["train/loss"] == pytest.approx(float(expected), rel=1e-5)
+
+
+def test_a_channel_that_stands_still_while_it_is_measured_is_not_magnified():
+    task, data = Forecast(), weather(2).assign(snow=lambda own: 0 * own.air)
+    batch = {name: torch.from_numpy(array.values[None]) for name, array in data.items()}
+    spec = task.calibrate(task.spec(Schema.like(data, Index("time", 2))), iter([batch]))
+    assert spec.extras["change"] == pytest.approx([float((data.air.diff("time") ** 2).mean()) ** 0.5, 1])
 
 
 def test_stored_forecasts_are_matched_by_time_and_place(cache):
@@ -385,6 +434,8 @@ def test_stored_forecasts_are_matched_by_time_and_place(cache):
     )
     assert [metrics["air/lead=0h/crps"], metrics["air/lead=12h/crps"]] == pytest.approx(expected.values, rel=1e-4)
     assert (metrics["samples"], metrics["persistence/air/lead=0h/crps"]) == (8, 0)
+    spelt = Evaluate(input=theirs.assign(t=theirs.t.assign_attrs(units="kelvin")), **fields)
+    assert plan(spelt, cache=cache)
     with pytest.raises(ConfigError, match="is in degC and its truth in K"):
         run(Evaluate(input=theirs.assign(t=theirs.t.assign_attrs(units="degC")), **fields), cache=cache)
     with pytest.raises(DataError, match="no forecast is valid at a time that the truth has"):

@@ -110,8 +110,8 @@ def test_a_model_of_crops_forecasts_the_whole_grid_beyond_the_datas_end(cache):
     between = loaded(data.isel(time=[3, 4, 5]), mask="interpolation")
     assert between.time == data.time[4]
     np.testing.assert_allclose(between.air[0], data.air[[3, 5]].mean("time"), atol=0.7)
-    with pytest.raises(ConfigError, match="cannot be exported"):
-        run(Export(input=model), cache=cache)
+    with pytest.raises(ConfigError, match="cannot be traced"):
+        plan(Export(input=model), cache=cache)
 
 
 def test_one_member_on_some_levels_beside_a_prescribed_static_field(cache):

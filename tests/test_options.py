@@ -267,7 +267,10 @@ class Plain:
         ({"compile": "fast"}, "no backend 'fast'"),
         ({"init_from": "/no/such/model"}, "holds no model.safetensors"),
         ({"model": {"use": torch.nn.Linear, "in_features": 3, "out_features": 2}}, r"return \(6, 1\) for 'y'"),
-        ({"task": {"use": "supervised", "inputs": ["x"], "targets": ["z"]}}, "'z' cannot be among the targets"),
+        (
+            {"task": {"use": "supervised", "inputs": ["x"], "targets": ["z"]}},
+            "no variable 'z' with a value in every row",
+        ),
         ({"task": "forecast"}, "needs a time axis"),
         ({"model": Plain}, "not a torch.nn.Module"),
     ],

@@ -136,10 +136,11 @@ def by_the_book(predicted, truth):
         "crmse": np.sqrt(np.mean([e.mean() ** 2 for e in error])),
         "max_error": np.abs(error).max(),
         "brmse": np.sqrt(np.square(edges).mean(1)).mean(),
-        "frmse": [band.mean() if len(band) else np.nan for band in (spectrum[:4], spectrum[4:12], spectrum[12:])],
+        "frmse": [band.mean() for band in (spectrum[:4], spectrum[4:12], spectrum[12:]) if len(band)],
     }
 
 
+BANDS = ["frmse_low", "frmse_middle", "frmse_high"]
 METRICS = [pde.SampleRMSE, pde.NRMSE, pde.RelativeL2Error, pde.CRMSE, pde.MaxError, pde.BRMSE, pde.FRMSE]
 
 
@@ -158,7 +159,7 @@ def test_metrics_follow_pdebench_in_batches_of_any_size(grid):
         found = metric.score(
             functools.reduce(metric.merge, (metric.sums(case(r)) for r in np.split(np.arange(10), cuts)))
         )
-        found = found["frmse"] if metric.name == "frmse" else found
+        found = [found[key] for key in BANDS if key in found] if metric.name == "frmse" else found
         np.testing.assert_allclose(found, np.mean([own[metric.name] for own in expected], axis=0), err_msg=metric.name)
 
 
@@ -171,7 +172,7 @@ def test_neither_a_targets_time_nor_an_axis_of_one_cell_is_taken_for_space():
     expected["relative_l2"] = by_the_book(predicted[:, 0], truth[:, 0])["relative_l2"]
     for metric in (kind() for kind in METRICS):
         found = metric.score(metric.sums(case))
-        found = found["frmse"] if metric.name == "frmse" else found
+        found = [found[key] for key in BANDS if key in found] if metric.name == "frmse" else found
         np.testing.assert_allclose(found, expected[metric.name], err_msg=metric.name)
     assert pde.SpaceTime().sums(case) is None  # without a batch, as for stored forecasts
 
@@ -202,7 +203,8 @@ def test_the_operator_gives_one_function_on_any_grid(periodic):
 
 def frames(*grid, channels=2):
     sides = dict(zip("xyz", grid, strict=False))
-    return Spec(["u"], ["channel", *sides], {"channel": channels, **sides}, {"grid": list(sides)})
+    extras = {"grid": list(sides), "layouts": {"u": {"channel": channels, **sides}}}
+    return Spec(["u"], ["channel", *sides], {"channel": channels, **sides}, extras)
 
 
 def test_mirroring_draws_each_symmetry_of_the_square_by_sample_and_only_in_training():

@@ -114,7 +114,7 @@ def test_it_learns_and_is_scored_by_system(trained):
     assert [scores["energy/rmse"], scores["force/rmse"]] == pytest.approx(errors(calculator, everything))
     assert scores["force/rmse"] < 0.6 * np.concatenate([atoms.get_forces() for atoms in everything]).std()
     for name, own in frames.items():
-        [key] = [key for key in scores if key.startswith("energy_per_atom/") and key.endswith(f"{name}_val/rmse")]
+        key = f"energy_per_atom/system={name}_val/rmse"
         assert scores[key] == pytest.approx(errors(calculator, own)[0] / len(own[0]))
     stresses = [calculator.get_stress(atoms) - atoms.get_stress() for atoms in frames["crystal"]]
     assert scores["virial/mae"] == pytest.approx(3.2**3 * np.mean(np.abs(stresses) @ [1, 1, 1, 2, 2, 2] / 9))

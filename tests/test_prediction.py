@@ -8,9 +8,9 @@ import pytest
 import torch
 import xarray as xr
 from helpers import layered, trajectories, weather
-from learners import FROZEN, Persist, frozen, table, training
+from learners import FROZEN, Crash, Persist, frozen, table, training
 
-from pipeline import DataError, Metric, Prediction, Task, load_model, run
+from pipeline import DataError, Metric, PipelineError, Prediction, Task, events, load_model, run
 from stages import Evaluate, Export, Fetch, Normalize, Predict, Split, Tokenize, Train
 from stages.predict import writing
 
@@ -33,7 +33,7 @@ def test_forecasts_of_new_data_are_cf_and_reach_beyond_its_end(bucket):
     stage = Predict(input=drifting(), data=new, task={"use": "forecast", "rollout": 3})
     result = run(stage, cache=bucket.url, storage=bucket.storage)
     found, initial = result.open().load(), new.air.drop_isel(time=[0, 5])  # no history crosses the gap
-    assert result.metrics == {"samples": 17, "partitions": 9}
+    assert result.metrics == {"samples": 17}
     assert found.air.dims == ("init_time", "lead", "level", "lat", "lon")
     np.testing.assert_allclose(found.air_members, members_from(initial, 3), rtol=1e-6)  # the hole stays NaN
     np.testing.assert_allclose(found.air, members_from(initial, 3).mean("member"), rtol=1e-6)
@@ -88,6 +88,40 @@ def test_forecast_too_large_to_hold_is_written_lead_by_lead_and_scores_as_its_mo
     direct = run(Evaluate(input=drifting(), **fields), cache=cache)
     for key in ("air/lead=12h/crps", "persistence/air/lead=12h/crps"):
         assert stored.metrics[key] == pytest.approx(direct.metrics[key], rel=1e-5)
+
+
+class Counted(Persist):
+    samples = 0
+
+    def forward(self, history):
+        Counted.samples += len(history)
+        return super().forward(history)
+
+
+@pytest.mark.parametrize("most_bytes", [1 << 28, 100])  # a shard of all leads, or of one
+def test_an_interrupted_prediction_keeps_its_sound_partitions(cache, monkeypatch, most_bytes):
+    def crash(event):
+        if isinstance(event, events.Progress) and (event.unit, event.done) == ("partitions", 4):
+            raise Crash
+
+    monkeypatch.setattr(writing, "_PARTITION_BYTES", most_bytes)
+    data, model = weather(6), {"use": Counted, "shifts": SHIFTS.tolist()}
+    stage = Predict(input=Train(input=data, task={"use": "forecast", "rollout": 2}, model=model, **FROZEN), split=None)
+    with pytest.raises((Crash, PipelineError)):
+        run(stage, cache=cache, listeners=[crash])
+    damaged = next(cache.glob("jobs/*/*/air_members/c/1/0/0/0/0"))
+    damaged.write_bytes(bytes([(stored := damaged.read_bytes())[0] ^ 1]) + stored[1:])
+    next(cache.glob("jobs/*/*/air/c/2/0/0/0")).unlink()
+    Counted.samples = 0
+    found = run(stage, cache=cache).open()
+    # One sample shows the output's form. Each passes once for the first lead, and for each member for the second.
+    assert Counted.samples == 3 * (1 + 4)
+    expected = data.air + xr.DataArray([1, 2], dims="lead") * xr.DataArray(SHIFTS, dims="member")
+    np.testing.assert_allclose(found.air_members, expected.transpose("time", "lead", "member", ...), rtol=1e-6)
+    np.testing.assert_allclose(found.air, found.air_members.mean("member"), rtol=1e-6)
+    Counted.samples = 0
+    run(stage, cache=cache, force=stage)
+    assert Counted.samples == 3 * (1 + 6)
 
 
 def test_trajectories_and_other_calendars(cache):

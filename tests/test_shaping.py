@@ -331,6 +331,13 @@ def test_conservative_equals_xarray_regrids_and_keeps_the_integral(cache):
     np.testing.assert_allclose(found.v[:, 1:-1], expected.v[:, 1:-1], rtol=1e-6)
 
 
+@pytest.mark.parametrize(("ends", "first"), [({}, 350), ({"start": 350, "end": 10}, -10)])
+def test_regrid_steps_across_greenwich(cache, ends, first):
+    data = xr.Dataset({"v": (("time", "lon"), [[0.0, 10, 20]])}, {"lon": [350, 0, 10]})
+    found = output(cache, Regrid(input=data, to={"lon": {"step": 5, **ends}}))
+    assert found.v[0].values.tolist() == (found.lon.values - first).tolist() == [0, 5, 10, 15, 20]
+
+
 def test_regrid_does_not_spread_or_invent_missing_values(cache):
     data = xr.Dataset({"v": (("time", "x"), [[1, np.nan, 3, 5]])}, {"x": [0, 1, 2, 3]})
     found = output(cache, Regrid(input=data, to={"x": [0.25, 0.75, 2, 2.5, 3.5]}))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,10 +20,10 @@ from stages.atoms.modifier import Charges, DipoleCharge
 from stages.atoms.networks.ewald import reciprocal_energy
 from stages.atoms.networks.geometry import Atoms
 from stages.atoms.networks.heads import DipoleModel, Fitted
+from stages.model_transform import building
 
 WEIGHTS = "model.safetensors"
 _DIPOLES = "dipoles/"
-_BUILDING = threading.Lock()  # building draws from torch's one generator, which is then put back
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ class Frozen:
         if file == url:
             hint = "give its folder, or freeze it with a stage `{use: freeze}`"
             raise ConfigError(f"{urls.redact(url)} holds weights alone", hint=hint)
-        with _BUILDING:
+        with building():
             loaded = load_model(url, storage=storage)
         description = serial.loads(storage.read(f"{url}/parts.json"))["model"]
         modifiers = [step.modifier() for _, step in loaded.chain.steps if isinstance(step, DipoleCharge)]
@@ -116,7 +115,7 @@ class Frozen:
     def _unpack(cls, metadata: Mapping[str, str], weights: Mapping[str, Tensor]) -> Frozen:
         description, spec = serial.loads(metadata["model"].encode()), Spec(**serial.loads(metadata["spec"].encode()))
         recipe, modifier = _recipe(description), None
-        with _BUILDING, torch.random.fork_rng([]):
+        with building():
             module = recipe.build(spec).eval()
         assert isinstance(module, Fitted)
         module.load_state_dict({name: tensor for name, tensor in weights.items() if not name.startswith(_DIPOLES)})

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, FiniteFloat, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from pipeline import ConfigError, Model, Role, Spec
 from stages.atoms.descriptors import Activation, Descriptor, SeA, type_numbers
+from stages.options import Options
 
 if TYPE_CHECKING:
     import torch
@@ -20,10 +21,8 @@ if TYPE_CHECKING:
     Batch = Mapping[str, torch.Tensor]
 
 
-class Fitting(BaseModel):
+class Fitting(Options):
     """The networks that turn an atom's features into its energy or dipole."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     neuron: tuple[PositiveInt, ...] = (120, 120, 120)
     activation_function: Activation = "tanh"

@@ -6,23 +6,23 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import xarray as xr
-from pydantic import BaseModel, ConfigDict, FiniteFloat, PositiveFloat, PrivateAttr, model_validator
+from pydantic import FiniteFloat, PositiveFloat, model_validator
 
-from pipeline import ConfigError, Context, Storage, Trained, Transform, axes
+from pipeline import ConfigError, Context, Trained, axes
 from stages.atoms.models import DeepDipole
 from stages.atoms.neighbor_stages import configurations, naming, type_map
-from stages.atoms.table import ATOM, VECTOR, XYZ
+from stages.atoms.table import ATOM, UNITS, VECTOR, XYZ
 from stages.atoms.tasks import MODIFIED
+from stages.model_transform import ModelTransform
+from stages.options import Options
 
 if TYPE_CHECKING:
     from stages.atoms.frozen import Modifier
 
-_LAYOUTS = {"energy": ((), "eV"), "force": ((ATOM, XYZ), "eV/angstrom"), "virial": ((VECTOR, XYZ), "eV")}
+_LAYOUTS = {"energy": (), "force": (ATOM, XYZ), "virial": (VECTOR, XYZ)}
 
 
-class Charges(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, protected_namespaces=())
-
+class Charges(Options):
     sys_charge_map: tuple[FiniteFloat, ...]
     """The charge of each element's atoms, in e, in the order of the dipole model's type map."""
     model_charge_map: tuple[FiniteFloat, ...]
@@ -33,7 +33,7 @@ class Charges(BaseModel):
     """The spacing in Å that the wave vectors resolve."""
 
 
-class DipoleCharge(Transform, Charges):
+class DipoleCharge(ModelTransform, Charges):
     """Adds `modifier_energy`, `modifier_force` and `modifier_virial`: an Ewald sum over atoms and dipoles' tips.
 
     The task `potential` then fits the rest of each label, and adds these to what it predicts.
@@ -42,8 +42,6 @@ class DipoleCharge(Transform, Charges):
     model: Trained
     """A stage that trained a `deep_dipole`."""
 
-    _home: tuple[Storage, str] | None = PrivateAttr(default=None)
-
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not isinstance(self.model.training.model, DeepDipole):
@@ -51,17 +49,11 @@ class DipoleCharge(Transform, Charges):
             raise ConfigError("the model gives no dipoles", hint=hint, field="model")
         return self
 
-    def bound(self, context: Context) -> Self:
-        bound = super().bound(context)
-        bound._home = (context.storage, context.folders["model"]) if context.folders else None
-        return bound
-
     def modifier(self) -> Modifier:
         from stages.atoms.frozen import Frozen, Modifier
 
-        assert self._home is not None
         charges = Charges(**{name: getattr(self, name) for name in Charges.model_fields})
-        return Modifier(Frozen.read(*self._home), charges)
+        return Modifier(Frozen.read(*self.model_folder), charges)
 
     def output_template(self, context: Context) -> xr.Dataset:
         data = context.templates["input"]
@@ -74,12 +66,12 @@ class DipoleCharge(Transform, Charges):
 
     def apply(self, data: xr.Dataset) -> xr.Dataset:
         axis, sizes = self.sample_axis, {VECTOR: 3, XYZ: 3, **data.sizes}
-        arrays = {name: np.full([sizes[dim] for dim in (axis, *dims)], np.nan) for name, (dims, _) in _LAYOUTS.items()}
+        arrays = {name: np.full([sizes[dim] for dim in (axis, *dims)], np.nan) for name, dims in _LAYOUTS.items()}
         if sizes[axis]:
             self._fill(arrays, data)
         added = {
-            MODIFIED[name]: ((axis, *dims), arrays[name], {"units": units, axes.FLOAT64: 1})
-            for name, (dims, units) in _LAYOUTS.items()
+            MODIFIED[name]: ((axis, *dims), arrays[name], {"units": UNITS[name], axes.FLOAT64: 1})
+            for name, dims in _LAYOUTS.items()
         }
         return data.assign(added)
 

@@ -22,7 +22,7 @@ from stages.atoms.table import ATOM, NUMBER, SET, SYSTEM, VECTOR
 _AUTO = re.compile(r"auto(?::(\d+\.?\d*))?")
 _USUAL_RATIO = 1.1
 
-Configuration = tuple[NDArray[Any], NDArray[Any], NDArray[Any] | None, Any]
+Geometry = tuple[NDArray[Any], NDArray[Any], NDArray[Any] | None, Any]
 """One frame's positions, types, cell, and whether that repeats."""
 
 
@@ -209,7 +209,7 @@ def _described(data: xr.Dataset, found: Neighborhood, axis: str) -> xr.Dataset:
     return data.assign_attrs({ATTRIBUTE: {**data.attrs.get(ATTRIBUTE, {}), found.name: found.as_dict()}})
 
 
-def configurations(data: xr.Dataset, axis: str) -> list[Configuration]:
+def configurations(data: xr.Dataset, axis: str) -> list[Geometry]:
     def values(name: str) -> NDArray[Any]:
         variable, count = data.variables[name], data.sizes[axis]
         return (variable if axis in variable.dims else variable.set_dims({axis: count, **variable.sizes})).values
@@ -221,7 +221,7 @@ def configurations(data: xr.Dataset, axis: str) -> list[Configuration]:
     )
 
 
-def _least_distance(frame: Configuration, rcut: float) -> float:
+def _least_distance(frame: Geometry, rcut: float) -> float:
     """Of a frame that has no pair within `rcut`."""
     _, types, box, periodic = frame
     if (types >= 0).sum() + (box is not None and np.any(periodic) and not np.isnan(box).all()) < 2:

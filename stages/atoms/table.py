@@ -31,8 +31,8 @@ _PER_ATOM: dict[str, dict[str, int]] = dict.fromkeys(("coord", "force", "spin", 
 _PER_ATOM |= {"atom_ener": {}, "atom_pref": {}, MIXED_TYPES: {}}
 _KNOWN = {**_PER_FRAME, **_PER_ATOM, PBC: {VECTOR: 3}}
 _MADE = {"type", "mask", "periodic", SYSTEM, SET, NUMBER, ATOMS, FRAME, ATOM, XYZ, VECTOR}
-_UNITS = {"coord": "angstrom", "box": "angstrom", "energy": "eV", "atom_ener": "eV", "force": "eV/angstrom"}
-_UNITS |= {"virial": "eV"}
+UNITS = {"coord": "angstrom", "box": "angstrom", "energy": "eV", "atom_ener": "eV", "force": "eV/angstrom"}
+UNITS |= {"virial": "eV"}
 _MOST_ELEMENTS_TRIED = 12
 
 
@@ -126,7 +126,7 @@ class AtomReader(Reader):
 
             arrays = {}
             for name in sorted(self.quantities, key=lambda name: (name != "coord", name)):
-                attrs: dict[str, Any] = {axes.FLOAT64: 1, **({"units": _UNITS[name]} if name in _UNITS else {})}
+                attrs: dict[str, Any] = {axes.FLOAT64: 1, **({"units": UNITS[name]} if name in UNITS else {})}
                 arrays[name] = info(_KNOWN[PBC], bool) if name == PBC else info(self._axes(name), np.float64, **attrs)
             arrays["type"] = info({ATOM: self.atoms}, np.int32, classes=list(self.type_map))
             arrays |= {"mask": info({ATOM: self.atoms}, bool), "periodic": info({}, bool), SYSTEM: info({}, object)}

@@ -12,6 +12,7 @@ from pipeline import ConfigError, Prediction, Schema, Spec, Step, Task
 from stages.atoms import lcurve
 from stages.atoms.neighbors import neighborhoods
 from stages.atoms.sampling import Systems
+from stages.atoms.table import UNITS
 
 if TYPE_CHECKING:
     import torch
@@ -134,13 +135,13 @@ class Potential(AtomicTask):
         predicted["force"] = predicted["force"].where(real[:, :, None], float("nan"))
         if "atom_ener" in batch:
             predicted["atom_ener"] = found["atom_ener"].where(real, float("nan"))
-        truth, atoms = _truth(predicted, batch), real.sum(1)
-        for values in (predicted, truth):
-            values["energy_per_atom"] = values["energy"] / atoms
-            values["virial_per_atom"] = values["virial"] / atoms[:, None, None]
-        units = {"energy": "eV", "force": "eV/Å", "virial": "eV"}
-        own = {name: unit for name, unit in units.items() if name not in batch}
-        return Prediction(predicted, truth, units={**own, "energy_per_atom": "eV", "virial_per_atom": "eV"})
+        truth, atoms = {name: batch[name] for name in predicted if name in batch}, real.sum(1)
+        units = {name: UNITS[name] for name in MODIFIED if name not in batch}
+        for name, divisor in (("energy", atoms), ("virial", atoms[:, None, None])):
+            units[f"{name}_per_atom"] = UNITS[name]
+            for values in (predicted, truth) if name in truth else (predicted,):
+                values[f"{name}_per_atom"] = values[name] / divisor
+        return Prediction(predicted, truth, units=units)
 
     def _prefactors(self) -> dict[str, tuple[float, float]]:
         ends = [
@@ -196,13 +197,12 @@ class Dipole(AtomicTask):
         return [name for name, pref in zip(self.labels, (self.pref_atomic, self.pref), strict=True) if pref]
 
 
-def _truth(predicted: Batch, batch: Batch) -> dict[str, Tensor]:
-    return {name: batch[name] if name in batch else values * float("nan") for name, values in predicted.items()}
-
-
 def _dipole_labels(found: Batch, batch: Batch) -> dict[str, Tensor]:
-    truth = _truth({name: found[name].detach() for name in Dipole.labels}, batch)
-    return {**truth, "atomic_dipole": truth["atomic_dipole"].where(found["selected"][:, :, None], float("nan"))}
+    """Those that the data has, with NaN for the atoms that the model does not answer for."""
+    labels = {name: batch[name] for name in Dipole.labels if name in batch}
+    if "atomic_dipole" in labels:
+        labels["atomic_dipole"] = labels["atomic_dipole"].where(found["selected"][:, :, None], float("nan"))
+    return labels
 
 
 def _mean_squares(predicted: Tensor, label: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -27,10 +27,12 @@ from pipeline import (
     axes,
     events,
     launch,
-    suggest,
     times,
 )
-from stages.stores import FrameReader, GroupWriter, Ints, matching_points
+from stages import units
+from stages.matching import matching_points
+from stages.stores import FrameReader, GroupWriter, Ints
+from stages.variables import check_variables, row_data
 
 if TYPE_CHECKING:
     from pipeline import World
@@ -57,10 +59,7 @@ class Climatology(Job):
         return {"input": index.rows_of(None if self.split == "train" and not index.splits else self.split)}
 
     def check(self, schemas: Mapping[str, Schema]) -> None:
-        known = [name for name in schemas["input"].row_variables if name in schemas["input"].template.data_vars]
-        for name in set(self.variables or ()) - set(known):
-            hint = suggest(name, known, "variables")
-            raise ConfigError(f"there is no variable '{name}' to average", hint=hint, field="variables")
+        check_variables(self.variables or (), row_data(schemas["input"]), kind="to average")
 
     def run(self, context: JobContext, emit: events.Listener) -> Outcome:
         return launch(functools.partial(_run, self, context), self.resources, emit)
@@ -147,7 +146,7 @@ class Normals:
             if name not in self._group.arrays:
                 continue
             ours, theirs = self._group.arrays[name].attrs.get("units"), array.attrs.get("units")
-            if ours and theirs and ours != theirs:
+            if ours and theirs and units.canonical(ours) != units.canonical(theirs):
                 message = f"the climatology of '{name}' is in {ours}, and the truth in {theirs}"
                 raise ConfigError(message, hint="give `climatology` a stage in those units", field="climatology")
             periods = periods_of(array.coords.variables, len(array)).tolist()

@@ -10,26 +10,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from pipeline import ConfigError, DataError, JobContext, Labeller, Schema, StoredData, events, suggest, times
+from pipeline import ConfigError, DataError, JobContext, Labeller, Schema, StoredData, events, times
+from stages import units
 from stages.evaluate.climatology import Normals
 from stages.evaluate.tally import MEMBER, MODEL, SAMPLE, Arrays, Frame, sample_ids
-from stages.stores import FrameReader, Ints, matching_points
+from stages.matching import matching_points
+from stages.periods import SECONDS
+from stages.stores import FrameReader, Ints
+from stages.variables import check_variables, row_data
 
 if TYPE_CHECKING:
     from pipeline import World
 
 _LEAD_NAMES = ("lead", "lead_time", "leadtime", "step", "prediction_timedelta", "forecast_period")
 _MEMBER_NAMES = ("member", "number", "realization", "ensemble", "ensemble_member")
-_MICROSECONDS = {
-    "second": 1e6,
-    "s": 1e6,
-    "minute": 6e7,
-    "min": 6e7,
-    "hour": 3.6e9,
-    "h": 3.6e9,
-    "day": 8.64e10,
-    "d": 8.64e10,
-}
 _BATCH_BYTES = 1 << 26
 
 
@@ -46,7 +40,7 @@ class Pairing:
         self.lead = _axis(forecasts, "forecast_period", _LEAD_NAMES)
         self.member = _axis(forecasts, "realization", _MEMBER_NAMES)
         self.leads = _durations(forecasts.template[self.lead]) if self.lead else np.zeros(1, np.int64)
-        ours, theirs = ([n for n in s.row_variables if n in s.template.data_vars] for s in (forecasts, truth))
+        ours, theirs = list(row_data(forecasts)), list(row_data(truth))
         # What `predict` writes has an ensemble's members beside their mean.
         alike = {f"{name}_members" if f"{name}_members" in ours else name: name for name in theirs if name in ours}
         self.variables = dict(variables or alike)
@@ -59,21 +53,16 @@ class Pairing:
             )
         self.points = {}
         for own, true in self.variables.items():
-            for name, known, whose in ((own, ours, "forecasts have"), (true, theirs, "truth has")):
-                if name not in known:
-                    raise ConfigError(
-                        f"the {whose} no '{name}'", hint=suggest(name, known, "variables"), field="variables"
-                    )
+            check_variables([own], ours, kind="among the forecasts")
+            check_variables([true], theirs, kind="in the truth")
             self.points[own] = self._points(forecasts.template[own], truth.template[true])
 
     def _points(self, forecast: xr.DataArray, truth: xr.DataArray) -> dict[str, Ints]:
         """Where the forecast's points lie in the truth, which may have more, in another order."""
-        units = [array.attrs.get("units") for array in (forecast, truth)]
-        if all(units) and units[0] != units[1]:
-            hint = "convert one with `derive`; if they are two spellings of one unit, set `attrs` on fetch"
-            raise ConfigError(
-                f"'{forecast.name}' is in {units[0]} and its truth in {units[1]}", hint=hint, field="data"
-            )
+        ours, theirs = (units.canonical(str(array.attrs.get("units", ""))) for array in (forecast, truth))
+        if ours and theirs and ours != theirs:
+            message = f"'{forecast.name}' is in {ours} and its truth in {theirs}"
+            raise ConfigError(message, hint="convert one of them, with `units` on fetch", field="data")
         if self.lead and self.lead not in forecast.dims:
             raise ConfigError(f"'{forecast.name}' lacks the axis '{self.lead}'", hint="leave it out", field="variables")
         grid = [str(dim) for dim in forecast.dims[1:] if dim not in (self.lead, self.member)]
@@ -218,8 +207,8 @@ def _durations(leads: xr.DataArray) -> Ints:
     if values.dtype.kind == "m":
         return np.asarray(values.astype("m8[us]").astype(np.int64))
     unit = str(leads.attrs.get("units", "")).lower()
-    factor = _MICROSECONDS.get(unit, _MICROSECONDS.get(unit.removesuffix("s")))
+    factor = SECONDS.get(unit, SECONDS.get(unit.removesuffix("s")))
     if factor is None or values.dtype.kind not in "iuf":
         hint = "give it `units` of days, hours, minutes or seconds, with `attrs` on fetch"
         raise ConfigError(f"the leads along '{leads.name}' are no durations", hint=hint, field="input")
-    return np.asarray(np.rint(values.astype(np.float64) * factor / 1e6) * 1e6, np.int64)
+    return np.asarray(np.rint(values.astype(np.float64) * factor) * 1e6, np.int64)

@@ -104,15 +104,11 @@ class Scored:
 
 
 def scored(sums: Sums, metrics: Sequence[Metric], asked: bool) -> list[Scored]:
-    """In the order of the variables, then of the metrics. Unless they were `asked` for, not all need apply."""
+    """In the order of the variables, then of the metrics."""
     if not any(count for (_, who), count in sums.points.items() if who == MODEL):
         raise DataError("no point of any sample has a truth, so there is nothing to score")
-    applied = {number for (_, number), cells in sums.cells.items() if any(cell.who == MODEL for cell in cells)}
-    for number, metric in enumerate(metrics):
-        if number not in applied and (asked or not applied):
-            hint = "remove it; docs/evaluation.md says what each needs, such as an ensemble or a grid"
-            raise ConfigError(f"{metric.name} applies to nothing that is predicted", hint=hint, field="metrics")
-    keys = [(name, number) for name in sums.units for number in sorted(applied)]
+    applied = sums.applied(metrics, asked)
+    keys = [(name, number) for name in sums.units for number in applied]
     return [
         Scored(name, sums.units[name], metrics[i], sums.cells[name, i]) for name, i in keys if (name, i) in sums.cells
     ]

@@ -28,7 +28,7 @@ from stages.evaluate.drawing import Examples, draw
 from stages.evaluate.foreign import ForeignFrames, Pairing, as_it_is
 from stages.evaluate.stage import CLIMATOLOGY, PERSISTENCE, Evaluate
 from stages.evaluate.tally import MODEL, Arrays, Frame, Sums, Tally, sample_ids
-from stages.inference import Inference, Truth
+from stages.inference import Truth
 from stages.predict.writing import write
 from stages.stores import FrameReader
 
@@ -36,16 +36,16 @@ Batch = Mapping[str, torch.Tensor]
 
 
 def score(stage: Evaluate, context: JobContext, world: World) -> Outcome:
-    use, plan, stored = stage.inference, stage.plan, context.data["data"]
-    module, spec = use.restore(context, world.device, stored.schema)
-    task, step = use.task, Step(spec, use.training.seed)
+    plan, stored = stage.plan, context.data["data"]
+    module, spec = stage.restore(context, world.device, stored.schema)
+    task, step = stage.used_task, Step(spec, stage.training.seed)
     sampling = task.inference_sampling(stored.schema)
-    data = _dataset(use, context, world, sampling)
+    data = _dataset(stage, context, world, sampling)
     normals = _normals(stage, context, world, spec.targets, sampling)
     frames = _Frames(stage, context, sampling, normals)
     tally, examples = Tally(plan.metrics, stage.regions, plan.by, "crop" in sampling), Examples()
     own, predicts = Figures(task.reducers()), task.defines("predict")
-    torch.manual_seed(use.training.seed + world.rank)
+    torch.manual_seed(stage.training.seed + world.rank)
     for number, batch in enumerate(data, start=1):
         tally.sums.samples += (count := len(batch["index"]))
         with torch.set_grad_enabled(task.needs_gradients):
@@ -56,11 +56,13 @@ def score(stage: Evaluate, context: JobContext, world: World) -> Outcome:
                     tally.add(frame)
                     if (world.rank, number, part) == (0, 1, 0):
                         examples.add(frame)
+        if stage.metrics:
+            tally.check_metrics()
         world.emit(events.Progress(context.name, "batches", number, len(data)))
     if normals:
         normals.warn_of_unseen(world)
     if plan.save:
-        write(use, context, world, f"{context.folder}/predictions.zarr", truth=Truth(context))
+        write(stage, context, world, "/predictions.zarr", truth=Truth(context))
     space = stored.chain.stops_at or "physical"
     return _conclude(stage, context, world, tally, examples, space, own.take(world), predicts)
 
@@ -73,12 +75,14 @@ def score_store(stage: Evaluate, context: JobContext, world: World) -> Outcome:
         rows, names = index.rows_of("train" if "train" in index.splits else None), list(pairing.variables.values())
         average(FrameReader(as_it_is(truth), context.storage), rows, names, False, context, world)
         normals = Normals(context.storage, context.folder)
-    split = stage.scored_split(index)
+    split = stage.used_split(index)
     frames = ForeignFrames(context, world, pairing, split, stage.align == "start", plan.baselines, normals)
     tally, examples = Tally(plan.metrics, stage.regions, plan.by), Examples()
     tally.sums.samples = 0 if world.rank else len(frames.rows)
-    for frame, is_first in frames:
+    for number, (frame, is_first) in enumerate(frames, start=1):
         tally.add(frame)
+        if stage.metrics and number >= len(pairing.leads):
+            tally.check_metrics()
         if is_first:
             examples.add(frame)
     if normals:
@@ -107,15 +111,15 @@ def _conclude(
     return outcome
 
 
-def _dataset(use: Inference, context: JobContext, world: World, sampling: Mapping[str, Any]) -> ShardedDataset:
+def _dataset(stage: Evaluate, context: JobContext, world: World, sampling: Mapping[str, Any]) -> ShardedDataset:
     stored = context.data["data"]
     try:
         return ShardedDataset(
             stored.url,
-            split=use.split(stored.schema.index),
-            batch_size=-(-use.batch_size(stored.schema) // world.size) * world.size,
+            split=stage.used_split(stored.schema.index),
+            batch_size=-(-stage.used_batch_size(stored.schema) // world.size) * world.size,
             shuffle=False,
-            buffer=use.training.buffer,
+            buffer=stage.training.buffer,
             rank=world.rank,
             world_size=world.size,
             storage=context.storage,
@@ -133,7 +137,7 @@ def _normals(
         reader = FrameReader(context.data["past"], context.storage)
         index = reader.stored.schema.index
         names = [name for name in reader.quantities if name in targets and "truth" not in context.data]
-        rows = index.rows_of(stage.inference.training.splits(index)[0])
+        rows = index.rows_of(stage.training.splits(index)[0])
         windowed = bool(sampling.get("window") or sampling.get("lead"))
         average(reader, rows, names or reader.quantities, windowed, context, world)
         return Normals(context.storage, context.folder)

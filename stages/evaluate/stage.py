@@ -6,21 +6,18 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt, model_validator
+from pydantic import Field, FiniteFloat, model_validator
 
 from pipeline import (
     ConfigError,
     DataStage,
     Index,
-    Job,
     JobContext,
     Metric,
     Outcome,
-    Role,
     Rows,
     Schema,
     Stage,
-    Task,
     Trained,
     events,
     launch,
@@ -29,8 +26,9 @@ from pipeline import (
 from stages.evaluate.climatology import Climatology
 from stages.evaluate.foreign import Pairing
 from stages.evaluate.tally import EVERYWHERE
-from stages.inference import Inference, amended, before_loss
+from stages.inference import Inference, before_loss
 from stages.metrics import RMSE
+from stages.options import Options
 
 if TYPE_CHECKING:
     from pipeline import World
@@ -38,10 +36,8 @@ if TYPE_CHECKING:
 PERSISTENCE, CLIMATOLOGY = "persistence", "climatology"
 
 
-class Plan(BaseModel):
+class Plan(Options):
     """The fields for which a task may have defaults."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     metrics: tuple[Metric, ...] = (RMSE(),)
     baselines: tuple[str, ...] = ()
@@ -53,7 +49,7 @@ class Plan(BaseModel):
         return CLIMATOLOGY in self.baselines or any(metric.needs_climatology for metric in self.metrics)
 
 
-class Evaluate(Job):
+class Evaluate(Inference):
     """Scores in physical units, by variable, lead, level and region, weighted by cos(latitude) where there is one.
 
     Each sample counts once, on any number of ranks. Points where the truth is missing do not count.
@@ -67,10 +63,6 @@ class Evaluate(Job):
     data: DataStage | None = None
     """By default the train stage's input. Other data is prepared as that was, with the same statistics.
     For stored forecasts, the truth."""
-    split: str | None = "test"
-    """The rows to score; null for all. Other `data` that was never split is scored whole."""
-    task: Task | None = None
-    """The trained task with some fields changed, such as a longer roll-out: `{use: forecast, rollout: 8}`."""
     metrics: Annotated[tuple[Metric, ...], Field(min_length=1)] | None = None
     """By default the task's, else `rmse`."""
     baselines: tuple[str, ...] | None = None
@@ -87,12 +79,9 @@ class Evaluate(Job):
     """For stored forecasts: the variable of the truth that each is scored on. By default, those named alike."""
     align: Literal["exact", "start"] = "exact"
     """For stored forecasts: `start` if the truth holds means that are labelled by the start of their period."""
-    batch_size: Annotated[PositiveInt | None, Role.OPERATIONAL] = None
-    """By default the train stage's."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        amended(self)
         stored = isinstance(self.input, DataStage)
         for field in ("task", "save", "batch_size") if stored else ("variables", "align"):
             if getattr(self, field) != type(self).model_fields[field].default:
@@ -104,7 +93,7 @@ class Evaluate(Job):
         if EVERYWHERE in self.regions:
             hint = "choose another name; the whole grid is always scored"
             raise ConfigError(f"'{EVERYWHERE}' cannot name a region", hint=hint, field="regions")
-        plan, known = self.plan, [PERSISTENCE, CLIMATOLOGY, *(() if stored else self.inference.task.baseline_names())]
+        plan, known = self.plan, [PERSISTENCE, CLIMATOLOGY, *(() if stored else self.used_task.baseline_names())]
         for name in set(plan.baselines) - set(known):
             hint = suggest(name, known, "baselines")
             raise ConfigError(f"there is no baseline '{name}' for this task", hint=hint, field="baselines")
@@ -121,60 +110,50 @@ class Evaluate(Job):
         return self
 
     @property
-    def inference(self) -> Inference:
-        return Inference.of(self)
-
-    @property
     def plan(self) -> Plan:
         given = {name: value for name in Plan.model_fields if (value := getattr(self, name)) is not None}
-        return Plan.model_validate(
-            {**(self.inference.task.scoring() if isinstance(self.input, Trained) else {}), **given}
-        )
-
-    def scored_split(self, index: Index) -> str | None:
-        return self.inference.split(index)
+        return Plan.model_validate({**(self.used_task.scoring() if isinstance(self.input, Trained) else {}), **given})
 
     def inputs(self) -> Mapping[str, Stage]:
         found: dict[str, Stage] = {"input": self.input, **({CLIMATOLOGY: self.climatology} if self.climatology else {})}
         if isinstance(self.input, DataStage) and self.data:
             return {**found, "data": self.data}
-        found["data"] = data = self.inference.data
+        found["data"] = data = self.prepared
         if truth := before_loss(data):
             found["truth"] = truth
         if self.plan.needs_climatology and not self.climatology:
-            found["past"] = before_loss(self.inference.training.input) or self.inference.training.input
+            found["past"] = before_loss(self.training.input) or self.training.input
         return found
 
     def rows_used(self, indexes: Mapping[str, Index]) -> Mapping[str, Rows]:
         if isinstance(self.input, DataStage):
             return super().rows_used(indexes)
-        used = {"data": indexes["data"].rows_of(self.scored_split(indexes["data"]))}
+        used = {"data": indexes["data"].rows_of(self.used_split(indexes["data"]))}
         if "truth" in indexes:
             used["truth"] = used["data"]
         if index := indexes.get("past"):
-            used["past"] = index.rows_of(self.inference.training.splits(index)[0])
+            used["past"] = index.rows_of(self.training.splits(index)[0])
         return used
 
     def check(self, schemas: Mapping[str, Schema]) -> None:
         if isinstance(self.input, DataStage):
             pairing = Pairing(schemas["input"], schemas["data"], self.variables)
-            schemas["data"].index.rows_of(self.scored_split(schemas["data"].index))
+            schemas["data"].index.rows_of(self.used_split(schemas["data"].index))
             if PERSISTENCE in self.plan.baselines and not pairing.lead:
                 hint = "remove `persistence`, or name their axis of leads `lead`"
                 raise ConfigError("the forecasts have no leads", hint=hint, field="baselines")
             return
-        task, schema = self.inference.task, schemas["data"]
-        task.check_split(schema, self.scored_split(schema.index), "split", task.inference_sampling(schema))
+        task, schema = self.used_task, schemas["data"]
+        task.check_split(schema, self.used_split(schema.index), "split", task.inference_sampling(schema))
         if self.plan.save:
-            self.inference.check_whole(schema, "save")
+            self.check_whole(schema, "save")
         asked = [name for name in (*Plan.model_fields, "regions") if getattr(self, name)]
         if asked and not task.defines("predict"):
             hint = f"define `predict` on the task, or remove `{asked[0]}` to get the figures of its evaluation step"
             raise ConfigError(f"{type(task).__name__} makes no predictions to score", hint=hint, field=asked[0])
 
     def run(self, context: JobContext, emit: events.Listener) -> Outcome:
-        inherited = self.inference.resources if isinstance(self.input, Trained) else None
-        return launch(partial(_score, self, context), self.resources or inherited, emit)
+        return launch(partial(_score, self, context), self.used_resources, emit)
 
 
 def _score(stage: Evaluate, context: JobContext, world: World) -> Outcome:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline import Comparison, ConfigError, DataError, Metric, axes, suggest
-from stages.evaluate.weights import Region, area_weights, inside
+from stages.areas import Region, area_weights, inside
 
 MODEL, EVERYWHERE = "model", "all"
 SAMPLE, MEMBER, CLASS = "sample", "member", "class"
@@ -61,13 +62,25 @@ class Sums:
         cells = self.cells.setdefault((variable, number), {})
         cells[cell] = metric.merge(cells[cell], sums) if cell in cells else sums
 
+    def applied(self, metrics: Sequence[Metric], asked: bool) -> list[int]:
+        """The numbers of the metrics that have sums of the model. Unless they were `asked` for, not all need to."""
+        found = {number for (_, number), cells in self.cells.items() if any(cell.who == MODEL for cell in cells)}
+        for number, metric in enumerate(metrics):
+            if number not in found and (asked or not found):
+                hint = "remove it; docs/evaluation.md says what each needs, such as an ensemble or a grid"
+                raise ConfigError(f"{metric.name} applies to nothing that is predicted", hint=hint, field="metrics")
+        return sorted(found)
+
     @classmethod
     def merged(cls, shares: Sequence[Sums], metrics: Sequence[Metric]) -> Sums:
         whole = cls()
+        short = _shortened({cell.group for share in shares for cells in share.cells.values() for cell in cells})
         for share in shares:
             for (variable, number), cells in share.cells.items():
                 for cell, sums in cells.items():
-                    whole.put(variable, number, cell, sums, metrics[number])
+                    whole.put(
+                        variable, number, cell._replace(group=short.get(cell.group, cell.group)), sums, metrics[number]
+                    )
             whole.units |= share.units
             whole.level_attrs |= share.level_attrs
             whole.classified |= share.classified
@@ -84,6 +97,7 @@ class Tally:
     ) -> None:
         self._metrics, self._regions, self._by = metrics, regions, by
         self._regions_checked = cropped  # a crop may well miss a region
+        self._metrics_checked = False
         self.sums = Sums()
 
     def add(self, frame: Frame) -> None:
@@ -95,6 +109,13 @@ class Tally:
             self.sums.classified |= {name} if classified else set()
             for levels, chosen in self._levels(truth):
                 self._add_level(frame, name, levels, chosen, classified)
+
+    def check_metrics(self) -> None:
+        """Refuse a metric that applies to nothing, as soon as every variable has had a truth to try it on."""
+        sums = self.sums
+        if not self._metrics_checked and sums.units and all(sums.points[name, MODEL] for name in sums.units):
+            sums.applied(self._metrics, asked=True)
+            self._metrics_checked = True
 
     def _add_level(self, frame: Frame, name: str, levels: Labels, chosen: Mapping[str, int], classified: bool) -> None:
         truth = frame.truth[name].isel(chosen)
@@ -177,6 +198,18 @@ def sample_ids(*columns: Any) -> NDArray[np.uint64]:
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
             ids = (ids ^ (ids >> np.uint64(shift))) * np.uint64(factor)
     return ids
+
+
+def _shortened(groups: Collection[Labels]) -> dict[Labels, Labels]:
+    """Labels that are paths lose the folder that they share, so that a score has one key on every machine."""
+    paths = [pair for group in groups for pair in group if re.match(r"/|\w+://", str(pair[1]))]
+    found: dict[Labels, Labels] = {}
+    for by in dict(paths):
+        parts = [path.split("/") for own, path in paths if own == by]
+        alike = [len(set(names)) == 1 for names in zip(*parts, strict=False)]
+        shared = [*alike[:-1], False].index(False)
+        found |= {((by, "/".join(own)),): ((by, "/".join(own[shared:])),) for own in parts}
+    return found
 
 
 def _second_axes(forecast: xr.DataArray, truth: xr.DataArray) -> list[str]:

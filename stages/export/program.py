@@ -29,13 +29,14 @@ from pipeline import (
 )
 from stages.export.affine import Affine
 from stages.export.stage import Export
+from stages.model_transform import building
 
 _CHECKED_ROWS = 7
 
 
 def export(stage: Export, context: JobContext) -> Outcome:
     training, stored = stage.input.training, context.data["data"]
-    with torch.random.fork_rng([]):
+    with building():
         module, spec = restore_model(training.model, context.storage, context.folders["input"])
     task, schema = training.task, stored.schema
     sampling, split = task.inference_sampling(schema), training.splits(schema.index)[0]

@@ -19,8 +19,9 @@ from stages.fetch.join import join
 from stages.fetch.reading import Reading
 from stages.fetch.rows import Overlap
 from stages.fetch.scan import File, Scanner
-from stages.matching import SourceIndex, check_variables
+from stages.indexes import SourceIndex
 from stages.sources.reader import Reader
+from stages.variables import check_variables
 
 Urls = Url | Annotated[tuple[Url, ...], Field(min_length=1)]
 _COSTLY_BYTES = 10**9

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
-from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task, axes, suggest
-from stages import channels
-from stages.losses import SquaredError
+from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task, axes
+from stages import channels, losses
 from stages.pde.metrics import PDEBENCH
+from stages.variables import check_variables, moving_variables, stepped_axes
 
 if TYPE_CHECKING:
     import numpy as np
@@ -29,7 +29,7 @@ class Autoencode(Task):
 
     variables: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """By default, all that have a grid and change from sample to sample, by name."""
-    loss: Loss = SquaredError()
+    loss: Loss = losses.SquaredError()
     mirror: bool = False
     """Flip each training frame at random, and swap its axes if all are equally long. Not for vectors' components."""
 
@@ -37,10 +37,9 @@ class Autoencode(Task):
         return {"variables": self._variables(schema), **({"window": 1} if axes.TIME in schema.template.dims else {})}
 
     def spec(self, schema: Schema) -> Spec:
-        names, stepped = self._variables(schema), {schema.axis, axes.TIME}
-        # Only the axes matter, and a template has no row to take them from.
-        frames = schema.template[names].map(lambda array: array.sum(stepped & set(array.dims)))
-        spec = channels.describe(frames, names, {})
+        names = self._variables(schema)
+        spec = channels.describe(schema, names, {})
+        losses.check(self.loss, has_latitude=False)
         if not spec.extras["grid"]:
             raise ConfigError(f"'{names[0]}' has no axis of space to compress", field="task.variables")
         return spec
@@ -56,7 +55,7 @@ class Autoencode(Task):
     def evaluation_step(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> Mapping[str, Any]:
         frames = stacked(batch, step.spec)
         restored, compression = _round_trip(model, frames)
-        mse = SquaredError().total(restored, frames)
+        mse = losses.SquaredError().total(restored, frames)
         return {"loss": self.loss.total(restored, frames), "mse": mse, "compression": compression}
 
     def predict(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> Prediction:
@@ -81,15 +80,12 @@ class Autoencode(Task):
         return {"metrics": PDEBENCH, "baselines": self.baseline_names()}
 
     def _variables(self, schema: Schema) -> list[str]:
-        template = schema.template
-        stepped = {schema.axis, axes.TIME} & set(template.dims)
-        fields = [str(name) for name, array in template.data_vars.items() if stepped < set(array.dims)]
-        for name in self.variables or ():
-            if name not in fields:
-                message = f"there is no variable '{name}' with a grid at each {' and '.join(sorted(stepped))}"
-                raise ConfigError(message, hint=suggest(name, fields, "variables"), field="task.variables")
+        stepped = stepped_axes(schema)
+        fields = [name for name in moving_variables(schema) if schema.template[name].ndim > len(stepped)]
+        kind = f"with a grid at each {' and '.join(sorted(stepped))}"
+        check_variables(self.variables or (), fields, "task.variables", kind)
         if not fields:
-            raise ConfigError(f"no variable has a grid at each {' and '.join(sorted(stepped))}", field="task")
+            raise ConfigError(f"there is no variable {kind}", field="task")
         return list(self.variables or sorted(fields))
 
 

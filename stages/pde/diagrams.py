@@ -20,10 +20,6 @@ class SpaceTime(Metric):
     Other axes are cut through their middle.
     """
 
-    @property
-    def name(self) -> str:
-        return "space_time"
-
     def sums(self, case: Comparison) -> Mapping[str, Any] | None:
         if case.truth.ndim < 2 or "index" not in case.batch:  # stored forecasts have no batch to tell the first
             return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
@@ -23,13 +22,12 @@ from pipeline import (
     Schema,
     Spec,
     Stage,
-    Storage,
     Trained,
-    Transform,
     axes,
     replay,
 )
 from stages import channels
+from stages.model_transform import ModelTransform, building
 from stages.pde.autoencode import Autoencode, halves, stacked
 from stages.pde.models import Autoencoder
 
@@ -38,10 +36,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 LATENT = "latent"
-_BUILDING = threading.Lock()  # building a module draws from torch's one generator, which is then put back
 
 
-class Encode(Transform):
+class Encode(ModelTransform):
     """Replaces the variables that `model` was trained on by `latent(..., time, channel, *grid)`, frame by frame.
 
     `input` is taken through whichever of the model's own transforms it has not had. Variables that share
@@ -55,7 +52,6 @@ class Encode(Transform):
     batch_size: Annotated[PositiveInt, Role.OPERATIONAL] = 16
     """Frames that pass through the network at a time."""
 
-    _home: tuple[Storage, str] | None = PrivateAttr(default=None)
     _module: Any = PrivateAttr(default=None)
 
     @model_validator(mode="after")
@@ -72,7 +68,6 @@ class Encode(Transform):
 
     def bound(self, context: Context) -> Self:
         bound = super().bound(context)
-        bound._home = (context.storage, context.folders["model"]) if context.folders else None
         bound._module = None
         return bound
 
@@ -189,15 +184,11 @@ class Encode(Transform):
         return found
 
     def _network(self) -> torch.nn.Module:
-        import torch
-
         from pipeline import restore_model
 
-        if self._home is None:
-            raise ConfigError("the autoencoder has not been trained yet", hint="run this stage, and use its result")
-        with _BUILDING, torch.random.fork_rng([]):
+        with building():
             if self._module is None:
-                loaded, trained = restore_model(self.model.training.model, *self._home)
+                loaded, trained = restore_model(self.model.training.model, *self.model_folder)
                 self._check_fits(trained, self._spec())
                 self._module = loaded
         module: torch.nn.Module = self._module

@@ -79,10 +79,6 @@ class _ByStep(Metric):
 class SampleRMSE(_ByStep):
     """PDEBench's RMSE: the mean over samples of each one's root mean square error. `rmse` takes one root of all."""
 
-    @property
-    def name(self) -> str:
-        return "sample_rmse"
-
     def _of_samples(self, frames: _Frames) -> Floats:
         return np.sqrt(_mean(frames.error**2, frames.weights))
 
@@ -120,10 +116,6 @@ class CRMSE(_ByStep):
 class MaxError(_ByStep):
     """The largest absolute error over samples and space."""
 
-    @property
-    def name(self) -> str:
-        return "max_error"
-
     def _of_samples(self, frames: _Frames) -> Floats:
         return np.asarray(_flat(np.abs(frames.error)).max(axis=1))
 
@@ -150,7 +142,7 @@ class FRMSE(_ByStep):
     middle: PositiveInt = 4
     """The first wavenumber of the middle band."""
     high: PositiveInt = 12
-    """The first wavenumber of the high band, which is NaN if the grid has none such."""
+    """The first wavenumber of the high band, which is left out if the grid has none such."""
     volume: PositiveFloat = 1.0
     """The domain's length, area or volume. PDEBench leaves it at 1."""
 
@@ -164,15 +156,12 @@ class FRMSE(_ByStep):
         if not sums:
             return {}
         spectrum = self._over_steps(sums)
-        bands = dict(zip(("low", "middle", "high"), np.split(spectrum, [self.middle, self.high]), strict=True))
-        means = [band.mean() if band.size else math.nan for band in bands.values()]
-        return {
-            "frmse": xr.DataArray(means, {"band": list(bands)}),
-            "error_spectrum": xr.DataArray(spectrum, {"shell": np.arange(len(spectrum))}),
-        }
+        bands = zip(("low", "middle", "high"), np.split(spectrum, [self.middle, self.high]), strict=True)
+        means = {f"frmse_{name}": band.mean() for name, band in bands if band.size}
+        return {**means, "frmse_spectrum": xr.DataArray(spectrum, {"shell": np.arange(len(spectrum))})}
 
     def pictures(self, scores: xr.Dataset, sums: Sums) -> Iterable[pictures.Picture]:
-        spectra = scores["error_spectrum"]
+        spectra = scores["frmse_spectrum"]
         spectra = spectra.mean([dim for dim in spectra.dims if dim not in ("forecaster", "shell")])
         lines = [
             pictures.Line(name=str(name), x=spectra["shell"], y=spectra.sel(forecaster=name), baseline=name != "model")

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from pipeline import ConfigError, Model, Spec
-from stages.channels import CHANNEL
-from stages.pde.fields import Placed
+from stages.channels import CHANNEL, channels_of
 from stages.tokenize import TOKEN
 
 if TYPE_CHECKING:
@@ -29,21 +28,18 @@ class _GridModel(Model):
         if not 1 <= len(grid) <= 3:
             hint = "on fetch, give all variables' axes of space the same `dims`, and name any other `channel`"
             raise ConfigError(f"{name} takes a grid of 1 to 3 axes, not {grid}", hint=hint, field="model")
-        if "shapes" not in spec.extras:
-            return {dim: spec.sizes[dim] for dim in grid}
-        first = spec.targets[0]
-        return {dim: spec.extras["shapes"][first][spec.extras["dims"][first].index(dim)] for dim in grid}
+        return {dim: spec.extras["layouts"][spec.targets[0]][dim] for dim in grid}
 
 
 class _Surrogate(_GridModel):
     """A network that steps fields on for `forecast`, or maps some fields to others for `supervised`."""
 
     def check(self, spec: Spec) -> None:
-        if "grid" not in spec.extras or not (_steps(spec) or "shapes" in spec.extras):
+        if not {"grid", "layouts", "targets"} <= spec.extras.keys():
             raise ConfigError(f"{type(self).__name__} serves the tasks `forecast` and `supervised`", field="model")
         sides = self._sides(spec)
         for name in () if _steps(spec) else spec.variables:
-            dims = spec.extras["dims"][name]
+            dims = list(spec.extras["layouts"][name])
             # Folded into channels, such a field would train without a word, and lose all sense of place.
             if len(set(dims) - {CHANNEL}) >= len(sides) and not set(dims) & set(sides):
                 raise ConfigError(
@@ -62,12 +58,9 @@ class _Surrogate(_GridModel):
             history, channels = spec.shape[:2]
             network = self._network(history * channels + spec.extras.get("context", 0), channels, grid)
             return wiring.Stepping(network, spec.extras.get("change", [1.0] * channels))
-        inputs, targets = (
-            [Placed.on(list(sides), spec.extras["dims"][name], spec.extras["shapes"][name]) for name in names]
-            for names in (spec.variables, spec.targets)
-        )
-        given, wanted = (sum(placed.channels for placed in part) for part in (inputs, targets))
-        return wiring.Mapping(self._network(given, wanted, grid), inputs, targets, grid)
+        inputs, targets = ([spec.extras["layouts"][name] for name in own] for own in (spec.variables, spec.targets))
+        given, wanted = (sum(channels_of(layout, list(sides)) for layout in own) for own in (inputs, targets))
+        return wiring.Mapping(self._network(given, wanted, grid), inputs, targets, sides)
 
     def _check_grid(self, sides: dict[str, int]) -> None:
         raise NotImplementedError
@@ -131,7 +124,7 @@ class Autoencoder(_GridModel):
     """Add a linear map beside the encoder and the decoder, with which short runs get much further."""
 
     def check(self, spec: Spec) -> None:
-        if "grid" not in spec.extras or list(spec.axes) != [CHANNEL, *spec.extras["grid"]] or "shapes" in spec.extras:
+        if "layouts" not in spec.extras or "targets" in spec.extras:
             raise ConfigError("Autoencoder serves the task `autoencode`", field="model")
         for dim, length in self._sides(spec).items():
             if length % 2**self.depth:

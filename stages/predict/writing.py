@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,9 +23,12 @@ _FEWEST_PARTITIONS = 16
 
 
 def write(
-    inference: Inference, context: JobContext, world: World, url: str, members: bool = True, truth: Truth | None = None
-) -> dict[str, int]:
-    """Write the predictions for a job's `data`, on all ranks. Returns how many samples and partitions there are."""
+    inference: Inference, context: JobContext, world: World, path: str, members: bool = True, truth: Truth | None = None
+) -> int:
+    """Write the predictions for a job's `data` at `path` in its folder, on all ranks. Returns the count of samples.
+
+    The partitions that an interrupted attempt has finished are taken over.
+    """
     trained = serial.loads(context.storage.read(f"{context.folders['input']}/parts.json"))
     stored = context.data["data"]
     reader, whole = FrameReader(stored, context.storage), _with_targets(stored, trained["template"], inference, context)
@@ -39,9 +43,9 @@ def write(
     module, spec = inference.restore(context, world.device, whole.schema)
     step, schema = Step(spec, inference.training.seed), whole.schema
     predictor = Predictor(
-        module, inference.task, step, schema, stored.chain, read, trained["time_step"], world.device, truth
+        module, inference.used_task, step, schema, stored.chain, read, trained["time_step"], world.device, truth
     )
-    rows, steps = predictor.starts(schema.index.rows_of(inference.split(schema.index)))
+    rows, steps = predictor.starts(schema.index.rows_of(inference.used_split(schema.index)))
     blank = predictor.blank(rows, steps, by_lead=True)
     if not members and "member" in blank.dims:
         blank = blank.drop_dims("member")
@@ -52,18 +56,27 @@ def write(
     }
     grid = [rows] if steps is None else [rows, steps]
     layout = _Layout.of(blank, tuple(map(len, grid)))
-    writer = GroupWriter(context.storage, url, _encoded(blank), {str(n): layout.of_array(a) for n, a in blank.items()})
+    layouts = {str(name): layout.of_array(array) for name, array in blank.items()}
+    writer = GroupWriter(context.storage, context.folder + path, _encoded(blank), layouts)
     corners = list(itertools.product(*(range(0, n, size) for n, size in zip(layout.grid, layout.box, strict=True))))
-    batch_size = -(-inference.batch_size(schema) // world.size)
+    batch_size = -(-inference.used_batch_size(schema) // world.size)
+    earlier = world.share([] if world.rank else _earlier_attempts(context))
     for number in range(world.rank, len(corners), world.size):
-        torch.manual_seed(step.seed + number)  # for a model that draws its members
-        own = [places[at : at + size] for places, at, size in zip(grid, corners[number], layout.box, strict=True)]
-        _write_partition(predictor, writer, blank, layout, corners[number], own, batch_size)
+        if not any(writer.take_over(folder + path, corners[number]) for folder in earlier):
+            torch.manual_seed(step.seed + number)  # for a model that draws its members
+            own = [places[at : at + size] for places, at, size in zip(grid, corners[number], layout.box, strict=True)]
+            _write_partition(predictor, writer, blank, layout, corners[number], own, batch_size)
         world.emit(events.Progress(context.name, "partitions", min(number + world.size, len(corners)), len(corners)))
     world.gather(None)
     if world.rank == 0:
         writer.write_description()
-    return {"samples": math.prod(layout.grid), "partitions": len(corners)}
+    return math.prod(layout.grid)
+
+
+def _earlier_attempts(context: JobContext) -> list[str]:
+    """Their folders, the furthest first."""
+    names = Counter(e.url[len(context.attempts) :].split("/")[1] for e in context.storage.walk(context.attempts))
+    return [f"{context.attempts}/{name}" for name, _ in names.most_common() if name != context.attempt]
 
 
 @dataclass(frozen=True)

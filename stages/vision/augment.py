@@ -7,21 +7,19 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat
+from pydantic import Field, NonNegativeFloat
 
 from pipeline import ConfigError
+from stages.options import Options, ShareBelowOne
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Share = Annotated[float, Field(ge=0, lt=1)]
 _DRAWS = ("horizontal", "vertical", "turns", "rotate", "zoom", "right", "down", "erase_x", "erase_y")
 
 
-class Augment(BaseModel):
+class Augment(Options):
     """All arrays of a sample are moved alike. They are applied in this order, after normalisation."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     flip: Literal["horizontal", "vertical", "both"] | None = None
     """Mirror half of the samples; with `both`, each way independently."""
@@ -29,13 +27,13 @@ class Augment(BaseModel):
     """Turn a square image by a multiple of 90 degrees."""
     rotate: Annotated[float, Field(ge=0, le=180)] = 0.0
     """By up to this many degrees either way."""
-    zoom: Share = 0.0
+    zoom: ShareBelowOne = 0.0
     """Scale by a factor within this much of 1."""
-    shift: Share = 0.0
+    shift: ShareBelowOne = 0.0
     """By up to this share of each side. What comes into view repeats the edge."""
     noise: NonNegativeFloat = 0.0
     """The standard deviation of Gaussian noise on each value."""
-    erase: Share = 0.0
+    erase: ShareBelowOne = 0.0
     """Zero a rectangle whose sides are this share of the image's."""
 
     def check(self, height: int, width: int) -> None:

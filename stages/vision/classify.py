@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, model_validator
 
 from pipeline import ConfigError, DataError, Prediction, Role, Schema, Spec, Step, Task, suggest
+from stages.options import ShareBelowOne
+from stages.variables import check_variables, row_data
 from stages.vision import labels, layout
 from stages.vision.augment import Augment
 from stages.vision.metrics import AUC, Accuracy, Confusion, Mistakes, Precision, Recall
@@ -37,7 +39,7 @@ class Classify(Task):
     """The number that stands for no label, besides a blank."""
     class_weights: Annotated[Literal["balanced"] | dict[str | int, NonNegativeFloat] | None, Role.UNORDERED] = None
     """By class, where it is not 1. `balanced` makes the classes of the training split weigh the same."""
-    label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    label_smoothing: ShareBelowOne = 0.0
     augment: Augment | None = None
     grid: tuple[str, str] | None = None
     """The axes that are height and width, where their names do not tell. All others become channels."""
@@ -142,11 +144,8 @@ class Classify(Task):
         return (MAJORITY,)
 
     def _inputs(self, schema: Schema) -> list[str]:
-        moving = {name: own for name, own in schema.row_variables.items() if name in schema.template.data_vars}
-        for name in self.inputs or ():
-            if name not in moving:
-                hint = suggest(name, moving, "variables")
-                raise ConfigError(f"'{name}' cannot be among the inputs", hint=hint, field="task.inputs")
+        moving = row_data(schema)
+        check_variables(self.inputs or (), moving, "task.inputs", "with a value in every row")
         if names := list(self.inputs or sorted(n for n, own in moving.items() if own.ndim > 2 and n != self.label)):
             return names
         hint = "give flat rows a shape on fetch (`shapes` of csv); or list `inputs`, with `stack: false` for vectors"

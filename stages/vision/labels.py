@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipeline import ConfigError, DataError, Schema, Spec, suggest
+from stages.variables import row_data
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,7 +20,7 @@ NONE = -1
 
 def names_of(schema: Schema, label: str) -> list[str] | None:
     """The names behind a variable's numbers, where its source had text. Refuses what cannot be a label."""
-    variables = {name: own for name, own in schema.row_variables.items() if name in schema.template.data_vars}
+    variables = row_data(schema)
     if label not in variables:
         single = [name for name, own in variables.items() if own.ndim == 1]
         hint = suggest(label, single, "variables of one value a sample") if single else "fetch the labels' file too"

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pipeline import ConfigError, Schema, Spec, axes
+from stages.channels import channels_of, fold, layout_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,17 +17,15 @@ _USUAL_GRIDS = [("y", "x"), ("row", "column"), ("height", "width"), ("lat", "lon
 
 def describe(schema: Schema, names: Sequence[str], grid: tuple[str, str] | None, stack: bool) -> Spec:
     """The spec of the stacked image, or of the first input. `extras["shapes"]` has each as the model gets it."""
-    levels, orders, shapes = axes.level_axes(schema.template), dict[str, Any](), dict[str, list[int]]()
-    for name in names:
-        sizes = {str(dim): size for dim, size in schema.template[name].sizes.items() if dim != schema.axis}
-        if len(sizes) < 2 and not stack:
-            orders[name], shapes[name] = None, list(sizes.values())
+    layouts = {name: layout_of(schema.template[name], {schema.axis}) for name in names}
+    levels, grids, shapes = axes.level_axes(schema.template), dict[str, list[str]](), dict[str, list[int]]()
+    for name, layout in layouts.items():
+        if len(layout) < 2 and not stack:
+            grids[name], shapes[name] = [], list(layout.values())
             continue
-        sides = _sides(name, sizes, grid, levels)
+        sides = _sides(name, layout, grid, levels)
         grid = grid or sides  # so that an array which is stored transposed is turned like the first
-        others = [dim for dim in sizes if dim not in sides]
-        orders[name] = [list(sizes).index(dim) for dim in (*others, *sides)]
-        shapes[name] = [math.prod(sizes[dim] for dim in others), *(sizes[dim] for dim in sides)]
+        grids[name], shapes[name] = list(sides), [channels_of(layout, sides), *(layout[dim] for dim in sides)]
     first = shapes[names[0]]
     if stack and (odd := [name for name in names if shapes[name][1:] != first[1:]]):
         a, b = (" x ".join(map(str, shape[1:])) for shape in (first, shapes[odd[0]]))
@@ -37,19 +35,19 @@ def describe(schema: Schema, names: Sequence[str], grid: tuple[str, str] | None,
             field="task.inputs",
         )
     shape = [sum(own[0] for own in shapes.values()), *first[1:]] if stack else first
-    dims = IMAGE_AXES if orders[names[0]] else ("feature",)[: len(shape)]
-    stored = {name: [str(dim) for dim in schema.template[name].dims if dim != schema.axis] for name in names}
-    extras = {"stacked": stack, "orders": orders, "shapes": shapes, "stored": stored}
+    dims = IMAGE_AXES if grids[names[0]] else ("feature",)[: len(shape)]
+    extras = {"stacked": stack, "layouts": layouts, "grids": grids, "shapes": shapes}
     return Spec(list(names), list(dims), dict(zip(dims, shape, strict=True)), extras)
 
 
 def check_alike(trained: Spec, given: Spec) -> None:
     """Refuse arrays that have the right size, and would be taken apart wrongly."""
     for name in trained.variables:
-        ours, theirs = (spec.extras["stored"][name] for spec in (trained, given))
+        ours, theirs = (list(spec.extras["layouts"][name]) for spec in (trained, given))
+        wanted, found = (tuple(spec.extras["shapes"][name]) for spec in (trained, given))
         turned = ours != theirs and sorted(ours) == sorted(theirs)
-        if turned or any(trained.extras[key][name] != given.extras[key][name] for key in ("orders", "shapes")):
-            found, wanted = (tuple(spec.extras["shapes"][name]) for spec in (given, trained))
+        moved = [*map(ours.index, trained.extras["grids"][name])] != [*map(theirs.index, given.extras["grids"][name])]
+        if turned or moved or found != wanted:
             message = f"'{name}' has the axes {theirs} and gives {found}, but was {ours} and gave {wanted} in training"
             raise ConfigError(message, hint="store it as the training data was", field="data")
 
@@ -60,10 +58,8 @@ def arrange(batch: Mapping[str, Tensor], spec: Spec) -> list[Tensor]:
 
     parts = []
     for name in spec.variables:
-        values, order = batch[name].float().nan_to_num(0.0, 0.0, 0.0), spec.extras["orders"][name]
-        if order is not None:
-            values = values.permute(0, *(1 + i for i in order)).reshape(values.shape[0], *spec.extras["shapes"][name])
-        parts.append(values)
+        values, grid = batch[name].float().nan_to_num(0.0, 0.0, 0.0), spec.extras["grids"][name]
+        parts.append(fold(values, spec.extras["layouts"][name], grid) if grid else values)
     return [torch.cat(parts, dim=1)] if spec.extras["stacked"] and parts[1:] else parts
 
 

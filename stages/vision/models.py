@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from pipeline import ConfigError, Model, Spec
+from stages.options import ShareBelowOne
 from stages.vision.layout import IMAGE_AXES
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ class SmallCNN(_Classifier):
     widths: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (16, 32, 64)
     """The channels of each block."""
     hidden: PositiveInt = 64
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    dropout: ShareBelowOne = 0.0
 
     def build(self, spec: Spec) -> torch.nn.Module:
         from stages.vision.networks import ConvNet

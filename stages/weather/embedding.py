@@ -15,8 +15,6 @@ from stages.weather.fields import Layout
 from stages.weather.model import INFO_WIDTH
 from stages.weather.samples import Tokens
 
-_LEAST_CHANGE = 1e-3
-
 
 class Embedded(NamedTuple):
     """All are `(batch, token, ...)`, with tokens in flat order: level, time, latitude, longitude."""
@@ -40,7 +38,7 @@ class Embedding(nn.Module):
         super().__init__()
         reach, points = min(reach, layout.counts[0] * layout.token[0] - 1), math.prod(layout.token)
         self.size, self.offsets = layout.token, [offset for offset in range(-reach, reach + 1) if offset]
-        self.register_buffer("change", torch.tensor(change).clamp(min=_LEAST_CHANGE).view(-1, 1, 1, 1))
+        self.register_buffer("change", torch.tensor(change).view(-1, 1, 1, 1))
         self.register_buffer("position", harmonics([len(layout.levels), *layout.counts], width), persistent=False)
         self.values = nn.Linear((2 + len(self.offsets)) * points, width - INFO_WIDTH)
         self.forcings = nn.Linear(forcings * points, width - INFO_WIDTH, bias=False) if forcings else None

@@ -8,14 +8,11 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import xarray as xr
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveFloat, PositiveInt
+from pydantic import Field, FiniteFloat, PositiveFloat, PositiveInt
 
 from pipeline import ConfigError, Schema, Spec, axes, suggest
+from stages.options import Options
 from stages.tokenize import TOKEN
-
-
-class Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
 class Crop(Options):

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from pipeline import Component, ConfigError, suggest
+from stages.options import Share
 from stages.weather.fields import Layout
 
-Share = Annotated[float, Field(ge=0, le=1)]
 Flags = NDArray[np.bool_]
 
 

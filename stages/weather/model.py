@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from pipeline import ConfigError, Model, Role, Spec, suggest
-from stages.weather.fields import Options, layouts
+from stages.options import Options, ShareBelowOne, check_heads
+from stages.weather.fields import layouts
 
 if TYPE_CHECKING:
     import torch
@@ -40,7 +41,7 @@ class MultiFieldTransformer(Model):
     """Layers over the tokens to predict, which look back at the encoders."""
     heads: PositiveInt = 4
     """Of attention."""
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    dropout: ShareBelowOne = 0.0
     members: PositiveInt = 16
     tail: NonNegativeInt = 0
     """Hidden layers in each member's head."""
@@ -53,9 +54,7 @@ class MultiFieldTransformer(Model):
     def _check(self) -> Self:
         widths = {"width": self.width, **{f"fields.{name}.width": own.width for name, own in self.fields.items()}}
         for field, width in widths.items():
-            if width and width % self.heads:
-                message = f"{self.heads} heads do not divide a width of {width}"
-                raise ConfigError(message, hint="change `width` or `heads`", field=field)
+            check_heads(width or self.width, self.heads, field)
         return self
 
     def width_of(self, name: str) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pipeline import ConfigError, Prediction, Spec, Step
-from stages import losses
+from stages import channels, losses
 from stages.tokens import from_tokens, to_tokens
 from stages.weather.fields import Grid, layouts
 from stages.weather.masks import Draw, Mask
@@ -24,17 +23,11 @@ if TYPE_CHECKING:
     from stages.weather.task import MaskedTokens
 
 Batch = Mapping[str, Tensor]
-_CALIBRATION_BATCHES = 4
 
 
 def calibrate(spec: Spec, batches: Iterator[Batch]) -> Spec:
-    sums: dict[str, Any] = dict.fromkeys(spec.variables, 0)
-    for batch in itertools.islice(batches, _CALIBRATION_BATCHES):
-        for name, values in Samples.of(batch, spec).fields.items():
-            change = values.diff(dim=2).transpose(0, 1).flatten(1)
-            known = change.isfinite()
-            sums[name] += torch.stack([change.where(known, 0).square().sum(1, dtype=torch.float64), known.sum(1)])
-    changes = {name: (squares / count).sqrt().nan_to_num(1.0).tolist() for name, (squares, count) in sums.items()}
+    samples = (Samples.of(batch, spec).fields for batch in batches)
+    changes = channels.usual_changes({name: values.diff(dim=2) for name, values in own.items()} for own in samples)
     return replace(spec, extras={**spec.extras, "change": changes})
 
 
@@ -59,9 +52,6 @@ def loss(task: MaskedTokens, model: torch.nn.Module, batch: Batch, step: Step) -
 
 
 def predictions(task: MaskedTokens, model: torch.nn.Module, batch: Batch, step: Step) -> Iterator[Prediction]:
-    if torch.compiler.is_compiling():
-        message = "masked_tokens cannot be exported: its masks, dates and tiles are worked out in Python"
-        raise ConfigError(message, hint="use pipeline.load_model", field="input")
     fields, grid, samples = layouts(step.spec), Grid(**step.spec.extras["grid"]), Samples.of(batch, step.spec)
     members, wanted = _on_tiles(task, model, samples, batch, step)
     # Where a field never has a value, as the sea's temperature on land, there is nothing to predict.

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipeline import Spec, axes, times
-from stages import forcings
+from stages import channels, forcings
 from stages.tokens import to_tokens
 from stages.weather.fields import Grid, Layout, layouts
 from stages.weather.masks import Draw
@@ -105,24 +105,17 @@ class Samples:
 
 def restored(values: Tensor, layout: Layout, grid: Grid) -> Tensor:
     """From `(..., level, lat, lon)` to the axes of one step of the data. Levels that were left out are NaN."""
-    order, lead = _order(layout, grid), values.ndim - 3
-    levels = math.prod(layout.sizes[dim] for dim in order[:-2])
+    levels = channels.channels_of(layout.sizes, (grid.lat, grid.lon))
     if layout.places != list(range(levels)):
-        whole = values.new_full((*values.shape[:lead], levels, *values.shape[-2:]), math.nan)
+        whole = values.new_full((*values.shape[:-3], levels, *values.shape[-2:]), math.nan)
         whole[..., layout.places, :, :] = values
         values = whole
-    values = values.reshape(*values.shape[:lead], *(layout.sizes[dim] for dim in order))
-    return values.permute(*range(lead), *(lead + order.index(dim) for dim in layout.sizes))
-
-
-def _order(layout: Layout, grid: Grid) -> list[str]:
-    return [*(dim for dim in layout.sizes if dim not in (grid.lat, grid.lon)), grid.lat, grid.lon]
+    return channels.unfold(values, layout.sizes, (grid.lat, grid.lon))
 
 
 def _ordered(values: Tensor, layout: Layout, grid: Grid) -> Tensor:
     values = values[:, None] if layout.static else values
-    values = values.float().permute(0, 1, *(2 + list(layout.sizes).index(dim) for dim in _order(layout, grid)))
-    values = values.reshape(*values.shape[:2], -1, *values.shape[-2:]).transpose(1, 2)
+    values = channels.fold(values.float(), layout.sizes, (grid.lat, grid.lon)).transpose(1, 2)
     return values if layout.places == list(range(values.shape[1])) else values[:, layout.places]
 
 

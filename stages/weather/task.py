@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, model_validator
 
-from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task, axes, suggest
+from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task, axes
 from stages.forcings import Forcing, calendar_of
 from stages.losses import EnsembleSquaredError, Mix, StatisticalLoss
+from stages.options import StepCount
 from stages.tokens import dividing_sizes
+from stages.variables import check_variables
 from stages.weather.fields import Crop, FieldOptions, Size, find_grid, find_layout, grid_axes
 from stages.weather.masks import BertMask, Mask
 
@@ -30,7 +32,9 @@ class MaskedTokens(Task):
     in `change` the root mean square of its change over one step, by level.
     """
 
-    window: PositiveInt = 5
+    exportable: ClassVar[bool] = False  # its masks, dates and tiles are worked out in Python
+
+    window: StepCount = 5
     """Steps in a sample, the hidden ones included."""
     token: Size | None = None
     """Steps and grid points in a token; 1 along an axis that is left out. Training needs it."""
@@ -42,7 +46,7 @@ class MaskedTokens(Task):
     """Train on random crops of this size. Predictions tile the grid with them."""
     overlap: NonNegativeInt = 0
     """Tokens that neighbouring tiles share."""
-    stride: PositiveInt = 1
+    stride: StepCount = 1
     """Steps from one sample to the next."""
     forcings: tuple[Forcing, ...] = ()
     loss: Loss = Mix(of=(EnsembleSquaredError(), StatisticalLoss()))
@@ -185,7 +189,5 @@ class MaskedTokens(Task):
     def _names(self, schema: Schema) -> list[str]:
         template, grid = schema.template, set(grid_axes(schema.template))
         for name in self.fields or ():
-            if name not in template.data_vars:
-                hint = suggest(name, map(str, template.data_vars), "variables")
-                raise ConfigError(f"there is no variable '{name}'", hint=hint, field=f"task.fields.{name}")
+            check_variables([name], template, f"task.fields.{name}")
         return list(self.fields or [str(name) for name, array in template.data_vars.items() if grid <= set(array.dims)])

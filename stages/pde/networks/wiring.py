@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from stages.pde.fields import Placed
+from stages.channels import Layout, channels_of, fold, unfold
 
 
 class Stepping(nn.Module):
@@ -18,8 +18,7 @@ class Stepping(nn.Module):
     def __init__(self, network: nn.Module, change: Sequence[float]) -> None:
         super().__init__()
         self.network = network
-        # A channel that stood still in the batches that were measured must still be able to move.
-        self.register_buffer("change", torch.tensor([size or 1.0 for size in change]))
+        self.register_buffer("change", torch.tensor(change))
 
     def forward(self, history: Tensor, context: Tensor | None = None) -> Tensor:
         fields = history.flatten(1, 2)
@@ -30,23 +29,15 @@ class Stepping(nn.Module):
 class Mapping(nn.Module):
     """For `supervised`: the inputs become channels, repeated along axes that they lack, and channels the targets."""
 
-    def __init__(
-        self, network: nn.Module, inputs: Sequence[Placed], targets: Sequence[Placed], grid: Sequence[int]
-    ) -> None:
+    def __init__(self, network: nn.Module, inputs: Sequence[Layout], targets: Sequence[Layout], sides: Layout) -> None:
         super().__init__()
-        self.network, self.inputs, self.targets, self.grid = network, inputs, targets, grid
+        self.network, self.inputs, self.targets, self.sides = network, inputs, targets, sides
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        parts, grid = [], list(self.grid)
-        for tensor, placed in zip(tensors, self.inputs, strict=True):
-            sides = [1 if axis is None else tensor.shape[1 + axis] for axis in placed.grid]
-            grid = [old if axis is None else new for old, new, axis in zip(grid, sides, placed.grid, strict=True)]
-            moved = tensor.float().permute(0, *(1 + axis for axis in placed.order))
-            parts.append(moved.reshape(tensor.shape[0], placed.channels, *sides))
-        output = self.network(torch.cat([part.expand(-1, -1, *grid) for part in parts], dim=1))
-        return tuple(
-            part.reshape(part.shape[0], *placed.folded.values(), *grid).permute(
-                0, *(1 + placed.order.index(axis) for axis in range(len(placed.order)))
-            )
-            for part, placed in zip(output.split([own.channels for own in self.targets], 1), self.targets, strict=True)
-        )
+        grid, sides, parts = list(self.sides), dict(self.sides), []
+        for tensor, layout in zip(tensors, self.inputs, strict=True):
+            sides |= zip(layout, tensor.shape[1:], strict=True)  # the inputs may have another resolution
+            parts.append(fold(tensor.float(), layout, grid))
+        output = self.network(torch.cat([part.expand(-1, -1, *(sides[dim] for dim in grid)) for part in parts], dim=1))
+        found = output.split([channels_of(layout, grid) for layout in self.targets], 1)
+        return tuple(unfold(part, layout, grid) for part, layout in zip(found, self.targets, strict=True))

@@ -1,1 +1,0 @@
-from stages.prune.stage import Prune as Prune
