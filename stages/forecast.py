@@ -14,6 +14,7 @@ from stages import channels, losses
 from stages import forcings as sky
 from stages.areas import cosine_on
 from stages.options import StepCount
+from stages.outputs import Outputs
 from stages.tokenize import PATCH, TOKEN
 from stages.variables import check_variables, moving_variables, stepped_axes
 
@@ -33,6 +34,7 @@ class Forecast(Task):
     second tensor, `(batch, spec.extras["context"], *grid)`.
     """
 
+    gives: ClassVar[Outputs] = ("members",)
     version: ClassVar[int] = 2
 
     history: StepCount = 1

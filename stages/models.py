@@ -9,6 +9,7 @@ from pydantic import PositiveInt, model_validator
 
 from pipeline import ConfigError, Model, Spec
 from stages.options import ShareBelowOne, check_heads
+from stages.outputs import Outputs
 from stages.tokenize import PATCH
 
 if TYPE_CHECKING:
@@ -34,6 +35,10 @@ class TokenTransformer(Model):
     def _check(self) -> Self:
         check_heads(self.width, self.heads, "width")
         return self
+
+    @property
+    def gives(self) -> Outputs:
+        return ("members",) if self.members > 1 else ()
 
     def check(self, spec: Spec) -> None:
         if list(spec.axes[:2]) != ["history", "channel"]:

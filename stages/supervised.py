@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -11,6 +11,7 @@ from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task, ax
 from stages import losses
 from stages.areas import cosine_on
 from stages.channels import layout_of
+from stages.outputs import Outputs
 from stages.variables import check_variables, row_data
 
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ class Supervised(Task):
     as 0, and never enters the loss. `spec.shape` is the first input's. `spec.extras` has each variable's axes and
     their lengths in `layouts`, and as `grid` the axes that all targets share, but for levels.
     """
+
+    gives: ClassVar[Outputs] = ()
 
     inputs: Annotated[tuple[str, ...], Field(min_length=1)]
     targets: Annotated[tuple[str, ...], Field(min_length=1)]

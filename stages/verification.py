@@ -11,6 +11,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline import Comparison, Metric, axes
+from stages.outputs import Output
 
 if TYPE_CHECKING:
     from pipeline import pictures
@@ -79,6 +80,8 @@ class CRPS(Metric):
 class SpreadSkill(Metric):
     """The `spread`, which is the root of the members' mean variance, and its ratio to the RMSE of their mean."""
 
+    needs: ClassVar[Output] = "members"
+
     corrected: bool = False
     """Multiply the ratio by √((M + 1) / M), so that a calibrated ensemble of any size M has 1."""
 
@@ -96,6 +99,8 @@ class SpreadSkill(Metric):
 
 class RankHistogram(Metric):
     """How often the truth has each number of members below it. Ties share their count; points are not weighted."""
+
+    needs: ClassVar[Output] = "members"
 
     def sums(self, case: Comparison) -> Sums | None:
         if case.members is None:

@@ -1,5 +1,6 @@
 """Roll-outs and their scores. Expected figures come from numpy and xarray on the source, or from `scores`."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -371,9 +372,36 @@ def test_mistakes_are_named(tmp_path_factory, fields, message):
         run(Evaluate(input=frozen(weather(6)), split=None, **fields), cache=cache)
 
 
-def test_a_metric_that_does_not_apply_fails_at_the_first_batch(cache):
-    stage, heard = Evaluate(input=frozen(weather(9)), split=None, metrics=["rmse", "auc"], batch_size=1), []
-    with pytest.raises(ConfigError, match="auc applies to nothing"):
+class Perturbed(Forecast):
+    def predict(self, model, batch, step):
+        for shift, own in enumerate(super().predict(model, batch, step), start=1):
+            members = {name: torch.stack([mean - shift, mean + shift], 1) for name, mean in own.predicted.items()}
+            yield dataclasses.replace(own, predicted=members, members=True)
+
+
+@pytest.mark.parametrize(
+    ("task", "model", "metric", "message"),
+    [
+        ("forecast", Persist, "auc", "auc needs a classifier's probabilities, which the task Forecast"),
+        ("forecast", "token_transformer", "spread_skill", "needs an ensemble, which this TokenTransformer"),
+        ("forecast", "unet", "rank_histogram", "needs an ensemble, which this UNet"),
+        ("potential", "deep_potential", "spread_skill", "needs an ensemble, which the task Potential"),
+    ],
+)
+def test_a_metric_without_what_it_needs_is_refused_before_training(task, model, metric, message):
+    with pytest.raises(ConfigError, match=message):
+        Evaluate(input=Train(input=weather(6), task=task, model=model, steps=1), metrics=["rmse", metric])
+
+
+def test_a_task_of_ones_own_may_make_an_ensemble_of_any_model(cache):
+    model = Train(input=weather(4), task=Perturbed(), model={"use": "token_transformer", "width": 8}, **FROZEN)
+    found = run(Evaluate(input=model, split=None, metrics=["spread_skill"]), cache=cache).metrics
+    assert found["air/spread"] == pytest.approx(2**0.5, rel=1e-4)
+
+
+def test_a_metric_that_does_not_fit_an_unknown_model_fails_at_the_first_batch(cache):
+    stage, heard = Evaluate(input=frozen(weather(9)), split=None, metrics=["rmse", "spread_skill"], batch_size=1), []
+    with pytest.raises(ConfigError, match="spread_skill applies to nothing"):
         run(stage, cache=cache, listeners=[heard.append])
     assert not [event for event in heard if isinstance(event, events.Progress) and event.unit == "batches"]
 
@@ -434,6 +462,8 @@ def test_stored_forecasts_are_matched_by_time_and_place(cache):
     )
     assert [metrics["air/lead=0h/crps"], metrics["air/lead=12h/crps"]] == pytest.approx(expected.values, rel=1e-4)
     assert (metrics["samples"], metrics["persistence/air/lead=0h/crps"]) == (8, 0)
+    with pytest.raises(ConfigError, match="auc needs a classifier's probabilities, which the store"):
+        plan(Evaluate(input=theirs, **{**fields, "metrics": ["auc"]}), cache=cache)
     spelt = Evaluate(input=theirs.assign(t=theirs.t.assign_attrs(units="kelvin")), **fields)
     assert plan(spelt, cache=cache)
     with pytest.raises(ConfigError, match="is in degC and its truth in K"):

@@ -13,6 +13,7 @@ from stages.atoms import lcurve
 from stages.atoms.neighbors import neighborhoods
 from stages.atoms.sampling import Systems
 from stages.atoms.table import UNITS
+from stages.outputs import Outputs
 
 if TYPE_CHECKING:
     import torch
@@ -88,6 +89,7 @@ class Potential(AtomicTask):
     A frame's loss is p_e (ΔE)²/N + p_f mean(ΔF²) + p_v mean(ΔV²)/N, for N atoms. A label that it lacks adds nothing.
     """
 
+    gives: ClassVar[Outputs] = ()
     name: ClassVar[str] = "potential"
     labels: ClassVar[tuple[str, ...]] = ("energy", "force", "virial", "atom_ener", "atom_pref")
 
@@ -169,6 +171,7 @@ class Potential(AtomicTask):
 class Dipole(AtomicTask):
     """Fits `atomic_dipole` on the atoms that the model answers for, and `dipole` to their sum."""
 
+    gives: ClassVar[Outputs] = ()
     name: ClassVar[str] = "dipole"
     labels: ClassVar[tuple[str, ...]] = ("atomic_dipole", "dipole")
 

@@ -23,6 +23,7 @@ from pipeline import (
     launch,
     suggest,
 )
+from stages import outputs
 from stages.evaluate.climatology import Climatology
 from stages.evaluate.foreign import Pairing
 from stages.evaluate.tally import EVERYWHERE
@@ -104,6 +105,8 @@ class Evaluate(Inference):
         ):
             if repeated := [name for name in names if names.count(name) > 1]:
                 raise ConfigError(f"'{repeated[0]}' is listed twice", hint="remove one", field=field)
+        if not stored:
+            outputs.check_training(self.metrics or (), self.used_task, self.training.model)
         if self.climatology and not plan.needs_climatology:
             hint = "add the baseline `climatology` or the metric `acc`"
             raise ConfigError("nothing here uses a climatology", hint=hint, field="climatology")
@@ -139,6 +142,7 @@ class Evaluate(Inference):
         if isinstance(self.input, DataStage):
             pairing = Pairing(schemas["input"], schemas["data"], self.variables)
             schemas["data"].index.rows_of(self.used_split(schemas["data"].index))
+            outputs.check_needs(self.plan.metrics, ("members",) if pairing.member else (), "the store of forecasts")
             if PERSISTENCE in self.plan.baselines and not pairing.lead:
                 hint = "remove `persistence`, or name their axis of leads `lead`"
                 raise ConfigError("the forecasts have no leads", hint=hint, field="baselines")

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task, axes
 from stages import channels, losses
+from stages.outputs import Outputs
 from stages.pde.metrics import PDEBENCH
 from stages.variables import check_variables, moving_variables, stepped_axes
 
@@ -26,6 +27,8 @@ class Autoencode(Task):
     keep as many numbers as its latents have: `resampled` a coarser grid, down and up by cubic
     interpolation, and `band_limited` the longest cosine waves.
     """
+
+    gives: ClassVar[Outputs] = ()
 
     variables: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """By default, all that have a grid and change from sample to sample, by name."""

@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from pipeline import ConfigError, Model, Spec
 from stages.channels import CHANNEL, channels_of
+from stages.outputs import Outputs
 from stages.tokenize import TOKEN
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ class _GridModel(Model):
 
 class _Surrogate(_GridModel):
     """A network that steps fields on for `forecast`, or maps some fields to others for `supervised`."""
+
+    gives: ClassVar[Outputs] = ()
 
     def check(self, spec: Spec) -> None:
         if not {"grid", "layouts", "targets"} <= spec.extras.keys():

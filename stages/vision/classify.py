@@ -5,12 +5,13 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
 from pipeline import ConfigError, DataError, Prediction, Role, Schema, Spec, Step, Task, suggest
 from stages.options import ShareBelowOne
+from stages.outputs import Outputs
 from stages.variables import check_variables, row_data
 from stages.vision import labels, layout
 from stages.vision.augment import Augment
@@ -29,6 +30,8 @@ class Classify(Task):
     `spec.extras["classes"]` lists the classes in the order of the logits. NaN in an input reaches the model
     as 0, and a sample without a label enters no loss and no score.
     """
+
+    gives: ClassVar[Outputs] = ("probabilities",)
 
     inputs: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """The feature arrays, which become channels in this order. By default all with two axes or more, by name."""

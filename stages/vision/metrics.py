@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline import Comparison, Metric, pictures
+from stages.outputs import Output
 
 CLASS = "class"
 Sums = Mapping[str, Any]
@@ -24,6 +25,8 @@ _MISTAKES, _MOST_ARRAYS, _MOST_PIXELS = 8, 4, 128
 
 class _OfClasses(Metric):
     """Its sums carry the names of the classes along."""
+
+    needs: ClassVar[Output] = "probabilities"
 
     def sums(self, case: Comparison) -> Sums | None:
         if case.probabilities is None:

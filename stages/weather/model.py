@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from pipeline import ConfigError, Model, Role, Spec, suggest
 from stages.options import Options, ShareBelowOne, check_heads
+from stages.outputs import Outputs
 from stages.weather.fields import layouts
 
 if TYPE_CHECKING:
@@ -64,6 +65,10 @@ class MultiFieldTransformer(Model):
         given = self.fields.get(name, Branch()).attends
         chosen = (spec.variables if name in spec.targets else ()) if given is None else given
         return [other for other in spec.variables if other in chosen and other != name]
+
+    @property
+    def gives(self) -> Outputs:
+        return ("members",) if self.members > 1 else ()
 
     def check(self, spec: Spec) -> None:
         if "fields" not in spec.extras:

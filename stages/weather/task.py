@@ -13,6 +13,7 @@ from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task, ax
 from stages.forcings import Forcing, calendar_of
 from stages.losses import EnsembleSquaredError, Mix, StatisticalLoss
 from stages.options import StepCount
+from stages.outputs import Outputs
 from stages.tokens import dividing_sizes
 from stages.variables import check_variables
 from stages.weather.fields import Crop, FieldOptions, Size, find_grid, find_layout, grid_axes
@@ -32,6 +33,7 @@ class MaskedTokens(Task):
     in `change` the root mean square of its change over one step, by level.
     """
 
+    gives: ClassVar[Outputs] = ("members",)
     exportable: ClassVar[bool] = False  # its masks, dates and tiles are worked out in Python
 
     window: StepCount = 5
