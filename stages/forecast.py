@@ -84,14 +84,12 @@ class Forecast(Task):
         grid, area = spec.extras["grid"], cosine_on(template, spec.extras["grid"])
         losses.check(self.loss, area is not None)
         others = self._others(schema, grid)
-        width = sum(
-            channels.channels_of(other["layout"], grid) * other["frames"] for other in others.values()
-        ) + sky.count(self.forcings)
+        width = sum(channels.channels_of(other["layout"], grid) * other["frames"] for other in others.values())
         extras = {
             "targets": names,
             "area": area,
             "others": others,
-            "context": width,
+            "context": width + sky.count(self.forcings),
             "steps": [self.spacing, self.lead],
         }
         extras |= {"forcings": sky.describe(self.forcings, schema, grid)} if self.forcings else {}

@@ -78,9 +78,8 @@ class Sums:
         for share in shares:
             for (variable, number), cells in share.cells.items():
                 for cell, sums in cells.items():
-                    whole.put(
-                        variable, number, cell._replace(group=short.get(cell.group, cell.group)), sums, metrics[number]
-                    )
+                    renamed = cell._replace(group=short.get(cell.group, cell.group))
+                    whole.put(variable, number, renamed, sums, metrics[number])
             whole.units |= share.units
             whole.level_attrs |= share.level_attrs
             whole.classified |= share.classified

@@ -100,7 +100,7 @@ class Encode(ModelTransform):
         frames = {}
         for name in spec.variables:
             layout = spec.extras["layouts"][name]
-            if (found := {dim: n for dim, n in data[name].sizes.items() if dim not in leading}) != layout:
+            if (found := channels.layout_of(data[name], leading)) != layout:
                 raise DataError(f"'{name}' has frames of {found}, but the latents stand for frames of {layout}")
             frames[name] = data[name].transpose(*leading, *layout).values.reshape(-1, *layout.values())
 

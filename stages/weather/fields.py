@@ -11,6 +11,7 @@ import xarray as xr
 from pydantic import Field, FiniteFloat, PositiveFloat, PositiveInt
 
 from pipeline import ConfigError, Schema, Spec, axes, suggest
+from stages.channels import layout_of
 from stages.options import Options
 from stages.tokenize import TOKEN
 
@@ -101,7 +102,7 @@ def find_layout(schema: Schema, name: str, options: FieldOptions, token: list[in
     """`extent` is a sample's steps, latitudes and longitudes."""
     template, field = schema.template, f"task.fields.{name}"
     array, grid = template[name], grid_axes(template)
-    sizes = {str(dim): size for dim, size in array.sizes.items() if dim not in (schema.axis, axes.TIME)}
+    sizes = layout_of(array, {schema.axis, axes.TIME})
     if not set(grid) <= set(sizes):
         raise ConfigError(f"'{name}' does not lie on {grid[0]} and {grid[1]}", hint="leave it out", field=field)
     vertical = [dim for dim in sizes if dim in axes.level_axes(template) and dim not in grid]
