@@ -12,11 +12,11 @@ import pytest
 import xarray as xr
 from distributed import Client
 from gates import gated_catalog, wait_until
-from helpers import cli, free_port, weather, write
+from helpers import cli, free_port, weather, write, write_files
 
 from pipeline import Catalog, ConfigError, StageError, Transform, run
-from pipeline.execution import clusters
-from stages import Normalize
+from pipeline.execution import clusters, schedulers
+from stages import Fetch, Normalize
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +73,19 @@ def test_a_users_client_stays_open_and_its_workers_follow_edits(tmp_path, client
         result = run(Catalog.load(path)["doubled"], scheduler=client)
         xr.testing.assert_equal(result.open(), weather(32) * factor)
     assert client.submit(abs, -1).result() == 1
+
+
+def test_the_partitions_of_a_large_stage_share_tasks(tmp_path, cache, client, monkeypatch):
+    monkeypatch.setattr(schedulers, "_MOST_TASKS", 3)
+    keys, submit = [], client.submit
+    monkeypatch.setattr(
+        client, "submit", lambda *given, key, **rest: keys.append(key) or submit(*given, key=key, **rest)
+    )
+    result = run(Fetch(url=write_files(tmp_path, 4), partition_rows=4), cache=cache, scheduler=client)
+    assert result.partitions == {"computed": 8, "reused": 0}
+    assert sum(key.startswith("rows") for key in keys) == 3
+    xr.testing.assert_equal(result.open(), weather(32))
+    assert cli("verify", "--cache", cache).status == 0
 
 
 def test_an_error_on_a_worker_names_the_stage(cache, client):

@@ -29,6 +29,7 @@ Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 _WAVE = 2048  # tasks known to Dask at once, so that neither it nor the client grows with the data
+_MOST_TASKS = 16384  # of one map on a cluster, whose scheduler spends milliseconds on each; further items share them
 _LAST_KEY = 10**12 - 1
 _THREAD_NAME = "chunkline-worker"
 _PATIENCE_SECONDS = 10.0
@@ -143,24 +144,26 @@ class _Distributed:
         if not items:
             return
         client = self._client = self._client or self._owned.enter_context(self._reach)
-        name, finished = uuid.uuid4().hex, queue.SimpleQueue["Future[Value]"]()
+        name, finished = uuid.uuid4().hex, queue.SimpleQueue["Future[list[Value]]"]()
         # A task rather than scattered data: it is sent once, and survives the loss of a worker.
         # Its value is bytes, since workers could not pass users' classes among themselves.
         shared = client.submit(partial(bytes, shipping.dumps((task, self._cache))), key=f"stage-{name}")
-        waiting, running = iter(range(len(items))), dict[Any, tuple[int, "Future[Value]"]]()
+        size = -(-len(items) // _MOST_TASKS)
+        waiting, running = iter(range(0, len(items), size)), dict[Any, tuple[int, "Future[list[Value]]"]]()
 
         def submit(count: int) -> None:
             for i in itertools.islice(waiting, count):
                 key = f"rows-{name}-{i}"
-                future = client.submit(_call, shared, name, pickle.dumps(items[i]), key=key, priority=-i)
+                future = client.submit(_call, shared, name, pickle.dumps(items[i : i + size]), key=key, priority=-i)
                 running[key] = i, future
                 future.add_done_callback(finished.put)
 
         try:
             submit(_WAVE)
             while running:
-                position, future = running.pop(_next(finished, client).key)
-                done(position, _result(future))
+                first, future = running.pop(_next(finished, client).key)
+                for position, value in enumerate(_result(future), first):
+                    done(position, value)
                 submit(1)
         finally:
             if client.status == "running":
@@ -205,7 +208,7 @@ _unpacked: dict[str, Callable[[Any], Any]] = {}
 _unpacking = threading.Lock()
 
 
-def _call(parcel: bytes, name: str, item: bytes) -> Any:
+def _call(parcel: bytes, name: str, items: bytes) -> list[Any]:
     """Runs on a worker, which unpacks each map's task once."""
     with _unpacking:
         if name not in _unpacked:
@@ -219,4 +222,4 @@ def _call(parcel: bytes, name: str, item: bytes) -> Any:
             _unpacked.clear()
             _unpacked[name] = task
         task = _unpacked[name]
-    return task(pickle.loads(item))
+    return [task(item) for item in pickle.loads(items)]
