@@ -1,14 +1,14 @@
 """The constants behind docs/scaling.md: what a row, a partition, a source file and a rank cost at ERA5's shape.
 
-Each figure is CPU time, peak memory or a count, taken in a process of its own at several sizes. A cost for each
-unit is the slope between two sizes, so that start-up drops out, and two slopes that differ show what is not linear.
+Each figure is CPU time, peak memory or a count, taken in a process of its own at two or three sizes. A cost for each
+unit is the slope between two sizes, so that start-up drops out.
 """
 
 from __future__ import annotations
 
 import argparse
+import collections
 import itertools
-import json
 import multiprocessing
 import os
 import pickle
@@ -16,7 +16,6 @@ import re
 import tempfile
 import time
 import warnings
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -31,24 +30,28 @@ from aiobotocore.client import AioBaseClient
 
 from benchmarks import servers
 from pipeline import ShardedDataset, Storage, run
+from pipeline.arrays import moments
 from pipeline.cache import collect, contents
 from pipeline.cache.cache import Cache
 from pipeline.cache.layout import Layout, partitions
-from pipeline.cache.store import Store
+from pipeline.cache.store import GROUP, Store
 from pipeline.execution.needs import needs_of
 from pipeline.execution.node import DataNode
 from pipeline.execution.plan import Plan, make_plan
 from pipeline.execution.schedulers import make_scheduler
-from pipeline.loader.schedule import schedule
+from pipeline.storage.direct import RangeReader
 from stages import Fetch, Normalize, Split
 
 UPPER, SURFACE = ["z", "q", "t", "u", "v"], ["msl", "u10", "v10", "t2m"]
 LEVELS = [50, 100, 150, 200, 250, 300, 400, 500, 600, 700, 850, 925, 1000]
 GRID, TINY, YEAR, RANKS = (721, 1440), (2, 2), 8766, 256
+ROWS = 40 * YEAR
+CROPS = {"window": 6, "crop": {"lat": 72, "lon": 72}}
 SAMPLES: dict[str, dict[str, Any]] = {
-    "2 whole rows": {"window": 2, "buffer": "512GB"},
-    "6 rows of 72 x 72": {"window": 6, "crop": {"lat": 72, "lon": 72}, "buffer": "512GB"},
-    "the same, default buffer": {"window": 6, "crop": {"lat": 72, "lon": 72}},
+    "a whole row": {},
+    "6 rows of 72 x 72, the default buffer": CROPS,
+    "the same with 64 GB": {**CROPS, "buffer": "64GB"},
+    "the same with 128 GB": {**CROPS, "buffer": "128GB"},
 }
 Figures = dict[str, float]
 
@@ -89,7 +92,7 @@ def measure(work: Callable[[], Figures | None]) -> Figures:
 
 
 def _measured(work: Callable[[], Figures | None]) -> Figures:
-    requests, call = Counter[str](), AioBaseClient._make_api_call
+    requests, call = collections.Counter[str](), AioBaseClient._make_api_call
 
     def counted(client: Any, operation: str, parameters: Any) -> Any:
         requests[operation] += 1
@@ -104,15 +107,16 @@ def _measured(work: Callable[[], Figures | None]) -> Figures:
         return {"CPU ms": 1e3 * (time.process_time() - started), "peak kB": memory("VmHWM") - before, **own, **requests}
 
 
-def report(title: str, unit: str, found: Mapping[int, Figures]) -> None:
-    def show(figures: Mapping[str, float]) -> str:
-        return ", ".join(f"{name} {value:,.{0 if value > 99 else 3}f}" for name, value in figures.items() if value)
+def _show(figures: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:,.{0 if value > 99 else 3}f}" for name, value in figures.items() if value)
 
+
+def report(title: str, unit: str, found: Mapping[int, Figures]) -> None:
     print(title)
     for size, figures in found.items():
-        print(f"  {size:,} {unit}s: {show(figures)}")
+        print(f"  {size:,} {unit}s: {_show(figures)}")
     for (m, a), (n, b) in itertools.pairwise(found.items()):
-        print(f"  each {unit}, {m:,} to {n:,}: {show({name: (b[name] - a.get(name, 0)) / (n - m) for name in b})}")
+        print(f"  each {unit}, {m:,} to {n:,}: {_show({name: (b[name] - a.get(name, 0)) / (n - m) for name in b})}")
 
 
 def _plan(stage: Any, cache: str) -> Plan:
@@ -135,7 +139,7 @@ def _fingerprint(stage: Any, cache: str) -> None:
 
 
 def planning(folder: Path) -> None:
-    stages = {rows: scaled(unwritten(folder, rows), rows * 9 // 10) for rows in (YEAR // 2, 2 * YEAR, 40 * YEAR)}
+    stages = {rows: scaled(unwritten(folder, rows), rows * 9 // 10) for rows in (YEAR // 2, 2 * YEAR, ROWS)}
     cache = str(folder / "cache")
     report("Planning from a zarr group", "row", {n: measure(partial(_only_plan, s, cache)) for n, s in stages.items()})
     stages = dict(list(stages.items())[:2])
@@ -186,6 +190,14 @@ def _list(cache: str) -> Figures:
     return {"objects": len(entries), **sizes}
 
 
+def _plan_from_store(source: Fetch, cache: str) -> Figures:
+    """Without `immutable`, every plan lists the group's chunks: here nine a row."""
+    url = _plan(source, cache).targets[0].url
+    started = time.process_time()
+    _plan(Fetch(url=url), f"{cache}-other")
+    return {"CPU ms of that plan": 1e3 * (time.process_time() - started)}
+
+
 def _make_bucket() -> None:
     Storage().filesystem("s3://cache")[0].mkdir("cache")
 
@@ -195,7 +207,7 @@ def on_s3(folder: Path) -> None:
     found: dict[str, dict[int, Figures]] = {}
     with servers.minio(folder):
         measure(_make_bucket)
-        for rows in (20, 80, 320):
+        for rows in (20, 100):
             era5(range(rows), TINY, noise).to_netcdf(folder / f"{rows}_0.nc", format="NETCDF3_64BIT")
             stage, cache = scaled(Fetch(url=f"{folder}/{rows}_*.nc", partition_rows=1), rows - 3), f"s3://cache/{rows}"
 
@@ -204,6 +216,7 @@ def on_s3(folder: Path) -> None:
 
             step("Fetching, fitting and normalizing", partial(_run, stage, cache))
             step("Listing both stores", partial(_list, cache))
+            step("Planning from a zarr group that may change", partial(_plan_from_store, stage.input.input, cache))
             step("A cached run", partial(_run, stage, cache))
             era5(range(rows, rows + 1), TINY, noise).to_netcdf(folder / f"{rows}_1.nc", format="NETCDF3_64BIT")
             step("Appending a row to both stores", partial(_run, stage, cache))
@@ -221,8 +234,16 @@ def _dispatch(count: int, folder: Path) -> None:
     scheduler.close()
 
 
+def _fold(count: int) -> None:
+    total = moments.summarize_rows(era5(range(1), TINY, noise), "time")
+    sent = pickle.dumps(total)
+    for _ in range(count):
+        total = {name: moments.merge(total[name], own) for name, own in pickle.loads(sent).items()}
+
+
 def dispatch(folder: Path) -> None:
-    report("Dask's client and scheduler", "task", {n: measure(partial(_dispatch, n, folder)) for n in (2500, 10000)})
+    report("Dask's client and scheduler", "task", {n: measure(partial(_dispatch, n, folder)) for n in (500, 2500)})
+    report("The client's part in a result", "partition", {n: measure(partial(_fold, n)) for n in (500, 2500)})
 
 
 def real_rows(folder: Path) -> None:
@@ -234,32 +255,56 @@ def real_rows(folder: Path) -> None:
     report("Fetching and normalizing rows of 287 MB, on one thread and a local disk", "row", found)
 
 
-def _first_step(url: str, options: Mapping[str, Any]) -> Figures:
-    """All that a rank does before its first read, but for filling its pool."""
-    data = ShardedDataset(url, split="train", batch_size=RANKS, rank=0, world_size=RANKS, **options)
-    order = data._order(0)
-    order.open_pieces(range(1))
-    step = next(schedule(order, range(len(data)), range(1)))
-    read = {dim: part.stop - part.start for dim, part in step.new[0].box.items()}
-    blocks = {"samples": data.samples, "samples a block": data.samples / order.piece_count}
-    print("   a block:", json.dumps(read))
-    return blocks
+def _lay_out(stage: Any, folder: str) -> Figures:
+    """A store's metadata, and the shards of its first row alone."""
+    plan = _plan(stage, folder)
+    node = plan.targets[0]
+    assert isinstance(node, DataNode)
+    schema = plan.resolver.final_schema(node)
+    store = Store(Cache("s3://cache", Storage()), "store", node.family, schema, Layout.of(schema))
+    for key, data in store._metadata_objects().items():
+        store.cache.storage.write(f"{store.url}/{key}", data)
+    shards = store.write_partition(0, "", era5(range(1), GRID, noise))["objects"]
+    return {"stored MB a row": sum(size for size, _ in shards.values()) / 1e6}
+
+
+def _rank(options: Mapping[str, Any]) -> Figures:
+    """Some steps of an epoch. Each row is asked for by its own URL, and answered with the first row's shard."""
+    filesystem, from_socket, sizes = Storage.filesystem, RangeReader._from_socket, list[int]()
+
+    def first_row(storage: Storage, url: str) -> tuple[Any, str]:
+        system, path = filesystem(storage, url)
+        return system, re.sub(r"/c/\d+/", "/c/0/", path)
+
+    def counted(reader: RangeReader, url: str, start: int, wanted: Sequence[int]) -> Any:
+        sizes.append(sum(wanted))
+        return from_socket(reader, url, start, wanted)
+
+    def take(steps: range) -> Any:
+        started = time.process_time()
+        sizes.clear()
+        collections.deque(data.batches(0, steps), maxlen=0)
+        return np.array([1e3 * (time.process_time() - started), len(sizes), sum(sizes) / 1e6])
+
+    started, url = time.process_time(), f"s3://cache/store/{GROUP}"
+    with mock.patch.object(Storage, "filesystem", first_row), mock.patch.object(RangeReader, "_from_socket", counted):
+        data = ShardedDataset(url, split="train", batch_size=RANKS, rank=0, world_size=RANKS, **options)
+        with mock.patch.object(data, "_order", return_value=data._order(0)):
+            figures = {"CPU ms to plan": 1e3 * (time.process_time() - started), "steps an epoch": len(data)}
+            block = int(data._blocks.counts.max())
+            # The first pass touches the pool's pages. The other two differ by four whole blocks.
+            _, short, long = (take(range(start * block, stop * block)) for start, stop in ((0, 5), (6, 7), (8, 13)))
+    each = zip(("CPU ms a step", "requests a step", "MB a step"), (long - short) / (4 * block), strict=True)
+    return {**figures, "samples a block": block, "MB a block": data._blocks.slot_bytes / 1e6, **dict(each)}
 
 
 def loader(folder: Path) -> None:
-    stores = {}
-    for rows in (YEAR, 4 * YEAR):
-        plan = _plan(scaled(unwritten(folder, rows), rows - 2).input, str(folder / "cache"))
-        node = plan.targets[0]
-        assert isinstance(node, DataNode)
-        schema = plan.resolver.final_schema(node)
-        stores[rows] = store = Store(plan.cache, node.folder, node.family, schema, Layout.of(schema))
-        for key, data in store._metadata_objects().items():
-            plan.cache.storage.write(f"{store.url}/{key}", data)
-    print({name: (form.chunk, form.index_bytes) for name, form in store.layout.formats.items()})
-    for title, options in SAMPLES.items():
-        found = {rows: measure(partial(_first_step, store.url, options)) for rows, store in stores.items()}
-        report(f"One of {RANKS} ranks, samples of {title}", "row", found)
+    stage = scaled(unwritten(folder, ROWS), ROWS * 9 // 10).input
+    with servers.minio(folder):
+        measure(_make_bucket)
+        print("Writing a row to S3:", _show(measure(partial(_lay_out, stage, str(folder / "cache")))))
+        for title, options in SAMPLES.items():
+            print(f"One of {RANKS} ranks, {title}:", _show(measure(partial(_rank, options))))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
