@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 _KEPT = ("parts.json", "chain.json", "catalog.yaml", "steps/")
 """What `load_model` reads besides the weights."""
+_FORMAT = 1
+"""Of the model's folder that this writes."""
 _KINKED = ("relu", "relu6")
 
 
@@ -60,7 +62,8 @@ class Freeze(Trained):
         for entry in () if source.endswith(".safetensors") else context.storage.walk(source):
             if (name := entry.url[len(source) + 1 :]).startswith(_KEPT):
                 context.write(name, context.storage.read(entry.url))
-        context.write("model.json", serial.dumps({"spec": asdict(frozen.spec), "recipe": context.recipe}))
+        record = {"format": _FORMAT, "spec": asdict(frozen.spec), "recipe": context.recipe}
+        context.write("model.json", serial.dumps(record))
         context.write(WEIGHTS, data := frozen.dumps())
         return Outcome({**metrics, "bytes": len(data)})
 
