@@ -1,9 +1,11 @@
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -13,6 +15,7 @@ import torch
 from helpers import cli, trajectories, weather, write, write_files
 
 from pipeline import ConfigError, PipelineError, Resources, StageError, Transform, launch, run
+from pipeline.ranks.launch import _supervise
 from stages import Evaluate, Normalize, Split, Tokenize, Train
 
 HALVES = {"train": 0.5, "test": 0.5}
@@ -211,6 +214,17 @@ def test_rank_that_is_lost_is_named_and_not_the_one_that_waited_for_it(monkeypat
     with pytest.raises(StageError, match=message):
         launch(lambda world: mishap() if world.rank else world.gather(None), Resources(ranks=2), print)
     assert set(psutil.Process().children()) <= before
+
+
+def test_rank_that_hangs_after_the_others_have_finished_is_named(monkeypatch):
+    """Pipes stand in for the processes, which would cost seconds."""
+    monkeypatch.setenv("PIPELINE_SILENCE_SECONDS", "0.1")
+    pipes = [multiprocessing.Pipe() for _ in range(3)]
+    ranks = [SimpleNamespace(rank=i, channel=ours, receive=ours.recv) for i, (ours, _) in enumerate(pipes)]
+    for finished in (0, 2):
+        pipes[finished][1].send(("result", None))
+    with pytest.raises(StageError, match="rank 1 kept the others waiting"):
+        _supervise(ranks, print)
 
 
 def test_one_step_of_a_scripts_classes_on_three_ranks_is_plain_gradient_descent(tmp_path):

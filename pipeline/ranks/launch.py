@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -96,12 +96,17 @@ def _supervise(ranks: Sequence[RankProcess | cluster.Follower], emit: Listener) 
     running: dict[Any, RankProcess | cluster.Follower] = {rank.channel: rank for rank in ranks}
     failures: list[Failure] = []
     result, deadline = None, float("inf")
+    patience, heard = seconds(SILENCE_SECONDS), time.monotonic()
     while running:
         # Once the job has failed, what was already sent is still heard.
         ready = multiprocessing.connection.wait(list(running), timeout=0 if time.monotonic() > deadline else 0.2)
         if not ready and time.monotonic() > deadline:
             break
+        # A rank that has finished waits in no collective, so nothing else would notice that another hangs.
+        if not ready and not failures and len(running) < len(ranks) and time.monotonic() > heard + patience:
+            raise _silence(running.values())
         for channel in ready:
+            heard = time.monotonic()
             kind, value = running[channel].receive()
             if kind == "event":
                 emit(value)
@@ -115,13 +120,13 @@ def _supervise(ranks: Sequence[RankProcess | cluster.Follower], emit: Listener) 
                 result = value
     if failures:
         cause = min(failures, key=lambda failure: (failure.doubtful, not failure.waited))
-        silent = sorted(rank.rank for rank in running.values()) if cause.waited else []
-        raise (_silence(silent) if silent else cause.error) from RankTraceback(cause.trace)
+        raise (_silence(running.values()) if cause.waited and running else cause.error) from RankTraceback(cause.trace)
     return result
 
 
-def _silence(ranks: Sequence[int]) -> StageError:
+def _silence(ranks: Iterable[RankProcess | cluster.Follower]) -> StageError:
+    who = name_ranks(sorted(rank.rank for rank in ranks))
     return StageError(
-        f"{name_ranks(ranks)} kept the others waiting for over {seconds(SILENCE_SECONDS):g} s",
+        f"{who} kept the others waiting for over {seconds(SILENCE_SECONDS):g} s",
         hint=f"look for code that hangs, or that only some ranks run; if it is only slow, raise {SILENCE_SECONDS}",
     )
