@@ -28,6 +28,15 @@ class Branches(Net):
         return super().forward(x) + (self.rare(x) * chosen if chosen.any() else 0)
 
 
+class Double(Net):
+    def __init__(self):
+        super().__init__()
+        self.double()
+
+    def forward(self, x):
+        return super().forward(x.double())
+
+
 class Uneven(Supervised):
     """Its count changes without notice in the fifth step, which is the first after a checkpoint."""
 
@@ -57,6 +66,8 @@ RUNS = {
     "synchronised": {"model": {"use": Net, "norm": True}, "sync_batch_norm": True, **SGD},
     "unused": {"model": Branches, "accumulate": 2, "clip_norm": 1, **SGD},
     "rivals": {"task": Rivals, **SGD},
+    "double": {"model": Double, "optimizer": {"use": "lbfgs", "max_iter": 2, "lr": 0.1}, "epochs": 1},
+    "half": {"precision": "fp16", "accumulate": 2, "optimizer": {"use": "sgd", "lr": 0}, "epochs": 1},
     "counted": {**UNEVEN, "task": {**UNEVEN["task"], "use": Counting}},
 }
 STAGES = {name: training(input=DATA, **{"batch_size": 9, "epochs": 3, **fields}) for name, fields in RUNS.items()}
@@ -105,12 +116,17 @@ def three(tmp_path_factory):
     return run(stage, cache=tmp_path_factory.mktemp("three"))
 
 
-@pytest.mark.parametrize("name", ["plain", "uneven", "synchronised", "unused", "rivals"])
+@pytest.mark.parametrize("name", ["plain", "uneven", "synchronised", "unused", "rivals", "double"])
 def test_three_ranks_equal_one(three, cache, name):
     one = run(STAGES[name], cache=cache)
     assert_weights(weights(f"{three.url}/{name}"), weights(one), 2e-5)
     figures = {key: value for key, value in one.metrics.items() if key != "data_wait"}
     assert {key: three.details[name][key] for key in figures} == pytest.approx(figures, rel=1e-3, abs=1e-6)
+
+
+def test_scaling_the_loss_for_fp16_leaves_its_sums_alone(three, cache):
+    one = run(Train(**{**dict(STAGES["half"]), "precision": "fp32"}), cache=cache)
+    assert three.details["half"]["train/loss"] == pytest.approx(one.metrics["train/loss"], rel=2e-3)
 
 
 def test_a_steps_sums_cost_no_collective_once_its_count_can_be_foreseen(three):
