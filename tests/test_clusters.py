@@ -19,14 +19,15 @@ from pipeline import ConfigError
 from pipeline.ranks.placement import Placement, find_placement, host_names, tasks_per_node
 
 SLOW = """
-    import os, pathlib, time
+    import os, time
     from pipeline import Transform
 
     class Slow(Transform):
         def apply(self, data):
-            with open(pathlib.Path(os.environ["NOTES"]), "a") as notes:
+            with open(os.environ["NOTES"], "a") as notes:
+                first = not notes.tell()
                 print(os.getpid(), file=notes)
-            time.sleep(float(os.environ.get("PAUSE", 0)))
+            time.sleep(first * float(os.environ.get("PAUSE", 0)))
             return data
 """
 
