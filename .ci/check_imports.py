@@ -26,7 +26,7 @@ LAYERS = [  # from the top
     {"usercode"},
     {"arrays"},
     {"storage"},
-    {"events", "units"},
+    {"batch_sizes", "events", "units"},
     {"errors"},
     {"exports", "secrets"},
 ]

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
+from pipeline.batch_sizes import BatchSize, check_batch_size, check_plain
 from pipeline.errors import ConfigError
 from pipeline.loader.assembly import Assembler, uploader
 from pipeline.loader.blocks import Blocks
@@ -31,7 +32,7 @@ from pipeline.loader.slots import Slots
 from pipeline.loader.source import GROUP, Source
 from pipeline.storage import urls
 from pipeline.storage.access import Options, Storage
-from pipeline.units import BatchSize, check_batch_size, check_plain, cores, parse_bytes
+from pipeline.units import cores, parse_bytes
 
 if TYPE_CHECKING:
     from pipeline.loader.sampled import Sampled

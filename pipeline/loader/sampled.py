@@ -8,13 +8,13 @@ from functools import partial
 
 import numpy as np
 
+from pipeline.batch_sizes import BatchSize
 from pipeline.errors import ConfigError
 from pipeline.loader.blocks import Blocks
 from pipeline.loader.order import ListedOrder
 from pipeline.loader.sampler import Population, Sampler
 from pipeline.loader.shuffle import Ints, mix
 from pipeline.loader.source import GROUP, Source
-from pipeline.units import BatchSize
 
 
 class Sampled:

@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from pipeline.batch_sizes import BatchSize, check_plain
 from pipeline.errors import ConfigError
 from pipeline.graph.component import Component
 from pipeline.loader.shuffle import Ints, interleave, mix, permute
-from pipeline.units import BatchSize, check_plain
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,6 +21,7 @@ from pydantic import (
 )
 
 from pipeline.arrays.schema import Index, Rows, Schema
+from pipeline.batch_sizes import check_batch_size, check_plain
 from pipeline.errors import ConfigError
 from pipeline.events import Listener
 from pipeline.graph.component import Role, Url
@@ -35,7 +36,7 @@ from pipeline.training.parts import Model, Optimizer, Scheduler
 from pipeline.training.task import Task
 from pipeline.training.tracking import Tracker, tracking
 from pipeline.training.weights import identify_weights
-from pipeline.units import check_batch_size, check_plain, parse_bytes
+from pipeline.units import parse_bytes
 
 if TYPE_CHECKING:
     from pipeline.ranks.world import World
