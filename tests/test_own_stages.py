@@ -394,3 +394,8 @@ def test_a_stage_that_shrinks_its_rows_reads_them_a_few_at_a_time(cache, monkeyp
 def test_mistakes_in_a_constructor(make, message):
     with pytest.raises(ConfigError, match=message):
         make()
+
+
+def test_a_catalog_that_names_a_scripts_class_says_to_move_it(tmp_path):
+    reply = cli("plan", write(tmp_path / "catalog.yaml", "stages:\n  own: {use: '__main__:Anomaly'}\n"))
+    assert reply.status == 2 and "move it to a file of its own" in reply.err

@@ -47,7 +47,9 @@ def resolve(group: str, use: str, folder: Path | None = None) -> Any:
         return functools.reduce(getattr, name.split("."), module)
     except AttributeError:
         own = [key for key, item in vars(module).items() if getattr(item, "__module__", "") == module.__name__]
-        raise ConfigError(f"{source} has no '{name}'", hint=suggest(name, own, "names it defines")) from None
+        moved = "it was defined in a script or notebook: move it to a file of its own, and import it from there"
+        hint = moved if source == "__main__" else suggest(name, own, "names it defines")
+        raise ConfigError(f"{source} has no '{name}'", hint=hint) from None
 
 
 def _from_torch(group: str, use: str) -> Any:
