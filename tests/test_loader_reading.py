@@ -5,6 +5,7 @@ import itertools
 import re
 import shutil
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from pipeline import ConfigError, DataError, ShardedDataset, Storage, run
+from pipeline.loader import pool
 from pipeline.storage.direct import RangeReader
 from stages import Fetch, Split
 
@@ -322,3 +324,17 @@ def test_a_buffer_too_small_for_its_crops_names_one_that_is_not(stores, bytes_re
         cramped = ShardedDataset(stores["lz4"], buffer="1MB", **arguments)
     ample = ShardedDataset(stores["lz4"], buffer=re.search(r"\d+MB", str(caught[0].message))[0], **arguments)
     assert bytes_read(cramped) == pytest.approx(8 * bytes_read(ample), rel=0.25)
+
+
+@pytest.mark.parametrize("crop", [None, {"lat": 100, "lon": 128}])
+def test_a_slow_store_is_asked_before_slots_are_free(stores, bucket, monkeypatch, crop):
+    url, pieces = bucket.upload(Path(stores["lz4"])), RangeReader.pieces
+    arguments = {"window": 2, "crop": crop, "batch_size": 2, "buffer": 1}
+    waits, wait = [], pool._Vacancy.wait
+    monkeypatch.setattr(pool._Vacancy, "wait", lambda self: waits.append(self) or wait(self))
+    expected = list(itertools.islice(ShardedDataset(stores["lz4"], **arguments), 60))
+    monkeypatch.setattr(RangeReader, "pieces", lambda *given: time.sleep(0.02) or pieces(*given))
+    found = list(itertools.islice(ShardedDataset(url, storage=bucket.storage, **arguments), 60))
+    assert waits
+    assert all(torch.equal(a["v"], b["v"]) for a, b in zip(found, expected, strict=True))
+    assert not any(thread.name.startswith("chunkline-") for thread in threading.enumerate())

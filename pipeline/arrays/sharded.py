@@ -21,11 +21,19 @@ from pipeline.storage import urls
 from pipeline.storage.access import Storage
 from pipeline.storage.direct import Bytes, RangeReader
 
-__all__ = ["REPAIR", "Box", "ShardedArray"]
+__all__ = ["REPAIR", "Box", "ShardedArray", "Wait", "at_once"]
 
 REPAIR = "run `pipeline verify CATALOG --repair`; the next run then computes only what is damaged"
 _RUN_BYTES = 1 << 21  # decoded in one call: each call waits for the GIL, and more would leave the cache
+_REMOTE_RUN_BYTES = 1 << 19  # each of many threads holds one
 _KEPT_INDEX_BYTES = 16_000_000
+
+Wait = Callable[[], object]
+"""Returns once a read may write to its memory. The request is made before that, which hides its latency."""
+
+
+def at_once() -> None:
+    """The `Wait` for memory that is free already."""
 
 
 class ShardedArray:
@@ -34,14 +42,16 @@ class ShardedArray:
     def __init__(self, storage: Storage | RangeReader, url: str, form: ShardFormat) -> None:
         self._reader = RangeReader(storage) if isinstance(storage, Storage) else storage
         self.url, self.form = url, form
+        self._run_bytes = _RUN_BYTES if urls.is_local(url) else _REMOTE_RUN_BYTES
         self._indexes: dict[int, NDArray[np.int64]] = {}
         self._local = threading.local()
         self._locks = [threading.Lock() for _ in range(64)]
 
-    def read_into(self, box: Box, out: NDArray[Any]) -> None:
+    def read_into(self, box: Box, out: NDArray[Any], wait: Wait = at_once) -> None:
         """Fill `out`, which has the box's shape, converting to its type."""
 
         def deliver(rows: slice, run: _Run, data: Bytes, lengths: list[int]) -> None:
+            wait()
             target = out[rows][run.placed]
             if run.in_place and target.dtype == self.form.dtype and target.flags.c_contiguous:
                 self.form.decode_chunks(data, lengths, target)
@@ -114,7 +124,7 @@ class ShardedArray:
         shifted = [
             (a - skip * step, b - skip * step) for (a, b), skip, step in zip(bounds, skips, form.chunk, strict=True)
         ]
-        runs = _plan(tuple(shifted), form.chunk, form.grid, form.dtype.itemsize)
+        runs = _plan(tuple(shifted), form.chunk, form.grid, self._run_bytes // form.dtype.itemsize)
         index = index[tuple([slice(skip, None) for skip in skips])]
         requests: list[tuple[int, list[list[int]], list[_Run]]] = []
         end = -1
@@ -174,14 +184,14 @@ _Deliver = Callable[[slice, _Run, Bytes, list[int]], None]
 
 
 @functools.lru_cache(maxsize=2048)
-def _plan(whole: Bounds, chunk: tuple[int, ...], grid: tuple[int, ...], itemsize: int) -> list[_Run]:
+def _plan(whole: Bounds, chunk: tuple[int, ...], grid: tuple[int, ...], run_size: int) -> list[_Run]:
     """Cut a box into runs, in the shard's order: by rows, then by band of latitude, then by the other axes in turn."""
     band = max(len(chunk) - 2, 0)
     order = list(dict.fromkeys([0, band, *range(len(chunk))]))
     # A run is decoded in the order of the axes, which a shard's departs from where bands and levels are both cut.
     alone = {0, band} if grid[band] > 1 and math.prod(grid[1:band]) > 1 else set()
     widened = next((axis for axis, step in enumerate(chunk) if step > 1), len(chunk))
-    most = max(_RUN_BYTES // (math.prod(chunk) * itemsize), 1)
+    most = max(run_size // math.prod(chunk), 1)
 
     def cut(bounds: Bounds) -> Iterator[Bounds]:
         chunks = touched(bounds, chunk)

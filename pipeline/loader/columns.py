@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.arrays.mapped import MappedArray, MappedBox
-from pipeline.arrays.sharded import Box
+from pipeline.arrays.sharded import Box, Wait, at_once
 from pipeline.arrays.tiles import stretches
 from pipeline.loader.blocks import Blocks
 from pipeline.loader.samples import Samples
@@ -24,6 +24,7 @@ from pipeline.loader.source import Source, Variable
 _NARROW_READ_BYTES = 1 << 17
 _REQUEST_BYTES = 1 << 24  # more is quicker over several connections
 _Pairs = list[tuple[slice, slice]]
+Read = Callable[[Wait], None]
 
 
 class Column(ABC):
@@ -35,9 +36,14 @@ class Column(ABC):
     @abstractmethod
     def gather(self, slots: Ints, bundle: Bundle, part: slice, out: NDArray[Any]) -> None: ...
 
-    def requests(self, slot: int, box: Mapping[str, slice]) -> Iterator[Callable[[], None]]:
+    def requests(self, slot: int, box: Mapping[str, slice]) -> Iterator[Read]:
         """`fill`, as one task for each request that it would make."""
-        yield functools.partial(self.fill, slot, box)
+
+        def read(wait: Wait) -> None:
+            wait()
+            self.fill(slot, box)
+
+        yield read
 
 
 class Decoded(Column):
@@ -70,7 +76,7 @@ class Decoded(Column):
         for stored, out in self._targets(slot, box):
             self._source.read_into(self._variable, stored, out)
 
-    def requests(self, slot: int, box: Mapping[str, slice]) -> Iterator[Callable[[], None]]:
+    def requests(self, slot: int, box: Mapping[str, slice]) -> Iterator[Read]:
         for stored, memory in self._targets(slot, box):
             for part, placed in self._ranges(stored):
                 yield functools.partial(self._source.read_into, self._variable, part, memory[placed])
@@ -161,7 +167,7 @@ class Cropped(Decoded):
         for stored, memory, wanted in self._reads(slot, box):
             self._read(stored, memory, wanted)
 
-    def requests(self, slot: int, box: Mapping[str, slice]) -> Iterator[Callable[[], None]]:
+    def requests(self, slot: int, box: Mapping[str, slice]) -> Iterator[Read]:
         for stored, memory, wanted in self._reads(slot, box):
             for band, placed in self._ranges(stored):
                 yield functools.partial(self._read, band, memory[self._beside(placed)], wanted)
@@ -185,7 +191,7 @@ class Cropped(Decoded):
     def _beside(self, placed: Box) -> Box:
         return (*placed[: self._axis], slice(None), slice(None), *placed[self._axis + 1 :])
 
-    def _read(self, stored: Box, memory: NDArray[Any], wanted: _Pairs) -> None:
+    def _read(self, stored: Box, memory: NDArray[Any], wanted: _Pairs, wait: Wait = at_once) -> None:
         axis, before = self._axis, (slice(None),) * self._axis
 
         @functools.cache
@@ -200,6 +206,7 @@ class Cropped(Decoded):
             return found
 
         def take(placed: Box, values: NDArray[Any]) -> None:
+            wait()
             into, origin = memory[self._beside(placed)], stored[axis].start
             for taken, place in copies(origin + placed[axis].start, origin + placed[axis].stop):
                 target = into[place]
@@ -231,6 +238,9 @@ class Narrow(Column):
                     ((stored, _),) = _boxes(self._variable, {self._source.axis: slice(start, stop)})
                     self._source.read_into(self._variable, stored, self._array[start - rows.start : stop - rows.start])
                     self._read.add(cell)
+
+    def requests(self, slot: int, box: Mapping[str, slice]) -> Iterator[Read]:
+        yield lambda _: self.fill(slot, box)  # its memory is in no slot
 
     def gather(self, slots: Ints, bundle: Bundle, part: slice, out: NDArray[Any]) -> None:
         rows = bundle.row[part] - self._rows.start

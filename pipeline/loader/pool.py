@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from pipeline.arrays.sharded import Wait, at_once
 from pipeline.loader.crew import Crew, Job
 from pipeline.loader.schedule import Bundle, Piece
 from pipeline.loader.shuffle import Ints
@@ -34,11 +35,30 @@ class _Gathering(Generic[Batch]):
     batches: Callable[[], list[Batch]]
 
 
+class _Vacancy:
+    """A slot that is promised to a piece, and holds another until `last_step` is gathered."""
+
+    def __init__(self, last_step: int) -> None:
+        self.last_step = last_step
+        # Unlike an Event, it may be opened by the garbage collector in a thread that is waiting for it.
+        self._tokens: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def open(self) -> None:
+        self._tokens.put(None)
+
+    def wait(self) -> None:
+        self._tokens.get()
+        self.open()
+
+
 class Pool(Generic[Batch]):
     """One pass over a schedule. Any of its threads does any job: planning, reading a piece, or gathering.
 
     With `kept`, a piece's slot is its number and it is never evicted: the set says which are there
     already, and outlives the pass. At most `readers` of the `threads` read at once.
+
+    Where there are more threads than readers, reads are taken to wait for a network. Then, while the consumer
+    goes without, pieces are asked for even before their slots are free.
     """
 
     def __init__(
@@ -62,7 +82,8 @@ class Pool(Generic[Batch]):
         self._slot_of = np.zeros(pieces, np.int64)
         self._expiry: list[tuple[int, int]] = []
         self._reads: deque[Job] = deque()
-        self._idle_readers = readers
+        self._idle_readers, self._asks_early = readers, threads > readers
+        self._vacancies: deque[_Vacancy] = deque()
         self._unread: dict[int, int] = {}
         """The planned pieces that are not in their slots yet, with the reads that each lacks."""
         self._room = _BUNDLES_AHEAD
@@ -87,6 +108,9 @@ class Pool(Generic[Batch]):
                 while result and not crew.stopped:
                     yield result.pop()
         finally:
+            crew.stopped = True
+            for vacancy in list(self._vacancies):  # what is gathered from now on reaches nobody
+                vacancy.open()
             self.finished = crew.close()
 
     def _next_job(self) -> Job | None:
@@ -99,6 +123,11 @@ class Pool(Generic[Batch]):
             self._gather(self._planned.popleft())
         if self._copies:
             return self._copies.popleft()
+        starved = self._room == _BUNDLES_AHEAD  # a slow consumer would only leave connections to time out
+        if self._asks_early and starved and self._idle_readers and self._homeless and self._expiry and not self._reads:
+            last_step, slot = heapq.heappop(self._expiry)
+            self._vacancies.append(vacancy := _Vacancy(last_step))
+            self._house(self._homeless.popleft(), slot, vacancy.wait)
         if self._reads and self._idle_readers:
             self._idle_readers -= 1
             return self._reads.popleft()
@@ -112,10 +141,8 @@ class Pool(Generic[Batch]):
             self._unread.update((piece.number, 0) for piece in bundle.new)
         self._advance()
 
-    def _house(self, piece: Piece) -> None:
-        slot = piece.number
+    def _house(self, piece: Piece, slot: int, wait: Wait) -> None:
         if self._kept is None:
-            slot = self._free.pop()
             heapq.heappush(self._expiry, (piece.last_step, slot))
         self._slot_of[piece.number] = slot
         if self._kept is not None and slot in self._kept:
@@ -123,7 +150,7 @@ class Pool(Generic[Batch]):
             return
         reads, done = self._slots.reads(slot, piece.box), partial(self._was_read, piece.number)
         self._unread[piece.number] = len(reads)
-        self._reads += (Job(read, done) for read in reads)
+        self._reads += (Job(partial(read, wait), done) for read in reads)
 
     def _was_read(self, piece: int) -> None:
         self._idle_readers += 1
@@ -148,9 +175,12 @@ class Pool(Generic[Batch]):
         while self._gathering and not self._gathering[0].copies:
             finished = self._gathering.popleft()
             self._results.put(finished.batches())
+            while self._vacancies and self._vacancies[0].last_step <= finished.last_step:
+                self._vacancies.popleft().open()
             while self._expiry and self._expiry[0][0] <= finished.last_step:
                 self._free.append(heapq.heappop(self._expiry)[1])
         while self._homeless and (self._free or self._kept is not None):
-            self._house(self._homeless.popleft())
+            piece = self._homeless.popleft()
+            self._house(piece, self._free.pop() if self._kept is None else piece.number, at_once)
         if self._all_planned and not self._planned and not self._gathering:
             self._results.put(None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.arrays.mapped import MappedArray
+from pipeline.arrays.sharded import Wait
 from pipeline.loader.blocks import Blocks
-from pipeline.loader.columns import Column, Cropped, Decoded, Mapped, Narrow
+from pipeline.loader.columns import Column, Cropped, Decoded, Mapped, Narrow, Read
 from pipeline.loader.samples import Samples
 from pipeline.loader.schedule import Bundle
 from pipeline.loader.shuffle import Ints
@@ -48,14 +49,15 @@ class Slots:
             else:
                 self._columns[variable.name] = Decoded(source, variable, blocks, count)
 
-    def reads(self, slot: int, box: Mapping[str, slice]) -> list[Callable[[], None]]:
+    def reads(self, slot: int, box: Mapping[str, slice]) -> list[Read]:
         """The tasks that make a slot hold a piece's box. They may run at the same time."""
         if self._local:
             return [partial(self._fill, slot, box)]
         # A request takes long whatever its size, so each gets a task.
         return [task for column in self._columns.values() for task in column.requests(slot, box)]
 
-    def _fill(self, slot: int, box: Mapping[str, slice]) -> None:
+    def _fill(self, slot: int, box: Mapping[str, slice], wait: Wait) -> None:
+        wait()
         for column in self._columns.values():
             column.fill(slot, box)
 

@@ -15,7 +15,7 @@ from pipeline.arrays import times
 from pipeline.arrays.axes import FLOAT64, TIME, sample_axis
 from pipeline.arrays.group import ZarrGroup, coordinate_names
 from pipeline.arrays.packing import Packing
-from pipeline.arrays.sharded import Box
+from pipeline.arrays.sharded import Box, Wait, at_once
 from pipeline.errors import ConfigError, DataError, suggest
 from pipeline.storage import urls
 from pipeline.storage.access import Storage
@@ -106,7 +106,7 @@ class Source:
         self.read_into(variable, tuple(slice(0, size) for size in out.shape), out)
         return out
 
-    def read_into(self, variable: Variable, box: Box, out: NDArray[Any]) -> None:
+    def read_into(self, variable: Variable, box: Box, out: NDArray[Any], wait: Wait = at_once) -> None:
         """Decode a box into `out`. Both have their axes in the variable's order, not the stored one."""
         parts = box
         if variable.stored_dims != tuple(variable.sizes):
@@ -114,13 +114,14 @@ class Source:
             parts, out = tuple(box[axis] for axis in order), out.transpose(order)
         group = self.group
         if variable.packing is None and (direct := group.direct(variable.name)):
-            direct.read_into(parts, out)
+            direct.read_into(parts, out, wait)
             return
         values, attrs = group.read(variable.name, parts), self.arrays[variable.name].attrs
         if times.is_cf_time(attrs):
             values = times.cf_to_ticks(values, attrs)[0] // 10**6
         elif variable.packing:
             values = variable.packing.decode(values)
+        wait()
         out[...] = values
 
     def read_parts(self, variable: Variable, box: Box, take: Callable[[Box, NDArray[Any]], None]) -> None:
