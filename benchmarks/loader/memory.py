@@ -1,8 +1,9 @@
-"""Peak memory over an idle process with torch, and the wait for the first batch; also at ten times the rows."""
+"""Peak memory over an idle process with torch, and the wait for the first batch: on a disk, and on MinIO."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import math
 import os
@@ -13,6 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks import servers
+from benchmarks.loader.speed import upload
 from benchmarks.loader.workloads import BUFFER, WORKLOADS, Stores
 
 
@@ -56,18 +59,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="keep the stores here, for the next run")
     options = parser.parse_args()
-    print("| | Added (MB) | At 10x the rows | Allowed | First batch (s) | At 10x the rows |\n|---" + "|--:" * 5 + "|")
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = (options.data or Path(scratch)).resolve()
+    heads = ["Added (MB)", "At 10x the rows", "On MinIO", "Allowed", "First batch (s)", "At 10x the rows", "On MinIO"]
+    print(f"| | {' | '.join(heads)} |\n|---" + "|--:" * len(heads) + "|")
+    with contextlib.ExitStack() as stack:
+        folder = (options.data or Path(stack.enter_context(tempfile.TemporaryDirectory()))).resolve()
+        endpoint = stack.enter_context(servers.minio(folder / "minio"))
         for name, workload in WORKLOADS.items():
             store, figures = Stores(folder, workload).ours("lz4"), []
-            for url in (store, repeated(store, folder / f"{name}-tenfold.zarr", 10)):
+            for url in (store, repeated(store, folder / f"{name}-tenfold.zarr", 10), upload(store, folder, endpoint)):
                 script = f"from benchmarks.loader.memory import measure; measure({name!r}, {str(url)!r})"
                 figures.append(json.loads(subprocess.check_output([sys.executable, "-c", script])))
             batch = 4 * workload.batch * math.prod(workload.sample_shape)
             in_flight = 4 * batch * max(4_000_000 // batch, 1)
-            sizes = [f"{size / 1e6:.0f}" for size in (figures[0][0], figures[1][0], 1.25 * BUFFER + in_flight)]
-            print(f"| {name} | {' | '.join(sizes)} | {figures[0][1]:.2f} | {figures[1][1]:.2f} |")
+            sizes = [f"{size / 1e6:.0f}" for size in (*(added for added, _ in figures), 1.25 * BUFFER + in_flight)]
+            print(f"| {name} | {' | '.join([*sizes, *(f'{first:.2f}' for _, first in figures)])} |")
 
 
 if __name__ == "__main__":

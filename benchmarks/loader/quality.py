@@ -14,17 +14,21 @@ import xarray as xr
 from pipeline import ShardedDataset, run
 from stages import Normalize
 
-SEEDS, EPOCHS, BATCH = 8, 5, 32
+SEEDS = 8
+# The batch, the epochs, and the copies of each image. A large batch needs more rows before its lanes share blocks.
+CASES = ((32, 5, 1), (256, 1, 20))
 
 
-def accuracy(url: str, test: tuple[torch.Tensor, torch.Tensor], seed: int, **order: Any) -> tuple[float, float]:
+def accuracy(
+    url: str, test: tuple[torch.Tensor, torch.Tensor], seed: int, epochs: int, **order: Any
+) -> tuple[float, float]:
     """Held-out accuracy of a small network, and the mean number of classes in a batch."""
     torch.manual_seed(seed)
     model = torch.nn.Sequential(torch.nn.Linear(784, 128), torch.nn.ReLU(), torch.nn.Linear(128, 10))
-    data, classes = ShardedDataset(url, batch_size=BATCH, seed=seed, **order), []
+    data, classes = ShardedDataset(url, seed=seed, **order), []
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS * len(data))
-    for epoch in range(EPOCHS):
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * len(data))
+    for epoch in range(epochs):
         data.set_epoch(epoch)
         for batch in data:
             optimizer.zero_grad()
@@ -39,17 +43,21 @@ def main() -> None:
     torch.set_num_threads(1)
     table = np.loadtxt(Path(__file__).parents[1] / "data/mnist_5k.csv.gz", delimiter=",", dtype=np.int64)
     images, labels, held_out = table[:, :-1].astype(np.float32), table[:, -1], np.arange(len(table)) % 5 == 0
-    train = xr.Dataset({"image": (("sample", "pixel"), images[~held_out]), "label": ("sample", labels[~held_out])})
-    print("| Order | Accuracy (%) | Classes in a batch |\n|---|--:|--:|")
-    with tempfile.TemporaryDirectory() as cache:
-        result = run(Normalize(input=train), cache=cache)
-        scaled = (images[held_out] - result.metrics["image/mean"]) / result.metrics["image/std"]
-        test = torch.from_numpy(scaled).float(), torch.from_numpy(labels[held_out])
-        orders = {"Full shuffle": {}, "Buffer of a tenth": {"buffer": train.nbytes // 10}, "None": {"shuffle": False}}
-        for name, order in orders.items():
-            scores, classes = zip(*(accuracy(result.url, test, seed, **order) for seed in range(SEEDS)), strict=True)
-            spread = f"{100 * statistics.mean(scores):.1f} ± {100 * statistics.stdev(scores):.1f}"
-            print(f"| {name} | {spread} | {statistics.mean(classes):.1f} |")
+    print("| Batch | Order | Accuracy (%) | Classes in a batch |\n|--:|---|--:|--:|")
+    for batch, epochs, copies in CASES:
+        rows = np.tile(np.flatnonzero(~held_out), copies)
+        rows = rows[np.argsort(labels[rows], kind="stable")]
+        train = xr.Dataset({"image": (("sample", "pixel"), images[rows]), "label": ("sample", labels[rows])})
+        with tempfile.TemporaryDirectory() as cache:
+            result = run(Normalize(input=train), cache=cache)
+            scaled = (images[held_out] - result.metrics["image/mean"]) / result.metrics["image/std"]
+            test = torch.from_numpy(scaled).float(), torch.from_numpy(labels[held_out])
+            tenth = {"buffer": train.nbytes // 10}
+            for name, order in {"Full shuffle": {}, "Buffer of a tenth": tenth, "None": {"shuffle": False}}.items():
+                found = [accuracy(result.url, test, seed, epochs, batch_size=batch, **order) for seed in range(SEEDS)]
+                scores, classes = zip(*found, strict=True)
+                spread = f"{100 * statistics.mean(scores):.1f} ± {100 * statistics.stdev(scores):.1f}"
+                print(f"| {batch} | {name} | {spread} | {statistics.mean(classes):.1f} |")
 
 
 if __name__ == "__main__":

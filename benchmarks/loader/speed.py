@@ -21,6 +21,9 @@ from benchmarks.loader.workloads import WORKLOADS, Stores
 ROOT = Path(__file__).resolve().parents[2]
 PLACES = ("local", "uncompressed", "minio", "minio+25ms")
 PEERS = ("tensorstore", "insitubatch", "zarr", "xbatcher")
+# The server shares our cores, so a download's time adds to the rest. Latency need cost nothing.
+_REMOTE_PARTS = ("download", "decode", "gather")
+LIMIT_PARTS = dict(zip(PLACES, (("decode", "gather"), (), _REMOTE_PARTS, _REMOTE_PARTS), strict=True))
 Chunking = tuple[tuple[int, ...], int | None]
 
 # The chunk shape, and the rows of a shard. The first suits a read a sample best.
@@ -82,8 +85,8 @@ class Contest:
         with self.processes:
             ours = self.stores.ours(self.codec)
             field = {"chunkline": self._contender(self._start("chunkline"), "chunkline", ours, {})}
-            for half in ("decode", "gather") if self.place == "local" else ():
-                field[half] = self._contender(self._start("limit"), "limit", ours, {"half": half})
+            for part in (parts := LIMIT_PARTS[self.place]):
+                field[part] = self._contender(self._start("limit"), "limit", ours, {"part": part})
             for peer in [peer for peer in self.options.peers if self.codec != "none" or peer == "tensorstore"]:
                 field.update(self._tuned(peer))
             rounds = [
@@ -91,8 +94,8 @@ class Contest:
                 for _ in range(self.options.rounds)
             ]
         rates = {name: statistics.median(one[name] for one in rounds) for name in field}
-        if self.place == "local":
-            rates["limit"] = 1 / (1 / rates.pop("decode") + 1 / rates.pop("gather"))
+        if parts:
+            rates["limit"] = 1 / sum(1 / rates.pop(part) for part in parts)
         chosen = {
             name: {**one.request, "url": Path(one.request["url"]).name} for name, one in field.items() if name in PEERS
         }
@@ -120,14 +123,14 @@ class Contest:
 
     def _contender(self, process: subprocess.Popen[str], name: str, path: Path, settings: dict[str, Any]) -> Contender:
         url, files = str(path), path
-        if self.place in self.endpoints:
-            url = _upload(path, self.options.data, self.endpoints["minio"])
+        if self.place in self.endpoints and settings.get("part", "download") == "download":
+            url = upload(path, self.options.data, self.endpoints["minio"])
             files = self.options.data / "minio/data" / url.removeprefix("s3://")
         request = {"contender": name, "workload": self.workload, "url": url, "endpoint": self.endpoints.get(self.place)}
         return Contender(process, {**request, **settings}, lambda: _warm(files))
 
 
-def _upload(path: Path, root: Path, endpoint: str) -> str:
+def upload(path: Path, root: Path, endpoint: str) -> str:
     import s3fs
 
     system, url = (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import json
 import sys
 import time
@@ -29,9 +30,10 @@ def main() -> None:
         seconds = request.pop("seconds")
         if request != current:
             current, stream = dict(request), None
-            make = getattr(contenders, request.pop("contender"))
+            name = request.pop("contender")
+            make = getattr(importlib.import_module("benchmarks.loader.limit") if name == "limit" else contenders, name)
             stream = make(WORKLOADS[request.pop("workload")], **request)
-            if current["contender"] not in ("chunkline", "insitubatch"):  # which are timed over whole epochs
+            if name not in ("chunkline", "insitubatch"):  # which are timed over whole epochs
                 rate(stream, 0.5)  # workers start, connections open and caches fill
         print(rate(stream, seconds), flush=True)
 
