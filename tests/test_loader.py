@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline import ConfigError, ShardedDataset, run
+from pipeline.loader import dataset
 from stages import Fetch, Split
 
 pytestmark = pytest.mark.filterwarnings("ignore:this pass repeats", "ignore:the buffer cannot hold")
@@ -157,6 +158,20 @@ def test_global_batches_and_resumption_do_not_depend_on_the_ranks(stores, order,
     data.set_epoch(2)
     list(itertools.islice(data, steps))
     assert global_batches(stores[name], 2, state=data.state_dict(), **arguments) == whole[steps:]
+
+
+def test_millions_of_single_samples_are_shuffled_without_a_table(stores, monkeypatch):
+    monkeypatch.setattr(dataset, "_MOST_SORTED_SAMPLES", 0)
+    monkeypatch.delattr(dataset, "BlockShuffle")
+    url, arguments = stores["series"], {"split": "test", "window": 2, "batch_size": 12, "buffer": 1}
+    whole = global_batches(url, 1, **arguments)
+    rows = [row for batch in whole for (row,) in batch]
+    assert sorted(rows) == list(range(316, 394)) != rows
+    assert global_batches(url, 4, **arguments) == whole != global_batches(url, 1, epoch=1, **arguments)
+    assert global_batches(url, 2, state={"epoch": 0, "step": 3}, **arguments) == whole[3:]
+    for batch in ShardedDataset(url, crop={"lat": 3, "lon": 4}, rank=1, world_size=2, **arguments):
+        for values, (row, lat, lon) in zip(batch["v"], identities(batch), strict=True):
+            np.testing.assert_array_equal(values, np.roll(SERIES[row : row + 2, lat : lat + 3], -lon, 2)[..., :4])
 
 
 @pytest.mark.parametrize("buffer", [50_000, "1GB"])

@@ -94,17 +94,16 @@ class Blocks:
             math.prod(samples.bands),
             len(columns),
         )
-        counts = np.einsum(
-            "i,j,k,l->ijkl",
-            self._rows.counts,
-            self._offsets.counts,
-            np.ones(self._radix[2], np.int64),
-            columns,
+        factors = self._rows.counts, self._offsets.counts, np.ones(self._radix[2], np.int64), columns
+        single = all(factor.max() == 1 for factor in factors)  # then there may be tens of millions
+        self.counts: Ints = (
+            np.broadcast_to(np.int64(1), math.prod(self._radix))
+            if single
+            else np.einsum("i,j,k,l->ijkl", *factors).ravel()
         )
-        self.counts: Ints = counts.ravel()
         """Samples in each block."""
         self._columns = columns
-        if self.counts.max() == 1:
+        if single:
             self.tracks_per_lane = 1  # the blocks' order is a full shuffle already
 
     @property

@@ -23,7 +23,7 @@ from pipeline.loader.assembly import Assembler, uploader
 from pipeline.loader.blocks import Blocks
 from pipeline.loader.epochs import Batch, Epochs
 from pipeline.loader.mixture import Mixture
-from pipeline.loader.order import BlockShuffle, Order, ResidentOrder, SequentialOrder
+from pipeline.loader.order import BlockShuffle, Order, ResidentOrder, SampleShuffle, SequentialOrder
 from pipeline.loader.pool import Pool, Task
 from pipeline.loader.samples import Window, find_samples, whole
 from pipeline.loader.schedule import Bundle, schedule
@@ -44,6 +44,7 @@ ORDER_VERSION = 1
 """Raised whenever the same arguments would give another order."""
 _FEWEST_SPARE_SLOTS = 3
 _NOTABLE_WASTE = 3
+_MOST_SORTED_SAMPLES = 1 << 22  # sorting them takes about a second an epoch, on every rank
 _SAMPLED_STEPS_AHEAD = 64
 _DISK_THREADS, _REMOTE_THREADS = 8, 24
 
@@ -267,7 +268,10 @@ class ShardedDataset(Epochs):
         if blocks.resident:
             return ResidentOrder(blocks, self.batch_size, self.seed, epoch, self.shuffle)
         if self.shuffle:
-            return BlockShuffle(blocks, self.batch_size, self.seed, epoch, self._lanes)
+            many_single = len(blocks.counts) == self.samples > _MOST_SORTED_SAMPLES
+            return (SampleShuffle if many_single else BlockShuffle)(
+                blocks, self.batch_size, self.seed, epoch, self._lanes
+            )
         # Reading only its own few samples pays unless their edges and chunks outweigh the other ranks' shares.
         widest = max(self._source.pooled, key=lambda variable: variable.bytes_of({}))
         edges = self._samples.span + widest.chunks.get(self._source.window_axis, 1) - 2

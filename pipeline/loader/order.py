@@ -130,6 +130,24 @@ class SequentialOrder(Order):
         return Pieces(block, start - self._bounds[block], stop - self._bounds[block], (stop - 1) // self.batch_size)
 
 
+class SampleShuffle(Order):
+    """A full shuffle, where each block is one sample. It needs no table, and knows only these `lanes`."""
+
+    def __init__(self, blocks: Blocks, batch_size: int, seed: int, epoch: int, lanes: range) -> None:
+        super().__init__(blocks, batch_size, seed, epoch)
+        self._lanes, self.piece_count = lanes, -(-self.size // batch_size) * len(lanes)
+
+    def draw(self, steps: Ints, lanes: Ints) -> tuple[Ints, Located]:
+        numbers = steps * len(self._lanes) + lanes - self._lanes.start
+        pieces = self.pieces(numbers, self._lanes)
+        return numbers, self.blocks.locate(pieces.block, pieces.start, self.key)
+
+    def pieces(self, numbers: Ints, lanes: range) -> Pieces:
+        steps, seats = np.divmod(numbers, len(self._lanes))
+        block = permute(steps * self.batch_size + self._lanes.start + seats, self.size, self.key)
+        return Pieces(block, np.zeros_like(block), np.ones_like(block), steps)
+
+
 class BlockShuffle(Order):
     """Permuted blocks, laid end to end and cut into **tracks**. Each piece is served in its own random order.
 
