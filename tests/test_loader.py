@@ -188,6 +188,14 @@ def test_rows_have_no_window_axis_and_drop_last_drops(stores):
     assert [tuple(batch["v"].shape) for batch in data] == [(8, 12, 6, 8)] * 3
 
 
+def test_a_buffer_too_small_for_bands_gets_a_warning_unless_no_pool_is_asked_for(stores, recwarn):
+    arguments = {"crop": {"lat": 3, "lon": 2}, "batch_size": 60}
+    ShardedDataset(stores["series"], buffer=1, **arguments)
+    assert not [warning for warning in recwarn if "band of crops" in str(warning.message)]
+    with pytest.warns(UserWarning, match="4 times the data"):
+        ShardedDataset(stores["series"], buffer=1000, **arguments)
+
+
 def test_mistakes(stores):
     with pytest.raises(ConfigError, match=r"30 or 33.*1, 2, 4, 8"):
         ShardedDataset(stores["series"], batch_size=32, rank=0, world_size=3)

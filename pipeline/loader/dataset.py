@@ -151,7 +151,7 @@ class ShardedDataset(Epochs):
                 self._blocks = Blocks(self._samples, self._source.pooled, 1, 1, shuffle)
             self._sampled = Sampled(self.sampler, self._source, self._blocks, asked, seed)
             self.batch_size = self._sampled.largest
-        elif self._blocks.waste >= _NOTABLE_WASTE and not self.rank:
+        elif self._blocks.waste >= _NOTABLE_WASTE and not self.rank and self._buffer > 1:  # 1 asks for no pool
             waste, ample = self._blocks.waste, math.ceil(self._blocks.ample_buffer / 1e6)
             warnings.warn(
                 f"the buffer cannot hold a band of crops for each sample of a batch, so {waste:.0f} times the data "
