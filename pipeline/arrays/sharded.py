@@ -25,7 +25,7 @@ __all__ = ["REPAIR", "Box", "ShardedArray", "Wait", "at_once"]
 
 REPAIR = "run `pipeline verify CATALOG --repair`; the next run then computes only what is damaged"
 _RUN_BYTES = 1 << 21  # decoded in one call: each call waits for the GIL, and more would leave the cache
-_REMOTE_RUN_BYTES = 1 << 19  # each of many threads holds one
+_REMOTE_RUN_BYTES = 1 << 20  # each of many threads holds one
 _KEPT_INDEX_BYTES = 16_000_000
 
 Wait = Callable[[], object]
