@@ -227,7 +227,7 @@ def _check_same(ours: xr.DataArray, theirs: xr.DataArray, axis: str, field: str)
         ("unit", a != b, "convert it with `units` on fetch"),
         ("axes", set(ours.dims) != set(theirs.dims), "`rename` them"),
         ("classes", ours.attrs.get("classes") != theirs.attrs.get("classes"), "read all the files in one fetch"),
-        ("scaling", ours.attrs.get("normalize_mean") != theirs.attrs.get("normalize_mean"), "normalize after concat"),
+        ("scaling", _scaling(ours) != _scaling(theirs), "normalize after concat"),
     ]
     for what, differs, hint in found:
         if differs:
@@ -240,6 +240,11 @@ def _check_same(ours: xr.DataArray, theirs: xr.DataArray, axis: str, field: str)
         raise DataError(
             f"the stages disagree on the static '{ours.name}'", hint="`select` the other variables", field=field
         )
+
+
+def _scaling(array: xr.DataArray) -> dict[str, Any]:
+    """What `normalize` has noted of its method and its statistics."""
+    return {key: value for key, value in array.attrs.items() if key.startswith("normalize_") or key == "physical_units"}
 
 
 def _on_grid(model: xr.Dataset, data: xr.Dataset, axis: str, field: str) -> xr.Dataset:

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 from pydantic import Field
 
-from pipeline import Context, DataStage, Index, Role, Rows, Surveyor, axes
+from pipeline import Context, DataError, DataStage, Index, Role, Rows, Surveyor, axes
 from stages import picks
 from stages.indexes import as_ranges, known_values, take_rows
 from stages.variables import check_variables
@@ -44,7 +44,19 @@ class Select(DataStage):
         ]
 
     def compute(self, rows: range, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
+        self._check_labels(rows, inputs["input"], context)
         return self._cut(inputs["input"], context)
+
+    def _check_labels(self, rows: range, data: xr.Dataset, context: Context) -> None:
+        """Rows are picked while planning, by the source's values, which a stage since then may have replaced."""
+        known, chosen = known_values(context.indexes["input"]), self._rows(context)[rows.start : rows.stop : rows.step]
+        for name in self.where.keys() & known.keys() & data.data_vars.keys():
+            if not np.array_equal(data[name].values, known[name][chosen]):
+                raise DataError(
+                    f"rows are picked by the source's '{name}', which a stage before this one has changed",
+                    hint="put `select` before that stage, and give it the source's values",
+                    field=f"where.{name}",
+                )
 
     def _parts(self, index: Index) -> tuple[dict[str, picks.Pick], dict[str, picks.Pick]]:
         """The picks of rows, and the others."""

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import xarray as xr
-from helpers import write
+from helpers import weather, write
 
 from pipeline import ConfigError, DataError, run
-from stages import Fetch, Normalize, Split
+from stages import Concat, Derive, Fetch, Normalize, Select, Split
 
 
 def fetched(cache, url, **fields):
@@ -130,3 +130,40 @@ def test_grib_keeps_lone_levels_and_reports_uneven_accumulations(tmp_path, cache
     (tmp_path / "b.grib").write_bytes(b"".join(sums))
     with pytest.warns(UserWarning, match="'tp' is accumulated over 3 to 6 hours"):
         assert fetched(cache, tmp_path / "b.grib").sizes["time"] == 3
+
+
+def test_attrs_reach_an_array_by_either_of_its_names_and_a_slip_is_refused(tmp_path, cache):
+    data = xr.Dataset({"v": ("t", [1.0, 2.0])}, {"t": ("t", [58, 59], {"units": "days since 2000-01-01"})})
+    data.to_netcdf(tmp_path / "a.nc")
+    for name in ("t", "time"):
+        found = fetched(cache, tmp_path / "a.nc", attrs={name: {"calendar": "noleap"}})
+        assert found.time.dt.day.values.tolist() == [28, 1]  # there is no 29 February
+    with pytest.raises(ConfigError, match=r"no data variable 'tiem'(.|\n)*'time'"):
+        fetched(cache, tmp_path / "a.nc", attrs={"tiem": {"calendar": "noleap"}})
+
+
+def test_paths_in_a_file_name_its_arrays_in_attrs_and_units(tmp_path, cache):
+    import h5py
+
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["air/mean"], file["grid/t"] = [[0.0, 10.0], [20.0, 30.0]], [0, 1]
+    attrs = {"air/mean": {"units": "degC"}, "grid/t": {"units": "days since 2000-01-05"}}
+    fields = {"dims": ["time", "x"], "coords": {"time": "grid/t"}, "attrs": attrs, "units": {"air/mean": "K"}}
+    found = fetched(cache, tmp_path / "a.h5", **fields)
+    np.testing.assert_allclose(found.air_mean, [[273.15, 283.15], [293.15, 303.15]])
+    assert found.time.dt.day.values.tolist() == [5, 6]
+
+
+def test_rows_are_not_picked_by_a_label_that_has_since_been_replaced(tmp_path, cache):
+    np.savez(tmp_path / "a.npz", x=np.arange(8.0).reshape(4, 2), label=[0, 1, 2, 3])
+    raw = Fetch(url=str(tmp_path / "a.npz"))
+    kept = Select(input=Derive(input=raw, variables={"y": "2 * x"}), where={"label": [1, 3]})
+    assert run(kept, cache=cache).open().y.values.tolist() == [[4, 6], [12, 14]]
+    with pytest.raises(DataError, match="the source's 'label', which a stage before this one has changed"):
+        run(Select(input=Derive(input=raw, variables={"label": "label >= 2"}), where={"label": 1}), cache=cache)
+
+
+def test_data_of_two_scales_is_not_concatenated(cache):
+    parts = [Normalize(input=weather(4, start), method="minmax") for start in (0, 4)]
+    with pytest.raises(DataError, match="disagree on the scaling of 'air'"):
+        run(Concat(of=parts), cache=cache)

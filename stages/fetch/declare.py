@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import re
 import warnings
@@ -34,6 +35,13 @@ class Choices:
     attrs: Mapping[str, Mapping[str, Any]]
     units: Mapping[str, str]
 
+    @classmethod
+    def of(cls, stage: Any) -> Choices:
+        """A variable may be named as the file has it, `a/b`, or as it comes out, `a_b`."""
+        given = cls(**{field.name: getattr(stage, field.name) for field in dataclasses.fields(cls)})
+        attrs, units = ({flat(name): value for name, value in own.items()} for own in (stage.attrs, stage.units))
+        return replace(given, static=tuple(map(flat, given.static)), attrs=attrs, units=units)
+
 
 @dataclass(frozen=True)
 class Array:
@@ -50,6 +58,9 @@ class Array:
 
     def named(self, dims: Sequence[str]) -> Array:
         return replace(self, info=replace(self.info, dims=tuple(dims)))
+
+    def with_attrs(self, attrs: Mapping[str, Any]) -> Array:
+        return replace(self, info=replace(self.info, attrs={**self.info.attrs, **attrs})) if attrs else self
 
     def at(self, axis: int, step: int = 0) -> Array:
         """One step of an axis, which is dropped."""
@@ -116,10 +127,10 @@ def declare(contents: Contents, choices: Choices, url: str, samples_first: bool)
         fixed = {name for name, array in data.items() if array.info.dims == (name,) or name in choices.static}
         data = {name: array if name in fixed else array.under(axis) for name, array in data.items()}
         data[axis] = Array.of(axis, np.array([stem(file_name(url))]))
-    for name, attrs in choices.attrs.items():
-        if name in data:
-            data[name] = replace(data[name], info=replace(data[name].info, attrs={**data[name].info.attrs, **attrs}))
-    return data
+    return {
+        name: array.with_attrs({**choices.attrs.get(flat(array.origin), {}), **choices.attrs.get(name, {})})
+        for name, array in data.items()
+    }
 
 
 def _name_axes(arrays: Mapping[str, Array], choices: Choices, samples_first: bool, stack: bool) -> dict[str, Array]:

@@ -43,6 +43,9 @@ class Header:
     chunk_rows: int = 1
     """The rows that its largest variable can only be decoded together in."""
 
+    unused_attrs: Sequence[str] = ()
+    """The names in `attrs` on fetch that it has no array for."""
+
 
 def read_header(source: Source, form: str, along: str | None) -> tuple[Header, xr.Dataset]:
     """A file's header, and its template: the decoded dataset without its rows."""
@@ -105,7 +108,7 @@ def read_header(source: Source, form: str, along: str | None) -> tuple[Header, x
     attrs = {key: value for key, value in serial.plain_attrs(source.contents.attrs).items() if key != "coordinates"}
     rows, digest = max(lengths.values(), default=0), serial.digest(template)
     together = _chunk_rows([source.info(name) for name in data], axis)
-    facts = labels, calendars, known, source.offered, attrs, doubts, together
+    facts = labels, calendars, known, source.offered, attrs, doubts, together, source.unused_attrs
     return Header(form, preferred, axis, rows, digest, *facts), template
 
 

@@ -85,12 +85,14 @@ def _check_names(files: Sequence[File], choices: Choices) -> None:
     present = offered | {str(name) for template in templates for name in template.variables}
     dims = {str(dim) for template in templates for dim in template.dims}
     dated = any("time" in file.header.calendars for file in files)  # then an axis may have been renamed
+    unused = [name for name in choices.attrs if all(name in file.header.unused_attrs for file in files)]
     by_name = choices.dims if isinstance(choices.dims, Mapping) else ()
     for field, names, known in (
         ("variables", choices.variables or (), offered),
         ("static", choices.static, offered),
         ("dims", by_name, present),
         ("units", choices.units, present),
+        ("attrs", unused, present),
         ("coords", choices.coords, dims),
     ):
         for name in names:

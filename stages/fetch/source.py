@@ -56,6 +56,11 @@ class Source:
     def dims(self) -> list[str]:
         return list(dict.fromkeys(dim for name in self.variables for dim in self.info(name).dims))
 
+    @property
+    def unused_attrs(self) -> list[str]:
+        """The names in `attrs` on fetch that none of its arrays has, in the file or here."""
+        return sorted(self._choices.attrs.keys() - {*self._arrays, *map(flat, self.contents.arrays)})
+
     def info(self, name: str) -> ArrayInfo:
         return self._arrays[name].info
 
@@ -175,6 +180,7 @@ class Source:
         else:
             return
         self.coords = self.coords - {old} | {axes.TIME}
+        self._arrays[axes.TIME] = self._arrays[axes.TIME].with_attrs(self._choices.attrs.get(axes.TIME, {}))
 
     def _fold_experiments(self) -> None:
         """ERA5 keeps final (1) and preliminary (5) data side by side on an axis. Final data wins."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -90,7 +90,7 @@ class Fetch(DataStage):
     def survey(self, surveyor: Surveyor) -> Survey:
         by_split = self.url if isinstance(self.url, dict) else {"": self.url}
         patterns = {split: [own] if isinstance(own, str) else own for split, own in by_split.items()}
-        choices = Choices(**{field.name: getattr(self, field.name) for field in fields(Choices)})
+        choices = Choices.of(self)
         files, reader = Scanner(surveyor, choices, self.format, self.immutable).scan(patterns)
         joined = join(files, choices, self.select, self.overlap, self.gaps == "allow")
         template, rows = joined.template.copy(), joined.rows
