@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 from pipeline import lazy_exports
 
 if TYPE_CHECKING:
-    from stages.combine import Concat as Concat
-    from stages.combine import Merge as Merge
+    from stages.concat import Concat as Concat
     from stages.derive import Derive as Derive
     from stages.evaluate.climatology import Climatology as Climatology
     from stages.evaluate.stage import Evaluate as Evaluate
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from stages.fill import Fill as Fill
     from stages.forecast import Forecast as Forecast
     from stages.losses import EnsembleLoss as EnsembleLoss
+    from stages.merge import Merge as Merge
     from stages.models import TokenTransformer as TokenTransformer
     from stages.normalize import Normalize as Normalize
     from stages.optimizers import SGD as SGD

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline import axes, times
+from pipeline import DataError, axes, times
 
 
 def comparable(labels: NDArray[Any]) -> tuple[NDArray[Any], str | None]:
@@ -74,3 +74,26 @@ def matching_points(labels: xr.DataArray, wanted: NDArray[Any]) -> NDArray[np.in
     order = np.argsort(ours, kind="stable")
     places = order[np.searchsorted(ours[order], theirs - rounding).clip(max=len(ours) - 1)]
     return places if (np.abs(ours[places] - theirs) <= rounding).all() else None
+
+
+def on_grid(model: xr.Dataset, data: xr.Dataset, axis: str, field: str) -> xr.Dataset:
+    """`data` in the order of `model`'s grid, which must be the same but for direction and rounding."""
+    hint = "`regrid` or `select` one of them first, or `rename` an axis that is not meant to be shared"
+    for dim in [dim for dim in data.dims if dim in model.dims and dim != axis]:
+        labelled = dim in data.coords and dim in model.coords
+        order = order_like(model[dim].values, data[dim].values) if labelled else np.arange(data.sizes[dim])
+        if order is None or len(order) != model.sizes[dim]:
+            a, b = (
+                f"{d.sizes[dim]} steps from {show(d[dim].values[0])} to {show(d[dim].values[-1])}"
+                for d in (model, data)
+            )
+            raise DataError(f"'{dim}' has {a} in one stage, and {b} in another", hint=hint, field=field)
+        if (np.diff(order) != 1).any():
+            data = data.isel({dim: order})
+    for name, coord in data.coords.items():
+        other = model.coords.get(name)
+        if other is None or not coord.dims or axis in coord.dims:
+            continue
+        if set(other.dims) != set(coord.dims) or not close(other.values, coord.transpose(*other.dims).values):
+            raise DataError(f"the stages disagree on the coordinate '{name}'", hint=hint, field=field)
+    return data
