@@ -55,12 +55,10 @@ class DeePMD(AtomReader):
         if entry.is_folder and not group:
             yield [self._in_folder(storage, entry)]
             return
-        import h5py
-
         stored = storage.stat(group[1]) if group else entry
         if group and f"{stored.size} {stored.version}" != entry.version:
             raise _changed()
-        with opened(storage, stored, h5py) as file:
+        with opened(storage, stored) as file:
             with calling_hdf5():
                 found = self._in_file(file, urls.redact(stored.url), group[2].strip("/") if group else "")
             yield found

@@ -40,11 +40,13 @@ def calling_hdf5() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def opened(storage: Storage, entry: Entry, library: Any, **options: Any) -> Iterator[Any]:
-    """The file, as h5py or h5netcdf presents it."""
+def opened(storage: Storage, entry: Entry) -> Iterator[Any]:
+    """The file, as h5py presents it."""
+    import h5py
+
     with calling_hdf5():
         source = entry.url if urls.is_local(entry.url) else storage.open(entry.url, entry.size)
-        file = library.File(source, "r", **options)
+        file = h5py.File(source, "r")
     try:
         yield file
     finally:

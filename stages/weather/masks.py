@@ -151,6 +151,3 @@ class BertMask(Mask):
     def _figure(self, which: str, name: str) -> float:
         given = getattr(self, which)
         return float(given.get(name, BertMask.model_fields[which].default) if isinstance(given, dict) else given)
-
-
-Bert, Future, Gap = BertMask, ForecastMask, InterpolationMask

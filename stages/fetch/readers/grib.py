@@ -21,8 +21,7 @@ from stages.sources import ranges
 from stages.sources.reader import Box, Contents, Reader, damaged
 
 _lock = threading.Lock()
-_TELLING = ("typeOfLevel", "stepType", "md5GridSection")
-_KEYS = ("cfVarName", "shortName", "paramId", "name", "units", "gridType", *_TELLING)
+_KEYS = ("cfVarName", "shortName", "paramId", "name", "units", "gridType", "typeOfLevel", "stepType", "md5GridSection")
 _PRODUCT = ("discipline", "parameterCategory", "parameterNumber", "indicatorOfParameter")
 _SECONDS = {"units": "seconds since 1970-01-01", "standard_name": "time"}
 _PLACES = {"latitude": "degrees_north", "longitude": "degrees_east"}

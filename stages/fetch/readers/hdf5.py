@@ -26,9 +26,7 @@ class HDF5(Reader):
 
     @contextlib.contextmanager
     def open(self, storage: Storage, entry: Entry) -> Iterator[Contents]:
-        import h5py
-
-        with opened(storage, entry, h5py) as file:
+        with opened(storage, entry) as file:
             with calling_hdf5():
                 contents = _plain(self._root(file, lambda group: [k for k in group if _is_group(group, k)]))
             yield contents
@@ -51,9 +49,8 @@ class NetCDF4(HDF5):
     @contextlib.contextmanager
     def open(self, storage: Storage, entry: Entry) -> Iterator[Contents]:
         import h5netcdf
-        import h5py
 
-        with opened(storage, entry, h5py) as file:
+        with opened(storage, entry) as file:
             with calling_hdf5():
                 root = self._root(file, lambda group: [key for key in group if _is_group(group, key)])
                 named = "_NCProperties" in file.attrs or any(

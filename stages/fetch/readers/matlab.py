@@ -33,9 +33,7 @@ class Matlab(Reader):
             loaded, others = _load(storage, entry)
             yield replace(Contents.of(loaded), doubts=_left_out(others))
             return
-        import h5py
-
-        with opened(storage, entry, h5py) as file:
+        with opened(storage, entry) as file:
             items: dict[str, Any] = {}
             with calling_hdf5():
                 file.visititems(lambda name, item: items.update({name: item} if _is_array(name, item) else {}))
