@@ -11,12 +11,13 @@ import torch
 import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader
 
 from pipeline import ConfigError, ShardedDataset, run
 from pipeline.loader import dataset
 from stages import Fetch, Split
 
-pytestmark = pytest.mark.filterwarnings("ignore:this pass repeats", "ignore:the buffer cannot hold")
+pytestmark = pytest.mark.filterwarnings("ignore:this pass repeats", "ignore:the buffer cannot hold", "ignore:.*fork")
 quick = settings(max_examples=25, deadline=None, derandomize=True)
 
 HOURS = np.r_[0:150, 155:400]  # a gap after row 149
@@ -201,6 +202,8 @@ def test_mistakes(stores):
         ShardedDataset(stores["series"], batch_size=32, rank=0, world_size=3)
     with pytest.raises(ConfigError, match="did you mean 'train'"):
         ShardedDataset(stores["series"], split="trian")
+    with pytest.raises(ConfigError, match="threads takes a whole number from 1"):
+        ShardedDataset(stores["series"], threads=-1)
     with pytest.raises(ConfigError, match="another sample order"):
         ShardedDataset(stores["series"], seed=1).load_state_dict(ShardedDataset(stores["series"]).state_dict())
 
@@ -323,3 +326,11 @@ def test_the_loader_does_not_import_xarray(stores):
     code = "import sys, pipeline; next(iter(pipeline.ShardedDataset(sys.argv[1]))); print('xarray' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", code, stores["series"]], capture_output=True, text=True, check=True)
     assert done.stdout.strip() == "False"
+
+
+def test_a_worker_frees_the_blocks_that_end_at_the_steps_it_skips(stores):
+    data = ShardedDataset(stores["series"], variables=["v"], batch_size=48, buffer=48 * 2 * SERIES[0].nbytes * 5 // 4)
+    loader = DataLoader(data, batch_size=None, num_workers=2, multiprocessing_context="fork", timeout=60)
+    batches = list(loader)
+    assert list(map(identities, batches)) == list(map(identities, data))
+    assert all(np.array_equal(batch["v"], SERIES[batch["index"]]) for batch in batches)

@@ -6,6 +6,7 @@ import re
 import shutil
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -338,3 +339,41 @@ def test_a_slow_store_is_asked_before_slots_are_free(stores, bucket, monkeypatch
     assert waits
     assert all(torch.equal(a["v"], b["v"]) for a, b in zip(found, expected, strict=True))
     assert not any(thread.name.startswith("chunkline-") for thread in threading.enumerate())
+
+
+def test_an_iterator_may_be_collected_in_a_thread_that_its_readers_wait_for(stores, monkeypatch):
+    waiting, served = threading.Event(), threading.Event()
+    calls, pieces = itertools.count(), RangeReader.pieces
+
+    def stalling(*given):
+        if next(calls) == 40:  # read ahead, and needed only after some steps
+            waiting.set()
+            served.wait(60)
+        return pieces(*given)
+
+    monkeypatch.setattr(RangeReader, "pieces", stalling)
+    held = [iter(ShardedDataset(stores["lz4"], buffer=STREAMED["buffer"], batch_size=2, threads=2))]
+    next(held[0])
+    assert waiting.wait(60)
+    readers = [thread for thread in threading.enumerate() if thread.name.startswith("chunkline-")]
+    event_loop = threading.Thread(target=held.clear)  # as zarr's or fsspec's, when it collects garbage
+    event_loop.start()
+    event_loop.join(20)
+    stuck = event_loop.is_alive()
+    served.set()
+    for thread in readers:
+        thread.join(60)
+    assert not stuck and not any(thread.is_alive() for thread in readers)
+
+
+@pytest.mark.parametrize("taken", [1, None])
+def test_the_buffer_goes_with_its_dataset_without_the_garbage_collector(stores, taken):
+    data = ShardedDataset(stores["lz4"], **STREAMED)
+    gc.disable()
+    try:
+        list(itertools.islice(data, taken))
+        slots = weakref.ref(data._idle[0].slots)
+        del data
+        assert slots() is None
+    finally:
+        gc.enable()

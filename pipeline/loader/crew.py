@@ -37,18 +37,16 @@ class Crew:
         while not self.stopped and (self._idle or len(self._threads) < self._most) and (job := self._next_job()):
             (self._idle.pop() if self._idle else self._hire()).put(job)
 
-    def close(self) -> bool:
-        """Begin no more jobs. Returns whether every thread has ended, which a loader's own thread cannot wait for."""
+    def close(self, wait: bool) -> None:
+        """Begin no more jobs. Each thread ends after the one that it has."""
         self.stopped = True
-        inside = threading.current_thread().name == _NAME  # as when garbage is collected there
-        if not inside:
+        if wait:
             with self.lock:  # a thread may be half hired
                 pass
         for _, inbox in self._threads:
             inbox.put(None)
-        for thread, _ in [] if inside else self._threads:
+        for thread, _ in self._threads if wait else []:
             thread.join()
-        return not inside
 
     def _hire(self) -> queue.SimpleQueue[Job | None]:
         inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()

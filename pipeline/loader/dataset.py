@@ -136,7 +136,8 @@ class ShardedDataset(Epochs):
         """With a sampler, the largest of the first epoch."""
         self.seed, self.drop_last = seed, drop_last
         self._sampled: Sampled | None = None
-        self._buffer, self._threads, self._crop_order = parse_bytes(buffer), threads, list(crop or ())
+        self._threads = None if threads is None else whole("threads", threads)
+        self._buffer, self._crop_order = parse_bytes(buffer), list(crop or ())
         self._device, self._pin_memory = torch.device(device or "cpu"), pin_memory
         frames = Window.of(window, stride, step, lead)
         names = [variables] if isinstance(variables, str) else variables

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import queue
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
@@ -73,8 +74,7 @@ class Pool(Generic[Batch]):
     ) -> None:
         self._slots, self._schedule, self._assemble, self._kept = slots, schedule, assemble, kept
         self._results: queue.SimpleQueue[list[Batch] | BaseException | None] = queue.SimpleQueue()
-        # A reader's error goes to the consumer at once, rather than when its step comes.
-        self._crew = Crew(threads, self._next_job, self._results.put)
+        self._threads = threads
         self._may_plan, self._all_planned = True, False
         self._planned: deque[Bundle] = deque()
         self._homeless: deque[Piece] = deque()
@@ -94,7 +94,8 @@ class Pool(Generic[Batch]):
 
     def batches(self) -> Generator[Batch, None, None]:
         """Each step's batch. Closing the generator ends every thread."""
-        crew = self._crew
+        # A reader's error goes to the consumer at once, rather than when its step comes.
+        crew, consumer = Crew(self._threads, self._next_job, self._results.put), threading.current_thread()
         try:
             with crew.lock:
                 crew.dispatch()
@@ -107,11 +108,17 @@ class Pool(Generic[Batch]):
                 result.reverse()
                 while result and not crew.stopped:
                     yield result.pop()
+                    consumer = threading.current_thread()
         finally:
             crew.stopped = True
             for vacancy in list(self._vacancies):  # what is gathered from now on reaches nobody
                 vacancy.open()
-            self.finished = crew.close()
+            # The garbage collector may get here in any thread, even in one that a reader is waiting for.
+            self.finished = threading.current_thread() is consumer
+            crew.close(wait=self.finished)
+            if self.finished:  # these refer to the pool, which would keep its slots until the collector next runs
+                self._reads.clear()
+                self._copies.clear()
 
     def _next_job(self) -> Job | None:
         horizon = _PLANNED_BUNDLES if self._kept is None else _PLANNED_RESIDENT_BUNDLES
@@ -163,7 +170,9 @@ class Pool(Generic[Batch]):
     def _gather(self, bundle: Bundle) -> None:
         self._room -= 1
         copies, batches = self._assemble(self._slot_of[bundle.piece], bundle)
-        self._gathering.append(gathering := _Gathering(bundle.steps[-1], len(copies), batches))
+        # A DataLoader's worker skips the others' steps, and the pieces that end at those must expire too.
+        last_step = bundle.steps[-1] + bundle.steps.step - 1
+        self._gathering.append(gathering := _Gathering(last_step, len(copies), batches))
         self._copies += (Job(copy, partial(self._was_copied, gathering)) for copy in copies)
 
     def _was_copied(self, gathering: _Gathering[Batch]) -> None:
