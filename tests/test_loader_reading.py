@@ -377,3 +377,12 @@ def test_the_buffer_goes_with_its_dataset_without_the_garbage_collector(stores, 
         assert slots() is None
     finally:
         gc.enable()
+
+
+def test_large_rows_come_from_s3_along_another_axis(tmp_path, bucket, monkeypatch):
+    monkeypatch.setattr("pipeline.loader.columns._REQUEST_BYTES", 1)
+    values = FIELD[:3, :5, :4]
+    xr.Dataset({"v": (("time", "lat", "lon"), values)}).to_netcdf(tmp_path / "a.nc")
+    url = bucket.upload(Path(run(Fetch(url=tmp_path / "a.nc"), cache=tmp_path).url))
+    (batch,) = ShardedDataset(url, storage=bucket.storage, along="lat", shuffle=False)
+    np.testing.assert_array_equal(batch["v"], values.transpose(1, 0, 2))

@@ -67,7 +67,8 @@ class Decoded(Column):
                 (at, count, place) for (*_, at), (_, count, place) in zip(self._segments, self._runs, strict=True)
             ]
         self._frames = np.concatenate([at + np.arange(count) for at, count, _ in self._runs])
-        self._band = variable.stored_dims[-2] if len(variable.sizes) > 2 else None
+        band = variable.stored_dims[-2] if len(variable.sizes) > 2 else None
+        self._band = None if band == source.axis else band
 
     def _extents(self, blocks: Blocks) -> Mapping[str, int]:
         return blocks.extents
