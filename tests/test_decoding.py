@@ -48,6 +48,14 @@ def test_unpacking_rounds_once():
     np.testing.assert_array_equal(packing.Packing.of(raw.dtype, attrs).decode(raw), expected, strict=True)
 
 
+@pytest.mark.parametrize("valid", [np.array([0, -6], "i2"), np.array([-20.5, 32745.0], "f4")])
+def test_unsigned_numbers_may_have_a_negative_offset(valid):
+    raw = np.array([0, 100, 40000, 65533, 65535], "u2").view("i2")
+    attrs = {"_Unsigned": "true", "_FillValue": np.int16(-1), "scale_factor": 0.5, "add_offset": -20.25}
+    decoded = packing.Packing.of(raw.dtype, {**attrs, "valid_range": valid}).decode(raw)
+    np.testing.assert_array_equal(decoded, [-20.25, 29.75, 19979.75, np.nan, np.nan])
+
+
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(
     members=st.lists(st.binary(max_size=60) | st.integers(0, 300).map(bytes), min_size=1, max_size=3),

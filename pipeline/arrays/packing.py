@@ -55,11 +55,17 @@ class Packing:
 
         def numbers(name: str) -> NDArray[Any]:
             values = np.ravel(attrs.get(name, []))
-            if values.dtype.kind in "US":
-                values = values.astype(np.float64)
+            return values.astype(np.float64) if values.dtype.kind in "US" else values
+
+        def unsigned(values: NDArray[Any]) -> NDArray[Any]:
+            """Stored numbers only: a scale, an offset or a physical limit keeps its sign."""
             return values.astype(signed).view(stored) if stored != signed and (values < 0).any() else values
 
-        declared = [*numbers("_FillValue"), *numbers("missing_value")]
+        def limits_in(name: str) -> NDArray[Any]:
+            values = numbers(name)
+            return values if values.dtype.kind == "f" else unsigned(values)
+
+        declared = [*unsigned(numbers("_FillValue")), *unsigned(numbers("missing_value"))]
         told = any(np.isclose(value, _NETCDF_FLOAT_FILL) for value in declared)
         if stored.kind == "f":
             # What netCDF returns for cells never written, whether or not the file says so.
@@ -70,8 +76,8 @@ class Packing:
             limits = np.iinfo(stored)
             markers = [stored.type(value) for value in declared if limits.min <= value <= limits.max and value % 1 == 0]
         scale, offset = (*numbers("scale_factor"), 1.0)[0], (*numbers("add_offset"), 0.0)[0]
-        low = (*numbers("valid_range")[:1], *numbers("valid_min"), None)[0]
-        high = (*numbers("valid_range")[1:], *numbers("valid_max"), None)[0]
+        low = (*limits_in("valid_range")[:1], *limits_in("valid_min"), None)[0]
+        high = (*limits_in("valid_range")[1:], *limits_in("valid_max"), None)[0]
         given = [limit for limit in (low, high) if limit is not None]
         valid = (-np.inf if low is None else float(low), np.inf if high is None else float(high))
         # CF gives the range in stored numbers, but NCEP and others give packed integers a physical one.
