@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from helpers import weather, write
-from learners import assert_weights, crash_at, log, training, weights
+from learners import Net, assert_weights, crash_at, log, training, weights
 from pydantic import BaseModel
 
 from pipeline import ConfigError, DataStage, StageError, Transform, plan, run
@@ -101,3 +101,29 @@ def test_a_plateau_counted_in_steps_depends_on_neither_the_log_nor_a_resume(tmp_
     stalls = np.cumsum(pairs[1:-1] >= np.minimum.accumulate(pairs)[:-2])
     assert 0 < stalls[-1] < len(stalls)
     np.testing.assert_allclose(rates[4::2], 0.1 * 0.5**stalls)
+
+
+class Pooled(Net):
+    def __init__(self, token: str):
+        super().__init__(dropout={"first": 0.0, "mean": 0.5}[token])
+
+
+def test_runs_that_differ_in_a_masked_field_share_no_checkpoint(tmp_path):
+    first, second = (training(model={"use": Pooled, "token": token}, steps=2) for token in ("first", "mean"))
+    run(first, cache=tmp_path / "a")
+    assert_weights(weights(run(second, cache=tmp_path / "a")), weights(run(second, cache=tmp_path / "b")))
+
+
+class Difference(DataStage):
+    of: dict[str, DataStage]
+
+    def compute(self, rows, inputs, context):
+        first, second = inputs.values()
+        return first - second
+
+
+def test_the_order_of_inputs_in_a_mapping_counts(cache):
+    sources = {"a": weather(4), "b": weather(4) * 2}
+    for first, second in ("ab", "ba"):
+        result = run(Difference(of={name: sources[name] for name in (first, second)}), cache=cache)
+        np.testing.assert_array_equal(result.open().air, sources[first].air - sources[second].air)

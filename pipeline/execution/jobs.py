@@ -61,10 +61,11 @@ def run_job(node: JobNode, resolver: Resolver, emit: Listener) -> None:
 
 def checkpoint_folder(node: JobNode) -> str:
     """Named by the job's identity, but for its length. Only for a settled node."""
-    fields = {name: value for name, value in node.recipe["fields"].items() if name not in node.stage.length_fields}
+    recipe = node.unmasked_recipe
+    fields = {name: value for name, value in recipe["fields"].items() if name not in node.stage.length_fields}
     inputs = node.input_digests(node.rows_used(), exact=True)
     sources = node.stage.identify_sources(node.cache.storage)
-    identity = [{**node.recipe, "fields": fields}, node.files, inputs, sources, node.generation]
+    identity = [{**recipe, "fields": fields}, node.files, inputs, sources, node.generation]
     return f"checkpoints/{serial.digest(identity)}"
 
 

@@ -40,6 +40,8 @@ class Node:
         self.data_inputs = {key: node for key, node in inputs.items() if isinstance(node, DataNode)}
         self.job_inputs = {key: node for key, node in inputs.items() if isinstance(node, JobNode)}
         whole, named = recipe(stage), list[str]()
+        self.unmasked_recipe: Record = whole
+        """Only for digests, in which two values that are masked alike must differ."""
         self.recipe: Record = secrets.mask(whole)
         """Fit to be stored and shown."""
         of_rows = recipe(stage, without=[Role.PICKS_ROWS], files=named)

@@ -52,10 +52,13 @@ def _fields(model: BaseModel, without: Collection[Role], defaults: bool, files: 
         if Role.OPERATIONAL in roles or set(roles) & set(without):
             continue
         if isinstance(model, Stage) and (inputs := stages_in(value)):
-            if isinstance(value, Stage) or len(inputs) == len(value):
+            if defaults and isinstance(value, dict):  # a user's code may go by their order, which is nowhere else
+                value = {key: None if str(key) in inputs else item for key, item in value.items()}
+            elif isinstance(value, Stage) or len(inputs) == len(value):
                 continue
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            value = {key: item for key, item in items if str(key) not in inputs}
+            else:
+                items = value.items() if isinstance(value, dict) else enumerate(value)
+                value = {key: item for key, item in items if str(key) not in inputs}
         if isinstance(value, SecretStr) or (isinstance(model, Stage) and name in ("cache", "resources")):
             continue
         optional = info is not None and not info.is_required()
