@@ -1,8 +1,10 @@
-"""Other data must have its axes in the order that the model was trained on."""
+"""Other data must be like that which the model was trained on."""
 
 import numpy as np
 import pytest
 import xarray as xr
+from helpers import weather
+from learners import frozen
 
 from pipeline import ConfigError, Transform, plan, run
 from stages import Evaluate, Train
@@ -23,3 +25,11 @@ def test_transposed_data_is_refused_until_it_is_turned(cache):
         plan(Evaluate(input=model, data=transposed), cache=cache)
     usual, turned = (run(Evaluate(input=model, data=own), cache=cache) for own in (data, Turned(input=transposed)))
     assert turned.metrics == usual.metrics
+
+
+def test_data_that_was_stored_for_one_model_is_checked_for_the_next(cache):
+    kelvin, other = weather(6), weather(6, start=6)
+    celsius = kelvin.assign(air=(kelvin.air - 273.15).assign_attrs(units="degC"))
+    run(Evaluate(input=frozen(kelvin), data=other), cache=cache)
+    with pytest.raises(ConfigError, match="'air' is in K, but the model was trained on degC"):
+        run(Evaluate(input=frozen(celsius), data=other), cache=cache)

@@ -38,7 +38,8 @@ class Conforming(DataStage):
         return in_order_of(wanted, context.templates["input"])
 
     def rows_needed(self, rows: range, context: Context) -> Mapping[str, Rows]:
-        return {"input": rows}
+        # One row puts `like` in the key, or rows that were stored for one model would reach another unchecked.
+        return {"input": rows, "like": range(1)}
 
     def identify_rows(self, rows: range, context: Context) -> Any:
         return None
