@@ -98,6 +98,13 @@ def test_plateau_follows_the_monitored_figure(cache):
     assert [line["lr"] for line in log(result) if "lr" in line] == pytest.approx([1e-3, 1e-3, 1e-4, 1e-5])
 
 
+def test_plateau_must_agree_with_maximize(cache):
+    scheduler, fields = {"use": "reduce_lr_on_plateau"}, {"maximize": True, "epochs": 2}
+    with pytest.raises(ConfigError, match="disagree on whether more of 'val/loss' is better"):
+        run(training(scheduler=scheduler, **fields), cache=cache)
+    assert run(training(scheduler={**scheduler, "mode": "max"}, **fields), cache=cache).metrics["steps"] == 8
+
+
 def test_milestone_that_is_never_passed_warns(cache):
     with pytest.warns(UserWarning, match=r"milestones \[60\] are never passed"):
         run(training(scheduler={"use": "multi_step", "milestones": [1, 60]}, epochs=2), cache=cache)

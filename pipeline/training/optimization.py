@@ -45,6 +45,11 @@ class Scheduled:
     def follows_figure(self) -> bool:
         return isinstance(self._scheduler, ReduceLROnPlateau)
 
+    @property
+    def wants_more(self) -> bool:
+        """Of the figure that it follows."""
+        return bool(self._scheduler.mode == "max")
+
     def rate(self, step: int) -> float:
         """The first group's learning rate in a step."""
         return self._rate() * self._warmth(step)
@@ -108,6 +113,13 @@ def build_optimizers(training: Training, module: torch.nn.Module, steps: int, ep
     found = {name: Scheduled(optimizer, training.scheduler, steps, epochs) for name, optimizer in built.items()}
     if training.precision == "fp16" and any(one.reevaluates for one in found.values()):
         raise ConfigError("this optimizer cannot work with fp16's scaled loss", hint="use bf16", field="precision")
+    by_monitor = training.scheduler is not None and training.scheduler.unit == "epoch"
+    if by_monitor and any(one.follows_figure and one.wants_more != training.maximize for one in found.values()):
+        raise ConfigError(
+            f"the scheduler's `mode` and `maximize` disagree on whether more of '{training.monitor}' is better",
+            hint="if it is, give both `maximize: true` and the scheduler's `mode: max`; else neither",
+            field="scheduler",
+        )
     return found
 
 
