@@ -273,6 +273,12 @@ def test_set_beats_a_sweep_and_unused_storage_needs_no_variables(tmp_path):
         Catalog.load(path, {"stages.raw.url": "s3://b/a.nc"})
 
 
+def test_set_reaches_into_each_value_of_a_sweep(tmp_path):
+    path = write(tmp_path / "c.yaml", TRAIN.replace("steps: 2", "steps: 2\n        sweep: {optimizer: [adamw, sgd]}"))
+    variants = Catalog.load(path, {"stages.model.optimizer.lr": 0.25}).select("model")
+    assert [stage.optimizer.definition()[1].lr for stage in variants] == [0.25, 0.25]
+
+
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(
     st.recursive(

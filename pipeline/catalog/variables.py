@@ -36,7 +36,8 @@ def override(root: Table, settings: Mapping[str, Any], problems: list[ConfigErro
                 if isinstance(stages, Table) and key.partition(".")[0] in stages.entries and "." in key:
                     hint = f"write --set stages.{key}=..."
                 raise ConfigError(f"the catalog has no {path[0][:-1]} '{path[1]}'", hint=hint, at=at)
-            changed = trees.assign(_without_sweep(root, path), path, setting(given, at, problems))
+            value = setting(given, at, problems)
+            changed = trees.assign(_over_sweep(root, path, value), path, value)
             assert isinstance(changed, Table)
             root = changed
         except ConfigError as error:
@@ -44,16 +45,18 @@ def override(root: Table, settings: Mapping[str, Any], problems: list[ConfigErro
     return root
 
 
-def _without_sweep(root: Table, path: list[str]) -> Tree:
-    """A field that is set is no longer swept, or the sweep would overwrite it."""
+def _over_sweep(root: Table, path: list[str], value: Tree) -> Tree:
+    """A sweep must not overwrite a field that is set. It is no longer swept, or is set last in each swept value."""
     sweep: Tree | None = root
     for key in (*path[:2], "sweep"):
         sweep = sweep.entries.get(key) if isinstance(sweep, Table) else None
     if path[0] != "stages" or not isinstance(sweep, Table):
         return root
     field = ".".join(path[2:])
-    swept = [key for key in sweep.entries if f"{key}.".startswith(f"{field}.")]
-    return trees.assign(root, [*path[:2], "sweep"], sweep.without(*swept))
+    sweep = sweep.without(*(key for key in sweep.entries if f"{key}.".startswith(f"{field}.")))
+    if any(field.startswith(f"{key}.") for key in sweep.entries):
+        sweep = sweep.with_entry(field, Items([value], value.at))
+    return trees.assign(root, [*path[:2], "sweep"], sweep)
 
 
 def setting(given: Any, at: Location, problems: list[ConfigError]) -> Tree:
