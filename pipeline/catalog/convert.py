@@ -153,6 +153,11 @@ def schema_for(kind: type[Component], target: Any) -> type[BaseModel]:
     return (Transform if kind is Stage and inspect.isfunction(target) else kind).schema_of(target)
 
 
+def members(annotation: Any) -> list[Any]:
+    """The types that a union allows, without their annotations."""
+    return [member for member, _ in _options(annotation)]
+
+
 def _options(annotation: Any, marks: tuple[Any, ...] = ()) -> list[tuple[Any, tuple[Any, ...]]]:
     """The members of a union, each with the marks that `Annotated` put on it."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)

@@ -8,16 +8,15 @@ import inspect
 import itertools
 import json
 import textwrap
-import types
 import typing
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from pipeline.catalog.convert import schema_for
+from pipeline.catalog.convert import members, schema_for
 from pipeline.catalog.importer import Importer
 from pipeline.cli import tables
 from pipeline.cli.reply import replying
@@ -78,15 +77,6 @@ def field_docs(model: type[BaseModel]) -> dict[str, str]:
             ):
                 docs[ast.unparse(field.target)] = " ".join(str(below.value.value).split())
     return docs | {name: info.description for name, info in model.model_fields.items() if info.description}
-
-
-def members(annotation: Any) -> list[Any]:
-    """The types that a union allows, without their annotations."""
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is Annotated:
-        return members(arguments[0])
-    unions = (typing.Union, types.UnionType)
-    return [member for part in arguments for member in members(part)] if origin in unions else [annotation]
 
 
 def described(names: Sequence[str]) -> dict[type[Component], dict[str, Any]]:

@@ -15,8 +15,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, BeforeValidator
 
 from pipeline.catalog.catalog import Sections
-from pipeline.catalog.convert import schema_for
-from pipeline.cli.describing import field_docs, fields_of, installed, members
+from pipeline.catalog.convert import members, schema_for
+from pipeline.cli.describing import field_docs, fields_of, installed
 from pipeline.cli.reply import replying
 from pipeline.graph.component import Component
 from pipeline.graph.stage import Stage

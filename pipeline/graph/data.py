@@ -31,9 +31,9 @@ class Context:
     indexes: Mapping[str, Index]
     """The sample axis of each data input."""
     templates: Mapping[str, xr.Dataset]
-    """Each data input with no rows. Filled for `output_template`, the fit and `compute`."""
+    """Each data input with no rows. Filled for `output_template` and `compute`."""
     folders: Mapping[str, str]
-    """The folder of each input that is a job, such as a trained model. Filled once it has run."""
+    """The folder of each input that is a job, such as a trained model. Filled once it has run, but not for the fit."""
     survey: Any = None
     """What `survey` returned."""
     state: Any = None

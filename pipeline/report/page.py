@@ -13,6 +13,7 @@ from pipeline.cache.cache import Record
 from pipeline.execution import reasons
 from pipeline.execution.plan import Plan
 from pipeline.report import facts, graph, results
+from pipeline.report.charts import COLOURS
 from pipeline.report.facts import Entry, Variant
 from pipeline.report.gallery import Gallery
 from pipeline.report.markup import Content, Markup, folded, left_out, note, number, table, tag
@@ -145,8 +146,10 @@ def _sizes(found: Record) -> Record:
 
 def _splits(splits: Mapping[str, int]) -> Content:
     shown = list(splits.items())[: results.MOST_ROWS]
-    parts = [tag("i", class_=f"fill c{i % 8}", style=f"flex:{rows}") for i, (_, rows) in enumerate(shown)]
-    keys = [tag("li", tag("i", class_=f"fill c{i % 8}"), f"{name} {rows:,}") for i, (name, rows) in enumerate(shown)]
+    parts = [tag("i", class_=f"fill c{i % COLOURS}", style=f"flex:{rows}") for i, (_, rows) in enumerate(shown)]
+    keys = [
+        tag("li", tag("i", class_=f"fill c{i % COLOURS}"), f"{name} {rows:,}") for i, (name, rows) in enumerate(shown)
+    ]
     return tag("div", tag("div", parts), tag("ul", keys, class_="legend"), class_="splits")
 
 

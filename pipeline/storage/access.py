@@ -51,7 +51,7 @@ class Storage:
                 )
             self._options[urls.absolute(prefix)] = dict(values)
             secrets.register(values)
-        self._systems: dict[tuple[int, str, str], Any] = {}
+        self._systems: dict[tuple[int, str], Any] = {}
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[type[Storage], tuple[Options]]:
@@ -78,7 +78,7 @@ class Storage:
             except (ImportError, ValueError) as error:
                 hint = "pip install 'chunkline[gcs]'" if "gcsfs" in str(error) else None
                 raise ConfigError(f"cannot open {urls.redact(url)}: {error}", hint=hint) from error
-        key = (os.getpid(), "s3", prefix)
+        key = (os.getpid(), prefix)
         if key not in self._systems:
             with self._lock:
                 if key not in self._systems:

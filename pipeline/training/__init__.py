@@ -1,1 +1,1 @@
-"""Tasks, the training loop and the ranks that run it."""
+"""Tasks, the training loop and its checkpoints."""
