@@ -12,6 +12,7 @@ from benchmarks.loader.speed import PEERS, PLACES
 from benchmarks.loader.workloads import WORKLOADS
 
 COLOURS = dict(zip(("chunkline", *PEERS), ("#d1495b", "#00798c", "#edae49", "#66a182", "#8d96a3"), strict=True))
+LABELS = dict(zip(PLACES, ("disk", "disk,\nno codec", "MinIO", "MinIO,\n+25 ms"), strict=True))
 
 
 def main(results: str, picture: str) -> None:
@@ -24,7 +25,7 @@ def main(results: str, picture: str) -> None:
         for i, (name, colour) in enumerate(COLOURS.items()):
             heights = [rates[workload, place].get(name, 0) for place in places]
             panel.bar([x + 0.17 * (i - 2) for x in range(len(places))], heights, 0.16, color=colour, label=name)
-        panel.set_xticks(range(len(places)), places, fontsize=9)
+        panel.set_xticks(range(len(places)), [LABELS[place] for place in places], fontsize=9)
         panel.set_title(workload)
         panel.yaxis.set_major_formatter("{x:,.0f}")
         panel.spines[["top", "right"]].set_visible(False)

@@ -41,6 +41,9 @@ def measure(name: str, url: str) -> None:
 
 def repeated(store: Path, copy: Path, times: int) -> Path:
     """A store with its rows several times over, as hard links."""
+    from pipeline import Storage, ZarrGroup
+    from pipeline.arrays.marks import seal_group
+
     shutil.rmtree(copy, ignore_errors=True)
     shutil.copytree(store, copy, copy_function=os.link)
     group = json.loads((copy / "zarr.json").read_text())
@@ -51,7 +54,9 @@ def repeated(store: Path, copy: Path, times: int) -> Path:
             original, target = (copy / name / "c" / str(i) for i in (number % shards, number))
             shutil.copytree(original, target, copy_function=os.link) if original.is_dir() else os.link(original, target)
     (copy / "zarr.json").unlink()
-    (copy / "zarr.json").write_text(json.dumps(group))
+    (copy / "zarr.json").write_bytes(seal_group(group))
+    if not ZarrGroup(Storage(), str(copy)).ours:
+        raise SystemExit(f"{copy} would be read as another tool's store")
     return copy
 
 

@@ -48,10 +48,11 @@ def candidates(peer: str, workload: str, remote: bool) -> Iterator[tuple[Chunkin
         for chunking in [] if remote else chunkings:
             yield chunking, {"method": methods[0], "cache": False, "ahead": 2, "mapped": True}
     elif peer == "insitubatch" and workload != "crops":
-        for rows, blocks in itertools.product(
-            {"windows": (4, 16), "small": (512, 2048)}[workload], (2,) if remote else (2, 4)
+        settings = [(32, 2)] if remote else list(itertools.product((8, 32), (2, 4)))
+        for rows, (inflight, blocks) in itertools.product(
+            {"windows": (4, 16), "small": (512, 2048)}[workload], settings
         ):
-            yield ((rows, *WORKLOADS[workload].shape[1:]), None), {"inflight": 32 if remote else 8, "blocks": blocks}
+            yield ((rows, *WORKLOADS[workload].shape[1:]), None), {"inflight": inflight, "blocks": blocks}
     elif peer in ("zarr", "xbatcher"):
         for chunking in chunkings[: 2 if workload == "windows" and not remote else 1]:
             yield chunking, {"workers": 8 if remote and workload != "small" else 2}
