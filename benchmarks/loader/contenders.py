@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.loader.workloads import BUFFER, DIMS, Workload
 
 Stream = Callable[[], Iterator[int]]
-"""Starts a pass, which yields the samples finished since it last did."""
+"""Starts a pass, which yields the samples begun since it last did. Closing it finishes them, and leaves no work going."""
 
 
 def chunkline(workload: Workload, url: str, endpoint: str | None) -> Stream:
@@ -73,6 +73,7 @@ def tensorstore(
     def stream() -> Iterator[int]:
         pending = deque(start() for _ in range(ahead))
         try:
+            yield ahead * workload.batch
             while True:
                 for future in pending.popleft():
                     future.result()
@@ -129,16 +130,17 @@ class _PerSample:
         return self._read(i)
 
 
-def _through_dataloader(workload: Workload, length: int, opener: Any, workers: int) -> Stream:
-    from torch.utils.data import DataLoader
+def _through_dataloader(workload: Workload, length: int, opener: Any, workers: int, remote: bool) -> Stream:
+    """In short epochs. Workers that are left in the middle of one would go on reading during the next timing."""
+    from torch.utils.data import DataLoader, RandomSampler
 
     data: Any = _PerSample(length, opener)
-    loader = DataLoader(data, workload.batch, shuffle=True, num_workers=workers, persistent_workers=True)
+    sampler = RandomSampler(data, num_samples=workload.batch * workers * (1 if remote else 8))
+    loader = DataLoader(data, workload.batch, sampler=sampler, num_workers=workers, persistent_workers=True)
 
     def stream() -> Iterator[int]:
         while True:
-            for batch in loader:
-                yield len(batch)
+            yield sum(len(batch) for batch in loader)
 
     return stream
 
@@ -151,7 +153,7 @@ def zarr(workload: Workload, url: str, endpoint: str | None, workers: int) -> St
         x = zarr.open_array(f"{url}/x", mode="r", storage_options={"endpoint_url": endpoint} if endpoint else None)
         return lambda i: x[workload.draw(np.random.default_rng(i), 1)[0]]
 
-    return _through_dataloader(workload, 100_000, opener, workers)
+    return _through_dataloader(workload, 100_000, opener, workers, bool(endpoint))
 
 
 def xbatcher(workload: Workload, url: str, endpoint: str | None, workers: int) -> Stream:
@@ -169,4 +171,4 @@ def xbatcher(workload: Workload, url: str, endpoint: str | None, workers: int) -
         samples = BatchGenerator(x, input_dims=sizes, input_overlap={x.dims[0]: rows - 1})
         return lambda i: samples[i].values
 
-    return _through_dataloader(workload, (workload.shape[0] - rows + 1) * tiles, opener, workers)
+    return _through_dataloader(workload, (workload.shape[0] - rows + 1) * tiles, opener, workers, bool(endpoint))

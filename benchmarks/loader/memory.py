@@ -28,10 +28,9 @@ def measure(name: str, url: str) -> None:
     """In a fresh process. The loader's own imports count against it."""
     import torch  # noqa: F401
 
-    idle = _resident("VmRSS")
+    idle, started, first = _resident("VmRSS"), time.perf_counter(), None
     from pipeline import ShardedDataset
 
-    started, first = time.perf_counter(), None
     for _ in ShardedDataset(url, **WORKLOADS[name].arguments):
         first = first or time.perf_counter() - started
         if time.perf_counter() - started > 12:

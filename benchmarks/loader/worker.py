@@ -13,14 +13,14 @@ from benchmarks.loader.workloads import WORKLOADS
 
 
 def rate(stream: contenders.Stream, seconds: float) -> float:
-    """Timed from the start of a pass, so that nothing read ahead is counted for free."""
+    """Timed from the start of a pass to its close, so that what is read ahead is both paid for and counted."""
     started, samples = time.perf_counter(), 0
     with contextlib.closing(stream()) as batches:
         for count in batches:
             samples += count
-            if (elapsed := time.perf_counter() - started) >= seconds:
+            if time.perf_counter() - started >= seconds:
                 break
-    return samples / elapsed
+    return samples / (time.perf_counter() - started)
 
 
 def main() -> None:
