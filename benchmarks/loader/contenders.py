@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.loader.workloads import BUFFER, DIMS, Workload
 
 Stream = Callable[[], Iterator[int]]
-"""Starts a pass, which yields the samples begun since it last did. Closing it finishes them, and leaves no work going."""
+"""Starts a pass, which yields the samples begun since it last did. Closing it finishes them all."""
 
 
 def chunkline(workload: Workload, url: str, endpoint: str | None) -> Stream:
