@@ -195,6 +195,13 @@ def test_pdebench_with_a_group_a_sample(tmp_path, cache):
         fetched(cache, **report["fields"])
 
 
+def test_a_dataset_beside_numbered_groups_is_not_hidden_by_theirs(tmp_path, cache):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.update({"0/u": [1.0, 2.0], "1/u": [3.0, 4.0], "u": [[5.0, 6.0], [7.0, 8.0]]})
+    found = fetched(cache, url=tmp_path / "a.h5", dims=["sample", "x"])
+    assert sorted(array.values.tolist() for array in found.data_vars.values()) == [[[1, 2], [3, 4]], [[5, 6], [7, 8]]]
+
+
 def test_pdebench_with_an_array_a_variable(tmp_path, cache):
     with h5py.File(tmp_path / "a_Train.hdf5", "w") as file:
         file.update({"nu": CUBE, "tensor": -CUBE[:, None], "x-coordinate": np.arange(4), "y-coordinate": np.arange(5)})

@@ -9,7 +9,7 @@ from helpers import weather, write
 from learners import Net, assert_weights, crash_at, log, training, weights
 from pydantic import BaseModel
 
-from pipeline import ConfigError, DataStage, StageError, Transform, plan, run
+from pipeline import ConfigError, DataStage, StageError, Transform, load_model, plan, run
 from pipeline.usercode.files import hash_files
 
 
@@ -112,6 +112,12 @@ def test_runs_that_differ_in_a_masked_field_share_no_checkpoint(tmp_path):
     first, second = (training(model={"use": Pooled, "token": token}, steps=2) for token in ("first", "mean"))
     run(first, cache=tmp_path / "a")
     assert_weights(weights(run(second, cache=tmp_path / "a")), weights(run(second, cache=tmp_path / "b")))
+
+
+def test_loading_a_model_warns_of_a_field_that_was_masked(cache):
+    result = run(training(model={"use": Pooled, "token": "mean"}, steps=1), cache=cache)
+    with pytest.warns(UserWarning, match="was not saved"), pytest.raises(KeyError, match=r"\*\*\*"):
+        load_model(result.url)
 
 
 class Difference(DataStage):

@@ -26,6 +26,7 @@ from pipeline.graph.recipe import recipe
 from pipeline.graph.transform import Transform
 from pipeline.inference.predictor import Predictor
 from pipeline.inference.windows import Ints
+from pipeline.secrets import MASK
 from pipeline.storage import urls
 from pipeline.storage.access import Options, Storage
 from pipeline.training import folder
@@ -54,10 +55,16 @@ def load_model(
     try:
         access.stat(f"{url}/{folder.WEIGHTS}")
         read_spec(access, url)  # it refuses a later format, before anything is made of the other files
-        parts = serial.loads(access.read(f"{url}/{folder.PARTS}"))
+        parts = serial.loads(text := access.read(f"{url}/{folder.PARTS}"))
     except FileNotFoundError:
         hint = "give the `url` that a run reported for a train stage"
         raise ConfigError(f"{urls.redact(url)} holds no trained model", hint=hint) from None
+    if f'"{MASK}"'.encode() in text:
+        warnings.warn(
+            f"a field named like a secret, such as `token`, was not saved and is now '{MASK}': "
+            "if the model depends on it, rename the field and train again",
+            stacklevel=2,
+        )
     named = {c.__name__: c for c in classes}
     own = with_classes({key: parts[key] for key in ("task", "model")}, named)
     task, model = Task.model_validate(own["task"]), Model.model_validate(own["model"])

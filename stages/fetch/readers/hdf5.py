@@ -111,6 +111,8 @@ def _plain(root: Any) -> Contents:
     fixed = {path: item for key in keys if key in others for path, item in _walk(root, key)}
     first = root[samples[0]] if samples else {}
     stacked = {path: item for key in first for path, item in _walk(first, key)}
+    taken = {*stacked, _GROUP} if samples else set()
+    fixed = {f"root/{name}" if name in taken else name: item for name, item in fixed.items()}
     arrays = {name: _describe(item, [UNNAMED] * item.ndim) for name, item in fixed.items()}
     for name, item in stacked.items():
         info = _describe(item, [UNNAMED] * (item.ndim + 1))
