@@ -11,7 +11,7 @@ import pytest
 import xarray as xr
 from helpers import ROOT, cli
 
-from pipeline import ShardedDataset, Storage, ZarrGroup, load_model
+from pipeline import Catalog, ShardedDataset, Storage, ZarrGroup, load_model, run
 from pipeline.arrays.marks import FORMAT
 
 
@@ -28,11 +28,20 @@ class Project:
         np.testing.assert_allclose(load_model(url)(self.source).air, self.predictions[stage], rtol=0, atol=2e-3)
 
 
+def unpack(name, folder):
+    with zipfile.ZipFile(ROOT / "tests" / "data" / name) as archive:
+        archive.extractall(folder)
+    return Project(folder)
+
+
 @pytest.fixture(params=range(1, FORMAT + 1))
 def project(request, tmp_path):
-    with zipfile.ZipFile(ROOT / "tests" / "data" / f"format-{request.param}.zip") as archive:
-        archive.extractall(tmp_path)
-    return Project(tmp_path)
+    return unpack(f"format-{request.param}.zip", tmp_path)
+
+
+@pytest.fixture(params=range(1, FORMAT + 1))
+def crops(request, tmp_path):
+    return unpack(f"format-{request.param}-crops.zip", tmp_path)
 
 
 def test_everything_is_cached_sound_and_kept(project):
@@ -77,3 +86,16 @@ def test_an_interrupted_run_resumes_and_ends_as_an_unbroken_one_did(project):
     resumed = project.run("interrupted")["interrupted"]
     assert resumed["resumed_from"] == 4
     project.assert_predicts("interrupted", resumed["url"])
+
+
+def test_an_interrupted_run_on_crops_resumes_in_the_order_that_it_began_in(crops):
+    resumed = crops.run("interrupted")["interrupted"]
+    assert resumed["resumed_from"] == 4
+    crops.assert_predicts("interrupted", resumed["url"])
+
+
+def test_predictions_and_a_climatology_are_cached_and_open(crops):
+    ahead, normals = (run(Catalog.load(crops.catalog)[name]) for name in ("ahead", "normals"))
+    assert (ahead.status, normals.status) == ("cached", "cached")
+    np.testing.assert_allclose(ahead.open().air.squeeze(), crops.predictions["model"][24:], rtol=0, atol=2e-3)
+    np.testing.assert_allclose(normals.open().air[-1], crops.source.air[:16].astype("float64").mean("time"))

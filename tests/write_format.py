@@ -1,6 +1,7 @@
-"""Writes tests/data/format-N.zip: a small cache in this release's format, with its catalog, source and answers.
+"""Writes tests/data/format-N.zip and format-N-crops.zip: small caches in this release's format, each with its catalog,
+source and answers.
 
-Run `python tests/write_format.py` once for each new format. A fixture that has been released is never rewritten;
+Run `python tests/support/write_format.py` once for each new format. A fixture that has been released is never rewritten;
 `--replace` is for one that has not.
 """
 
@@ -51,13 +52,44 @@ stages:
 """
 
 
-def fill(folder, scratch):
-    data = weather(32)
+# Crops of a regional grid, and the jobs that leave zarr groups.
+CROPS = """\
+stages:
+  raw: {use: fetch, url: "memory://format/air.nc", immutable: true}
+  parts: {use: split, input: raw, fractions: {train: 0.5, val: 0.25, test: 0.25}}
+  scaled: {use: normalize, input: parts}
+  model: &model
+    use: train
+    input: scaled
+    task:
+      use: masked_tokens
+      window: 2
+      token: {time: 1, lat: 2, lon: 2}
+      crop: {lat: 2, lon: 4}
+      mask: {use: forecast, slices: 1}
+    model: {use: multi_field_transformer, width: 20, heads: 2, encoder: 1, decoder: 1, members: 2}
+    optimizer: {use: adamw, lr: 0.01}
+    batch_size: 4
+    steps: 1
+  ahead: {use: predict, input: model}
+  normals: {use: climatology, input: parts}
+  interrupted:
+    <<: *model
+    steps: 8
+    seed: 1
+    log_every: 1
+    checkpoint: {every_steps: 4}
+"""
+
+
+def fill(folder, scratch, text, data, last_stages):
     data.to_netcdf(folder / "air.nc", format="NETCDF3_64BIT")
     fsspec.filesystem("memory").pipe_file("/format/air.nc", (folder / "air.nc").read_bytes())
-    (folder / "catalog.yaml").write_text(CATALOG)
+    (folder / "catalog.yaml").write_text(text)
     catalog = Catalog.load(folder / "catalog.yaml")
-    finished = run(catalog["scores"]).stages["model"]
+    for name in last_stages:
+        run(catalog[name])
+    finished = run(catalog["model"])
     try:
         run(catalog["interrupted"], listeners=[crash_at(6)])
     except StageError as error:
@@ -80,19 +112,24 @@ def pack(folder, target):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--replace", action="store_true")
-    target = ROOT / "tests" / "data" / f"format-{FORMAT}.zip"
-    if not parser.parse_args().replace and target.exists():
-        raise SystemExit(f"{target.name} exists; a new format needs a higher FORMAT in pipeline/arrays/marks.py")
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        mock.patch("socket.gethostname", return_value="host"),
-        mock.patch("platform.platform", return_value="platform"),
-        mock.patch("pipeline.training.records._processor", return_value="processor"),
-    ):
-        (folder := Path(scratch, "project")).mkdir()
-        fill(folder, Path(scratch, "straight"))
-        pack(folder, target)
-    print(f"Wrote {target.name}, {target.stat().st_size:,} bytes")
+    replace = parser.parse_args().replace
+    region = weather(32, lat=4, lon=8).assign_coords(lon=("lon", 5.0 * np.arange(8), {"units": "degrees_east"}))
+    projects = {"": (CATALOG, weather(32), ["scores"]), "-crops": (CROPS, region, ["ahead", "normals"])}
+    for suffix, project in projects.items():
+        target = ROOT / "tests" / "data" / f"format-{FORMAT}{suffix}.zip"
+        if target.exists() and not replace:
+            print(f"{target.name} exists; a new format needs a higher FORMAT")
+            continue
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            mock.patch("socket.gethostname", return_value="host"),
+            mock.patch("platform.platform", return_value="platform"),
+            mock.patch("pipeline.training.records._processor", return_value="processor"),
+        ):
+            (folder := Path(scratch, "project")).mkdir()
+            fill(folder, Path(scratch, "straight"), *project)
+            pack(folder, target)
+        print(f"Wrote {target.name}, {target.stat().st_size:,} bytes")
 
 
 if __name__ == "__main__":
