@@ -33,13 +33,13 @@ from pipeline import ShardedDataset, Storage, run
 from pipeline.arrays import moments
 from pipeline.cache import collect, contents
 from pipeline.cache.cache import Cache
-from pipeline.cache.layout import Layout, partitions
 from pipeline.cache.store import GROUP, Store
 from pipeline.execution.needs import needs_of
 from pipeline.execution.node import DataNode
 from pipeline.execution.plan import Plan, make_plan
 from pipeline.execution.schedulers import make_scheduler
 from pipeline.storage.direct import RangeReader
+from pipeline.zarr.chunking import Layout, partitions
 from stages import Fetch, Normalize, Split
 
 UPPER, SURFACE = ["z", "q", "t", "u", "v"], ["msl", "u10", "v10", "t2m"]

@@ -9,14 +9,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pipeline import events as events
     from pipeline import pictures as pictures
-    from pipeline.arrays import axes as axes
     from pipeline.arrays import moments as moments
-    from pipeline.arrays import packing as packing
     from pipeline.arrays import serial as serial
-    from pipeline.arrays import times as times
-    from pipeline.arrays.group import ArrayInfo as ArrayInfo
-    from pipeline.arrays.group import ZarrGroup as ZarrGroup
-    from pipeline.arrays.group import coordinate_names as coordinate_names
     from pipeline.arrays.schema import Codec as Codec
     from pipeline.arrays.schema import Index as Index
     from pipeline.arrays.schema import Rows as Rows
@@ -24,6 +18,9 @@ if TYPE_CHECKING:
     from pipeline.catalog.catalog import Catalog as Catalog
     from pipeline.catalog.importer import Imported as Imported
     from pipeline.catalog.importer import Importer as Importer
+    from pipeline.conventions import axes as axes
+    from pipeline.conventions import packing as packing
+    from pipeline.conventions import times as times
     from pipeline.errors import CatalogError as CatalogError
     from pipeline.errors import ConfigError as ConfigError
     from pipeline.errors import DataError as DataError
@@ -64,25 +61,28 @@ if TYPE_CHECKING:
     from pipeline.loader.dataset import ShardedDataset as ShardedDataset
     from pipeline.loader.sampler import Population as Population
     from pipeline.loader.sampler import Sampler as Sampler
+    from pipeline.models.parts import Loss as Loss
+    from pipeline.models.parts import Model as Model
+    from pipeline.models.parts import Optimizer as Optimizer
+    from pipeline.models.parts import Scheduler as Scheduler
+    from pipeline.models.task import Prediction as Prediction
+    from pipeline.models.task import Spec as Spec
+    from pipeline.models.task import Step as Step
+    from pipeline.models.task import Task as Task
+    from pipeline.models.weights import restore_model as restore_model
     from pipeline.ranks.launch import launch as launch
     from pipeline.ranks.world import World as World
     from pipeline.storage import urls as urls
     from pipeline.storage.access import Entry as Entry
     from pipeline.storage.access import Storage as Storage
     from pipeline.training.figures import Figures as Figures
-    from pipeline.training.parts import Loss as Loss
-    from pipeline.training.parts import Model as Model
-    from pipeline.training.parts import Optimizer as Optimizer
-    from pipeline.training.parts import Scheduler as Scheduler
-    from pipeline.training.task import Prediction as Prediction
-    from pipeline.training.task import Spec as Spec
-    from pipeline.training.task import Step as Step
-    from pipeline.training.task import Task as Task
     from pipeline.training.tracking import Run as Run
     from pipeline.training.tracking import Tracker as Tracker
     from pipeline.training.training import Trained as Trained
     from pipeline.training.training import Training as Training
-    from pipeline.training.weights import restore_model as restore_model
+    from pipeline.zarr.group import ArrayInfo as ArrayInfo
+    from pipeline.zarr.group import ZarrGroup as ZarrGroup
+    from pipeline.zarr.group import coordinate_names as coordinate_names
 else:
     from pipeline.exports import lazy_exports
 

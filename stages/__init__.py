@@ -36,9 +36,9 @@ if TYPE_CHECKING:
     from stages.sources.reader import Reader as Reader
     from stages.split import Split as Split
     from stages.supervised import Supervised as Supervised
+    from stages.tensors.tokens import from_tokens as from_tokens
+    from stages.tensors.tokens import to_tokens as to_tokens
     from stages.tokenize import Tokenize as Tokenize
-    from stages.tokens import from_tokens as from_tokens
-    from stages.tokens import to_tokens as to_tokens
     from stages.train import Train as Train
 else:
     __all__, __getattr__ = lazy_exports(__name__, __file__)

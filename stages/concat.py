@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from pipeline import ConfigError, Context, DataError, DataStage, Index, Role, Rows, axes, times
-from stages import matching, units
-from stages.indexes import known_values, with_known
-from stages.matching import comparable, show
+from stages.coordinates import matching, units
+from stages.coordinates.indexes import known_values, with_known
+from stages.coordinates.matching import comparable, show
 
 
 class Concat(DataStage):

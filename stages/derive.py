@@ -11,8 +11,8 @@ import xarray as xr
 from pydantic import Field, model_validator
 
 from pipeline import ConfigError, Context, Role, Transform, axes, suggest
-from stages import expressions
-from stages.variables import check_variables
+from stages.arguments import expressions
+from stages.arguments.variables import check_variables
 
 
 class Derive(Transform):

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from pydantic import PositiveInt, PrivateAttr, model_validator
 
 from pipeline import ConfigError, Context, DataError, Surveyor, Transform, axes, moments, times
-from stages.matching import comparable
-from stages.variables import check_variables
+from stages.arguments.variables import check_variables
+from stages.coordinates.matching import comparable
 
 Summary = dict[str, NDArray[np.float64]]
 

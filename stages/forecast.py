@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 from pydantic import Field, model_validator
 
 from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task, axes, times
-from stages import channels, losses
-from stages import forcings as sky
-from stages.areas import cosine_on
-from stages.options import StepCount
-from stages.outputs import Outputs
+from stages import losses
+from stages.arguments.options import StepCount
+from stages.arguments.variables import check_variables, moving_variables, stepped_axes
+from stages.coordinates.areas import cosine_on
+from stages.tensors import channels
+from stages.tensors import forcings as sky
 from stages.tokenize import PATCH, TOKEN
-from stages.variables import check_variables, moving_variables, stepped_axes
+from stages.trained.outputs import Outputs
 
 if TYPE_CHECKING:
     import torch

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from pipeline import ConfigError, Context, DataError, DataStage, Index, Role, Rows, Surveyor, axes
-from stages import matching
-from stages.indexes import as_ranges, take_rows, with_known
-from stages.matching import comparable, show
+from stages.coordinates import matching
+from stages.coordinates.indexes import as_ranges, take_rows, with_known
+from stages.coordinates.matching import comparable, show
 
 
 class Merge(DataStage):

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Self
 from pydantic import PositiveInt, model_validator
 
 from pipeline import ConfigError, Model, Spec
-from stages.options import ShareBelowOne, check_heads
-from stages.outputs import Outputs
+from stages.arguments.options import ShareBelowOne, check_heads
 from stages.tokenize import PATCH
+from stages.trained.outputs import Outputs
 
 if TYPE_CHECKING:
     import torch
@@ -49,7 +49,7 @@ class TokenTransformer(Model):
             raise ConfigError(message, hint="put a `tokenize` stage before this one", field="input")
 
     def build(self, spec: Spec) -> torch.nn.Module:
-        from stages.transformer import ChangeTransformer
+        from stages.tensors.transformer import ChangeTransformer
 
         history, channels, *grid = spec.shape
         patch = math.prod(spec.sizes[axis] for axis in spec.axes if axis.endswith(PATCH))

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from pydantic import Field, FiniteFloat, PositiveFloat, model_validator
 
 from pipeline import ConfigError, Context, DataError, Role, Rows, Transform, axes, moments, suggest, times
-from stages import units
-from stages.options import Options
-from stages.variables import check_variables
+from stages.arguments.options import Options
+from stages.arguments.variables import check_variables
+from stages.coordinates import units
 
 Summary = dict[str, NDArray[np.float64]]
 Method = Literal["zscore", "minmax", "log", "signed_log"]

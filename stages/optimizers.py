@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import NonNegativeFloat, PositiveFloat
 
 from pipeline import Optimizer, Scheduler
-from stages.options import ShareBelowOne
+from stages.arguments.options import ShareBelowOne
 
 if TYPE_CHECKING:
     import torch

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat, model_validator
 
 from pipeline import ConfigError, Context, DataError, DataStage, Role, Rows, Transform, axes, suggest
-from stages.options import Options, Share
-from stages.picks import longitude_box
+from stages.arguments.options import Options, Share
+from stages.coordinates.picks import longitude_box
 
 Floats = NDArray[np.float64]
 

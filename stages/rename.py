@@ -10,7 +10,7 @@ import xarray as xr
 from pydantic import Field
 
 from pipeline import ConfigError, Context, Index, Role, Transform, suggest
-from stages.indexes import known_values, with_known
+from stages.coordinates.indexes import known_values, with_known
 
 
 class Rename(Transform):

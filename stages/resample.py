@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from pydantic import field_validator
 
 from pipeline import ConfigError, Context, DataError, DataStage, Index, Role, Rows, Surveyor, axes, times
-from stages import matching
-from stages.indexes import with_known
-from stages.periods import SECONDS
-from stages.variables import check_variables
+from stages.arguments.variables import check_variables
+from stages.coordinates import matching
+from stages.coordinates.indexes import with_known
+from stages.coordinates.periods import SECONDS
 
 How = Literal["mean", "sum", "min", "max", "first", "last"]
 _EVERY = re.compile(r"(\d*) ?([a-z]+)")

@@ -10,9 +10,9 @@ import xarray as xr
 from pydantic import Field
 
 from pipeline import Context, DataError, DataStage, Index, Role, Rows, Surveyor, axes
-from stages import picks
-from stages.indexes import as_ranges, known_values, take_rows
-from stages.variables import check_variables
+from stages.arguments.variables import check_variables
+from stages.coordinates import picks
+from stages.coordinates.indexes import as_ranges, known_values, take_rows
 
 
 class Select(DataStage):

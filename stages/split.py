@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from pipeline import ConfigError, Context, DataStage, Index, Role, Transform, axes, suggest
-from stages.indexes import known_values, take_rows
-from stages.matching import show
-from stages.periods import Period
+from stages.coordinates.indexes import known_values, take_rows
+from stages.coordinates.matching import show
+from stages.coordinates.periods import Period
 
 Name = Annotated[str, Field(min_length=1)]
 

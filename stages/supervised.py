@@ -9,10 +9,10 @@ from pydantic import Field, model_validator
 
 from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task, axes
 from stages import losses
-from stages.areas import cosine_on
-from stages.channels import layout_of
-from stages.outputs import Outputs
-from stages.variables import check_variables, row_data
+from stages.arguments.variables import check_variables, row_data
+from stages.coordinates.areas import cosine_on
+from stages.tensors.channels import layout_of
+from stages.trained.outputs import Outputs
 
 if TYPE_CHECKING:
     import torch

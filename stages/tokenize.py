@@ -9,7 +9,7 @@ import xarray as xr
 from pydantic import Field, PositiveInt
 
 from pipeline import ConfigError, Context, DataError, Role, Transform, axes, suggest
-from stages.tokens import dividing_sizes, from_tokens, to_tokens
+from stages.tensors.tokens import dividing_sizes, from_tokens, to_tokens
 
 TOKEN, PATCH, VALID = "_token", "_patch", "_valid"
 _DIMS, _DTYPE = "untokenized_dims", "untokenized_dtype"

@@ -11,7 +11,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline import Comparison, Metric, axes
-from stages.outputs import Output
+from stages.trained.outputs import Output
 
 if TYPE_CHECKING:
     from pipeline import pictures

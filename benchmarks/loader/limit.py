@@ -14,9 +14,9 @@ from numcodecs import blosc
 from benchmarks.loader.contenders import Stream
 from benchmarks.loader.workloads import BUFFER, Workload
 from pipeline import Storage, ZarrGroup
-from pipeline.arrays.shards import _one_frame
 from pipeline.storage.direct import HEADROOM, RangeReader
 from pipeline.units import cores
+from pipeline.zarr.shards import _one_frame
 
 _MEGABYTE = 1 << 20
 

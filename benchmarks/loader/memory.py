@@ -41,7 +41,7 @@ def measure(name: str, url: str) -> None:
 def repeated(store: Path, copy: Path, times: int) -> Path:
     """A store with its rows several times over, as hard links."""
     from pipeline import Storage, ZarrGroup
-    from pipeline.arrays.marks import seal_group
+    from pipeline.zarr.marks import seal_group
 
     shutil.rmtree(copy, ignore_errors=True)
     shutil.copytree(store, copy, copy_function=os.link)

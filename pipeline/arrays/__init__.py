@@ -1,1 +1,1 @@
-"""Labelled arrays: their axes, times, packing, schemas and zarr encoding."""
+"""Labelled arrays, wherever they are stored: their schema, their timeline, and the samples that are cut from them."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.arrays.axes import level_axes
+from pipeline.conventions.axes import level_axes
 
 if TYPE_CHECKING:
     import xarray as xr

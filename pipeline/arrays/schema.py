@@ -18,8 +18,8 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline.arrays import times
-from pipeline.arrays.axes import SPLIT
+from pipeline.conventions import times
+from pipeline.conventions.axes import SPLIT
 from pipeline.errors import ConfigError, suggest
 
 Rows = range | Sequence[range]

@@ -15,7 +15,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline.arrays import times
+from pipeline.conventions import times
 
 _TAG = "$"
 _SEAL = re.compile(rb',"crc32":"([0-9a-f]{8})"}')

@@ -13,10 +13,10 @@ from typing import Any
 
 from pipeline import __version__
 from pipeline.arrays import serial
-from pipeline.arrays.marks import FORMAT
 from pipeline.errors import ConfigError, DataError
 from pipeline.storage import urls
 from pipeline.storage.access import Storage
+from pipeline.zarr.marks import FORMAT
 
 Record = dict[str, Any]
 

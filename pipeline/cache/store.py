@@ -16,15 +16,15 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline.arrays import moments, serial
-from pipeline.arrays.axes import SPLIT
-from pipeline.arrays.marks import AXIS_ATTR, FORMAT, FORMAT_ATTR, seal_group
 from pipeline.arrays.schema import Index, Schema
-from pipeline.arrays.sharded import ShardedArray
-from pipeline.arrays.shards import ShardFormat, checksum
 from pipeline.cache.cache import Cache, Record, marker_name
 from pipeline.cache.inventory import INVENTORY, Inventory
-from pipeline.cache.layout import Layout
+from pipeline.conventions.axes import SPLIT
 from pipeline.storage.access import Entry
+from pipeline.zarr.chunking import Layout
+from pipeline.zarr.marks import AXIS_ATTR, FORMAT, FORMAT_ATTR, seal_group
+from pipeline.zarr.sharded import ShardedArray
+from pipeline.zarr.shards import ShardFormat, checksum
 
 GROUP = "data.zarr"
 _LABEL_CHUNK_ROWS = 1 << 20

@@ -7,8 +7,6 @@ import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from pipeline.arrays.sharded import REPAIR
-from pipeline.arrays.shards import ShardFormat, checksum
 from pipeline.cache import contents
 from pipeline.cache.cache import Cache, Record, marker_name
 from pipeline.cache.contents import Held
@@ -16,6 +14,8 @@ from pipeline.cache.inventory import INVENTORY, Inventory
 from pipeline.cache.store import GROUP, stored_formats
 from pipeline.errors import DataError
 from pipeline.storage import urls
+from pipeline.zarr.sharded import REPAIR
+from pipeline.zarr.shards import ShardFormat, checksum
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from pipeline.cli.describing import field_docs, fields_of, installed
 from pipeline.cli.reply import replying
 from pipeline.graph.component import Component
 from pipeline.graph.stage import Stage
-from pipeline.training.parts import Optimizer, Scheduler
+from pipeline.models.parts import Optimizer, Scheduler
 
 Json = dict[str, Any]
 

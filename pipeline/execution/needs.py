@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from pipeline.cache import contents
 from pipeline.cache.cache import marker_name
 from pipeline.cache.collect import Needs
-from pipeline.cache.layout import partitions
 from pipeline.execution.jobs import checkpoint_folder
 from pipeline.execution.node import DataNode, JobNode
 from pipeline.execution.plan import Plan
+from pipeline.zarr.chunking import partitions
 
 
 def needs_of(plans: Iterable[Plan]) -> Needs:

@@ -9,7 +9,6 @@ from typing import Any
 
 from pipeline.arrays.schema import Schema
 from pipeline.cache.cache import Cache, unique_name
-from pipeline.cache.layout import Layout, partitions
 from pipeline.errors import ConfigError
 from pipeline.execution import reasons
 from pipeline.execution.node import DataNode, JobNode, Node, blaming
@@ -18,6 +17,7 @@ from pipeline.execution.result import Result
 from pipeline.graph.data import DataStage
 from pipeline.graph.job import Job
 from pipeline.graph.stage import Stage
+from pipeline.zarr.chunking import Layout, partitions
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from typing import Any
 
 from pipeline.arrays import serial
 from pipeline.arrays.schema import Schema
-from pipeline.cache.layout import Layout
 from pipeline.cache.store import Store
 from pipeline.execution.node import DataNode
 from pipeline.execution.readers import Computation, Computed, Reader
 from pipeline.graph.chain import Chain
 from pipeline.graph.data import Context
 from pipeline.graph.transform import Transform
+from pipeline.zarr.chunking import Layout
 
 
 class Resolver:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import xarray as xr
 
-from pipeline.arrays.group import open_store
-from pipeline.arrays.marks import without_marks
 from pipeline.errors import ConfigError
 from pipeline.execution.node import DataNode, Node
 from pipeline.graph.chain import Chain
 from pipeline.storage import urls
 from pipeline.storage.access import Storage
+from pipeline.zarr.group import open_store
+from pipeline.zarr.marks import without_marks
 
 if TYPE_CHECKING:
     from pipeline.execution.resolver import Resolver

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from pipeline.arrays import moments
 from pipeline.cache.inventory import Inventory, Shards
-from pipeline.cache.layout import partitions
 from pipeline.cache.store import Store
 from pipeline.events import Listener, PartitionWritten, Progress
 from pipeline.execution.node import DataNode
 from pipeline.execution.readers import Reader
 from pipeline.execution.resolver import Resolver
 from pipeline.execution.schedulers import Scheduler, map_in_order
+from pipeline.zarr.chunking import partitions
 
 
 @dataclass(frozen=True)

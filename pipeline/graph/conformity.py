@@ -9,9 +9,9 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline.arrays import times
-from pipeline.arrays.axes import TIME, is_level
 from pipeline.arrays.schema import Index, Rows
+from pipeline.conventions import times
+from pipeline.conventions.axes import TIME, is_level
 from pipeline.errors import ConfigError
 from pipeline.graph.data import Context, DataStage
 

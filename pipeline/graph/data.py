@@ -12,9 +12,9 @@ import numpy as np
 import xarray as xr
 
 from pipeline.arrays import serial
-from pipeline.arrays.axes import sample_axis
 from pipeline.arrays.moments import Moments
 from pipeline.arrays.schema import Index, Rows, Schema
+from pipeline.conventions.axes import sample_axis
 from pipeline.errors import ConfigError
 from pipeline.graph.component import Role
 from pipeline.graph.stage import Stage

@@ -14,13 +14,13 @@ from pipeline.errors import ConfigError
 from pipeline.events import TrainingStarted
 from pipeline.graph.job import JobContext
 from pipeline.hooks.evaluator import Evaluator
+from pipeline.models import folder
+from pipeline.models.task import Spec, Step
 from pipeline.ranks import signals
 from pipeline.ranks.world import World
-from pipeline.training import folder
 from pipeline.training.durable import DurableLoop
 from pipeline.training.feed import Feed
 from pipeline.training.loop import Loop
-from pipeline.training.task import Spec, Step
 from pipeline.training.training import Training
 
 Line = dict[str, float]

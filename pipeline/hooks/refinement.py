@@ -16,11 +16,12 @@ from pipeline.graph.component import Role
 from pipeline.graph.job import JobContext, Outcome
 from pipeline.graph.stage import Stage
 from pipeline.hooks.evaluator import Evaluator
+from pipeline.models import folder
+from pipeline.models.parts import Optimizer, Scheduler
+from pipeline.models.weights import restore_model
 from pipeline.ranks.launch import launch
-from pipeline.training import folder, records
-from pipeline.training.parts import Optimizer, Scheduler
+from pipeline.training import records
 from pipeline.training.training import Checkpointing, Trained, Training
-from pipeline.training.weights import restore_model
 
 if TYPE_CHECKING:
     import torch

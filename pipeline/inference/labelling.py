@@ -10,13 +10,13 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline.arrays import times
-from pipeline.arrays.axes import TIME
 from pipeline.arrays.schema import Schema
+from pipeline.conventions import times
+from pipeline.conventions.axes import TIME
 from pipeline.errors import ConfigError
 from pipeline.graph.chain import Chain
 from pipeline.graph.conformity import as_numbers
-from pipeline.training.task import Prediction
+from pipeline.models.task import Prediction
 
 if TYPE_CHECKING:
     from torch import Tensor

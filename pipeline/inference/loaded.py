@@ -13,9 +13,10 @@ import torch
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline.arrays import serial, times
-from pipeline.arrays.axes import SPLIT, TIME
+from pipeline.arrays import serial
 from pipeline.arrays.schema import Index, Schema
+from pipeline.conventions import times
+from pipeline.conventions.axes import SPLIT, TIME
 from pipeline.errors import ConfigError
 from pipeline.graph import conformity
 from pipeline.graph.chain import Chain
@@ -26,14 +27,14 @@ from pipeline.graph.recipe import recipe
 from pipeline.graph.transform import Transform
 from pipeline.inference.predictor import Predictor
 from pipeline.inference.windows import Ints
+from pipeline.models import folder
+from pipeline.models.parts import Model, Optimizer
+from pipeline.models.task import Spec, Step, Task
+from pipeline.models.weights import read_spec, restore_model
 from pipeline.secrets import MASK
 from pipeline.storage import urls
 from pipeline.storage.access import Options, Storage
-from pipeline.training import folder
-from pipeline.training.parts import Model, Optimizer
-from pipeline.training.task import Spec, Step, Task
 from pipeline.training.training import Training
-from pipeline.training.weights import read_spec, restore_model
 
 
 def load_model(

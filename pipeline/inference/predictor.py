@@ -10,13 +10,13 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline.arrays import times
-from pipeline.arrays.axes import FLOAT64, TIME
 from pipeline.arrays.schema import Index, Rows, Schema
+from pipeline.conventions import times
+from pipeline.conventions.axes import FLOAT64, TIME
 from pipeline.graph.chain import Chain
 from pipeline.inference.labelling import CLASS, MEMBER, SAMPLE, Labeller
 from pipeline.inference.windows import Ints, Read, Windows
-from pipeline.training.task import Prediction, Step, Task
+from pipeline.models.task import Prediction, Step, Task
 
 if TYPE_CHECKING:
     import torch

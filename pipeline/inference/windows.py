@@ -9,12 +9,12 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline.arrays import times
-from pipeline.arrays.axes import FLOAT64, TIME
 from pipeline.arrays.schema import Rows, Schema, as_ranges
+from pipeline.conventions import times
+from pipeline.conventions.axes import FLOAT64, TIME
 from pipeline.errors import ConfigError, DataError
 from pipeline.graph.conformity import as_numbers
-from pipeline.training.task import frames
+from pipeline.models.task import frames
 
 Ints = NDArray[np.int64]
 Read = Callable[[str, Ints, Ints | None], NDArray[Any]]

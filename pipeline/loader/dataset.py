@@ -19,23 +19,23 @@ from torch.utils.data import get_worker_info
 
 from pipeline.batch_sizes import BatchSize, check_batch_size, check_plain
 from pipeline.errors import ConfigError
-from pipeline.loader.assembly import Assembler, uploader
-from pipeline.loader.blocks import Blocks
 from pipeline.loader.epochs import Batch, Epochs
 from pipeline.loader.mixture import Mixture
-from pipeline.loader.order import BlockShuffle, Order, ResidentOrder, SampleShuffle, SequentialOrder
-from pipeline.loader.pool import Pool, Task
-from pipeline.loader.samples import Window, find_samples, whole
-from pipeline.loader.schedule import Bundle, schedule
-from pipeline.loader.shuffle import Ints
-from pipeline.loader.slots import Slots
-from pipeline.loader.source import GROUP, Source
+from pipeline.loader.order.blocks import Blocks
+from pipeline.loader.order.lanes import BlockShuffle, Order, ResidentOrder, SampleShuffle, SequentialOrder
+from pipeline.loader.order.samples import Window, find_samples, whole
+from pipeline.loader.order.schedule import Bundle, schedule
+from pipeline.loader.order.shuffle import Ints
+from pipeline.loader.pool.assembly import Assembler, uploader
+from pipeline.loader.pool.rolling import Pool, Task
+from pipeline.loader.pool.slots import Slots
+from pipeline.loader.variables import GROUP, Source
 from pipeline.storage import urls
 from pipeline.storage.access import Options, Storage
 from pipeline.units import cores, parse_bytes
 
 if TYPE_CHECKING:
-    from pipeline.loader.sampled import Sampled
+    from pipeline.loader.order.sampled import Sampled
     from pipeline.loader.sampler import Sampler
 
 __all__ = ["Batch", "ShardedDataset"]
@@ -120,7 +120,7 @@ class ShardedDataset(Epochs):
         self.rank, self.world_size = _place_in_world(rank, world_size)
         self.sampler: Sampler | None = None
         if sampler is not None:  # components bring xarray, which would cost every rank half a second and 50 MB
-            from pipeline.loader.sampled import Sampled
+            from pipeline.loader.order.sampled import Sampled
             from pipeline.loader.sampler import Sampler
 
             self.sampler = Sampler.model_validate(sampler)

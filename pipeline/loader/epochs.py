@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from pipeline.errors import ConfigError
-from pipeline.loader.samples import whole
+from pipeline.loader.order.samples import whole
 
 Batch = dict[str, torch.Tensor]
 

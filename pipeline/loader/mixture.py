@@ -14,7 +14,7 @@ import torch
 
 from pipeline.errors import ConfigError
 from pipeline.loader.epochs import Batch, Epochs
-from pipeline.loader.shuffle import interleave, mix
+from pipeline.loader.order.shuffle import interleave, mix
 
 if TYPE_CHECKING:
     from pipeline.loader.dataset import ShardedDataset

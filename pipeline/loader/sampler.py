@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from pipeline.batch_sizes import BatchSize, check_plain
 from pipeline.errors import ConfigError
 from pipeline.graph.component import Component
-from pipeline.loader.shuffle import Ints, interleave, mix, permute
+from pipeline.loader.order.shuffle import Ints, interleave, mix, permute
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,13 +9,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pydantic import ValidationError
 
 from pipeline import pictures
+from pipeline.models.folder import LOG
 from pipeline.pictures import Picture
 from pipeline.report import charts, curves
 from pipeline.report.facts import Variant
 from pipeline.report.gallery import Gallery
 from pipeline.report.markup import Content, Markup, folded, left_out, note, number, table, tag
 from pipeline.report.scores import MODEL, Score, scores_of, space_warning
-from pipeline.training.folder import LOG
 from pipeline.units import plural
 
 MOST_ROWS = 200

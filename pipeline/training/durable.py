@@ -14,13 +14,13 @@ import torch
 
 from pipeline.events import CheckpointSaved
 from pipeline.graph.job import JobContext
+from pipeline.models import folder
+from pipeline.models.checkpoints import Checkpoints
+from pipeline.models.task import Spec
 from pipeline.ranks import signals
 from pipeline.ranks.world import World
-from pipeline.training import folder
-from pipeline.training.checkpoints import Checkpoints
 from pipeline.training.feed import Feed
 from pipeline.training.loop import Loop
-from pipeline.training.task import Spec
 
 if TYPE_CHECKING:
     from pipeline.training.training import Training

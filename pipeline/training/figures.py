@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from pipeline.errors import ConfigError
+from pipeline.models.task import Reducer
 from pipeline.ranks.world import World
-from pipeline.training.task import Reducer
 
 
 class Figures:

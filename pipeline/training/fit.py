@@ -11,12 +11,13 @@ import torch
 
 from pipeline.events import TrainingStarted
 from pipeline.graph.job import JobContext, Outcome
+from pipeline.models import folder, weights
+from pipeline.models.parts import Model
+from pipeline.models.task import Spec, Step
 from pipeline.ranks.world import World
-from pipeline.training import folder, records, weights
+from pipeline.training import records
 from pipeline.training.durable import DurableLoop
 from pipeline.training.feed import Feed
-from pipeline.training.parts import Model
-from pipeline.training.task import Spec, Step
 
 if TYPE_CHECKING:
     from pipeline.training.training import Training

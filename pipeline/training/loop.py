@@ -17,13 +17,13 @@ from torch import Tensor
 from pipeline.errors import ConfigError, PipelineError, suggest
 from pipeline.events import EpochFinished, Progress, StepsLogged
 from pipeline.loader.dataset import Batch
+from pipeline.models.folder import detached
+from pipeline.models.task import Spec, Step
 from pipeline.ranks.world import World
 from pipeline.training.feed import Feed
 from pipeline.training.figures import Figures, mean
-from pipeline.training.folder import detached
 from pipeline.training.optimization import Average, build_optimizers
 from pipeline.training.stepper import Stepper, seed_everything
-from pipeline.training.task import Spec, Step
 
 if TYPE_CHECKING:
     from pipeline.training.training import Training

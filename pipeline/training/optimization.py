@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from pipeline.errors import ConfigError, suggest
-from pipeline.training.parts import Interval, Scheduler
+from pipeline.models.parts import Interval, Scheduler
 
 if TYPE_CHECKING:
     from pipeline.training.training import Training

@@ -20,7 +20,7 @@ from pipeline.graph.description import describe
 from pipeline.graph.job import JobContext, StoredData
 from pipeline.graph.recipe import recipe
 from pipeline.graph.stage import Stage
-from pipeline.training import folder
+from pipeline.models import folder
 from pipeline.units import cores
 
 if TYPE_CHECKING:

@@ -18,12 +18,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pipeline.errors import ConfigError, PipelineError
 from pipeline.loader.dataset import Batch
+from pipeline.models.task import Step, Task
 from pipeline.ranks.world import World
 from pipeline.training.batchnorm import SharedStatistics
 from pipeline.training.feed import Feed
 from pipeline.training.figures import Figures, mean
 from pipeline.training.optimization import Scheduled
-from pipeline.training.task import Step, Task
 
 if TYPE_CHECKING:
     from pipeline.training.training import Training

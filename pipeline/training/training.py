@@ -28,14 +28,14 @@ from pipeline.graph.component import Role, Url
 from pipeline.graph.data import DataStage
 from pipeline.graph.job import Job, JobContext, Outcome
 from pipeline.loader.sampler import Population, Sampler
+from pipeline.models.parts import Model, Optimizer, Scheduler
+from pipeline.models.task import Task
+from pipeline.models.weights import identify_weights
 from pipeline.ranks.launch import launch
 from pipeline.ranks.placement import find_placement
 from pipeline.storage.access import Storage
 from pipeline.training import records
-from pipeline.training.parts import Model, Optimizer, Scheduler
-from pipeline.training.task import Task
 from pipeline.training.tracking import Tracker, tracking
-from pipeline.training.weights import identify_weights
 from pipeline.units import parse_bytes
 
 if TYPE_CHECKING:

@@ -20,7 +20,7 @@ from stages.atoms.modifier import Charges, DipoleCharge
 from stages.atoms.networks.ewald import reciprocal_energy
 from stages.atoms.networks.geometry import Atoms
 from stages.atoms.networks.heads import DipoleModel, Fitted
-from stages.model_transform import building
+from stages.trained.transform import building
 
 WEIGHTS = "model.safetensors"
 _DIPOLES = "dipoles/"

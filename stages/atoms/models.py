@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field, FiniteFloat, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from pipeline import ConfigError, Model, Role, Spec
+from stages.arguments.options import Options
 from stages.atoms.descriptors import Activation, Descriptor, SeA, type_numbers
-from stages.options import Options
 
 if TYPE_CHECKING:
     import torch

@@ -9,12 +9,12 @@ import xarray as xr
 from pydantic import FiniteFloat, PositiveFloat, model_validator
 
 from pipeline import ConfigError, Context, Trained, axes
+from stages.arguments.options import Options
 from stages.atoms.models import DeepDipole
 from stages.atoms.neighbor_stages import configurations, naming, type_map
 from stages.atoms.table import ATOM, UNITS, VECTOR, XYZ
 from stages.atoms.tasks import MODIFIED
-from stages.model_transform import ModelTransform
-from stages.options import Options
+from stages.trained.transform import ModelTransform
 
 if TYPE_CHECKING:
     from stages.atoms.frozen import Modifier

@@ -13,7 +13,7 @@ from stages.atoms import lcurve
 from stages.atoms.neighbors import neighborhoods
 from stages.atoms.sampling import Systems
 from stages.atoms.table import UNITS
-from stages.outputs import Outputs
+from stages.trained.outputs import Outputs
 
 if TYPE_CHECKING:
     import torch

@@ -29,10 +29,10 @@ from pipeline import (
     launch,
     times,
 )
-from stages import units
-from stages.matching import matching_points
-from stages.stores import FrameReader, GroupWriter, Ints
-from stages.variables import check_variables, row_data
+from stages.arguments.variables import check_variables, row_data
+from stages.coordinates import units
+from stages.coordinates.matching import matching_points
+from stages.trained.stores import FrameReader, GroupWriter, Ints
 
 if TYPE_CHECKING:
     from pipeline import World

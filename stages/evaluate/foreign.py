@@ -11,13 +11,13 @@ import numpy as np
 import xarray as xr
 
 from pipeline import ConfigError, DataError, JobContext, Labeller, Schema, StoredData, events, times
-from stages import units
+from stages.arguments.variables import check_variables, row_data
+from stages.coordinates import units
+from stages.coordinates.matching import matching_points
+from stages.coordinates.periods import SECONDS
 from stages.evaluate.climatology import Normals
 from stages.evaluate.tally import MEMBER, MODEL, SAMPLE, Arrays, Frame, sample_ids
-from stages.matching import matching_points
-from stages.periods import SECONDS
-from stages.stores import FrameReader, Ints
-from stages.variables import check_variables, row_data
+from stages.trained.stores import FrameReader, Ints
 
 if TYPE_CHECKING:
     from pipeline import World

@@ -15,7 +15,7 @@ import xarray as xr
 
 from pipeline import ConfigError, DataError, JobContext, Metric, Outcome
 from stages.evaluate.tally import CLASS, EVERYWHERE, MODEL, Cell, Labels, Sums
-from stages.stores import GroupWriter
+from stages.trained.stores import GroupWriter
 
 FORECASTER, LEAD, REGION = "forecaster", "lead", "region"
 _MOST_IN_JSON = 100_000

@@ -28,9 +28,9 @@ from stages.evaluate.drawing import Examples, draw
 from stages.evaluate.foreign import ForeignFrames, Pairing, as_it_is
 from stages.evaluate.stage import CLIMATOLOGY, PERSISTENCE, Evaluate
 from stages.evaluate.tally import MODEL, Arrays, Frame, Sums, Tally, sample_ids
-from stages.inference import Truth
 from stages.predict.writing import write
-from stages.stores import FrameReader
+from stages.trained.job import Truth
+from stages.trained.stores import FrameReader
 
 Batch = Mapping[str, torch.Tensor]
 

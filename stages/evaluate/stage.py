@@ -23,13 +23,13 @@ from pipeline import (
     launch,
     suggest,
 )
-from stages import outputs
+from stages.arguments.options import Options
 from stages.evaluate.climatology import Climatology
 from stages.evaluate.foreign import Pairing
 from stages.evaluate.tally import EVERYWHERE
-from stages.inference import Inference, before_loss
 from stages.metrics import RMSE
-from stages.options import Options
+from stages.trained import outputs
+from stages.trained.job import Inference, before_loss
 
 if TYPE_CHECKING:
     from pipeline import World

@@ -14,7 +14,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline import Comparison, ConfigError, DataError, Metric, axes, suggest
-from stages.areas import Region, area_weights, inside
+from stages.coordinates.areas import Region, area_weights, inside
 
 MODEL, EVERYWHERE = "model", "all"
 SAMPLE, MEMBER, CLASS = "sample", "member", "class"

@@ -29,7 +29,7 @@ from pipeline import (
 )
 from stages.export.affine import Affine
 from stages.export.stage import Export
-from stages.model_transform import building
+from stages.trained.transform import building
 
 _CHECKED_ROWS = 7
 

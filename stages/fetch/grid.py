@@ -12,9 +12,9 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline import DataError, axes
-from stages import units
+from stages.coordinates import units
+from stages.coordinates.matching import close, finest_step, order_like
 from stages.fetch.scan import File
-from stages.matching import close, finest_step, order_like
 from stages.sources.reader import Undeclared
 
 Positions = NDArray[np.int64]

@@ -12,8 +12,8 @@ import numpy as np
 import xarray as xr
 
 from pipeline import Context, DataError, Storage, Surveyor, axes, moments, times
+from stages.coordinates.matching import comparable, show
 from stages.fetch.stage import Fetch, Survey
-from stages.matching import comparable, show
 from stages.sources.reader import Undeclared
 
 _MOST_TRIES = 12

@@ -12,7 +12,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline import ConfigError, DataError, suggest
-from stages import picks
+from stages.coordinates import picks
 from stages.fetch.declare import Choices, flat
 from stages.fetch.grid import Grid, Lane, Positions, join_grids
 from stages.fetch.rows import JoinedRows, Overlap, Track, check_complete, check_gaps, in_order, join_rows

@@ -12,11 +12,11 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline import DataError, axes, times, urls
-from stages import units
+from stages.coordinates import units
+from stages.coordinates.matching import comparable, show
 from stages.fetch.grid import Positions, disagree
 from stages.fetch.scan import File
 from stages.fetch.source import INDEPENDENT_AXES
-from stages.matching import comparable, show
 from stages.sources.files import SPLIT_ORDER, splits_by_name, stem
 from stages.sources.reader import Undeclared
 

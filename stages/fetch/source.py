@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline import ArrayInfo, DataError, Entry, Storage, axes, coordinate_names, packing, serial, times
-from stages import units
+from stages.coordinates import units
 from stages.fetch.declare import Array, Choices, declare, flat
 from stages.sources.files import naming
 from stages.sources.reader import Box, Contents, Reader, Undeclared

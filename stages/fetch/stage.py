@@ -13,15 +13,15 @@ import xarray as xr
 from pydantic import Field, PositiveInt
 
 from pipeline import Codec, Context, DataStage, Role, Schema, Storage, Surveyor, Url, axes, serial
-from stages import picks
+from stages.arguments.variables import check_variables
+from stages.coordinates import picks
+from stages.coordinates.indexes import SourceIndex
 from stages.fetch.declare import Choices
 from stages.fetch.join import join
 from stages.fetch.reading import Reading
 from stages.fetch.rows import Overlap
 from stages.fetch.scan import File, Scanner
-from stages.indexes import SourceIndex
 from stages.sources.reader import Reader
-from stages.variables import check_variables
 
 Urls = Url | Annotated[tuple[Url, ...], Field(min_length=1)]
 _COSTLY_BYTES = 10**9

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 from pydantic import Field
 
 from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task, axes
-from stages import channels, losses
-from stages.outputs import Outputs
+from stages import losses
+from stages.arguments.variables import check_variables, moving_variables, stepped_axes
 from stages.pde.metrics import PDEBENCH
-from stages.variables import check_variables, moving_variables, stepped_axes
+from stages.tensors import channels
+from stages.trained.outputs import Outputs
 
 if TYPE_CHECKING:
     import numpy as np

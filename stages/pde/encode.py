@@ -26,10 +26,10 @@ from pipeline import (
     axes,
     replay,
 )
-from stages import channels
-from stages.model_transform import ModelTransform, building
 from stages.pde.autoencode import Autoencode, halves, stacked
 from stages.pde.models import Autoencoder
+from stages.tensors import channels
+from stages.trained.transform import ModelTransform, building
 
 if TYPE_CHECKING:
     import torch

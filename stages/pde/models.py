@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from pipeline import ConfigError, Model, Spec
-from stages.channels import CHANNEL, channels_of
-from stages.outputs import Outputs
+from stages.tensors.channels import CHANNEL, channels_of
 from stages.tokenize import TOKEN
+from stages.trained.outputs import Outputs
 
 if TYPE_CHECKING:
     import torch

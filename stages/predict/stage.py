@@ -20,7 +20,7 @@ from pipeline import (
     events,
     launch,
 )
-from stages.inference import Inference
+from stages.trained.job import Inference
 
 if TYPE_CHECKING:
     from pipeline import World

@@ -14,8 +14,8 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline import JobContext, Predictor, Schema, Step, StoredData, World, __version__, events, serial
-from stages.inference import Inference, Truth
-from stages.stores import FrameReader, GroupWriter, Ints
+from stages.trained.job import Inference, Truth
+from stages.trained.stores import FrameReader, GroupWriter, Ints
 
 _PARTITION_BYTES, _CHUNK_BYTES = 1 << 28, 1 << 20
 _FEWEST_PARTITIONS = 16

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat
 
 from pipeline import ConfigError
-from stages.options import Options, ShareBelowOne
+from stages.arguments.options import Options, ShareBelowOne
 
 if TYPE_CHECKING:
     from torch import Tensor

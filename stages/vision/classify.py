@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeFloat, model_validator
 
 from pipeline import ConfigError, DataError, Prediction, Role, Schema, Spec, Step, Task, suggest
-from stages.options import ShareBelowOne
-from stages.outputs import Outputs
-from stages.variables import check_variables, row_data
+from stages.arguments.options import ShareBelowOne
+from stages.arguments.variables import check_variables, row_data
+from stages.trained.outputs import Outputs
 from stages.vision import labels, layout
 from stages.vision.augment import Augment
 from stages.vision.metrics import AUC, Accuracy, Confusion, Mistakes, Precision, Recall

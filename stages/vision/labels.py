@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipeline import ConfigError, DataError, Schema, Spec, suggest
-from stages.variables import row_data
+from stages.arguments.variables import row_data
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from pipeline import ConfigError, Schema, Spec, axes
-from stages.channels import channels_of, fold, layout_of
+from stages.tensors.channels import channels_of, fold, layout_of
 
 if TYPE_CHECKING:
     from torch import Tensor

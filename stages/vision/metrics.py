@@ -11,7 +11,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline import Comparison, Metric, pictures
-from stages.outputs import Output
+from stages.trained.outputs import Output
 
 CLASS = "class"
 Sums = Mapping[str, Any]

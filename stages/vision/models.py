@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from pipeline import ConfigError, Model, Spec
-from stages.options import ShareBelowOne
+from stages.arguments.options import ShareBelowOne
 from stages.vision.layout import IMAGE_AXES
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from stages.tokens import from_tokens, to_tokens
+from stages.tensors.tokens import from_tokens, to_tokens
 from stages.weather.fields import Layout
 from stages.weather.model import INFO_WIDTH
 from stages.weather.samples import Tokens

@@ -11,8 +11,8 @@ import xarray as xr
 from pydantic import Field, FiniteFloat, PositiveFloat, PositiveInt
 
 from pipeline import ConfigError, Schema, Spec, axes, suggest
-from stages.channels import layout_of
-from stages.options import Options
+from stages.arguments.options import Options
+from stages.tensors.channels import layout_of
 from stages.tokenize import TOKEN
 
 

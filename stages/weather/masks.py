@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from pipeline import Component, ConfigError, suggest
-from stages.options import Share
+from stages.arguments.options import Share
 from stages.weather.fields import Layout
 
 Flags = NDArray[np.bool_]

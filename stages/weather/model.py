@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from pipeline import ConfigError, Model, Role, Spec, suggest
-from stages.options import Options, ShareBelowOne, check_heads
-from stages.outputs import Outputs
+from stages.arguments.options import Options, ShareBelowOne, check_heads
+from stages.trained.outputs import Outputs
 from stages.weather.fields import layouts
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pipeline import Spec
-from stages import forcings
+from stages.tensors import forcings
 from stages.weather.embedding import Embedded, Embedding
 from stages.weather.fields import layouts
 from stages.weather.model import MultiFieldTransformer

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from pipeline import ConfigError, Prediction, Spec, Step
-from stages import channels, losses
-from stages.tokens import from_tokens, to_tokens
+from stages import losses
+from stages.tensors import channels
+from stages.tensors.tokens import from_tokens, to_tokens
 from stages.weather.fields import Grid, layouts
 from stages.weather.masks import Draw, Mask
 from stages.weather.samples import Samples, Tokens, restored

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipeline import Spec, axes, times
-from stages import channels, forcings
-from stages.tokens import to_tokens
+from stages.tensors import channels, forcings
+from stages.tensors.tokens import to_tokens
 from stages.weather.fields import Grid, Layout, layouts
 from stages.weather.masks import Draw
 

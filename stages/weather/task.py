@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 from pydantic import Field, NonNegativeInt, model_validator
 
 from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task, axes
-from stages.forcings import Forcing, calendar_of
+from stages.arguments.options import StepCount
+from stages.arguments.variables import check_variables
 from stages.losses import EnsembleSquaredError, Mix, StatisticalLoss
-from stages.options import StepCount
-from stages.outputs import Outputs
-from stages.tokens import dividing_sizes
-from stages.variables import check_variables
+from stages.tensors.forcings import Forcing, calendar_of
+from stages.tensors.tokens import dividing_sizes
+from stages.trained.outputs import Outputs
 from stages.weather.fields import Crop, FieldOptions, Size, find_grid, find_layout, grid_axes
 from stages.weather.masks import BertMask, Mask
 

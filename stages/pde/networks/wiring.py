@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from stages.channels import Layout, channels_of, fold, unfold
+from stages.tensors.channels import Layout, channels_of, fold, unfold
 
 
 class Stepping(nn.Module):

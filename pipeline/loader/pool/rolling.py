@@ -1,0 +1,195 @@
+"""The rolling pool: pieces are decoded into slots ahead of the batches that are gathered from them."""
+
+from __future__ import annotations
+
+import heapq
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from pipeline.loader.order.schedule import Bundle, Piece
+from pipeline.loader.order.shuffle import Ints
+from pipeline.loader.pool.slots import Slots
+from pipeline.loader.pool.threads import Crew, Job
+from pipeline.zarr.sharded import Wait, at_once
+
+Batch = TypeVar("Batch")
+Task = Callable[[], None]
+Assemble = Callable[[Ints, Bundle], tuple[Sequence[Task], Callable[[], list[Batch]]]]
+"""From each sample's slot: the copies that make a bundle, which may run together, and what then gives its batches."""
+
+_BUNDLES_AHEAD = 2
+_PLANNED_BUNDLES = 1024
+_PLANNED_RESIDENT_BUNDLES = 16
+
+
+@dataclass(slots=True)
+class _Gathering(Generic[Batch]):
+    last_step: int
+    copies: int
+    batches: Callable[[], list[Batch]]
+
+
+class _Vacancy:
+    """A slot that is promised to a piece, and holds another until `last_step` is gathered."""
+
+    def __init__(self, last_step: int) -> None:
+        self.last_step = last_step
+        # Unlike an Event, it may be opened by the garbage collector in a thread that is waiting for it.
+        self._tokens: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def open(self) -> None:
+        self._tokens.put(None)
+
+    def wait(self) -> None:
+        self._tokens.get()
+        self.open()
+
+
+class Pool(Generic[Batch]):
+    """One pass over a schedule. Any of its threads does any job: planning, reading a piece, or gathering.
+
+    With `kept`, a piece's slot is its number and it is never evicted: the set says which are there
+    already, and outlives the pass. At most `readers` of the `threads` read at once.
+
+    Where there are more threads than readers, reads are taken to wait for a network. Then, while the consumer
+    goes without, pieces are asked for even before their slots are free.
+    """
+
+    def __init__(
+        self,
+        slots: Slots,
+        schedule: Iterator[list[Bundle]],
+        pieces: int,
+        assemble: Assemble[Batch],
+        kept: set[int] | None,
+        threads: int,
+        readers: int,
+    ) -> None:
+        self._slots, self._schedule, self._assemble, self._kept = slots, schedule, assemble, kept
+        self._results: queue.SimpleQueue[list[Batch] | BaseException | None] = queue.SimpleQueue()
+        self._threads = threads
+        self._may_plan, self._all_planned = True, False
+        self._planned: deque[Bundle] = deque()
+        self._homeless: deque[Piece] = deque()
+        self._free = list(range(slots.count))[::-1]
+        self._slot_of = np.zeros(pieces, np.int64)
+        self._expiry: list[tuple[int, int]] = []
+        self._reads: deque[Job] = deque()
+        self._idle_readers, self._asks_early = readers, threads > readers
+        self._vacancies: deque[_Vacancy] = deque()
+        self._unread: dict[int, int] = {}
+        """The planned pieces that are not in their slots yet, with the reads that each lacks."""
+        self._room = _BUNDLES_AHEAD
+        self._copies: deque[Job] = deque()
+        self._gathering: deque[_Gathering[Batch]] = deque()
+        self.finished = False
+        """Whether every thread has let go of the slots."""
+
+    def batches(self) -> Generator[Batch, None, None]:
+        """Each step's batch. Closing the generator ends every thread."""
+        # A reader's error goes to the consumer at once, rather than when its step comes.
+        crew, consumer = Crew(self._threads, self._next_job, self._results.put), threading.current_thread()
+        try:
+            with crew.lock:
+                crew.dispatch()
+            while (result := self._results.get()) is not None:
+                if isinstance(result, BaseException):
+                    raise result
+                with crew.lock:
+                    self._room += 1
+                    crew.dispatch()
+                result.reverse()
+                while result and not crew.stopped:
+                    yield result.pop()
+                    consumer = threading.current_thread()
+        finally:
+            crew.stopped = True
+            for vacancy in list(self._vacancies):  # what is gathered from now on reaches nobody
+                vacancy.open()
+            # The garbage collector may get here in any thread, even in one that a reader is waiting for.
+            self.finished = threading.current_thread() is consumer
+            crew.close(wait=self.finished)
+            if self.finished:  # these refer to the pool, which would keep its slots until the collector next runs
+                self._reads.clear()
+                self._copies.clear()
+
+    def _next_job(self) -> Job | None:
+        horizon = _PLANNED_BUNDLES if self._kept is None else _PLANNED_RESIDENT_BUNDLES
+        if self._may_plan and not self._homeless and len(self._planned) < horizon:
+            self._may_plan = False
+            found: list[Bundle] = []
+            return Job(lambda: found.extend(next(self._schedule, ())), partial(self._add, found))
+        if self._room and self._planned and not any(piece.number in self._unread for piece in self._planned[0].new):
+            self._gather(self._planned.popleft())
+        if self._copies:
+            return self._copies.popleft()
+        starved = self._room == _BUNDLES_AHEAD  # a slow consumer would only leave connections to time out
+        if self._asks_early and starved and self._idle_readers and self._homeless and self._expiry and not self._reads:
+            last_step, slot = heapq.heappop(self._expiry)
+            self._vacancies.append(vacancy := _Vacancy(last_step))
+            self._house(self._homeless.popleft(), slot, vacancy.wait)
+        if self._reads and self._idle_readers:
+            self._idle_readers -= 1
+            return self._reads.popleft()
+        return None
+
+    def _add(self, bundles: list[Bundle]) -> None:
+        self._may_plan, self._all_planned = bool(bundles), not bundles
+        self._planned += bundles
+        for bundle in bundles:
+            self._homeless += bundle.new
+            self._unread.update((piece.number, 0) for piece in bundle.new)
+        self._advance()
+
+    def _house(self, piece: Piece, slot: int, wait: Wait) -> None:
+        if self._kept is None:
+            heapq.heappush(self._expiry, (piece.last_step, slot))
+        self._slot_of[piece.number] = slot
+        if self._kept is not None and slot in self._kept:
+            del self._unread[piece.number]
+            return
+        reads, done = self._slots.reads(slot, piece.box), partial(self._was_read, piece.number)
+        self._unread[piece.number] = len(reads)
+        self._reads += (Job(partial(read, wait), done) for read in reads)
+
+    def _was_read(self, piece: int) -> None:
+        self._idle_readers += 1
+        self._unread[piece] -= 1
+        if not self._unread[piece]:
+            del self._unread[piece]
+            if self._kept is not None:
+                self._kept.add(piece)
+
+    def _gather(self, bundle: Bundle) -> None:
+        self._room -= 1
+        copies, batches = self._assemble(self._slot_of[bundle.piece], bundle)
+        # A DataLoader's worker skips the others' steps, and the pieces that end at those must expire too.
+        last_step = bundle.steps[-1] + bundle.steps.step - 1
+        self._gathering.append(gathering := _Gathering(last_step, len(copies), batches))
+        self._copies += (Job(copy, partial(self._was_copied, gathering)) for copy in copies)
+
+    def _was_copied(self, gathering: _Gathering[Batch]) -> None:
+        gathering.copies -= 1
+        self._advance()
+
+    def _advance(self) -> None:
+        """Hand over what is finished, in order, and give the slots that this frees to the pieces needed next."""
+        while self._gathering and not self._gathering[0].copies:
+            finished = self._gathering.popleft()
+            self._results.put(finished.batches())
+            while self._vacancies and self._vacancies[0].last_step <= finished.last_step:
+                self._vacancies.popleft().open()
+            while self._expiry and self._expiry[0][0] <= finished.last_step:
+                self._free.append(heapq.heappop(self._expiry)[1])
+        while self._homeless and (self._free or self._kept is not None):
+            piece = self._homeless.popleft()
+            self._house(piece, self._free.pop() if self._kept is None else piece.number, at_once)
+        if self._all_planned and not self._planned and not self._gathering:
+            self._results.put(None)

@@ -1,0 +1,244 @@
+"""Tasks: what a sample is, and what a model is asked to do with it. Describing one does not import torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.arrays.schema import Schema
+from pipeline.conventions.axes import TIME, level_axes
+from pipeline.errors import ConfigError
+from pipeline.graph.component import Component
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from pipeline.loader.sampler import Sampler
+
+    Batch = Mapping[str, Tensor]
+    Figure = Tensor | float | tuple[Tensor, Tensor | float]
+    Losses = tuple[Tensor, Tensor | float] | tuple[Tensor, Tensor | float, Mapping[str, Figure]]
+
+Reducer = Literal["mean", "sum", "min", "max"] | Callable[[NDArray[Any]], float]
+MAIN = "main"
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What a model is built for. A model receives it if its constructor has a parameter `spec`."""
+
+    variables: Sequence[str]
+    """The variables that the model sees, in the order of its channels."""
+    axes: Sequence[str]
+    """The axes of one sample of the model's input."""
+    sizes: Mapping[str, int]
+    """The length of each of those axes."""
+    extras: Mapping[str, Any] = field(default_factory=dict)
+    """Whatever else the task documents, such as statistics of the training data. Stored with the model."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.sizes[axis] for axis in self.axes)
+
+    @property
+    def targets(self) -> Sequence[str]:
+        """The variables that the model predicts: `extras["targets"]`, else those that it sees."""
+        return list(self.extras.get("targets", self.variables))
+
+    def same_input(self, other: Spec) -> bool:
+        return (list(self.variables), dict(self.sizes)) == (list(other.variables), dict(other.sizes))
+
+
+@dataclass(frozen=True)
+class Step:
+    """Where in a run a task is called. It is the same on every rank."""
+
+    spec: Spec
+    seed: int = 0
+    training: bool = False
+    epoch: int = 0
+    """Counted from 0."""
+    number: int = 0
+    """Optimizer steps taken so far."""
+    rate: float = 1.0
+    """The learning rate as a share of the configured one, for a loss whose weights follow the schedule."""
+    optimizer: str = MAIN
+    """Whose loss is asked for, among the names that `Task.parameters` gave."""
+
+    def generators(self, batch: Batch, stream: int = 0) -> list[np.random.Generator]:
+        """One for each sample, for masks and augmentation. Neither the ranks nor the batch change its draws.
+
+        They differ from epoch to epoch in training, and never in evaluation. Other `stream`s are independent.
+        """
+        columns = [batch[name].cpu().numpy() for name in ("index", "offset", "origin") if name in batch]
+        head = [self.seed, self.epoch + 1 if self.training else 0, stream]
+        return [np.random.default_rng([*head, *sample]) for sample in np.column_stack(columns).tolist()]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What a task makes of one frame of a batch, in the space that the model works in.
+
+    Each tensor holds, for every sample, one row of the data; or one step of time, where windows lie inside rows.
+    """
+
+    predicted: Mapping[str, Tensor]
+    truth: Mapping[str, Tensor]
+    """NaN where a point does not count: padding, a missing label, what the model was shown."""
+    frame: int = 0
+    """How many steps after a sample's first the truth lies."""
+    initial: int | None = None
+    """The frame that the lead counts from, and that `persistence` repeats. Without it there are no leads."""
+    members: bool = False
+    """Whether `predicted` is an ensemble, `(batch, member, ...)`."""
+    classes: Mapping[str, Sequence[str] | Sequence[int]] = field(default_factory=dict)
+    """The classes of each variable that is predicted as probabilities, `(batch, class, ...)`. Its truth
+    counts from 0, and is negative where there is none."""
+    baselines: Mapping[str, Mapping[str, Tensor]] = field(default_factory=dict)
+    """For each of the task's `baseline_names`, tensors like `predicted`, without members."""
+    units: Mapping[str, str] = field(default_factory=dict)
+    """The units of each quantity that is the task's own and not the data's. No stage is undone for it."""
+
+
+class Task(Component):
+    """Says what a sample is, and turns a model and a batch into a loss or into predictions.
+
+    The loop owns devices, ranks, precision, the backward pass and the optimizers' steps.
+    """
+
+    entry_points: ClassVar[str] = "tasks"
+    needs_gradients: ClassVar[bool] = False
+    """Whether evaluation differentiates too, as forces do."""
+    exportable: ClassVar[bool] = True
+    """Whether `predict` can be traced into a program, which shapes that depend on the values rule out."""
+
+    def sampling(self, schema: Schema) -> Mapping[str, Any]:
+        """The arguments of `ShardedDataset` that define a sample: `variables`, `window`, `crop`, ..."""
+        return {}
+
+    def sampler(self) -> Sampler | None:
+        """What draws the training batches, unless the train stage names its own. None is the loader's shuffle."""
+        return None
+
+    def spec(self, schema: Schema) -> Spec:
+        """Describe the model's input; by default, a row of the first variable. Raise `ConfigError` for unfit data."""
+        names = self.sampling(schema).get("variables") or [
+            n for n in schema.row_variables if n in schema.template.data_vars
+        ]
+        sizes = {str(dim): size for dim, size in schema.template[names[0]].sizes.items() if dim != schema.axis}
+        return Spec(list(names), list(sizes), sizes)
+
+    def calibration(self, schema: Schema) -> Mapping[str, Any]:
+        """The arguments of `ShardedDataset` that differ for `calibrate`, such as one small variable, in order."""
+        return {}
+
+    def calibrate(self, spec: Spec, batches: Iterator[Batch]) -> Spec:
+        """Add statistics of some training batches to the spec. They are the same on any number of ranks."""
+        return spec
+
+    def parameters(self, model: torch.nn.Module) -> Mapping[str, Iterable[Any]]:
+        """The parameters (or torch's parameter groups) of each optimizer, in the order that they step."""
+        return {MAIN: model.parameters()}
+
+    def training_step(self, model: torch.nn.Module, batch: Batch, step: Step) -> Losses:
+        """The loss summed over the batch, the count that makes it a mean, and optionally figures to log.
+
+        It is called once for each optimizer. One whose count is 0 on all ranks sits this step out.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define training_step")
+
+    def evaluation_step(self, model: torch.nn.Module, batch: Batch, step: Step) -> Mapping[str, Figure]:
+        """Figures of a held-out batch. Each is a tensor of values, the batch's mean, or a sum and a count."""
+        total, count, *figures = self.training_step(model, batch, step)
+        return {"loss": (total, count), **(figures[0] if figures else {})}
+
+    def reducers(self) -> Mapping[str, Reducer]:
+        """How figures of `evaluation_step` are combined, if not by their mean. A function gets all the values."""
+        return {}
+
+    def advances_schedule(self, step: Step) -> bool:
+        """With `interval: manual`, whether the scheduler steps after this step."""
+        return False
+
+    def log_files(self, log: Sequence[Mapping[str, float]]) -> Mapping[str, str]:
+        """Further files for the model's folder, by name, made from the lines of `metrics.jsonl` so far."""
+        return {}
+
+    def predict(self, model: torch.nn.Module, batch: Batch, step: Step) -> Prediction | Iterable[Prediction]:
+        """One prediction, or one for each frame. Those that are yielded are used and let go one by one."""
+        raise NotImplementedError(f"{type(self).__name__} must define predict")
+
+    def predictions(self, model: torch.nn.Module, batch: Batch, step: Step) -> Iterator[Prediction]:
+        """Whatever `predict` gives, one by one."""
+        found = self.predict(model, batch, step)
+        yield from [found] if isinstance(found, Prediction) else found
+
+    def inference_sampling(self, schema: Schema) -> Mapping[str, Any]:
+        """What a sample is for `predict`, where that differs: a whole grid, say, which the task tiles."""
+        return self.sampling(schema)
+
+    def known_ahead(self) -> Sequence[str]:
+        """Variables that `predict` reads at the leads too. In a true forecast, all others are NaN there."""
+        return ()
+
+    def scoring(self) -> Mapping[str, Any]:
+        """Defaults for the fields `metrics`, `baselines`, `by` and `save` of `evaluate`."""
+        return {}
+
+    def baseline_names(self) -> Sequence[str]:
+        """The baselines that its predictions carry."""
+        return ()
+
+    def check_data(self, trained: Spec, given: Spec) -> None:
+        """Raise `ConfigError` if other data would be misread, although its variables and sizes fit."""
+
+    def serving(self, trained: Spec, schema: Schema, any_resolution: bool) -> Spec:
+        """A trained model's spec as this task needs it for other data: with that data's grid, if it may differ.
+
+        The grid is the data's own axes, but for levels. An axis that a task adds, such as a window's, never differs.
+        """
+        spec, given = trained, self.spec(schema)
+        if not trained.same_input(given):
+            grid = set(schema.template.dims) - {schema.axis, *level_axes(schema.template)} if any_resolution else ()
+            alike = (list(trained.variables), list(trained.axes)) == (list(given.variables), list(given.axes))
+            if not alike or any(trained.sizes[axis] != given.sizes[axis] for axis in given.axes if axis not in grid):
+                raise ConfigError(
+                    f"the model was trained on {list(trained.variables)} as {dict(trained.sizes)}, "
+                    f"but is given {list(given.variables)} as {dict(given.sizes)}",
+                    hint="give it the same variables, in the same order and on the same grid, and shape the task alike",
+                    field="data",
+                )
+            spec = replace(given, extras={**trained.extras, **given.extras})
+        self.check_data(trained, given)
+        return spec
+
+    def defines(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Task, method)
+
+    def check_split(
+        self, schema: Schema, split: str | None, field: str, sampling: Mapping[str, Any] | None = None
+    ) -> None:
+        """Refuse a split that is too short for one sample; by default, one of training."""
+        seen, ahead = frames(self.sampling(schema) if sampling is None else sampling)
+        span = max([0, *seen, *ahead]) + 1
+        inside = TIME in schema.template.dims and schema.axis != TIME
+        longest = schema.template.sizes[TIME] if inside else max(map(len, schema.index.rows_of(split, field=field)))
+        if span > longest:
+            where = "a trajectory" if inside else f"split '{split}'" if split else "the data"
+            raise ConfigError(
+                f"a sample spans {span} steps, but the longest stretch of {where} has {longest}",
+                hint="shorten the sample, or give the split more steps",
+                field=field,
+            )
+
+
+def frames(sampling: Mapping[str, Any]) -> tuple[list[int], list[int]]:
+    """The steps after a sample's first at which its window's frames lie, and those of its leads."""
+    leads = [] if sampling.get("lead") is None else np.atleast_1d(sampling["lead"]).tolist()
+    seen = [i * sampling.get("step", 1) for i in range(sampling.get("window") or bool(leads))]
+    return seen, [seen[-1] + lead for lead in leads]

@@ -1,0 +1,1 @@
+"""Helpers that read, compare and pick by coordinates: times, places and their units."""

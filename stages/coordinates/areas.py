@@ -1,0 +1,82 @@
+"""How much each point counts: by its area, and by whether it lies in a region."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from pipeline import axes
+from stages.coordinates.picks import longitude_box
+from stages.tokenize import PATCH, VALID
+
+Region = Mapping[str, tuple[float, float]]
+"""The least and the greatest value of some coordinates."""
+
+
+def area_weights(array: xr.DataArray) -> NDArray[Any]:
+    """cos(latitude) at each of an array's points; 1 without a latitude; 0 in the padding of tokens."""
+    weights = xr.Variable((), 1.0)
+    for name, coord in array.coords.variables.items():
+        if str(name).endswith(VALID) and coord.dtype == bool:
+            weights = weights * coord
+    if (cosine := latitude_cosine(array)) is not None:
+        weights = weights * cosine
+    return np.asarray(weights.set_dims(dict(array.sizes)).values)
+
+
+def latitude_cosine(data: xr.DataArray | xr.Dataset) -> xr.Variable | None:
+    """0 where the latitude is padding. On a rotated grid, cells' areas follow its own latitude, not the true one.
+
+    None without a grid of latitudes: that of a sample, a station or an unstructured cell says nothing of its area.
+    """
+    coords = _numeric(data)
+    rotated = [coord for coord in coords.values() if coord.attrs.get("standard_name") == "grid_latitude"]
+    found = [*rotated, *(coord for name, coord in coords.items() if axes.is_latitude(name, coord.attrs))]
+    places = {("sample",), *(coord.dims for name, coord in coords.items() if axes.is_longitude(name, coord.attrs))}
+    if not found or (found[0].dims in places and _is_one_axis(found[0])):
+        return None
+    return xr.Variable(found[0].dims, np.nan_to_num(np.cos(np.deg2rad(found[0].values, dtype=np.float64))).clip(min=0))
+
+
+def cosine_on(template: xr.Dataset, dims: Sequence[str]) -> NDArray[np.float32] | None:
+    """cos(latitude) for a loss, to be broadcast against these axes; None if no latitude lies along them."""
+    cosine = latitude_cosine(template)
+    if cosine is None or not set(cosine.dims) <= set(dims):
+        return None
+    return np.asarray(cosine.set_dims(dims).values, np.float32)
+
+
+def _is_one_axis(coord: xr.Variable) -> bool:
+    return sum(not str(dim).endswith(PATCH) for dim in coord.dims) == 1
+
+
+def inside(array: xr.DataArray, region: Region) -> NDArray[np.bool_] | None:
+    """Which points lie in a region, ends included; None if the array lacks one of its coordinates.
+
+    `lat` and `lon` find those coordinates by any name. Longitudes make a box as they do for `select`.
+    """
+    found, coords = xr.Variable((), True), _numeric(array, scalars=True)  # one level is scored at a time
+    for key, (first, last) in region.items():
+        kinds = [kind for kind in (axes.is_latitude, axes.is_longitude) if kind(key, {})]
+        names = [key] if key in coords else [n for n, c in coords.items() if any(kind(n, c.attrs) for kind in kinds)]
+        if not names:
+            return None
+        coord = coords[names[0]]
+        values = coord.values.astype(np.float64)
+        slack = 1e-6 * float(np.nanmax(np.abs(values)))  # coordinates are often rounded to float32
+        if axes.is_longitude(names[0], coord.attrs):
+            west, east = longitude_box(first, last)
+            within = (values - west + slack) % 360 <= east - west + 2 * slack
+        else:
+            within = (values >= min(first, last) - slack) & (values <= max(first, last) + slack)
+        found = found & xr.Variable(coord.dims, within)
+    return np.asarray(found.set_dims(dict(array.sizes)).values)
+
+
+def _numeric(array: xr.DataArray | xr.Dataset, scalars: bool = False) -> dict[str, xr.Variable]:
+    coords = array.coords.variables
+    return {str(n): coord for n, coord in coords.items() if (coord.ndim or scalars) and coord.dtype.kind in "iuf"}

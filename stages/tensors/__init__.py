@@ -1,0 +1,1 @@
+"""Helpers that arrange data for a network, and the networks that no single field owns."""

@@ -1,0 +1,1 @@
+"""Helpers of the stages that run a trained model."""

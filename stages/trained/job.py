@@ -1,0 +1,141 @@
+"""What `evaluate` and `predict` share: a trained model, the task that it is used for, and the data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Self
+
+from pydantic import PositiveInt, model_validator
+
+from pipeline import (
+    ConfigError,
+    DataStage,
+    Index,
+    Job,
+    JobContext,
+    Labeller,
+    Prediction,
+    Resources,
+    Role,
+    Schema,
+    Spec,
+    Task,
+    Trained,
+    Training,
+    Transform,
+    replay,
+    restore_model,
+    serial,
+)
+from stages.trained.stores import FrameReader
+
+if TYPE_CHECKING:
+    import torch
+    import xarray as xr
+
+
+class Inference(Job):
+    """A job that runs a trained model over some data."""
+
+    input: Trained | DataStage
+    data: DataStage | None = None
+    """By default the train stage's input. Other data is prepared as that was, with the same statistics."""
+    split: str | None = "test"
+    """The rows to use; null for all. Other `data` that was never split is used whole."""
+    task: Task | None = None
+    """The trained task with some fields changed, such as a longer roll-out: `{use: forecast, rollout: 8}`."""
+    batch_size: Annotated[PositiveInt | None, Role.OPERATIONAL] = None
+    """By default the train stage's."""
+
+    @model_validator(mode="after")
+    def _complete_task(self) -> Self:
+        """With the trained one's fields, so that the key names the task that is run."""
+        if isinstance(self.input, Trained) and self.task and type(self.task) is type(trained := self.training.task):
+            fields = {name: getattr(task, name) for task in (trained, self.task) for name in task.model_fields_set}
+            self.__dict__["task"] = type(trained)(**fields)
+        return self
+
+    @property
+    def training(self) -> Training:
+        assert isinstance(self.input, Trained)
+        return self.input.training
+
+    @property
+    def used_task(self) -> Task:
+        return self.task or self.training.task
+
+    @property
+    def used_resources(self) -> Resources | None:
+        if self.resources or not isinstance(self.input, Trained):
+            return self.resources
+        return self.input.resources or self.training.resources
+
+    @property
+    def prepared(self) -> DataStage:
+        """The data as the model takes it."""
+        if self.data is None:
+            return self.training.input
+        return replay(self.training.input, self.data, self.training.model.takes_any_resolution)
+
+    def used_split(self, index: Index) -> str | None:
+        whole = self.data is not None and "split" not in self.model_fields_set and not index.splits
+        return None if whole else self.split
+
+    def used_batch_size(self, schema: Schema) -> int:
+        """By default as many points as a batch of training has, which may be of crops."""
+        if self.batch_size:
+            return self.batch_size
+        trained, used = self.training.task.sampling(schema), self.used_task.inference_sampling(schema)
+        crop = {} if used.get("crop") else trained.get("crop") or {}
+        share = math.prod(size / schema.template.sizes[dim] for dim, size in crop.items())
+        return max(int(self.training.held_out_batch * share), 1)
+
+    def check_whole(self, schema: Schema, field: str) -> None:
+        """Refuse to store predictions that would cover only random parts of the grid."""
+        if self.used_task.inference_sampling(schema).get("crop"):
+            hint = "define its `inference_sampling` without `crop`, and tile the grid in its `predict`"
+            raise ConfigError(f"{type(self.used_task).__name__} predicts only crops", hint=hint, field=field)
+
+    def trained_spec(self, context: JobContext) -> Spec:
+        return Spec(**serial.loads(context.storage.read(f"{context.folders['input']}/model.json"))["spec"])
+
+    def restore(self, context: JobContext, device: torch.device, schema: Schema) -> tuple[torch.nn.Module, Spec]:
+        """The trained module, and the spec for its task to work with on such data."""
+        module, trained = restore_model(self.training.model, context.storage, context.folders["input"])
+        return module.to(device), self.used_task.serving(trained, schema, self.training.model.takes_any_resolution)
+
+
+class Truth:
+    """What a prediction is compared with. Behind a lossy stage that is not the task's own, but the job's `truth`."""
+
+    def __init__(self, context: JobContext) -> None:
+        self.lossy = "truth" in context.data
+        self.reader = FrameReader(context.data["truth" if self.lossy else "data"], context.storage)
+
+    def __call__(self, samples: Labeller, prediction: Prediction, predicted: Sequence[str]) -> dict[str, xr.DataArray]:
+        if self.lossy:
+            found = self.reader.labelled(samples, prediction.frame, self.stored_names(prediction, predicted))
+            found = {name: array for name, array in found.items() if name in predicted}
+        else:
+            found = samples.tensors(prediction, prediction.truth)
+        if not found or found.keys() - set(predicted):
+            message = f"the task predicts {list(predicted)}, and the truth is {list(found)}"
+            raise ConfigError(message, hint="give both for the same variables", field="task")
+        return found
+
+    def stored_names(self, prediction: Prediction, predicted: Sequence[str]) -> list[str]:
+        """The variables of the reader's store that the truth comes from."""
+        if not self.lossy:
+            return [name for name in prediction.truth if name not in {**prediction.units, **prediction.classes}]
+        return list(predicted) if set(predicted) <= set(self.reader.quantities) else self.reader.quantities
+
+
+def before_loss(data: DataStage) -> DataStage | None:
+    """The input of the earliest lossy stage that predictions are taken back through."""
+    found = None
+    while (isinstance(data, Transform) and data.invertible) or data.keeps_values:
+        source = data.inputs()["input"]
+        assert isinstance(source, DataStage)
+        found, data = source if isinstance(data, Transform) and data.lossy else found, source
+    return found
