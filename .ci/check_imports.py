@@ -1,7 +1,7 @@
 """Imports point one way. docs/architecture.md explains the layers.
 
 1. A part of `pipeline` imports only the layers below its own, and never `stages`.
-2. No modules of `pipeline` import each other in a circle. Imports inside functions count; those for annotations do not.
+2. No modules import each other in a circle. Imports inside functions count, and so do those for annotations alone.
 3. `stages` uses only the names that `pipeline` exports, and no field imports another.
 """
 
@@ -33,7 +33,6 @@ LAYERS = [  # from the top
     {"errors"},
     {"exports", "secrets"},
 ]
-ANNOTATIONS_UPWARD = {("pipeline.events", "pipeline.execution.result")}  # StageFinished carries a Result
 FIELDS = {"atoms", "pde", "vision", "weather"}
 
 
@@ -44,22 +43,20 @@ class Import:
     module: str
     name: str | None
     """What is taken from the module, unless that is all of it."""
-    runs: bool
-    """False under `if TYPE_CHECKING`."""
 
 
 def imports(package: str) -> Iterator[Import]:
     for path in sorted((ROOT / package).rglob("*.py")):
         file, tree = path.relative_to(ROOT), ast.parse(path.read_bytes())
         importer = ".".join(file.with_suffix("").parts).removesuffix(".__init__")
-        guards = [n for n in ast.walk(tree) if isinstance(n, ast.If) and ast.unparse(n.test) == "TYPE_CHECKING"]
-        idle = {node for guard in guards for statement in guard.body for node in ast.walk(statement)}
         for node in ast.walk(tree):
-            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            if not isinstance(node, ast.Import | ast.ImportFrom):
+                continue
+            for alias in node.names:
                 module, name = (alias.name, None) if isinstance(node, ast.Import) else (node.module or "", alias.name)
                 if name and is_module(f"{module}.{name}"):
                     module, name = f"{module}.{name}", None
-                yield Import(f"{file}:{node.lineno}", importer, module, name, node not in idle)
+                yield Import(f"{file}:{node.lineno}", importer, module, name)
 
 
 def is_module(dotted: str) -> bool:
@@ -75,22 +72,25 @@ def part(module: str) -> str:
 
 def engine_faults() -> Iterator[str]:
     depth = {name: number for number, layer in enumerate(LAYERS) for name in layer}
-    needs: dict[str, set[str]] = {}
     for found in imports("pipeline"):
         package, own, other = found.module.partition(".")[0], part(found.importer), part(found.module)
         if package == "stages":
             yield f"{found.place}: the engine imports {found.module}"
         if package != "pipeline" or not own or found.name == "__version__":
             continue
-        if found.runs:
-            needs.setdefault(found.importer, set()).add(found.module)
-        excused = not found.runs and (found.importer, found.module) in ANNOTATIONS_UPWARD
         if not other:
             yield f"{found.place}: inside the engine, import a name from the module that defines it"
         elif missing := {own, other} - depth.keys():
             yield f"{found.place}: give pipeline.{missing.pop()} a place in LAYERS"
-        elif own != other and depth[other] <= depth[own] and not excused:
+        elif own != other and depth[other] <= depth[own]:
             yield f"{found.place}: {own} imports {other}, which is not in a layer below it"
+
+
+def circles() -> Iterator[str]:
+    needs: dict[str, set[str]] = {}
+    for found in (*imports("pipeline"), *imports("stages")):
+        if found.module not in ("pipeline", "stages"):  # these two only list names, and import none until asked
+            needs.setdefault(found.importer, set()).add(found.module)
     try:
         graphlib.TopologicalSorter(needs).prepare()
     except graphlib.CycleError as error:
@@ -108,4 +108,4 @@ def library_faults() -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    sys.exit("\n".join([*engine_faults(), *library_faults()]) or 0)
+    sys.exit("\n".join([*engine_faults(), *library_faults(), *circles()]) or 0)

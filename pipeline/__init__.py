@@ -11,6 +11,11 @@ if TYPE_CHECKING:
     from pipeline import pictures as pictures
     from pipeline.arrays import moments as moments
     from pipeline.arrays import serial as serial
+    from pipeline.arrays.boxes import BoxReader as BoxReader
+    from pipeline.arrays.groups import ArrayGroup as ArrayGroup
+    from pipeline.arrays.groups import ArrayInfo as ArrayInfo
+    from pipeline.arrays.groups import coordinate_names as coordinate_names
+    from pipeline.arrays.sampling import Sampling as Sampling
     from pipeline.arrays.schema import Codec as Codec
     from pipeline.arrays.schema import Index as Index
     from pipeline.arrays.schema import Rows as Rows
@@ -21,6 +26,7 @@ if TYPE_CHECKING:
     from pipeline.conventions import axes as axes
     from pipeline.conventions import packing as packing
     from pipeline.conventions import times as times
+    from pipeline.conventions.spellings import canonical_unit as canonical_unit
     from pipeline.errors import CatalogError as CatalogError
     from pipeline.errors import ConfigError as ConfigError
     from pipeline.errors import DataError as DataError
@@ -61,6 +67,8 @@ if TYPE_CHECKING:
     from pipeline.loader.dataset import ShardedDataset as ShardedDataset
     from pipeline.loader.sampler import Population as Population
     from pipeline.loader.sampler import Sampler as Sampler
+    from pipeline.models.folder import ModelFolder as ModelFolder
+    from pipeline.models.folder import restore_model as restore_model
     from pipeline.models.parts import Loss as Loss
     from pipeline.models.parts import Model as Model
     from pipeline.models.parts import Optimizer as Optimizer
@@ -69,7 +77,6 @@ if TYPE_CHECKING:
     from pipeline.models.task import Spec as Spec
     from pipeline.models.task import Step as Step
     from pipeline.models.task import Task as Task
-    from pipeline.models.weights import restore_model as restore_model
     from pipeline.ranks.launch import launch as launch
     from pipeline.ranks.world import World as World
     from pipeline.storage import urls as urls
@@ -80,9 +87,9 @@ if TYPE_CHECKING:
     from pipeline.training.tracking import Tracker as Tracker
     from pipeline.training.training import Trained as Trained
     from pipeline.training.training import Training as Training
-    from pipeline.zarr.group import ArrayInfo as ArrayInfo
     from pipeline.zarr.group import ZarrGroup as ZarrGroup
-    from pipeline.zarr.group import coordinate_names as coordinate_names
+    from pipeline.zarr.shards import ShardFormat as ShardFormat
+    from pipeline.zarr.writer import GroupWriter as GroupWriter
 else:
     from pipeline.exports import lazy_exports
 

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from pipeline.execution.result import Result
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -70,7 +67,8 @@ class CheckpointSaved(Event):
 class StageFinished(Event):
     """A stage ran, failed, was found in the cache, or is fused."""
 
-    result: Result
+    result: Any
+    """Its `pipeline.Result`."""
 
 
 Listener = Callable[[Event], None]

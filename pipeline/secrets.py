@@ -12,6 +12,8 @@ from collections.abc import Mapping
 from typing import Any
 
 MASK = "***"
+REFERENCE = re.compile(r"\$\{env:([^}]+)\}")
+"""What stands for the value of an environment variable."""
 
 _VARIABLE = re.compile(r"SECRET|PASSW(OR)?D|CREDENTIAL|(^|_)TOKEN$|(API|ACCESS|ACCOUNT|PRIVATE)_?KEY", re.IGNORECASE)
 _FIELD = re.compile(r"(.*_)?(secret|password|(api|access|secret)_?key)|((api|auth|access)_)?token", re.IGNORECASE)
@@ -32,8 +34,12 @@ def register(options: Mapping[str, Any]) -> None:
             _options.add(value)
 
 
-def mask(value: Any) -> Any:
-    """Text, or plain data, without its secrets."""
+def mask(value: Any, by_value: bool = True) -> Any:
+    """Text, or plain data, without its secrets.
+
+    Without `by_value`, text is left as it is where it merely holds a secret's value, as a variable's name may. So is
+    every `use`, which names code.
+    """
     known = dict.fromkeys(_options, MASK)
     for name, text in os.environ.items():
         if len(text) >= _SHORTEST and _VARIABLE.search(name) and not os.path.isabs(text):
@@ -44,8 +50,9 @@ def mask(value: Any) -> Any:
         if isinstance(item, str):
             if isinstance(name, str) and _FIELD.fullmatch(name):
                 return known.get(item, MASK)
-            for secret in longest_first:
-                item = item.replace(secret, known[secret])
+            if by_value and name != "use":
+                for secret in longest_first:
+                    item = item.replace(secret, known[secret])
             return _QUERY.sub(r"\1", _USER.sub("", item))
         if isinstance(item, Mapping):
             return {key: clean(part, key) for key, part in item.items()}
@@ -54,6 +61,15 @@ def mask(value: Any) -> Any:
         return [clean(part) for part in item] if isinstance(item, list) else item
 
     return clean(value)
+
+
+def restore(value: Any) -> Any:
+    """Masked data with the values of the environment variables that it names, as far as they are set."""
+    if isinstance(value, str):
+        return REFERENCE.sub(lambda match: os.environ.get(match[1], match[0]), value)
+    if isinstance(value, Mapping):
+        return {key: restore(part) for key, part in value.items()}
+    return [restore(part) for part in value] if isinstance(value, list) else value
 
 
 def _is_pair(item: Any) -> bool:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Literal, Self
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
-from pydantic import PositiveInt, PrivateAttr, model_validator
+from pydantic import PositiveInt, model_validator
 
-from pipeline import ConfigError, Context, DataError, Surveyor, Transform, axes, moments, times
+from pipeline import ConfigError, Context, DataError, Index, Transform, axes, moments, times
 from stages.arguments.variables import check_variables
 from stages.coordinates.matching import comparable
 
@@ -24,15 +25,13 @@ class Fill(Transform):
     value: float | Literal["mean"] | None = None
     """A number, or the mean of the training split for each variable and level."""
     method: Literal["previous", "linear"] | None = None
-    """Carry the last value forward, or interpolate. Neither crosses a split or a gap."""
+    """Carry the last value forward, or interpolate. Neither crosses a split, a trajectory or a gap."""
     halo: PositiveInt = 1  # type: ignore[misc]
     """How many steps away a neighbour may be."""
     variables: tuple[str, ...] | None = None
     """By default all that can be missing."""
     mask: bool = False
     """Add a flag `<variable>_missing` that says where values were missing."""
-
-    _step: float | None = PrivateAttr(default=None)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -87,26 +86,23 @@ class Fill(Transform):
         check_variables(self.variables or (), data)
         return [str(name) for name in self.variables or data.data_vars if data[name].dtype.kind == "f"]
 
-    def survey(self, surveyor: Surveyor) -> dict[str, float]:
-        return {}  # a place for the data's step, which a partition alone may not show
-
-    def bound(self, context: Context) -> Self:
-        bound, index = super().bound(context), context.indexes["input"]
-        if self.method and index.axis == axes.TIME and axes.TIME in index.coords:
-            if not context.survey:
-                context.survey["step"] = times.usual_step(comparable(index.coords[axes.TIME].values)[0])
-            bound._step = context.survey["step"]
-        return bound
+    def halo_stops(self, index: Index) -> NDArray[np.int64]:
+        if self.method and index.axis == axes.TIME:
+            return index.seams
+        # No value comes from another row, so only those seams count that released keys were made with.
+        kept = {axes.SPLIT, axes.TIME} if index.axis == axes.TIME else {axes.SPLIT}
+        return _only(index, frozenset(kept)).seams
 
     def identify_rows(self, rows: range, context: Context) -> Any:
-        return [super().identify_rows(rows, context), self.bound(context)._step]
+        index = context.indexes["input"]
+        along_rows = self.method and index.axis == axes.TIME and axes.TIME in index.coords
+        return [super().identify_rows(rows, context), _step(index) if along_rows else None]
 
     def _from_neighbours(self, values: NDArray[Any], axis: int, data: xr.Dataset) -> NDArray[Any]:
         when = comparable(data[axes.TIME].values)[0]
-        apart = times.breaks(when, self._step)
-        if axes.SPLIT in data.coords and data[axes.SPLIT].dims == (axes.TIME,):
-            apart |= data[axes.SPLIT].values[1:] != data[axes.SPLIT].values[:-1]
-        stretch, series = np.concatenate([[0], np.cumsum(apart)]), np.moveaxis(values, axis, 0)
+        along_rows = self.sample_axis == axes.TIME  # then the halo has stopped at every seam already
+        seams = np.zeros(0) if along_rows else Index.of(data, axes.TIME).seams
+        stretch, series = np.searchsorted(seams, np.arange(len(when)), "right"), np.moveaxis(values, axis, 0)
         rows, *rest = np.nonzero(np.isnan(series))
 
         def nearest(direction: int) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -125,3 +121,13 @@ class Fill(Transform):
         out = series.copy()
         out[(rows, *rest)] = filled
         return np.moveaxis(out, 0, axis)
+
+
+@functools.lru_cache(maxsize=8)
+def _only(index: Index, names: frozenset[str]) -> Index:
+    return Index(index.axis, index.size, {name: label for name, label in index.coords.items() if name in names})
+
+
+@functools.lru_cache(maxsize=8)
+def _step(index: Index) -> float:
+    return times.usual_step(comparable(index.coords[axes.TIME].values)[0])

@@ -67,8 +67,9 @@ class Forecast(Task):
                 field="rollout",
             )
         names = [*(self.variables or ()), *self.inputs, *self.known, *self.forcings]
-        for name in {name for name in names if names.count(name) > 1}:
-            raise ConfigError(f"'{name}' is listed twice", hint="each is predicted, or an input, or known in advance")
+        if twice := [name for name in names if names.count(name) > 1]:
+            hint = "each is predicted, or an input, or known in advance"
+            raise ConfigError(f"'{twice[0]}' is listed twice", hint=hint)
         return self
 
     def sampling(self, schema: Schema) -> Mapping[str, Any]:
@@ -81,7 +82,7 @@ class Forecast(Task):
 
     def spec(self, schema: Schema) -> Spec:
         names, template = self._variables(schema), schema.template
-        spec = channels.describe(schema, names, {"history": self.history})
+        spec = channels.describe(schema, names, {"history": self.history}, schema.window_axis)
         grid, area = spec.extras["grid"], cosine_on(template, spec.extras["grid"])
         losses.check(self.loss, area is not None)
         others = self._others(schema, grid)
@@ -186,7 +187,7 @@ class Forecast(Task):
         """How each of `inputs` and `known` becomes channels on the grid. One that lacks an axis is spread along it."""
         template, found = schema.template, {}
         numeric = {str(n): v for n, v in template.variables.items() if v.dtype.kind in "biuf" and n != axes.TIME}
-        levels, along = axes.level_axes(template), axes.TIME if axes.TIME in template.dims else schema.axis
+        levels, along = axes.level_axes(template), schema.window_axis
         for field, name in [*(("inputs", name) for name in self.inputs), *(("known", name) for name in self.known)]:
             check_variables([name], numeric, f"task.{field}")
             moves = along in numeric[name].dims
@@ -204,13 +205,14 @@ class Forecast(Task):
         template = schema.template
         labels = schema.index.coords.get(schema.axis)
         timed = labels is not None and (labels.dtype.kind == "m" or times.is_time(labels.values))
-        if axes.TIME not in template.dims and not timed:
-            hint = f"name the time axis `time`; the axes are {', '.join(map(str, template.dims))}"
+        if schema.window_axis == schema.axis != schema.time_axis and not timed:
+            dims = ", ".join(map(str, template.dims))
+            hint = f"name the time axis `time`, or give it the role `window` on fetch; the axes are {dims}"
             raise ConfigError("a forecast needs a time axis, and the data has none", hint=hint, field="task")
-        moving = moving_variables(schema)
+        moving = moving_variables(schema, schema.window_axis)
         check_variables(self.variables or (), moving, "task.variables", "that varies with time")
         if not (names := list(self.variables or (n for n in moving if n not in (*self.inputs, *self.known)))):
-            along = " and ".join(sorted(stepped_axes(schema)))
+            along = " and ".join(sorted(stepped_axes(schema, schema.window_axis)))
             raise ConfigError(f"no variable to predict runs along {along}", field="task")
         return names
 

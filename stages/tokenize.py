@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 from pydantic import Field, PositiveInt
 
-from pipeline import ConfigError, Context, DataError, Role, Transform, axes, suggest
+from pipeline import ConfigError, Context, DataError, Role, Schema, Transform, suggest
 from stages.tensors.tokens import dividing_sizes, from_tokens, to_tokens
 
 TOKEN, PATCH, VALID = "_token", "_patch", "_valid"
@@ -28,11 +28,12 @@ class Tokenize(Transform):
 
     def output_template(self, context: Context) -> xr.Dataset:
         template, axis = context.templates["input"], context.indexes["input"].axis
-        free = [str(dim) for dim in template.dims if dim not in (axis, axes.TIME)]
+        time = Schema(context.indexes["input"], template).time_axis
+        free = [str(dim) for dim in template.dims if dim not in (axis, time)]
         for dim, size in self.size.items():
             field = f"size.{dim}"
-            if dim in (axis, axes.TIME) and dim in template.dims:
-                role = "windows run" if dim == axes.TIME else "rows lie"
+            if dim in (axis, time) and dim in template.dims:
+                role = "windows run" if dim == time else "rows lie"
                 hint = "tokenize the other axes; a task sets the steps of time in a sample"
                 raise ConfigError(f"'{dim}' cannot be tokenized, because {role} along it", hint=hint, field=field)
             if dim not in free:

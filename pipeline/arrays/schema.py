@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -18,7 +18,10 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline.conventions import times
+from pipeline.arrays.boxes import BoxReader, Fetched
+from pipeline.arrays.groups import ArrayGroup, ArrayInfo
+from pipeline.arrays.timeline import Timeline
+from pipeline.conventions import axes, times
 from pipeline.conventions.axes import SPLIT
 from pipeline.errors import ConfigError, suggest
 
@@ -53,6 +56,12 @@ class Index:
     """Overrides the rows of a partition, here and downstream."""
     codec: Codec = "lz4"
 
+    @classmethod
+    def of(cls, data: xr.Dataset, axis: str) -> Index:
+        """That of a dataset in memory."""
+        labels = {str(name): label for name, label in data.coords.variables.items() if label.dims == (axis,)}
+        return cls(axis, data.sizes[axis], {name: xr.Variable(axis, v.values, v.attrs) for name, v in labels.items()})
+
     def with_coords(self, **coords: xr.Variable) -> Index:
         return replace(self, coords={**self.coords, **coords})
 
@@ -71,14 +80,8 @@ class Index:
 
     @cached_property
     def seams(self) -> NDArray[np.int64]:
-        """The rows that do not continue the one before: another split starts, or time jumps."""
-        broken = np.zeros(max(self.size - 1, 0), bool)
-        if SPLIT in self.coords:
-            names = self.coords[SPLIT].values
-            broken |= names[1:] != names[:-1]
-        if self.axis == "time" and self.axis in self.coords and self.size > 1:
-            broken |= times.breaks(self.coords[self.axis].values)
-        return np.flatnonzero(broken) + 1
+        """The rows that do not continue the one before: another split or trajectory starts, or time jumps."""
+        return Timeline.of(Schema(self, xr.Dataset()).group(), self.axis, self.size).edges[1:-1]
 
     def rows_of(self, split: str | None, *, field: str = "split") -> list[range]:
         """The rows of a split; all of them for None. `field` is the stage's field to blame."""
@@ -136,6 +139,68 @@ class Schema:
         """The variables that run along the sample axis, which is their first."""
         return {str(name): var for name, var in self.template.variables.items() if self.axis in var.dims}
 
+    @cached_property
+    def roles(self) -> dict[str, axes.AxisRole]:
+        """What each axis means: as the source declared it, or else as its name and coordinate suggest."""
+        return axes.roles(self.empty(), self.axis)
+
+    @cached_property
+    def window_axis(self) -> str:
+        """The axis that windows of time run along: the sample axis, or one inside the rows."""
+        return axes.window_axis(self._axis_attrs, self.axis)
+
+    @property
+    def declared_roles(self) -> dict[str, axes.AxisRole]:
+        """Those of `roles` that are no guess."""
+        return {
+            dim: self.roles[dim] for dim, attrs in self._axis_attrs.items() if axes.ROLE in attrs and dim in self.roles
+        }
+
+    @property
+    def _axis_attrs(self) -> dict[str, axes.Attrs]:
+        labels = self._variables
+        return {dim: labels[dim].attrs if dim in labels else {} for dim in map(str, self.template.dims)}
+
+    @property
+    def _variables(self) -> dict[str, xr.Variable]:
+        return {**{str(name): variable for name, variable in self.template.variables.items()}, **self.index.coords}
+
+    @property
+    def time_axis(self) -> str:
+        """The declared window axis, else `time`, which the data may lack. It is never part of a model's grid."""
+        return axes.time_axis(self._axis_attrs)
+
+    def labels_along(self, dim: str) -> Mapping[str, xr.Variable]:
+        """The coordinates that have one label for each step of an axis."""
+        if dim == self.axis:
+            return self.index.coords
+        return {str(name): label for name, label in self.template.coords.variables.items() if label.dims == (dim,)}
+
+    def with_roles(self, declared: Mapping[str, axes.AxisRole]) -> Schema:
+        """The schema in which some axes have these roles. One that has its role already is left as it is."""
+        index, template = self.index, self.template
+        for dim, role in declared.items():
+            if dim not in template.dims:
+                hint = suggest(dim, list(map(str, template.dims)), "axes")
+                raise ConfigError(f"there is no axis '{dim}'", hint=hint, field=f"roles.{dim}")
+            if self.roles.get(dim) == role:
+                continue
+            if dim != self.axis:
+                template = template.assign_coords({dim: axes.declare(template[dim].variable, role)})
+            elif role == "window":
+                labels = index.coords.get(dim, xr.Variable(dim, np.arange(index.size)))
+                index = index.with_coords(**{dim: axes.declare(labels, role)})
+            else:
+                hint = "name another sample axis with `along`"
+                raise ConfigError(f"rows lie along '{dim}', so it cannot be {role}", hint=hint, field=f"roles.{dim}")
+        if list(declared.values()).count("window") > 1:
+            raise ConfigError("windows can run along only one axis", hint="give `window` once", field="roles")
+        return Schema(index, template)
+
+    def group(self, rows: Callable[[str], BoxReader] | None = None) -> ArrayGroup:
+        """The dataset as arrays. `rows` reads each of the `row_variables`; without it only the others can be read."""
+        return _SchemaGroup(self, rows)
+
     @property
     def row_bytes(self) -> int:
         return sum(math.prod(var.shape[1:]) * var.dtype.itemsize for var in self.row_variables.values())
@@ -162,3 +227,38 @@ class Schema:
             elif self.axis not in variable.dims:
                 target[name] = variable.copy()  # a stage may change what it is given
         return xr.Dataset(data_vars, coords, dict(self.template.attrs))
+
+
+class _SchemaGroup(ArrayGroup):
+    """It shows just what a store of the schema would, but has the labels and static values from memory."""
+
+    url, ours = "the data", True
+
+    def __init__(self, schema: Schema, rows: Callable[[str], BoxReader] | None) -> None:
+        self._schema, self._rows = schema, rows
+        self._variables = schema._variables
+        self.sample_axis = schema.axis
+        self.attrs = {"coordinates": " ".join(map(str, [*schema.template.coords, *schema.index.coords]))}
+        self.arrays = {name: self._describe(self._variables[name]) for name in sorted(self._variables)}
+
+    def reader(self, name: str) -> BoxReader:
+        if name in self._schema.row_variables:
+            assert self._rows is not None
+            return self._rows(name)
+        values = self._variables[name].values
+        if times.is_time(values):
+            return Fetched(lambda box: times.to_ticks(np.asarray(values[box]))[0], np.dtype(np.int64))
+        return Fetched(values.__getitem__, values.dtype)
+
+    def labels(self, name: str, *dims: str) -> NDArray[Any] | None:
+        readable = self._rows or name not in self._schema.row_variables
+        return super().labels(name, *dims) if readable else None
+
+    def _describe(self, variable: xr.Variable) -> ArrayInfo:
+        dims = tuple(map(str, variable.dims))
+        shape = tuple(self._schema.index.size if dim == self.sample_axis else variable.sizes[dim] for dim in dims)
+        if not (variable.size and times.is_time(variable.values)):
+            return ArrayInfo(dims, shape, variable.dtype, variable.attrs)
+        calendar = times.to_ticks(variable.values.ravel()[:1])[1]
+        attrs = {**variable.attrs, "units": times.TICK_UNITS, "calendar": calendar}
+        return ArrayInfo(dims, shape, np.dtype(np.int64), attrs)

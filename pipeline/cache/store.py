@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import threading
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,21 +11,20 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 
-from pipeline.arrays import moments, serial
+from pipeline.arrays import moments
+from pipeline.arrays.boxes import whole_box
 from pipeline.arrays.schema import Index, Schema
 from pipeline.cache.cache import Cache, Record, marker_name
 from pipeline.cache.inventory import INVENTORY, Inventory
-from pipeline.conventions.axes import SPLIT
 from pipeline.storage.access import Entry
-from pipeline.zarr.chunking import Layout
-from pipeline.zarr.marks import AXIS_ATTR, FORMAT, FORMAT_ATTR, seal_group
+from pipeline.storage.direct import RangeReader
+from pipeline.zarr.chunking import Chunking
 from pipeline.zarr.sharded import ShardedArray
 from pipeline.zarr.shards import ShardFormat, checksum
+from pipeline.zarr.writer import GroupWriter
 
 GROUP = "data.zarr"
-_LABEL_CHUNK_ROWS = 1 << 20
 _WRITERS = 4
 
 
@@ -39,14 +36,14 @@ class Store:
     folder: str
     family: str
     schema: Schema
-    layout: Layout
+    chunking: Chunking
 
     @classmethod
     def committed(cls, cache: Cache, folder: str, family: str, index: Index) -> Store:
-        """A finished store, in the layout that it was written in."""
+        """A finished store, cut as it was when it was written."""
         record = cache.get(f"{folder}/schema.json")
         formats = stored_formats(record)
-        return cls(cache, folder, family, Schema(index, record["template"]), Layout(record["rows"], formats))
+        return cls(cache, folder, family, Schema(index, record["template"]), Chunking(record["rows"], formats))
 
     @property
     def url(self) -> str:
@@ -55,43 +52,28 @@ class Store:
     def read(self, rows: range) -> xr.Dataset:
         values = {}
         for name, variable in self.schema.row_variables.items():
-            values[name] = np.empty((len(rows), *variable.shape[1:]), self.layout.formats[name].dtype)
-            box = (slice(rows.start, rows.stop), *(slice(0, length) for length in variable.shape[1:]))
-            self._arrays[name].read_into(box, values[name])
+            values[name] = self._arrays[name].read((slice(rows.start, rows.stop), *whole_box(variable.shape[1:])))
         return self.schema.assemble(rows, values)
 
     def write_partition(self, number: int, fingerprint: str, data: xr.Dataset) -> Record:
         """Write the shards, then the marker that vouches for them."""
-        writes = {}
+        first, writes = number * self.chunking.partition_rows, {}
         # Waiting for the disk or for S3 overlaps with encoding the next variable, and with the moments.
         with ThreadPoolExecutor(_WRITERS) as pool:
-            for name, form in self.layout.formats.items():
-                shard = _Shard(form, data.variables[name].values)
-                writes[name] = pool.submit(self._write_shard, name, number, shard)
-                shard.encoded.wait()  # a worker keeps to one core
+            for name in self.chunking.formats:
+                encoded = threading.Event()
+                writes[name] = pool.submit(self._writer.write, name, [first], data.variables[name].values, encoded.set)
+                writes[name].add_done_callback(lambda _, encoded=encoded: encoded.set())  # type: ignore[misc]
+                encoded.wait()  # a worker keeps to one core
             summary = moments.summarize_rows(data, self.schema.axis)
-        objects = {name: write.result()[0] for name, write in writes.items()}
-        if not all(write.result()[1] for write in writes.values()):
-            first = number * self.layout.partition_rows
+        shards = {name: write.result() for name, write in writes.items()}
+        if not all(shard.as_given for shard in shards.values()):
             stored = self.read(range(first, first + data.sizes[self.schema.axis]))
             summary = moments.summarize_rows(stored, self.schema.axis)
+        objects = {name: [shard.size, shard.digest] for name, shard in shards.items()}
         stat = self.cache.storage.stat
         versions = {name: stat(self._shard_url(self.folder, name, number)).version for name in objects}
         return self._mark(fingerprint, {"objects": objects, "moments": summary}, number, versions)
-
-    def _write_shard(self, name: str, number: int, shard: _Shard) -> tuple[list[int], bool]:
-        """The size and digest of the shard that stands, and whether it is this one."""
-        storage, url = self.cache.storage, self._shard_url(self.folder, name, number)
-        try:
-            created = storage.create_from(url, shard.pieces)
-        finally:
-            shard.encoded.set()
-        if not created:
-            there = storage.read(url)
-            if (digest := shard.form.digest(there)) is not None:  # other values, if the stage is not deterministic
-                return [len(there), digest], [len(there), digest] == shard.facts
-            storage.write(url, b"".join(shard.pieces()))
-        return shard.facts, True
 
     def reuse_partition(self, number: int, fingerprint: str) -> Record | None:
         """Link or copy a partition that some store has already. None if none has it whole."""
@@ -120,22 +102,18 @@ class Store:
     def _matches(self, shard: Entry, name: str, marker: Record) -> bool:
         """Whether a shard is what a marker says. It is read only if something has touched it since."""
         size, digest = marker["objects"][name]
-        storage, form = self.cache.storage, self.layout.formats[name]
+        storage, form = self.cache.storage, self.chunking.formats[name]
         untouched = bool(shard.version) and shard.version == marker["versions"][name]
         return bool(shard.size == size and (untouched or form.digest(storage.read(shard.url)) == digest))
 
     def commit(self, inventory: Inventory, manifest: Record) -> Record:
-        """Write the metadata, then the group's own, which lets zarr open it, and the manifest last."""
-        objects = self._metadata_objects()
-        arrays = [key for key in objects if key != "zarr.json"]
-        with ThreadPoolExecutor(_WRITERS) as pool:
-            objects.update(zip(arrays, pool.map(self._settle, arrays, [objects[key] for key in arrays]), strict=True))
-        objects["zarr.json"] = self._settle("zarr.json", objects["zarr.json"])
+        """Finish the group, and write the manifest last."""
+        objects = self._writer.finish(lambda: self.cache.storage.exists(f"{self.cache.url}/{self.folder}/{INVENTORY}"))
         inventory.objects = {key: [len(data), checksum(data)] for key, data in objects.items()}
         self.cache.create(f"{self.folder}/{INVENTORY}", vars(inventory))
         shape = {
             "template": self.schema.template,
-            "rows": self.layout.partition_rows,
+            "rows": self.chunking.partition_rows,
             "formats": self._formats,
         }
         self.cache.create(f"{self.folder}/schema.json", shape)
@@ -148,110 +126,39 @@ class Store:
         }
         return self.cache.commit(self.folder, {**manifest, **facts})
 
-    def _settle(self, key: str, ours: bytes) -> bytes:
-        """Create a small object, and return what stands: a committed run's version of it, else ours."""
-        storage, url = self.cache.storage, f"{self.url}/{key}"
-        if storage.create(url, ours) or (there := storage.read(url)) == ours:
-            return ours
-        if storage.exists(f"{self.cache.url}/{self.folder}/{INVENTORY}"):
-            return there
-        storage.write(url, ours)
-        return ours
+    @cached_property
+    def _writer(self) -> GroupWriter:
+        schema = self.schema
+        data = schema.template.drop_vars(list(schema.row_variables)).assign_coords(schema.index.coords).drop_encoding()
+        for name, variable in schema.row_variables.items():
+            blank = np.broadcast_to(np.zeros((), variable.dtype), (schema.index.size, *variable.shape[1:]))
+            holder = data.coords if name in schema.template.coords else data
+            holder[name] = xr.Variable(variable.dims, blank, variable.attrs)
+        return GroupWriter(self.cache.storage, self.url, data, self.chunking.formats, schema.axis)
 
     @cached_property
     def _arrays(self) -> dict[str, ShardedArray]:
-        storage = self.cache.storage
-        return {name: ShardedArray(storage, f"{self.url}/{name}", form) for name, form in self.layout.formats.items()}
+        reader = RangeReader(self.cache.storage)
+        return {name: ShardedArray(reader, f"{self.url}/{name}", form) for name, form in self.chunking.formats.items()}
 
     @cached_property
     def _formats(self) -> dict[str, list[Any]]:
         return {
             name: [form.dtype.name, list(form.shard), list(form.chunk), form.codec]
-            for name, form in self.layout.formats.items()
+            for name, form in self.chunking.formats.items()
         }
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_arrays"}
+        return {name: value for name, value in vars(self).items() if name not in ("_arrays", "_writer")}
 
     def _shard_url(self, folder: str, name: str, number: int) -> str:
-        return f"{self.cache.url}/{folder}/{GROUP}/{name}/{self.layout.formats[name].key(number)}"
+        return f"{self.cache.url}/{folder}/{GROUP}/{name}/{self.chunking.formats[name].key(number)}"
 
     def _mark(self, fingerprint: str, marker: Record, number: int, versions: Mapping[str, str]) -> Record:
         # It names the newest store that holds the partition, since older ones are deleted first.
         marker = {**marker, "store": self.folder, "number": number, "formats": self._formats, "versions": versions}
         self.cache.put(marker_name(self.family, fingerprint), marker)
         return marker
-
-    def _metadata_objects(self) -> dict[str, bytes]:
-        """Every object but the shards: coordinates and static variables, as xarray encodes them."""
-        from zarr.storage import MemoryStore
-
-        schema = self.schema
-        small = schema.template.drop_vars(list(schema.row_variables)).assign_coords(schema.index.coords)
-        small = small.drop_encoding().copy()
-        encoding: dict[str, dict[str, Any]] = {}
-        for key, variable in small.variables.items():
-            variable.attrs = serial.plain_attrs(variable.attrs)
-            encoding[str(key)] = {"compressors": _checked_compressors()}
-            if variable.dims == (schema.axis,):
-                encoding[str(key)]["chunks"] = (min(schema.index.size, _LABEL_CHUNK_ROWS),)
-            if variable.dtype.kind == "U" or key == SPLIT:
-                small[key] = variable.astype(object)  # only variable-length text is standard zarr
-        buffers: dict[str, Any] = {}
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            small.to_zarr(
-                MemoryStore(buffers),
-                zarr_format=3,
-                consolidated=False,
-                encoding=encoding,
-                write_empty_chunks=True,
-            )
-        objects = {key: bytes(buffer.to_bytes()) for key, buffer in buffers.items()}
-        for name, variable in schema.row_variables.items():
-            shape, dims = (schema.index.size, *variable.shape[1:]), tuple(map(str, variable.dims))
-            metadata = self.layout.formats[name].metadata(shape, dims, serial.plain_attrs(variable.attrs))
-            objects[f"{name}/zarr.json"] = json.dumps(metadata).encode()
-        objects["zarr.json"] = self._group_metadata(objects)
-        return objects
-
-    def _group_metadata(self, objects: Mapping[str, bytes]) -> bytes:
-        data = self.schema.empty()
-        attrs = {**serial.plain_attrs(data.attrs), FORMAT_ATTR: FORMAT, AXIS_ATTR: self.schema.axis}
-        if labels := sorted(str(name) for name in data.coords if name not in data.dims):
-            attrs["coordinates"] = " ".join(labels)
-        arrays = {
-            key.removesuffix("/zarr.json"): json.loads(text)
-            for key, text in sorted(objects.items())
-            if key.endswith("/zarr.json")
-        }
-        consolidated = {"kind": "inline", "must_understand": False, "metadata": arrays}
-        group = {
-            "zarr_format": 3,
-            "node_type": "group",
-            "attributes": attrs,
-            "consolidated_metadata": consolidated,
-        }
-        return seal_group(group)
-
-
-class _Shard:
-    """A shard that is encoded as it is written, so that its chunks never leave the processor's cache."""
-
-    def __init__(self, form: ShardFormat, values: NDArray[Any]) -> None:
-        self.form, self._values = form, values
-        self.encoded = threading.Event()
-        self.facts: list[int] = []
-        """Its size and `ShardFormat.digest`, once it is encoded."""
-
-    def pieces(self) -> Iterator[bytes]:
-        size, checks = 0, []
-        for data, check in self.form.encode(self._values):
-            yield from (data, check)
-            size += len(data) + len(check)
-            checks.append(check)
-        self.facts = [size, checksum(b"".join(checks))]
-        self.encoded.set()
 
 
 def stored_formats(schema: Record) -> dict[str, ShardFormat]:
@@ -260,9 +167,3 @@ def stored_formats(schema: Record) -> dict[str, ShardFormat]:
         name: ShardFormat(np.dtype(dtype), tuple(shard), tuple(chunk), codec)
         for name, (dtype, shard, chunk, codec) in schema["formats"].items()
     }
-
-
-def _checked_compressors() -> tuple[Any, ...]:
-    from zarr.codecs import Crc32cCodec, ZstdCodec
-
-    return ZstdCodec(level=3), Crc32cCodec()

@@ -14,7 +14,7 @@ from pipeline.cache.inventory import INVENTORY, Inventory
 from pipeline.cache.store import GROUP, stored_formats
 from pipeline.errors import DataError
 from pipeline.storage import urls
-from pipeline.zarr.sharded import REPAIR
+from pipeline.zarr.marks import REPAIR
 from pipeline.zarr.shards import ShardFormat, checksum
 
 
@@ -32,11 +32,16 @@ class Item:
     form: ShardFormat | None = None
 
     def fault(self, data: bytes | None) -> str | None:
-        if data is None:
-            return "is missing"
-        if len(data) != self.size:
-            return f"is {'short' if len(data) < self.size else 'too long'}: {len(data):,} bytes, not {self.size:,}"
+        if data is None or len(data) != self.size:
+            return self.size_fault(None if data is None else len(data))
         return None if self._check_of(data) == self.check else "fails its checksum"
+
+    def size_fault(self, size: int | None) -> str | None:
+        if size is None:
+            return "is missing"
+        if size != self.size:
+            return f"is {'short' if size < self.size else 'too long'}: {size:,} bytes, not {self.size:,}"
+        return None
 
     def _check_of(self, data: bytes) -> int | str | None:
         if self.form:
@@ -67,6 +72,16 @@ def items(cache: Cache, folder: str, manifest: Record) -> Iterator[Item]:
             form = formats[variable]
             yield Item(f"{GROUP}/{variable}/{form.key(number)}", size, digest, number, fingerprint, form)
     yield from (Item(f"{GROUP}/{key}", size, check) for key, (size, check) in inventory.objects.items())
+
+
+def first_lost(cache: Cache, folder: str, manifest: Record) -> Damage | None:
+    """An object of a result that is gone or has another size. It takes one listing, and reads no data."""
+    root = f"{cache.url}/{folder}"
+    sizes = {entry.url[len(root) + 1 :]: entry.size for entry in cache.storage.scan(f"{root}/{manifest['path']}")}
+    for item in items(cache, folder, manifest):
+        if problem := item.size_fault(sizes.get(item.name)):
+            return Damage(f"{folder}/{item.name}", problem, item=item)
+    return None
 
 
 def check_records(cache: Cache, held: list[Held]) -> list[Damage]:

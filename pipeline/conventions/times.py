@@ -16,12 +16,13 @@ from numpy.typing import NDArray
 
 from pipeline.errors import DataError
 
-_UNITS = "microseconds since 1970-01-01"
+TICK_UNITS = "microseconds since 1970-01-01"
 _ALIASES = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
 _ALIASES |= {"360": "360_day", "365": "noleap", "366": "all_leap", "no_leap": "noleap", "": "standard"}
 _MONTHS = re.compile(r"(?:calendar[ _])?(mon(?:th)?|y(?:ea)?r)s? since (.*)", re.IGNORECASE)
 _ABSOLUTE = "day as %Y%m%d.%f"  # CDO's
 _DAY = 86400 * 10**6
+_MONTH = 2.63e12  # microseconds
 MISSING = np.iinfo(np.int64).min
 """The tick of a time that is not known."""
 _NANOSECOND_RANGE = np.iinfo(np.int64).max // 1000
@@ -69,7 +70,7 @@ def _from_months(values: NDArray[Any], units: str, calendar: str) -> NDArray[np.
     def tick(count: int) -> int:
         years, month = divmod(epoch.month - 1 + count, 12)
         first = epoch.replace(year=epoch.year + years, month=month + 1, day=1)
-        return int(cftime.date2num(first, _UNITS, calendar)) + (min(epoch.day, first.daysinmonth) - 1) * _DAY
+        return int(cftime.date2num(first, TICK_UNITS, calendar)) + (min(epoch.day, first.daysinmonth) - 1) * _DAY
 
     whole = np.floor(months).astype(np.int64)
     starts, ends = (np.array([tick(count + more) for count in whole.tolist()], np.int64) for more in (0, 1))
@@ -79,7 +80,7 @@ def _from_months(values: NDArray[Any], units: str, calendar: str) -> NDArray[np.
 def _from_absolute(values: NDArray[Any], units: str, calendar: str) -> NDArray[np.int64]:
     days = values.astype(np.int64)
     dates = [cftime.datetime(day // 10000, day // 100 % 100, day % 100, calendar=calendar) for day in days.tolist()]
-    midnights = np.array([cftime.date2num(date, _UNITS, calendar) for date in dates], np.int64)
+    midnights = np.array([cftime.date2num(date, TICK_UNITS, calendar) for date in dates], np.int64)
     return np.asarray(midnights + np.rint((values - days) * 86400).astype(np.int64) * 10**6)
 
 
@@ -87,7 +88,7 @@ def _from_steps(values: NDArray[Any], units: str, calendar: str) -> NDArray[np.i
     # cftime has no nanoseconds, but the epoch is all that is needed from it then.
     nano = units.lower().startswith("nanosecond")
     dates = cftime.num2date([0, 1], "micro" + units[4:] if nano else units, calendar)
-    epoch, following = (int(tick) for tick in cftime.date2num(dates, _UNITS, calendar))
+    epoch, following = (int(tick) for tick in cftime.date2num(dates, TICK_UNITS, calendar))
     if nano:
         values = values // 1000
     step = following - epoch
@@ -108,7 +109,7 @@ def to_ticks(dates: NDArray[Any]) -> tuple[NDArray[np.int64], str]:
     if dates.dtype.kind == "M":
         return dates.astype("datetime64[us]").astype(np.int64), "standard"
     calendar = dates.flat[0].calendar
-    return np.asarray(cftime.date2num(dates, _UNITS, calendar), dtype=np.int64), calendar
+    return np.asarray(cftime.date2num(dates, TICK_UNITS, calendar), dtype=np.int64), calendar
 
 
 def from_ticks(ticks: NDArray[np.int64], calendar: str) -> NDArray[Any]:
@@ -119,11 +120,44 @@ def from_ticks(ticks: NDArray[np.int64], calendar: str) -> NDArray[Any]:
 
 
 def cftime_from_ticks(ticks: NDArray[np.int64], calendar: str) -> NDArray[Any]:
-    return np.asarray(cftime.num2date(ticks, _UNITS, calendar), dtype=object).reshape(ticks.shape)
+    return np.asarray(cftime.num2date(ticks, TICK_UNITS, calendar), dtype=object).reshape(ticks.shape)
 
 
 def format_tick(tick: int, calendar: str) -> str:
-    return str(cftime.num2date(int(tick), _UNITS, calendar).isoformat())
+    return str(cftime.num2date(int(tick), TICK_UNITS, calendar).isoformat())
+
+
+def as_numbers(labels: NDArray[Any]) -> NDArray[Any] | None:
+    """Labels as numbers, in microseconds for dates and durations; None for text."""
+    if is_time(labels):
+        return to_ticks(labels)[0]
+    if labels.dtype.kind == "m":
+        return labels.astype("m8[us]").astype(np.int64)
+    return labels if labels.dtype.kind in "iuf" else None
+
+
+def continued(last: NDArray[Any], step: float, count: int) -> NDArray[Any]:
+    """The `count` labels that follow the one in `last`. `step` is in the units of `as_numbers`."""
+    counts = np.arange(1, count + 1)
+    if last.dtype.kind == "m":
+        return np.asarray(last + np.timedelta64(round(step), "us") * counts)
+    if not is_time(last):
+        return np.asarray(last + (step if last.dtype.kind == "f" else round(step)) * counts)
+    ticks, calendar = to_ticks(last)
+    months = step / _MONTH
+    if months < 0.9 or abs(months / round(months) - 1) >= 0.1:
+        ticks = ticks + round(step) * counts
+    else:  # months and years differ in length, so they are counted on the calendar
+        date = cftime_from_ticks(ticks, calendar)[0]
+        ticks = to_ticks(np.array([_months_later(date, i * round(months)) for i in counts.tolist()]))[0]
+    return ticks.astype("M8[us]") if last.dtype.kind == "M" else cftime_from_ticks(ticks, calendar)
+
+
+def _months_later(date: Any, months: int) -> Any:
+    years, month = divmod(date.month - 1 + months, 12)
+    first = date.replace(year=date.year + years, month=month + 1, day=1)
+    at_end = date.day == date.daysinmonth
+    return first.replace(day=first.daysinmonth if at_end else min(date.day, first.daysinmonth))
 
 
 def usual_step(times: NDArray[Any]) -> float:

@@ -13,7 +13,7 @@ from pipeline.cache.cache import Cache, marker_name
 from pipeline.errors import ConfigError
 from pipeline.events import Listener, Progress
 from pipeline.execution.node import DataNode, blaming
-from pipeline.execution.readers import Reader, read_rows
+from pipeline.execution.readers import RowReader, read_rows
 from pipeline.execution.resolver import Resolver
 from pipeline.execution.schedulers import Scheduler, map_in_order
 from pipeline.graph.data import DataStage
@@ -33,7 +33,7 @@ class _Part:
 class _Summarize:
     name: str
     stage: DataStage
-    reader: Reader
+    reader: RowReader
     cache: Cache
     family: str
 

@@ -56,6 +56,9 @@ def run_job(node: JobNode, resolver: Resolver, emit: Listener) -> None:
         "details": dict(outcome.details),
         **({"checkpoints": series} if node.stage.length_fields else {}),
     }
+    node.look_again()
+    if not node.manifest and node.lost:  # or the result that has lost a file would stand in this one's way
+        cache.delete(f"{node.folder}/manifest.json")
     node.publish(cache.commit(node.folder, manifest))
 
 

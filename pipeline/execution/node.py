@@ -11,8 +11,9 @@ from pipeline import secrets
 from pipeline.arrays import serial
 from pipeline.arrays.schema import Index, Rows, as_ranges
 from pipeline.cache.cache import Cache, Record
+from pipeline.cache.verify import Damage, first_lost
 from pipeline.errors import ConfigError, PipelineError, StageError
-from pipeline.graph.component import Role
+from pipeline.graph.component import Role, overrides
 from pipeline.graph.data import Context, DataStage, Surveyor
 from pipeline.graph.job import Job
 from pipeline.graph.recipe import recipe
@@ -45,7 +46,7 @@ class Node:
         self.recipe: Record = secrets.mask(whole)
         """Fit to be stored and shown."""
         of_rows = recipe(stage, without=[Role.PICKS_ROWS], files=named)
-        tracks = isinstance(stage, DataStage) and type(stage).source_versions is not DataStage.source_versions
+        tracks = isinstance(stage, DataStage) and overrides(stage, DataStage, "source_versions")
         self.files = {} if tracks else {urls.identity(url): _version(url, cache) for url in sorted(named)}
         """What the stage reads for itself, by its fields. A source that tracks its files row by row has none here."""
         self.row_recipe = serial.digest([_KEY_VERSION, of_rows, *([self.files] if self.files else [])])
@@ -82,8 +83,12 @@ class Node:
     @property
     def settled(self) -> bool:
         """Whether the stamp is known, because every job upstream has its result."""
-        jobs_done = all(node.manifest for node in self.job_inputs.values())
-        return jobs_done and all(node.settled for node in self.data_inputs.values())
+        return all(job.manifest for job in self._awaited_jobs)
+
+    @cached_property
+    def _awaited_jobs(self) -> set[JobNode]:
+        """Those that it consumes, itself or through data stages."""
+        return set(self.job_inputs.values()).union(*(node._awaited_jobs for node in self.data_inputs.values()))
 
     @cached_property
     def folder(self) -> str:
@@ -93,8 +98,11 @@ class Node:
     @property
     def manifest(self) -> Record | None:
         if not self._looked_up and self.settled:
-            self._manifest, self._looked_up = self.cache.manifest(self.folder), True
+            self._manifest, self._looked_up = self._find_manifest(), True
         return self._manifest
+
+    def _find_manifest(self) -> Record | None:
+        return self.cache.manifest(self.folder)
 
     def look_again(self) -> None:
         """Forget a miss: a stage with the same key, or another run, may have made the result since."""
@@ -130,6 +138,13 @@ class Node:
 class JobNode(Node):
     stage: Job
     area = "jobs"
+    lost: Damage | None = None
+    """What is wrong with the files of an earlier result, which therefore does not count."""
+
+    def _find_manifest(self) -> Record | None:
+        manifest = super()._find_manifest()
+        self.lost = first_lost(self.cache, self.folder, manifest) if manifest else None
+        return None if self.lost else manifest
 
     @property
     def force_scope(self) -> str:

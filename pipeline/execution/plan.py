@@ -17,7 +17,7 @@ from pipeline.execution.result import Result
 from pipeline.graph.data import DataStage
 from pipeline.graph.job import Job
 from pipeline.graph.stage import Stage
-from pipeline.zarr.chunking import Layout, partitions
+from pipeline.zarr.chunking import Chunking, partitions
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def make_plan(targets: Iterable[Stage], cache: Cache, *, force: Collection[Stage
     graph = _Graph(cache, force)
     wanted = list(dict.fromkeys(graph.add(stage) for stage in targets))
     nodes = graph.nodes
-    if missed := [stage for stage in force if id(stage) not in graph.by_stage]:
+    if missed := [stage for stage in force if not graph.has(stage)]:
         raise ConfigError(
             f"'{_label(missed[0])}' is forced, but the stages asked for do not depend on it",
             hint="name it as a stage to run too",
@@ -67,8 +67,13 @@ class _Graph:
         self.nodes: list[Node] = []
         self.by_stage: dict[int, Node] = {}
         self.forced: set[Node] = set()
-        self._force = {id(stage) for stage in force}
+        self._force = force
+        self._twins: list[Stage] = []
+        """Stages that equal a node's own. They are kept, since `by_stage` has their ids."""
         self._generations: dict[str, str] = {}
+
+    def has(self, stage: Stage) -> bool:
+        return id(stage) in self.by_stage or (stage._origin is None and any(n.stage == stage for n in self.nodes))
 
     def add(self, stage: Stage, consumer: str = "") -> Node:
         if id(stage) in self.by_stage:
@@ -78,10 +83,10 @@ class _Graph:
             sources = stage.inputs()
         prefix = name if stage._origin else consumer
         inputs = {field: self.add(source, prefix) for field, source in sources.items()}
-        if stage._origin is None:
-            twins = [node for node in self.nodes if node.stage == stage]
-            if twins:
-                return twins[0]
+        if stage._origin is None and (twin := next((node for node in self.nodes if node.stage == stage), None)):
+            self.by_stage[id(stage)] = twin
+            self._twins.append(stage)
+            return twin
         taken, base = {node.name for node in self.nodes}, name
         name = next(n for n in (base, *(f"{base}_{i + 2}" for i in range(len(taken)))) if n not in taken)
         with blaming(stage, name):
@@ -92,13 +97,15 @@ class _Graph:
 
     def _node(self, stage: Stage, name: str, inputs: Mapping[str, Node]) -> Node:
         node: Node
+        # Equal stages are one node, unless a catalog has named each of them.
+        forced = any(other is stage or (other._origin is None and other == stage) for other in self._force)
         if isinstance(stage, DataStage):
-            node = DataNode(stage, name, inputs, self.cache, forced=id(stage) in self._force)
+            node = DataNode(stage, name, inputs, self.cache, forced)
         elif isinstance(stage, Job):
             node = JobNode(stage, name, inputs, self.cache)
         else:
             raise ConfigError(f"{type(stage).__name__} cannot run", hint="derive it from Transform, DataStage or Job")
-        if id(stage) in self._force:
+        if forced:
             node.generation = self._generations.setdefault(node.force_scope, unique_name())
             self.forced.add(node)
         _ = node.key  # here, so that a failure to make it names this stage
@@ -144,7 +151,7 @@ def check_job(node: JobNode, resolver: Resolver) -> None:
 
 def _estimate(node: DataNode, schema: Schema, result: Result) -> Result:
     with node.blame():
-        parts = partitions(node.index.size, Layout.of(schema).partition_rows)
+        parts = partitions(node.index.size, Chunking.of(schema).partition_rows)
         marked = node.cache.marked(node.family) if node.settled else set()
         reused = [rows for rows in parts if marked and node.fingerprint(rows) in marked]
     reused_bytes = sum(map(len, reused)) * schema.row_bytes

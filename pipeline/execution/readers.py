@@ -5,6 +5,8 @@ A chain of computed readers is fusion. Readers pickle, and carry no array data b
 
 from __future__ import annotations
 
+import itertools
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -19,7 +21,7 @@ from pipeline.execution.node import blaming
 from pipeline.graph.data import Context, DataStage
 
 
-class Reader(Protocol):
+class RowReader(Protocol):
     @property
     def schema(self) -> Schema: ...
 
@@ -27,21 +29,65 @@ class Reader(Protocol):
         """Consecutive rows, in memory that the caller may change."""
 
 
-def read_rows(reader: Reader, rows: Rows) -> xr.Dataset:
-    """Any rows, in the order given. Near ones are read together, at most a partition at a time."""
-    schema, parts = reader.schema, as_ranges(rows)
-    if len(parts) == 1 and parts[0].step == 1:
-        return reader.read(parts[0])
-    wanted = np.fromiter((row for part in parts for row in part), np.int64)
-    values = {name: np.empty((len(wanted), *v.shape[1:]), v.dtype) for name, v in schema.row_variables.items()}
-    groups = wanted // schema.partition_rows
-    for group in np.unique(groups):
-        places = np.flatnonzero(groups == group)
-        first, last = int(wanted[places].min()), int(wanted[places].max())
-        data = reader.read(range(first, last + 1))
-        for name, out in values.items():
-            out[places] = data.variables[name].values[wanted[places] - first]
-    return schema.assemble(wanted, values)
+class Pass:
+    """One read through fused stages. Where they branch and merge again, rows that several need are computed once."""
+
+    def __init__(self) -> None:
+        self._wanted: Counter[tuple[int, range]] = Counter()
+        self._held: dict[tuple[int, range], xr.Dataset] = {}
+
+    def expect(self, reader: RowReader, rows: Rows) -> None:
+        """Count what reading some rows will ask for, so that nothing is held for longer than it is needed."""
+        for span in _spans(reader.schema, rows):
+            self._wanted[id(reader), span] += 1
+            if self._wanted[id(reader), span] == 1 and isinstance(reader, Computed):
+                for piece in reader.computation.pieces(span):
+                    reader.computation.announce(piece, self)
+
+    def read(self, reader: RowReader, rows: Rows) -> xr.Dataset:
+        """Any rows, in the order given."""
+        schema, parts = reader.schema, as_ranges(rows)
+        if len(parts) == 1 and parts[0].step == 1:
+            return self._read_span(reader, parts[0])
+        wanted = np.fromiter(itertools.chain(*parts), np.int64)
+        values = _room(schema, len(wanted))
+        for span in _spans(schema, rows):
+            places = np.flatnonzero((wanted >= span.start) & (wanted < span.stop))
+            data = self._read_span(reader, span)
+            for name, out in values.items():
+                out[places] = data.variables[name].values[wanted[places] - span.start]
+        return schema.assemble(wanted, values)
+
+    def _read_span(self, reader: RowReader, span: range) -> xr.Dataset:
+        key = id(reader), span
+        if (data := self._held.pop(key, None)) is None:
+            data = reader.within(span, self) if isinstance(reader, Computed) else reader.read(span)
+        self._wanted[key] -= 1
+        if self._wanted[key] < 1:
+            return data
+        self._held[key] = data
+        return data.copy(deep=True)
+
+
+def read_rows(reader: RowReader, rows: Rows) -> xr.Dataset:
+    """Any rows, in the order given."""
+    this_pass = Pass()
+    this_pass.expect(reader, rows)
+    return this_pass.read(reader, rows)
+
+
+def _spans(schema: Schema, rows: Rows) -> list[range]:
+    """The ranges to read for some rows. Near ones are read together, at most a partition at a time."""
+    parts = as_ranges(rows)
+    if not parts or (len(parts) == 1 and parts[0].step == 1):
+        return parts
+    wanted = np.unique(np.fromiter(itertools.chain(*parts), np.int64))
+    groups = np.split(wanted, np.flatnonzero(np.diff(wanted // schema.partition_rows)) + 1)
+    return [range(int(group[0]), int(group[-1]) + 1) for group in groups]
+
+
+def _room(schema: Schema, count: int) -> dict[str, NDArray[Any]]:
+    return {name: np.empty((count, *like.shape[1:]), like.dtype) for name, like in schema.row_variables.items()}
 
 
 @dataclass(frozen=True)
@@ -52,12 +98,20 @@ class Computation:
     stage: DataStage
     index: Index
     context: Context
-    inputs: Mapping[str, Reader]
+    inputs: Mapping[str, RowReader]
 
-    def compute(self, rows: range) -> xr.Dataset:
+    def announce(self, rows: range, this_pass: Pass) -> None:
+        """Tell a pass what `compute` will read."""
+        with blaming(self.stage, self.name):
+            for name, wanted in self.stage.rows_needed(rows, self.context).items():
+                this_pass.expect(self.inputs[name], wanted)
+
+    def compute(self, rows: range, this_pass: Pass | None = None) -> xr.Dataset:
+        if this_pass is None:
+            self.announce(rows, this_pass := Pass())
         with blaming(self.stage, self.name):
             needs = self.stage.rows_needed(rows, self.context)
-            inputs = {name: read_rows(self.inputs[name], wanted) for name, wanted in needs.items()}
+            inputs = {name: this_pass.read(self.inputs[name], wanted) for name, wanted in needs.items()}
             output = self.stage.compute(rows, inputs, self.context)
             self._check_rows(rows, output)
             if rows.start == 0:
@@ -75,7 +129,8 @@ class Computation:
         return [piece for half in halves for piece in self.pieces(half)]
 
     def _input_bytes(self, rows: range) -> int:
-        needs = self.stage.rows_needed(rows, self.context)
+        with blaming(self.stage, self.name):
+            needs = self.stage.rows_needed(rows, self.context)
         return sum(sum(map(len, as_ranges(needs[name]))) * self.inputs[name].schema.row_bytes for name in needs)
 
     def _check_rows(self, rows: range, output: xr.Dataset) -> None:
@@ -102,19 +157,21 @@ class Computed:
     schema: Schema
 
     def read(self, rows: range) -> xr.Dataset:
+        return read_rows(self, rows)
+
+    def within(self, rows: range, this_pass: Pass) -> xr.Dataset:
         with blaming(self.computation.stage, self.computation.name):
             pieces = self.computation.pieces(rows)
             if len(pieces) == 1:
-                return self.schema.assemble(rows, self._values(rows))
-            shapes = self.schema.row_variables.items()
-            values = {name: np.empty((len(rows), *v.shape[1:]), v.dtype) for name, v in shapes}
+                return self.schema.assemble(rows, self._values(rows, this_pass))
+            values = _room(self.schema, len(rows))
             for piece in pieces:
-                for name, part in self._values(piece).items():
+                for name, part in self._values(piece, this_pass).items():
                     values[name][piece.start - rows.start : piece.stop - rows.start] = part
             return self.schema.assemble(rows, values)
 
-    def _values(self, rows: range) -> dict[str, NDArray[Any]]:
-        output = self.computation.compute(rows)
+    def _values(self, rows: range, this_pass: Pass) -> dict[str, NDArray[Any]]:
+        output = self.computation.compute(rows, this_pass)
 
         def mismatch(what: str) -> DataError:
             return DataError(

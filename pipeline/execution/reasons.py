@@ -9,7 +9,8 @@ from typing import Any
 from pipeline import secrets
 from pipeline.arrays import serial
 from pipeline.cache.cache import Record
-from pipeline.execution.node import DataNode, Node
+from pipeline.execution.node import DataNode, JobNode, Node
+from pipeline.graph.component import overrides
 from pipeline.graph.data import DataStage
 from pipeline.units import plural
 
@@ -38,6 +39,8 @@ def remember(node: Node) -> None:
 def explain(node: Node, forced: Collection[Node]) -> str:
     if node in forced:
         return "forced"
+    if isinstance(node, JobNode) and node.lost and node.lost.item:
+        return f"its {node.lost.item.name.partition('/')[2]} {node.lost.problem}"
     last, before = _last_run(node)
     if not before:
         return "not in the cache"
@@ -57,7 +60,7 @@ def explain(node: Node, forced: Collection[Node]) -> str:
 
 def advise(node: Node) -> str | None:
     """What the stage itself has to say about the change since its last run."""
-    if not isinstance(node, DataNode) or type(node.stage).advise is DataStage.advise:
+    if not isinstance(node, DataNode) or not overrides(node.stage, DataStage, "advise"):
         return None
     last, before = _last_run(node)
     if "rows" not in before or last["key"] == node.key:

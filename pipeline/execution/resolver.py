@@ -9,11 +9,11 @@ from pipeline.arrays import serial
 from pipeline.arrays.schema import Schema
 from pipeline.cache.store import Store
 from pipeline.execution.node import DataNode
-from pipeline.execution.readers import Computation, Computed, Reader
+from pipeline.execution.readers import Computation, Computed, RowReader
 from pipeline.graph.chain import Chain
 from pipeline.graph.data import Context
 from pipeline.graph.transform import Transform
-from pipeline.zarr.chunking import Layout
+from pipeline.zarr.chunking import Chunking
 
 
 class Resolver:
@@ -28,10 +28,12 @@ class Resolver:
         self._schemas: dict[DataNode, Schema] = {}
         self._drafts: dict[DataNode, Schema | None] = {}
         self._stores: dict[DataNode, Store] = {}
+        self._computed: dict[DataNode, Computed] = {}
 
     def refresh(self) -> None:
         """Forget the drafts, after something was added to the cache."""
         self._drafts.clear()
+        self._computed.clear()
         self._records = {name: record for name, record in self._records.items() if record is not None}
 
     def fit_name(self, node: DataNode) -> str:
@@ -72,11 +74,16 @@ class Resolver:
                 self._stores[node] = Store.committed(node.cache, node.folder, node.manifest["family"], node.index)
             else:
                 schema = self.final_schema(node)
-                self._stores[node] = Store(node.cache, node.folder, node.family, schema, Layout.of(schema))
+                self._stores[node] = Store(node.cache, node.folder, node.family, schema, Chunking.of(schema))
         return self._stores[node]
 
-    def reader(self, node: DataNode) -> Reader:
-        return self.store(node) if node.manifest else Computed(self.computation(node), self.final_schema(node))
+    def reader(self, node: DataNode) -> RowReader:
+        """One for each node, however many stages consume it."""
+        if node.manifest:
+            return self.store(node)
+        if node not in self._computed:
+            self._computed[node] = Computed(self.computation(node), self.final_schema(node))
+        return self._computed[node]
 
     def computation(self, node: DataNode) -> Computation:
         inputs = {name: self.reader(node.data_inputs[name]) for name in node.rows_used()}

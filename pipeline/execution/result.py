@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import xarray as xr
 
 from pipeline.errors import ConfigError
 from pipeline.execution.node import DataNode, Node
+from pipeline.execution.resolver import Resolver
 from pipeline.graph.chain import Chain
 from pipeline.storage import urls
 from pipeline.storage.access import Storage
-from pipeline.zarr.group import open_store
-from pipeline.zarr.marks import without_marks
-
-if TYPE_CHECKING:
-    from pipeline.execution.resolver import Resolver
+from pipeline.storage.direct import RangeReader
+from pipeline.zarr.marks import is_written, without_marks
 
 Status = Literal["run", "ran", "cached", "fused", "failed"]
 
@@ -42,6 +40,8 @@ class Result:
     stages: Mapping[str, Result] = field(default_factory=dict, repr=False, compare=False)
     """On the result that `run` returns: every stage of that run, by name."""
     _chain: Callable[[], Chain] | None = field(default=None, repr=False, compare=False)
+    _files: Collection[str] | None = field(default=None, repr=False, compare=False)
+    """Those of a job, within its folder."""
 
     @classmethod
     def of(cls, node: Node, status: Status, resolver: Resolver, **facts: Any) -> Result:
@@ -51,15 +51,22 @@ class Result:
             if not manifest and (state := resolver.state(node)) is not None:
                 metrics = node.stage.fit_metrics(state)
             facts["_chain"] = lambda: resolver.chain(node)
+        facts["_files"] = manifest.get("files")
         facts = {"details": manifest.get("details", {}), "stored_bytes": manifest.get("bytes"), **facts}
         return cls(node.name, status, node.key, node.url or "", metrics, storage=node.cache.storage, **facts)
 
     def open(self, **options: Any) -> xr.Dataset:
-        """The stored data, lazily. `options` go to `xarray.open_zarr`."""
+        """The stored data, lazily. `options` go to `xarray.open_zarr`. Reading an object that is lost is an error."""
+        from pipeline.zarr.store import ReadOnlyStore
+
         if (store := self.details.get("store")) is None:  # a job may have one, as `predict` does
             self._require_store()
-        url = self.url if store in (None, ".") else f"{self.url}/{store}"
-        data: xr.Dataset = xr.open_zarr(open_store(self.storage, url), **options)
+        inside = "" if store in (None, ".") else f"{store}/"
+        # A job of the user's may leave out chunks on purpose, so only those that it did write are missed.
+        written = {name.removeprefix(inside) for name in self._files or () if name.startswith(inside)}
+        was_written = is_written if self._files is None else written.__contains__
+        group = ReadOnlyStore(RangeReader(self.storage), f"{self.url}/{inside}".removesuffix("/"), was_written)
+        data: xr.Dataset = xr.open_zarr(group, **options)
         data.attrs = without_marks(data.attrs)
         return data
 

@@ -9,6 +9,8 @@ import xarray as xr
 
 from pipeline.arrays.schema import Schema
 from pipeline.cache import leases
+from pipeline.cache.cache import Record
+from pipeline.cache.verify import first_lost
 from pipeline.errors import PipelineError, StorageError
 from pipeline.events import Listener, StageFinished, StageStarted
 from pipeline.execution import reasons
@@ -21,6 +23,9 @@ from pipeline.execution.resolver import chain_nodes, probe_rows
 from pipeline.execution.result import Result
 from pipeline.execution.schedulers import Scheduler
 from pipeline.execution.writing import write_store
+from pipeline.zarr.marks import damaged
+
+_MOST_LISTED_PARTITIONS = 1000
 
 
 class Runner:
@@ -70,6 +75,7 @@ class Runner:
         if node in self._plan.stored:
             node.look_again()
         if node.manifest:
+            _check_whole(node, node.manifest)
             return Result.of(node, "cached", self._resolver)
         if node not in self._plan.stored:
             assert isinstance(node, DataNode)
@@ -117,6 +123,13 @@ class Runner:
                 self._prepare_fit(link)
         check_job(node, self._resolver)
         run_job(node, self._resolver, self._emit)
+
+
+def _check_whole(node: Node, manifest: Record) -> None:
+    """Refuse a store that has lost an object. A huge one is not listed at every run: its readers will find the hole."""
+    is_small_store = isinstance(node, DataNode) and manifest["partitions"] <= _MOST_LISTED_PARTITIONS
+    if is_small_store and (lost := first_lost(node.cache, node.folder, manifest)):
+        raise damaged(f"{node.cache.url}/{lost.name}", f"it {lost.problem}")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pipeline.cache.inventory import Inventory, Shards
 from pipeline.cache.store import Store
 from pipeline.events import Listener, PartitionWritten, Progress
 from pipeline.execution.node import DataNode
-from pipeline.execution.readers import Reader
+from pipeline.execution.readers import RowReader
 from pipeline.execution.resolver import Resolver
 from pipeline.execution.schedulers import Scheduler, map_in_order
 from pipeline.zarr.chunking import partitions
@@ -34,7 +34,7 @@ class _Written:
 @dataclass(frozen=True)
 class _Write:
     store: Store
-    reader: Reader
+    reader: RowReader
 
     def __call__(self, part: _Partition) -> _Written:
         reused = self.store.reuse_partition(part.number, part.fingerprint) if part.marked else None
@@ -47,7 +47,7 @@ def write_store(
 ) -> dict[str, int]:
     """Its schema must be final. Returns how many partitions were `computed`, and how many `reused`."""
     store, marked, work = resolver.store(node), node.cache.marked(node.family), []
-    for number, rows in enumerate(partitions(node.index.size, store.layout.partition_rows)):
+    for number, rows in enumerate(partitions(node.index.size, store.chunking.partition_rows)):
         fingerprint = node.fingerprint(rows)
         work.append(_Partition(number, rows, fingerprint, fingerprint in marked))
     inventory, total, counts = Inventory(), dict[str, moments.Moments](), {"computed": 0, "reused": 0}

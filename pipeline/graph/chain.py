@@ -36,7 +36,7 @@ class Chain:
     def apply(self, data: xr.Dataset) -> xr.Dataset:
         """Take data like the source's through every step, without refitting."""
         for _, step in self.steps:
-            data = step.apply(data)
+            data = step._replay(data)
         return data
 
     def invert(self, data: xr.Dataset) -> xr.Dataset:
@@ -74,25 +74,11 @@ def replay(prepared: DataStage, data: DataStage, any_resolution: bool = False) -
     if data in steps:
         return prepared
     missing = [step for step in steps[1:] if isinstance(step, Transform)]
-    start, *own = row_for_row(data)
-    for step in steps[0].upstream():
-        twins = (twin for twin in start.upstream() if isinstance(twin, Transform))
-        if isinstance(step, Transform) and step.has_fit and not any(_same_step(step, twin) for twin in twins):
-            raise ConfigError(
-                f"{_name(step)} cannot be repeated on other data, because {_name(steps[0])} comes after it",
-                hint=f"prepare the data with the same stages, and give its own {_name(step)} a `fit_on`",
-                field="data",
-            )
-    kept, source, shared = 0, start, False
-    for stage in own:
-        twin = next((step for step in missing if type(step) is type(stage)), None)
-        if twin is not None and isinstance(stage, Transform):
-            if twin is not missing[0] or not _same_step(twin, stage):
-                break
-            missing.pop(0)
-            shared = True
-        start, kept, source = stage, kept + 1, source if shared else stage
-    for stage in own[kept:]:
+    given = row_for_row(data)
+    _check_repeatable(steps[0], given[0])
+    kept, source = _already_done(given, missing)
+    start = given[kept - 1]
+    for stage in given[kept:]:
         if stage.keeps_values:  # its own splits
             start = _rewired(stage, input=start)
         elif not any(recipe(stage) == recipe(step) for step in missing):
@@ -106,6 +92,38 @@ def replay(prepared: DataStage, data: DataStage, any_resolution: bool = False) -
     for step in missing:
         start = _rewired(step, input=start, fit_on=(step.fit_on or step.input) if step.has_fit else None)
     return start
+
+
+def _check_repeatable(ours: DataStage, theirs: DataStage) -> None:
+    """A fitted transform before the stage that made the rows cannot be replayed, so the data must have had it."""
+    twins = [stage for stage in theirs.upstream() if isinstance(stage, Transform)]
+    for step in ours.upstream():
+        if isinstance(step, Transform) and step.has_fit and not any(_same_step(step, twin) for twin in twins):
+            raise ConfigError(
+                f"{_name(step)} cannot be repeated on other data, because {_name(ours)} comes after it",
+                hint=f"prepare the data with the same stages, and give its own {_name(step)} a `fit_on`",
+                field="data",
+            )
+
+
+def _already_done(given: list[DataStage], missing: list[Transform]) -> tuple[int, DataStage]:
+    """How many of the `given` stages to keep, and the last before any that the model had too. Those leave `missing`.
+
+    the model's   fetch                 normalize  tokenize
+    given         fetch  rename  split  normalize (the same fit)    keeps 4; the source is split; tokenize is missing
+    given         fetch  rename  split  normalize (its own fit)     keeps 3; the source is split; both are missing
+    """
+    source, any_shared = given[0], False
+    for number, stage in enumerate(given[1:], start=1):
+        twin = next((step for step in missing if type(step) is type(stage)), None)
+        if twin is not None and isinstance(stage, Transform):
+            if twin is not missing[0] or not _same_step(twin, stage):
+                return number, source
+            missing.pop(0)
+            any_shared = True
+        if not any_shared:
+            source = stage
+    return len(given), source
 
 
 def _name(stage: Stage) -> str:

@@ -149,6 +149,11 @@ class Component(BaseModel):
         return hash(type(self))
 
 
+def overrides(component: object, base: type, method: str) -> bool:
+    """Whether a component has its own version of a method that `base` gives a default for."""
+    return getattr(type(component), method) is not getattr(base, method)
+
+
 def _required(kind: type[BaseModel]) -> list[str]:
     return [name for name, info in kind.model_fields.items() if info.is_required()]
 

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 
-from pipeline.arrays.schema import Index, Rows
+from pipeline.arrays.schema import Rows, Schema
 from pipeline.conventions import times
-from pipeline.conventions.axes import TIME, is_level
+from pipeline.conventions.axes import attrs_by_axis, is_level, time_axis
+from pipeline.conventions.spellings import canonical_unit
 from pipeline.errors import ConfigError
 from pipeline.graph.data import Context, DataStage
 
@@ -34,7 +34,7 @@ class Conforming(DataStage):
         check_units(given, wanted)
         _check_order(given, wanted)
         check_grid(given, wanted, context.indexes["like"].axis, self.any_resolution)
-        check_step(step_of(given, context.indexes["source"]), step_of(wanted, context.indexes["like"]))
+        check_step(step_of(Schema(context.indexes["source"], given)), step_of(Schema(context.indexes["like"], wanted)))
         return in_order_of(wanted, context.templates["input"])
 
     def rows_needed(self, rows: range, context: Context) -> Mapping[str, Rows]:
@@ -54,27 +54,17 @@ def in_order_of(wanted: xr.Dataset, given: xr.Dataset) -> xr.Dataset:
     return given.drop_vars(names).assign({name: given.variables[name] for name in names})
 
 
-def step_of(data: xr.Dataset, index: Index | None = None) -> float | None:
+def step_of(schema: Schema) -> float | None:
     """The usual step of time, in microseconds for dates and durations. None with fewer than two times."""
-    labels = index.coords.get(TIME) if index and index.axis == TIME else data.variables.get(TIME)
-    if labels is None or labels.ndim != 1 or labels.size < 2:
-        return None
-    return None if (numbers := as_numbers(labels.values)) is None else times.usual_step(numbers)
-
-
-def as_numbers(labels: NDArray[Any]) -> NDArray[Any] | None:
-    """Labels as numbers, in microseconds for dates and durations; None for text."""
-    if times.is_time(labels):
-        return times.to_ticks(labels)[0]
-    if labels.dtype.kind == "m":
-        return labels.astype("m8[us]").astype(np.int64)
-    return labels if labels.dtype.kind in "iuf" else None
+    labels = schema.labels_along(schema.time_axis).get(schema.time_axis)
+    numbers = None if labels is None or labels.size < 2 else times.as_numbers(labels.values)
+    return None if numbers is None else times.usual_step(numbers)
 
 
 def check_units(given: xr.Dataset, wanted: xr.Dataset) -> None:
     for name in wanted.data_vars.keys() & given.data_vars.keys():
         theirs, ours = given[name].attrs.get("units"), wanted[name].attrs.get("units")
-        if theirs and ours and theirs != ours:
+        if theirs and ours and canonical_unit(str(theirs)) != canonical_unit(str(ours)):
             hint = "convert it first; if they are two spellings of one unit, set its `units` attribute"
             raise _unlike(f"'{name}' is in {theirs}, but the model was trained on {ours}", hint)
 
@@ -82,7 +72,7 @@ def check_units(given: xr.Dataset, wanted: xr.Dataset) -> None:
 def check_grid(given: xr.Dataset, wanted: xr.Dataset, axis: str, any_resolution: bool = False) -> None:
     for name in sorted(map(str, wanted.coords.keys() & given.coords.keys())):
         theirs, ours = given.variables[name], wanted.variables[name]
-        if not ours.ndim or {axis, TIME} & set(ours.dims):
+        if not ours.ndim or {axis, time_axis(attrs_by_axis(wanted))} & set(ours.dims):
             continue
         resized = any_resolution and theirs.shape != ours.shape and not is_level(name, ours.attrs)
         if not (_same_extent if resized else _close)(theirs.values, ours.values):

@@ -160,9 +160,7 @@ class InMemory(DataStage):
         stacked = [dim for dim in self.data.dims if dim in self.data.indexes and self.data.indexes[dim].nlevels > 1]
         data = xr.decode_cf(self.data.reset_index(stacked), decode_timedelta=False).drop_encoding()
         axis = sample_axis((array.dims for array in data.data_vars.values()), self.along)
-        labels = {str(name): coord.variable for name, coord in data.coords.items() if coord.dims == (axis,)}
-        coords = {name: xr.Variable(axis, label.values, label.attrs) for name, label in labels.items()}
-        schema = Schema.like(data, Index(axis, data.sizes[axis], coords))
+        schema = Schema.like(data, Index.of(data, axis))
         return _Survey(data.transpose(axis, ...), schema, serial.digest(schema.empty()))
 
     def output_index(self, context: Context) -> Index:

@@ -20,10 +20,13 @@ from pipeline.usercode import modules
 from pipeline.usercode.modules import is_users_own
 
 
-def describe(component: Component, name_of: Callable[[Stage], str] | None = None) -> dict[str, Any]:
+def describe(
+    component: Component, name_of: Callable[[Stage], str] | None = None, *, to_rebuild: bool = False
+) -> dict[str, Any]:
     """`{"use": ..., **fields}`, with defaults spelled out, and without secrets or fields that change no result.
 
-    An input is written as `name_of` names it, and left out without that.
+    An input is written as `name_of` names it, and left out without that. Where the description is `to_rebuild` the
+    component from, a field is not masked for its value alone if it is built in or has its default: neither is secret.
     """
 
     def fields(model: BaseModel, given_only: bool = False) -> dict[str, Any]:
@@ -55,10 +58,15 @@ def describe(component: Component, name_of: Callable[[Stage], str] | None = None
     def whole(part: Component) -> dict[str, Any]:
         target, model = part.definition()
         # A plain class's defaults may be any object, and are its own business.
-        return {"use": reference(target, part.entry_points), **fields(model, given_only=model is not part)}
+        described = {"use": reference(target, part.entry_points), **fields(model, given_only=model is not part)}
+        built_in = target.__module__.startswith("stages.") and not is_users_own(target)
+        for name, value in described.items():
+            info = type(model).model_fields.get(name)
+            harmless = built_in or (info is not None and isinstance(info.default, str) and info.default == value)
+            described[name] = secrets.mask({name: value}, by_value=not (to_rebuild and harmless))[name]
+        return described
 
-    masked: dict[str, Any] = secrets.mask(whole(component))
-    return masked
+    return whole(component)
 
 
 def reference(target: Any, group: str) -> str:

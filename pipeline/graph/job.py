@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from pipeline.arrays.groups import ArrayGroup
 from pipeline.arrays.schema import Index, Rows, Schema
 from pipeline.events import Listener
 from pipeline.graph.chain import Chain
 from pipeline.graph.stage import Stage
 from pipeline.storage.access import Storage
+from pipeline.zarr.group import ZarrGroup
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,10 @@ class StoredData:
     schema: Schema
     chain: Chain
     """The transforms that led to it from its source."""
+
+    def open(self, storage: Storage, disk_cache: str | None = None) -> ArrayGroup:
+        """Its arrays, to read boxes of or to give to `ShardedDataset`."""
+        return ZarrGroup(storage, self.url, disk_cache)
 
 
 @dataclass(frozen=True)

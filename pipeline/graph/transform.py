@@ -10,11 +10,13 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import xarray as xr
+from numpy.typing import NDArray
 from pydantic import BaseModel, NonNegativeInt, PrivateAttr
 
-from pipeline.arrays.schema import Rows
+from pipeline.arrays.schema import Index, Rows
 from pipeline.errors import ConfigError, DataError
 from pipeline.graph import signatures
+from pipeline.graph.component import overrides
 from pipeline.graph.data import Context, DataStage
 from pipeline.usercode import identity
 from pipeline.usercode.modules import is_users_own
@@ -36,7 +38,7 @@ class Transform(DataStage):
     halo: ClassVar[int] = 0
     """Rows that `apply` needs on either side of those it answers for, as for a rolling mean.
 
-    It stops where the split changes and at gaps in time, as it does at the data's ends.
+    It stops where the split or the trajectory changes and at gaps in time, as it does at the data's ends.
     """
     lossy: ClassVar[bool] = False
     """Whether `invert` is only approximate, as a decoder is. Scores then take their truth from before this stage."""
@@ -73,29 +75,33 @@ class Transform(DataStage):
 
     @property
     def invertible(self) -> bool:
-        return type(self).invert is not Transform.invert
+        return overrides(self, Transform, "invert")
 
     @property
     def has_fit(self) -> bool:
-        return type(self).fit is not DataStage.fit
+        return overrides(self, DataStage, "fit")
 
     def bound(self, context: Context) -> Self:
         bound = self.model_copy()
         bound._state, bound._axis = context.state, context.indexes["input"].axis
         return bound
 
+    def halo_stops(self, index: Index) -> NDArray[np.int64]:
+        """The rows of the input that the halo of no earlier row reaches."""
+        return index.seams
+
     def rows_needed(self, rows: range, context: Context) -> Mapping[str, Rows]:
         return {"input": self._with_halo(rows, context)}
 
     def identify_rows(self, rows: range, context: Context) -> Any:
         given = self._with_halo(rows, context)
-        cuts = [piece.start - given.start for piece in self._stretches(given, context)[1:]]
+        cuts = [piece.start - given.start for piece in self._stretches(given, context.indexes["input"])[1:]]
         return [rows.start - given.start, cuts] if cuts else rows.start - given.start
 
     def fit_rows(self, context: Context) -> tuple[str, Rows] | None:
         if not self.has_fit:
             return None
-        if type(self).merge_fits is DataStage.merge_fits:  # or it would work only while the data is one partition
+        if not overrides(self, DataStage, "merge_fits"):  # or it would work only while the data is one partition
             hint = "define merge_fits(self, a, b), which combines what `fit` gave for two sets of rows"
             raise ConfigError(f"{type(self).__name__} has a `fit`, but no `merge_fits`", hint=hint)
         name = "input" if self.fit_on is None else "fit_on"
@@ -103,20 +109,22 @@ class Transform(DataStage):
         return name, index.rows_of(None if self.split == "train" and not index.splits else self.split)
 
     def compute(self, rows: range, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
-        axis, given = context.indexes["input"].axis, self._with_halo(rows, context)
+        index, given = context.indexes["input"], self._with_halo(rows, context)
         # `verify` needs the input as it was, and a user's code may change it in place.
         data = inputs["input"].copy(deep=True) if self._is_checked(rows) else inputs["input"]
-        pieces = [
-            slice(piece.start - given.start, piece.stop - given.start) for piece in self._stretches(given, context)
-        ]
-        parts = [data] if len(pieces) == 1 else [data.isel({axis: piece}).copy(deep=True) for piece in pieces]
-        outputs = [self._applied(part, axis, context) for part in parts]
-        output = outputs[0] if len(outputs) == 1 else _join_rows(outputs, axis)
-        return output.isel({axis: slice(rows.start - given.start, rows.stop - given.start)})
+        output = _by_stretch(self.bound(context)._checked_apply, data, index.axis, self._stretches(given, index))
+        return output.isel({index.axis: slice(rows.start - given.start, rows.stop - given.start)})
 
-    def _applied(self, data: xr.Dataset, axis: str, context: Context) -> xr.Dataset:
-        count = data.sizes[axis]
-        output: object = self.bound(context).apply(data)
+    def _replay(self, data: xr.Dataset) -> xr.Dataset:
+        """`apply` on rows that no plan has cut, with the halo stopping just where it does in a run."""
+        if not self.halo or self.sample_axis not in data.dims:
+            return self.apply(data)
+        index = Index.of(data, self.sample_axis)
+        return _by_stretch(self.apply, data, index.axis, self._stretches(range(index.size), index))
+
+    def _checked_apply(self, data: xr.Dataset) -> xr.Dataset:
+        axis, count = self.sample_axis, data.sizes[self.sample_axis]
+        output: object = self.apply(data)
         name = self._title
         if not isinstance(output, xr.Dataset):
             hint = "return data.assign(...), or wrap an array with .to_dataset()"
@@ -160,17 +168,16 @@ class Transform(DataStage):
         return rows.start == 0 and is_users_own(self.definition()[0])
 
     def _with_halo(self, rows: range, context: Context) -> range:
-        wide = range(max(rows.start - self.halo, 0), min(rows.stop + self.halo, context.indexes["input"].size))
-        touched = [
-            piece for piece in self._stretches(wide, context) if piece.start < rows.stop and rows.start < piece.stop
-        ]
+        index = context.indexes["input"]
+        wide = range(max(rows.start - self.halo, 0), min(rows.stop + self.halo, index.size))
+        touched = [part for part in self._stretches(wide, index) if part.start < rows.stop and rows.start < part.stop]
         return range(touched[0].start, touched[-1].stop) if touched else rows
 
-    def _stretches(self, rows: range, context: Context) -> list[range]:
+    def _stretches(self, rows: range, index: Index) -> list[range]:
         """The rows, cut wherever a halo must not reach across."""
         if not self.halo:
             return [rows]
-        seams = context.indexes["input"].seams
+        seams = self.halo_stops(index)
         inside = seams[np.searchsorted(seams, rows.start, "right") : np.searchsorted(seams, rows.stop)].tolist()
         return [range(start, stop) for start, stop in itertools.pairwise([rows.start, *inside, rows.stop])]
 
@@ -217,7 +224,14 @@ def _transform_class(function: Callable[..., xr.Dataset]) -> type[FunctionTransf
     return made
 
 
-def _join_rows(parts: list[xr.Dataset], axis: str) -> xr.Dataset:
+def _by_stretch(
+    apply: Callable[[xr.Dataset], xr.Dataset], data: xr.Dataset, axis: str, stretches: list[range]
+) -> xr.Dataset:
+    """Apply a transform to each stretch alone. Together they are the rows of `data`."""
+    if len(stretches) == 1:
+        return apply(data)
+    first = stretches[0].start
+    parts = [apply(data.isel({axis: slice(s.start - first, s.stop - first)}).copy(deep=True)) for s in stretches]
     return xr.concat(parts, axis, data_vars="minimal", coords="minimal", compat="equals", join="exact")
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,13 +15,14 @@ from pipeline.errors import ConfigError
 from pipeline.events import TrainingStarted
 from pipeline.graph.job import JobContext
 from pipeline.hooks.evaluator import Evaluator
-from pipeline.models import folder
+from pipeline.models.folder import ModelFolder
 from pipeline.models.task import Spec, Step
 from pipeline.ranks import signals
 from pipeline.ranks.world import World
-from pipeline.training.durable import DurableLoop
-from pipeline.training.feed import Feed
-from pipeline.training.loop import Loop
+from pipeline.training.feed import Feed, FeedSettings
+from pipeline.training.loop import Loop, LoopSettings
+from pipeline.training.saving import Saver
+from pipeline.training.settings import settings_from
 from pipeline.training.training import Training
 
 Line = dict[str, float]
@@ -65,35 +67,44 @@ class LoopEvaluator(Evaluator):
         # A seed for each call, or a tool that makes many short ones would see the same few samples in all of them.
         training = self._training.model_copy(update={"seed": self._training.seed + self._calls})
         self._calls += 1
-        feed, patch = self._feed_of(training), self._patched if self._patches else None
+        settings, feed = settings_from(training, LoopSettings), self._feed_of(training)
+        patch = self._patched if self._patches else None
         model.to(self._world.device)
+        make_loop = partial(Loop, settings, model, self._spec, feed, self._world, name=self._context.name)
         limits = [limit for limit in (max_steps, max_epochs and max_epochs * len(feed.batches)) if limit]
         if not limits:
-            self._finetune(_Tuning(training, model, self._spec, feed, self._world, self._context_of(model), patch))
+            saver = self._saver_of(model)
+            self._finetune(make_loop(steps=feed.steps, patch_loss=patch, overseer=saver), saver)
             return
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "the scheduler counts")  # a tool means to run only part of the schedule
-            name, steps = self._context.name, min(limits)
-            loop = Loop(training, model, self._spec, feed, self._world, name=name, steps=steps, patch_loss=patch)
+            loop = make_loop(steps=min(limits), patch_loss=patch)
         self._run(loop)
 
-    def _finetune(self, loop: _Tuning) -> None:
-        world, start, earlier = self._world, self._tuned, self._log
-        epochs = max((line.get("epoch", 0) for line in earlier), default=0)
+    def _saver_of(self, model: torch.nn.Module) -> Saver:
+        """For one call of `finetune`, whose lines of the log follow those of earlier calls."""
+        earlier = self._log
+        before = {"step": self._tuned, "epoch": max((line.get("epoch", 0) for line in earlier), default=0)}
 
-        def write(lines: list[Line]) -> None:
-            before = {"step": start, "epoch": epochs}
+        def write_log(lines: Sequence[Mapping[str, float]]) -> None:
             self._log = [*earlier, *({k: v + before.get(k, 0) for k, v in line.items()} for line in lines)]
-            folder.save_log(self._context, self._log)
+            ModelFolder(self._context.storage, self._context.folder).save_log(self._log)
 
-        loop.write, loop.is_watched = write, lambda: any(world.gather(any(hook.buffer for hook in self._hooks)))
-        if (resumed_from := loop.resume()) is not None:
-            self.resumed_from = start + resumed_from
-        world.emit(TrainingStarted(self._context.name, loop.run_id, loop.steps, resumed_from))
+        def may_save() -> bool:
+            """Not once hooks have filled their buffers, which no checkpoint could fill again."""
+            return not any(self._world.gather(any(hook.buffer for hook in self._hooks)))
+
+        return Saver(self._training.checkpoint, self._context_of(model), self._world, write_log, may_save)
+
+    def _finetune(self, loop: Loop, saver: Saver) -> None:
+        resumed_from = saver.resume(loop, saver.furthest(loop.feed, loop.settings.optimizing.suits_any_length))
+        if resumed_from is not None:
+            self.resumed_from = self._tuned + resumed_from
+        self._world.emit(TrainingStarted(self._context.name, saver.run_id, loop.steps, resumed_from))
         try:
-            with loop.stoppable():
+            with saver.stoppable(loop):
                 self._run(loop)
-                loop.write_log()
+                saver.write_log(loop)
         except signals.Stopped as error:
             if any(hook.buffer for hook in self._hooks):
                 error.message = "stopped by a signal, without a checkpoint: hooks have filled their buffers"
@@ -111,35 +122,24 @@ class LoopEvaluator(Evaluator):
     def _evaluate(self, model: torch.nn.Module) -> Any:
         if not self.can_evaluate:
             raise ConfigError("there is no validation split to evaluate on", hint="add a split named `val`")
-        training, world = self._training.model_copy(update={"scheduler": None}), self._world
-        loop = Loop(training, model.to(world.device), self._spec, self._feed, world, name=self._context.name, steps=1)
+        settings, world = (
+            settings_from(self._training.model_copy(update={"scheduler": None}), LoopSettings),
+            self._world,
+        )
+        loop = Loop(settings, model.to(world.device), self._spec, self._feed, world, name=self._context.name, steps=1)
         found = loop.validate()
         return {"default": found.get(self._training.monitor.removeprefix("val/"), next(iter(found.values()))), **found}
 
     def _feed_of(self, training: Training) -> Feed:
-        return Feed(training, self._context.data["data"], self._context.storage, self._world)
+        return Feed(
+            settings_from(training, FeedSettings), self._context.data["data"], self._context.storage, self._world
+        )
 
     def _context_of(self, model: torch.nn.Module) -> JobContext:
         """Checkpoints are filed under the call and its first weights, so none is taken up after other decisions."""
         hasher = hashlib.sha256(str(self._calls).encode())
-        for tensor in model.state_dict().values() if self._world.rank == 0 else ():
-            hasher.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes())
+        if self._world.rank == 0:
+            for tensor in model.state_dict().values():
+                hasher.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes())
         series = self._world.share(hasher.hexdigest()[:12])
         return replace(self._context, checkpoints=f"{self._context.checkpoints}/{series}")
-
-
-class _Tuning(DurableLoop):
-    """One call of `finetune`."""
-
-    write: Callable[[list[Line]], None]
-    """Saves its lines after those of earlier calls. Only rank 0 calls it."""
-    is_watched: Callable[[], bool]
-    """Whether hooks have filled their buffers, which no checkpoint could fill again. All ranks ask together."""
-
-    def _write_files(self) -> None:
-        self.write(self.state.log)
-
-    def _save(self) -> None:
-        if self.is_watched():
-            self._saved = (self.state.step, self.state.closed)  # so that it is passed over
-        super()._save()

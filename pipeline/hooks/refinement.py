@@ -16,12 +16,12 @@ from pipeline.graph.component import Role
 from pipeline.graph.job import JobContext, Outcome
 from pipeline.graph.stage import Stage
 from pipeline.hooks.evaluator import Evaluator
-from pipeline.models import folder
+from pipeline.models.folder import ModelFolder
 from pipeline.models.parts import Optimizer, Scheduler
-from pipeline.models.weights import restore_model
 from pipeline.ranks.launch import launch
 from pipeline.training import records
-from pipeline.training.training import Checkpointing, Trained, Training
+from pipeline.training.settings import Checkpointing
+from pipeline.training.training import Trained, Training
 
 if TYPE_CHECKING:
     import torch
@@ -71,7 +71,8 @@ class Refinement(Trained):
         return {**super().rows_used(indexes), "data": self.training.rows_used({"input": indexes["data"]})["input"]}
 
     def run(self, context: JobContext, emit: Listener) -> Outcome:
-        records.save_description(self, context, context.data["data"])
+        training = self.training
+        records.save_description(self, training.task, training.model, training.seed, context, context.data["data"])
         return launch(partial(_refine, self, context), self.resources or self.training.resources, emit)
 
 
@@ -91,11 +92,12 @@ def _refine(stage: Refinement, context: JobContext, world: World) -> Outcome:
 
     training = _tuning(stage)
     torch.manual_seed(training.seed)
-    module, spec = restore_model(training.model, context.storage, context.folders["input"])
+    module, spec = ModelFolder(context.storage, context.folders["input"]).restore(training.model)
+    folder = ModelFolder(context.storage, context.folder)
     shapes = {name: tensor.shape for name, tensor in module.state_dict().items()}
     evaluator = LoopEvaluator(training, spec, context, world)
     evaluator.bind_model(module.to(world.device))
-    records.save_surroundings(context, world, {"run": context.attempt})
+    records.save_surroundings(folder, world, {"run": context.attempt})
     figures = stage.refine(module, evaluator, world) or {}
     metrics = {name: value if type(value) is int else float(value) for name, value in figures.items()}
     weights = evaluator.model.state_dict()
@@ -105,7 +107,7 @@ def _refine(stage: Refinement, context: JobContext, world: World) -> Outcome:
             hint="leave the parameters' names and shapes as they were: fold masks into the weights",
         )
     if world.rank == 0:
-        folder.save_model(context, weights, spec)
+        folder.save_model(weights, spec, context.recipe)
         if drawn := list(stage.illustrate(evaluator.model, metrics)):
             pictures.save(context, drawn)
     return Outcome(metrics, {} if evaluator.resumed_from is None else {"resumed_from": evaluator.resumed_from})

@@ -10,12 +10,12 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from pipeline.arrays.boxes import Ints
 from pipeline.arrays.schema import Schema
 from pipeline.conventions import times
 from pipeline.conventions.axes import TIME
 from pipeline.errors import ConfigError
 from pipeline.graph.chain import Chain
-from pipeline.graph.conformity import as_numbers
 from pipeline.models.task import Prediction
 
 if TYPE_CHECKING:
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 SAMPLE, MEMBER, CLASS = "sample", "member", "class"
 _COPY = "__copy__"
-Ints = NDArray[np.int64]
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,17 +45,17 @@ class Labeller:
     @staticmethod
     def lead_unit(schema: Schema, time_step: float | None = None) -> np.timedelta64 | int:
         """The duration of a step; 1 where steps have none, as months and plain numbers do not."""
-        labels = schema.index.coords.get(TIME, schema.index.coords.get(schema.axis))
-        labels = schema.template.variables.get(TIME) if TIME in schema.template.dims and schema.axis != TIME else labels
-        if (
-            labels is None
-            or labels.ndim != 1
-            or labels.dtype.kind in "iuf"
-            or (ticks := as_numbers(labels.values)) is None
-        ):
+        along = schema.labels_along(schema.window_axis)
+        labels = along.get(TIME, along.get(schema.window_axis))
+        if labels is None or labels.dtype.kind in "iuf" or (ticks := times.as_numbers(labels.values)) is None:
             return 1
         step = np.timedelta64(round(time_step or times.usual_step(ticks)), "us").astype("m8[ns]")
         return step if np.timedelta64(0, "D") < step < np.timedelta64(28, "D") else 1
+
+    @property
+    def _inner(self) -> str:
+        """The axis that `steps` count along."""
+        return self.schema.window_axis
 
     def places(self, frame: int) -> tuple[Ints, Ints | None]:
         """The rows, and the steps within them, that lie `frame` steps after each sample's first."""
@@ -114,7 +113,7 @@ class Labeller:
                 if name not in variables:
                     variables[name] = xr.Variable(part.dims, np.empty((len(rows), *part.shape[1:])), part.attrs)
                 variables[name].values[chosen] = part.values
-        stepped = {self.schema.axis, *([] if steps is None else [TIME])}
+        stepped = {self.schema.axis, *([] if steps is None else [self._inner])}
         fixed = inverted.drop_vars([n for n, v in inverted.variables.items() if stepped & set(v.dims)]).coords
         data = xr.Dataset(variables, fixed).assign_coords(self.coords(frame))
         data = data.rename_dims({_COPY: second}) if second else data.isel({_COPY: 0})
@@ -124,8 +123,8 @@ class Labeller:
         """The labels of each sample at a frame. Those of an axis that is called `sample` are named `row`."""
         rows, steps = self.places(frame)
         labels = self.schema.index.labels(rows)
-        if steps is not None and TIME in self.schema.template.coords:
-            labels[TIME] = self.schema.template.variables[TIME][steps]
+        if steps is not None and self._inner in self.schema.template.coords:
+            labels[self._inner] = self.schema.template.variables[self._inner][steps]
         return {"row" if n == SAMPLE else n: xr.Variable(SAMPLE, v.values, v.attrs) for n, v in labels.items()}
 
     def on(self, schema: Schema, chain: Chain) -> Labeller:
@@ -133,7 +132,7 @@ class Labeller:
         return replace(self, schema=schema, chain=chain)
 
     def _check(self, template: xr.Dataset, stacked: Mapping[str, NDArray[Any]], second: str | None) -> None:
-        stepped = {self.schema.axis, *([] if self.steps is None else [TIME])}
+        stepped = {self.schema.axis, *([] if self.steps is None else [self._inner])}
         for name, values in stacked.items():
             if name not in self.schema.row_variables:
                 hint = "give its units in the Prediction's `units`, if it is the task's own"
@@ -143,14 +142,13 @@ class Labeller:
                 message = f"the task gives '{name}' the shape {found}{f' for each {second}' if second else ''}"
                 raise ConfigError(message, hint=f"one frame of the batch has {wanted}", field="task")
 
-    @staticmethod
     def _blocks(
-        rows: Ints, steps: Ints | None, arrays: list[xr.DataArray]
+        self, rows: Ints, steps: Ints | None, arrays: list[xr.DataArray]
     ) -> Iterator[tuple[slice | NDArray[np.bool_], Ints, Ints | None]]:
         """Samples that are all the steps of all the rows, so that a stage's inverse sees their true times."""
         if steps is None:
             yield slice(None), rows, None
-        elif len(set(rows)) < len(set(steps)) and all(TIME in array.dims for array in arrays):
+        elif len(set(rows)) < len(set(steps)) and all(self._inner in array.dims for array in arrays):
             yield from ((rows == row, row[None], steps[rows == row]) for row in np.unique(rows))
         else:
             yield from ((steps == step, rows[steps == step], step[None]) for step in np.unique(steps))
@@ -159,13 +157,13 @@ class Labeller:
         self, template: xr.Dataset, rows: Ints, steps: Ints | None, parts: Mapping[str, NDArray[Any]]
     ) -> xr.Dataset:
         """Members pass through the stages as further rows, so that no stage need know of them."""
-        template, values = template if steps is None else template.isel({TIME: steps}), {}
+        template, values = template if steps is None else template.isel({self._inner: steps}), {}
         for name, part in parts.items():
             copies, rest = part.shape[1], part.shape[2:]
-            if steps is not None and TIME in template[name].dims:
+            if steps is not None and self._inner in template[name].dims:
                 part = part.reshape(len(rows), len(steps), copies, *rest).swapaxes(1, 2)
                 part = part.reshape(len(rows) * copies, len(steps), *rest)
-                values[name] = np.moveaxis(part, 1, template[name].get_axis_num(TIME))
+                values[name] = np.moveaxis(part, 1, template[name].get_axis_num(self._inner))
             else:
                 values[name] = part.reshape(len(rows) * copies, *rest)
         return self.chain.invert(Schema(self.schema.index, template).assemble(rows.repeat(copies), values))
@@ -173,8 +171,8 @@ class Labeller:
     def _by_sample(self, data: xr.Dataset, rows: int, inside: bool) -> Iterator[tuple[str, xr.Variable]]:
         axis = self.schema.axis
         for name in [str(name) for name in data.data_vars if axis in data.variables[name].dims]:
-            timed = inside and TIME in data.variables[name].dims
-            variable = data.variables[name].transpose(axis, *([TIME] if timed else []), ...)
+            timed = inside and self._inner in data.variables[name].dims
+            variable = data.variables[name].transpose(axis, *([self._inner] if timed else []), ...)
             rest = variable.shape[1 + timed :]
             copies, steps = variable.shape[0] // rows, variable.shape[1] if timed else 1
             values = variable.values.reshape(rows, copies, steps, *rest).swapaxes(1, 2)

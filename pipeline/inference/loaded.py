@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +13,10 @@ import torch
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline.arrays import serial
+from pipeline import secrets
+from pipeline.arrays.boxes import BoxReader, Fetched
 from pipeline.arrays.schema import Index, Schema
-from pipeline.conventions import times
+from pipeline.conventions import axes, times
 from pipeline.conventions.axes import SPLIT, TIME
 from pipeline.errors import ConfigError
 from pipeline.graph import conformity
@@ -24,17 +25,18 @@ from pipeline.graph.data import Context, DataStage
 from pipeline.graph.description import with_classes
 from pipeline.graph.job import Job
 from pipeline.graph.recipe import recipe
+from pipeline.graph.stage import Stage
 from pipeline.graph.transform import Transform
 from pipeline.inference.predictor import Predictor
-from pipeline.inference.windows import Ints
-from pipeline.models import folder
+from pipeline.models.folder import ModelFolder, Parts
 from pipeline.models.parts import Model, Optimizer
 from pipeline.models.task import Spec, Step, Task
-from pipeline.models.weights import read_spec, restore_model
-from pipeline.secrets import MASK
 from pipeline.storage import urls
 from pipeline.storage.access import Options, Storage
 from pipeline.training.training import Training
+
+_NO_DATA = DataStage()
+"""The input of a stage that is rebuilt from a folder. The data comes later, in memory."""
 
 
 def load_model(
@@ -52,67 +54,62 @@ def load_model(
     """
     if not isinstance(url, str | os.PathLike):
         raise ConfigError(f"load_model takes a path or URL, not a {type(url).__name__}", hint="pass result.url")
-    url, access = urls.absolute(url), Storage(storage)
-    try:
-        access.stat(f"{url}/{folder.WEIGHTS}")
-        read_spec(access, url)  # it refuses a later format, before anything is made of the other files
-        parts = serial.loads(text := access.read(f"{url}/{folder.PARTS}"))
-    except FileNotFoundError:
+    folder = ModelFolder(Storage(storage), urls.absolute(url))
+    if not folder.holds_model():
         hint = "give the `url` that a run reported for a train stage"
-        raise ConfigError(f"{urls.redact(url)} holds no trained model", hint=hint) from None
-    if f'"{MASK}"'.encode() in text:
-        warnings.warn(
-            f"a field named like a secret, such as `token`, was not saved and is now '{MASK}': "
-            "if the model depends on it, rename the field and train again",
-            stacklevel=2,
-        )
-    named = {c.__name__: c for c in classes}
-    own = with_classes({key: parts[key] for key in ("task", "model")}, named)
-    task, model = Task.model_validate(own["task"]), Model.model_validate(own["model"])
-    chain = _load_chain(access, url, parts["steps"], parts["axis"], named)
-    recipes = [(recipe(task), parts["code"]["task"]), (recipe(model), parts["code"]["model"])]
+        raise ConfigError(f"{urls.redact(folder.url)} holds no trained model", hint=hint)
+    folder.spec()  # it refuses a later format, before anything is made of the other files
+    parts, named = folder.parts(), {c.__name__: c for c in classes}
+    training = _training_of(parts, named)
+    task, model = training.task, training.model
+    chain = _load_chain(folder, parts, named)
+    recipes = [(recipe(task), parts.code["task"]), (recipe(model), parts.code["model"])]
     recipes += [(recipe(step), record["code"]) for (_, step), record in zip(chain.steps, chain.records, strict=True)]
     for name in [now["use"] for now, then in recipes if now["code"] != then]:
         warnings.warn(f"the code of {name} has changed since the model was trained", stacklevel=2)
     with torch.random.fork_rng([]):
-        module, spec = restore_model(model, access, url)
-    schema = Schema(Index(parts["axis"], 0), parts["template"])
-    return LoadedModel(
-        module.to(device),
-        task,
-        spec,
-        chain,
-        schema,
-        parts["time_step"],
-        parts["seed"],
-        device,
-        model.takes_any_resolution,
-    )
+        module, spec = folder.restore(model)
+    return LoadedModel(module.to(device), task, spec, chain, parts, device, model.takes_any_resolution)
 
 
-def _load_chain(
-    storage: Storage, url: str, described: Sequence[Mapping[str, Any]], axis: str, classes: Mapping[str, Any]
-) -> Chain:
-    """The chain of the model at `url`, given its steps' descriptions. Their data inputs are mere stand-ins."""
-    saved, steps, folders = serial.loads(storage.read(f"{url}/{folder.CHAIN}")), [], {}
-    for fields, record in zip(with_classes(described, classes), saved["steps"], strict=True):
+def _fields(described: Any, classes: Mapping[str, Any]) -> Any:
+    """A saved component, ready to be validated. Secrets were not saved, and come from the environment again."""
+    restored = secrets.restore(described)
+    text = repr(restored)
+    if repr(secrets.MASK) in text:
+        warnings.warn(
+            f"a field named like a secret, such as `token`, was not saved and is now '{secrets.MASK}': "
+            "if the model depends on it, rename the field and train again",
+            stacklevel=1,
+        )
+    for name in secrets.REFERENCE.findall(text):
+        unset = f"a field held the value of {name}, which looks like a secret and was not saved"
+        warnings.warn(f"{unset}: if the model depends on it, set that environment variable again", stacklevel=1)
+    return with_classes(restored, classes)
+
+
+def _training_of(parts: Parts, classes: Mapping[str, Any]) -> Training:
+    """The train stage as far as a folder tells of it: its task, its model and its seed. It cannot be run."""
+    task = Task.model_validate(_fields(parts.task, classes))
+    model = Model.model_validate(_fields(parts.model, classes))
+    return Training(input=_NO_DATA, task=task, model=model, optimizer=Optimizer(), steps=1, seed=parts.seed)
+
+
+def _load_chain(folder: ModelFolder, parts: Parts, classes: Mapping[str, Any]) -> Chain:
+    """The transforms before a model, with their fitted state and the copies of the jobs' folders that they read."""
+    records, start = folder.chain()
+    steps, folders = [], {}
+    for described, record in zip(parts.steps, records, strict=True):
         places = record.get("inputs", {})
-        own = folders[record["name"]] = {field: f"{url}/{place}" for field, place in places.items() if place}
-        inputs = {field: _job(storage, own[field], classes) if field in own else DataStage() for field in places}
-        step = Transform.model_validate({**fields, "input": DataStage(), **inputs})
-        context = Context(storage, {"input": Index(axis, 0)}, {}, own, state=record["state"])
+        copies = folders[record["name"]] = {field: f"{folder.url}/{path}" for field, path in places.items() if path}
+        inputs: dict[str, Stage] = dict.fromkeys(["input", *places], _NO_DATA)
+        for field, url in copies.items():
+            copy = ModelFolder(folder.storage, url)
+            inputs[field] = _training_of(copy.parts(), classes) if copy.holds_model() else Job()
+        step = Transform.model_validate({**_fields(described, classes), **inputs})
+        context = Context(folder.storage, {"input": Index(parts.axis, 0)}, {}, copies, state=record["state"])
         steps.append((record["name"], step.bound(context)))
-    return Chain(steps, saved["steps"], saved["start"], folders)
-
-
-def _job(storage: Storage, url: str, classes: Mapping[str, Any]) -> Job:
-    """Stands for the job that left a folder. For a model, it has the task and the recipe that it was trained with."""
-    if (text := storage.read_if_present(f"{url}/{folder.PARTS}")) is None:
-        return Job()
-    parts = serial.loads(text)
-    task, model = (with_classes(parts[key], classes) for key in ("task", "model"))
-    task, model = Task.model_validate(task), Model.model_validate(model)
-    return Training(input=DataStage(), task=task, model=model, optimizer=Optimizer(), steps=1, seed=parts["seed"])
+    return Chain(steps, records, start, folders)
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,9 +120,7 @@ class LoadedModel:
     task: Task
     spec: Spec
     chain: Chain
-    _schema: Schema
-    _time_step: float | None
-    _seed: int
+    _parts: Parts
     _device: str | torch.device
     _any_resolution: bool
 
@@ -135,21 +130,20 @@ class LoadedModel:
         Targets need not be there: the last prediction of a forecast lies beyond the data's end. Several leads
         lie along `init_time` and `lead`. `task` changes fields of the task: `rollout=8`.
         """
-        prepared, axis = self._prepare(data), self._schema.axis
-        for name, like in self._schema.template.variables.items():
+        prepared, axis = self._prepare(data), self._parts.axis
+        for name, like in self._parts.template.variables.items():
             if name in prepared.variables and set(like.dims) == set(prepared.variables[name].dims) and like.ndim > 1:
                 prepared[name] = prepared.variables[name].transpose(*like.dims)
-        labels = {str(name): label for name, label in prepared.coords.variables.items() if label.dims == (axis,)}
-        schema = Schema.like(prepared, Index(axis, prepared.sizes[axis], labels))
+        schema = Schema.like(prepared, Index.of(prepared, axis))
 
-        def read(name: str, rows: Ints, steps: Ints | None) -> NDArray[Any]:
-            variable, at = prepared.variables[name], {axis: rows} if steps is None else {axis: rows, TIME: steps}
-            points = {dim: xr.Variable("__samples__", places) for dim, places in at.items() if dim in variable.dims}
-            return np.asarray(variable.isel(points).transpose("__samples__", ...).values)
+        def rows_of(name: str) -> BoxReader:
+            values = prepared.variables[name].transpose(axis, ...).values
+            return Fetched(values.__getitem__, values.dtype)
 
         used = type(self.task)(**{**{name: getattr(self.task, name) for name in self.task.model_fields_set}, **task})
-        step = Step(used.serving(self.spec, schema, self._any_resolution), self._seed)
-        predictor = Predictor(self.module, used, step, schema, self.chain, read, self._time_step, self._device)
+        step = Step(used.serving(self.spec, schema, self._any_resolution), self._parts.seed)
+        group, time_step = schema.group(rows_of), self._parts.time_step
+        predictor = Predictor(self.module, used, step, schema, self.chain, group, time_step, self._device)
         rows, steps = predictor.starts(range(schema.index.size))
         blank = predictor.blank(rows, steps, by_lead=False)
         pairs = (rows, None) if steps is None else (rows.repeat(len(steps)), np.tile(steps, len(rows)))
@@ -164,7 +158,7 @@ class LoadedModel:
         )
 
     def _prepare(self, data: xr.Dataset) -> xr.Dataset:
-        template, axis = self._schema.template, self._schema.axis
+        template, axis = self._parts.template, self._parts.axis
         if not isinstance(data, xr.Dataset):
             hint = "pass an xarray.Dataset, such as run(Fetch(url=...)).open(); `module` takes prepared tensors"
             raise ConfigError(f"the model cannot take this {type(data).__name__}", hint=hint)
@@ -186,10 +180,16 @@ class LoadedModel:
             for name in source.data_vars.keys() - data.data_vars.keys():
                 shape = [data.sizes.get(dim, size) for dim, size in source[name].sizes.items()]
                 data = data.assign({name: (source[name].dims, np.full(shape, np.nan, np.float32))})
-        conformity.check_step(conformity.step_of(data), self._time_step)
+        data = _with_roles(data, self._parts.roles)
+        conformity.check_step(conformity.step_of(Schema(Index.of(data, axis), data)), self._parts.time_step)
         prepared = self.chain.apply(data.drop_vars(SPLIT, errors="ignore").compute().copy(deep=True))
         conformity.check_grid(prepared, template, axis, self._any_resolution)
         return conformity.in_order_of(template, prepared)
+
+
+def _with_roles(data: xr.Dataset, roles: Mapping[str, axes.AxisRole]) -> xr.Dataset:
+    """The data with the roles that were declared for the model's source, which its own files do not tell."""
+    return data.assign_coords({dim: axes.declare(data[dim].variable, roles[dim]) for dim in roles if dim in data.dims})
 
 
 def _dims(data: xr.Dataset) -> list[Any]:

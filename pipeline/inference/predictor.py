@@ -4,24 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from pipeline.arrays.boxes import Box, BoxReader, Fetched, Ints
+from pipeline.arrays.groups import ArrayGroup
+from pipeline.arrays.sampling import Sampling
 from pipeline.arrays.schema import Index, Rows, Schema
-from pipeline.conventions import times
-from pipeline.conventions.axes import FLOAT64, TIME
+from pipeline.conventions import forecasts, times
 from pipeline.graph.chain import Chain
 from pipeline.inference.labelling import CLASS, MEMBER, SAMPLE, Labeller
-from pipeline.inference.windows import Ints, Read, Windows
+from pipeline.inference.windows import Windows
 from pipeline.models.task import Prediction, Step, Task
 
 if TYPE_CHECKING:
     import torch
 
 INITIAL, LEAD = "init_time", "lead"
+Read = Callable[[str, Ints, Ints | None], NDArray[Any]]
+"""Gives a variable at some rows, or at pairs of a row and a step within it."""
 Truth = Callable[[Labeller, Prediction, Sequence[str]], Mapping[str, xr.DataArray]]
 
 
@@ -45,20 +50,23 @@ class Predictor:
         step: Step,
         schema: Schema,
         chain: Chain,
-        read: Read,
+        read: ArrayGroup | Read,
         time_step: float | None,
         device: str | torch.device,
         truth: Truth | None = None,
     ) -> None:
-        """With `truth`, only samples that have one are predicted, and it is given beside them as `air_truth`."""
+        """`read` has the schema's values: `schema.group(...)`, or a function that gives them.
+
+        With `truth`, only samples that have one are predicted, and it is given beside them as `air_truth`.
+        """
         self._module, self._task, self._step, self._chain, self._device = module, task, step, chain, device
-        self._windows = Windows(schema, task.inference_sampling(schema), read, time_step)
+        group = read if isinstance(read, ArrayGroup) else schema.group(partial(_reader_of, read, schema))
+        self._windows = Windows(schema, Sampling.of(task.inference_sampling(schema)), group, time_step)
         self._unit, self._truth = Labeller.lead_unit(schema, time_step), truth
 
     def starts(self, rows: Rows) -> tuple[Ints, Ints | None]:
         """The grid of all samples within some rows."""
-        schema = self._windows.schema
-        along, variables = TIME if self._windows.inside else schema.axis, schema.template.variables
+        along, variables = self._windows.along, self._windows.schema.template.variables
         # What never changes is known beyond the data's end too.
         changing = [name for name in self._task.known_ahead() if name not in variables or along in variables[name].dims]
         return self._windows.starts(rows, complete=bool(self._truth or changing))
@@ -103,23 +111,14 @@ class Predictor:
             dims, shape = [*([axis] if windows.inside else []), INITIAL, LEAD], [*shape, len(frames)]
             valid = np.stack([windows.labels_at(places, frame) for frame in frames], axis=1)
             dated, timed = times.is_time(valid), not isinstance(self._unit, int)
-            own = {key: value for key, value in attrs.items() if key == "units"}
             labels = {n: xr.Variable(dims[0], v.values, v.attrs) for n, v in labels.items()}
             labels[INITIAL] = xr.Variable(
-                INITIAL,
-                windows.labels_at(places, initial),
-                {"long_name": "initial time", **_cf("forecast_reference_time", dated, own)},
+                INITIAL, windows.labels_at(places, initial), forecasts.initial_time(dated, attrs)
             )
-            labels[LEAD] = xr.Variable(
-                LEAD,
-                (np.array(frames) - initial) * self._unit,
-                {"standard_name": "forecast_period"} if timed else {"long_name": "lead in steps", "units": "1"},
-            )
-            labels[windows.label] = xr.Variable(
-                (INITIAL, LEAD), valid, {"long_name": "valid time", **_cf("time", dated, own)}
-            )
-        elif windows.seen:
-            dims = [axis, TIME] if windows.inside else dims
+            labels[LEAD] = xr.Variable(LEAD, (np.array(frames) - initial) * self._unit, forecasts.lead(timed))
+            labels[windows.label] = xr.Variable((INITIAL, LEAD), valid, forecasts.valid_time(dated, attrs))
+        elif windows.sampling.frames:
+            dims = [axis, windows.along] if windows.inside else dims
             labels = labels if windows.inside or not frames[0] else {}
             labels[windows.label] = xr.Variable(dims[-1], windows.labels_at(places, frames[0]), attrs)
         data = xr.Dataset(coords=labels)
@@ -129,7 +128,10 @@ class Predictor:
             data[name] = xr.Variable((*dims, *array.dims[1:]), values, array.attrs)
         # A source may say of which forecast or member it was taken. That would contradict these axes.
         ours = [*([INITIAL, LEAD, windows.label] if LEAD in dims else []), *([MEMBER] if MEMBER in data.dims else [])]
-        meanings = {*(_FORECAST_NAMES if LEAD in dims else ()), *(["realization"] if MEMBER in ours else [])}
+        meanings = {
+            *(forecasts.TIME_NAMES if LEAD in dims else ()),
+            *([forecasts.MEMBER_NAME] if MEMBER in ours else []),
+        }
         stale = [name for name, coord in data.coords.items() if coord.attrs.get("standard_name") in meanings]
         return data.drop_vars([name for name in stale if name not in (*ours, *data.dims)]).drop_encoding()
 
@@ -145,15 +147,15 @@ class Predictor:
             return Labeller(
                 Schema(Index(schema.axis, len(places), coords), schema.template), self._chain, order - frame
             )
-        template = schema.template.isel({TIME: nearest})
-        template = template.assign_coords({TIME: (TIME, *labels)}) if TIME in template.indexes else template
+        template = schema.template.isel({label: nearest})
+        template = template.assign_coords({label: (label, *labels)}) if label in template.indexes else template
         return Labeller(replace(schema, template=template), self._chain, rows, order - frame)
 
     @staticmethod
     def _outputs(
         name: str, array: xr.DataArray, truth: xr.DataArray | None, prediction: Prediction, dtype: type[Any]
     ) -> dict[str, xr.DataArray]:
-        attrs = {key: value for key, value in array.attrs.items() if key not in _UNTRUE}
+        attrs = {key: value for key, value in array.attrs.items() if key not in forecasts.UNTRUE}
         found = {name: array.astype(dtype).drop_attrs(deep=False).assign_attrs(attrs)}
         if name in prediction.classes:
             classes = np.asarray(prediction.classes[name])
@@ -171,9 +173,7 @@ class Predictor:
             found = {name: likeliest, f"{name}_probability": probability}
             return found if truth is None else {**found, f"{name}_truth": chosen(truth, truth.values)}
         if prediction.members:
-            numbered = xr.Variable(
-                MEMBER, np.arange(array.sizes[MEMBER]), {"standard_name": "realization", "units": "1"}
-            )
+            numbered = xr.Variable(MEMBER, np.arange(array.sizes[MEMBER]), forecasts.member())
             methods = f"{attrs.get('cell_methods', '')} realization: mean".strip()
             mean = (
                 array.mean(MEMBER, skipna=False, keep_attrs=False)
@@ -187,10 +187,8 @@ class Predictor:
         return found if truth is None else {**found, f"{name}_truth": truth.astype(dtype)}
 
 
-_FORECAST_NAMES = ("forecast_reference_time", "forecast_period", "time")
-_UNTRUE = (FLOAT64, "actual_range", "valid_range", "valid_min", "valid_max", "least_significant_digit", "precision")
-"""Attributes of the source that need not hold for a prediction."""
+def _reader_of(read: Read, schema: Schema, name: str) -> BoxReader:
+    def fetch(box: Box) -> NDArray[Any]:
+        return read(name, np.arange(box[0].start, box[0].stop), None)[:, *box[1:]]
 
-
-def _cf(standard_name: str, dated: bool, otherwise: Mapping[str, Any]) -> Mapping[str, Any]:
-    return {"standard_name": standard_name} if dated else otherwise
+    return Fetched(fetch, schema.row_variables[name].dtype)

@@ -15,24 +15,29 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
+from pipeline.arrays.boxes import Ints, whole_box
+from pipeline.arrays.groups import ArrayGroup
+from pipeline.arrays.sampling import Sampling, whole
 from pipeline.batch_sizes import BatchSize, check_batch_size, check_plain
 from pipeline.errors import ConfigError
 from pipeline.loader.epochs import Batch, Epochs
-from pipeline.loader.mixture import Mixture
+from pipeline.loader.mixture import Mixable, Mixture
 from pipeline.loader.order.blocks import Blocks
 from pipeline.loader.order.lanes import BlockShuffle, Order, ResidentOrder, SampleShuffle, SequentialOrder
-from pipeline.loader.order.samples import Window, find_samples, whole
+from pipeline.loader.order.samples import find_samples
 from pipeline.loader.order.schedule import Bundle, schedule
-from pipeline.loader.order.shuffle import Ints
 from pipeline.loader.pool.assembly import Assembler, uploader
-from pipeline.loader.pool.rolling import Pool, Task
+from pipeline.loader.pool.rolling import Copy, Pool
+from pipeline.loader.pool.shared import shared_name
 from pipeline.loader.pool.slots import Slots
-from pipeline.loader.variables import GROUP, Source
+from pipeline.loader.variables import GROUP, Variable, Variables
 from pipeline.storage import urls
 from pipeline.storage.access import Options, Storage
 from pipeline.units import cores, parse_bytes
+from pipeline.zarr.group import ZarrGroup
 
 if TYPE_CHECKING:
     from pipeline.loader.order.sampled import Sampled
@@ -59,7 +64,7 @@ class _Workspace:
     """Where the data fit in the buffer, the pieces that have been decoded."""
 
 
-class ShardedDataset(Epochs):
+class ShardedDataset(Mixable):
     """This rank's share of every global batch of an epoch.
 
     Each sample appears once an epoch across the ranks. Every rank yields the same number of batches;
@@ -68,7 +73,7 @@ class ShardedDataset(Epochs):
     `origin` its crop's first point, one column for each axis of `crop`.
 
     Args:
-        url: Any zarr group.
+        url: Any zarr group; in a job, also what `StoredData.open` gives.
         split: Use only the rows with this `split` coordinate.
         variables: By default, all data along the sample axis. Static variables and coordinates may be
             named too; dates arrive as int64 seconds since 1970.
@@ -80,7 +85,8 @@ class ShardedDataset(Epochs):
         batch_size: Samples in a global batch, across all ranks.
         sampler: Draws the batches instead of the shuffle. Then they may differ in size and repeat
             samples, and `batch_size` may be whatever the sampler takes.
-        buffer: The whole job's mixing pool. Data that fit in it are fully shuffled, and decoded once.
+        buffer: The whole job's mixing pool. Data that fit in it are fully shuffled, and are decoded and
+            kept once on each machine.
         rank, world_size: By default from `torch.distributed`.
         along: The sample axis, where the usual rule would pick another.
         storage: fsspec options by URL prefix.
@@ -92,7 +98,7 @@ class ShardedDataset(Epochs):
 
     def __init__(
         self,
-        url: str | os.PathLike[str],
+        url: str | os.PathLike[str] | ArrayGroup,
         *,
         split: str | None = None,
         variables: Sequence[str] | None = None,
@@ -130,7 +136,7 @@ class ShardedDataset(Epochs):
         elif drop_last or not shuffle:
             other = "drop_last" if drop_last else "shuffle=False"
             raise ConfigError(f"a sampler decides the batches, so {other} cannot apply", hint="leave one of them out")
-        if not isinstance(url, str | os.PathLike):
+        if not isinstance(url, str | os.PathLike | ArrayGroup):
             raise ConfigError(f"a {type(url).__name__} is not a URL", hint="give the store's: run(stage).url")
         self.batch_size = 1 if self.sampler else check_plain(asked)
         """With a sampler, the largest of the first epoch."""
@@ -139,18 +145,21 @@ class ShardedDataset(Epochs):
         self._threads = None if threads is None else whole("threads", threads)
         self._buffer, self._crop_order = parse_bytes(buffer), list(crop or ())
         self._device, self._pin_memory = torch.device(device or "cpu"), pin_memory
-        frames = Window.of(window, stride, step, lead)
-        names = [variables] if isinstance(variables, str) else variables
+        sampling = Sampling.of(
+            {"variables": variables, "window": window, "stride": stride, "step": step, "lead": lead, "crop": crop}
+            | {"along": along}
+        )
         mirror = None if disk_cache is None else urls.absolute(disk_cache)
-        self._source = Source(Storage(storage), urls.absolute(url), names, along, frames is not None, mirror)
-        self._samples = find_samples(self._source, split, frames, crop or {})
+        group = url if isinstance(url, ArrayGroup) else ZarrGroup(Storage(storage), urls.absolute(url), mirror)
+        self._variables = Variables(group, sampling)
+        self._samples = find_samples(self._variables, split, sampling)
         if not len(self):
             raise ConfigError(f"drop_last leaves no batch: there are {self.samples} samples", hint="lower batch_size")
-        self._blocks = Blocks(self._samples, self._source.pooled, self.batch_size, self._buffer, shuffle)
+        self._blocks = Blocks(self._samples, self._variables.pooled, self.batch_size, self._buffer, shuffle)
         if self.sampler:
             if not self._blocks.resident:  # a sampler may ask for any sample next, so blocks are as small as can be
-                self._blocks = Blocks(self._samples, self._source.pooled, 1, 1, shuffle)
-            self._sampled = Sampled(self.sampler, self._source, self._blocks, asked, seed)
+                self._blocks = Blocks(self._samples, self._variables.pooled, 1, 1, shuffle)
+            self._sampled = Sampled(self.sampler, self._variables, self._blocks, asked, seed)
             self.batch_size = self._sampled.largest
         elif self._blocks.waste >= _NOTABLE_WASTE and not self.rank and self._buffer > 1:  # 1 asks for no pool
             waste, ample = self._blocks.waste, math.ceil(self._blocks.ample_buffer / 1e6)
@@ -159,8 +168,9 @@ class ShardedDataset(Epochs):
                 f"are read: set buffer to {ample}MB, which the ranks share",
                 stacklevel=2,
             )
-        self._held = {variable.name: self._source.read_whole(variable) for variable in self._source.held}
+        self._held = {variable.name: self._read_whole(variable) for variable in self._variables.held}
         self._idle: list[_Workspace] = []
+        self._shared_as = shared_name(f"{group.url} {self.layout} {self.signature()}", self.rank, self.world_size)
 
     @staticmethod
     def mix(
@@ -191,7 +201,7 @@ class ShardedDataset(Epochs):
     @property
     def layout(self) -> dict[str, tuple[str, tuple[int, ...]]]:
         """The type and shape of one sample of each entry of a batch."""
-        variables = [*self._source.pooled, *self._source.held]
+        variables = [*self._variables.pooled, *self._variables.held]
         found = {variable.name: (variable.dtype.name, self._samples.shape_of(variable)) for variable in variables}
         found["index"] = ("int64", ())
         found |= {GROUP: ("int64", ())} if self._sampled and self._sampled.groups is not None else {}
@@ -218,7 +228,7 @@ class ShardedDataset(Epochs):
         if in_worker and self._device.type != "cpu":
             raise ConfigError("a DataLoader's workers cannot fill a GPU", hint="use num_workers=0, which is faster too")
         lanes = range(share) if listed else self._lanes
-        order, local = listed or self._order(epoch), urls.is_local(self._source.url)
+        order, local = listed or self._order(epoch), urls.is_local(self._variables.group.url)
         needed = 0 if self._blocks.resident else order.open_pieces(lanes)
         # Kept between epochs, since fresh pages cost as much as decoding into them. A fork starts afresh.
         self._idle = [
@@ -229,7 +239,7 @@ class ShardedDataset(Epochs):
         space = self._idle.pop() if self._idle else self._workspace(share, needed, in_worker)
         start = uploader(self._device)
 
-        def assemble(where: Ints, bundle: Bundle) -> tuple[list[Task], Callable[[], list[Callable[[], Batch]]]]:
+        def assemble(where: Ints, bundle: Bundle) -> tuple[list[Copy], Callable[[], list[Callable[[], Batch]]]]:
             copies, gathered = space.assembler.assemble(space.slots, where, bundle)
 
             def finish() -> list[Callable[[], Batch]]:
@@ -274,8 +284,8 @@ class ShardedDataset(Epochs):
                 blocks, self.batch_size, self.seed, epoch, self._lanes
             )
         # Reading only its own few samples pays unless their edges and chunks outweigh the other ranks' shares.
-        widest = max(self._source.pooled, key=lambda variable: variable.bytes_of({}))
-        edges = self._samples.span + widest.chunks.get(self._source.window_axis, 1) - 2
+        widest = max(self._variables.pooled, key=lambda variable: variable.bytes_of({}))
+        edges = self._samples.span + widest.chunks.get(self._variables.window_axis, 1) - 2
         alone = share + edges < self.batch_size
         return SequentialOrder(blocks, self.batch_size, self.seed, epoch, share if alone else None)
 
@@ -289,10 +299,22 @@ class ShardedDataset(Epochs):
             if self._sampled:  # its slots mix nothing; they only read ahead
                 count = min(count, max(needed, share * _SAMPLED_STEPS_AHEAD))
         pinned = (self._pin_memory or self._device.type == "cuda") and not in_worker and torch.cuda.is_available()
-        assembler = Assembler(self._source, self._samples, self._held, self._crop_order, share, self._copiers, pinned)
-        return _Workspace(
-            os.getpid(), share, Slots(self._source, blocks, count), assembler, set() if blocks.resident else None
+        assembler = Assembler(
+            self._variables, self._samples, self._held, self._crop_order, share, self._copiers, pinned
         )
+        is_shared = blocks.resident and (self.world_size > 1 or in_worker)
+        slots = Slots(self._variables, blocks, count, self._shared_as if is_shared else None)
+        return _Workspace(os.getpid(), share, slots, assembler, set() if blocks.resident else None)
+
+    def _read_whole(self, variable: Variable) -> NDArray[Any]:
+        values = np.empty(tuple(variable.sizes.values()), variable.dtype)
+        self._variables.reader(variable).read_into(whole_box(values.shape), values)
+        return values
+
+    def _stagger(self, staggered: bool) -> None:
+        self._blocks.staggered = staggered and self.shuffle and self._blocks.could_stagger
+        self._idle = []
+        vars(self).pop("_signature", None)
 
     def signature(self) -> str:
         return self._signature
@@ -300,9 +322,12 @@ class ShardedDataset(Epochs):
     @functools.cached_property
     def _signature(self) -> str:
         samples, blocks = self._samples, self._blocks
-        settings = [ORDER_VERSION, self.batch_size, self.shuffle, self.seed, samples.window, samples.crop]
+        # Checkpoints hold this, so its text must stay as it is for as long as the order does.
+        settings = [ORDER_VERSION, self.batch_size, self.shuffle, self.seed, samples.order_text()]
         settings += [blocks.resident, blocks.tracks_per_lane, blocks.lanes_per_track]
-        hasher = hashlib.sha256(repr([*settings, *([self._sampled.digest] if self._sampled else [])]).encode())
+        settings += [repr(self._sampled.digest)] if self._sampled else []
+        settings += ["staggered"] if blocks.staggered else []
+        hasher = hashlib.sha256(f"[{', '.join(map(str, settings))}]".encode())
         for array in (samples.starts, samples.offsets, blocks.counts):
             hasher.update(np.ascontiguousarray(array, dtype="<i8").data)
         return hasher.hexdigest()[:16]

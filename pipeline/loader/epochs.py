@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from pipeline.arrays.sampling import whole
 from pipeline.errors import ConfigError
-from pipeline.loader.order.samples import whole
 
 Batch = dict[str, torch.Tensor]
 
@@ -45,6 +45,19 @@ class Epochs(IterableDataset[Batch]):
     def signature(self) -> str:
         """Differs between datasets whose orders differ."""
 
+    @abstractmethod
+    def _stagger(self, staggered: bool) -> None:
+        """Choose between the two ways to place crops. A checkpoint of format 1 may have them side by side."""
+
+    def follows(self, signature: str) -> bool:
+        """Take up the order that a signature names, if that is one of this dataset's."""
+        if signature != self.signature():
+            for staggered in (False, True):
+                self._stagger(staggered)
+                if signature == self.signature():
+                    break
+        return signature == self.signature()
+
     @property
     def epoch(self) -> int:
         return int(self._shared[_EPOCH])
@@ -72,7 +85,7 @@ class Epochs(IterableDataset[Batch]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass begin where `state` was taken."""
-        if state.get("order", self.signature()) != self.signature():
+        if "order" in state and not self.follows(state["order"]):
             raise ConfigError(
                 "this state comes from another sample order, so resuming would repeat and skip samples",
                 hint="use the same data, split, window, crop, batch_size, seed and buffer; only the ranks may change",

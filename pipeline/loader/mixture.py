@@ -6,8 +6,8 @@ import contextlib
 import hashlib
 import itertools
 import math
+from abc import abstractmethod
 from collections.abc import Generator, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,10 +16,24 @@ from pipeline.errors import ConfigError
 from pipeline.loader.epochs import Batch, Epochs
 from pipeline.loader.order.shuffle import interleave, mix
 
-if TYPE_CHECKING:
-    from pipeline.loader.dataset import ShardedDataset
-
 _BLENDED_STEPS = 8
+
+
+class Mixable(Epochs):
+    """What a mixture needs to know of its datasets. `ShardedDataset` describes each of these."""
+
+    rank: int
+    world_size: int
+    batch_size: int
+    sampler: object
+
+    @property
+    @abstractmethod
+    def samples(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def layout(self) -> dict[str, tuple[str, tuple[int, ...]]]: ...
 
 
 class Mixture(Epochs):
@@ -30,7 +44,7 @@ class Mixture(Epochs):
     """
 
     def __init__(
-        self, datasets: Sequence[ShardedDataset], weights: Sequence[float], steps: int | None, seed: int, blend: bool
+        self, datasets: Sequence[Mixable], weights: Sequence[float], steps: int | None, seed: int, blend: bool
     ) -> None:
         super().__init__(shuffle=True)
         if len(weights) != len(datasets) or not datasets or not all(0 < weight < math.inf for weight in weights):
@@ -68,6 +82,10 @@ class Mixture(Epochs):
     def signature(self) -> str:
         parts = [self._steps, self._seed, self._cycle, self._shares.tolist(), [d.signature() for d in self._datasets]]
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+    def _stagger(self, staggered: bool) -> None:
+        for data in self._datasets:
+            data._stagger(staggered)
 
     def batches(self, epoch: int, steps: range) -> Generator[Batch, None, None]:
         if not steps:

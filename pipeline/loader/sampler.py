@@ -10,10 +10,11 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from pipeline.arrays.boxes import Ints
 from pipeline.batch_sizes import BatchSize, check_plain
 from pipeline.errors import ConfigError
 from pipeline.graph.component import Component
-from pipeline.loader.order.shuffle import Ints, interleave, mix, permute
+from pipeline.loader.order.shuffle import interleave, mix, permute
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,18 +11,18 @@ import hashlib
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
-
-import safetensors.torch
-import torch
+from typing import TYPE_CHECKING, Any
 
 from pipeline.arrays import serial
-from pipeline.models.folder import CHECKPOINT, detached
+
+if TYPE_CHECKING:
+    import torch
 from pipeline.storage import urls
 from pipeline.storage.access import Storage
 
+CHECKPOINT = "checkpoint.json"
 _PATH = re.compile(r"([^/]+)/step-(\d+)/[^/]+")
 _FILE_BYTES = 1 << 29  # bounds the memory that writing takes
 
@@ -45,7 +45,10 @@ class Checkpoints:
 
     def save(self, step: int, steps: int, state: Any) -> str:
         """Store the state at `step` of a run of `steps`. Returns its URL."""
-        folder, tensors = f"{self._url}/{Checkpoint(step, self._attempt).path}", dict[str, torch.Tensor]()
+        import safetensors.torch
+
+        folder = f"{self._url}/{Checkpoint(step, self._attempt).path}"
+        tensors: dict[str, torch.Tensor] = {}
         skeleton, files = _flatten(state, tensors), {}
         for number, part in enumerate(_parts(tensors)):
             name, data = f"tensors-{number}.safetensors", safetensors.torch.save(detached(part))
@@ -99,6 +102,11 @@ class Checkpoints:
         return found
 
 
+def detached(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Copies on the CPU. safetensors refuses tensors that share memory, as tied weights do."""
+    return {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in weights.items()}
+
+
 def read_state(storage: Storage, folder: str) -> Any:
     """What one checkpoint holds. Raises ValueError on damage."""
     return _state(storage, folder, _read_record(storage, folder))
@@ -113,6 +121,8 @@ def _read_record(storage: Storage, folder: str) -> Any:
 
 
 def _state(storage: Storage, folder: str, body: Any) -> Any:
+    import safetensors.torch
+
     tensors: dict[str, torch.Tensor] = {}
     for name, digest in body["files"].items():
         data = storage.read(f"{folder}/{name}")
@@ -123,7 +133,8 @@ def _state(storage: Storage, folder: str, body: Any) -> Any:
 
 
 def _parts(tensors: dict[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
-    part, size = dict[str, torch.Tensor](), 0
+    part: dict[str, torch.Tensor] = {}
+    size = 0
     for name, tensor in tensors.items():
         if part and size + tensor.nbytes > _FILE_BYTES:
             yield part
@@ -134,6 +145,8 @@ def _parts(tensors: dict[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]
 
 def _flatten(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
     """Nested state as plain data that keeps its containers' types, with its tensors moved to `tensors`."""
+    import torch
+
     if isinstance(value, torch.Tensor):
         tensors[name := str(len(tensors))] = value
         return {"tensor": name}

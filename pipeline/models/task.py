@@ -9,16 +9,18 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.arrays.sampling import Sampling
 from pipeline.arrays.schema import Schema
-from pipeline.conventions.axes import TIME, level_axes
+from pipeline.conventions.axes import level_axes
 from pipeline.errors import ConfigError
-from pipeline.graph.component import Component
+from pipeline.graph.component import Component, overrides
+from pipeline.loader.order.samples import find_samples
+from pipeline.loader.sampler import Sampler
+from pipeline.loader.variables import Variables
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
-
-    from pipeline.loader.sampler import Sampler
 
     Batch = Mapping[str, Tensor]
     Figure = Tensor | float | tuple[Tensor, Tensor | float]
@@ -127,9 +129,8 @@ class Task(Component):
 
     def spec(self, schema: Schema) -> Spec:
         """Describe the model's input; by default, a row of the first variable. Raise `ConfigError` for unfit data."""
-        names = self.sampling(schema).get("variables") or [
-            n for n in schema.row_variables if n in schema.template.data_vars
-        ]
+        names = Sampling.of(self.sampling(schema)).variables
+        names = names or tuple(name for name in schema.row_variables if name in schema.template.data_vars)
         sizes = {str(dim): size for dim, size in schema.template[names[0]].sizes.items() if dim != schema.axis}
         return Spec(list(names), list(sizes), sizes)
 
@@ -218,27 +219,16 @@ class Task(Component):
         return spec
 
     def defines(self, method: str) -> bool:
-        return getattr(type(self), method) is not getattr(Task, method)
+        return overrides(self, Task, method)
 
     def check_split(
         self, schema: Schema, split: str | None, field: str, sampling: Mapping[str, Any] | None = None
     ) -> None:
-        """Refuse a split that is too short for one sample; by default, one of training."""
-        seen, ahead = frames(self.sampling(schema) if sampling is None else sampling)
-        span = max([0, *seen, *ahead]) + 1
-        inside = TIME in schema.template.dims and schema.axis != TIME
-        longest = schema.template.sizes[TIME] if inside else max(map(len, schema.index.rows_of(split, field=field)))
-        if span > longest:
-            where = "a trajectory" if inside else f"split '{split}'" if split else "the data"
-            raise ConfigError(
-                f"a sample spans {span} steps, but the longest stretch of {where} has {longest}",
-                hint="shorten the sample, or give the split more steps",
-                field=field,
-            )
-
-
-def frames(sampling: Mapping[str, Any]) -> tuple[list[int], list[int]]:
-    """The steps after a sample's first at which its window's frames lie, and those of its leads."""
-    leads = [] if sampling.get("lead") is None else np.atleast_1d(sampling["lead"]).tolist()
-    seen = [i * sampling.get("step", 1) for i in range(sampling.get("window") or bool(leads))]
-    return seen, [seen[-1] + lead for lead in leads]
+        """Refuse a split that has no sample; by default, one of training."""
+        parsed = Sampling.of(self.sampling(schema) if sampling is None else sampling)
+        schema.index.rows_of(split, field=field)
+        try:
+            find_samples(Variables(schema.group(), parsed), split, parsed)
+        except ConfigError as error:
+            error.field = field
+            raise

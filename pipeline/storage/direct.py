@@ -18,12 +18,12 @@ import threading
 import time
 import urllib.parse
 import urllib.request
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.storage import urls
+from pipeline.storage import descriptors, urls
 from pipeline.storage.access import Storage
 from pipeline.storage.failures import attempt
 
@@ -31,7 +31,6 @@ Bytes = NDArray[np.uint8]
 Groups = Sequence[Sequence[int]]
 
 HEADROOM = 1024
-_KEPT_FILES = 64
 _REQUEST_BYTES = 1 << 22  # held at once by a request that cannot be streamed
 _SIGNED_SECONDS = 600
 _KEPT_SIGNATURES = 4096
@@ -47,7 +46,7 @@ class RangeReader:
         self._local = threading.local()
         self._signed: dict[str, tuple[float, urllib.parse.SplitResult]] = {}
         self._idle: dict[str, list[http.client.HTTPConnection]] = {}
-        self._files: dict[str, _OpenFile] = {}
+        self._files = descriptors.files_of(self)
         self._refusals = 0
 
     def pieces(self, url: str, start: int, groups: Groups) -> Generator[Bytes, None, None]:
@@ -68,11 +67,7 @@ class RangeReader:
         return self.storage.read(url, start, stop)
 
     def from_file(self, path: str, start: int, groups: Groups) -> Generator[Bytes, None, None]:
-        if (file := self._files.get(path)) is None:
-            file = attempt("read", path, lambda: _OpenFile(path))
-            if len(self._files) >= _KEPT_FILES:
-                self._files.clear()
-            self._files[path] = file
+        file = self._files.get(path) or attempt("read", path, lambda: descriptors.keep_open(self, path))
         for size in map(sum, groups):
             buffer = self._buffer(size)
             try:
@@ -164,19 +159,6 @@ class RangeReader:
         for connections in self._idle.values():
             for connection in connections:
                 connection.close()
-
-
-class _OpenFile:
-    """Closed once no thread reads it."""
-
-    descriptor = -1
-
-    def __init__(self, path: str) -> None:
-        self.descriptor = os.open(path, os.O_RDONLY)
-
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        if self.descriptor >= 0:
-            close(self.descriptor)
 
 
 def _covers(content_range: str, start: int, size: int) -> bool:

@@ -3,43 +3,68 @@
 from __future__ import annotations
 
 import random
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from pipeline.events import TrainingStarted
+from pipeline.graph.component import overrides
 from pipeline.graph.job import JobContext, Outcome
-from pipeline.models import folder, weights
+from pipeline.models.folder import ModelFolder
 from pipeline.models.parts import Model
-from pipeline.models.task import Spec, Step
+from pipeline.models.task import Spec, Step, Task
 from pipeline.ranks.world import World
 from pipeline.training import records
-from pipeline.training.durable import DurableLoop
-from pipeline.training.feed import Feed
-
-if TYPE_CHECKING:
-    from pipeline.training.training import Training
+from pipeline.training.feed import Feed, FeedSettings
+from pipeline.training.loop import Loop, LoopSettings
+from pipeline.training.saving import Saver
+from pipeline.training.settings import Checkpointing
 
 _CALIBRATION_BATCH = 16
 
 
-def fit(training: Training, context: JobContext, world: World) -> Outcome:
-    feed = Feed(training, context.data["input"], context.storage, world)
-    module, spec = _initial_model(training, context, feed, world)
-    loop = DurableLoop(training, module, spec, feed, world, context)
-    resumed_from = loop.resume()
-    facts = {"run": loop.run_id, **({} if resumed_from is None else {"resumed_from": resumed_from})}
-    records.save_surroundings(context, world, facts)
-    world.emit(TrainingStarted(context.name, loop.run_id, loop.steps, resumed_from))
-    with loop.stoppable():
+@dataclass(frozen=True)
+class FitSettings:
+    task: Task
+    model: Model
+    init_from: object
+    seed: int
+    checkpoint: Checkpointing
+    feed: FeedSettings
+    loop: LoopSettings
+
+
+def fit(settings: FitSettings, context: JobContext, world: World) -> Outcome:
+    folder = ModelFolder(context.storage, context.folder)
+
+    def write_log(lines: Sequence[Mapping[str, float]]) -> None:
+        folder.save_log(lines)
+        for name, text in settings.task.log_files(lines).items():
+            context.write(name, text.encode())
+
+    feed = Feed(settings.feed, context.data["input"], context.storage, world)
+    saver = Saver(settings.checkpoint, context, world, write_log)
+    checkpoint = saver.furthest(feed, settings.loop.optimizing.suits_any_length)
+    source = settings.init_from if isinstance(settings.init_from, str) else context.folders.get("init_from")
+    start = ModelFolder(context.storage, source) if source else None
+    # Weights belong with the statistics that they were trained with, so a resumed run does not take those again.
+    spec = Spec(**checkpoint["spec"]) if checkpoint else _calibrated(settings, start, feed, world)
+    module = _initial_module(settings, spec, start, feed, world)
+    loop = Loop(settings.loop, module, spec, feed, world, name=context.name, steps=feed.steps, overseer=saver)
+    resumed_from = saver.resume(loop, checkpoint)
+    del checkpoint  # it holds a copy of every weight
+    facts = {"run": saver.run_id, **({} if resumed_from is None else {"resumed_from": resumed_from})}
+    records.save_surroundings(folder, world, facts)
+    world.emit(TrainingStarted(context.name, saver.run_id, loop.steps, resumed_from))
+    with saver.stoppable(loop):
         try:
             loop.run()
         finally:
-            loop.write_log()
+            saver.write_log(loop)
         if world.rank == 0:
-            folder.save_model(context, module.state_dict(), spec)
+            folder.save_model(module.state_dict(), spec, context.recipe)
         waiting = max(world.gather(loop.data_wait))
     state, best = loop.state, loop.best_weights is not None
     metrics = {
@@ -52,27 +77,33 @@ def fit(training: Training, context: JobContext, world: World) -> Outcome:
     return Outcome(metrics, {**facts, **({"stopped_early": True} if state.step < loop.steps else {})})
 
 
-def _initial_model(training: Training, context: JobContext, feed: Feed, world: World) -> tuple[torch.nn.Module, Spec]:
-    source = training.init_from if isinstance(training.init_from, str) else context.folders.get("init_from")
-    spec = training.task.spec(context.data["input"].schema)
+def _calibrated(settings: FitSettings, start: ModelFolder | None, feed: Feed, world: World) -> Spec:
+    """The spec with statistics of the training data, or with those of the weights that the run starts from."""
+    task, model = settings.task, settings.model
+    spec = described = task.spec(feed.schema)
     if world.rank == 0:
-        stored, described = weights.read_spec(context.storage, source) if source else None, spec.extras
-        reading = {"batch_size": _CALIBRATION_BATCH, **training.task.calibration(context.data["input"].schema)}
-        spec = training.task.calibrate(spec, iter(feed.sample(**reading)))
-        if type(training.model).calibrate is not Model.calibrate:
-            spec = training.model.calibrate(spec, iter(feed.sample(_CALIBRATION_BATCH)))
-        if stored and stored.same_input(spec):  # weights belong with the statistics that they were trained with
-            training.model.check_start(stored, spec)
-            statistics = {name: value for name, value in stored.extras.items() if name not in described}
+        stored = start.spec_if_any() if start else None
+        reading = {"batch_size": _CALIBRATION_BATCH, **task.calibration(feed.schema)}
+        spec = task.calibrate(spec, iter(feed.sample(**reading)))
+        if overrides(model, Model, "calibrate"):
+            spec = model.calibrate(spec, iter(feed.sample(_CALIBRATION_BATCH)))
+        if stored and stored.same_input(spec):
+            model.check_start(stored, spec)
+            statistics = {name: value for name, value in stored.extras.items() if name not in described.extras}
             spec = replace(spec, extras={**spec.extras, **statistics})
-    spec = world.share(spec)
-    torch.manual_seed(training.seed)
-    np.random.seed(training.seed % 2**32)
-    random.seed(training.seed)
-    module = training.model.build(spec)
-    if source:
-        weights.load_weights(module, context.storage, source, "init_from")
+    return world.share(spec)
+
+
+def _initial_module(
+    settings: FitSettings, spec: Spec, start: ModelFolder | None, feed: Feed, world: World
+) -> torch.nn.Module:
+    torch.manual_seed(settings.seed)
+    np.random.seed(settings.seed % 2**32)
+    random.seed(settings.seed)
+    module = settings.model.build(spec)
+    if start:
+        start.load_weights(module, "init_from")
     module.to(world.device)
     if any(map(torch.nn.parameter.is_lazy, module.parameters())):  # they get their shapes from a first batch
-        training.task.training_step(module.eval(), feed.filler, Step(spec, training.seed))
-    return module, spec
+        settings.task.training_step(module.eval(), feed.filler, Step(spec, settings.seed))
+    return module

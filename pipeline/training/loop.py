@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,18 +17,30 @@ from torch import Tensor
 from pipeline.errors import ConfigError, PipelineError, suggest
 from pipeline.events import EpochFinished, Progress, StepsLogged
 from pipeline.loader.dataset import Batch
-from pipeline.models.folder import detached
-from pipeline.models.task import Spec, Step
+from pipeline.models.checkpoints import detached
+from pipeline.models.task import Spec, Step, Task
 from pipeline.ranks.world import World
 from pipeline.training.feed import Feed
 from pipeline.training.figures import Figures, mean
-from pipeline.training.optimization import Average, build_optimizers
-from pipeline.training.stepper import Stepper, seed_everything
-
-if TYPE_CHECKING:
-    from pipeline.training.training import Training
+from pipeline.training.optimization import Average, OptimizerSettings, build_optimizers
+from pipeline.training.settings import EarlyStopping
+from pipeline.training.stepper import Stepper, StepSettings, seed_everything
 
 _REPORT_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class LoopSettings:
+    task: Task
+    seed: int
+    ema: float | None
+    monitor: str
+    maximize: bool
+    early_stopping: EarlyStopping | None
+    saves_best: bool
+    log_every: int
+    optimizing: OptimizerSettings
+    stepping: StepSettings
 
 
 @dataclass
@@ -51,12 +63,29 @@ class State:
     log: list[dict[str, float]] = field(default_factory=list)
 
 
+class Overseer:
+    """It is called on all ranks together, at each point where a loop could be saved. This one does nothing."""
+
+    def votes(self) -> list[float]:
+        """This rank's wishes: to save, then to stop for each reason. Their sums reach `between_batches`."""
+        return []
+
+    def between_batches(self, loop: Loop, votes: list[float]) -> None:
+        """Called after each step, and during a validation once a rank wishes to stop."""
+
+    def after_epoch(self, loop: Loop) -> None:
+        """Called once a whole epoch has been validated."""
+
+    def at_end(self, loop: Loop) -> None:
+        """Called after the last step."""
+
+
 class Loop:
-    """One rank's part of a run of `steps`. A subclass saves checkpoints at the points that it offers."""
+    """One rank's part of a run of `steps`."""
 
     def __init__(
         self,
-        training: Training,
+        settings: LoopSettings,
         module: torch.nn.Module,
         spec: Spec,
         feed: Feed,
@@ -65,12 +94,14 @@ class Loop:
         name: str,
         steps: int,
         patch_loss: Callable[[Tensor], Tensor] | None = None,
+        overseer: Overseer | None = None,
     ) -> None:
-        self.training, self.module, self.feed, self.world = training, module, feed, world
+        self._overseer = overseer or Overseer()
+        self.settings, self.module, self.feed, self.world = settings, module, feed, world
         self.name, self.steps, self._per_epoch = name, steps, len(feed.batches)
-        self.optimizers = build_optimizers(training, module, steps, -(-steps // self._per_epoch))
-        self.stepper = Stepper(training, module, self.optimizers, feed, world, patch_loss)
-        self.average = Average(module, training.ema) if training.ema else None
+        self.optimizers = build_optimizers(settings.optimizing, module, steps, -(-steps // self._per_epoch))
+        self.stepper = Stepper(settings.stepping, module, self.optimizers, feed, world, patch_loss)
+        self.average = Average(module, settings.ema) if settings.ema else None
         self.state = State()
         self.best_weights: dict[str, Tensor] | None = None
         self.spec = spec
@@ -83,7 +114,7 @@ class Loop:
 
     @property
     def stopped_early(self) -> bool:
-        stopping = self.training.early_stopping
+        stopping = self.settings.early_stopping
         return stopping is not None and self.state.stale_epochs >= stopping.patience
 
     def run(self) -> None:
@@ -92,31 +123,18 @@ class Loop:
             while True:
                 if self.state.step > self.state.closed and not self.state.step % self._per_epoch:
                     self._close_epoch()
-                    self.after_epoch()
+                    self._overseer.after_epoch(self)
                 if self.state.step == self.steps or self.stopped_early:
                     break
                 self._train_epoch()
             self.stepper.check_weights(self.state.step)
-            self.at_end()  # before a part of an epoch is validated, which a longer run would not do
+            self._overseer.at_end(self)  # before a part of an epoch is validated, which a longer run would not do
             if self.state.step > self.state.closed:
                 self._close_epoch()
         with self._averaged():
             weights = self.best_weights or (detached(self.module.state_dict()) if self.average else None)
         if weights:
             self.module.load_state_dict(weights)
-
-    def votes(self) -> list[float]:
-        """This rank's wishes: to save, then to stop for each reason. Their sums reach `between_batches`."""
-        return []
-
-    def between_batches(self, votes: list[float]) -> None:
-        """Called on all ranks together, at a state that can be saved."""
-
-    def after_epoch(self) -> None:
-        """Called once a whole epoch has been validated."""
-
-    def at_end(self) -> None:
-        """Called after the last step."""
 
     def state_dict(self) -> dict[str, Any]:
         """All ranks call it together."""
@@ -144,14 +162,14 @@ class Loop:
 
     def validate(self, part: list[Batch] | None = None) -> dict[str, float]:
         """The task's figures on the validation split, each sample counted once; or on a `part` of its batches."""
-        data, task, world = self.feed.held_out, self.training.task, self.world
+        data, task, world = self.feed.held_out, self.settings.task, self.world
         if data is None:
             return {}
         self.module.eval()
         if world.size > 1:  # each rank's running statistics have seen its own last batch
             for buffer in self.module.buffers():
                 dist.broadcast(buffer, 0)
-        seed_everything(world, self.training.seed, -1)
+        seed_everything(world, self.settings.seed, -1)
         figures, step = Figures(task.reducers()), self._step(training=False)
         data.set_epoch(0)
         votes: list[float] = []
@@ -161,11 +179,11 @@ class Loop:
                     with self.stepper.autocast():
                         figures.add(task.evaluation_step(self.module, world.place(batch), step), samples)
                 # A validation may outlast the notice that a scheduler gives.
-                votes = [] if part else self.votes()
+                votes = [] if part else self._overseer.votes()
                 if votes and any((votes := world.sum(torch.tensor(votes).double()).tolist())[1:]):
                     break
         if any(votes[1:]):
-            self.between_batches(votes)
+            self._overseer.between_batches(self, votes)
         return figures.take(world)
 
     def _train_epoch(self) -> None:
@@ -178,24 +196,24 @@ class Loop:
             rate = next(iter(self.optimizers.values())).rate(state.step)
             if not (state.step + 1) % self._per_epoch:  # an epoch's last batch may be short
                 self.stepper.counts = {}
-            losses, votes = self.stepper.step(batch, step, self.votes())
+            losses, votes = self.stepper.step(batch, step, self._overseer.votes())
             state.step += 1
             names = ["loss", *(f"{name}/loss" for name in self.optimizers)] if len(losses) > 1 else ["loss"]
             self._add(dict(zip(names, [losses[0], *losses], strict=False)))
             for scheduled, loss in zip(self.optimizers.values(), losses, strict=True):
                 scheduled.record(*loss)
                 scheduled.advance("step")
-                if self.training.task.advances_schedule(step):
+                if self.settings.task.advances_schedule(step):
                     scheduled.advance("manual")
             if self.average:
                 self.average.update()
             self._report(rate)
-            self.between_batches(votes)
+            self._overseer.between_batches(self, votes)
             if state.step == self.steps:
                 break
 
     def _close_epoch(self) -> None:
-        state, training = self.state, self.training
+        state, settings = self.state, self.settings
         self._collect()
         epoch, whole = -(-state.step // self._per_epoch), not state.step % self._per_epoch
         if whole and not any(count for _, count in state.epoch_sums.values()):
@@ -203,39 +221,40 @@ class Loop:
         figures = {f"train/{name}": mean(*sums) for name, sums in state.epoch_sums.items()}
         figures |= {f"val/{name}": value for name, value in self.validate().items()}
         state.figures, state.epoch_sums, state.closed = figures, {}, state.step
-        if training.monitor in figures or training.saves_best or training.early_stopping:
+        if settings.monitor in figures or settings.saves_best or settings.early_stopping:
             self._judge(self._monitored())
-        for scheduled in self.optimizers.values() if whole else ():
-            scheduled.advance("epoch", self._monitored)
+        if whole:
+            for scheduled in self.optimizers.values():
+                scheduled.advance("epoch", self._monitored)
         state.log.append({"epoch": epoch, "step": state.step, **figures})
         self.world.emit(EpochFinished(self.name, epoch, state.step, figures))
 
     def _monitored(self) -> float:
-        name, figures = self.training.monitor, self.state.figures
+        name, figures = self.settings.monitor, self.state.figures
         if name not in figures:
             raise ConfigError(f"there is no figure '{name}'", hint=suggest(name, figures, "figures"), field="monitor")
         return figures[name]
 
     def _judge(self, value: float) -> None:
-        state, training = self.state, self.training
-        sign = -1 if training.maximize else 1
+        state, settings = self.state, self.settings
+        sign = -1 if settings.maximize else 1
         if math.isnan(value):
             reason = "no sample has a target, or the model gives NaN"
-            warnings.warn(f"'{training.monitor}' is NaN, so this epoch cannot be the best: {reason}", stacklevel=1)
-        if sign * value < sign * state.best_figures.get(training.monitor, sign * math.inf):
+            warnings.warn(f"'{settings.monitor}' is NaN, so this epoch cannot be the best: {reason}", stacklevel=1)
+        if sign * value < sign * state.best_figures.get(settings.monitor, sign * math.inf):
             state.best_step, state.best_figures = state.step, state.figures
-            if training.saves_best:
+            if settings.saves_best:
                 with self._averaged():
                     self.best_weights = detached(self.module.state_dict())
-        if training.early_stopping:
-            better = sign * value < state.bar - training.early_stopping.min_delta
+        if settings.early_stopping:
+            better = sign * value < state.bar - settings.early_stopping.min_delta
             state.bar, state.stale_epochs = (sign * value, 0) if better else (state.bar, state.stale_epochs + 1)
 
     def _step(self, training: bool) -> Step:
         number = self.state.step
         rate = next(iter(self.optimizers.values())).share(number)
         epoch = (number if training else max(number - 1, 0)) // self._per_epoch
-        return Step(self.spec, self.training.seed, training, epoch, number, rate, next(iter(self.optimizers)))
+        return Step(self.spec, self.settings.seed, training, epoch, number, rate, next(iter(self.optimizers)))
 
     def _averaged(self) -> contextlib.AbstractContextManager[None]:
         return self.average.applied() if self.average else contextlib.nullcontext()
@@ -251,11 +270,11 @@ class Loop:
 
     def _report(self, rate: float) -> None:
         state = self.state
-        if not state.step % self.training.log_every:
+        if not state.step % self.settings.log_every:
             self._collect()
             figures = {**{f"batch/{name}": mean(*sums) for name, sums in state.recent_sums.items()}, "lr": rate}
-            if self.feed.held_out is not None and self.training.log_validation:
-                figures |= {f"val_batch/{name}": value for name, value in self.validate(self.feed.glimpse).items()}
+            if self.feed.held_out is not None and (batches := self.feed.logged_batches):
+                figures |= {f"val_batch/{name}": value for name, value in self.validate(batches).items()}
                 self.module.train()
             state.log.append({"step": state.step, **figures})
             state.recent_sums = {}

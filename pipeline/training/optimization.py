@@ -5,18 +5,33 @@ from __future__ import annotations
 import contextlib
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from pipeline.errors import ConfigError, suggest
-from pipeline.models.parts import Interval, Scheduler
+from pipeline.models.parts import Interval, Optimizer, Scheduler
+from pipeline.models.task import Task
 
-if TYPE_CHECKING:
-    from pipeline.training.training import Training
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    task: Task
+    optimizer: Optimizer
+    optimizers: Mapping[str, Optimizer]
+    scheduler: Scheduler | None
+    precision: str
+    monitor: str
+    maximize: bool
+
+    @property
+    def suits_any_length(self) -> bool:
+        """Whether a run passes through the same states however long it is, so that a longer one can continue it."""
+        return not (self.scheduler and self.scheduler.spans_run)
 
 
 class Scheduled:
@@ -47,7 +62,7 @@ class Scheduled:
 
     @property
     def wants_more(self) -> bool:
-        """Of the figure that it follows."""
+        """Whether the scheduler waits for its figure to rise, rather than to fall."""
         return bool(self._scheduler.mode == "max")
 
     def rate(self, step: int) -> float:
@@ -102,25 +117,28 @@ class Scheduled:
         return min((step + 1) / (self._recipe.warmup_steps + 1), 1.0) if self._recipe else 1.0
 
 
-def build_optimizers(training: Training, module: torch.nn.Module, steps: int, epochs: int) -> dict[str, Scheduled]:
+def build_optimizers(
+    settings: OptimizerSettings, module: torch.nn.Module, steps: int, epochs: int
+) -> dict[str, Scheduled]:
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise ConfigError("the model has no parameters to train", field="model")
-    groups = training.task.parameters(module)
-    for name in training.optimizers.keys() - groups.keys():
+    groups = settings.task.parameters(module)
+    if unknown := sorted(settings.optimizers.keys() - groups.keys()):
+        name = unknown[0]
         hint = suggest(name, groups, "task's optimizers")
         raise ConfigError(f"the task has no optimizer '{name}'", hint=hint, field=f"optimizers.{name}")
-    built = {name: training.optimizers.get(name, training.optimizer).build(list(part)) for name, part in groups.items()}
-    found = {name: Scheduled(optimizer, training.scheduler, steps, epochs) for name, optimizer in built.items()}
-    if training.precision == "fp16" and any(one.reevaluates for one in found.values()):
+    built = {name: settings.optimizers.get(name, settings.optimizer).build(list(part)) for name, part in groups.items()}
+    scheduled = {name: Scheduled(optimizer, settings.scheduler, steps, epochs) for name, optimizer in built.items()}
+    if settings.precision == "fp16" and any(one.reevaluates for one in scheduled.values()):
         raise ConfigError("this optimizer cannot work with fp16's scaled loss", hint="use bf16", field="precision")
-    by_monitor = training.scheduler is not None and training.scheduler.unit == "epoch"
-    if by_monitor and any(one.follows_figure and one.wants_more != training.maximize for one in found.values()):
+    by_monitor = settings.scheduler is not None and settings.scheduler.unit == "epoch"
+    if by_monitor and any(one.follows_figure and one.wants_more != settings.maximize for one in scheduled.values()):
         raise ConfigError(
-            f"the scheduler's `mode` and `maximize` disagree on whether more of '{training.monitor}' is better",
+            f"the scheduler's `mode` and `maximize` disagree on whether more of '{settings.monitor}' is better",
             hint="if it is, give both `maximize: true` and the scheduler's `mode: max`; else neither",
             field="scheduler",
         )
-    return found
+    return scheduled
 
 
 class Average:

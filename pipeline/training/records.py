@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import datetime
 import importlib.metadata
-import json
 import os
 import platform
 import socket
@@ -13,79 +12,57 @@ import subprocess
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline.arrays import serial
-from pipeline.graph.chain import Chain
 from pipeline.graph.conformity import step_of
 from pipeline.graph.description import describe
 from pipeline.graph.job import JobContext, StoredData
 from pipeline.graph.recipe import recipe
 from pipeline.graph.stage import Stage
-from pipeline.models import folder
+from pipeline.models.folder import ModelFolder, Parts
+from pipeline.models.parts import Model
+from pipeline.models.task import Task
 from pipeline.units import cores
 
 if TYPE_CHECKING:
     from pipeline.ranks.world import World
-    from pipeline.training.training import Trained
 
 _PACKAGES = ("chunkline", "torch", "numpy", "xarray", "zarr", "dask")
 _SLURM = ("JOB_ID", "JOB_NAME", "JOB_NODELIST", "JOB_PARTITION", "CLUSTER_NAME", "ARRAY_TASK_ID", "RESTART_COUNT")
 
 
-def save_description(stage: Trained, context: JobContext, data: StoredData) -> None:
+def save_description(stage: Stage, task: Task, model: Model, seed: int, context: JobContext, data: StoredData) -> None:
     """Write what rebuilds a model without its catalog. Not from a rank, where users' classes may have no file."""
     import yaml
 
-    training, chain = stage.training, data.chain
-    stages = _stages(stage, context.name)
-    context.write(folder.CATALOG, yaml.safe_dump({"stages": stages}, sort_keys=False).encode())
-    _save_chain(context, chain)
-    components = {"task": training.task, "model": training.model}
-    parts = {
-        **{name: describe(component) for name, component in components.items()},
-        "code": {name: recipe(component)["code"] for name, component in components.items()},
-        "steps": [describe(step) for _, step in chain.steps],
-        "seed": training.seed,
-        "axis": data.schema.axis,
-        "template": data.schema.template,
-        "time_step": step_of(data.schema.template, data.schema.index),
-    }
-    context.write(folder.PARTS, serial.dumps(parts))
+    parts = Parts(
+        task=describe(task, to_rebuild=True),
+        model=describe(model, to_rebuild=True),
+        code={"task": recipe(task)["code"], "model": recipe(model)["code"]},
+        steps=[describe(step, to_rebuild=True) for _, step in data.chain.steps],
+        seed=seed,
+        axis=data.schema.axis,
+        template=data.schema.template,
+        time_step=step_of(data.schema),
+        roles=data.schema.declared_roles,
+    )
+    folder = ModelFolder(context.storage, context.folder)
+    folder.save_parts(parts, yaml.safe_dump({"stages": _stages(stage, context.name)}, sort_keys=False))
+    folder.save_chain(data.chain)
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    context.write(folder.RUN, _json({"started": now, "git": _commit(stage)}))
+    folder.add_to_run({"started": now, "git": _commit(stage)})
 
 
-def save_surroundings(context: JobContext, world: World, facts: dict[str, Any]) -> None:
+def save_surroundings(folder: ModelFolder, world: World, facts: dict[str, Any]) -> None:
     """Add versions, hardware and the SLURM job to the run's record. Every rank calls it."""
     import torch
 
     device = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else _processor()
-    own = {"host": socket.gethostname(), "device": device, "cores": cores(), "threads": torch.get_num_threads()}
-    ranks = world.gather(own)
+    rank = {"host": socket.gethostname(), "device": device, "cores": cores(), "threads": torch.get_num_threads()}
+    hardware = {"platform": platform.platform(), "ranks": world.gather(rank)}
     if world.rank == 0:
-        versions = {name: _version(name) for name in _PACKAGES}
+        packages = {name: _version(name) for name in _PACKAGES}
+        versions = {"python": platform.python_version(), **packages, "cuda": torch.version.cuda}
         slurm = {name.lower(): os.environ[f"SLURM_{name}"] for name in _SLURM if f"SLURM_{name}" in os.environ}
-        record = {
-            **facts,
-            **json.loads(context.storage.read(f"{context.folder}/{folder.RUN}")),
-            "versions": {"python": platform.python_version(), **versions, "cuda": torch.version.cuda},
-            "hardware": {"platform": platform.platform(), "ranks": ranks},
-            "slurm": slurm or None,
-        }
-        context.write(folder.RUN, _json(record))
-
-
-def _save_chain(context: JobContext, chain: Chain) -> None:
-    """Write the steps' records, and copy the folders that they read, so that the model needs no other."""
-    records = []
-    for number, ((name, step), record) in enumerate(zip(chain.steps, chain.records, strict=True)):
-        others = [field for field, value in step if isinstance(value, Stage) and field not in ("input", "fit_on")]
-        places: dict[str, str | None] = dict.fromkeys(others)
-        for field, source in chain.folders.get(name, {}).items():
-            places[field] = place = f"steps/{number}/{field}"
-            for entry in context.storage.walk(source):
-                context.storage.copy(entry.url, f"{context.folder}/{place}{entry.url[len(source) :]}")
-        records.append({**record, "inputs": places} if places else record)
-    context.write(folder.CHAIN, serial.dumps({"steps": records, "start": chain.start}))
+        folder.add_to_run({**facts, "versions": versions, "hardware": hardware, "slurm": slurm or None})
 
 
 def _stages(last: Stage, last_name: str) -> dict[str, Any]:
@@ -134,7 +111,3 @@ def _version(package: str) -> str | None:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return None
-
-
-def _json(record: Any) -> bytes:
-    return json.dumps(record, indent=2).encode()

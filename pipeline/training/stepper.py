@@ -8,8 +8,8 @@ import math
 import os
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NoReturn
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -25,31 +25,39 @@ from pipeline.training.feed import Feed
 from pipeline.training.figures import Figures, mean
 from pipeline.training.optimization import Scheduled
 
-if TYPE_CHECKING:
-    from pipeline.training.training import Training
-
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _MOST_NAMED_SAMPLES = 32
 _MOST_SUMS = 8  # the loss, its count, and the votes
 
 
+@dataclass(frozen=True)
+class StepSettings:
+    task: Task
+    accumulate: int
+    clip_norm: float | None
+    precision: str
+    deterministic: bool
+    sync_batch_norm: bool
+    compile: bool | str
+
+
 class Stepper:
     def __init__(
         self,
-        training: Training,
+        settings: StepSettings,
         module: torch.nn.Module,
         optimizers: Mapping[str, Scheduled],
         feed: Feed,
         world: World,
         patch_loss: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        self._training, self._module, self._optimizers = training, module, optimizers
+        self._settings, self._module, self._optimizers = settings, module, optimizers
         self._feed, self._world = feed, world
-        self._objective = _Objective(module, training.task, patch_loss)
+        self._objective = _Objective(module, settings.task, patch_loss)
         self._forward: Any = self._objective
         self._statistics = SharedStatistics()
-        self._parts = min(training.accumulate, -(-feed.batches.batch_size // world.size))
-        self.scaler = torch.amp.GradScaler(world.device.type, enabled=training.precision == "fp16")
+        self._parts = min(settings.accumulate, -(-feed.batches.batch_size // world.size))
+        self.scaler = torch.amp.GradScaler(world.device.type, enabled=settings.precision == "fp16")
         self.figures = Figures()
         """What the task's steps have reported besides the loss."""
         self.counts: dict[str, list[float]] = {}
@@ -58,18 +66,18 @@ class Stepper:
     @contextlib.contextmanager
     def ready(self) -> Iterator[None]:
         """Set torch and the model up for steps, and put them back afterwards."""
-        training, world = self._training, self._world
+        settings, world = self._settings, self._world
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_kernels(training))
+            stack.enter_context(_kernels(settings))
             if world.size > 1:
-                if training.sync_batch_norm:
+                if settings.sync_batch_norm:
                     stack.enter_context(self._statistics.applied(self._module))
                 # Looking for unused parameters also keeps DDP from regrouping them after its first step,
                 # which would change the order of sums, and so the bits, of a resumed run.
                 self._forward = DistributedDataParallel(self._objective.to(world.device), find_unused_parameters=True)
                 stack.callback(setattr, self, "_forward", self._objective)
-            if training.compile:
-                backend = "inductor" if training.compile is True else training.compile
+            if settings.compile:
+                backend = "inductor" if settings.compile is True else settings.compile
                 if backend not in (known := torch.compiler.list_backends(exclude_tags=())):
                     hint = f"use true, or one of: {', '.join(known)}"
                     raise ConfigError(f"torch.compile has no backend '{backend}'", hint=hint, field="compile")
@@ -78,7 +86,7 @@ class Stepper:
             yield
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        half = _HALF_TYPES.get(self._training.precision)
+        half = _HALF_TYPES.get(self._settings.precision)
         return torch.autocast(self._world.device.type, half) if half else contextlib.nullcontext()
 
     def step(self, batch: Batch, step: Step, votes: Sequence[float]) -> tuple[list[list[float]], list[float]]:
@@ -121,7 +129,7 @@ class Stepper:
         self._objective.zero_grad(set_to_none=True)
         sums: list[Any] = [0.0, 0.0, *votes]
         recent = self.counts.get(step.optimizer, [0.0, 0.0])
-        guess: Any = recent[1] if world.size > 1 and recent[0] == recent[1] and recent[1] else None
+        expected_count: Any = recent[1] if world.size > 1 and recent[0] == recent[1] and recent[1] else None
         for number, part in enumerate(parts):
             real = self._statistics.counts = len(part["index"]) > 0
             last = number == len(parts) - 1
@@ -132,12 +140,13 @@ class Stepper:
                     sums[0] += _number(loss)
                     sums[1] += _number(count)
                     self.figures.add(figures, len(part["index"]))
-                if guess is None:
-                    # The whole count is known only after the last part. A guess keeps fp16's gradients in range.
-                    first = _number(world.sum(self._vector(sums[1:2]))[0]) if world.size > 1 else sums[1]
-                    guess = first * len(parts) + (first == 0)
+                if expected_count is None:
+                    # The whole count is known only after the last part. An estimate keeps fp16's gradients in range.
+                    first_count = _number(world.sum(self._vector(sums[1:2]))[0]) if world.size > 1 else sums[1]
+                    is_empty = first_count == 0  # on a GPU a tensor, which an `if` would wait for
+                    expected_count = first_count * len(parts) + is_empty
                 # DDP averages over ranks; this makes it the mean over samples, however they are shared.
-                scaled = self.scaler.scale(loss * (real * world.size / guess))
+                scaled = self.scaler.scale(loss * (real * world.size / expected_count))
                 if world.size > 1 and last:
                     shares = self._vector([value * world.size for value in sums] + [0.0] * (len(tally) - len(sums)))
                     torch.autograd.backward([scaled, carrier], [None, shares.to(tally.dtype)])
@@ -148,7 +157,7 @@ class Stepper:
             self._blame(parts, step, f"the loss is {found[0]}")
         self.counts[step.optimizer] = [recent[1], found[1]]
         if found[1]:
-            self._finish(scheduled, float(guess) / found[1], parts, step)
+            self._finish(scheduled, float(expected_count) / found[1], parts, step)
         return found
 
     def _vector(self, values: list[Any]) -> Tensor:
@@ -160,15 +169,15 @@ class Stepper:
 
     def _stand_in(self) -> Batch | None:
         """For a rank without samples. Running the model marks its parameters as used, so only batch norm may ask it."""
-        return self._feed.filler if self._training.sync_batch_norm else None
+        return self._feed.filler if self._settings.sync_batch_norm else None
 
     def _finish(self, scheduled: Scheduled, correction: float, parts: list[Batch], step: Step) -> None:
         if self.scaler.is_enabled():
             self.scaler.unscale_(scheduled.optimizer)
         if correction != 1 and (gradients := [p.grad for p in scheduled.parameters if p.grad is not None]):
             torch._foreach_mul_(gradients, correction)
-        if self._training.clip_norm:
-            norm = torch.nn.utils.clip_grad_norm_(scheduled.parameters, self._training.clip_norm)
+        if self._settings.clip_norm:
+            norm = torch.nn.utils.clip_grad_norm_(scheduled.parameters, self._settings.clip_norm)
             if not self.scaler.is_enabled() and not norm.isfinite():  # fp16 skips such a step instead
                 self._blame(parts, step, f"the gradient's norm is {float(norm)}")
 
@@ -280,19 +289,19 @@ def seed_everything(world: World, seed: int, step: int) -> None:
 
 
 @contextlib.contextmanager
-def _kernels(training: Training) -> Iterator[None]:
-    cudnn, tf32 = torch.backends.cudnn, training.precision != "fp32"
-    settings: list[tuple[Any, str, Any]] = [
+def _kernels(settings: StepSettings) -> Iterator[None]:
+    cudnn, tf32 = torch.backends.cudnn, settings.precision != "fp32"
+    switches: list[tuple[Any, str, Any]] = [
         (torch.backends.cuda.matmul, "allow_tf32", tf32),
         (cudnn, "allow_tf32", tf32),
     ]
     with contextlib.ExitStack() as stack:
-        if training.deterministic:
+        if settings.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            settings += [(cudnn, "benchmark", False), (cudnn, "deterministic", True)]
+            switches += [(cudnn, "benchmark", False), (cudnn, "deterministic", True)]
             stack.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
             torch.use_deterministic_algorithms(True)
-        for owner, name, value in settings:
+        for owner, name, value in switches:
             stack.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
         yield

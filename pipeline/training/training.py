@@ -9,11 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
-    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -28,13 +25,14 @@ from pipeline.graph.component import Role, Url
 from pipeline.graph.data import DataStage
 from pipeline.graph.job import Job, JobContext, Outcome
 from pipeline.loader.sampler import Population, Sampler
+from pipeline.models.folder import ModelFolder
 from pipeline.models.parts import Model, Optimizer, Scheduler
 from pipeline.models.task import Task
-from pipeline.models.weights import identify_weights
 from pipeline.ranks.launch import launch
 from pipeline.ranks.placement import find_placement
 from pipeline.storage.access import Storage
 from pipeline.training import records
+from pipeline.training.settings import Checkpointing, EarlyStopping, settings_from
 from pipeline.training.tracking import Tracker, tracking
 from pipeline.units import parse_bytes
 
@@ -42,29 +40,6 @@ if TYPE_CHECKING:
     from pipeline.ranks.world import World
 
 _Word = Annotated[str, Field(pattern="^[a-z]")]
-
-
-class Checkpointing(BaseModel):
-    """When a run saves its state. It also does so at its end, and when a signal stops it."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
-
-    every_steps: PositiveInt | None = None
-    every_epochs: PositiveInt | None = None
-    every_minutes: PositiveFloat | None = 15
-    keep: PositiveInt = 2
-    """How many of the latest are kept. With two, a damaged one has another behind it."""
-    best: bool = True
-    """Also save and keep the epoch with the best `monitor`."""
-
-
-class EarlyStopping(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
-
-    patience: PositiveInt
-    """Epochs in a row without an improvement of `monitor`, after which the run ends."""
-    min_delta: NonNegativeFloat = 0.0
-    """The least change that counts as one."""
 
 
 class Trained(Job):
@@ -184,7 +159,7 @@ class Training(Trained):
         return {"input": [*index.rows_of(training), *held_out]}
 
     def identify_sources(self, storage: Storage) -> Any:
-        return identify_weights(storage, self.init_from) if isinstance(self.init_from, str) else None
+        return ModelFolder(storage, self.init_from).version("init_from") if isinstance(self.init_from, str) else None
 
     def check(self, schemas: Mapping[str, Schema]) -> None:
         schema = schemas["input"]
@@ -211,12 +186,12 @@ class Training(Trained):
             tracker.check()
 
     def run(self, context: JobContext, emit: Listener) -> Outcome:
-        records.save_description(self, context, context.data["input"])
+        records.save_description(self, self.task, self.model, self.seed, context, context.data["input"])
         with tracking(self.trackers, self, context, emit) as listener:
             return launch(partial(_train, self, context), self.resources, listener)
 
 
 def _train(training: Training, context: JobContext, world: World) -> Outcome:
-    from pipeline.training.fit import fit
+    from pipeline.training.fit import FitSettings, fit
 
-    return fit(training, context, world)
+    return fit(settings_from(training, FitSettings), context, world)

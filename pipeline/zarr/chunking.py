@@ -17,13 +17,13 @@ _WIDE_GRID = 128  # a shorter last axis holds channels or a patch, not longitude
 
 
 @dataclass(frozen=True)
-class Layout:
+class Chunking:
     partition_rows: int
     formats: dict[str, ShardFormat]
     """One for each variable that runs along the sample axis."""
 
     @classmethod
-    def of(cls, schema: Schema) -> Layout:
+    def of(cls, schema: Schema) -> Chunking:
         rows = schema.partition_rows
         widest = max((math.prod(v.shape[1:]) * v.dtype.itemsize for v in schema.row_variables.values()), default=1)
         formats = {}

@@ -3,67 +3,43 @@
 from __future__ import annotations
 
 import base64
-import itertools
+import functools
 import json
 import struct
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from pipeline.arrays.boxes import Box, BoxReader, Fetched
+from pipeline.arrays.groups import ArrayGroup, ArrayInfo
 from pipeline.errors import DataError, PipelineError
 from pipeline.storage import urls
 from pipeline.storage.access import Storage
 from pipeline.storage.direct import RangeReader
 from pipeline.storage.failures import attempt
 from pipeline.storage.mirror import Mirror
-from pipeline.zarr.marks import AXIS_ATTR, FORMAT, FORMAT_ATTR, SEAL_ATTR, seal_holds, without_marks
-from pipeline.zarr.sharded import REPAIR, Box, ShardedArray
+from pipeline.zarr.marks import AXIS_ATTR, FORMAT, FORMAT_ATTR, REPAIR, SEAL_ATTR, is_written, seal_holds, without_marks
+from pipeline.zarr.sharded import ShardedArray
 from pipeline.zarr.shards import ShardFormat, is_whole
-from pipeline.zarr.tiles import bounds_of, touched
 
 if TYPE_CHECKING:
     import zarr
 
 
-@dataclass(frozen=True)
-class ArrayInfo:
-    """A variable as a file holds it, before any decoding."""
-
-    dims: tuple[str, ...]
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    attrs: Mapping[str, Any]
-    chunks: tuple[int, ...] | None = None
-    """The smallest box that can be decoded alone."""
-
-    @property
-    def whole(self) -> Box:
-        return tuple(slice(0, length) for length in self.shape)
-
-
-def coordinate_names(arrays: Mapping[str, ArrayInfo], attrs: Mapping[str, Any]) -> set[str]:
-    """The arrays that label others, by the CF conventions."""
-    listed = [attrs, *(array.attrs for array in arrays.values())]
-    names = {name for holder in listed for name in str(holder.get("coordinates", "")).split()}
-    return {name for name, array in arrays.items() if name in names or array.dims == (name,)}
-
-
-class ZarrGroup:
+class ZarrGroup(ArrayGroup):
     """The arrays directly in a group. Ours take a fast path that treats a missing chunk as damage."""
 
     def __init__(self, storage: Storage, url: str, disk_cache: str | None = None) -> None:
         self.url = url
+        self._arguments = storage, url, disk_cache
         mirrored = disk_cache and not urls.is_local(url)
         reader = Mirror(storage, disk_cache or "", is_whole) if mirrored else RangeReader(storage)
         group, self.ours = _open(reader, url)
         marked: dict[str, Any] = dict(group.attrs)
         self.attrs = without_marks(marked)
-        self.sample_axis: str | None = marked.get(AXIS_ATTR)
-        """That of the stage which wrote it, or wrote what it is a copy of."""
+        self.sample_axis = marked.get(AXIS_ATTR)
         if marked.get(FORMAT_ATTR, FORMAT) > FORMAT:
             raise DataError(
                 f"{urls.redact(url)} has store format {marked[FORMAT_ATTR]}; this release reads up to {FORMAT}",
@@ -71,9 +47,13 @@ class ZarrGroup:
             )
         self._reader = reader
         self._arrays = _Members(url, group)
-        self.arrays: Mapping[str, ArrayInfo] = _Described(self._arrays, self._describe)
+        self.arrays = _Described(self._arrays, self._describe)
         """Opened as they are asked for: a group may hold hundreds, each a request away."""
         self._direct: dict[str, ShardedArray | None] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy opens the group for itself."""
+        return ZarrGroup, self._arguments
 
     def metadata(self, name: str) -> dict[str, Any]:
         """An array's zarr metadata, as JSON types."""
@@ -89,22 +69,9 @@ class ZarrGroup:
         steps = array.shards or array.chunks
         return tuple(range(int(i) * step, (int(i) + 1) * step) for i, step in zip(numbers, steps, strict=True))
 
-    def read(self, name: str, box: Box) -> NDArray[Any]:
-        if direct := self.direct(name):
-            out = np.empty([part.stop - part.start for part in box], self.arrays[name].dtype)
-            direct.read_into(box, out)
-            return out
-        array, _ = self._arrays[name], self.arrays[name]  # describing it refuses the pickle codec
-        if self.ours and self._lacks_chunk(name, box):
-            raise DataError(f"{urls.redact(self.url)}/{name} is damaged: a chunk of it is missing", hint=REPAIR)
-        try:
-            return np.asarray(array[box])
-        except PipelineError:
-            raise
-        except Exception as error:  # each codec has its own
-            rows = ", ".join(f"{part.start}:{part.stop}" for part in box)
-            message = f"{urls.redact(self.url)}/{name} is damaged within [{rows}]: {error}"
-            raise DataError(message, hint=REPAIR if self.ours else "copy or write the store again") from error
+    def reader(self, name: str) -> BoxReader:
+        dtype = self.arrays[name].dtype  # describing an array refuses the pickle codec
+        return self.direct(name) or Fetched(functools.partial(self._read_with_zarr, name), dtype)
 
     def direct(self, name: str) -> ShardedArray | None:
         """The fast reader of an array, if it has one."""
@@ -113,13 +80,15 @@ class ZarrGroup:
             self._direct.setdefault(name, ShardedArray(self._reader, f"{self.url}/{name}", form) if form else None)
         return self._direct[name]
 
-    def _lacks_chunk(self, name: str, box: Box) -> bool:
-        """For our coordinates and static variables, which zarr would fill in silently."""
-        array = self._arrays[name]
-        chunks = touched(bounds_of(box), array.shards or array.chunks)
-        places = itertools.product(*(range(part.start, part.stop) for part in chunks))
-        keys = (array.metadata.encode_chunk_key(place) for place in places)
-        return not all(self._reader.storage.exists(f"{self.url}/{name}/{key}") for key in keys)
+    def _read_with_zarr(self, name: str, box: Box) -> Any:
+        try:
+            return self._arrays[name][box]
+        except PipelineError:
+            raise
+        except Exception as error:  # each codec has its own
+            rows = ", ".join(f"{part.start}:{part.stop}" for part in box)
+            message = f"{urls.redact(self.url)}/{name} is damaged within [{rows}]: {error}"
+            raise DataError(message, hint=REPAIR if self.ours else "copy or write the store again") from error
 
     def _describe(self, name: str, array: zarr.Array[Any]) -> ArrayInfo:
         attrs: dict[str, Any] = dict(array.attrs)
@@ -191,17 +160,6 @@ class _Described(Mapping[str, ArrayInfo]):
         return len(self._members)
 
 
-def open_store(storage: Storage | RangeReader, url: str) -> Any:
-    """A read-only zarr store at a URL, for zarr or xarray to open."""
-    from zarr.storage import LocalStore
-
-    from pipeline.zarr.store import RemoteStore
-
-    if urls.is_local(url):
-        return LocalStore(url, read_only=True)
-    return RemoteStore(RangeReader(storage) if isinstance(storage, Storage) else storage, url)
-
-
 def _is_ours(reader: RangeReader, url: str, group: zarr.Group) -> bool:
     seal = group.attrs.get(SEAL_ATTR)
     return bool(seal) and group.metadata.zarr_format == 3 and seal_holds(str(seal), reader.read(f"{url}/zarr.json"))
@@ -210,11 +168,16 @@ def _is_ours(reader: RangeReader, url: str, group: zarr.Group) -> bool:
 def _open(reader: RangeReader, url: str) -> tuple[zarr.Group, bool]:
     import zarr
 
+    from pipeline.zarr.store import ReadOnlyStore
+
     def request() -> tuple[zarr.Group, bool]:
-        store = open_store(reader, url)
+        store = ReadOnlyStore(reader, url)
         group = zarr.open_group(store, mode="r")
-        if (ours := _is_ours(reader, url, group)) or urls.scheme(url).startswith("http"):
-            return group, ours
+        if _is_ours(reader, url, group):
+            store.was_written = is_written
+            return group, True
+        if urls.scheme(url).startswith("http"):  # it cannot be listed
+            return group, False
         # Consolidated metadata goes stale when rows are appended; each array's own is the truth.
         return zarr.open_group(store, mode="r", use_consolidated=False), False
 

@@ -6,6 +6,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from pipeline.errors import DataError
+from pipeline.storage import urls
 from pipeline.zarr.shards import checksum
 
 FORMAT = 1
@@ -14,6 +16,12 @@ FORMAT_ATTR = "chunkline_format"
 """The group attribute that gives the format version of one of our stores."""
 AXIS_ATTR = "chunkline_sample_axis"
 SEAL_ATTR = "chunkline_seal"
+REPAIR = "run `pipeline verify CATALOG --repair`; the next run then computes only what is damaged"
+
+
+def damaged(url: str, cause: str) -> DataError:
+    """The error for an object of one of our stores that is not as it was written."""
+    return DataError(f"{urls.redact(url)} is damaged: {cause}", hint=REPAIR)
 
 
 def seal_group(metadata: Mapping[str, Any]) -> bytes:
@@ -29,6 +37,11 @@ def seal_group(metadata: Mapping[str, Any]) -> bytes:
 def seal_holds(seal: str, text: bytes) -> bool:
     """Whether a `zarr.json` is, byte for byte, the one that was given this seal."""
     return seal == f"{checksum(text.replace(_entry(seal), _entry(''), 1)):08x}"
+
+
+def is_written(key: str) -> bool:
+    """Whether every one of our stores has the object that a reader asks for by this key. zarr probes for others."""
+    return key == "zarr.json" or key.split("/")[1:2] == ["c"]
 
 
 def without_marks(attrs: Mapping[Any, Any]) -> dict[str, Any]:

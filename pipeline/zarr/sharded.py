@@ -14,45 +14,37 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.errors import DataError
+from pipeline.arrays.boxes import Box, BoxReader, Take, Wait, at_once
 from pipeline.storage import urls
 from pipeline.storage.access import Storage
 from pipeline.storage.direct import Bytes, RangeReader
+from pipeline.zarr.marks import damaged
 from pipeline.zarr.shards import ShardFormat
-from pipeline.zarr.tiles import Bounds, Box, bounds_of, copy_box, interleave, stretches, touched
+from pipeline.zarr.tiles import Bounds, copy_box, interleave, stretches, touched
 
-__all__ = ["REPAIR", "Box", "ShardedArray", "Wait", "at_once"]
-
-REPAIR = "run `pipeline verify CATALOG --repair`; the next run then computes only what is damaged"
 _RUN_BYTES = 1 << 21  # decoded in one call: each call waits for the GIL, and more would leave the cache
 _REMOTE_RUN_BYTES = 1 << 20  # each of many threads holds one
 _KEPT_INDEX_BYTES = 16_000_000
 
-Wait = Callable[[], object]
-"""Returns once a read may write to its memory. The request is made before that, which hides its latency."""
+Place = tuple[int, ...]
+"""A shard's number along each axis."""
 
 
-def at_once() -> None:
-    """The `Wait` for memory that is free already."""
-
-
-class ShardedArray:
+class ShardedArray(BoxReader):
     """An array whose every chunk was written, so that a missing one is damage and never fill."""
 
     def __init__(self, storage: Storage | RangeReader, url: str, form: ShardFormat) -> None:
         self._reader = RangeReader(storage) if isinstance(storage, Storage) else storage
-        self.url, self.form = url, form
+        self.url, self.form, self.dtype = url, form, form.dtype
         self._run_bytes = _RUN_BYTES if urls.is_local(url) else _REMOTE_RUN_BYTES
-        self._indexes: dict[int, NDArray[np.int64]] = {}
+        self._indexes: dict[Place, NDArray[np.int64]] = {}
         self._local = threading.local()
         self._locks = [threading.Lock() for _ in range(64)]
 
     def read_into(self, box: Box, out: NDArray[Any], wait: Wait = at_once) -> None:
-        """Fill `out`, which has the box's shape, converting to its type."""
-
-        def deliver(rows: slice, run: _Run, data: Bytes, lengths: list[int]) -> None:
+        def deliver(in_box: Box, run: _Run, data: Bytes, lengths: list[int]) -> None:
             wait()
-            target = out[rows][run.placed]
+            target = out[in_box][run.placed]
             if run.in_place and target.dtype == self.form.dtype and target.flags.c_contiguous:
                 self.form.decode_chunks(data, lengths, target)
             else:
@@ -60,71 +52,60 @@ class ShardedArray:
 
         self._read(box, deliver)
 
-    def read_parts(self, box: Box, take: Callable[[Box, NDArray[Any]], None]) -> None:
-        """Hand over a box part by part, while each is in the processor's cache: its place in the box, and its values.
+    def read_parts(self, box: Box, take: Take) -> None:
+        """Each part is handed over while it is in the processor's cache."""
 
-        The values are overwritten once `take` returns.
-        """
-
-        def deliver(rows: slice, run: _Run, data: Bytes, lengths: list[int]) -> None:
+        def deliver(in_box: Box, run: _Run, data: Bytes, lengths: list[int]) -> None:
             chunks = self._decoded(run, data, lengths)
             # A view, unless the chunks lie side by side along an inner axis.
             values = interleave(chunks).reshape(run.extent)[run.wanted]
-            first = run.placed[0]
-            take((slice(rows.start + first.start, rows.start + first.stop), *run.placed[1:]), values)
+            pairs = zip(in_box, run.placed, strict=True)
+            take(tuple([slice(outer.start + part.start, outer.start + part.stop) for outer, part in pairs]), values)
 
         self._read(box, deliver)
 
-    def shards_of(self, box: Box) -> Iterator[tuple[int, Bounds, slice]]:
-        """The shards that a box touches: each one's number, the box within it, and its rows within the box."""
-        (first, last), *rest = bounds_of(box)
-        rows = self.form.shard[0]
-        for number in range(first // rows, -(-last // rows)):
-            edge = number * rows
-            start, stop = max(first, edge), min(last, edge + rows)
-            yield number, ((start - edge, stop - edge), *rest), slice(start - first, stop - first)
+    def shards_of(self, box: Box) -> Iterator[tuple[Place, Bounds, Box]]:
+        """The shards that a box touches: each one's place, the box within it, and where that lies within the box."""
+        along = [_shards_along(part.start, part.stop, step) for part, step in zip(box, self.form.shard, strict=True)]
+        for parts in itertools.product(*along):
+            place, in_shard, in_box = zip(*parts, strict=True)
+            yield place, in_shard, in_box
 
-    def index(self, number: int) -> NDArray[np.int64]:
+    def index(self, *place: int) -> NDArray[np.int64]:
         """A shard's index, which is read once however many threads want it."""
-        if (index := self._indexes.get(number)) is not None:
+        if (index := self._indexes.get(place)) is not None:
             return index
-        with self._locks[number % len(self._locks)]:
-            if (index := self._indexes.get(number)) is None:
+        with self._locks[sum(place) % len(self._locks)]:
+            if (index := self._indexes.get(place)) is None:
                 try:
-                    index = self.form.decode_index(self._reader.read(self.shard_url(number), -self.form.index_bytes))
+                    index = self.form.decode_index(self._reader.read(self.shard_url(*place), -self.form.index_bytes))
                 except ValueError as error:
-                    raise self.damaged(number, str(error)) from error
+                    raise damaged(self.shard_url(*place), str(error)) from error
                 if len(self._indexes) * (index.nbytes + 400) > _KEPT_INDEX_BYTES:
                     self._indexes.clear()
-                self._indexes[number] = index
+                self._indexes[place] = index
         return index
 
-    def shard_url(self, number: int) -> str:
-        return f"{self.url}/{self.form.key(number)}"
-
-    def damaged(self, number: int, cause: str) -> DataError:
-        return DataError(
-            f"{urls.redact(self.shard_url(number))} is damaged: {cause}",
-            hint=REPAIR,
-        )
+    def shard_url(self, *place: int) -> str:
+        return f"{self.url}/{self.form.key(*place)}"
 
     def _read(self, box: Box, deliver: _Deliver) -> None:
-        for number, inside, rows in self.shards_of(box):
+        for place, in_shard, in_box in self.shards_of(box):
             try:
-                self._read_shard(number, inside, rows, deliver)
+                self._read_shard(place, in_shard, in_box, deliver)
             except FileNotFoundError as error:
-                raise self.damaged(number, "it is missing") from error
+                raise damaged(self.shard_url(*place), "it is missing") from error
 
-    def _read_shard(self, number: int, bounds: Bounds, rows: slice, deliver: _Deliver) -> None:
-        form, index, url = self.form, self.index(number), self.shard_url(number)
-        # A plan serves every box that lies alike within its first chunk of rows, and its first band.
+    def _read_shard(self, place: Place, bounds: Bounds, in_box: Box, deliver: _Deliver) -> None:
+        form, index, url = self.form, self.index(*place), self.shard_url(*place)
+        # One list of runs serves every box that lies alike within its first chunk of rows, and its first band.
         skips = [0] * len(bounds)
         for axis in (0, -2) if len(bounds) > 2 else (0,):
             skips[axis] = bounds[axis][0] // form.chunk[axis]
         shifted = [
             (a - skip * step, b - skip * step) for (a, b), skip, step in zip(bounds, skips, form.chunk, strict=True)
         ]
-        runs = _plan(tuple(shifted), form.chunk, form.grid, self._run_bytes // form.dtype.itemsize)
+        runs = _runs_of(tuple(shifted), form.chunk, form.grid, self._run_bytes // form.dtype.itemsize)
         index = index[tuple([slice(skip, None) for skip in skips])]
         requests: list[tuple[int, list[list[int]], list[_Run]]] = []
         end = -1
@@ -132,7 +113,7 @@ class ShardedArray:
             extents = index[run.chunks].ravel().tolist()
             start, lengths = extents[0], extents[1::2]
             if min(lengths) < 0 or extents[0::2] != list(itertools.accumulate(lengths[:-1], initial=start)):
-                raise self.damaged(number, "it lacks a chunk, or was rewritten by another program")
+                raise damaged(url, "it lacks a chunk, or was rewritten by another program")
             if start != end:
                 requests.append((start, [], []))
             requests[-1][1].append(lengths)
@@ -142,10 +123,10 @@ class ShardedArray:
             with contextlib.closing(self._reader.pieces(url, start, groups)) as pieces:
                 for data, lengths, run in zip(pieces, groups, members, strict=True):
                     try:
-                        deliver(rows, run, data, lengths)
+                        deliver(in_box, run, data, lengths)
                     except ValueError as error:
-                        row = number * form.shard[0] + (skips[0] + run.chunks[0].start) * form.chunk[0]
-                        raise self.damaged(number, f"from row {row}, {error}") from error
+                        row = place[0] * form.shard[0] + (skips[0] + run.chunks[0].start) * form.chunk[0]
+                        raise damaged(url, f"from row {row}, {error}") from error
 
     def _decoded(self, run: _Run, data: Bytes, lengths: list[int]) -> NDArray[Any]:
         """Shape `(*chunks, *chunk)`, in memory that this thread uses again."""
@@ -180,11 +161,22 @@ class _Run:
         return tuple(slice(*limits) for limits in self.inside)
 
 
-_Deliver = Callable[[slice, _Run, Bytes, list[int]], None]
+_Deliver = Callable[[Box, _Run, Bytes, list[int]], None]
+
+
+@functools.lru_cache(maxsize=8192)
+def _shards_along(first: int, last: int, step: int) -> list[tuple[int, tuple[int, int], slice]]:
+    """Steps `first:last` of an axis, shard by shard: its number, the steps within it, and those among all."""
+    parts = []
+    for number in range(first // step, -(-last // step)):
+        edge = number * step
+        start, stop = max(first, edge), min(last, edge + step)
+        parts.append((number, (start - edge, stop - edge), slice(start - first, stop - first)))
+    return parts
 
 
 @functools.lru_cache(maxsize=2048)
-def _plan(whole: Bounds, chunk: tuple[int, ...], grid: tuple[int, ...], run_size: int) -> list[_Run]:
+def _runs_of(whole: Bounds, chunk: tuple[int, ...], grid: tuple[int, ...], run_size: int) -> list[_Run]:
     """Cut a box into runs, in the shard's order: by rows, then by band of latitude, then by the other axes in turn."""
     band = max(len(chunk) - 2, 0)
     order = list(dict.fromkeys([0, band, *range(len(chunk))]))
@@ -215,8 +207,10 @@ def _plan(whole: Bounds, chunk: tuple[int, ...], grid: tuple[int, ...], run_size
                 smaller = (*bounds[:axis], limits, *bounds[axis + 1 :])
                 yield from [smaller] if count > 1 else cut(smaller)
 
-    runs = []
-    for bounds in cut(whole) if all(start < stop for start, stop in whole) else ():
+    runs: list[_Run] = []
+    if any(start == stop for start, stop in whole):
+        return []
+    for bounds in cut(whole):
         chunks = touched(bounds, chunk)
         counts = [part.stop - part.start for part in chunks]
         inside = tuple((a - c.start * n, b - c.start * n) for (a, b), c, n in zip(bounds, chunks, chunk, strict=True))

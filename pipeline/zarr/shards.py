@@ -43,12 +43,12 @@ def is_whole(chunk: NDArray[np.uint8]) -> bool:
 
 @dataclass(frozen=True)
 class ShardFormat:
-    """The layout of one variable. A shard holds `shard[0]` whole rows."""
+    """How one array is stored. A shard is one object, and a whole number of chunks, each of which decodes alone."""
 
     dtype: np.dtype[Any]
     shard: tuple[int, ...]
     chunk: tuple[int, ...]
-    codec: str
+    codec: str = "lz4"
 
     @classmethod
     def parse(cls, metadata: Mapping[str, Any]) -> ShardFormat | None:
@@ -67,7 +67,6 @@ class ShardFormat:
                 and config["codecs"][0].get("configuration", {}).get("endian", "little") == "little"
                 and keys["name"] == "default"
                 and keys.get("configuration", {}).get("separator", "/") == "/"
-                and all(a >= b for a, b in zip(shard[1:], metadata["shape"][1:], strict=True))
             )
             codec = config["codecs"][1]["configuration"]["cname"] if "blosc" in inner else "none"
             dtype = np.dtype(metadata["data_type"])
@@ -110,12 +109,18 @@ class ShardFormat:
     def index_bytes(self) -> int:
         return 16 * math.prod(self.grid) + 4
 
-    def key(self, number: int) -> str:
-        """Where shard `number` lies below its array."""
-        return f"c/{number}" + "/0" * (len(self.shard) - 1)
+    def key(self, *place: int) -> str:
+        """Where a shard lies below its array, given its number along the first axes. Along the others it is 0."""
+        return "c/" + "/".join(map(str, place)) + "/0" * (len(self.shard) - len(place))
+
+    def place_of(self, corner: Sequence[int]) -> list[int]:
+        """The numbers of the shard whose first axes start at `corner`."""
+        if any(start % length for start, length in zip(corner, self.shard, strict=False)):
+            raise ValueError(f"{tuple(corner)} is no corner of a shard of {self.shard}, so writers would collide")
+        return [start // length for start, length in zip(corner, self.shard, strict=False)]
 
     def encode(self, values: NDArray[Any]) -> Iterator[tuple[bytes, bytes]]:
-        """The shard of some rows, piece by piece: each chunk and then the index, with the checksum that follows it.
+        """The shard of some values, piece by piece: each chunk and then the index, with the checksum that follows it.
 
         Every chunk that holds a value is written, fill or not.
         """

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import glob
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -13,25 +13,28 @@ from zarr.core.buffer import Buffer, BufferPrototype
 
 from pipeline.storage import urls
 from pipeline.storage.direct import RangeReader
+from pipeline.zarr.marks import damaged
 
 
-class RemoteStore(Store):
+class ReadOnlyStore(Store):
+    """`was_written` tells the keys whose absence is damage. For any other, zarr goes on with its fill value."""
+
     supports_writes = False
     supports_deletes = False
     supports_listing = True
 
-    def __init__(self, reader: RangeReader, url: str) -> None:
+    def __init__(self, reader: RangeReader, url: str, was_written: Callable[[str], bool] | None = None) -> None:
         super().__init__(read_only=True)
-        self._reader, self._url = reader, url
+        self._reader, self._url, self.was_written = reader, url, was_written
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, RemoteStore) and other._url == self._url
+        return isinstance(other, ReadOnlyStore) and other._url == self._url
 
     def __repr__(self) -> str:
         return urls.redact(self._url)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._reader.storage, self._url)
+        return _reopen, (self._reader.storage, self._url, self.was_written)
 
     async def get(self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None) -> Buffer | None:
         limits: tuple[int, ...] = ()
@@ -39,9 +42,13 @@ class RemoteStore(Store):
             limits = byte_range.start, byte_range.end
         elif byte_range is not None:
             limits = (byte_range.offset if isinstance(byte_range, OffsetByteRequest) else -byte_range.suffix,)
+        url = _join(self._url, key)
+        in_thread = asyncio.to_thread if urls.is_local(url) else _blocking
         try:
-            return prototype.buffer.from_bytes(await _blocking(self._reader.read, _join(self._url, key), *limits))
+            return prototype.buffer.from_bytes(await in_thread(self._reader.read, url, *limits))
         except FileNotFoundError:
+            if self.was_written and self.was_written(key):
+                raise damaged(url, "it is missing") from None
             return None
 
     async def get_partial_values(
@@ -82,8 +89,8 @@ def _join(url: str, key: str) -> str:
     return (path if path.endswith("/") or not key else path + "/") + key.rstrip("/") + url[len(path) :]
 
 
-def _reopen(storage: Any, url: str) -> RemoteStore:
-    return RemoteStore(RangeReader(storage), url)
+def _reopen(storage: Any, url: str, was_written: Callable[[str], bool] | None) -> ReadOnlyStore:
+    return ReadOnlyStore(RangeReader(storage), url, was_written)
 
 
 async def _blocking(function: Any, *arguments: Any) -> Any:

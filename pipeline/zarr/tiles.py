@@ -8,8 +8,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-Box = tuple[slice, ...]
-"""One slice an axis, each with its start and stop, and no step."""
+from pipeline.arrays.boxes import Box
+
 Bounds = tuple[tuple[int, int], ...]
 """A box as pairs, which can be hashed."""
 

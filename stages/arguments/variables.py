@@ -7,7 +7,7 @@ from typing import Any
 
 import xarray as xr
 
-from pipeline import ConfigError, Schema, axes, suggest
+from pipeline import ConfigError, Schema, suggest
 
 
 def row_data(schema: Schema) -> dict[str, xr.Variable]:
@@ -24,11 +24,11 @@ def check_variables(names: Iterable[str], known: Iterable[Any], field: str = "va
             raise ConfigError(message, hint=suggest(name, known, "variables"), field=field)
 
 
-def moving_variables(schema: Schema) -> list[str]:
-    """Those that have a frame at every row, and at every step of time within rows."""
-    return [name for name, own in row_data(schema).items() if stepped_axes(schema) <= set(own.dims)]
+def moving_variables(schema: Schema, time: str) -> list[str]:
+    """Those that have a frame at every row, and at every step of `time` within rows."""
+    return [name for name, variable in row_data(schema).items() if stepped_axes(schema, time) <= set(variable.dims)]
 
 
-def stepped_axes(schema: Schema) -> set[str]:
+def stepped_axes(schema: Schema, time: str) -> set[str]:
     """The axes that lead from one frame to another."""
-    return {schema.axis, axes.TIME} & set(map(str, schema.template.dims))
+    return {schema.axis, time} & set(map(str, schema.template.dims))

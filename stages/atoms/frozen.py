@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pipeline import ConfigError, DataError, Model, Spec, Storage, load_model, serial, urls
+from pipeline import ConfigError, DataError, Model, ModelFolder, Spec, Storage, load_model, serial, urls
 from stages.atoms.models import AtomicModel
 from stages.atoms.modifier import Charges, DipoleCharge
 from stages.atoms.networks.ewald import reciprocal_energy
@@ -22,7 +22,6 @@ from stages.atoms.networks.geometry import Atoms
 from stages.atoms.networks.heads import DipoleModel, Fitted
 from stages.trained.transform import building
 
-WEIGHTS = "model.safetensors"
 _DIPOLES = "dipoles/"
 
 
@@ -53,7 +52,8 @@ class Frozen:
     @classmethod
     def read(cls, storage: Storage, url: str) -> Frozen:
         """From a frozen file, or from the folder of a stage that left a model."""
-        file = url if url.endswith(".safetensors") else f"{url}/{WEIGHTS}"
+        folder = ModelFolder(storage, url)
+        file = folder.weights_url
         try:
             data = storage.read(file)
             weights = safetensors.torch.load(data)
@@ -65,14 +65,14 @@ class Frozen:
         metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__", {})
         if "model" in metadata:
             return cls._unpack(metadata, weights)
-        if file == url:
+        if folder.is_file:
             hint = "give its folder, or freeze it with a stage `{use: freeze}`"
             raise ConfigError(f"{urls.redact(url)} holds weights alone", hint=hint)
         with building():
             loaded = load_model(url, storage=storage)
-        description = serial.loads(storage.read(f"{url}/parts.json"))["model"]
+        description = folder.parts().model
         modifiers = [step.modifier() for _, step in loaded.chain.steps if isinstance(step, DipoleCharge)]
-        recipe, catalog = _recipe(description), storage.read(f"{url}/catalog.yaml").decode()
+        recipe, catalog = _recipe(description), folder.catalog()
         assert isinstance(loaded.module, Fitted)
         return cls(description, recipe, loaded.spec, loaded.module, catalog, modifiers[0] if modifiers else None)
 

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from pipeline import ConfigError, JobContext, Outcome, Storage, Trained, Training, Url, events, serial, urls
+from pipeline import (
+    ConfigError,
+    JobContext,
+    ModelFolder,
+    Outcome,
+    Storage,
+    Trained,
+    Training,
+    Url,
+    events,
+    urls,
+)
 from stages.atoms.descriptors import ByType
 from stages.atoms.models import AtomicModel
 
 if TYPE_CHECKING:
     from stages.atoms.frozen import Frozen
 
-_KEPT = ("parts.json", "chain.json", "catalog.yaml", "steps/")
-"""What `load_model` reads besides the weights."""
-_FORMAT = 1
-"""Of the model's folder that this writes."""
 _KINKED = ("relu", "relu6")
 
 
@@ -47,25 +54,17 @@ class Freeze(Trained):
         return self.input.training
 
     def identify_sources(self, storage: Storage) -> Any:
-        if not isinstance(self.input, str):
-            return None
-        file = self.input if self.input.endswith(".safetensors") else f"{self.input}/model.safetensors"
-        if not storage.exists(file):
-            raise ConfigError(f"there is no {urls.redact(file)}", hint="check the path", field="input")
-        return [(entry := storage.stat(file)).size, entry.version]
+        return ModelFolder(storage, self.input).version("input") if isinstance(self.input, str) else None
 
     def run(self, context: JobContext, emit: events.Listener) -> Outcome:
-        from stages.atoms.frozen import WEIGHTS, Frozen
+        from stages.atoms.frozen import Frozen
 
         source = self.input if isinstance(self.input, str) else context.folders["input"]
         frozen, metrics = self._changed(Frozen.read(context.storage, source))
-        for entry in () if source.endswith(".safetensors") else context.storage.walk(source):
-            if (name := entry.url[len(source) + 1 :]).startswith(_KEPT):
-                context.write(name, context.storage.read(entry.url))
-        record = {"format": _FORMAT, "spec": asdict(frozen.spec), "recipe": context.recipe}
-        context.write("model.json", serial.dumps(record))
-        context.write(WEIGHTS, data := frozen.dumps())
-        return Outcome({**metrics, "bytes": len(data)})
+        folder, weights = ModelFolder(context.storage, context.folder), frozen.dumps()
+        folder.copy_parts(ModelFolder(context.storage, source))
+        folder.save_model(weights, frozen.spec, context.recipe)
+        return Outcome({**metrics, "bytes": len(weights)})
 
     def _check_model(self, model: Any) -> None:
         if not isinstance(model, AtomicModel):

@@ -53,7 +53,7 @@ class DipoleCharge(ModelTransform, Charges):
         from stages.atoms.frozen import Frozen, Modifier
 
         charges = Charges(**{name: getattr(self, name) for name in Charges.model_fields})
-        return Modifier(Frozen.read(*self.model_folder), charges)
+        return Modifier(self.loaded(lambda folder: Frozen.read(folder.storage, folder.url)), charges)
 
     def output_template(self, context: Context) -> xr.Dataset:
         data = context.templates["input"]

@@ -1,23 +1,11 @@
-"""Spellings of one unit, and the conversions that need no physics."""
+"""The conversions between units that need no physics."""
 
 from __future__ import annotations
 
-import re
+from pipeline import DataError, canonical_unit
 
-from pipeline import DataError
+canonical = canonical_unit
 
-_NAMES = {
-    "K": "k kelvin kelvins degk deg_k degreek degree_k degrees_k degreesk degree_kelvin degrees_kelvin",
-    "degC": "degc deg_c celsius degree_c degrees_c degreec degreesc degree_celsius degrees_celsius °c",
-    "degF": "degf deg_f fahrenheit degree_f degrees_f degree_fahrenheit degrees_fahrenheit °f",
-    "hPa": "hpa mb mbar millibar millibars",
-    "Pa": "pa pascal pascals",
-    "m": "meter meters metre metres",
-    "kt": "kts knot knots",
-    "%": "percent",
-    "1": "(0_-_1) 0-1 fraction dimensionless",
-}
-_CANONICAL = {spelling: name for name, spellings in _NAMES.items() for spelling in spellings.split()}
 # Each unit as a scale and an offset that lead to the first of its kind.
 _KINDS: list[dict[str, tuple[float, float]]] = [
     {"K": (1, 0), "degC": (1, 273.15), "degF": (5 / 9, 459.67 * 5 / 9)},
@@ -27,14 +15,6 @@ _KINDS: list[dict[str, tuple[float, float]]] = [
     | {"mm s-1": (1e-3, 0), "mm h-1": (1e-3 / 3600, 0), "mm day-1": (1e-3 / 86400, 0)},
     {"1": (1, 0), "%": (1e-2, 0), "kg kg-1": (1, 0), "g kg-1": (1e-3, 0)},
 ]
-
-
-def canonical(unit: str) -> str:
-    """`m/s`, `m s**-1` and `m s^-1` are all `m s-1`."""
-    text = " ".join(unit.split())
-    if name := _CANONICAL.get(text.lower().replace(" ", "_")):
-        return name
-    return re.sub(r" ?/ ?([A-Za-z]+)(\d?)", lambda m: f" {m[1]}-{m[2] or 1}", re.sub(r"\*\*|\^", "", text))
 
 
 def conversion(name: str, source: str, target: str) -> tuple[float, float]:

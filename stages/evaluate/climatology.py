@@ -15,6 +15,7 @@ from pydantic import Field
 from pipeline import (
     ConfigError,
     DataStage,
+    GroupWriter,
     Index,
     Job,
     JobContext,
@@ -22,6 +23,7 @@ from pipeline import (
     Outcome,
     Rows,
     Schema,
+    ShardFormat,
     Storage,
     ZarrGroup,
     axes,
@@ -32,7 +34,7 @@ from pipeline import (
 from stages.arguments.variables import check_variables, row_data
 from stages.coordinates import units
 from stages.coordinates.matching import matching_points
-from stages.trained.stores import FrameReader, GroupWriter, Ints
+from stages.trained.stores import FrameReader, Ints
 
 if TYPE_CHECKING:
     from pipeline import World
@@ -68,7 +70,8 @@ class Climatology(Job):
 def _run(stage: Climatology, context: JobContext, world: World) -> Outcome:
     reader = FrameReader(context.data["input"], context.storage)
     rows = stage.rows_used({"input": reader.stored.schema.index})["input"]
-    periods = average(reader, rows, stage.variables or reader.quantities, True, context, world)
+    by_step = reader.stored.schema.time_axis in reader.stored.schema.template.dims
+    periods = average(reader, rows, stage.variables or reader.quantities, by_step, context, world)
     return Outcome({"periods": periods}, {"store": STORE})
 
 
@@ -96,9 +99,11 @@ def average(
     overall = {name: np.zeros((2, *array.shape)) for name, array in like.items()}
 
     def write(period: int, sums: Mapping[str, NDArray[np.float64]]) -> None:
-        for name, (total, count) in sums.items() if labels.index(period) % world.size == world.rank else ():
+        if labels.index(period) % world.size != world.rank:
+            return
+        for name, (total, count) in sums.items():
             mean = np.where(count > 0, total / np.maximum(count, 1), np.nan)
-            writer.write(name, (labels.index(period), *[0] * mean.ndim), mean[None])
+            writer.write(name, [labels.index(period)], mean[None])
 
     done = 0
     for together in _pieces(np.unique(periods), _SUMS_BYTES // (2 * frame_bytes)):
@@ -121,7 +126,7 @@ def average(
         world.emit(events.Progress(context.name, "steps of climatology", done, len(periods)))
     write(_ALL, overall)
     if world.rank == 0:
-        writer.write_description()
+        writer.finish()
     world.gather(None)  # no rank reads it before all have written
     return len(labels) - 1
 
@@ -213,9 +218,9 @@ def periods_of(coords: Mapping[Any, xr.Variable], count: int) -> Ints:
 def _frames(reader: FrameReader, rows: Rows, by_step: bool) -> Labeller:
     schema, chain = reader.stored.schema, reader.stored.chain
     chosen = np.concatenate([np.arange(r.start, r.stop) for r in ([rows] if isinstance(rows, range) else rows)])
-    if not by_step or schema.axis == axes.TIME or axes.TIME not in schema.template.dims:
+    if not by_step or schema.window_axis == schema.axis:
         return Labeller(schema, chain, chosen)
-    length = schema.template.sizes[axes.TIME]
+    length = schema.template.sizes[schema.window_axis]
     return Labeller(schema, chain, chosen.repeat(length), np.tile(np.arange(length), len(chosen)))
 
 
@@ -237,5 +242,5 @@ def _writer(context: JobContext, like: Mapping[str, xr.DataArray], labels: list[
         .expand_dims({PERIOD: len(labels)})
     )
     data = data.assign_coords(month=(PERIOD, month), hour=(PERIOD, hour))
-    layouts = {name: {"chunks": (1, *array.shape)} for name, array in like.items()}
-    return GroupWriter(context.storage, f"{context.folder}/{STORE}", data, layouts)
+    formats = {name: ShardFormat(np.dtype(np.float64), (1, *a.shape), (1, *a.shape)) for name, a in like.items()}
+    return GroupWriter(context.storage, f"{context.folder}/{STORE}", data, formats)

@@ -157,7 +157,8 @@ class ForeignFrames:
         pairing, template = self._pairing, self._forecasts.stored.schema.template
         truth, predicted = self._true(self._rows(pairing.initial[rows] + pairing.leads[number])), {}
         for own, true in pairing.variables.items():
-            values = self._forecasts.read(own, rows, np.full(len(rows), number), pairing.lead or "").astype(np.float64)
+            leads = np.full(len(rows), number) if pairing.lead else None
+            values = self._forecasts.read(own, rows, leads, pairing.lead).astype(np.float64)
             dims = [MEMBER if d == pairing.member else d for d in template[own].dims[1:] if d != pairing.lead]
             array = xr.DataArray(values, dims=(SAMPLE, *dims))
             predicted[true] = array = array.transpose(

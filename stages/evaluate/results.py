@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pipeline import ConfigError, DataError, JobContext, Metric, Outcome
+from pipeline import ConfigError, DataError, GroupWriter, JobContext, Metric, Outcome
 from stages.evaluate.tally import CLASS, EVERYWHERE, MODEL, Cell, Labels, Sums
-from stages.trained.stores import GroupWriter
 
 FORECASTER, LEAD, REGION = "forecaster", "lead", "region"
 _MOST_IN_JSON = 100_000
@@ -133,7 +132,7 @@ def publish(
     record = {"metrics": _finite(outcome.metrics), **outcome.details, "arrays": arrays}
     context.write("scores.json", json.dumps(record, allow_nan=False).encode())
     data.attrs = {"space": space, "samples": sums.samples}
-    GroupWriter(context.storage, f"{context.folder}/scores.zarr", data).write_description()
+    GroupWriter(context.storage, f"{context.folder}/scores.zarr", data).finish()
     return outcome
 
 

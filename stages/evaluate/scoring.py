@@ -16,6 +16,7 @@ from pipeline import (
     Labeller,
     Outcome,
     Prediction,
+    Sampling,
     ShardedDataset,
     Step,
     World,
@@ -25,8 +26,8 @@ from pipeline import (
 from stages.evaluate import results
 from stages.evaluate.climatology import Normals, average
 from stages.evaluate.drawing import Examples, draw
+from stages.evaluate.evaluation import CLIMATOLOGY, PERSISTENCE, Evaluation
 from stages.evaluate.foreign import ForeignFrames, Pairing, as_it_is
-from stages.evaluate.stage import CLIMATOLOGY, PERSISTENCE, Evaluate
 from stages.evaluate.tally import MODEL, Arrays, Frame, Sums, Tally, sample_ids
 from stages.predict.writing import write
 from stages.trained.job import Truth
@@ -35,15 +36,15 @@ from stages.trained.stores import FrameReader
 Batch = Mapping[str, torch.Tensor]
 
 
-def score(stage: Evaluate, context: JobContext, world: World) -> Outcome:
-    plan, stored = stage.plan, context.data["data"]
+def score(stage: Evaluation, context: JobContext, world: World) -> Outcome:
+    scoring, stored = stage.scoring, context.data["data"]
     module, spec = stage.restore(context, world.device, stored.schema)
     task, step = stage.used_task, Step(spec, stage.training.seed)
-    sampling = task.inference_sampling(stored.schema)
-    data = _dataset(stage, context, world, sampling)
+    sampling = stage.used_sampling(stored.schema)
+    data = _dataset(stage, context, world)
     normals = _normals(stage, context, world, spec.targets, sampling)
     frames = _Frames(stage, context, sampling, normals)
-    tally, examples = Tally(plan.metrics, stage.regions, plan.by, "crop" in sampling), Examples()
+    tally, examples = Tally(scoring.metrics, stage.regions, scoring.by, bool(sampling.crop)), Examples()
     own, predicts = Figures(task.reducers()), task.defines("predict")
     torch.manual_seed(stage.training.seed + world.rank)
     for number, batch in enumerate(data, start=1):
@@ -51,7 +52,8 @@ def score(stage: Evaluate, context: JobContext, world: World) -> Outcome:
         with torch.set_grad_enabled(task.needs_gradients):
             if count and (not predicts or (task.defines("evaluation_step") and not task.defines("scoring"))):
                 own.add(task.evaluation_step(module, world.place(batch), step), count)
-            for prediction in task.predictions(module, world.place(batch), step) if count and predicts else ():
+            predictions = task.predictions(module, world.place(batch), step) if count and predicts else iter(())
+            for prediction in predictions:
                 for part, frame in enumerate(frames.of(batch, prediction)):
                     tally.add(frame)
                     if (world.rank, number, part) == (0, 1, 0):
@@ -61,23 +63,23 @@ def score(stage: Evaluate, context: JobContext, world: World) -> Outcome:
         world.emit(events.Progress(context.name, "batches", number, len(data)))
     if normals:
         normals.warn_of_unseen(world)
-    if plan.save:
+    if scoring.save:
         write(stage, context, world, "/predictions.zarr", truth=Truth(context))
     space = stored.chain.stops_at or "physical"
     return _conclude(stage, context, world, tally, examples, space, own.take(world), predicts)
 
 
-def score_store(stage: Evaluate, context: JobContext, world: World) -> Outcome:
-    plan, truth = stage.plan, context.data["data"]
+def score_store(stage: Evaluation, context: JobContext, world: World) -> Outcome:
+    scoring, truth = stage.scoring, context.data["data"]
     pairing, index = Pairing(context.data["input"].schema, truth.schema, stage.variables), truth.schema.index
     normals = Normals(context.storage, context.folders[CLIMATOLOGY]) if stage.climatology else None
-    if plan.needs_climatology and not normals:
+    if scoring.needs_climatology and not normals:
         rows, names = index.rows_of("train" if "train" in index.splits else None), list(pairing.variables.values())
         average(FrameReader(as_it_is(truth), context.storage), rows, names, False, context, world)
         normals = Normals(context.storage, context.folder)
     split = stage.used_split(index)
-    frames = ForeignFrames(context, world, pairing, split, stage.align == "start", plan.baselines, normals)
-    tally, examples = Tally(plan.metrics, stage.regions, plan.by), Examples()
+    frames = ForeignFrames(context, world, pairing, split, stage.align == "start", scoring.baselines, normals)
+    tally, examples = Tally(scoring.metrics, stage.regions, scoring.by), Examples()
     tally.sums.samples = 0 if world.rank else len(frames.rows)
     for number, (frame, is_first) in enumerate(frames, start=1):
         tally.add(frame)
@@ -91,7 +93,7 @@ def score_store(stage: Evaluate, context: JobContext, world: World) -> Outcome:
 
 
 def _conclude(
-    stage: Evaluate,
+    stage: Evaluation,
     context: JobContext,
     world: World,
     tally: Tally,
@@ -104,26 +106,25 @@ def _conclude(
     shares = world.gather(tally.sums)
     if world.rank:
         return Outcome()
-    sums = Sums.merged(shares, stage.plan.metrics)
-    scored = results.scored(sums, stage.plan.metrics, stage.metrics is not None) if predicts else []
+    sums = Sums.merged(shares, stage.scoring.metrics)
+    scored = results.scored(sums, stage.scoring.metrics, stage.metrics is not None) if predicts else []
     outcome = results.publish(context, sums, scored, space, own)
     pictures.save(context, draw(scored, examples))
     return outcome
 
 
-def _dataset(stage: Evaluate, context: JobContext, world: World, sampling: Mapping[str, Any]) -> ShardedDataset:
+def _dataset(stage: Evaluation, context: JobContext, world: World) -> ShardedDataset:
     stored = context.data["data"]
     try:
         return ShardedDataset(
-            stored.url,
+            stored.open(context.storage),
             split=stage.used_split(stored.schema.index),
             batch_size=-(-stage.used_batch_size(stored.schema) // world.size) * world.size,
             shuffle=False,
             buffer=stage.training.buffer,
             rank=world.rank,
             world_size=world.size,
-            storage=context.storage,
-            **sampling,
+            **stage.used_task.inference_sampling(stored.schema),
         )
     except ConfigError as error:
         error.field = "split"
@@ -131,14 +132,14 @@ def _dataset(stage: Evaluate, context: JobContext, world: World, sampling: Mappi
 
 
 def _normals(
-    stage: Evaluate, context: JobContext, world: World, targets: Sequence[str], sampling: Mapping[str, Any]
+    stage: Evaluation, context: JobContext, world: World, targets: Sequence[str], sampling: Sampling
 ) -> Normals | None:
     if "past" in context.data:
         reader = FrameReader(context.data["past"], context.storage)
         index = reader.stored.schema.index
         names = [name for name in reader.quantities if name in targets and "truth" not in context.data]
         rows = index.rows_of(stage.training.splits(index)[0])
-        windowed = bool(sampling.get("window") or sampling.get("lead"))
+        windowed = bool(sampling.frames)
         average(reader, rows, names or reader.quantities, windowed, context, world)
         return Normals(context.storage, context.folder)
     return Normals(context.storage, context.folders[CLIMATOLOGY]) if CLIMATOLOGY in context.folders else None
@@ -147,12 +148,10 @@ def _normals(
 class _Frames:
     """Puts predictions beside their truth and the baselines, in physical units."""
 
-    def __init__(
-        self, stage: Evaluate, context: JobContext, sampling: Mapping[str, Any], normals: Normals | None
-    ) -> None:
-        self._stored, self._baselines, self._normals = context.data["data"], stage.plan.baselines, normals
+    def __init__(self, stage: Evaluation, context: JobContext, sampling: Sampling, normals: Normals | None) -> None:
+        self._stored, self._baselines, self._normals = context.data["data"], stage.scoring.baselines, normals
         self._truth = Truth(context)
-        self._crop: Mapping[str, int] = sampling.get("crop") or {}
+        self._crop = sampling.crop
         self._unit = Labeller.lead_unit(self._stored.schema)
         self._persisted: tuple[Any, Arrays] = (None, {})
         if self._truth.lossy and self._crop:

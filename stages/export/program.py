@@ -18,6 +18,7 @@ from pipeline import (
     JobContext,
     Outcome,
     Prediction,
+    Sampling,
     Schema,
     ShardedDataset,
     Step,
@@ -39,13 +40,14 @@ def export(stage: Export, context: JobContext) -> Outcome:
     with building():
         module, spec = restore_model(training.model, context.storage, context.folders["input"])
     task, schema = training.task, stored.schema
-    sampling, split = task.inference_sampling(schema), training.splits(schema.index)[0]
-    data = ShardedDataset(stored.url, split=split, batch_size=1, buffer=1, storage=context.storage, **sampling)
+    arguments, split = task.inference_sampling(schema), training.splits(schema.index)[0]
+    data = ShardedDataset(stored.open(context.storage), split=split, batch_size=1, buffer=1, **arguments)
     sample, step = next(iter(data)), Step(spec, training.seed)
-    window = sampling.get("window") or (1 if sampling.get("lead") else 0)
-    space = _Space(stored, windowed=bool(window), physical=stage.units == "physical", cropped="crop" in sampling)
+    sampling = Sampling.of(arguments)
+    window = len(sampling.seen)
+    space = _Space(stored, windowed=bool(window), physical=stage.units == "physical", cropped=bool(sampling.crop))
     names = [name for name in spec.variables if name in schema.row_variables]
-    labels = [name for name in sample if name in schema.index.coords or name == axes.TIME]
+    labels = [name for name in sample if name in schema.index.coords or name in (axes.TIME, schema.window_axis)]
     whole = {*task.known_ahead(), *labels}  # the caller gives these for the leads too
     known = {
         name: sample[name][:, :window] if window and name not in whole else sample[name] for name in [*names, *labels]
@@ -53,11 +55,13 @@ def export(stage: Export, context: JobContext) -> Outcome:
     with torch.set_grad_enabled(task.needs_gradients):
         examples = list(task.predictions(module, sample, step))
     program = _Program(module.requires_grad_(False), task, step, sample, list(known), schema, window)
-    for name in names if space.physical else ():
-        program.before[_key(name)] = space.into_model(name)
-        known[name] = space.out_of_model(name)(known[name])
-    for name in [name for name in spec.targets if space.physical and name not in examples[0].classes]:
-        program.after[_key(name)] = space.out_of_model(name)
+    if space.physical:
+        for name in names:
+            program.before[_key(name)] = space.into_model(name)
+            known[name] = space.out_of_model(name)(known[name])
+        for name in spec.targets:
+            if name not in examples[0].classes:
+                program.after[_key(name)] = space.out_of_model(name)
     leads = ["lead"] if len(examples) > 1 else []
 
     def describe_output(name: str, tensor: Tensor) -> dict[str, Any]:
@@ -140,14 +144,15 @@ class _Space:
         self._chain, schema, self.physical = stored.chain, stored.schema, physical
         if physical and (cropped or stored.chain.stops_at):
             raise _refusal("the model works on crops" if cropped else f"'{stored.chain.stops_at}' cannot be inverted")
-        inside = windowed and axes.TIME in schema.template.dims and schema.axis != axes.TIME
-        self._stepped = [schema.axis, axes.TIME] if inside else [schema.axis]
+        along = schema.window_axis
+        inside = windowed and along != schema.axis
+        self._stepped = [schema.axis, along] if inside else [schema.axis]
         # Frames from all over the data, to notice a transform that depends on the date.
         self._frames = []
         for share in np.linspace(0, 1, _CHECKED_ROWS) ** 1.3:
             template = schema.template
             if inside:
-                template = template.isel({axes.TIME: [round(share * (template.sizes[axes.TIME] - 1))]})
+                template = template.isel({along: [round(share * (template.sizes[along] - 1))]})
             one = Schema(schema.index, template)
             zeros = {name: np.zeros((1, *v.shape[1:]), v.dtype) for name, v in one.row_variables.items()}
             self._frames.append(one.assemble(np.array([round(share * (schema.index.size - 1))]), zeros))

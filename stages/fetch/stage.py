@@ -53,6 +53,8 @@ class Fetch(DataStage):
     """Steps by axis, as in the `select` stage. The rest is not read."""
     along: str | None = None
     """The sample axis. By default `sample` or `trajectory`, else `time`, else the first axis."""
+    roles: Annotated[dict[str, axes.AxisRole], Role.PICKS_ROWS] = Field(default_factory=dict)
+    """What axes mean, where their names mislead: `{step: window, band: level, x: periodic, height: spatial}`."""
     dims: tuple[str, ...] | dict[str, tuple[str, ...]] | None = None
     """The names of axes that the files do not name: for all arrays of that rank, or by variable."""
     coords: dict[str, str] = Field(default_factory=dict)
@@ -101,7 +103,10 @@ class Fetch(DataStage):
         # What is passed on must be in the digest, so a file's history is left out of both.
         template.attrs = {k: v for k, v in rows.tracks[0].file_of(0).header.attrs.items() if not _VOLATILE.search(k)}
         layout = serial.digest([template, sorted(joined.steps.items())] if joined.steps else template)
-        _warn_of_long_chunks(files, schema := Schema(index, template))
+        schema = Schema(index, template).with_roles(self.roles)
+        if declared := schema.declared_roles:  # a role that was guessed anyway is in no key
+            layout = serial.digest([layout, sorted(declared.items())])
+        _warn_of_long_chunks(files, schema)
         return Survey(files, Reading(joined, choices, reader), schema, layout)
 
     def output_index(self, context: Context) -> SourceIndex:

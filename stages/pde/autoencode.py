@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task, axes
+from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task
 from stages import losses
 from stages.arguments.variables import check_variables, moving_variables, stepped_axes
 from stages.pde.metrics import PDEBENCH
@@ -38,11 +38,12 @@ class Autoencode(Task):
     """Flip each training frame at random, and swap its axes if all are equally long. Not for vectors' components."""
 
     def sampling(self, schema: Schema) -> Mapping[str, Any]:
-        return {"variables": self._variables(schema), **({"window": 1} if axes.TIME in schema.template.dims else {})}
+        window = {"window": 1} if schema.time_axis in schema.template.dims else {}
+        return {"variables": self._variables(schema), **window}
 
     def spec(self, schema: Schema) -> Spec:
         names = self._variables(schema)
-        spec = channels.describe(schema, names, {})
+        spec = channels.describe(schema, names, {}, schema.time_axis)
         losses.check(self.loss, has_latitude=False)
         if not spec.extras["grid"]:
             raise ConfigError(f"'{names[0]}' has no axis of space to compress", field="task.variables")
@@ -84,8 +85,8 @@ class Autoencode(Task):
         return {"metrics": PDEBENCH, "baselines": self.baseline_names()}
 
     def _variables(self, schema: Schema) -> list[str]:
-        stepped = stepped_axes(schema)
-        fields = [name for name in moving_variables(schema) if schema.template[name].ndim > len(stepped)]
+        stepped = stepped_axes(schema, schema.time_axis)
+        fields = [n for n in moving_variables(schema, schema.time_axis) if schema.template[n].ndim > len(stepped)]
         kind = f"with a grid at each {' and '.join(sorted(stepped))}"
         check_variables(self.variables or (), fields, "task.variables", kind)
         if not fields:

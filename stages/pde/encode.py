@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
-from pydantic import PositiveInt, PrivateAttr, model_validator
+from pydantic import PositiveInt, model_validator
 
 from pipeline import (
     ConfigError,
@@ -23,13 +23,12 @@ from pipeline import (
     Spec,
     Stage,
     Trained,
-    axes,
     replay,
 )
 from stages.pde.autoencode import Autoencode, halves, stacked
 from stages.pde.models import Autoencoder
 from stages.tensors import channels
-from stages.trained.transform import ModelTransform, building
+from stages.trained.transform import ModelTransform
 
 if TYPE_CHECKING:
     import torch
@@ -52,8 +51,6 @@ class Encode(ModelTransform):
     batch_size: Annotated[PositiveInt, Role.OPERATIONAL] = 16
     """Frames that pass through the network at a time."""
 
-    _module: Any = PrivateAttr(default=None)
-
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not isinstance(task := self.model.training.task, Autoencode):
@@ -65,11 +62,6 @@ class Encode(ModelTransform):
         training = self.model.training
         prepared = replay(training.input, self.input, any_resolution=training.model.takes_any_resolution)
         return {"input": prepared, "model": self.model}
-
-    def bound(self, context: Context) -> Self:
-        bound = super().bound(context)
-        bound._module = None
-        return bound
 
     @property
     def has_fit(self) -> bool:
@@ -131,14 +123,18 @@ class Encode(ModelTransform):
             field = xr.Variable(dims, values.reshape(shape).astype(latents.dtype), like.attrs)
             output[name] = field.transpose(*like.dims, missing_dims="ignore")
         labels = self.state[list(found)].coords
-        return output.assign_coords({name: own for name, own in labels.items() if axes.TIME not in own.dims})
+        return output.assign_coords({name: own for name, own in labels.items() if self._time not in own.dims})
 
     def _spec(self) -> Spec:
         """Of this stage's own input, which may have another resolution than the model's had."""
         return self.model.training.task.spec(Schema(Index(self.sample_axis, 0), self.state))
 
+    @property
+    def _time(self) -> str:
+        return Schema(Index(self.sample_axis, 0), self.state).time_axis
+
     def _leading(self, data: xr.Dataset | xr.DataArray) -> list[str]:
-        return [dim for dim in dict.fromkeys([self.sample_axis, axes.TIME]) if dim in data.dims]
+        return [dim for dim in dict.fromkeys([self.sample_axis, self._time]) if dim in data.dims]
 
     def _with_latents(self, data: xr.Dataset, latents: NDArray[Any], spec: Spec) -> xr.Dataset:
         """`data` with `latents`, whose first axis runs over its frames, in place of the fields."""
@@ -184,14 +180,8 @@ class Encode(ModelTransform):
         return found
 
     def _network(self) -> torch.nn.Module:
-        from pipeline import restore_model
-
-        with building():
-            if self._module is None:
-                loaded, trained = restore_model(self.model.training.model, *self.model_folder)
-                self._check_fits(trained, self._spec())
-                self._module = loaded
-        module: torch.nn.Module = self._module
+        module, trained = self.loaded(lambda folder: folder.restore(self.model.training.model))
+        self._check_fits(trained, self._spec())
         return module
 
     def _check_fits(self, trained: Spec, given: Spec) -> None:

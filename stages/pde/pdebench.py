@@ -10,7 +10,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from pipeline import ConfigError, DataStage, Job, JobContext, Outcome, Schema, ZarrGroup, axes, events, urls
+from pipeline import ConfigError, DataStage, Job, JobContext, Outcome, Schema, axes, events, urls
 from stages.pde.simulate import VARIABLE, Simulate
 
 
@@ -51,7 +51,7 @@ class WritePDEBench(Job):
         import yaml
 
         stored = context.data["input"]
-        schema, group = stored.schema, ZarrGroup(context.storage, stored.url)
+        schema, group = stored.schema, stored.open(context.storage)
         dims, shape = schema.template[VARIABLE].dims, schema.template[VARIABLE].shape[1:]
         grid = {"t" if dim == axes.TIME else str(dim): schema.template[dim].values for dim in dims[1:-1]}
         simulation = self.input if isinstance(self.input, Simulate) else None

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,24 @@ import torch
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline import JobContext, Predictor, Schema, Step, StoredData, World, __version__, events, serial
+from pipeline import (
+    BoxReader,
+    GroupWriter,
+    JobContext,
+    Predictor,
+    Schema,
+    ShardFormat,
+    Step,
+    World,
+    __version__,
+    events,
+)
 from stages.trained.job import Inference, Truth
-from stages.trained.stores import FrameReader, GroupWriter, Ints
+from stages.trained.stores import Ints
 
 _PARTITION_BYTES, _CHUNK_BYTES = 1 << 28, 1 << 20
 _FEWEST_PARTITIONS = 16
-"""Where there are samples enough, so that ranks share even a small job. The ranks never change the layout."""
+"""Where there are samples enough, so that ranks share even a small job. The ranks never change the partitions."""
 
 
 def write(
@@ -29,22 +41,17 @@ def write(
 
     The partitions that an interrupted attempt has finished are taken over.
     """
-    trained = serial.loads(context.storage.read(f"{context.folders['input']}/parts.json"))
-    stored = context.data["data"]
-    reader, whole = FrameReader(stored, context.storage), _with_targets(stored, trained["template"], inference, context)
+    folder, stored = inference.model_folder(context), context.data["data"]
+    trained, group = folder.parts(), stored.open(context.storage)
+    schema = _with_targets(stored.schema, trained.template, folder.spec().variables)
 
-    def read(name: str, rows: Ints, steps: Ints | None) -> NDArray[Any]:
-        if name in stored.schema.row_variables:
-            return reader.read(name, rows, steps)
-        sizes = whole.schema.row_variables[name].sizes
-        shape = [size for dim, size in sizes.items() if dim != whole.schema.axis and (steps is None or dim != "time")]
-        return np.full((len(rows), *shape), np.nan, np.float32)
+    def rows_of(name: str) -> BoxReader:
+        return group.reader(name) if name in stored.schema.row_variables else _Absent()
 
-    module, spec = inference.restore(context, world.device, whole.schema)
-    step, schema = Step(spec, inference.training.seed), whole.schema
-    predictor = Predictor(
-        module, inference.used_task, step, schema, stored.chain, read, trained["time_step"], world.device, truth
-    )
+    module, spec = inference.restore(context, world.device, schema)
+    task, step = inference.used_task, Step(spec, inference.training.seed)
+    values = schema.group(rows_of)
+    predictor = Predictor(module, task, step, schema, stored.chain, values, trained.time_step, world.device, truth)
     rows, steps = predictor.starts(schema.index.rows_of(inference.used_split(schema.index)))
     blank = predictor.blank(rows, steps, by_lead=True)
     if not members and "member" in blank.dims:
@@ -55,22 +62,28 @@ def write(
         "space": stored.chain.stops_at or "physical",
     }
     grid = [rows] if steps is None else [rows, steps]
-    layout = _Layout.of(blank, tuple(map(len, grid)))
-    layouts = {str(name): layout.of_array(array) for name, array in blank.items()}
-    writer = GroupWriter(context.storage, context.folder + path, _encoded(blank), layouts)
-    corners = list(itertools.product(*(range(0, n, size) for n, size in zip(layout.grid, layout.box, strict=True))))
+    partitions = _Partitions.of(blank, tuple(map(len, grid)))
+    formats = {str(name): partitions.format_of(array) for name, array in blank.items()}
+    writer = GroupWriter(context.storage, context.folder + path, _encoded(blank), formats)
+    if world.rank == 0:
+        writer.begin()
+    corners = list(
+        itertools.product(*(range(0, n, size) for n, size in zip(partitions.grid, partitions.box, strict=True)))
+    )
     batch_size = -(-inference.used_batch_size(schema) // world.size)
     earlier = world.share([] if world.rank else _earlier_attempts(context))
     for number in range(world.rank, len(corners), world.size):
-        if not any(writer.take_over(folder + path, corners[number]) for folder in earlier):
+        if not any(writer.take_over(attempt + path, corners[number]) for attempt in earlier):
             torch.manual_seed(step.seed + number)  # for a model that draws its members
-            own = [places[at : at + size] for places, at, size in zip(grid, corners[number], layout.box, strict=True)]
-            _write_partition(predictor, writer, blank, layout, corners[number], own, batch_size)
+            own = [
+                places[at : at + size] for places, at, size in zip(grid, corners[number], partitions.box, strict=True)
+            ]
+            _write_partition(predictor, writer, blank, partitions, corners[number], own, batch_size)
         world.emit(events.Progress(context.name, "partitions", min(number + world.size, len(corners)), len(corners)))
     world.gather(None)
     if world.rank == 0:
-        writer.write_description()
-    return math.prod(layout.grid)
+        writer.finish()
+    return math.prod(partitions.grid)
 
 
 def _earlier_attempts(context: JobContext) -> list[str]:
@@ -80,7 +93,7 @@ def _earlier_attempts(context: JobContext) -> list[str]:
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _Partitions:
     grid: tuple[int, ...]
     """The samples: rows, and any first steps within each."""
     box: tuple[int, ...]
@@ -91,7 +104,7 @@ class _Layout:
     """Those of a shard: all, or one where a single forecast is too large to hold. 0 without that axis."""
 
     @classmethod
-    def of(cls, blank: xr.Dataset, grid: tuple[int, ...]) -> _Layout:
+    def of(cls, blank: xr.Dataset, grid: tuple[int, ...]) -> _Partitions:
         count, leads = math.prod(grid), blank.sizes["lead"] if "init_time" in blank.dims else 0
         sizes = [array.nbytes // count for array in blank.values()]
         most = min(_PARTITION_BYTES // max(sum(sizes), 1), -(-count // _FEWEST_PARTITIONS))
@@ -100,27 +113,27 @@ class _Layout:
         box = (*(max(most // last, 1) for _ in grid[:-1]), -(-last // chunk) * chunk)
         return cls(grid, box, chunk, leads if most else min(leads, 1))
 
-    def of_array(self, array: xr.DataArray) -> dict[str, tuple[int, ...]]:
+    def format_of(self, array: xr.DataArray) -> ShardFormat:
         lead = (self.leads,) if self.leads else ()
         rest = array.shape[len(self.grid) + len(lead) :]
         # Levels and members of a large field can be read alone.
         inner = tuple(1 if math.prod(rest[i:]) * 4 > _CHUNK_BYTES and rest[i + 2 :] else n for i, n in enumerate(rest))
         chunks = (*[1] * (len(self.grid) - 1), self.chunk, *[1] * len(lead), *inner)
-        return {"chunks": chunks, "shards": (*self.box, *lead, *rest)}
+        return ShardFormat(array.dtype, (*self.box, *lead, *rest), chunks)
 
 
 def _write_partition(
     predictor: Predictor,
     writer: GroupWriter,
     blank: xr.Dataset,
-    layout: _Layout,
+    partitions: _Partitions,
     corner: tuple[int, ...],
     own: list[Ints],
     batch_size: int,
 ) -> None:
     places = [grid.ravel() for grid in np.meshgrid(*own, indexing="ij")]
-    count, held, shape = len(places[0]), max(layout.leads, 1), tuple(map(len, own))
-    rest = {str(name): array.shape[len(shape) + bool(layout.leads) :] for name, array in blank.items()}
+    count, held, shape = len(places[0]), max(partitions.leads, 1), tuple(map(len, own))
+    rest = {str(name): array.shape[len(shape) + bool(partitions.leads) :] for name, array in blank.items()}
     buffers = {name: np.empty((count, held, *rest[name]), blank[name].dtype) for name in rest}
     for first in range(0, count, batch_size):
         rows, *steps = (column[first : first + batch_size] for column in places)
@@ -128,25 +141,32 @@ def _write_partition(
             for name, buffer in buffers.items():
                 buffer[first : first + batch_size, lead % held] = predicted.arrays[name].values
                 if first + batch_size >= count and (lead + 1) % held == 0:
-                    start, length = ([lead + 1 - held], [held]) if layout.leads else ([], [])
+                    start, length = ([lead + 1 - held], [held]) if partitions.leads else ([], [])
                     values = buffer.reshape(*shape, *length, *rest[name])
                     writer.write(name, [*corner, *start, *[0] * len(rest[name])], values)
 
 
-def _with_targets(stored: StoredData, trained: xr.Dataset, inference: Inference, context: JobContext) -> StoredData:
+class _Absent(BoxReader):
+    dtype = np.dtype(np.float32)
+
+    def read_into(self, box: tuple[slice, ...], out: NDArray[Any], wait: Callable[[], object] = lambda: None) -> None:
+        out[...] = np.nan
+
+
+def _with_targets(schema: Schema, trained: xr.Dataset, seen: Sequence[str]) -> Schema:
     """New data need not have what is to be predicted. The task is given NaN for it, shaped as in training."""
-    template, axis, seen = stored.schema.template, stored.schema.axis, inference.trained_spec(context).variables
+    template, axis = schema.template, schema.axis
     for name, like in trained.data_vars.items():
         if name not in template.variables and name not in seen and axis in like.dims:
             shape = [template.sizes.get(dim, size) for dim, size in like.sizes.items()]
             coords = {n: c.variable for n, c in like.coords.items() if not set(c.dims) & set(template.dims)}
             blank = xr.Variable(like.dims, np.zeros(shape, np.float32), like.attrs)
             template = template.assign({name: blank}).assign_coords(coords)
-    return replace(stored, schema=Schema(stored.schema.index, template))
+    return Schema(schema.index, template)
 
 
 def _encoded(blank: xr.Dataset) -> xr.Dataset:
-    """As CF wants it: no fill value on coordinates, and no reference to a variable that is not there."""
+    """As CF wants it: variables name their coordinates, which have no fill value, and nothing that is not there."""
     for name, variable in blank.variables.items():
         variable.attrs = {
             key: value
@@ -155,4 +175,6 @@ def _encoded(blank: xr.Dataset) -> xr.Dataset:
         }
         if name in blank.coords:
             variable.encoding["_FillValue"] = None
+        elif labels := [str(label) for label in blank[name].coords if label not in blank.dims]:
+            variable.attrs["coordinates"] = " ".join(sorted(labels))
     return blank

@@ -27,13 +27,13 @@ def layout_of(array: xr.DataArray | xr.Variable, without: Container[str]) -> dic
     return {str(dim): size for dim, size in array.sizes.items() if str(dim) not in without}
 
 
-def describe(schema: Schema, names: Sequence[str], leading: Mapping[str, int]) -> Spec:
-    """The spec of a tensor `(*leading, channel, *grid)` that holds frames of some variables.
+def describe(schema: Schema, names: Sequence[str], leading: Mapping[str, int], time: str) -> Spec:
+    """The spec of a tensor `(*leading, channel, *grid)` that holds frames of some variables, one step of `time` each.
 
     The grid is the tokens' axes, or without tokens all axes but levels. The others are folded into
     channels, variable after variable.
     """
-    frames, stepped = schema.template[list(names)], stepped_axes(schema)
+    frames, stepped = schema.template[list(names)], stepped_axes(schema, time)
     layouts = {name: layout_of(frames[name], stepped) for name in names}
     levels, grids = axes.level_axes(frames), {}
     for name, dims in layouts.items():

@@ -15,9 +15,11 @@ from pipeline import (
     Job,
     JobContext,
     Labeller,
+    ModelFolder,
     Prediction,
     Resources,
     Role,
+    Sampling,
     Schema,
     Spec,
     Task,
@@ -25,8 +27,6 @@ from pipeline import (
     Training,
     Transform,
     replay,
-    restore_model,
-    serial,
 )
 from stages.trained.stores import FrameReader
 
@@ -82,27 +82,29 @@ class Inference(Job):
         whole = self.data is not None and "split" not in self.model_fields_set and not index.splits
         return None if whole else self.split
 
+    def used_sampling(self, schema: Schema) -> Sampling:
+        return Sampling.of(self.used_task.inference_sampling(schema))
+
     def used_batch_size(self, schema: Schema) -> int:
         """By default as many points as a batch of training has, which may be of crops."""
         if self.batch_size:
             return self.batch_size
-        trained, used = self.training.task.sampling(schema), self.used_task.inference_sampling(schema)
-        crop = {} if used.get("crop") else trained.get("crop") or {}
+        crop = {} if self.used_sampling(schema).crop else Sampling.of(self.training.task.sampling(schema)).crop
         share = math.prod(size / schema.template.sizes[dim] for dim, size in crop.items())
         return max(int(self.training.held_out_batch * share), 1)
 
     def check_whole(self, schema: Schema, field: str) -> None:
         """Refuse to store predictions that would cover only random parts of the grid."""
-        if self.used_task.inference_sampling(schema).get("crop"):
+        if self.used_sampling(schema).crop:
             hint = "define its `inference_sampling` without `crop`, and tile the grid in its `predict`"
             raise ConfigError(f"{type(self.used_task).__name__} predicts only crops", hint=hint, field=field)
 
-    def trained_spec(self, context: JobContext) -> Spec:
-        return Spec(**serial.loads(context.storage.read(f"{context.folders['input']}/model.json"))["spec"])
+    def model_folder(self, context: JobContext) -> ModelFolder:
+        return ModelFolder(context.storage, context.folders["input"])
 
     def restore(self, context: JobContext, device: torch.device, schema: Schema) -> tuple[torch.nn.Module, Spec]:
         """The trained module, and the spec for its task to work with on such data."""
-        module, trained = restore_model(self.training.model, context.storage, context.folders["input"])
+        module, trained = self.model_folder(context).restore(self.training.model)
         return module.to(device), self.used_task.serving(trained, schema, self.training.model.takes_any_resolution)
 
 

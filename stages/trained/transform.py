@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
-from typing import Self
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar
 
 from pydantic import PrivateAttr
 
-from pipeline import ConfigError, Context, Storage, Trained, Transform
+from pipeline import ConfigError, Context, ModelFolder, Surveyor, Trained, Transform
 
+T = TypeVar("T")
 _BUILDING = threading.RLock()
+
+
+class _Loaded(dict[str, Any]):
+    """What one process has loaded, by the model's folder. It reaches a worker empty."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Loaded, ()
 
 
 class ModelTransform(Transform):
@@ -19,19 +27,27 @@ class ModelTransform(Transform):
 
     model: Trained
 
-    _home: tuple[Storage, str] | None = PrivateAttr(default=None)
+    _folder: ModelFolder | None = PrivateAttr(default=None)
+    _loaded: _Loaded = PrivateAttr(default_factory=_Loaded)
+
+    def survey(self, surveyor: Surveyor) -> _Loaded:
+        return _Loaded()  # the context outlives a partition, which the bound stage does not
 
     def bound(self, context: Context) -> Self:
         bound = super().bound(context)
-        bound._home = (context.storage, context.folders["model"]) if context.folders else None
+        bound._folder = ModelFolder(context.storage, context.folders["model"]) if context.folders else None
+        bound._loaded = _Loaded() if context.survey is None else context.survey
         return bound
 
-    @property
-    def model_folder(self) -> tuple[Storage, str]:
-        """Inside `apply` and `invert`."""
-        if self._home is None:
+    def loaded(self, load: Callable[[ModelFolder], T]) -> T:
+        """Inside `apply` and `invert`: what `load` makes of the model's folder. It is called once in a process."""
+        if self._folder is None:
             raise ConfigError("its model has not been trained yet", hint="run this stage, and use its result")
-        return self._home
+        with building():
+            if self._folder.url not in self._loaded:
+                self._loaded[self._folder.url] = load(self._folder)
+        made: T = self._loaded[self._folder.url]
+        return made
 
 
 @contextlib.contextmanager

@@ -24,10 +24,10 @@ from stages import (
     Select,
     Split,
     Tokenize,
-    expressions,
     from_tokens,
     to_tokens,
 )
+from stages.arguments import expressions
 
 
 def labels(cache, data, **fields):

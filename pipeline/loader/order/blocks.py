@@ -11,8 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pipeline.arrays.boxes import Ints
 from pipeline.loader.order.samples import Samples
-from pipeline.loader.order.shuffle import Ints, Keys, below, mix
+from pipeline.loader.order.shuffle import Keys, below, mix
 from pipeline.loader.variables import Variable
 
 MIXED_BLOCKS = 48
@@ -70,6 +71,8 @@ class Blocks:
         self.samples, self._variables = samples, variables
         self._row_span = 1 if samples.inside else samples.span
         self._group = samples.columns
+        self.staggered = shuffle and self.could_stagger
+        """Whether a band's columns overlap a little, so that they reach every origin. Else they lie side by side."""
         self.waste, self.ample_buffer = 1.0, buffer
         """How many times its crops' size a block must decode, and the buffer at which that is 1."""
         self.resident = True
@@ -107,11 +110,19 @@ class Blocks:
             self.tracks_per_lane = 1  # the blocks' order is a full shuffle already
 
     @property
+    def could_stagger(self) -> bool:
+        """Whether columns that lie side by side would miss origins: 64 of 256 would start only at 0, 64, 128, 192."""
+        if self.samples.columns == 1:
+            return False
+        last = self.samples.crop[-1]
+        return not last.wraps and last.length % last.size < last.size - 1
+
+    @property
     def extents(self) -> dict[str, int]:
         """The size of the largest block's box, along the axes on which it is not whole."""
         samples = self.samples
         extents = {samples.axis: int(self._rows.extents(1).max()), **self._crop_extents()}
-        if samples.window:
+        if samples.sampling.frames:
             extents[samples.window_axis] = self._steps_held(self._starts_held)
         return extents
 
@@ -164,17 +175,20 @@ class Blocks:
             key = mix(key, row, offset, band) if self.resident else mix(key, row_cell, offset_cell, band)
             strata = np.unravel_index(band, self.samples.bands) if crop[:-1] else ()
             for i, (axis, count) in enumerate(zip(crop[:-1], self.samples.bands, strict=True)):
-                low, high = ((strata[i] + end) * (axis.length - axis.size + 1) // count for end in (0, 1))
+                low, high = ((strata[i] + end) * axis.origins // count for end in (0, 1))
                 origin[:, i] = low + below(mix(key, i), high - low)
-            last = crop[-1]
-            shift = below(key, last.length if last.wraps else last.length % last.size + 1)
-            origin[:, -1] = (shift + (group * self._group + column) * last.size) % last.length
+            last, column = crop[-1], group * self._group + column
+            if self.staggered:  # each column draws from its own share of the origins, and all draw alike
+                origin[:, -1] = (column * last.origins + below(key, last.origins)) // self.samples.columns
+            else:
+                shift = below(key, last.length if last.wraps else last.length % last.size + 1)
+                origin[:, -1] = (shift + column * last.size) % last.length
         return Located(row, offset, origin)
 
     def boxes(self, block: Ints, start: Ints, stop: Ints, key: Keys) -> dict[str, tuple[Ints, Ints]]:
         """By axis, the start and stop of what samples `start:stop` of each block need.
 
-        A stop beyond the end of a longitude continues from its beginning.
+        A stop beyond the end of a periodic axis continues from its beginning.
         """
         samples = self.samples
         first, last = self.locate(block, start, key), self.locate(block, stop - 1, key)
@@ -204,7 +218,8 @@ class Blocks:
         # Part of a band costs as much to decode as all of it, so the spare room goes first.
         if band * tracks > buffer:
             self._group = max(samples.columns * slot // band, 1)
-            for last in samples.crop[-1:]:
+            if samples.crop:
+                last = samples.crop[-1]
                 chunk = max(variable.chunks.get(last.dim, 1) for variable in self._variables)
                 self.waste = max(min(chunk // last.size, samples.columns) / self._group, 1)
                 self.ample_buffer = math.ceil(band * tracks * (1 + _SPARE))

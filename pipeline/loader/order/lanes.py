@@ -13,8 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.arrays.boxes import Ints
 from pipeline.loader.order.blocks import Blocks, Located
-from pipeline.loader.order.shuffle import Ints, SmallPermutations, mix, permute
+from pipeline.loader.order.shuffle import SmallPermutations, mix, permute
 
 NEVER = np.iinfo(np.int64).max
 _GOLDEN_RATIO = 0.6180339887498949
@@ -151,6 +152,10 @@ class SampleShuffle(Order):
 class BlockShuffle(Order):
     """Permuted blocks, laid end to end and cut into **tracks**. Each piece is served in its own random order.
 
+        blocks, permuted   |7 7 7 7 7 7|2 2 2 2 2 2|9 9 9 9 9 9|4 4 4 4 4 4|
+        tracks             |   of lane 0   |   of lane 1   |   of lane 2   |
+        pieces             |7 7 7 7 7 7|2 2|2 2 2 2|9 9 9 9|9 9|4 4 4 4 4 4|
+
     So that enough blocks are open for a small batch, a lane takes from several tracks in turn. So that
     blocks are large enough for a large batch, neighbouring lanes share a track: each has its own stretch of
     every piece, and a rank reads only the stretches of its lanes. It knows only the pieces of these `lanes`.
@@ -158,28 +163,29 @@ class BlockShuffle(Order):
 
     def __init__(self, blocks: Blocks, batch_size: int, seed: int, epoch: int, lanes: range) -> None:
         super().__init__(blocks, batch_size, seed, epoch)
-        self._tracks, self._width = tracks, width = blocks.tracks_per_lane, blocks.lanes_per_track
+        self._tracks = tracks = blocks.tracks_per_lane
+        self._width = width = blocks.lanes_per_track
         order = np.argsort(mix(self.key, 1, np.arange(len(blocks.counts))))  # no two hashes are equal
         bounds = _bounds(blocks.counts[order])
-        groups = ((self.size - np.arange(batch_size) + batch_size - 1) // batch_size).reshape(-1, width).sum(axis=1)
-        self._lengths = ((groups[:, None] - np.arange(tracks) + tracks - 1) // tracks).ravel()
+        samples_by_lane = (self.size - np.arange(batch_size) + batch_size - 1) // batch_size
+        samples_by_neighbours = samples_by_lane.reshape(-1, width).sum(axis=1)
+        self._lengths = ((samples_by_neighbours[:, None] - np.arange(tracks) + tracks - 1) // tracks).ravel()
         self._edges = _bounds(self._lengths)
         self._turns = self._stagger(bounds)
+        # Pieces end where a block ends, where a track ends, and where a track is entered.
         low, high = self._edges[[lanes.start // width * tracks, -(-lanes.stop // width) * tracks]]
-        own = bounds[slice(*np.searchsorted(bounds, [low, high]))]
-        cuts = np.concatenate([own, self._edges, self._edges[:-1] + self._turns])
+        block_ends = bounds[slice(*np.searchsorted(bounds, [low, high]))]
+        cuts = np.concatenate([block_ends, self._edges, self._edges[:-1] + self._turns])
         self._cuts = np.unique(cuts[(low <= cuts) & (cuts <= high)])
         self.piece_count = len(self._cuts) - 1
         places, self._track = _find(bounds, self._cuts[:-1]), _find(self._edges, self._cuts[:-1])
         self._block = order[places]
-        # A track serves its samples by turn, one to each of its lanes. Piece `p` has turns `_firsts[p]:_ends[p]`.
-        self._firsts = (self._cuts[:-1] - (self._edges[:-1] + self._turns)[self._track]) % self._lengths[self._track]
+        # A track deals its samples to its lanes as cards are dealt. Piece `p` has the deals `_firsts[p]:_ends[p]`.
+        entered_at = (self._edges[:-1] + self._turns)[self._track]
+        self._firsts = (self._cuts[:-1] - entered_at) % self._lengths[self._track]
         self._ends = self._firsts + np.diff(self._cuts)
-        before = [
-            turn[:, None] // width * np.arange(width + 1) + np.minimum(turn[:, None] % width, np.arange(width + 1))
-            for turn in (self._firsts, self._ends)
-        ]
-        self._stretches = (self._cuts[:-1] - bounds[places])[:, None] + before[1] - before[0]
+        start_in_block = self._cuts[:-1] - bounds[places]
+        self._stretches = start_in_block[:, None] + _dealt(self._ends, width) - _dealt(self._firsts, width)
         """By piece, the samples of its block at which each lane's stretch starts, and the last one stops."""
         sizes = np.diff(self._stretches).ravel().clip(min=1)
         self._within = SmallPermutations(sizes, mix(self.key, 2, self._cuts[:-1, None], np.arange(width)).ravel())
@@ -218,6 +224,13 @@ class BlockShuffle(Order):
         ends = bounds[np.minimum(np.searchsorted(bounds, firsts + wanted), len(bounds) - 1)]
         turns = ends - wanted - firsts
         return np.where((turns > 0) & (turns < self._lengths), turns, 0)
+
+
+def _dealt(deals: Ints, width: int) -> Ints:
+    """Of so many deals to `width` lanes, how many went to the first 0, 1, ... `width` of them."""
+    rounds, rest = np.divmod(deals[:, None], width)
+    lanes = np.arange(width + 1)
+    return np.asarray(rounds * lanes + np.minimum(rest, lanes))
 
 
 def _bounds(counts: Ints) -> Ints:

@@ -5,29 +5,34 @@ from __future__ import annotations
 import hashlib
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from pipeline.arrays.boxes import Ints
 from pipeline.batch_sizes import BatchSize
 from pipeline.errors import ConfigError
 from pipeline.loader.order.blocks import Blocks
 from pipeline.loader.order.lanes import ListedOrder
-from pipeline.loader.order.shuffle import Ints, mix
+from pipeline.loader.order.shuffle import mix
 from pipeline.loader.sampler import Population, Sampler
-from pipeline.loader.variables import GROUP, Source
+from pipeline.loader.variables import GROUP, Variables
 
 
 class Sampled:
-    def __init__(self, sampler: Sampler, source: Source, blocks: Blocks, batch_size: BatchSize, seed: int) -> None:
+    def __init__(
+        self, sampler: Sampler, variables: Variables, blocks: Blocks, batch_size: BatchSize, seed: int
+    ) -> None:
         self._sampler, self._blocks = sampler, blocks
         block = np.repeat(np.arange(len(blocks.counts)), blocks.counts)
         number = np.arange(len(block)) - (np.cumsum(blocks.counts) - blocks.counts)[block]
         rows = blocks.locate(block, number, mix(0)).row
-        population = Population(rows, batch_size, seed, partial(source.labels, dim=source.axis))
+        population = Population(rows, batch_size, seed, partial(_row_labels, variables))
         sampler.check(population)
         self.groups = sampler.groups(population)
         if self.groups is not None:
-            if GROUP in source.names:
+            if GROUP in variables.names:
                 message = f"the variable '{GROUP}' has the name of a batch's own entry"
                 raise ConfigError(message, hint="rename it, or leave it out of `variables`")
             self.groups = np.asarray(self.groups, np.int64)
@@ -60,3 +65,7 @@ class Sampled:
 
     def _fault(self, what: str) -> ConfigError:
         return ConfigError(f"{type(self._sampler).__name__}.{what}", field="sampler")
+
+
+def _row_labels(variables: Variables, name: str) -> NDArray[Any] | None:
+    return variables.group.labels(name, variables.axis)

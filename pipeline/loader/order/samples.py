@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,39 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.conventions import times
-from pipeline.conventions.axes import SPLIT, TIME, closes_circle, is_longitude
+from pipeline.arrays.boxes import Ints
+from pipeline.arrays.sampling import Sampling
+from pipeline.arrays.timeline import Timeline
+from pipeline.conventions import axes
 from pipeline.errors import ConfigError, suggest
-from pipeline.loader.order.shuffle import Ints
-from pipeline.loader.variables import Source, Variable
-
-_INDEPENDENT = {"case", "member", "number", "realization", "run", "sample", "simulation", "trajectory"}
-_TIME_LIKE = {"frame", "frames", "lead", "lead_time", "step", "steps", "times", "timestep", "valid_time"}
-
-
-@dataclass(frozen=True)
-class Window:
-    """The steps of time that one sample holds."""
-
-    frames: tuple[int, ...]
-    """Each step's distance from the first."""
-    stride: int = 1
-
-    @classmethod
-    def of(cls, length: int | None, stride: int, step: int, lead: int | Sequence[int] | None) -> Window | None:
-        leads = [whole("lead", ahead) for ahead in ([] if lead is None else np.ravel(lead))]
-        length = None if length is None else whole("window", length)
-        stride, step = whole("stride", stride), whole("step", step)
-        if length is None and not leads:
-            if stride != 1 or step != 1:
-                raise ConfigError("`stride` and `step` space windows, but there is no `window`", hint="give window=1")
-            return None
-        history = [i * step for i in range(length or 1)]
-        return cls((*history, *(history[-1] + ahead for ahead in leads)), stride)
-
-    @property
-    def span(self) -> int:
-        return max(self.frames) + 1
+from pipeline.loader.variables import Variable, Variables
 
 
 @dataclass(frozen=True)
@@ -53,20 +26,25 @@ class CropAxis:
     size: int
     length: int
     wraps: bool
-    """Whether it is a longitude that closes the circle."""
+    """Whether a crop may run past its end, and on from its start."""
+
+    @property
+    def origins(self) -> int:
+        """The places at which a crop can start."""
+        return self.length if self.wraps else self.length - self.size + 1
 
 
 @dataclass(frozen=True, eq=False)
 class Samples:
     axis: str
     window_axis: str
-    window: Window | None
+    sampling: Sampling
     starts: Ints
     """The first row of every valid sample, ascending."""
     offsets: Ints
     """Where time lies inside a row, the first step of every valid window; else just 0."""
     crop: tuple[CropAxis, ...]
-    """The last axis is tiled with disjoint crops; each position on the others is a band."""
+    """A position on all but the last is a *band*, which has as many crops as fit along the last: its *columns*."""
 
     @property
     def inside(self) -> bool:
@@ -75,7 +53,7 @@ class Samples:
 
     @property
     def span(self) -> int:
-        return self.window.span if self.window else 1
+        return self.sampling.span
 
     @property
     def columns(self) -> int:
@@ -100,7 +78,7 @@ class Samples:
 
     @cached_property
     def frames(self) -> Ints:
-        return np.array(self.window.frames if self.window else [0])
+        return np.array(self.sampling.frames or [0])
 
     @cached_property
     def runs(self) -> list[tuple[int, int, int]]:
@@ -108,42 +86,43 @@ class Samples:
         edges = [0, *(np.flatnonzero(np.diff(self.frames) != 1) + 1).tolist(), len(self.frames)]
         return [(int(self.frames[start]), stop - start, start) for start, stop in itertools.pairwise(edges)]
 
+    def is_windowed(self, variable: Variable) -> bool:
+        """Whether a sample of a variable has an axis of frames."""
+        return bool(self.sampling.frames) and self.window_axis in variable.sizes
+
     def shape_of(self, variable: Variable) -> tuple[int, ...]:
         """The shape of one sample of a variable."""
         sizes = {**variable.sizes, **{axis.dim: axis.size for axis in self.crop if axis.dim in variable.sizes}}
         rest = [size for dim, size in sizes.items() if dim not in (self.axis, self.window_axis)]
-        return (len(self.frames), *rest) if self.window and self.window_axis in sizes else tuple(rest)
+        return (len(self.frames), *rest) if self.is_windowed(variable) else tuple(rest)
+
+    def order_text(self) -> str:
+        """The window and the crops, in the words that released checkpoints' signatures were made from."""
+        frames, stride = self.sampling.frames, self.sampling.stride
+        window = f"Window(frames={frames}, stride={stride})" if frames else "None"
+        crops = [f"CropAxis(dim={a.dim!r}, size={a.size}, length={a.length}, wraps={a.wraps})" for a in self.crop]
+        return f"{window}, ({', '.join(crops)}{',' if len(crops) == 1 else ''})"
 
     def __len__(self) -> int:
         return len(self.starts) * len(self.offsets) * math.prod(self.bands) * self.columns
 
 
-def whole(name: str, value: Any, least: int = 1) -> int:
-    """An argument as a Python integer."""
-    if not isinstance(value, int | np.integer) or value < least:
-        raise ConfigError(f"{name} takes a whole number from {least}, not {value!r}", field=name)
-    return int(value)
-
-
-def find_samples(source: Source, split: str | None, window: Window | None, crop: Mapping[str, int]) -> Samples:
-    axis, inside = source.axis, source.window_axis != source.axis
-    splits = source.labels(SPLIT, axis)
-    chosen = _rows_of(splits, split, source.sizes[axis])
-    starts, offsets = np.flatnonzero(chosen), np.zeros(1, np.int64)
-    if window and inside:
-        everywhere = np.ones(source.sizes[source.window_axis], bool)
-        cuts = [_time_breaks(source, source.window_axis, everywhere), *_own_time_breaks(source, starts)]
-        offsets = _window_starts(everywhere, cuts, window, "a trajectory")
-    elif window:
-        if window.span > 1 and _time_labels(source, axis) is None and _are_independent(source):
+def find_samples(variables: Variables, split: str | None, sampling: Sampling) -> Samples:
+    axis = variables.axis
+    rows = np.flatnonzero(_rows_of(variables.group.labels(axes.SPLIT, axis), split, variables.sizes[axis]))
+    offsets = np.zeros(1, np.int64)
+    if sampling.frames:
+        timeline = variables.timeline(rows)
+        if variables.inside:
+            offsets = _window_starts(timeline, np.arange(timeline.edges[-1]), sampling, "a trajectory")
+        elif sampling.span > 1 and timeline.label is None and axes.has_independent_rows(axis, variables.sizes):
             raise ConfigError(
                 f"windows run along time, but the rows along '{axis}' are not steps of time",
                 hint="leave `window` out, or name the time axis `time`",
             )
-        groups = [labels for labels in (splits, source.labels("trajectory", axis)) if labels is not None]
-        cuts = [_time_breaks(source, axis, chosen), *(labels[1:] != labels[:-1] for labels in groups)]
-        starts = _window_starts(chosen, cuts, window, f"split '{split}'" if split else "the data")
-    return Samples(axis, source.window_axis, window, starts, offsets, _crop_axes(source, crop))
+        else:
+            rows = _window_starts(timeline, rows, sampling, f"split '{split}'" if split else "the data")
+    return Samples(axis, variables.window_axis, sampling, rows, offsets, _crop_axes(variables, sampling.crop))
 
 
 def _rows_of(splits: NDArray[Any] | None, split: str | None, size: int) -> NDArray[np.bool_]:
@@ -164,75 +143,31 @@ def _rows_of(splits: NDArray[Any] | None, split: str | None, size: int) -> NDArr
     return chosen
 
 
-def _are_independent(source: Source) -> bool:
-    """Whether rows without times are runs or images, by their axis's name or because time lies elsewhere."""
-    others = {dim.lower() for dim in source.sizes if dim != source.axis}
-    return source.axis.lower() in _INDEPENDENT or (source.axis not in (TIME, "t") and bool(others & _TIME_LIKE))
-
-
-def _time_labels(source: Source, dim: str) -> NDArray[Any] | None:
-    dated = [name for name, array in source.arrays.items() if array.dims == (dim,) and times.is_cf_time(array.attrs)]
-    names = [TIME, *([dim] if dim in dated else []), "valid_time", *dated, "t"]
-    return next((labels for name in names if (labels := source.labels(name, dim)) is not None), None)
-
-
-def _time_breaks(source: Source, dim: str, chosen: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    labels = _time_labels(source, dim)
-    if labels is None or labels.dtype.kind not in "iufm":
-        return np.zeros(len(chosen) - 1, bool)
-    labels = labels.astype(np.int64) if labels.dtype.kind in "um" else labels
-    # The step is that of the split's own rows, so that rows added to another split change nothing here.
-    return times.breaks(labels, times.usual_step(labels[chosen]))
-
-
-def _own_time_breaks(source: Source, rows: Ints) -> list[NDArray[np.bool_]]:
-    """Where each trajectory has times of its own, the gaps that they all share."""
-    info = source.arrays.get(TIME)
-    if info is None or info.dims != (source.axis, source.window_axis):
-        return []
-    labels = source.group.read(TIME, info.whole)[rows].astype(np.float64)
-    first = times.breaks(labels[0])
-    for row, own in zip(rows, labels, strict=True):
-        if not np.array_equal(times.breaks(own), first):
-            raise ConfigError(
-                f"the times of rows {rows[0]} and {row} have their gaps in different places",
-                hint="resample the trajectories to even steps, or read each group of them as a dataset of its own",
-            )
-    return [first]
-
-
-def _window_starts(chosen: NDArray[np.bool_], cuts: list[NDArray[np.bool_]], window: Window, where: str) -> Ints:
-    """The first step of each window that lies wholly within one unbroken stretch of chosen steps."""
-    broken = np.logical_or.reduce([*cuts, chosen[1:] != chosen[:-1]])
-    edges = np.concatenate([[0], np.flatnonzero(broken) + 1, [len(chosen)]])
-    firsts, lengths = edges[:-1][chosen[edges[:-1]]], np.diff(edges)[chosen[edges[:-1]]]
-    counts = np.maximum((lengths - window.span) // window.stride + 1, 0)
-    if not counts.any():
+def _window_starts(timeline: Timeline, steps: Ints, sampling: Sampling, where: str) -> Ints:
+    """Those of `steps` at which a window starts."""
+    starts = timeline.starts(sampling.span, sampling.stride)
+    starts = starts[np.isin(starts, steps, kind="table")]
+    if not len(starts):
+        longest = timeline.remaining(steps).max(initial=-1) + 1
         raise ConfigError(
-            f"a window spans {window.span} steps, but the longest unbroken stretch of {where} has {lengths.max()}",
-            hint="shorten the window, or give the split more steps; no window crosses a gap in time",
+            f"a sample spans {sampling.span} steps, but the longest unbroken stretch of {where} has {longest}",
+            hint="shorten the sample, or give the split more steps; no window crosses a gap in time",
         )
-    within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-    return np.asarray(np.repeat(firsts, counts) + within * window.stride, dtype=np.int64)
+    return starts
 
 
-def _crop_axes(source: Source, crop: Mapping[str, int]) -> tuple[CropAxis, ...]:
-    if not isinstance(crop, Mapping):
-        raise ConfigError(f"crop maps axes to sizes, and cannot be {crop!r}", hint='write crop={"lat": 72, "lon": 72}')
-    free = [dim for dim in source.sizes if dim not in (source.axis, source.window_axis)]
+def _crop_axes(variables: Variables, crop: Mapping[str, int]) -> tuple[CropAxis, ...]:
+    group, lengths = variables.group, variables.sizes
+    free = [dim for dim in lengths if dim not in (variables.axis, variables.window_axis)]
     for dim, size in crop.items():
         if dim not in free:
             raise ConfigError(f"'{dim}' cannot be cropped", hint=suggest(dim, free, "axes that can"), field="crop")
-        if not isinstance(size, int | np.integer) or not 1 <= size <= source.sizes[dim]:
-            raise ConfigError(f"a crop of {size} does not fit the {source.sizes[dim]} steps of '{dim}'", field="crop")
-    found = [
-        CropAxis(dim, int(crop[dim]), source.sizes[dim], _closes_circle(source, dim)) for dim in free if dim in crop
-    ]
-    return tuple(sorted(found, key=lambda axis: axis.wraps))  # the axis that wraps is the one tiled
-
-
-def _closes_circle(source: Source, dim: str) -> bool:
-    labels = source.labels(dim, dim)
-    if labels is None or len(labels) < 2 or labels.dtype.kind not in "iuf":
-        return False
-    return is_longitude(dim, source.arrays[dim].attrs) and closes_circle(labels)
+        if not isinstance(size, int | np.integer) or not 1 <= size <= lengths[dim]:
+            raise ConfigError(f"a crop of {size} does not fit the {lengths[dim]} steps of '{dim}'", field="crop")
+    cropped = []
+    for dim in free:
+        if dim in crop:
+            labels = group.labels(dim, dim)
+            wraps = labels is not None and axes.is_periodic(dim, group.axis_attrs(dim), labels)
+            cropped.append(CropAxis(dim, int(crop[dim]), lengths[dim], wraps))
+    return tuple(sorted(cropped, key=lambda axis: axis.wraps))  # an axis that wraps is the one cut into columns

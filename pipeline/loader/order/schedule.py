@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pipeline.arrays.boxes import Ints
 from pipeline.loader.order.lanes import Order
-from pipeline.loader.order.shuffle import Ints
 
 _SAMPLES_AT_ONCE = 16384  # enough to hide numpy's cost per call
 

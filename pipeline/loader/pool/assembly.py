@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from pipeline.arrays.boxes import Ints
 from pipeline.loader.epochs import Batch
 from pipeline.loader.order.samples import Samples
 from pipeline.loader.order.schedule import Bundle
-from pipeline.loader.order.shuffle import Ints
 from pipeline.loader.pool.memory import Recycler, as_tensor
 from pipeline.loader.pool.slots import Slots, pick
-from pipeline.loader.variables import Source
+from pipeline.loader.variables import Variables
 
 _BUNDLE_BYTES = 4_000_000
 _LONGEST_BUNDLE = 8
@@ -28,7 +28,7 @@ _BYTES_A_THREAD = 3_000_000  # less is copied sooner than another thread wakes
 class Assembler:
     def __init__(
         self,
-        source: Source,
+        variables: Variables,
         samples: Samples,
         held: Mapping[str, NDArray[Any]],
         crop_order: Sequence[str],
@@ -36,14 +36,16 @@ class Assembler:
         threads: int,
         pinned: bool,
     ) -> None:
-        self._source, self._samples, self._held = source, samples, held
+        self._variables, self._samples, self._held = variables, samples, held
         self._origin_columns = [[axis.dim for axis in samples.crop].index(dim) for dim in crop_order]
-        size = share * sum(math.prod(samples.shape_of(v)) * v.dtype.itemsize for v in (*source.pooled, *source.held))
+        size = share * sum(
+            math.prod(samples.shape_of(v)) * v.dtype.itemsize for v in (*variables.pooled, *variables.held)
+        )
         self.longest = min(max(_BUNDLE_BYTES // size, 1), _LONGEST_BUNDLE)
         """How many batches are worth gathering at once."""
         self._parts = max(min(size // _BYTES_A_THREAD, threads, share), 1)
         self._recyclers = {
-            v.name: Recycler((self.longest * share, *samples.shape_of(v)), v.dtype, pinned) for v in source.pooled
+            v.name: Recycler((self.longest * share, *samples.shape_of(v)), v.dtype, pinned) for v in variables.pooled
         }
 
     def assemble(
@@ -72,7 +74,7 @@ class Assembler:
 
     def _describe(self, bundle: Bundle) -> dict[str, NDArray[Any]]:
         """What comes with the samples' data: static variables, coordinates, and where each sample lies."""
-        found = {v.name: pick(self._samples, v, self._held[v.name], bundle) for v in self._source.held}
+        found = {v.name: pick(self._samples, v, self._held[v.name], bundle) for v in self._variables.held}
         found["index"] = bundle.row.copy()
         if self._samples.inside:
             found["offset"] = bundle.offset.copy()

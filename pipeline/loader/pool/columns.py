@@ -12,19 +12,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.arrays.boxes import Box, BoxReader, Ints, Wait, at_once
 from pipeline.loader.order.blocks import Blocks
 from pipeline.loader.order.samples import Samples
 from pipeline.loader.order.schedule import Bundle
-from pipeline.loader.order.shuffle import Ints
-from pipeline.loader.variables import Source, Variable
+from pipeline.loader.variables import Variable
 from pipeline.zarr.mapped import MappedArray, MappedBox
-from pipeline.zarr.sharded import Box, Wait, at_once
+from pipeline.zarr.sharded import ShardedArray
 from pipeline.zarr.tiles import stretches
 
 _NARROW_READ_BYTES = 1 << 17
 _REQUEST_BYTES = 1 << 24  # more is quicker over several connections
 _Pairs = list[tuple[slice, slice]]
 Read = Callable[[Wait], None]
+Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
 
 class Column(ABC):
@@ -37,7 +38,7 @@ class Column(ABC):
     def gather(self, slots: Ints, bundle: Bundle, part: slice, out: NDArray[Any]) -> None: ...
 
     def requests(self, slot: int, box: Mapping[str, slice]) -> Iterator[Read]:
-        """`fill`, as one task for each request that it would make."""
+        """`fill`, as one `Read` for each request that it would make."""
 
         def read(wait: Wait) -> None:
             wait()
@@ -49,16 +50,19 @@ class Column(ABC):
 class Decoded(Column):
     """One variable's slots, as one array."""
 
-    def __init__(self, source: Source, variable: Variable, blocks: Blocks, count: int) -> None:
-        self._source, self._variable, self._samples = source, variable, blocks.samples
+    def __init__(
+        self, reader: BoxReader, variable: Variable, blocks: Blocks, count: int, allocate: Allocate = np.empty
+    ) -> None:
+        self._reader, self._variable, self._samples = reader, variable, blocks.samples
         samples, extents = blocks.samples, self._extents(blocks)
-        self._array = np.empty((count, *(extents.get(dim, n) for dim, n in variable.sizes.items())), variable.dtype)
-        self._windowed = samples.window is not None and samples.window_axis in variable.sizes
+        self._array = allocate((count, *(extents.get(dim, n) for dim, n in variable.sizes.items())), variable.dtype)
+        self._windowed = samples.is_windowed(variable)
         self._leading = 3 if self._windowed and samples.inside else 2
         self._steps = self._array.reshape(-1, *self._array.shape[self._leading :])
         self._grid = list(variable.sizes)[self._leading - 1 :]
-        # A streamed slot holds just its crops. One that is kept holds the whole grid.
-        self._crop = {axis.dim: axis.size for axis in samples.crop if axis.dim in self._grid and blocks.resident}
+        # A slot holds more than one crop where it keeps the whole grid, or a band whose columns overlap.
+        cut_when_gathered = samples.crop if blocks.resident or blocks.staggered else ()
+        self._crop = {axis.dim: axis.size for axis in cut_when_gathered if axis.dim in self._grid}
         self._segments = blocks.segments if self._windowed and len(blocks.segments) > 1 else []
         # The runs of a window's frames, by where they lie in a slot.
         self._runs = samples.runs if self._windowed else [(0, 1, 0)]
@@ -67,20 +71,20 @@ class Decoded(Column):
                 (at, count, place) for (*_, at), (_, count, place) in zip(self._segments, self._runs, strict=True)
             ]
         self._frames = np.concatenate([at + np.arange(count) for at, count, _ in self._runs])
-        band = variable.stored_dims[-2] if len(variable.sizes) > 2 else None
-        self._band = None if band == source.axis else band
+        band = variable.stored.dims[-2] if len(variable.sizes) > 2 else None
+        self._band = None if band == samples.axis else band
 
     def _extents(self, blocks: Blocks) -> Mapping[str, int]:
         return blocks.extents
 
     def fill(self, slot: int, box: Mapping[str, slice]) -> None:
         for stored, out in self._targets(slot, box):
-            self._source.read_into(self._variable, stored, out)
+            self._reader.read_into(stored, out)
 
     def requests(self, slot: int, box: Mapping[str, slice]) -> Iterator[Read]:
         for stored, memory in self._targets(slot, box):
             for part, placed in self._ranges(stored):
-                yield functools.partial(self._source.read_into, self._variable, part, memory[placed])
+                yield functools.partial(self._reader.read_into, part, memory[placed])
 
     def _targets(self, slot: int, box: Mapping[str, slice]) -> Iterator[tuple[Box, NDArray[Any]]]:
         """Plain boxes of the variable that make up a piece, each with its memory."""
@@ -101,8 +105,8 @@ class Decoded(Column):
 
     def _ranges(self, stored: Box) -> Iterator[tuple[Box, Box]]:
         """The parts of a box that are one range of bytes each, with their places in the box."""
-        variable, array = self._variable, self._source.group.direct(self._variable.name)
-        if array is None:
+        variable, array = self._variable, self._reader
+        if not isinstance(array, ShardedArray):
             yield stored, ()
             return
         # A shard holds one chunk of rows after another, and each of those one band after another.
@@ -154,10 +158,10 @@ class Cropped(Decoded):
     Copying short lines is five times faster from the processor's cache than it would be later, from the pool.
     """
 
-    def __init__(self, source: Source, variable: Variable, blocks: Blocks, count: int) -> None:
+    def __init__(self, reader: BoxReader, variable: Variable, blocks: Blocks, count: int) -> None:
         self._last = blocks.samples.crop[-1]
         self._columns = blocks.extents[self._last.dim] // self._last.size
-        super().__init__(source, variable, blocks, count * self._columns)
+        super().__init__(reader, variable, blocks, count * self._columns)
         self._axis = list(variable.sizes).index(self._last.dim)
         self._band = None if self._band == self._last.dim else self._band
 
@@ -213,31 +217,31 @@ class Cropped(Decoded):
                 target = into[place]
                 target[...] = values[taken].reshape(target.shape)
 
-        self._source.read_parts(self._variable, stored, take)
+        self._reader.read_parts(stored, take)
 
 
 class Narrow(Column):
     """A variable so small, as labels are, that all its rows are kept once read. That spares a request a piece."""
 
-    def __init__(self, source: Source, variable: Variable, samples: Samples) -> None:
-        self._source, self._variable, self._rows = source, variable, samples.rows
-        self._frames = samples.frames if samples.window and not samples.inside else None
+    def __init__(self, reader: BoxReader, variable: Variable, samples: Samples) -> None:
+        self._reader, self._variable, self._rows, self._axis = reader, variable, samples.rows, samples.axis
+        self._frames = samples.frames if samples.sampling.frames and not samples.inside else None
         self._array = np.empty((len(self._rows), *list(variable.sizes.values())[1:]), variable.dtype)
-        chunk = variable.chunks[source.axis]
-        self._step = max(_NARROW_READ_BYTES // variable.bytes_of({source.axis: chunk}), 1) * chunk
+        chunk = variable.chunks[samples.axis]
+        self._step = max(_NARROW_READ_BYTES // variable.bytes_of({samples.axis: chunk}), 1) * chunk
         self._read: set[int] = set()
         self._locks: dict[int, threading.Lock] = {}
 
     def fill(self, slot: int, box: Mapping[str, slice]) -> None:
-        rows, wanted = self._rows, box[self._source.axis]
+        rows, wanted = self._rows, box[self._axis]
         for cell in range(wanted.start // self._step, -(-wanted.stop // self._step)):
             if cell in self._read:
                 continue
             with self._locks.setdefault(cell, threading.Lock()):
                 if cell not in self._read:
                     start, stop = max(cell * self._step, rows.start), min((cell + 1) * self._step, rows.stop)
-                    ((stored, _),) = _boxes(self._variable, {self._source.axis: slice(start, stop)})
-                    self._source.read_into(self._variable, stored, self._array[start - rows.start : stop - rows.start])
+                    ((stored, _),) = _boxes(self._variable, {self._axis: slice(start, stop)})
+                    self._reader.read_into(stored, self._array[start - rows.start : stop - rows.start])
                     self._read.add(cell)
 
     def requests(self, slot: int, box: Mapping[str, slice]) -> Iterator[Read]:
@@ -264,7 +268,7 @@ class Mapped(Column):
 
     def gather(self, slots: Ints, bundle: Bundle, part: slice, out: NDArray[Any]) -> None:
         samples = self._samples
-        windowed = samples.window is not None and samples.window_axis in self._variable.sizes
+        windowed = samples.is_windowed(self._variable)
         for i in range(part.start, part.stop):
             mapped, row = self._slots[slots[i]], int(bundle.row[i])
             assert mapped is not None

@@ -13,15 +13,14 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from pipeline.arrays.boxes import Ints, Wait, at_once
 from pipeline.loader.order.schedule import Bundle, Piece
-from pipeline.loader.order.shuffle import Ints
 from pipeline.loader.pool.slots import Slots
-from pipeline.loader.pool.threads import Crew, Job
-from pipeline.zarr.sharded import Wait, at_once
+from pipeline.loader.pool.threads import Threads, WorkItem
 
 Batch = TypeVar("Batch")
-Task = Callable[[], None]
-Assemble = Callable[[Ints, Bundle], tuple[Sequence[Task], Callable[[], list[Batch]]]]
+Copy = Callable[[], None]
+Assemble = Callable[[Ints, Bundle], tuple[Sequence[Copy], Callable[[], list[Batch]]]]
 """From each sample's slot: the copies that make a bundle, which may run together, and what then gives its batches."""
 
 _BUNDLES_AHEAD = 2
@@ -53,7 +52,7 @@ class _Vacancy:
 
 
 class Pool(Generic[Batch]):
-    """One pass over a schedule. Any of its threads does any job: planning, reading a piece, or gathering.
+    """One pass over a schedule. Any of its threads does any work: planning, reading a piece, or gathering.
 
     With `kept`, a piece's slot is its number and it is never evicted: the set says which are there
     already, and outlives the pass. At most `readers` of the `threads` read at once.
@@ -77,17 +76,17 @@ class Pool(Generic[Batch]):
         self._threads = threads
         self._may_plan, self._all_planned = True, False
         self._planned: deque[Bundle] = deque()
-        self._homeless: deque[Piece] = deque()
+        self._waiting_for_slot: deque[Piece] = deque()
         self._free = list(range(slots.count))[::-1]
         self._slot_of = np.zeros(pieces, np.int64)
         self._expiry: list[tuple[int, int]] = []
-        self._reads: deque[Job] = deque()
+        self._reads: deque[WorkItem] = deque()
         self._idle_readers, self._asks_early = readers, threads > readers
         self._vacancies: deque[_Vacancy] = deque()
         self._unread: dict[int, int] = {}
         """The planned pieces that are not in their slots yet, with the reads that each lacks."""
         self._room = _BUNDLES_AHEAD
-        self._copies: deque[Job] = deque()
+        self._copies: deque[WorkItem] = deque()
         self._gathering: deque[_Gathering[Batch]] = deque()
         self.finished = False
         """Whether every thread has let go of the slots."""
@@ -95,46 +94,53 @@ class Pool(Generic[Batch]):
     def batches(self) -> Generator[Batch, None, None]:
         """Each step's batch. Closing the generator ends every thread."""
         # A reader's error goes to the consumer at once, rather than when its step comes.
-        crew, consumer = Crew(self._threads, self._next_job, self._results.put), threading.current_thread()
+        threads, consumer = Threads(self._threads, self._next_item, self._results.put), threading.current_thread()
         try:
-            with crew.lock:
-                crew.dispatch()
+            with threads.lock:
+                threads.dispatch()
             while (result := self._results.get()) is not None:
                 if isinstance(result, BaseException):
                     raise result
-                with crew.lock:
+                with threads.lock:
                     self._room += 1
-                    crew.dispatch()
+                    threads.dispatch()
                 result.reverse()
-                while result and not crew.stopped:
+                while result and not threads.stopped:
                     yield result.pop()
                     consumer = threading.current_thread()
         finally:
-            crew.stopped = True
+            threads.stopped = True
             for vacancy in list(self._vacancies):  # what is gathered from now on reaches nobody
                 vacancy.open()
             # The garbage collector may get here in any thread, even in one that a reader is waiting for.
             self.finished = threading.current_thread() is consumer
-            crew.close(wait=self.finished)
+            threads.close(wait=self.finished)
             if self.finished:  # these refer to the pool, which would keep its slots until the collector next runs
                 self._reads.clear()
                 self._copies.clear()
 
-    def _next_job(self) -> Job | None:
+    def _next_item(self) -> WorkItem | None:
         horizon = _PLANNED_BUNDLES if self._kept is None else _PLANNED_RESIDENT_BUNDLES
-        if self._may_plan and not self._homeless and len(self._planned) < horizon:
+        if self._may_plan and not self._waiting_for_slot and len(self._planned) < horizon:
             self._may_plan = False
             found: list[Bundle] = []
-            return Job(lambda: found.extend(next(self._schedule, ())), partial(self._add, found))
+            return WorkItem(lambda: found.extend(next(self._schedule, ())), partial(self._add, found))
         if self._room and self._planned and not any(piece.number in self._unread for piece in self._planned[0].new):
             self._gather(self._planned.popleft())
         if self._copies:
             return self._copies.popleft()
         starved = self._room == _BUNDLES_AHEAD  # a slow consumer would only leave connections to time out
-        if self._asks_early and starved and self._idle_readers and self._homeless and self._expiry and not self._reads:
+        if (
+            self._asks_early
+            and starved
+            and self._idle_readers
+            and self._waiting_for_slot
+            and self._expiry
+            and not self._reads
+        ):
             last_step, slot = heapq.heappop(self._expiry)
             self._vacancies.append(vacancy := _Vacancy(last_step))
-            self._house(self._homeless.popleft(), slot, vacancy.wait)
+            self._assign_slot(self._waiting_for_slot.popleft(), slot, vacancy.wait)
         if self._reads and self._idle_readers:
             self._idle_readers -= 1
             return self._reads.popleft()
@@ -144,11 +150,11 @@ class Pool(Generic[Batch]):
         self._may_plan, self._all_planned = bool(bundles), not bundles
         self._planned += bundles
         for bundle in bundles:
-            self._homeless += bundle.new
+            self._waiting_for_slot += bundle.new
             self._unread.update((piece.number, 0) for piece in bundle.new)
         self._advance()
 
-    def _house(self, piece: Piece, slot: int, wait: Wait) -> None:
+    def _assign_slot(self, piece: Piece, slot: int, wait: Wait) -> None:
         if self._kept is None:
             heapq.heappush(self._expiry, (piece.last_step, slot))
         self._slot_of[piece.number] = slot
@@ -157,7 +163,7 @@ class Pool(Generic[Batch]):
             return
         reads, done = self._slots.reads(slot, piece.box), partial(self._was_read, piece.number)
         self._unread[piece.number] = len(reads)
-        self._reads += (Job(partial(read, wait), done) for read in reads)
+        self._reads += (WorkItem(partial(read, wait), done) for read in reads)
 
     def _was_read(self, piece: int) -> None:
         self._idle_readers += 1
@@ -173,7 +179,7 @@ class Pool(Generic[Batch]):
         # A DataLoader's worker skips the others' steps, and the pieces that end at those must expire too.
         last_step = bundle.steps[-1] + bundle.steps.step - 1
         self._gathering.append(gathering := _Gathering(last_step, len(copies), batches))
-        self._copies += (Job(copy, partial(self._was_copied, gathering)) for copy in copies)
+        self._copies += (WorkItem(copy, partial(self._was_copied, gathering)) for copy in copies)
 
     def _was_copied(self, gathering: _Gathering[Batch]) -> None:
         gathering.copies -= 1
@@ -188,8 +194,8 @@ class Pool(Generic[Batch]):
                 self._vacancies.popleft().open()
             while self._expiry and self._expiry[0][0] <= finished.last_step:
                 self._free.append(heapq.heappop(self._expiry)[1])
-        while self._homeless and (self._free or self._kept is not None):
-            piece = self._homeless.popleft()
-            self._house(piece, self._free.pop() if self._kept is None else piece.number, at_once)
+        while self._waiting_for_slot and (self._free or self._kept is not None):
+            piece = self._waiting_for_slot.popleft()
+            self._assign_slot(piece, self._free.pop() if self._kept is None else piece.number, at_once)
         if self._all_planned and not self._planned and not self._gathering:
             self._results.put(None)

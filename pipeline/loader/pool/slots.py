@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -9,52 +10,57 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.arrays.boxes import Ints, Wait
 from pipeline.loader.order.blocks import Blocks
 from pipeline.loader.order.samples import Samples
 from pipeline.loader.order.schedule import Bundle
-from pipeline.loader.order.shuffle import Ints
 from pipeline.loader.pool.columns import Column, Cropped, Decoded, Mapped, Narrow, Read
-from pipeline.loader.variables import Source, Variable
-from pipeline.storage import urls
+from pipeline.loader.pool.shared import SharedSlots
+from pipeline.loader.variables import Variable, Variables
+from pipeline.storage import descriptors, urls
 from pipeline.zarr.mapped import MappedArray
-from pipeline.zarr.sharded import Wait
+from pipeline.zarr.sharded import ShardedArray
 
 _SMALLEST_MAPPED_SAMPLE = 1 << 17  # smaller ones are quicker to gather all at once, from a copy
 _NARROW_SHARE = 0.1  # of the pool, that narrow variables may add to it
-_MOST_MAPS = 256  # each holds a file descriptor
+_MAPS_A_SLOT = 2  # a piece may straddle two shards, and each map holds a file descriptor
 
 
 class Slots:
-    def __init__(self, source: Source, blocks: Blocks, count: int) -> None:
-        self.count, self._local = count, urls.is_local(source.url)
-        self._columns: dict[str, Column] = {}
-        rows = blocks.samples.rows
-        narrow = count * blocks.slot_bytes * _NARROW_SHARE / len(source.pooled)
-        for variable in source.pooled:
-            array = source.group.direct(variable.name)
-            size = np.prod(blocks.samples.shape_of(variable)) * variable.dtype.itemsize
-            mappable = not blocks.resident and self._local and count * len(source.pooled) <= _MOST_MAPS
-            plain = (
-                len(blocks.segments) == 1 and variable.packing is None and variable.stored_dims == tuple(variable.sizes)
-            )
-            simple = not variable.sizes.keys() & (
-                {blocks.samples.window_axis, *(a.dim for a in blocks.samples.crop)} - {source.axis}
-            )
-            if simple and not blocks.resident and variable.bytes_of({source.axis: len(rows)}) <= narrow:
-                self._columns[variable.name] = Narrow(source, variable, blocks.samples)
-            elif array and array.form.codec == "none" and mappable and plain and size >= _SMALLEST_MAPPED_SAMPLE:
-                self._columns[variable.name] = Mapped(MappedArray(array), variable, blocks.samples, count)
-            elif not blocks.resident and blocks.samples.crop and blocks.samples.crop[-1].dim in variable.sizes:
-                self._columns[variable.name] = Cropped(source, variable, blocks, count)
-            else:
-                self._columns[variable.name] = Decoded(source, variable, blocks, count)
+    """With `shared_as`, they are those of every process of this machine that gives the same name."""
+
+    def __init__(self, variables: Variables, blocks: Blocks, count: int, shared_as: str | None = None) -> None:
+        self.count = count
+        self._local = urls.is_local(variables.group.url)
+        self._shared = None
+        if shared_as:
+            self._shared = SharedSlots.join(shared_as, count, blocks.slot_bytes, len(variables.pooled))
+        self._columns = {variable.name: self._column(variables, variable, blocks) for variable in variables.pooled}
+
+    def _column(self, variables: Variables, variable: Variable, blocks: Blocks) -> Column:
+        reader, samples, count = variables.reader(variable), blocks.samples, self.count
+        if blocks.resident:
+            return Decoded(reader, variable, blocks, count, self._shared.allocate if self._shared else np.empty)
+        cut_axes = {samples.window_axis, *(axis.dim for axis in samples.crop)} - {samples.axis}
+        spare_bytes = count * blocks.slot_bytes * _NARROW_SHARE / len(variables.pooled)
+        if not cut_axes & variable.sizes.keys() and variable.bytes_of({samples.axis: len(samples.rows)}) <= spare_bytes:
+            return Narrow(reader, variable, samples)
+        if self._local and isinstance(reader, ShardedArray) and reader.form.codec == "none":
+            large = math.prod(samples.shape_of(variable)) * variable.dtype.itemsize >= _SMALLEST_MAPPED_SAMPLE
+            if large and len(blocks.segments) == 1 and descriptors.reserve(self, count * _MAPS_A_SLOT):
+                return Mapped(MappedArray(reader), variable, samples, count)
+        if samples.crop and samples.crop[-1].dim in variable.sizes and not blocks.staggered:
+            return Cropped(reader, variable, blocks, count)
+        return Decoded(reader, variable, blocks, count)
 
     def reads(self, slot: int, box: Mapping[str, slice]) -> list[Read]:
-        """The tasks that make a slot hold a piece's box. They may run at the same time."""
+        """The reads that make a slot hold a piece's box. They may run at the same time."""
+        if shared := self._shared:
+            return [lambda wait: shared.fill_once(slot, partial(self._fill, slot, box, wait))]
         if self._local:
             return [partial(self._fill, slot, box)]
-        # A request takes long whatever its size, so each gets a task.
-        return [task for column in self._columns.values() for task in column.requests(slot, box)]
+        # A request takes long whatever its size, so each gets a thread.
+        return [read for column in self._columns.values() for read in column.requests(slot, box)]
 
     def _fill(self, slot: int, box: Mapping[str, slice], wait: Wait) -> None:
         wait()

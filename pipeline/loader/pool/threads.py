@@ -1,4 +1,4 @@
-"""Threads that each ask for their next job, so that none sleeps while there is work."""
+"""Threads that each ask for their next item of work, so that none sleeps while there is work."""
 
 from __future__ import annotations
 
@@ -10,46 +10,47 @@ from typing import NamedTuple
 _NAME = "chunkline-loader"
 
 
-class Job(NamedTuple):
+class WorkItem(NamedTuple):
     run: Callable[[], None]
     done: Callable[[], None]
-    """Called after `run`, under the crew's lock."""
+    """Called after `run`, under the lock of the `Threads`."""
 
 
-class Crew:
-    """Up to `threads` threads, started as they are needed. `next_job` is called under `lock`, and may have none.
+class Threads:
+    """Up to `threads` threads, started as they are needed. `next_item` is called under `lock`, and may have none.
 
-    Unlike in an executor, no thread coordinates: whichever finishes a job works out what that has made possible.
+    Unlike in an executor, no thread coordinates: whichever finishes an item works out what that has made possible.
     On a few cores that matters, since waking a thread costs as much as decoding a chunk.
     """
 
     def __init__(
-        self, threads: int, next_job: Callable[[], Job | None], on_error: Callable[[BaseException], None]
+        self, threads: int, next_item: Callable[[], WorkItem | None], on_error: Callable[[BaseException], None]
     ) -> None:
-        self._most, self._next_job, self._on_error = threads, next_job, on_error
+        self._most, self._next_item, self._on_error = threads, next_item, on_error
         self.lock = threading.Lock()
         self.stopped = False
-        self._threads: list[tuple[threading.Thread, queue.SimpleQueue[Job | None]]] = []
-        self._idle: list[queue.SimpleQueue[Job | None]] = []  # a stack: the last to work has the warmest memory
+        self._threads: list[tuple[threading.Thread, queue.SimpleQueue[WorkItem | None]]] = []
+        self._idle: list[queue.SimpleQueue[WorkItem | None]] = []  # a stack: the last to work has the warmest memory
 
     def dispatch(self) -> None:
-        """Hand out all the jobs that there are threads for. Hold `lock`."""
-        while not self.stopped and (self._idle or len(self._threads) < self._most) and (job := self._next_job()):
-            (self._idle.pop() if self._idle else self._hire()).put(job)
+        """Hand out all the items that there are threads for. Hold `lock`."""
+        while not self.stopped and (self._idle or len(self._threads) < self._most) and (item := self._next_item()):
+            (self._idle.pop() if self._idle else self._start_thread()).put(item)
 
     def close(self, wait: bool) -> None:
-        """Begin no more jobs. Each thread ends after the one that it has."""
+        """Begin no more items. Each thread ends after the one that it has."""
         self.stopped = True
         if wait:
-            with self.lock:  # a thread may be half hired
+            with self.lock:  # a thread may be half started
                 pass
         for _, inbox in self._threads:
             inbox.put(None)
-        for thread, _ in self._threads if wait else []:
-            thread.join()
+        if wait:
+            for thread, _ in self._threads:
+                thread.join()
 
-    def _hire(self) -> queue.SimpleQueue[Job | None]:
-        inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+    def _start_thread(self) -> queue.SimpleQueue[WorkItem | None]:
+        inbox: queue.SimpleQueue[WorkItem | None] = queue.SimpleQueue()
         thread = threading.Thread(target=self._work, args=(inbox,), name=_NAME, daemon=True)
         thread.start()
         self._threads.append((thread, inbox))
@@ -57,14 +58,14 @@ class Crew:
             inbox.put(None)
         return inbox
 
-    def _work(self, inbox: queue.SimpleQueue[Job | None]) -> None:
+    def _work(self, inbox: queue.SimpleQueue[WorkItem | None]) -> None:
         try:
-            while job := inbox.get():
-                while job and not self.stopped:
-                    job.run()
+            while item := inbox.get():
+                while item and not self.stopped:
+                    item.run()
                     with self.lock:
-                        job.done()
-                        if job := self._next_job():
+                        item.done()
+                        if item := self._next_item():
                             self.dispatch()
                         else:
                             self._idle.append(inbox)

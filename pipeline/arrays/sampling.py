@@ -1,0 +1,69 @@
+"""What a sample is. Training, evaluation and prediction all go by one `Sampling`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pipeline.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """A sample is a row; or, with frames, a window of time. `window=2, step=3, lead=[1, 2]` gives these frames:
+
+    step    0     1  2  3     4      5
+    frame   seen        seen  ahead  ahead
+    """
+
+    variables: tuple[str, ...] | None = None
+    """By default, all data along the sample axis."""
+    seen: tuple[int, ...] = ()
+    """How many steps after the sample's first each frame of its window lies."""
+    ahead: tuple[int, ...] = ()
+    """The same for its leads."""
+    stride: int = 1
+    """Steps from the start of one window to that of the next."""
+    crop: Mapping[str, int] = field(default_factory=dict)
+    along: str | None = None
+    """The sample axis, where the usual rule would pick another."""
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> Sampling:
+        """From arguments of `ShardedDataset`, as `Task.sampling` gives them. Those about other things are left."""
+        lead, window = arguments.get("lead"), arguments.get("window")
+        leads = [] if lead is None else [whole("lead", ahead) for ahead in np.ravel(lead)]
+        length = min(len(leads), 1) if window is None else whole("window", window)
+        stride = whole("stride", arguments.get("stride", 1))
+        step = whole("step", arguments.get("step", 1))
+        if not length and (stride != 1 or step != 1):
+            raise ConfigError("`stride` and `step` space windows, but there is no `window`", hint="give window=1")
+        crop = arguments.get("crop") or {}
+        if not isinstance(crop, Mapping):
+            hint = 'write crop={"lat": 72, "lon": 72}'
+            raise ConfigError(f"crop maps axes to sizes, and cannot be {crop!r}", hint=hint)
+        names = arguments.get("variables")
+        variables = None if names is None else (names,) if isinstance(names, str) else tuple(names)
+        seen = tuple(range(0, length * step, step))
+        ahead = tuple(seen[-1] + steps for steps in leads)
+        return cls(variables, seen, ahead, stride, dict(crop), arguments.get("along"))
+
+    @property
+    def frames(self) -> tuple[int, ...]:
+        """Empty where a sample is a row, which has no axis of frames."""
+        return self.seen + self.ahead
+
+    @property
+    def span(self) -> int:
+        """The steps from a sample's first to its last."""
+        return max(self.frames, default=0) + 1
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    """An argument as a Python integer."""
+    if not isinstance(value, int | np.integer) or value < least:
+        raise ConfigError(f"{name} takes a whole number from {least}, not {value!r}", field=name)
+    return int(value)

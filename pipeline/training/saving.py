@@ -1,0 +1,120 @@
+"""What lets a loop be stopped and resumed: checkpoints, the log, and the signals of a scheduler."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from pipeline.events import CheckpointSaved
+from pipeline.graph.job import JobContext
+from pipeline.models.checkpoints import Checkpoints
+from pipeline.ranks import signals
+from pipeline.ranks.world import World
+from pipeline.training.feed import Feed
+from pipeline.training.loop import Loop, Overseer
+from pipeline.training.settings import Checkpointing
+
+_LOG_SECONDS = 30.0
+
+
+class Saver(Overseer):
+    """Every rank has one. That of rank 0 reads and writes."""
+
+    def __init__(
+        self,
+        settings: Checkpointing,
+        context: JobContext,
+        world: World,
+        write_log: Callable[[Sequence[Mapping[str, float]]], None],
+        may_save: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """All ranks ask `may_save` together. Where it says no, a checkpoint is passed over."""
+        self._settings, self._world = settings, world
+        self._write_log, self._may_save = write_log, may_save
+        self._checkpoints = Checkpoints(context.storage, context.checkpoints, context.attempt)
+        self.run_id = context.attempt
+        self._signals: list[int] = []
+        self._due = False
+        self._saved = (0, 0)
+        self._saved_at = self._logged_at = time.monotonic()
+
+    def furthest(self, feed: Feed, any_length: bool) -> dict[str, Any] | None:
+        """The state to resume from, on all ranks. The feed takes up the order of its samples."""
+        is_first = self._world.rank == 0
+        state: dict[str, Any] | None = self._checkpoints.newest(feed.steps, any_length) if is_first else None
+        if (state := self._world.share(state)) is None:
+            return None
+        if not feed.batches.follows(state["data"]):
+            if is_first:
+                warnings.warn("starting afresh: the checkpoint's samples came in another order", stacklevel=1)
+            return None
+        return state
+
+    def resume(self, loop: Loop, state: Mapping[str, Any] | None) -> int | None:
+        """Put a loop into the state that `furthest` gave, if it gave one, and return its step."""
+        if state is None:
+            return None
+        loop.load_state_dict(state)
+        self.run_id = state["run"]
+        self._saved = loop.state.step, loop.state.closed
+        return loop.state.step
+
+    @contextlib.contextmanager
+    def stoppable(self, loop: Loop) -> Iterator[None]:
+        """Inside the block, a scheduler's signal makes all ranks save at one step and raise `Stopped`."""
+        with signals.handling(signals.STOPS, self._signals.append):
+            yield
+            # A signal during the last step must still end the command, and a rerun has nothing left to train.
+            if late := [number for caught in self._world.gather(self._signals) for number in caught]:
+                raise signals.Stopped.by(late[0], loop.state.step)
+
+    def votes(self) -> list[float]:
+        minutes = self._settings.every_minutes
+        late = bool(minutes and time.monotonic() - self._saved_at > 60 * minutes)
+        return [late, *(number in self._signals for number in signals.STOPS)]
+
+    def between_batches(self, loop: Loop, votes: list[float]) -> None:
+        late, *stops = votes
+        step, every = loop.state.step, self._settings.every_steps
+        if any(stops):
+            self._save(loop)
+            self.write_log(loop)
+            self._world.gather(None)  # the first error ends every rank, so none may come before rank 0 has written
+            raise signals.Stopped.by(signal.SIGTERM if stops[0] else signal.SIGUSR1, step)
+        self._due = self._due or bool(late) or bool(every and not step % every)
+        if self._due and step % len(loop.feed.batches):  # at an epoch's end, it waits for the validation
+            self._save(loop)
+        elif time.monotonic() - self._logged_at > _LOG_SECONDS:
+            self.write_log(loop)
+
+    def after_epoch(self, loop: Loop) -> None:
+        every, state = self._settings.every_epochs, loop.state
+        periodic = every and not state.step // len(loop.feed.batches) % every
+        if self._due or periodic or (self._settings.best and state.best_step == state.step):
+            self._save(loop)
+
+    def at_end(self, loop: Loop) -> None:
+        self._save(loop)
+
+    def write_log(self, loop: Loop) -> None:
+        self._logged_at = time.monotonic()
+        if self._world.rank == 0:
+            self._write_log(loop.state.log)
+
+    def _save(self, loop: Loop) -> None:
+        place = loop.state.step, loop.state.closed
+        if self._may_save() and self._saved != place:
+            whence = {"run": self.run_id, "data": loop.feed.batches.signature(), "spec": asdict(loop.spec)}
+            state = {**loop.state_dict(), **whence}
+            if self._world.rank == 0:
+                url = self._checkpoints.save(loop.state.step, loop.steps, state)
+                self._checkpoints.prune(self._settings.keep, loop.state.best_step if self._settings.best else None)
+                self._world.emit(CheckpointSaved(loop.name, loop.state.step, url))
+        self._saved = place
+        self._saved_at = time.monotonic()
+        self._due = False

@@ -1,0 +1,43 @@
+"""The settings of a run. Each part of training declares the few that it needs, and gets them from the train stage."""
+
+from __future__ import annotations
+
+import dataclasses
+import typing
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt
+
+S = TypeVar("S")
+
+
+class Checkpointing(BaseModel):
+    """When a run saves its state. It also does so at its end, and when a signal stops it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    every_steps: PositiveInt | None = None
+    every_epochs: PositiveInt | None = None
+    every_minutes: PositiveFloat | None = 15
+    keep: PositiveInt = 2
+    """How many of the latest are kept. With two, a damaged one has another behind it."""
+    best: bool = True
+    """Also save and keep the epoch with the best `monitor`."""
+
+
+class EarlyStopping(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    patience: PositiveInt
+    """Epochs in a row without an improvement of `monitor`, after which the run ends."""
+    min_delta: NonNegativeFloat = 0.0
+    """The least change that counts as one."""
+
+
+def settings_from(stage: object, kind: type[S]) -> S:
+    """A dataclass whose fields are the stage's of the same names. One that is such a dataclass is filled in turn."""
+    values: dict[str, Any] = {}
+    for name, hint in typing.get_type_hints(kind).items():
+        is_nested = isinstance(hint, type) and dataclasses.is_dataclass(hint)
+        values[name] = settings_from(stage, hint) if is_nested else getattr(stage, name)
+    return kind(**values)

@@ -1,0 +1,158 @@
+"""The one writer of zarr groups: a stage's store, predictions, a climatology and scores are all laid out alike."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import xarray as xr
+from numpy.typing import NDArray
+
+from pipeline.arrays import serial
+from pipeline.conventions.axes import SPLIT
+from pipeline.storage.access import Storage
+from pipeline.zarr.marks import AXIS_ATTR, FORMAT, FORMAT_ATTR, seal_group
+from pipeline.zarr.shards import ShardFormat, checksum
+
+_LABEL_CHUNK_ROWS = 1 << 20
+_REQUESTS = 8
+_METADATA = "zarr.json"
+
+
+@dataclass(frozen=True)
+class WrittenShard:
+    size: int
+    digest: int
+    as_given: bool
+    """False if another run's shard stands, with other values: the stage is not deterministic."""
+
+
+@dataclass(frozen=True, eq=False)
+class GroupWriter:
+    """A zarr group whose large arrays are written shard by shard, by any number of processes, and then finished by one.
+
+    Every chunk is written with its checksum, so a reader takes one that is missing or changed for damage.
+    """
+
+    storage: Storage
+    url: str
+    data: xr.Dataset
+    """The whole group. The values of its large arrays are not read, so they may be a broadcast zero."""
+    formats: Mapping[str, ShardFormat] = field(default_factory=dict)
+    """One for each large array."""
+    sample_axis: str | None = None
+
+    def write(
+        self, name: str, corner: Sequence[int], values: NDArray[Any], encoded: Callable[[], None] = lambda: None
+    ) -> WrittenShard:
+        """Write the shard whose first axes start at `corner`, unless another run has written it soundly.
+
+        It is encoded as it is written, so that its chunks never leave the processor's cache. `encoded` is then called.
+        """
+        form = self.formats[name]
+        url = f"{self.url}/{name}/{form.key(*form.place_of(corner))}"
+        sizes: list[int] = []
+        checks: list[bytes] = []
+
+        def pieces() -> Iterator[bytes]:
+            del sizes[:], checks[:]  # a request may be tried again
+            for chunk, check in form.encode(values):
+                sizes.append(len(chunk) + len(check))
+                checks.append(check)
+                yield from (chunk, check)
+            encoded()
+
+        if not self.storage.create_from(url, pieces):
+            there = self.storage.read(url)
+            if (digest := form.digest(there)) is not None:
+                return WrittenShard(len(there), digest, digest == checksum(b"".join(checks)))
+            self.storage.write(url, b"".join(pieces()))
+        return WrittenShard(sum(sizes), checksum(b"".join(checks)), True)
+
+    def begin(self) -> None:
+        """Describe the large arrays ahead of their shards, so that another attempt can take those over."""
+        for name in self.formats:
+            self.storage.write(f"{self.url}/{name}/{_METADATA}", self._array_metadata(name))
+
+    def take_over(self, url: str, corner: Sequence[int]) -> bool:
+        """Copy every shard whose first axes start at `corner` from a group like this one, if it has all, undamaged."""
+        keys = []
+        for name, form in self.formats.items():
+            if self.storage.read_if_present(f"{url}/{name}/{_METADATA}") != self._array_metadata(name):
+                return False
+            starts = [range(0, length, step) for length, step in zip(self.data[name].shape, form.shard, strict=True)]
+            for rest in itertools.product(*starts[len(corner) :]):
+                keys.append(f"{name}/{form.key(*form.place_of([*corner, *rest]))}")
+                shard = self.storage.read_if_present(f"{url}/{keys[-1]}")
+                if shard is None or form.digest(shard) is None:
+                    return False
+        for key in keys:
+            self.storage.copy(f"{url}/{key}", f"{self.url}/{key}")
+        return True
+
+    def finish(self, is_committed: Callable[[], bool] = lambda: False) -> dict[str, bytes]:
+        """Write all but the shards; last the group's own metadata, which lets zarr open it. Returns what stands.
+
+        Where another run has written other bytes, they are replaced, unless that run `is_committed`.
+        """
+
+        def settle(key: str) -> bytes:
+            url, ours = f"{self.url}/{key}", objects[key]
+            if self.storage.create(url, ours):
+                return ours
+            there = self.storage.read(url)
+            if there == ours or is_committed():
+                return there
+            self.storage.write(url, ours)
+            return ours
+
+        objects = self._small_objects()
+        objects |= {f"{name}/{_METADATA}": self._array_metadata(name) for name in self.formats}
+        members = [key for key in objects if key != _METADATA]
+        objects[_METADATA] = self._group_metadata({key: objects[key] for key in members})
+        with ThreadPoolExecutor(_REQUESTS) as pool:
+            standing = dict(zip(members, pool.map(settle, members), strict=True))
+        return {**standing, _METADATA: settle(_METADATA)}
+
+    def _small_objects(self) -> dict[str, bytes]:
+        """Coordinates and whatever else has no format, as xarray encodes them."""
+        from zarr.codecs import Crc32cCodec, ZstdCodec
+        from zarr.storage import MemoryStore
+
+        small = self.data.drop_vars(list(self.formats)).copy()
+        encoding: dict[Any, dict[str, Any]] = {}
+        for name, variable in small.variables.items():
+            variable.attrs = serial.plain_attrs(variable.attrs)
+            encoding[name] = {**variable.encoding, "compressors": (ZstdCodec(level=3), Crc32cCodec())}
+            if variable.dims == (self.sample_axis,):
+                encoding[name]["chunks"] = (min(variable.size, _LABEL_CHUNK_ROWS),)
+            if variable.dtype.kind == "U" or name == SPLIT:
+                small[name] = variable.astype(object)  # only variable-length text is standard zarr
+        buffers: dict[str, Any] = {}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            store = MemoryStore(buffers)
+            small.to_zarr(store, zarr_format=3, consolidated=False, encoding=encoding, write_empty_chunks=True)
+        return {key: bytes(buffer.to_bytes()) for key, buffer in buffers.items()}
+
+    def _array_metadata(self, name: str) -> bytes:
+        variable = self.data.variables[name]
+        dims, attrs = tuple(map(str, variable.dims)), serial.plain_attrs(variable.attrs)
+        return json.dumps(self.formats[name].metadata(variable.shape, dims, attrs)).encode()
+
+    def _group_metadata(self, members: Mapping[str, bytes]) -> bytes:
+        attrs = {**serial.plain_attrs(self.data.attrs), FORMAT_ATTR: FORMAT}
+        if self.sample_axis:
+            attrs[AXIS_ATTR] = self.sample_axis
+        if labels := sorted(str(name) for name in self.data.coords if name not in self.data.dims):
+            attrs["coordinates"] = " ".join(labels)
+        suffix = f"/{_METADATA}"
+        arrays = {key.removesuffix(suffix): json.loads(members[key]) for key in sorted(members) if key.endswith(suffix)}
+        consolidated = {"kind": "inline", "must_understand": False, "metadata": arrays}
+        group = {"zarr_format": 3, "node_type": "group", "attributes": attrs, "consolidated_metadata": consolidated}
+        return seal_group(group)

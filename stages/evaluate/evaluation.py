@@ -1,0 +1,150 @@
+"""What is to be scored, on which data and against what."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Literal, Self
+
+from pydantic import Field, FiniteFloat, model_validator
+
+from pipeline import (
+    ConfigError,
+    DataStage,
+    Index,
+    Metric,
+    Rows,
+    Schema,
+    Stage,
+    Trained,
+    suggest,
+)
+from stages.arguments.options import Options
+from stages.evaluate.climatology import Climatology
+from stages.evaluate.foreign import Pairing
+from stages.evaluate.tally import EVERYWHERE
+from stages.metrics import RMSE
+from stages.trained import outputs
+from stages.trained.job import Inference, before_loss
+
+if TYPE_CHECKING:
+    pass
+
+PERSISTENCE, CLIMATOLOGY = "persistence", "climatology"
+
+
+class Scoring(Options):
+    """The fields for which a task may have defaults."""
+
+    metrics: tuple[Metric, ...] = (RMSE(),)
+    baselines: tuple[str, ...] = ()
+    by: tuple[str, ...] = ()
+    save: bool = False
+
+    @property
+    def needs_climatology(self) -> bool:
+        return CLIMATOLOGY in self.baselines or any(metric.needs_climatology for metric in self.metrics)
+
+
+class Evaluation(Inference):
+    """The fields of `evaluate`, and all that it works out before it runs."""
+
+    input: Trained | DataStage
+    """The train stage, or another that leaves a model, whose `resources` are the default ones. Or a data stage
+    of forecasts that were made elsewhere, whose rows are initial times."""
+    data: DataStage | None = None
+    """By default the train stage's input. Other data is prepared as that was, with the same statistics.
+    For stored forecasts, the truth."""
+    metrics: Annotated[tuple[Metric, ...], Field(min_length=1)] | None = None
+    """By default the task's, else `rmse`."""
+    baselines: tuple[str, ...] | None = None
+    """`persistence`, `climatology`, and any that the task supplies."""
+    regions: dict[str, dict[str, tuple[FiniteFloat, FiniteFloat]]] = Field(default_factory=dict)
+    """Parts of the grid to score as well: `{tropics: {lat: [-20, 20]}}`."""
+    by: tuple[str, ...] | None = None
+    """Labels of the samples whose values are scored apart as well: `system`, `time.season`."""
+    climatology: Climatology | None = None
+    """By default the training split's is computed here."""
+    save: bool | None = None
+    """Also write every sample's prediction and truth, as `predict` does."""
+    variables: dict[str, str] | None = None
+    """For stored forecasts: the variable of the truth that each is scored on. By default, those named alike."""
+    align: Literal["exact", "start"] = "exact"
+    """For stored forecasts: `start` if the truth holds means that are labelled by the start of their period."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        stored = isinstance(self.input, DataStage)
+        for field in ("task", "save", "batch_size") if stored else ("variables", "align"):
+            if getattr(self, field) != type(self).model_fields[field].default:
+                kind = "a trained model" if stored else "stored forecasts"
+                raise ConfigError(f"`{field}` applies only where `input` is {kind}", hint="remove it", field=field)
+        if stored and self.data is None:
+            hint = "give a train stage as `input`; or, to score stored forecasts, their truth as `data`"
+            raise ConfigError("`input` is a data stage, not a model", hint=hint, field="input")
+        if EVERYWHERE in self.regions:
+            hint = "choose another name; the whole grid is always scored"
+            raise ConfigError(f"'{EVERYWHERE}' cannot name a region", hint=hint, field="regions")
+        scoring, known = self.scoring, [PERSISTENCE, CLIMATOLOGY, *(() if stored else self.used_task.baseline_names())]
+        if unknown := [name for name in scoring.baselines if name not in known]:
+            name = unknown[0]
+            hint = suggest(name, known, "baselines")
+            raise ConfigError(f"there is no baseline '{name}' for this task", hint=hint, field="baselines")
+        for field, names in (
+            ("metrics", [m.name for m in scoring.metrics]),
+            ("baselines", scoring.baselines),
+            ("by", scoring.by),
+        ):
+            if repeated := [name for name in names if names.count(name) > 1]:
+                raise ConfigError(f"'{repeated[0]}' is listed twice", hint="remove one", field=field)
+        if not stored:
+            outputs.check_training(self.metrics or (), self.used_task, self.training.model)
+        if self.climatology and not scoring.needs_climatology:
+            hint = "add the baseline `climatology` or the metric `acc`"
+            raise ConfigError("nothing here uses a climatology", hint=hint, field="climatology")
+        return self
+
+    @property
+    def scoring(self) -> Scoring:
+        given = {name: value for name in Scoring.model_fields if (value := getattr(self, name)) is not None}
+        return Scoring.model_validate(
+            {**(self.used_task.scoring() if isinstance(self.input, Trained) else {}), **given}
+        )
+
+    def inputs(self) -> Mapping[str, Stage]:
+        found: dict[str, Stage] = {"input": self.input, **({CLIMATOLOGY: self.climatology} if self.climatology else {})}
+        if isinstance(self.input, DataStage) and self.data:
+            return {**found, "data": self.data}
+        found["data"] = data = self.prepared
+        if truth := before_loss(data):
+            found["truth"] = truth
+        if self.scoring.needs_climatology and not self.climatology:
+            found["past"] = before_loss(self.training.input) or self.training.input
+        return found
+
+    def rows_used(self, indexes: Mapping[str, Index]) -> Mapping[str, Rows]:
+        if isinstance(self.input, DataStage):
+            return super().rows_used(indexes)
+        used = {"data": indexes["data"].rows_of(self.used_split(indexes["data"]))}
+        if "truth" in indexes:
+            used["truth"] = used["data"]
+        if index := indexes.get("past"):
+            used["past"] = index.rows_of(self.training.splits(index)[0])
+        return used
+
+    def check(self, schemas: Mapping[str, Schema]) -> None:
+        if isinstance(self.input, DataStage):
+            pairing = Pairing(schemas["input"], schemas["data"], self.variables)
+            schemas["data"].index.rows_of(self.used_split(schemas["data"].index))
+            outputs.check_needs(self.scoring.metrics, ("members",) if pairing.member else (), "the store of forecasts")
+            if PERSISTENCE in self.scoring.baselines and not pairing.lead:
+                hint = "remove `persistence`, or name their axis of leads `lead`"
+                raise ConfigError("the forecasts have no leads", hint=hint, field="baselines")
+            return
+        task, schema = self.used_task, schemas["data"]
+        task.check_split(schema, self.used_split(schema.index), "split", task.inference_sampling(schema))
+        if self.scoring.save:
+            self.check_whole(schema, "save")
+        asked = [name for name in (*Scoring.model_fields, "regions") if getattr(self, name)]
+        if asked and not task.defines("predict"):
+            hint = f"define `predict` on the task, or remove `{asked[0]}` to get the figures of its evaluation step"
+            raise ConfigError(f"{type(task).__name__} makes no predictions to score", hint=hint, field=asked[0])
