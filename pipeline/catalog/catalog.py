@@ -163,7 +163,6 @@ def _settings(tree: Tree | None, file: Path, folder: Path, problems: list[Config
         sections = Converter(folder, problems, no_stage).model(Sections, tree, "", "the catalog")
     except Invalid:
         return Settings()
-    assert isinstance(sections, Sections)
     storage = {}
     for prefix, options in (sections.storage or {}).items():
         written = _section(_section(tree, "storage"), prefix).entries
@@ -256,6 +255,4 @@ class _Builder:
             raise Invalid
 
         converter = Converter(self._folder, self._problems, stage_named)
-        stage = converter.component(Stage, entry)
-        assert isinstance(stage, Stage)
-        return stage, converter.lines
+        return converter.component(Stage, entry), converter.lines

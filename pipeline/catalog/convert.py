@@ -8,7 +8,7 @@ import types
 import typing
 from collections.abc import Callable
 from pathlib import Path, PurePath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -21,6 +21,9 @@ from pipeline.graph.component import Component, Role
 from pipeline.graph.stage import Stage
 from pipeline.graph.transform import Transform
 from pipeline.storage import urls
+
+Kind = TypeVar("Kind", bound=Component)
+Model = TypeVar("Model", bound=BaseModel)
 
 _SEQUENCES = (list, tuple, set, frozenset, collections.abc.Sequence)
 _MAPPINGS = (dict, collections.abc.Mapping)
@@ -37,7 +40,7 @@ class Converter:
         self._folder, self._problems, self._stage_named = folder, problems, stage_named
         self.lines: dict[str, Location] = {}
 
-    def component(self, kind: type[Component], tree: Tree, path: str = "") -> Component:
+    def component(self, kind: type[Kind], tree: Tree, path: str = "") -> Kind:
         """`{use: name, **fields}`, or the name alone."""
         if isinstance(tree, Scalar) and not tree.is_null:
             tree = Table({"use": tree}, {"use": tree.at}, tree.at)
@@ -55,9 +58,9 @@ class Converter:
             error.at = use.at
             self._problems.append(error)
             raise Invalid from error
-        return kind.create(target, self.model(schema, tree.without("use"), path, use.text))
+        return cast("Kind", kind.create(target, self.model(schema, tree.without("use"), path, use.text)))
 
-    def model(self, schema: type[BaseModel], table: Table, path: str, title: str) -> BaseModel:
+    def model(self, schema: type[Model], table: Table, path: str, title: str) -> Model:
         if not schema.__pydantic_complete__:
             schema.model_rebuild()
         values, failed = {}, set()

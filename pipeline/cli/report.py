@@ -4,24 +4,34 @@ from __future__ import annotations
 
 import sys
 from pathlib import Path
+from typing import Any
+
+import click
 
 from pipeline.cli.reply import replying, write_file
-from pipeline.cli.request import Request
+from pipeline.cli.request import CACHE, CATALOG, DEBUG, SET, STAGES, Request
 from pipeline.errors import ConfigError
-from pipeline.report import page
 from pipeline.storage import urls
 from pipeline.units import format_bytes, plural
 
 _DEFAULT = "report.html"
+_OUTPUT = click.Option(
+    ["-o", "--output"], metavar="FILE", help=f"Where to write it; - prints it.  [default: {_DEFAULT}]"
+)
 
 
-def write_report(request: Request, output: str | None) -> None:
+@click.command(params=[CATALOG, STAGES, _OUTPUT, SET, CACHE, DEBUG])
+def report(output: str | None, **options: Any) -> None:
+    """Write one HTML page of a catalog's results. Nothing is computed."""
+    from pipeline.report import page
+
+    request = Request(**options)
     target = urls.absolute(output or _DEFAULT)
     with replying(False, request.debug):
-        catalog = request.load()
+        catalog = request.loaded
         if output != "-" and urls.is_local(target):
             _check_target(Path(target), Path(request.catalog or ""), chosen=bool(output))
-        plan = request.plan(catalog)
+        plan = request.plan()
         html = page.render(plan, catalog.settings.name).encode()
         if not urls.is_local(target):
             plan.cache.storage.write(target, html)
@@ -36,10 +46,12 @@ def write_report(request: Request, output: str | None) -> None:
 
 
 def _check_target(file: Path, catalog: Path, chosen: bool) -> None:
+    from pipeline.report.page import GENERATOR
+
     hint = "name another file with --output"
     if file.is_dir():
         raise ConfigError(f"{file} is a folder", hint=hint)
     if file.is_file() and file.samefile(catalog):
         raise ConfigError(f"{file} is the catalog itself", hint=hint)
-    if file.is_file() and not chosen and page.GENERATOR.encode() not in file.read_bytes():
+    if file.is_file() and not chosen and GENERATOR.encode() not in file.read_bytes():
         raise ConfigError(f"{file} exists, and is not a report", hint=f"{hint}, or this one to replace it")

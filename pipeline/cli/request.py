@@ -4,19 +4,47 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
 
-from pipeline.cache.cache import Cache
-from pipeline.catalog.catalog import Catalog
+import click
+
 from pipeline.errors import ConfigError, PipelineError
-from pipeline.execution.api import DEFAULT_CACHE
-from pipeline.execution.node import Node
-from pipeline.execution.plan import Plan, make_plan
-from pipeline.graph.stage import Settings
-from pipeline.storage.access import Storage
+
+if TYPE_CHECKING:
+    from pipeline.cache.cache import Cache, Record
+    from pipeline.catalog.catalog import Catalog
+    from pipeline.execution.node import Node
+    from pipeline.execution.plan import Plan
+
+CATALOG = click.Argument(["catalog"], type=click.Path())
+OPTIONAL_CATALOG = click.Argument(["catalog"], type=click.Path(), required=False)
+STAGES = click.Argument(["stages"], nargs=-1, metavar="[STAGE]...")
+STAGE = click.Argument(["stages"], metavar="STAGE", callback=lambda _context, _option, name: (name,))
+SET = click.Option(
+    ["--set", "settings"], multiple=True, metavar="K=V", help="Set a var, or a field: stages.model.epochs=1."
+)
+CACHE = click.Option(
+    ["--cache"], metavar="URL", help="Where results are kept.  [default: .pipeline beside the catalog]"
+)
+JSON = click.Option(["--json", "as_json"], is_flag=True, help="Print one JSON object instead.")
+DEBUG = click.Option(["--debug"], is_flag=True, help="Show the traceback of an error.")
+COMMON = (SET, CACHE, JSON, DEBUG)
+RUNNING = (
+    click.Option(["--force"], multiple=True, metavar="STAGE", help="Run this stage and its dependents again."),
+    click.Option(
+        ["--scheduler"], metavar="NAME", help="threads, local (a Dask cluster), slurm, or a scheduler's address."
+    ),
+    click.Option(
+        ["--workers"], type=click.IntRange(min=1), help="Threads or local processes (one a core), or SLURM jobs."
+    ),
+)
 
 
 @dataclass(frozen=True)
 class Request:
+    """The values of those options."""
+
     catalog: str | None = None
     stages: Sequence[str] = ()
     settings: Sequence[str] = ()
@@ -27,17 +55,28 @@ class Request:
     as_json: bool = False
     debug: bool = False
 
-    def load(self) -> Catalog:
+    @cached_property
+    def loaded(self) -> Catalog:
+        """The catalog, with `--set` applied."""
+        from pipeline.catalog.catalog import Catalog
+
         assert self.catalog is not None
         return Catalog.load(self.catalog, pairs(self.settings))
 
-    def open_cache(self, catalog: Catalog | None) -> Cache:
-        settings = catalog.settings if catalog else Settings()
+    def open_cache(self) -> Cache:
+        from pipeline.cache.cache import Cache
+        from pipeline.execution.api import DEFAULT_CACHE
+        from pipeline.graph.stage import Settings
+        from pipeline.storage.access import Storage
+
+        settings = self.loaded.settings if self.catalog else Settings()
         return Cache(self.cache or settings.cache or DEFAULT_CACHE, Storage(settings.storage))
 
-    def plan(self, catalog: Catalog) -> Plan:
-        force = [stage for name in self.force for stage in catalog.select(name)]
-        return make_plan(catalog.targets(self.stages), self.open_cache(catalog), force=force, complete=not self.stages)
+    def plan(self) -> Plan:
+        from pipeline.execution.plan import make_plan
+
+        force = [stage for name in self.force for stage in self.loaded.select(name)]
+        return make_plan(self.loaded.targets(self.stages), self.open_cache(), force=force, complete=not self.stages)
 
 
 def pairs(texts: Sequence[str], option: str = "--set") -> dict[str, str]:
@@ -53,8 +92,9 @@ def only_target(plan: Plan) -> Node:
     return plan.targets[0]
 
 
-def not_stored(node: Node, plan: Plan) -> PipelineError:
-    return PipelineError(
-        f"'{node.name}' has no current result ({plan.results[node].reason})",
-        hint=f"store it with: pipeline run CATALOG '{node.name}'",
-    )
+def require_stored(node: Node, plan: Plan) -> Record:
+    """The manifest of a stage's current result."""
+    if not node.manifest:
+        hint = f"store it with: pipeline run CATALOG '{node.name}'"
+        raise PipelineError(f"'{node.name}' has no current result ({plan.results[node].reason})", hint=hint)
+    return node.manifest

@@ -2,19 +2,43 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import shlex
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.catalog.catalog import Catalog
-from pipeline.cli.reply import replying, write_file
-from pipeline.cli.request import pairs
-from pipeline.errors import ConfigError
-from pipeline.training.training import Training
+import click
 
+from pipeline.cli.reply import replying, write_file
+from pipeline.cli.request import CATALOG, DEBUG, SET, STAGES, Request
+from pipeline.errors import ConfigError
+
+_COUNT = click.IntRange(min=1)
+_OPTIONS = (
+    click.Option(["--cache"], metavar="URL", help="Where results are kept. Every node must reach it."),
+    click.Option(["--nodes"], type=_COUNT, default=1, show_default=True),
+    click.Option(["--gpus-per-node"], type=_COUNT, help="GPUs to ask for, with a rank on each."),
+    click.Option(["--ranks-per-node"], type=_COUNT, help="[default: one a GPU, else the catalog's ranks]"),
+    click.Option(["--cpus-per-rank"], type=_COUNT),
+    click.Option(["--time"], default="04:00:00", show_default=True, help="The limit of each job."),
+    click.Option(
+        ["--warning"],
+        type=click.IntRange(1, 65535),
+        default=180,
+        show_default=True,
+        help="Seconds before the limit at which to checkpoint and requeue.",
+    ),
+    click.Option(["--partition"]),
+    click.Option(["--account"]),
+    click.Option(["--directive"], multiple=True, metavar="OPTION", help="Any other: --directive=--mem=64G."),
+    click.Option(
+        ["--output", "-o"], type=click.Path(dir_okay=False), help="Write the script here instead of printing it."
+    ),
+)
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 _SCRIPT = """\
 #!/bin/bash
@@ -35,9 +59,15 @@ exit "$status"
 """
 
 
-def write_script(output: str | None, debug: bool, **options: Any) -> None:
-    with replying(False, debug):
-        script = _script(**options)
+@click.command(params=[CATALOG, STAGES, SET, *_OPTIONS, DEBUG])
+def sbatch(catalog: str, stages: Sequence[str], settings: Sequence[str], output: str | None, **options: Any) -> None:
+    """Write a SLURM job script that runs a catalog, and requeues itself at the time limit."""
+    command = [sys.executable, "-P", "-m", "pipeline", "run", catalog, *stages]
+    command += [word for text in settings for word in ("--set", text)]
+    command += ["--cache", options["cache"]] if options["cache"] else []
+    with replying(False, options["debug"]):
+        directives = _directives(Path(catalog).stem, Request(catalog, stages, settings), options)
+        script = _SCRIPT.format(directives=directives, folder=shlex.quote(os.getcwd()), command=shlex.join(command))
         if output:
             write_file(Path(output), script.encode())
             print(f"Submit it with: sbatch {shlex.quote(output)}")
@@ -45,55 +75,38 @@ def write_script(output: str | None, debug: bool, **options: Any) -> None:
         print(script)
 
 
-def _script(
-    catalog: str,
-    stages: tuple[str, ...],
-    settings: tuple[str, ...],
-    cache: str | None,
-    nodes: int,
-    gpus_per_node: int | None,
-    ranks_per_node: int | None,
-    cpus_per_rank: int | None,
-    limit: str,
-    warning: int,
-    partition: str | None,
-    account: str | None,
-    extra: tuple[str, ...],
-) -> str:
-    if _seconds(limit) <= warning + 60:  # SLURM may send the signal a minute early
+def _directives(title: str, request: Request, options: Mapping[str, Any]) -> str:
+    """The script's `#SBATCH` lines."""
+    limit, nodes, gpus = options["time"], options["nodes"], options["gpus_per_node"]
+    if _seconds(limit) <= options["warning"] + 60:  # SLURM may send the signal a minute early
         raise ConfigError(f"a job of {limit} would be stopped as it starts", hint="raise --time, or lower --warning")
-    loaded = Catalog.load(catalog, pairs(settings))
-    name = re.sub(r"[^\w.-]", "_", Path(catalog).stem)
+    name = re.sub(r"[^\w.-]", "_", title)
     wanted = {
         "job-name": name,
         "nodes": nodes,
-        "ntasks-per-node": _ranks_per_node(loaded, stages, nodes, ranks_per_node or gpus_per_node),
-        "gpus-per-node": gpus_per_node,
-        "cpus-per-task": cpus_per_rank,
+        "ntasks-per-node": _ranks_per_node(request, nodes, options["ranks_per_node"] or gpus),
+        "gpus-per-node": gpus,
+        "cpus-per-task": options["cpus_per_rank"],
         "time": limit,
-        "partition": partition,
-        "account": account,
+        "partition": options["partition"],
+        "account": options["account"],
         "output": f"{name}-%j.log",
         "open-mode": "append",
-        "signal": f"USR1@{warning}",
+        "signal": f"USR1@{options['warning']}",
     }
-    directives = [*(f"--{key}={value}" for key, value in wanted.items() if value), "--requeue", *extra]
+    directives = [*(f"--{key}={value}" for key, value in wanted.items() if value), "--requeue", *options["directive"]]
     if bad := [text for text in directives if not text.startswith("-") or "\n" in text]:
         raise ConfigError(f"{bad[0]!r} is not an option of sbatch", hint="write it like --directive=--mem=64G")
-    command = [sys.executable, "-P", "-m", "pipeline", "run", catalog, *stages]
-    command += [word for text in settings for word in ("--set", text)] + (["--cache", cache] if cache else [])
-    return _SCRIPT.format(
-        directives="\n".join(f"#SBATCH {text}" for text in directives),
-        folder=shlex.quote(os.getcwd()),
-        command=shlex.join(command),
-    )
+    return "\n".join(f"#SBATCH {text}" for text in directives)
 
 
-def _ranks_per_node(catalog: Catalog, names: tuple[str, ...], nodes: int, given: int | None) -> int:
-    """Also refuses a batch that the ranks cannot share, which should not wait in a queue to be found out."""
-    stages = [stage for target in catalog.targets(names) for stage in (target, *target.upstream())]
+def _ranks_per_node(request: Request, nodes: int, given: int | None) -> int:
+    """The ranks on each node. A batch that they cannot share is refused here, and not after a wait in the queue."""
+    from pipeline.training.training import Training
+
+    stages = [stage for target in request.loaded.targets(request.stages) for stage in (target, *target.upstream())]
     asked = max((stage.resources.ranks for stage in stages if stage.resources), default=1)
-    count = given or -(-asked // nodes)
+    count = given or math.ceil(asked / nodes)
     for stage in stages:
         if isinstance(stage, Training):
             stage.check_ranks(count * nodes)

@@ -1,10 +1,9 @@
-"""The tables that commands print."""
+"""Tables on the terminal, and those with which `plan` and `run` end."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -50,15 +49,6 @@ def print_run(results: Mapping[str, Result], seconds: float) -> None:
         _print_variants([result for result in results.values() if "[" in result.name and result.metrics])
     last = list(results.values())[-1]
     print(f"Finished in {format_seconds(seconds)}. '{last.name}' is in {last.to_json()['url']}")
-
-
-def print_held(entries: Sequence[Mapping[str, Any]]) -> None:
-    rows = []
-    for entry in entries:
-        count, size = "" if entry["rows"] is None else format_number(entry["rows"]), format_bytes(entry["bytes"])
-        created = (entry["created"] or "")[:16].replace("T", " ")
-        rows.append([entry["name"] or "", entry["state"], entry["kind"], entry["key"][:12], count, size, created])
-    print_table(["stage", "state", "kind", "key", "rows", "size", "created (UTC)"], rows, right={"rows", "size"})
 
 
 def _print_advice(results: Mapping[str, Result]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,6 +14,7 @@ import numpy as np
 from pipeline.arrays import moments
 from pipeline.arrays.schema import Schema
 from pipeline.cache.cache import Record
+from pipeline.execution import reasons
 from pipeline.execution.node import DataNode, JobNode, Node
 from pipeline.execution.plan import Plan
 from pipeline.execution.result import Result
@@ -155,3 +156,34 @@ def _statistics(by_level: moments.Moments, values: int) -> Record:
         total = moments.merge(total, level)
     figures = {"mean": total[1], "std": moments.deviation(total), "min": total[3], "max": total[4]}
     return {**{k: float(v) if total[0] else None for k, v in figures.items()}, "missing": values - int(total[0])}
+
+
+def describe_stage(node: Node, plan: Plan) -> Record:
+    """All that is known of one stage, with the stages that it was made from."""
+    manifest = node.manifest or {}
+    report = {"name": node.name, **plan.results[node].to_json()}
+    report |= {name: manifest[name] for name in ("created", "versions", "format") if name in manifest}
+    report |= describe_data(node, plan)
+    if "files" in manifest:
+        report["files"] = file_sizes(manifest)
+    report["lineage"] = [_describe_link(link) for link in dict.fromkeys(_ancestry(node))]
+    return report
+
+
+def _ancestry(node: Node) -> Iterator[Node]:
+    for source in dict.fromkeys(node.inputs.values()):
+        yield from _ancestry(source)
+    yield node
+
+
+def _describe_link(node: Node) -> Record:
+    link = {
+        "name": node.name,
+        "use": short_name(node.stage),
+        "key": node.key,
+        "inputs": {field: source.name for field, source in node.inputs.items()},
+        "fields": reasons.plain(node.recipe["fields"]),
+        "code": node.recipe["code"],
+    }
+    sources = node.stage.source_versions(node.context) if isinstance(node, DataNode) else {}
+    return {**link, "source_files": len(sources)} if sources else link

@@ -1,4 +1,4 @@
-"""`pipeline stages`: the installed components and their fields."""
+"""The installed components and their fields, as `pipeline stages` and `pipeline schema` describe them."""
 
 from __future__ import annotations
 
@@ -18,8 +18,6 @@ from pydantic.fields import FieldInfo
 
 from pipeline.catalog.convert import members, schema_for
 from pipeline.catalog.importer import Importer
-from pipeline.cli import tables
-from pipeline.cli.reply import replying
 from pipeline.errors import ConfigError, suggest
 from pipeline.graph import registry
 from pipeline.graph.component import Component
@@ -27,7 +25,7 @@ from pipeline.graph.description import short_name
 from pipeline.graph.stage import Stage
 
 Kinds = dict[type[Component], dict[str, Any]]
-"""For each kind of component, the class or function behind each name."""
+"""For each kind of component and each name: the class or function, or its description."""
 
 _WORDS = {str: "text", int: "integer", float: "number", bool: "true or false", type(None): "null", Any: "any"}
 
@@ -79,7 +77,7 @@ def field_docs(model: type[BaseModel]) -> dict[str, str]:
     return docs | {name: info.description for name, info in model.model_fields.items() if info.description}
 
 
-def described(names: Sequence[str]) -> dict[type[Component], dict[str, Any]]:
+def described(names: Sequence[str]) -> Kinds:
     """The docstring and fields of the components named, or else of all, by kind."""
     kinds = installed()
     for name in names:
@@ -95,29 +93,6 @@ def described(names: Sequence[str]) -> dict[type[Component], dict[str, Any]]:
         for kind, targets in kinds.items()
     }
     return {kind: components for kind, components in found.items() if components}
-
-
-def list_components(names: Sequence[str], as_json: bool) -> None:
-    with replying(as_json, debug=False) as report:
-        report |= {kind.entry_points: components for kind, components in described(names).items()}
-    if as_json:
-        return
-    for group, components in report.items():
-        if not names:
-            rows = [
-                [name, found["doc"].partition("\n")[0], _listed(found["fields"])] for name, found in components.items()
-            ]
-            tables.print_table([group, "", "fields"], rows)
-        for name, found in components.items() if names else ():
-            print(f"{name} (one of the {group})\n\n{found['doc']}")
-            rows = [[key, f["type"], f.get("default", "required"), f["doc"]] for key, f in found["fields"].items()]
-            tables.print_table(["field", "type", "default", ""], rows)
-    if not names:
-        print("`pipeline stages NAME` explains a component's fields.")
-
-
-def _listed(fields: Mapping[str, Any]) -> str:
-    return ", ".join(name for name in fields if name not in Stage.model_fields and "." not in name)
 
 
 def _describe(kind: type[Component], target: Any) -> dict[str, Any]:

@@ -6,19 +6,22 @@ import filecmp
 import shlex
 from pathlib import Path
 
-import yaml
+import click
 
 from pipeline.cli.reply import replying, write_file
 from pipeline.errors import ConfigError, suggest
 
 
-def examples_folder() -> Path:
-    """The wheel has them beside the package as `chunkline_catalogs`; a checkout as `catalogs`."""
-    home = Path(__file__).resolve().parents[2]
-    return home / "chunkline_catalogs" if (home / "chunkline_catalogs").is_dir() else home / "catalogs"
+@click.command()
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default=".")
+@click.option("--example", default="quickstart", show_default=True, help="The shipped catalog to start from.")
+def init(folder: Path, example: str) -> None:
+    """Write a catalog.yaml to start from, with its data if that ships here.
 
+    The default one runs as it is. An unknown --example lists them all.
+    """
+    import yaml
 
-def write_example(folder: Path, example: str) -> None:
     with replying(as_json=False, debug=False):
         catalog, *others = _copy(folder, example)
     unset = [name for name, value in yaml.safe_load(catalog.read_bytes()).get("vars", {}).items() if value is None]
@@ -27,8 +30,10 @@ def write_example(folder: Path, example: str) -> None:
 
 
 def _copy(folder: Path, example: str) -> list[Path]:
-    """Returns the catalog's path, then the others."""
-    home = examples_folder()
+    """Copy an example into `folder`. Returns the catalog's path, then the others."""
+    # The wheel has the examples beside the package as `chunkline_catalogs`; a checkout as `catalogs`.
+    root = Path(__file__).resolve().parents[2]
+    home = root / "chunkline_catalogs" if (root / "chunkline_catalogs").is_dir() else root / "catalogs"
     known = {path.stem: path for path in home.glob("*.yaml")}
     if example not in known:
         raise ConfigError(f"there is no example '{example}'", hint=suggest(example, known, "examples"))
@@ -41,8 +46,9 @@ def _copy(folder: Path, example: str) -> list[Path]:
     in_the_way = [
         new for new, old in copies.items() if old in named and new.exists() and not filecmp.cmp(new, old, False)
     ]
-    if taken := [catalog] if catalog.exists() else in_the_way:
-        raise ConfigError(f"{taken[0]} exists already, and nothing was written", hint="move it, or name another folder")
+    if catalog.exists() or in_the_way:
+        taken = catalog if catalog.exists() else in_the_way[0]
+        raise ConfigError(f"{taken} exists already, and nothing was written", hint="move it, or name another folder")
     for new, old in copies.items():
         if not new.exists():
             write_file(new, old.read_bytes())

@@ -1,0 +1,53 @@
+"""`pipeline graph`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from pipeline.cli.reply import replying
+from pipeline.cli.request import CATALOG, DEBUG, SET, Request
+
+_FORMAT = click.Option(["--format", "form"], type=click.Choice(["text", "dot", "mermaid"]), default="text")
+
+
+@click.command(params=[CATALOG, _FORMAT, SET, DEBUG])
+def graph(form: str, **options: Any) -> None:
+    """Draw a catalog's stages. No data is read."""
+    from pipeline.graph.stage import Stage
+
+    request = Request(**options)
+    with replying(False, request.debug):
+        catalog = request.loaded
+        names = {id(stage): name for name, stage in catalog.items()}
+        uses = {name: stage.definition()[0].__name__ for name, stage in catalog.items()}
+        edges = {
+            name: [names[id(source)] for source in Stage.inputs(stage).values()] for name, stage in catalog.items()
+        }
+    numbers = {name: f"n{i}" for i, name in enumerate(edges)}
+    arrows = [(numbers[source], numbers[name]) for name, sources in edges.items() for source in dict.fromkeys(sources)]
+    if form == "dot":
+        labels = {name: json.dumps(f"{name}\n{uses[name]}", ensure_ascii=False) for name in edges}
+        lines = [f"{numbers[name]} [label={labels[name]}];" for name in edges] + [f"{a} -> {b};" for a, b in arrows]
+        print("digraph {\n  node [shape=box];\n  " + "\n  ".join(lines) + "\n}")
+    elif form == "mermaid":
+        lines = [f'{numbers[name]}["{name.replace(chr(34), "#quot;")}<br>{uses[name]}"]' for name in edges]
+        print("flowchart TD\n  " + "\n  ".join(lines + [f"{a} --> {b}" for a, b in arrows]))
+    else:
+        for root in (name for name, sources in edges.items() if not sources):
+            print("\n".join(_tree(root, edges, uses)))
+
+
+def _tree(name: str, edges: dict[str, list[str]], uses: dict[str, str]) -> Iterator[str]:
+    """Each stage hangs below its first input, and names its others."""
+    others = f"  <- also {', '.join(edges[name][1:])}" if edges[name][1:] else ""
+    yield f"{name} ({uses[name]}){others}"
+    children = [child for child, sources in edges.items() if sources[:1] == [name]]
+    for child in children:
+        first, rest = ("`- ", "   ") if child == children[-1] else ("|- ", "|  ")
+        head, *below = _tree(child, edges, uses)
+        yield first + head
+        yield from (rest + line for line in below)
