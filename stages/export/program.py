@@ -23,19 +23,19 @@ from pipeline import (
     Step,
     StoredData,
     Task,
+    Training,
     axes,
     restore_model,
     times,
 )
 from stages.export.affine import Affine
-from stages.export.stage import Export
 from stages.trained.transform import building
 
 _CHECKED_ROWS = 7
 
 
-def export(stage: Export, context: JobContext) -> Outcome:
-    training, stored = stage.input.training, context.data["data"]
+def export(training: Training, units: str, context: JobContext) -> Outcome:
+    stored = context.data["data"]
     with building():
         module, spec = restore_model(training.model, context.storage, context.folders["input"])
     task, schema = training.task, stored.schema
@@ -43,7 +43,7 @@ def export(stage: Export, context: JobContext) -> Outcome:
     data = ShardedDataset(stored.url, split=split, batch_size=1, buffer=1, storage=context.storage, **sampling)
     sample, step = next(iter(data)), Step(spec, training.seed)
     window = sampling.get("window") or (1 if sampling.get("lead") else 0)
-    space = _Space(stored, windowed=bool(window), physical=stage.units == "physical", cropped="crop" in sampling)
+    space = _Space(stored, windowed=bool(window), physical=units == "physical", cropped="crop" in sampling)
     names = [name for name in spec.variables if name in schema.row_variables]
     labels = [name for name in sample if name in schema.index.coords or name == axes.TIME]
     whole = {*task.known_ahead(), *labels}  # the caller gives these for the leads too
@@ -83,7 +83,7 @@ def export(stage: Export, context: JobContext) -> Outcome:
     }
     context.write("model.pt2", file.getvalue())
     context.write("signature.json", json.dumps(signature, indent=2).encode())
-    return Outcome(details={"units": stage.units})
+    return Outcome(details={"units": units})
 
 
 class _Program(torch.nn.Module):

@@ -36,4 +36,4 @@ class Export(Job):
     def run(self, context: JobContext, emit: events.Listener) -> Outcome:
         from stages.export.program import export
 
-        return export(self, context)
+        return export(self.input.training, self.units, context)

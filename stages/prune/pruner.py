@@ -8,13 +8,12 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from pipeline import ConfigError, Evaluator, PipelineError, TensorHook, suggest
-from stages.prune.stage import Scope
 
 
 class Pruner:
@@ -57,7 +56,9 @@ class Pruner:
             warnings.warn(f"the first optimizer has no gradient for {names}, so magnitude ranks those", stacklevel=1)
         return sums
 
-    def cut(self, scores: Mapping[str, Tensor], sparsity: float, scope: Scope = "relative") -> None:
+    def cut(
+        self, scores: Mapping[str, Tensor], sparsity: float, scope: Literal["relative", "global", "layer"] = "relative"
+    ) -> None:
         """Zero the weights with the lowest scores. A parameter without scores is ranked alone, by magnitude."""
         together = [] if scope == "layer" else [name for name in self._weights if name in scores]
         groups = [together, *([name] for name in self._weights if name not in together)]

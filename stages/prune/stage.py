@@ -14,8 +14,6 @@ if TYPE_CHECKING:
 
     from pipeline import World
 
-Scope = Literal["relative", "global", "layer"]
-
 
 class Prune(Refinement):
     """Unstructured pruning of any field's model, through the evaluator's public hooks alone.
@@ -29,7 +27,7 @@ class Prune(Refinement):
     """`|w|`; or the sum of `(w * gradient)^2` over some training batches, which estimates the change in the loss."""
     batches: PositiveInt = 32
     """How many batches `gradient` looks at."""
-    scope: Scope = "relative"
+    scope: Literal["relative", "global", "layer"] = "relative"
     """How layers share the cut. `global` ranks all weights together, which can empty a layer of small ones;
     `relative` does so after scaling each layer's scores (LAMP); `layer` gives each the same sparsity."""
     include: Annotated[tuple[str, ...], Role.UNORDERED] = ()

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from stages.tensors.tokens import from_tokens, to_tokens
-from stages.weather.fields import Layout
-from stages.weather.model import INFO_WIDTH
+from stages.weather.fields import INFO_WIDTH, FieldLayout
 from stages.weather.samples import Tokens
 
 
@@ -34,7 +33,7 @@ class Embedding(nn.Module):
     change: Tensor
     position: Tensor
 
-    def __init__(self, layout: Layout, change: Sequence[float], width: int, reach: int, forcings: int) -> None:
+    def __init__(self, layout: FieldLayout, change: Sequence[float], width: int, reach: int, forcings: int) -> None:
         super().__init__()
         reach, points = min(reach, layout.counts[0] * layout.token[0] - 1), math.prod(layout.token)
         self.size, self.offsets = layout.token, [offset for offset in range(-reach, reach + 1) if offset]

@@ -15,6 +15,9 @@ from stages.arguments.options import Options
 from stages.tensors.channels import layout_of
 from stages.tokenize import TOKEN
 
+INFO_WIDTH = 16
+"""How much of a token's embedding is for its info: its date, level and place."""
+
 
 class Crop(Options):
     """Grid points. An axis that is left out is whole."""
@@ -53,8 +56,8 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class Layout:
-    """One field. `spec.extras["fields"]` has these as dicts."""
+class FieldLayout:
+    """How one field lies in the data. `spec.extras["fields"]` has these as dicts."""
 
     sizes: dict[str, int]
     """The axes of one step of time, in the data's order."""
@@ -70,8 +73,8 @@ class Layout:
     role: str
 
 
-def layouts(spec: Spec) -> dict[str, Layout]:
-    return {name: Layout(**spec.extras["fields"][name]) for name in spec.variables}
+def layouts(spec: Spec) -> dict[str, FieldLayout]:
+    return {name: FieldLayout(**spec.extras["fields"][name]) for name in spec.variables}
 
 
 def grid_axes(template: xr.Dataset) -> tuple[str, str]:
@@ -98,7 +101,7 @@ def find_grid(template: xr.Dataset) -> Grid:
     return Grid(lat, lon, [len(north), len(east)], axes.closes_circle(east), resolution)
 
 
-def find_layout(schema: Schema, name: str, options: FieldOptions, token: list[int], extent: list[int]) -> Layout:
+def find_layout(schema: Schema, name: str, options: FieldOptions, token: list[int], extent: list[int]) -> FieldLayout:
     """`extent` is a sample's steps, latitudes and longitudes."""
     template, field = schema.template, f"task.fields.{name}"
     array, grid = template[name], grid_axes(template)
@@ -125,7 +128,7 @@ def find_layout(schema: Schema, name: str, options: FieldOptions, token: list[in
         raise ConfigError(message, hint="remove `role`", field=f"{field}.role")
     token = [1, *token[1:]] if static else token
     counts = [1 if static else extent[0] // token[0], extent[1] // token[1], extent[2] // token[2]]
-    return Layout(sizes, places, [labels[i] for i in places], token, counts, static, role)
+    return FieldLayout(sizes, places, [labels[i] for i in places], token, counts, static, role)
 
 
 def _place(name: str, level: float, labels: list[float], field: str) -> int:

@@ -13,7 +13,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from pipeline import Component, ConfigError, suggest
 from stages.arguments.options import Share
-from stages.weather.fields import Layout
+from stages.weather.fields import FieldLayout
 
 Flags = NDArray[np.bool_]
 
@@ -33,7 +33,7 @@ class Draw:
     """The factor by which resolution is lost; 1 for none."""
 
     @classmethod
-    def zeroing(cls, selected: Flags, layout: Layout) -> Draw:
+    def zeroing(cls, selected: Flags, layout: FieldLayout) -> Draw:
         none = np.zeros((0, *layout.token), np.float32)
         return cls(selected, selected, np.zeros_like(selected), np.zeros(0), none, np.ones(selected.shape))
 
@@ -52,14 +52,14 @@ class Mask(Component):
         """The slices, of so many, that it may hide. Raise `ConfigError` if they do not suit it."""
         raise NotImplementedError(f"{type(self).__name__} must define hidden")
 
-    def check(self, fields: Mapping[str, Layout]) -> None:
+    def check(self, fields: Mapping[str, FieldLayout]) -> None:
         """Raise `ConfigError` if it cannot serve these fields, which are those that it will be drawn for."""
 
     def share(self, name: str, slices: int) -> float:
         """The share of a field's tokens that it selects on average."""
         return len(self.hidden(slices)) / slices
 
-    def draw(self, name: str, layout: Layout, slices: int, seed: Sequence[int]) -> Draw:
+    def draw(self, name: str, layout: FieldLayout, slices: int, seed: Sequence[int]) -> Draw:
         """`seed` is the sample's own number, then the field's."""
         selected = np.zeros((len(layout.levels), *layout.counts), bool)
         selected[:, np.isin(np.arange(layout.counts[0]) // (layout.counts[0] // slices), self.hidden(slices))] = True
@@ -118,7 +118,7 @@ class BertMask(Mask):
     def hidden(self, slices: int) -> list[int]:
         return list(range(slices))
 
-    def check(self, fields: Mapping[str, Layout]) -> None:
+    def check(self, fields: Mapping[str, FieldLayout]) -> None:
         for figure in (self.rate, self.zero, self.noise, self.coarsen):
             for name in figure.keys() - fields.keys() if isinstance(figure, dict) else ():
                 hint = suggest(name, fields, "fields that are")
@@ -130,7 +130,7 @@ class BertMask(Mask):
     def share(self, name: str, slices: int) -> float:
         return self._figure("rate", name) / 2
 
-    def draw(self, name: str, layout: Layout, slices: int, seed: Sequence[int]) -> Draw:
+    def draw(self, name: str, layout: FieldLayout, slices: int, seed: Sequence[int]) -> Draw:
         generator = np.random.default_rng(seed[:1] if self.synchronized else seed)
         shape, count = (len(layout.levels), *layout.counts), math.prod(layout.counts)
         # All that a level needs is drawn before the next level's, so that fields with fewer levels keep in step.

@@ -10,12 +10,11 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from pipeline import ConfigError, Model, Role, Spec, suggest
 from stages.arguments.options import Options, ShareBelowOne, check_heads
 from stages.trained.outputs import Outputs
-from stages.weather.fields import layouts
+from stages.weather.fields import INFO_WIDTH, layouts
 
 if TYPE_CHECKING:
     import torch
 
-INFO_WIDTH = 16
 _MOST_TOKENS = 50_000
 Width = Annotated[int, Field(gt=INFO_WIDTH)]
 
@@ -90,6 +89,9 @@ class MultiFieldTransformer(Model):
                 raise ConfigError(message, hint="give the task a `crop`, or a larger `token`", field="task")
 
     def build(self, spec: Spec) -> torch.nn.Module:
-        from stages.weather.network import Network
+        from stages.weather.network import Network, Sizes
 
-        return Network(self, spec)
+        widths = [self.width_of(name) for name in spec.variables]
+        attended = [self.attended_by(name, spec) for name in spec.variables]
+        sizes = Sizes(self.encoder, self.decoder, self.heads, self.dropout, self.members, self.tail, self.reach)
+        return Network(spec, widths, attended, sizes)

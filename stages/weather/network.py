@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +14,20 @@ from pipeline import Spec
 from stages.tensors import forcings
 from stages.weather.embedding import Embedded, Embedding
 from stages.weather.fields import layouts
-from stages.weather.model import MultiFieldTransformer
 from stages.weather.samples import Tokens
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What all fields' branches share. `MultiFieldTransformer` explains each setting."""
+
+    encoder: int
+    decoder: int
+    heads: int
+    dropout: float
+    members: int
+    tail: int
+    reach: int
 
 
 class Attention(nn.Module):
@@ -76,11 +89,11 @@ class Heads(nn.Module):
 class Decoder(nn.Module):
     """One target's wanted tokens, from its own encoding and those of the fields that it attends to."""
 
-    def __init__(self, recipe: MultiFieldTransformer, widths: Sequence[int], embedding: Embedding) -> None:
+    def __init__(self, sizes: Sizes, widths: Sequence[int], embedding: Embedding) -> None:
         super().__init__()
         width, self.size = widths[0], embedding.size
-        self.layers = nn.ModuleList(Layer(width, widths, recipe.heads, recipe.dropout) for _ in range(recipe.decoder))
-        self.heads = Heads(recipe.members, width, recipe.tail, math.prod(self.size))
+        self.layers = nn.ModuleList(Layer(width, widths, sizes.heads, sizes.dropout) for _ in range(sizes.decoder))
+        self.heads = Heads(sizes.members, width, sizes.tail, math.prod(self.size))
         # Weights for each point's own steps around it, which need not squeeze through the width.
         self.stencil = nn.Parameter(torch.zeros(width + 1, len(embedding.offsets)))
 
@@ -99,24 +112,25 @@ class Decoder(nn.Module):
 class Network(nn.Module):
     """Maps each field's `Tokens` to `(member, wanted token, *size)` for each target."""
 
-    def __init__(self, recipe: MultiFieldTransformer, spec: Spec) -> None:
+    def __init__(self, spec: Spec, widths: Sequence[int], attended: Sequence[Sequence[str]], sizes: Sizes) -> None:
+        """`widths` and `attended` give each variable's width, and the other variables that it looks at."""
         super().__init__()
         # Parts are kept by number, since a variable's name need not be one that a module may have.
         self.names, self.targets = list(spec.variables), [list(spec.variables).index(name) for name in spec.targets]
-        self.attended = [list(map(self.names.index, recipe.attended_by(name, spec))) for name in self.names]
-        widths, channels = list(map(recipe.width_of, self.names)), forcings.count(spec.extras["forcings"])
+        self.attended = [list(map(self.names.index, others)) for others in attended]
+        channels = forcings.count(spec.extras["forcings"])
         embeddings = []
         for (name, layout), width in zip(layouts(spec).items(), widths, strict=True):
             change = spec.extras.get("change", {}).get(name, [1.0] * len(layout.levels))
-            embeddings.append(Embedding(layout, change, width, recipe.reach, channels))
+            embeddings.append(Embedding(layout, change, width, sizes.reach, channels))
         sources = [[widths[other] for other in others] for others in self.attended]
         self.embeddings = nn.ModuleList(embeddings)
         self.encoders = nn.ModuleList(
-            Layer(width, others, recipe.heads, recipe.dropout)
-            for _ in range(recipe.encoder)
+            Layer(width, others, sizes.heads, sizes.dropout)
+            for _ in range(sizes.encoder)
             for width, others in zip(widths, sources, strict=True)
         )
-        self.decoders = nn.ModuleList(Decoder(recipe, [widths[i], *sources[i]], embeddings[i]) for i in self.targets)
+        self.decoders = nn.ModuleList(Decoder(sizes, [widths[i], *sources[i]], embeddings[i]) for i in self.targets)
 
     def forward(self, fields: Mapping[str, Tokens]) -> dict[str, Tensor]:
         embedded = [embed(fields[name]) for embed, name in zip(self.embeddings, self.names, strict=True)]

@@ -5,25 +5,42 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline import ConfigError, Prediction, Spec, Step
+from pipeline import ConfigError, Loss, Prediction, Spec, Step
 from stages import losses
 from stages.tensors import channels
 from stages.tensors.tokens import from_tokens, to_tokens
-from stages.weather.fields import Grid, layouts
+from stages.weather.fields import FieldOptions, Grid, layouts
 from stages.weather.masks import Draw, Mask
 from stages.weather.samples import Samples, Tokens, restored
 from stages.weather.tiling import tiles
 
-if TYPE_CHECKING:
-    from stages.weather.task import MaskedTokens
-
 Batch = Mapping[str, Tensor]
+
+
+class Masking(Protocol):
+    """The part of the task `MaskedTokens` that these functions use. The task explains each member."""
+
+    @property
+    def loss(self) -> Loss: ...
+    @property
+    def overlap(self) -> int: ...
+    @property
+    def masks(self) -> tuple[Mask, ...]: ...
+    @property
+    def common_token(self) -> list[int]: ...
+    @property
+    def slices(self) -> int: ...
+    @property
+    def hidden_steps(self) -> list[int]: ...
+    def shown_around(self, frame: int) -> tuple[list[int], list[int]]: ...
+    def options(self, name: str) -> FieldOptions: ...
+    def baseline_names(self) -> Sequence[str]: ...
 
 
 def calibrate(spec: Spec, batches: Iterator[Batch]) -> Spec:
@@ -32,7 +49,7 @@ def calibrate(spec: Spec, batches: Iterator[Batch]) -> Spec:
     return replace(spec, extras={**spec.extras, "change": changes})
 
 
-def loss(task: MaskedTokens, model: torch.nn.Module, batch: Batch, step: Step) -> tuple[Tensor, Any, dict[str, Any]]:
+def loss(task: Masking, model: torch.nn.Module, batch: Batch, step: Step) -> tuple[Tensor, Any, dict[str, Any]]:
     spec, fields = step.spec, layouts(step.spec)
     samples = Samples.of(batch, spec).padded(*spec.shape[1:])
     given, found = _forward(model, samples, _draws(task, task.masks, batch, step), step)
@@ -52,7 +69,7 @@ def loss(task: MaskedTokens, model: torch.nn.Module, batch: Batch, step: Step) -
     return total, count, figures if len(figures) > 1 else {}
 
 
-def predictions(task: MaskedTokens, model: torch.nn.Module, batch: Batch, step: Step) -> Iterator[Prediction]:
+def predictions(task: Masking, model: torch.nn.Module, batch: Batch, step: Step) -> Iterator[Prediction]:
     fields, grid, samples = layouts(step.spec), Grid(**step.spec.extras["grid"]), Samples.of(batch, step.spec)
     members, wanted = _on_tiles(task, model, samples, batch, step)
     # Where a field never has a value, as the sea's temperature on land, there is nothing to predict.
@@ -82,7 +99,7 @@ def predictions(task: MaskedTokens, model: torch.nn.Module, batch: Batch, step: 
 
 
 def _on_tiles(
-    task: MaskedTokens, model: torch.nn.Module, samples: Samples, batch: Batch, step: Step
+    task: Masking, model: torch.nn.Module, samples: Samples, batch: Batch, step: Step
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Each target's `(member, batch, level, hidden step, lat, lon)`, and without `member` where it was masked."""
     grid, size, device = Grid(**step.spec.extras["grid"]), step.spec.shape[1:], samples.lat.device
@@ -110,7 +127,7 @@ def _on_tiles(
     return members, wanted
 
 
-def _draws(task: MaskedTokens, masks: Sequence[Mask], batch: Batch, step: Step) -> dict[str, list[Draw]]:
+def _draws(task: Masking, masks: Sequence[Mask], batch: Batch, step: Step) -> dict[str, list[Draw]]:
     """For each field that is masked, by one of the masks for each sample."""
     chosen = [(masks[int(own.integers(len(masks)))], int(own.integers(2**63))) for own in step.generators(batch)]
     return {

@@ -16,7 +16,7 @@ from torch.nn import functional
 from pipeline import Spec, axes, times
 from stages.tensors import channels, forcings
 from stages.tensors.tokens import to_tokens
-from stages.weather.fields import Grid, Layout, layouts
+from stages.weather.fields import FieldLayout, Grid, layouts
 from stages.weather.masks import Draw
 
 _NOISE = 0.1
@@ -67,7 +67,7 @@ class Samples:
         lat, lon = (functional.pad(x, (0, more), "replicate") for x, more in ((self.lat, below), (self.lon, right)))
         return replace(self, fields=fields, lat=lat, lon=lon)
 
-    def area(self, layout: Layout) -> Tensor:
+    def area(self, layout: FieldLayout) -> Tensor:
         """The cosine of latitude, `(batch, level, *tokens, 1, lat, 1)`."""
         cosine = self.lat.deg2rad().cos().clamp(min=0).view(-1, 1, 1, layout.counts[1], 1, 1, layout.token[1], 1)
         return cosine.expand(-1, len(layout.levels), *layout.counts, -1, -1, -1)
@@ -92,7 +92,7 @@ class Samples:
             )
         return found
 
-    def _info(self, dates: Tensor, layout: Layout, resolution: float) -> Tensor:
+    def _info(self, dates: Tensor, layout: FieldLayout, resolution: float) -> Tensor:
         steps, height, width = layout.token
         when = dates[:, None, steps - 1 :: steps, None, None].unbind(-1)
         level = dates.new_tensor(layout.levels)[:, None, None, None]
@@ -103,7 +103,7 @@ class Samples:
         return torch.stack(torch.broadcast_tensors(*when, level, lat, lon, level, dates.new_tensor(resolution)), -1)
 
 
-def restored(values: Tensor, layout: Layout, grid: Grid) -> Tensor:
+def restored(values: Tensor, layout: FieldLayout, grid: Grid) -> Tensor:
     """From `(..., level, lat, lon)` to the axes of one step of the data. Levels that were left out are NaN."""
     levels = channels.channels_of(layout.sizes, (grid.lat, grid.lon))
     if layout.places != list(range(levels)):
@@ -113,7 +113,7 @@ def restored(values: Tensor, layout: Layout, grid: Grid) -> Tensor:
     return channels.unfold(values, layout.sizes, (grid.lat, grid.lon))
 
 
-def _ordered(values: Tensor, layout: Layout, grid: Grid) -> Tensor:
+def _ordered(values: Tensor, layout: FieldLayout, grid: Grid) -> Tensor:
     values = values[:, None] if layout.static else values
     values = channels.fold(values.float(), layout.sizes, (grid.lat, grid.lon)).transpose(1, 2)
     return values if layout.places == list(range(values.shape[1])) else values[:, layout.places]
