@@ -45,7 +45,7 @@ def test_plan_says_why_and_how_much_and_recommends_ranges(catalog):
     assert "ranges" in stages["parts"]["advice"]
     assert "ranges" in cli("plan", catalog).out
     assert cli("run", catalog).status == 0
-    changed = cli("plan", catalog, "--json", "--set", "stages.tensors.tokens.size.lon=2").stages
+    changed = cli("plan", catalog, "--json", "--set", "stages.tokens.size.lon=2").stages
     assert changed["tokens"]["reason"] == "size: {lon: 3} -> {lon: 2}"
     assert "advice" not in changed["parts"]
     assert cli("plan", catalog, "--scheduler", "nonsense").status == 2
@@ -60,6 +60,18 @@ def test_a_cached_run_imports_neither_torch_nor_dask_arrays(catalog):
         "import xarray; assert xarray.DataArray([1.0, 2.0]).chunk().sum().compute() == 3"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def test_each_command_has_a_file_of_its_name_and_its_help_imports_nothing_heavy():
+    script = """
+import sys
+from pipeline.cli.main import main
+for name, command in main.commands.items():
+    assert command.callback.__module__.rstrip("_") == f"pipeline.cli.{name}"
+    main([name, "--help"], standalone_mode=False)
+assert not {"numpy", "pydantic", "rich", "yaml"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.DEVNULL)
 
 
 def test_init_writes_a_catalog_with_all_that_it_needs(tmp_path):
