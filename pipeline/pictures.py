@@ -32,11 +32,11 @@ if TYPE_CHECKING:
 
 FILE = "pictures.json"
 MOST_POINTS = 2000
-"""Of one line, or of one set of points."""
+"""The most points that a line, or a set of points, keeps."""
 MOST_PIXELS = 360
-"""Along each side of a panel."""
+"""The most pixels along each side of a panel."""
 MOST_LABELS = 100
-"""Bars in a chart, and rows or columns of a matrix or a table."""
+"""The most bars in a chart, and the most rows or columns of a matrix or a table."""
 
 
 def _numbers(values: Any) -> NDArray[Any]:
@@ -189,7 +189,7 @@ class Panel(_Data):
     y: _Vector | None = None
     """The coordinate of each row, which is drawn rising upwards. Without it, the first row is on top."""
     label: str = ""
-    """Of the colour bar, with its unit. Panels of a row with the same `label` and `colours` share one scale."""
+    """The colour bar's label, with its unit. Panels of a row with the same `label` and `colours` share one scale."""
     colours: Literal["sequential", "diverging", "grey"] = "sequential"
     """`diverging` is symmetric about zero. `grey` without a `label` has no colour bar."""
 

@@ -100,8 +100,8 @@ def lines(chart: pictures.Lines) -> Content:
         heights = np.append(heights, 0)
     places = _pooled(line.x[mask] if chart.log_x else line.x for line, mask in zip(shown, known, strict=True))
     frame = _Frame.around(chart, scales.stepped(places, log=chart.log_x), scales.covering(heights, log=chart.log_y))
-    own = sum(not line.baseline for line in shown)
-    styles = [_style(i) if i < own else f"dashed b{(i - own) % _BASELINE_STYLES}" for i in range(len(shown))]
+    solid = sum(not line.baseline for line in shown)
+    styles = [_style(i) if i < solid else f"dashed b{(i - solid) % _BASELINE_STYLES}" for i in range(len(shown))]
     curves = [_curve(frame, *parts, _MOST_DRAWN // len(shown)) for parts in zip(shown, known, styles, strict=True)]
     absent = sum(int((~mask).sum()) for mask in known)
     why = "missing or not positive" if chart.log_x or chart.log_y else "missing"
@@ -110,7 +110,7 @@ def lines(chart: pictures.Lines) -> Content:
     beneath = sorted(range(len(shown)), key=lambda i: (shown[i].baseline, -len(shown[i].x)))
     return (
         frame.svg(chart.title, chart.x, chart.y, rules, (curves[i] for i in beneath)),
-        _legend([line.name for line in shown], styles, "stroke"),
+        legend([line.name for line in shown], styles, "stroke"),
         note(f"{plural(absent, 'point')} {why}." if absent else ""),
         left_out(len(chart.lines) - len(shown), "line"),
     )
@@ -137,7 +137,8 @@ def bars(chart: pictures.Bars) -> Content:
     series = dict(itertools.islice(chart.series.items(), _MOST_SERIES))
     if not any(drawable(values).any() for values in series.values()):
         return _nothing()
-    size, count = scales.covering(_pooled([*series.values(), np.zeros(1)], chart.reference)), len(chart.labels)
+    size = scales.covering(_pooled([*series.values(), np.zeros(1)], chart.reference))
+    count = len(chart.labels)
     longest = max(map(len, chart.labels))
     few = count * len(series) <= _MOST_LABELLED
     upright = longest <= 3 or (not few and (longest * _LETTER + 6) * count < _WIDTH - 70)
@@ -146,31 +147,30 @@ def bars(chart: pictures.Bars) -> Content:
     else:
         prefix = f"{chart.x} " if chart.x and count <= 5 else ""  # a low chart has no room for it at the side
         names = Scale(count - 0.5, -0.5, [(i, _tail(prefix + label, 22)) for i, label in enumerate(chart.labels)])
-        turned = chart.model_copy(update={"x": chart.y, "y": "" if prefix else chart.x})
-        chart, frame = turned, _Frame.around(turned, size, names, 46 + count * (9 + (17 if few else 8) * len(series)))
+        chart = chart.model_copy(update={"x": chart.y, "y": "" if prefix else chart.x})
+        frame = _Frame.around(chart, size, names, 46 + count * (9 + (17 if few else 8) * len(series)))
         frame = replace(frame, right=frame.right - 48 * few)
-    marks = []
+    marks: list[Content] = []
     for position, (name, values) in enumerate(series.items()):
         starts = np.arange(count) + 0.8 * (position / len(series) - 0.5)
+        lengths = np.where(drawable(values), values, np.nan)
         parts = [
-            _bar(frame, upright, start, 0.76 / len(series), value, f"{name}, {label}: ")
-            for start, value, label in zip(
-                starts, np.where(drawable(values), values, np.nan), chart.labels, strict=True
-            )
+            _bar(frame, upright, start, 0.76 / len(series), length, f"{name}, {label}: ")
+            for start, length, label in zip(starts, lengths, chart.labels, strict=True)
         ]
         marks.append(tag("g", parts, class_=f"bars {_style(position)}"))
-        for middle, value in zip(starts + 0.38 / len(series), values, strict=True) if few and not upright else ():
-            if drawable(value):
-                place = {"x": frame.across(max(value, 0)) + 5, "y": frame.up(middle) + 3.5}
-                marks.append(tag("text", number(value), **place, class_="start"))
-    if upright:
-        marks += filter(None, (frame.level(0, "axis"), frame.level(chart.reference, "reference")))
-    for value, style in () if upright else ((0, "axis"), (chart.reference, "reference")):
-        if value is not None:
+        if few and not upright:
+            for i in np.flatnonzero(drawable(values)):
+                x, y = frame.across(max(values[i], 0)), frame.up(starts[i] + 0.38 / len(series))
+                marks.append(tag("text", number(values[i]), x=x + 5, y=y + 3.5, class_="start"))
+    for value, style in ((0, "axis"), (chart.reference, "reference")):
+        if upright:
+            marks.append(frame.level(value, style))
+        elif value is not None:
             marks.append(tag("path", d=f"M{frame.across(value):.1f} {frame.top}V{frame.bottom}", class_=style))
     return (
         frame.svg(chart.title, chart.x, chart.y, marks, upright_grid=not upright),
-        _legend(list(series), map(_style, range(len(series))), "fill") if len(series) > 1 else None,
+        legend(list(series), map(_style, range(len(series))), "fill") if len(series) > 1 else None,
         left_out(chart.omitted, "label"),
         left_out(len(chart.series) - len(series), "set"),
     )
@@ -210,7 +210,7 @@ def scatter(chart: pictures.Scatter) -> Content:
     cloud = tag("g", layers, class_="cloud" if len(xs) > 300 else "cloud sparse")
     return (
         frame.svg(chart.title, chart.x, chart.y, cloud, rule),
-        _legend([part.name for part in sets], map(_style, range(len(sets))), "dot"),
+        legend([part.name for part in sets], map(_style, range(len(sets))), "dot"),
         note(f"{len(xs):,} of {total:,} points are shown." if len(xs) < total else ""),
     )
 
@@ -243,7 +243,7 @@ def _tail(label: str, most: int) -> str:
     return label if len(label) <= most else "…" + label[1 - most :]
 
 
-def _legend(names: Sequence[str], styles: Iterable[str], shape: str) -> Markup | None:
+def legend(names: Sequence[str], styles: Iterable[str], shape: str) -> Markup | None:
     if not any(names):
         return None
     keys = [tag("li", tag("i", class_=f"{shape} {style}"), name) for name, style in zip(names, styles, strict=True)]

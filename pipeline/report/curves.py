@@ -52,16 +52,16 @@ def _spans_decades(lines: Sequence[Line]) -> bool:
 
 
 def _falls_evenly(line: Line) -> bool:
-    """Exponential decay does; a cosine's last steps would fill a logarithmic axis."""
+    """Whether a curve suits a logarithmic axis. Exponential decay does; a cosine's last steps would fill it."""
     return bool(np.nanmedian(line.y) < np.nanmax(line.y) / 3)
 
 
-def overlay(found: Mapping[str, Sequence[Picture]]) -> tuple[list[Picture], dict[str, list[Picture]]]:
-    """Of each variant's pictures: the line charts, merged where they are alike; and the others, by variant."""
+def overlay(by_variant: Mapping[str, Sequence[Picture]]) -> tuple[list[Picture], dict[str, list[Picture]]]:
+    """Merge the variants' line charts where they are alike. Returns those, and each variant's other pictures."""
     alike: dict[tuple[str, ...], list[tuple[str, Lines]]] = {}
     others: dict[str, list[Picture]] = {}
-    for label, own in found.items():
-        for picture in own:
+    for label, drawn in by_variant.items():
+        for picture in drawn:
             if isinstance(picture, Lines):
                 alike.setdefault((picture.section, picture.title, picture.x, picture.y), []).append((label, picture))
             else:
@@ -73,8 +73,8 @@ def _merged(charts: Sequence[tuple[str, Lines]]) -> Lines:
     lines: list[Line] = []
     baselines: dict[str, list[tuple[str, Line]]] = {}
     for label, chart in charts:
-        own = [line for line in chart.lines if not line.baseline]
-        lines += [line.model_copy(update={"name": f"{label}: {line.name}" if own[1:] else label}) for line in own]
+        solid = [line for line in chart.lines if not line.baseline]
+        lines += [line.model_copy(update={"name": f"{label}: {line.name}" if solid[1:] else label}) for line in solid]
         for line in filter(lambda line: line.baseline, chart.lines):
             distinct = baselines.setdefault(line.name, [])
             if not any(_same(line, other) for _, other in distinct):

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
 from pipeline.arrays import moments
-from pipeline.arrays.schema import Schema
 from pipeline.cache.cache import Record
 from pipeline.execution import reasons
 from pipeline.execution.node import DataNode, JobNode, Node
@@ -53,12 +53,12 @@ class Variant:
         if not node.settled:
             return None
         storage = node.cache.storage
-        found = [entry for entry in storage.walk(f"{node.cache.url}/{node.folder}") if entry.url.endswith(f"/{name}")]
-        return storage.read_if_present(max(found, key=lambda entry: entry.size).url) if found else None
+        files = [entry for entry in storage.walk(f"{node.cache.url}/{node.folder}") if entry.url.endswith(f"/{name}")]
+        return storage.read_if_present(max(files, key=lambda entry: entry.size).url) if files else None
 
 
 @dataclass(frozen=True)
-class Entry:
+class CatalogEntry:
     """One entry of the catalog: a stage, or all that a sweep made of it."""
 
     name: str
@@ -97,16 +97,16 @@ def _total(by_key: Mapping[str, float | None]) -> float | None:
     return sum(known) if known else None
 
 
-def entries(plan: Plan) -> list[Entry]:
-    """In the plan's order."""
-    found: dict[str, Entry] = {}
+def entries(plan: Plan) -> list[CatalogEntry]:
+    """The catalog's entries, in the plan's order."""
+    by_name: dict[str, CatalogEntry] = {}
     for node, result in plan.results.items():
         swept = re.search(r"\[(.*)\]", node.name, re.DOTALL)
         name = node.name.replace(swept[0], "") if swept else node.name
         state = "done" if node.manifest else "not run" if result.reason else "fused"
-        entry = found.setdefault(name, Entry(name, f"stage-{len(found) + 1}", []))
+        entry = by_name.setdefault(name, CatalogEntry(name, f"stage-{len(by_name) + 1}", []))
         entry.variants.append(Variant(node, result, swept[1] if swept else "", state, _seconds(node, plan)))
-    return list(found.values())
+    return list(by_name.values())
 
 
 def _seconds(node: Node, plan: Plan) -> float | None:
@@ -128,17 +128,16 @@ def describe_data(node: Node, plan: Plan) -> Record:
     """A data stage's shape, and its statistics if it is stored. Empty for a job, or while the shape is unknown."""
     if not isinstance(node, DataNode) or not (schema := plan.resolver.schema(node)):
         return {}
-    return _describe(schema, (node.manifest or {}).get("moments", {}))
-
-
-def _describe(schema: Schema, summaries: Record) -> Record:
-    index, variables = schema.index, {}
+    summaries = (node.manifest or {}).get("moments", {})
+    index = schema.index
+    variables = {}
     sizes = {str(dim): length for dim, length in {**schema.template.sizes, index.axis: index.size}.items()}
     for name, array in schema.template.data_vars.items():
-        entry = {"dims": list(array.dims), "shape": [sizes[str(dim)] for dim in array.dims], "dtype": str(array.dtype)}
+        shape = [sizes[str(dim)] for dim in array.dims]
+        entry = {"dims": list(array.dims), "shape": shape, "dtype": str(array.dtype)}
         entry["units"] = str(array.attrs.get("units", ""))
         if name in summaries:
-            entry |= _statistics(summaries[str(name)], int(np.prod([sizes[str(dim)] for dim in array.dims])))
+            entry |= _statistics(summaries[str(name)], math.prod(shape))
         variables[str(name)] = entry
     labels = index.coords[index.axis].values[[0, -1]] if index.axis in index.coords else np.array([0, index.size - 1])
     span = np.datetime_as_string(labels, "s") if labels.dtype.kind == "M" else labels
@@ -151,9 +150,7 @@ def _describe(schema: Schema, summaries: Record) -> Record:
 
 
 def _statistics(by_level: moments.Moments, values: int) -> Record:
-    total, *others = by_level.reshape(5, -1).T
-    for level in others:
-        total = moments.merge(total, level)
+    total = reduce(moments.merge, by_level.reshape(5, -1).T)
     figures = {"mean": total[1], "std": moments.deviation(total), "min": total[3], "max": total[4]}
     return {**{k: float(v) if total[0] else None for k, v in figures.items()}, "missing": values - int(total[0])}
 

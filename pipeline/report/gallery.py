@@ -21,16 +21,16 @@ class Gallery:
     def __init__(self, room: int) -> None:
         self.room = room
 
-    def draw(self, found: Sequence[Picture]) -> Content:
+    def draw(self, offered: Sequence[Picture]) -> Content:
         sections: dict[str, list[Markup]] = {}
         columns = Counter[str]()
-        left = len(found)
-        for picture in found:
+        for picture in offered:
             if self.room <= 0:
                 break
-            sections.setdefault(picture.section, []).append(markup := figure(picture))
+            markup = figure(picture)
+            sections.setdefault(picture.section, []).append(markup)
             columns[picture.section] += _COLUMNS if _is_wide(picture) else 1
-            self.room, left = self.room - len(markup.source), left - 1
+            self.room -= len(markup.source)
         parts = [
             tag(
                 "div",
@@ -40,7 +40,7 @@ class Gallery:
             )
             for position, (heading, figures) in enumerate(sections.items())
         ]
-        remark = left_out(left, "picture")
+        remark = left_out(len(offered) - sum(map(len, sections.values())), "picture")
         return tag("div", parts, class_="gallery") if parts else None, remark
 
 
@@ -82,6 +82,5 @@ def _table(picture: pictures.Table) -> Content:
     columns = picture.columns[:_MOST_COLUMNS]
     rows = [[cell if isinstance(cell, str) else number(cell) for cell in row[:_MOST_COLUMNS]] for row in picture.rows]
     numeric = [i for i in range(len(columns)) if not any(isinstance(row[i], str) and row[i] for row in rows)]
-    cut = {"row": picture.omitted, "column": len(picture.columns) - len(columns)}
-    notes = [left_out(count, noun) for noun, count in cut.items()]
-    return table(columns, rows, numeric), notes
+    hidden = len(picture.columns) - len(columns)
+    return table(columns, rows, numeric), left_out(picture.omitted, "row"), left_out(hidden, "column")

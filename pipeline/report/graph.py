@@ -8,7 +8,7 @@ from statistics import fmean
 
 from pipeline.execution.node import Node
 from pipeline.graph.stage import Stage
-from pipeline.report.facts import Entry
+from pipeline.report.facts import CatalogEntry
 from pipeline.report.markup import Content, Markup, shorten, tag
 from pipeline.units import format_bytes, format_seconds
 
@@ -20,7 +20,7 @@ Place = tuple[str, int]
 """A stage's name and a layer: its own, or one that arrows from it pass through."""
 
 
-def draw(entries: Sequence[Entry]) -> Content:
+def draw(entries: Sequence[CatalogEntry]) -> Content:
     names = {variant.node: entry.name for entry in entries for variant in entry.variants}
     sources = {
         entry.name: list(dict.fromkeys(names[s] for v in entry.variants for s in _inputs(v.node) if s in names))
@@ -63,7 +63,7 @@ def _offsets(before: Mapping[Place, list[Place]], sizes: Mapping[Place, float]) 
     return {place: offset - low + _MARGIN for place, offset in offsets.items()}
 
 
-def _svg(boxes: Mapping[Place, Entry], before: Mapping[Place, list[Place]], across: bool) -> Markup:
+def _svg(boxes: Mapping[Place, CatalogEntry], before: Mapping[Place, list[Place]], across: bool) -> Markup:
     length, breadth = (_WIDTH, _HEIGHT) if across else (_HEIGHT, _WIDTH)
     sizes = {place: breadth if place in boxes else _LANE for place in before}
     offsets = _offsets(before, sizes)
@@ -102,7 +102,7 @@ def _svg(boxes: Mapping[Place, Entry], before: Mapping[Place, list[Place]], acro
     )
 
 
-def _box(entry: Entry, x: float, y: float) -> Markup:
+def _box(entry: CatalogEntry, x: float, y: float) -> Markup:
     size, seconds, count = entry.size, entry.seconds, len(entry.variants)
     cost = [format_bytes(size or 0), *([] if seconds is None else [format_seconds(seconds)])]
     use = shorten(entry.use, 14) + f" \N{MULTIPLICATION SIGN}{count}" if count > 1 else shorten(entry.use, 20)

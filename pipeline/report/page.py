@@ -13,8 +13,8 @@ from pipeline.cache.cache import Record
 from pipeline.execution import reasons
 from pipeline.execution.plan import Plan
 from pipeline.report import facts, graph, results
-from pipeline.report.charts import COLOURS
-from pipeline.report.facts import Entry, Variant
+from pipeline.report.charts import COLOURS, legend
+from pipeline.report.facts import CatalogEntry, Variant
 from pipeline.report.gallery import Gallery
 from pipeline.report.markup import Content, Markup, folded, left_out, note, number, table, tag
 from pipeline.storage import urls
@@ -33,7 +33,9 @@ _STATISTICS = ("mean", "std", "min", "max", "missing")
 
 def render(plan: Plan, title: str) -> str:
     entries = facts.entries(plan)
-    jobs, room, sections = [entry for entry in reversed(entries) if entry.is_job], PICTURE_BYTES, []
+    jobs = [entry for entry in reversed(entries) if entry.is_job]
+    room = PICTURE_BYTES
+    sections = []
     for position, entry in enumerate(jobs):
         share = room // (len(jobs) - position)
         gallery = Gallery(share)
@@ -55,37 +57,37 @@ def render(plan: Plan, title: str) -> str:
     return "<!doctype html>\n" + tag("html", head, tag("body", body), lang="en").source + "\n"
 
 
-def _overview(title: str, entries: Sequence[Entry], plan: Plan) -> Content:
+def _overview(title: str, entries: Sequence[CatalogEntry], plan: Plan) -> Content:
     states = [variant.state for entry in entries for variant in entry.variants]
-    sizes, times = [entry.size for entry in entries], [entry.seconds for entry in entries]
+    times = [entry.seconds for entry in entries if entry.seconds]
     waiting = states.count("not run")
     summary = [
         plural(len(states), "stage") + (f", {waiting:,} not run" if waiting else ""),
-        f"{format_bytes(sum(filter(None, sizes)))} stored",
-        f"{format_seconds(sum(filter(None, times)))} of work",
+        f"{format_bytes(sum(entry.size or 0 for entry in entries))} stored",
+        f"{format_seconds(sum(times))} of work",
     ]
-    longest = max(filter(None, times), default=1)
+    longest = max(times, default=1)
     rows: list[list[Content]] = [
         [
             tag("a", entry.name, href=f"#{entry.anchor}"),
             entry.use,
             _state(entry),
             _extent(entry, plan),
-            "" if size is None else format_bytes(size),
-            "" if time is None else (format_seconds(time), results.meter(time / longest)),
+            "" if entry.size is None else format_bytes(entry.size),
+            "" if entry.seconds is None else (format_seconds(entry.seconds), results.meter(entry.seconds / longest)),
         ]
-        for entry, size, time in zip(entries, sizes, times, strict=True)
+        for entry in entries
     ]
     listed = table(["stage", "use", "state", "holds", "size", "time"], rows, (4, 5))
     header = tag("header", tag("h1", title), tag("p", " · ".join(summary)))
     return header, tag("section", graph.draw(entries), listed, class_="overview")
 
 
-def _state(entry: Entry) -> Markup:
+def _state(entry: CatalogEntry) -> Markup:
     return tag("span", entry.state, class_=f"state {entry.style}")
 
 
-def _extent(entry: Entry, plan: Plan) -> str:
+def _extent(entry: CatalogEntry, plan: Plan) -> str:
     first = entry.variants[0]
     if first.label:
         return plural(len(entry.variants), "variant")
@@ -95,7 +97,7 @@ def _extent(entry: Entry, plan: Plan) -> str:
     return _pairs(_sizes(facts.describe_data(first.node, plan)))
 
 
-def _section(entry: Entry, content: Content) -> Markup:
+def _section(entry: CatalogEntry, content: Content) -> Markup:
     first = entry.variants[0]
     heading = tag("h2", entry.name, " ", tag("small", entry.use), " ", _state(entry))
     waiting = [variant for variant in entry.variants if variant.state == "not run"]
@@ -112,58 +114,57 @@ def _section(entry: Entry, content: Content) -> Markup:
     )
 
 
-def _data(entry: Entry, plan: Plan) -> Content:
+def _data(entry: CatalogEntry, plan: Plan) -> Content:
     parts: list[Content] = []
     for variant in entry.variants[:_MOST_DESCRIBED]:
-        found = facts.describe_data(variant.node, plan)
+        data = facts.describe_data(variant.node, plan)
         source = next(iter(variant.node.data_inputs.values()), None)
         before = facts.describe_data(source, plan) if source else {}
         parts.append(tag("h3", variant.label) if variant.label else None)
         if variant.state == "fused":
             parts.append(note("Computed on the way into the stages that use it, and not stored."))
-        if found and found["sample_axis"] != before.get("sample_axis"):
-            axis = found["sample_axis"]
+        if data and data["sample_axis"] != before.get("sample_axis"):
+            axis = data["sample_axis"]
             span = " to ".join(_TO_THE_MINUTE.sub(r"\1 \2", axis[end]) for end in ("first", "last"))
-            parts.append(note(f"{plural(found['sizes'][axis['name']], 'row')} along {axis['name']}, from {span}."))
-        if found.get("splits") and found["splits"] != before.get("splits"):
-            parts.append(_splits(found["splits"]))
-        if found and (variant.manifest or _layout(found) != _layout(before)):
-            parts.append(_variables(found["variables"]))
+            parts.append(note(f"{plural(data['sizes'][axis['name']], 'row')} along {axis['name']}, from {span}."))
+        if data.get("splits") and data["splits"] != before.get("splits"):
+            parts.append(_splits(data["splits"]))
+        if data and (variant.manifest or _layout(data) != _layout(before)):
+            parts.append(_variables(data["variables"]))
     more = len(entry.variants) - _MOST_DESCRIBED
     return parts, left_out(more, "variant"), results.metrics(entry.variants)
 
 
-def _layout(found: Record) -> Record:
+def _layout(data: Record) -> Record:
     return {
-        name: [entry[key] for key in ("shape", "units", "dtype")] for name, entry in found.get("variables", {}).items()
+        name: [entry[key] for key in ("shape", "units", "dtype")] for name, entry in data.get("variables", {}).items()
     }
 
 
-def _sizes(found: Record) -> Record:
-    """The sample axis first."""
-    return {found["sample_axis"]["name"]: 0, **found["sizes"]} if found else {}
+def _sizes(data: Record) -> Record:
+    """The length of each axis, with the sample axis first."""
+    return {data["sample_axis"]["name"]: 0, **data["sizes"]} if data else {}
 
 
 def _splits(splits: Mapping[str, int]) -> Content:
     shown = list(splits.items())[: results.MOST_ROWS]
-    parts = [tag("i", class_=f"fill c{i % COLOURS}", style=f"flex:{rows}") for i, (_, rows) in enumerate(shown)]
-    keys = [
-        tag("li", tag("i", class_=f"fill c{i % COLOURS}"), f"{name} {rows:,}") for i, (name, rows) in enumerate(shown)
-    ]
-    return tag("div", tag("div", parts), tag("ul", keys, class_="legend"), class_="splits")
+    colours = [f"c{i % COLOURS}" for i in range(len(shown))]
+    parts = [tag("i", class_=f"fill {colours[i]}", style=f"flex:{rows}") for i, (_, rows) in enumerate(shown)]
+    labels = [f"{name} {rows:,}" for name, rows in shown]
+    return tag("div", tag("div", parts), legend(labels, colours, "fill"), class_="splits")
 
 
 def _variables(variables: Mapping[str, Record]) -> Content:
-    columns = _STATISTICS if any("mean" in found for found in variables.values()) else ()
+    columns = _STATISTICS if any("mean" in variable for variable in variables.values()) else ()
     rows: list[list[Content]] = [
         [
             tag("b", name),
-            _pairs(dict(zip(found["dims"], found["shape"], strict=True))),
-            found["dtype"],
-            found["units"],
-            *(number(found[column]) if column in found else "" for column in columns),
+            _pairs(dict(zip(variable["dims"], variable["shape"], strict=True))),
+            variable["dtype"],
+            variable["units"],
+            *(number(variable[column]) if column in variable else "" for column in columns),
         ]
-        for name, found in list(variables.items())[: results.MOST_ROWS]
+        for name, variable in list(variables.items())[: results.MOST_ROWS]
     ]
     more = len(variables) - len(rows)
     drawn = table(["variable", "axes", "type", "units", *columns], rows, range(4, 9))
@@ -174,7 +175,8 @@ def _record(variant: Variant) -> Markup:
     manifest, node = variant.manifest, variant.node
     fields = {name: source.name for name, source in node.inputs.items()} | reasons.plain(node.recipe["fields"])
     files = [f"{name} ({format_bytes(size)})" for name, size in facts.file_sizes(manifest).items()]
-    files[_MOST_FILES:] = [f"and {len(files) - _MOST_FILES:,} more"] if files[_MOST_FILES:] else []
+    if len(files) > _MOST_FILES:
+        files[_MOST_FILES:] = [f"and {len(files) - _MOST_FILES:,} more"]
     reused = f", {manifest['reused']:,} of them reused" if manifest.get("reused") else ""
     known = {
         "key": variant.result.key,
@@ -200,14 +202,8 @@ def _variants(variants: Sequence[Variant]) -> Content:
         ]
         for variant in variants[: results.MOST_ROWS]
     ]
-    more = len(variants) - len(rows)
     listed = table(["variant", "state", "key", "size", "time"], rows, (3, 4))
-    return (
-        listed,
-        left_out(more, "variant"),
-        tag("h3", variants[0].label),
-        _record(variants[0]),
-    )
+    return listed, left_out(len(variants) - len(rows), "variant"), tag("h3", variants[0].label), _record(variants[0])
 
 
 def _terms(items: Iterable[tuple[str, str]]) -> Markup:

@@ -30,12 +30,15 @@ _LEAST_COST = 10_000  # of a panel, however small
 
 
 def panels(picture: pictures.Panels) -> Content:
-    rows, room, left = [], _MOST_VALUES, 0
+    rows = []
+    room = _MOST_VALUES
+    left = 0
     for row, title in itertools.zip_longest(picture.rows, picture.row_titles):
         costs = list(itertools.accumulate(max(panel.values.size, _LEAST_COST) for panel in row))
         if shown := [panel for panel, cost in zip(row, costs, strict=True) if cost <= room]:
             rows.append([title and tag("h5", title), tag("div", _row(shown, picture), class_="row")])
-        room, left = room - max(costs, default=0), left + len(row) - len(shown)
+        room -= max(costs, default=0)
+        left += len(row) - len(shown)
     gaps = any(not drawable(panel.values).all() for row in picture.rows for panel in row)
     return rows, note("Hatched: missing." if gaps else ""), left_out(left, "panel")
 

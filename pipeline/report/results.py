@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from pydantic import ValidationError
 
@@ -48,7 +48,7 @@ def _score_table(scores: Sequence[tuple[Variant, Score]]) -> Content:
         # A sweep's variants share their baselines.
         if row.by == MODEL or all((row.by, row.shown) != (other.by, other.shown) for _, other in group):
             group.append((variant, row))
-    # Variables that are scored in other ways get a table of their own, rather than columns of blanks.
+    # Variables that are scored in other ways get a table of their is_model, rather than columns of blanks.
     tables: dict[tuple[str, ...], list[list[Content]]] = {}
     room = MOST_ROWS
     for variable, group in by_variable.items():
@@ -57,24 +57,26 @@ def _score_table(scores: Sequence[tuple[Variant, Score]]) -> Content:
         names = [row.by for _, row in group]
         spared = min(len(names) - names.count(MODEL), room // 2)  # a large sweep must not crowd out its baselines
         kept = group if len(group) <= room else [*group[: room - spared], *group[len(group) - spared :]]
-        for position, (variant, row) in enumerate(kept if room > 0 else ()):
-            own = row.by == MODEL
+        for position, (variant, row) in enumerate(kept):
+            is_model = row.by == MODEL
             shared = row.by if names.count(row.by) == 1 else f"{variant.label}: {row.by}"
-            who = tag("b", variant.label or MODEL) if own else shared
-            cells = [_measured(row.figures[name], peers[name], own) if name in row.figures else "" for name in columns]
+            who = tag("b", variant.label or MODEL) if is_model else shared
+            cells = [_measured(row.figures[c], peers[c], is_model) if c in row.figures else "" for c in columns]
             tables.setdefault(columns, []).append(["" if position else variable, who, *cells])
         room -= len(group)
+        if room <= 0:
+            break
     drawn = [table(["variable", "", *columns], rows, range(2, 2 + len(columns))) for columns, rows in tables.items()]
-    return tag("div", drawn, class_="scores"), left_out(-room, "row")
+    return tag("div", drawn, class_="scores"), left_out(sum(map(len, by_variable.values())) - MOST_ROWS, "row")
 
 
 def _size(value: float | None) -> float:
     return abs(value) if value is not None and math.isfinite(value) else 0.0
 
 
-def _measured(value: float | None, peers: Sequence[float], own: bool) -> Content:
+def _measured(value: float | None, peers: Sequence[float], is_model: bool) -> Content:
     compared = len(peers) > 1 and max(peers) > 0
-    return number(value), meter(_size(value) / max(peers), not own) if compared else tag("i", class_="meter blank")
+    return number(value), meter(_size(value) / max(peers), not is_model) if compared else tag("i", class_="meter blank")
 
 
 def meter(share: float, muted: bool = False) -> Markup:
@@ -92,29 +94,21 @@ def metrics(variants: Sequence[Variant], without: Collection[str] = ()) -> Conte
         rows: list[list[Content]] = [
             [v.label, *(number(v.result.metrics.get(name)) for name in columns)] for v in having[:MOST_ROWS]
         ]
-        cut = {"figure": len(names) - len(columns), "variant": len(having) - len(rows)}
-        notes = [left_out(count, noun) for noun, count in cut.items()]
+        notes = left_out(len(names) - len(columns), "figure"), left_out(len(having) - len(rows), "variant")
         listed = table(["variant", *columns], rows, range(1, 1 + len(columns))), notes
         return folded(plural(len(names), "more figure"), listed) if without else listed
-    figures = {name: number(having[0].result.metrics[name]) for name in names}
+    figures = having[0].result.metrics
+    pairs = [tag("div", tag("dt", name), tag("dd", number(figures[name]))) for name in names[: 2 * MOST_ROWS]]
     if len(names) <= _MOST_TILES:
-        return tiles(figures)
-    pairs = [tag("div", tag("dt", name), tag("dd", figures[name])) for name in names[: 2 * MOST_ROWS]]
-    cut_note = left_out(len(names) - len(pairs), "figure")
-    return folded(
-        plural(len(names), "more figure" if without else "figure"),
-        tag("dl", pairs, class_="list"),
-        cut_note,
-        shown=not without,
-    )
-
-
-def tiles(figures: Mapping[str, Content]) -> Markup:
-    return tag("dl", (tag("div", tag("dt", name), tag("dd", value)) for name, value in figures.items()), class_="tiles")
+        return tag("dl", pairs, class_="tiles")
+    summary = plural(len(names), "more figure" if without else "figure")
+    remark = left_out(len(names) - len(pairs), "figure")
+    return folded(summary, tag("dl", pairs, class_="list"), remark, shown=not without)
 
 
 def _pictures(variants: Sequence[Variant], gallery: Gallery) -> Content:
-    swept, faults = bool(variants[0].label), list[Markup]()
+    swept = bool(variants[0].label)
+    faults: list[Markup] = []
 
     def load(variant: Variant, name: str, parse: Callable[[bytes], list[Picture]]) -> list[Picture]:
         try:
@@ -127,9 +121,9 @@ def _pictures(variants: Sequence[Variant], gallery: Gallery) -> Content:
             faults.append(tag("p", message, class_="warning"))
             return []
 
-    found: dict[str, list[Picture]] = {}
+    by_variant: dict[str, list[Picture]] = {}
     unread = list(variants)
-    while unread and len(found) < charts.COLOURS:
+    while unread and len(by_variant) < charts.COLOURS:
         variant = unread.pop(0)
         logged = load(variant, LOG, lambda log: curves.from_log(log, apart=swept))
         if not variant.manifest:
@@ -137,19 +131,16 @@ def _pictures(variants: Sequence[Variant], gallery: Gallery) -> Content:
                 picture.model_copy(update={"section": picture.section if swept else "Training so far"})
                 for picture in logged
             ]
-        if own := logged + load(variant, pictures.FILE, pictures.parse):
-            found[variant.label + (" (unfinished)" if swept and not variant.manifest else "")] = own
+        if drawn := logged + load(variant, pictures.FILE, pictures.parse):
+            by_variant[variant.label + (" (unfinished)" if swept and not variant.manifest else "")] = drawn
     if not swept:
-        return faults, gallery.draw(found.get("", []))
-    merged, others = curves.overlay(found)
+        return faults, gallery.draw(by_variant.get("", []))
+    merged, others = curves.overlay(by_variant)
+    overlaid = gallery.draw(merged)  # first, since the room may run out
     more = sum(bool(variant.manifest) for variant in unread)
     remark = f"The pictures leave out {plural(more, 'more variant')}. To see those, name them on the command line."
-    return (
-        faults,
-        gallery.draw(merged),
-        [
-            folded(f"Pictures of {label}", gallery.draw(own), shown=not i)
-            for i, (label, own) in enumerate(others.items())
-        ],
-        note(remark if more else ""),
-    )
+    folds = [
+        folded(f"Pictures of {label}", gallery.draw(drawn), shown=not i)
+        for i, (label, drawn) in enumerate(others.items())
+    ]
+    return faults, overlaid, folds, note(remark if more else "")
