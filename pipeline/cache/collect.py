@@ -27,10 +27,10 @@ class Needs:
 
     folders: set[str] = field(default_factory=set)
     keys: set[str] = field(default_factory=set)
-    """Of results whose folder is not known yet: every folder of such a key stays."""
+    """The keys of results whose folder is not known yet: every folder of such a key stays."""
     records: set[str] = field(default_factory=set)
     families: set[str] = field(default_factory=set)
-    """Those whose summaries may serve a later fit."""
+    """The families whose summaries may serve a later fit."""
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,13 @@ def collect(cache: Cache, needs: Needs, *, delete: bool) -> Garbage:
     with leases.holding(cache, {"collecting": True}) if delete else contextlib.nullcontext():
         live = leases.live(cache)
         runs = [lease for lease in live.values() if not lease.get("collecting")]
-        held, records = contents.results(cache, ("stores", "jobs", "checkpoints")), contents.records(cache)
+        held = contents.results(cache, ("stores", "jobs", "checkpoints"))
+        records = contents.records(cache)
         markers = _markers(cache, records)
         wanted = _wanted(held, needs, runs, markers)
-        kept, doomed = [h for h in held if h.folder in wanted], [h for h in held if h.folder not in wanted]
-        moved, orphans = _rehouse(cache, markers, kept, {item.folder for item in doomed}, busy=bool(runs))
+        kept = [item for item in held if item.folder in wanted]
+        doomed = [item for item in held if item.folder not in wanted]
+        moved, orphans = _redirect(cache, markers, kept, {item.folder for item in doomed}, busy=bool(runs))
         leftovers = [records[name] for name in orphans]
         if not runs:  # a run's drafts, and the records that it has yet to make, cannot be told from litter
             spared = {*_needed_records(cache, records, needs, kept), *markers, *live}
@@ -80,8 +82,8 @@ def collect(cache: Cache, needs: Needs, *, delete: bool) -> Garbage:
 
 def _markers(cache: Cache, records: Iterable[str]) -> dict[str, _Marker]:
     names = [name for name in records if name.startswith("partitions/") and name.endswith(".json")]
-    found = zip(names, contents.in_parallel(cache, cache.get, names), strict=True)
-    return {name: _Marker(sys.intern(own["store"]), _digest(own["objects"])) for name, own in found if own}
+    markers = zip(names, contents.in_parallel(cache, cache.get, names), strict=True)
+    return {name: _Marker(sys.intern(m["store"]), _digest(m["objects"])) for name, m in markers if m}
 
 
 def _digest(shards: Shards) -> str:
@@ -101,22 +103,23 @@ def _wanted(held: list[Held], needs: Needs, runs: list[Record], markers: Mapping
     return wanted
 
 
-def _rehouse(
+def _redirect(
     cache: Cache, markers: Mapping[str, _Marker], kept: list[Held], doomed: set[str], busy: bool
 ) -> tuple[dict[str, Record], list[str]]:
-    """For markers whose store goes: a place in one that stays; and the names of those that no such store has."""
+    """Point markers whose store goes at an equal partition that stays. Returns those changes, and the other markers."""
     staying = {item.folder for item in kept}
     # While runs go on, a marker may name a store that is newer than the listing.
-    homeless = {n: m for n, m in markers.items() if m.store in doomed or (not busy and m.store not in staying)}
-    families, moved = {name.split("/")[1] for name in homeless}, {}
+    orphans = {n: m for n, m in markers.items() if m.store in doomed or (not busy and m.store not in staying)}
+    families = {name.split("/")[1] for name in orphans}
+    moved = {}
     for item in kept:
         if item.manifest and item.manifest.get("family") in families:
             inventory = Inventory.of(cache, item.folder) or Inventory()
             for number, fingerprint in enumerate(inventory.fingerprints):
                 name = marker_name(item.manifest["family"], fingerprint)
-                if name in homeless and homeless[name].shards == _digest(inventory.shards(number)):
+                if name in orphans and orphans[name].shards == _digest(inventory.shards(number)):
                     moved[name] = {"store": item.folder, "number": number}
-    return moved, [name for name in homeless if name not in moved]
+    return moved, [name for name in orphans if name not in moved]
 
 
 def _needed_records(cache: Cache, records: Iterable[str], needs: Needs, kept: list[Held]) -> set[str]:
@@ -131,7 +134,9 @@ def _needed_records(cache: Cache, records: Iterable[str], needs: Needs, kept: li
 def _litter(cache: Cache, item: Held) -> Iterator[Entry]:
     """Drafts, which only a disk has, and the files of a finished job's other attempts."""
     winner = f"{item.manifest['path']}/" if item.area == "jobs" and item.manifest else ""
-    for name, entry in contents.files(cache, item.folder) if winner or urls.is_local(cache.url) else ():
+    if not winner and not urls.is_local(cache.url):
+        return
+    for name, entry in contents.files(cache, item.folder):
         if name.endswith(local.PARTIAL) or ("/" in name and not name.startswith(winner)):
             yield entry
 

@@ -51,8 +51,8 @@ def holding(cache: Cache, record: Record) -> Iterator[None]:
 
 def live(cache: Cache) -> dict[str, Record]:
     """The leases of processes that may still be at work, by name."""
-    found = {name: cache.get(name) for name in cache.names("runs")}
-    return {name: lease for name, lease in found.items() if lease and _is_alive(lease)}
+    records = {name: cache.get(name) for name in cache.names("runs")}
+    return {name: lease for name, lease in records.items() if lease and _is_alive(lease)}
 
 
 def wait_for_collection(cache: Cache) -> None:

@@ -37,8 +37,9 @@ def publish(cache: Cache, folder: str, manifest: Record, url: str) -> int:
                 compare(name)
 
         contents.for_each(cache, compare, sorted(present))
-        for last in (False, True):
-            contents.for_each(cache, copy, [n for n in work if n not in present and (n in _OPENERS) == last])
+        absent = [name for name in work if name not in present]
+        contents.for_each(cache, copy, [name for name in absent if name not in _OPENERS])
+        contents.for_each(cache, copy, [name for name in absent if name in _OPENERS])
     return sum(item.size for item in work.values())
 
 

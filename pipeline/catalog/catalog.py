@@ -71,10 +71,10 @@ class Catalog(Mapping[str, Stage]):
 
     def select(self, name: str) -> list[Stage]:
         """The stage of this name, or all the variants that a sweep made of it."""
-        found = [stage for key, stage in self.items() if name in (key, key.partition("[")[0])]
-        if not found:
+        stages = [stage for key, stage in self.items() if name in (key, key.partition("[")[0])]
+        if not stages:
             raise ConfigError(f"the catalog has no stage '{name}'", hint=suggest(name, self, "stages"))
-        return found
+        return stages
 
     def targets(self, names: Sequence[str] = ()) -> list[Stage]:
         """The stages of these names, with their variants; without names, those that no other consumes."""
@@ -124,18 +124,18 @@ def _defer_idle_storage(sections: Table, stages: list[Tree], vars: Table) -> Tab
 
     `--cache` may yet point there, so they are replaced by the complaint, which `Storage` raises on first use.
     """
-    storage, problems = sections.entries.get("storage"), list[ConfigError]()
+    storage = sections.entries.get("storage")
     if not isinstance(storage, Table):
         return sections
+    problems: list[ConfigError] = []
     quiet = variables.Substitution(vars.entries, problems)
     cache = quiet.resolve(sections.entries["cache"]) if "cache" in sections.entries else None
     texts = [text for tree in [*stages, *([cache] if cache else [])] for text in trees.texts(tree)]
     for prefix, options in storage.entries.items():
         idle = "://" in prefix and "${" not in prefix and not any(prefix.rstrip("/") in text for text in texts)
         if idle and quiet.resolve(options) is None:
-            complaint = Scalar(
-                f"{problems[-1].at}: {problems[-1].message}".replace("${", "{"), True, options.at, Path()
-            )
+            message = f"{problems[-1].at}: {problems[-1].message}".replace("${", "{")
+            complaint = Scalar(message, True, options.at, Path())
             storage = storage.with_entry(prefix, Table({}, {}, options.at).with_entry("unresolved", complaint))
     return sections.with_entry("storage", storage)
 
@@ -219,13 +219,13 @@ class _Builder:
         if not isinstance(entry, Table):
             raise ConfigError("a stage is a mapping", hint=f"write {name}: {{use: ..., ...}}", at=entry.at)
         built = []
-        for own, variant in sweep.variants(name, entry):
+        for swept, variant in sweep.variants(name, entry):
             # Which fields name stages shows only as they are converted, so the first pass finds the inputs.
             inputs: set[str] = set()
             first = self._convert(name, variant, None, inputs)
             options = [[choice for choice, _ in self._variants[source]] for source in sorted(inputs)]
-            for choice in sweep.combine(own, options):
-                stage, lines = first if choice == own else self._convert(name, variant, choice, inputs)
+            for choice in sweep.combine(swept, options):
+                stage, lines = first if choice == swept else self._convert(name, variant, choice, inputs)
                 label = sweep.variant_name(name, choice)
                 stage._origin = Origin(label, {**lines, "": self._lines[name]}, self._settings)
                 self.stages[label] = stage
@@ -249,8 +249,8 @@ class _Builder:
                 self._problems.append(ConfigError(f"the inputs form a cycle: {circle}", hint=hint, at=reference.at))
                 raise Invalid
             inputs.add(source)
-            for own, stage in self.build(source):
-                if choice is None or sweep.agrees(own, choice):
+            for made_with, stage in self.build(source):
+                if choice is None or sweep.agrees(made_with, choice):
                     return stage
             raise Invalid
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections.abc
+import contextlib
 import inspect
 import types
 import typing
 from collections.abc import Callable
 from pathlib import Path, PurePath
-from typing import Annotated, Any, Literal, TypeVar, cast
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -23,7 +24,7 @@ from pipeline.graph.transform import Transform
 from pipeline.storage import urls
 
 Kind = TypeVar("Kind", bound=Component)
-Model = TypeVar("Model", bound=BaseModel)
+Fields = TypeVar("Fields", bound=BaseModel)
 
 _SEQUENCES = (list, tuple, set, frozenset, collections.abc.Sequence)
 _MAPPINGS = (dict, collections.abc.Mapping)
@@ -58,9 +59,9 @@ class Converter:
             error.at = use.at
             self._problems.append(error)
             raise Invalid from error
-        return cast("Kind", kind.create(target, self.model(schema, tree.without("use"), path, use.text)))
+        return kind.create(target, self.model(schema, tree.without("use"), path, use.text))
 
-    def model(self, schema: type[Model], table: Table, path: str, title: str) -> Model:
+    def model(self, schema: type[Fields], table: Table, path: str, title: str) -> Fields:
         if not schema.__pydantic_complete__:
             schema.model_rebuild()
         values, failed = {}, set()
@@ -95,13 +96,12 @@ class Converter:
         return built
 
     def _value(self, tree: Tree, annotation: Any, path: str) -> Any:
-        options = _options(annotation)
-        kinds = [typing.get_origin(option) or option for option, _ in options]
+        kinds = [kind for kind, _ in members(annotation)]
         if isinstance(tree, Scalar) and tree.is_null and (type(None) in kinds or Any in kinds):
             return None
-        is_path = isinstance(tree, Scalar) and str in kinds and "/" in tree.text  # a stage's name has no slash
-        for (option, _), kind in zip(options, kinds, strict=True) if not is_path else ():
-            arguments = typing.get_args(option)
+        if isinstance(tree, Scalar) and str in kinds and "/" in tree.text:  # a path: a stage's name has no slash
+            return trees.plain(tree) if Any in kinds else _scalar(tree, annotation)
+        for kind, arguments in members(annotation):
             if isinstance(tree, Items) and kind in _SEQUENCES:
                 fixed = kind is tuple and len(arguments) == len(tree.items) and ... not in arguments
                 each = arguments if fixed else [(*arguments, Any)[0]] * len(tree.items)
@@ -122,16 +122,14 @@ class Converter:
         if set(kinds) & set(_SEQUENCES) and all(kind in (*_SEQUENCES, *_MAPPINGS, type(None)) for kind in kinds):
             # One value stands for a list of one.
             return self._value(Items([tree], tree.at), annotation, path)
-        return _scalar(tree, options, kinds)
+        return _scalar(tree, annotation)
 
     def _all(self, children: dict[Any, tuple[Tree, Any]], path: str) -> dict[Any, Any]:
         values = {}
         for key, (tree, annotation) in children.items():
             self.lines[f"{path}.{key}"] = tree.at
-            try:
+            with contextlib.suppress(Invalid):  # the other children's problems are wanted too
                 values[key] = self._value(tree, annotation, f"{path}.{key}")
-            except Invalid:
-                continue
         if len(values) < len(children):
             raise Invalid
         return values
@@ -156,9 +154,9 @@ def schema_for(kind: type[Component], target: Any) -> type[BaseModel]:
     return (Transform if kind is Stage and inspect.isfunction(target) else kind).schema_of(target)
 
 
-def members(annotation: Any) -> list[Any]:
-    """The types that a union allows, without their annotations."""
-    return [member for member, _ in _options(annotation)]
+def members(annotation: Any) -> list[tuple[Any, tuple[Any, ...]]]:
+    """The types that a union allows, each with its arguments: `list[int] | str` is `(list, (int,))` and `(str, ())`."""
+    return [(typing.get_origin(member) or member, typing.get_args(member)) for member, _ in _options(annotation)]
 
 
 def _options(annotation: Any, marks: tuple[Any, ...] = ()) -> list[tuple[Any, tuple[Any, ...]]]:
@@ -171,10 +169,11 @@ def _options(annotation: Any, marks: tuple[Any, ...] = ()) -> list[tuple[Any, tu
     return [(annotation, marks)]
 
 
-def _scalar(scalar: Scalar, options: list[tuple[Any, tuple[Any, ...]]], kinds: list[Any]) -> Any:
+def _scalar(scalar: Scalar, annotation: Any) -> Any:
     """The value to hand to pydantic, which parses numbers and flags from text itself."""
     guess = scalar.guess()
-    for (option, marks), kind in zip(options, kinds, strict=True):
+    kinds = [kind for kind, _ in members(annotation)]
+    for (option, marks), kind in zip(_options(annotation), kinds, strict=True):
         if kind is Literal:
             for choice in typing.get_args(option):
                 if choice == scalar.text or (type(choice) is type(guess) and choice == guess):
@@ -183,9 +182,10 @@ def _scalar(scalar: Scalar, options: list[tuple[Any, tuple[Any, ...]]], kinds: l
             isinstance(kind, type) and issubclass(kind, PurePath)
         ):
             return urls.absolute(scalar.text, scalar.base)
-    fits = type(guess) in kinds or (type(guess) is int and float in kinds)
+    if type(guess) in kinds or (type(guess) is int and float in kinds):
+        return guess
     whole = isinstance(guess, float) and int in kinds and guess.is_integer() and str not in kinds
-    return int(guess) if whole and not fits else guess if fits else scalar.text
+    return int(guess) if whole else scalar.text
 
 
 def _name(path: str, otherwise: str) -> str:
@@ -199,14 +199,14 @@ def _explain(detail: ErrorDetails, table: Table, path: str, title: str) -> Confi
         *((cause.field or "").split(".") if isinstance(cause, ConfigError) else ()),
     ]
     tree: Tree = table
-    found = [path] if path else []
+    steps = [path] if path else []
     for part in parts:  # pydantic also puts the names of a union's members in the path
         if isinstance(tree, Table) and part in tree.entries:
             tree = tree.entries[part]
-            found.append(part)
+            steps.append(part)
         elif isinstance(tree, Items) and part.isdigit() and int(part) < len(tree.items):
             tree = tree.items[int(part)]
-            found.append(part)
+            steps.append(part)
     if isinstance(cause, ConfigError):
         overridden = any(place.file.startswith("--set") for place in table.lines.values())
         clearing = "; --set stages.STAGE.FIELD=null clears a field" if overridden and not detail["loc"] else ""
@@ -218,4 +218,4 @@ def _explain(detail: ErrorDetails, table: Table, path: str, title: str) -> Confi
     rule = rule.partition(" or instance of")[0].partition(" or object to")[0]
     rule = rule.replace("valid tuple", "list").replace("valid dictionary", "mapping").replace("valid string", "text")
     rule = rule.replace("Tuple", "the list").replace("Dictionary", "the mapping").replace(" after validation", "")
-    return ConfigError(f"{_name('.'.join(found), f'`{title}`')} cannot be {given}", hint=rule, at=tree.at)
+    return ConfigError(f"{_name('.'.join(steps), f'`{title}`')} cannot be {given}", hint=rule, at=tree.at)

@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterable, Iterator
+from typing import cast
 
 from pipeline.catalog import tree as trees
 from pipeline.catalog.tree import Items, Table
@@ -27,26 +28,24 @@ def variants(stage: str, entry: Table) -> list[tuple[Choice, Table]]:
         raise ConfigError("`sweep` maps each field to a list of values", hint=hint, at=sweep.at)
     if math.prod(map(len, lists)) > MOST_VARIANTS:
         raise ConfigError(f"a sweep has at most {MOST_VARIANTS} combinations", at=sweep.at)
-    found: list[tuple[Choice, Table]] = []
+    made: list[tuple[Choice, Table]] = []
     for values in itertools.product(*lists):
-        choice, changed = {}, entry.without("sweep")
+        choice = {}
+        changed = entry.without("sweep")
         for path, value in zip(sweep.entries, values, strict=True):
-            choice[stage, path] = json.dumps(trees.plain(value), separators=(",", ":"), ensure_ascii=False).replace(
-                '"', ""
-            )
-            assigned = trees.assign(changed, path.split("."), value)
-            assert isinstance(assigned, Table)
-            changed = assigned
-        if any(choice == earlier for earlier, _ in found):
+            label = json.dumps(trees.plain(value), separators=(",", ":"), ensure_ascii=False)
+            choice[stage, path] = label.replace('"', "")
+            changed = cast("Table", trees.assign(changed, path.split("."), value))
+        if any(choice == earlier for earlier, _ in made):
             raise ConfigError("the sweep lists a value twice", hint="remove the repeat", at=sweep.at)
-        found.append((choice, changed))
-    return found
+        made.append((choice, changed))
+    return made
 
 
-def combine(own: Choice, inputs: Iterable[list[Choice]]) -> Iterator[Choice]:
+def combine(swept: Choice, inputs: Iterable[list[Choice]]) -> Iterator[Choice]:
     """Every way to pick a variant of each input, where inputs that share a sweep pick alike."""
     for picks in itertools.product(*inputs):
-        merged = {key: label for pick in (*picks, own) for key, label in pick.items()}
+        merged = {key: label for pick in (*picks, swept) for key, label in pick.items()}
         if all(agrees(pick, merged) for pick in picks):
             yield merged
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from pydantic_core import to_jsonable_python
@@ -37,9 +37,7 @@ def override(root: Table, settings: Mapping[str, Any], problems: list[ConfigErro
                     hint = f"write --set stages.{key}=..."
                 raise ConfigError(f"the catalog has no {path[0][:-1]} '{path[1]}'", hint=hint, at=at)
             value = setting(given, at, problems)
-            changed = trees.assign(_over_sweep(root, path, value), path, value)
-            assert isinstance(changed, Table)
-            root = changed
+            root = cast("Table", trees.assign(_over_sweep(root, path, value), path, value))
         except ConfigError as error:
             problems.append(error)
     return root
@@ -120,11 +118,8 @@ class Substitution:
                 return ""
             if match.start() == 0:
                 base = value.base
-            return (
-                value.text.removesuffix("/")
-                if scalar.text[match.end() :].startswith("/") and not value.text.endswith("://")
-                else value.text
-            )
+            doubles_slash = scalar.text[match.end() :].startswith("/") and not value.text.endswith("://")
+            return value.text.removesuffix("/") if doubles_slash else value.text
 
         if "${" in _REFERENCE.sub("", scalar.text):
             self._problems.append(ConfigError("a `${` is never closed", hint="write ${name}", at=scalar.at))
@@ -140,10 +135,8 @@ class Substitution:
                 return Scalar(text, False, user.at, user.base)
             message, hint = f"the environment variable {name[4:]} is not set", f"export {name[4:]}=..."
         elif name in self._open:
-            message, hint = (
-                f"vars refer to each other: {' -> '.join([*self._open, name])}",
-                "give one a plain value",
-            )
+            message = f"vars refer to each other: {' -> '.join([*self._open, name])}"
+            hint = "give one a plain value"
         elif name not in self._variables:
             message, hint = f"there is no var '{name}'", suggest(name, self._variables, "vars")
         elif isinstance(value := self._variables[name], Scalar) and not value.text and not value.quoted:

@@ -32,19 +32,19 @@ _WORDS = {str: "text", int: "integer", float: "number", bool: "true or false", t
 
 def installed() -> Kinds:
     """The engine's own kinds, and those that importing their components reveals."""
-    found: Kinds = {}
+    loaded: Kinds = {}
     unnamed: list[type[Component]] = [Importer]  # no stage has a field of this kind
-    while kinds := [kind for kind in dict.fromkeys([*_kinds(Component), *unnamed]) if kind not in found]:
+    while kinds := [kind for kind in dict.fromkeys([*_kinds(Component), *unnamed]) if kind not in loaded]:
         for kind in sorted(kinds, key=lambda kind: kind is not Stage):
-            found[kind] = {}
+            loaded[kind] = {}
             for name in sorted(registry.installed(kind.entry_points)):
                 try:
                     target = registry.resolve(kind.entry_points, name)
                     schema_for(kind, target)
-                    found[kind][name] = target
+                    loaded[kind][name] = target
                 except Exception as error:  # one broken plugin must not hide the rest
                     warnings.warn(f"'{name}' of the {kind.entry_points} cannot be loaded: {error}", stacklevel=1)
-    return found
+    return loaded
 
 
 def _kinds(base: type[Component]) -> Iterator[type[Component]]:
@@ -68,12 +68,9 @@ def field_docs(model: type[BaseModel]) -> dict[str, str]:
         except (OSError, TypeError, SyntaxError):  # made from a signature, or in a notebook
             continue
         for field, below in itertools.pairwise(body):
-            if (
-                isinstance(field, ast.AnnAssign)
-                and isinstance(below, ast.Expr)
-                and isinstance(below.value, ast.Constant)
-            ):
-                docs[ast.unparse(field.target)] = " ".join(str(below.value.value).split())
+            match field, below:
+                case ast.AnnAssign(target=target), ast.Expr(value=ast.Constant(value=text)):
+                    docs[ast.unparse(target)] = " ".join(str(text).split())
     return docs | {name: info.description for name, info in model.model_fields.items() if info.description}
 
 
@@ -88,11 +85,11 @@ def described(names: Sequence[str]) -> Kinds:
         elif not any(name in targets for targets in kinds.values()):
             known = {known for targets in kinds.values() for known in targets}
             raise ConfigError(f"there is no component '{name}'", hint=suggest(name, known, "components"))
-    found = {
+    descriptions = {
         kind: {name: _describe(kind, target) for name, target in targets.items() if name in names or not names}
         for kind, targets in kinds.items()
     }
-    return {kind: components for kind, components in found.items() if components}
+    return {kind: components for kind, components in descriptions.items() if components}
 
 
 def _describe(kind: type[Component], target: Any) -> dict[str, Any]:
@@ -108,15 +105,15 @@ def _describe_fields(model: type[BaseModel], outer: tuple[type[BaseModel], ...] 
             default = info.get_default(call_default_factory=True)
             fields[name]["default"] = json.dumps(default, default=_default_name, ensure_ascii=False).replace('"', "")
         for step, group in _groups(info.annotation):
-            inner = {} if group in outer else _describe_fields(group, (*outer, group))
-            fields |= {f"{name}{step}.{key}": found for key, found in inner.items()}
+            if group not in outer:
+                inner = _describe_fields(group, (*outer, group))
+                fields |= {f"{name}{step}.{key}": field for key, field in inner.items()}
     return fields
 
 
 def _groups(annotation: Any) -> Iterator[tuple[str, type[BaseModel]]]:
     """The groups of settings in a type, each with the way to it: directly, in a list, or under a name."""
-    for member in members(annotation):
-        kind, arguments = typing.get_origin(member) or member, typing.get_args(member)
+    for kind, arguments in members(annotation):
         if not isinstance(kind, type) or issubclass(kind, Component):
             continue
         if issubclass(kind, BaseModel):
@@ -136,8 +133,7 @@ def _default_name(value: Any) -> Any:
 
 def _type_name(annotation: Any) -> str:
     words = []
-    for member in members(annotation):
-        kind, arguments = typing.get_origin(member) or member, typing.get_args(member)
+    for kind, arguments in members(annotation):
         if kind is Literal:
             words += [json.dumps(choice).strip('"') for choice in arguments]
         elif kind in _WORDS or not isinstance(kind, type):

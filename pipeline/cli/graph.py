@@ -19,9 +19,8 @@ def graph(form: str, **options: Any) -> None:
     """Draw a catalog's stages. No data is read."""
     from pipeline.graph.stage import Stage
 
-    request = Request(**options)
-    with replying(False, request.debug):
-        catalog = request.loaded
+    with replying(False, options["debug"]):
+        catalog = Request(**options).loaded
         names = {id(stage): name for name, stage in catalog.items()}
         uses = {name: stage.definition()[0].__name__ for name, stage in catalog.items()}
         edges = {

@@ -7,7 +7,6 @@ one value is a list of one, a scalar is read by its field's type, and `${...}` m
 from __future__ import annotations
 
 import inspect
-import typing
 from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
@@ -81,11 +80,10 @@ def _object(model: type[BaseModel]) -> Json:
 
 
 def _value(annotation: Any) -> Json:
-    return {"anyOf": [*(form for member in members(annotation) for form in _forms(member)), _TEMPLATE]}
+    return {"anyOf": [*(form for member in members(annotation) for form in _forms(*member)), _TEMPLATE]}
 
 
-def _forms(member: Any) -> list[Json]:
-    kind, arguments = typing.get_origin(member) or member, typing.get_args(member)
+def _forms(kind: Any, arguments: tuple[Any, ...]) -> list[Json]:
     simple: dict[Any, list[Json]] = {
         type(None): [{"type": "null"}],
         bool: [{"type": "boolean"}],

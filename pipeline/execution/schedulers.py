@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import pickle
 import queue
 import socket
@@ -144,12 +145,14 @@ class _Distributed:
         if not items:
             return
         client = self._client = self._client or self._owned.enter_context(self._reach)
-        name, finished = uuid.uuid4().hex, queue.SimpleQueue["Future[list[Value]]"]()
+        name = uuid.uuid4().hex
+        finished: queue.SimpleQueue[Future[list[Value]]] = queue.SimpleQueue()
         # A task rather than scattered data: it is sent once, and survives the loss of a worker.
         # Its value is bytes, since workers could not pass users' classes among themselves.
         shared = client.submit(partial(bytes, shipping.dumps((task, self._cache))), key=f"stage-{name}")
-        size = -(-len(items) // _MOST_TASKS)
-        waiting, running = iter(range(0, len(items), size)), dict[Any, tuple[int, "Future[list[Value]]"]]()
+        size = math.ceil(len(items) / _MOST_TASKS)
+        waiting = iter(range(0, len(items), size))
+        running: dict[Any, tuple[int, Future[list[Value]]]] = {}
 
         def submit(count: int) -> None:
             for i in itertools.islice(waiting, count):

@@ -143,13 +143,13 @@ class Evaluator(ABC):
 
     def evaluate(self) -> float | tuple[float, dict[str, Any]]:
         """A number; or, where there are several metrics, the one named `default` and all of them."""
-        found = self._evaluate(self.model)
-        if not isinstance(found, Mapping):
-            return float(found)
-        if "default" not in found:
-            hint = f"name one of them `default`; they are: {', '.join(found)}"
+        metrics = self._evaluate(self.model)
+        if not isinstance(metrics, Mapping):
+            return float(metrics)
+        if "default" not in metrics:
+            hint = f"name one of them `default`; they are: {', '.join(metrics)}"
             raise ConfigError("the evaluation does not say which metric counts", hint=hint)
-        return float(found["default"]), dict(found)
+        return float(metrics["default"]), dict(metrics)
 
     @abstractmethod
     def get_dummy_input(self) -> Any:

@@ -9,7 +9,7 @@ import torch
 
 from pipeline.errors import ConfigError
 from pipeline.hooks.evaluator import Evaluator
-from pipeline.hooks.rebuilding import Recipe
+from pipeline.hooks.rebuilding import RecordedOptimizers
 
 
 class FunctionEvaluator(Evaluator):
@@ -38,7 +38,7 @@ class FunctionEvaluator(Evaluator):
     ) -> None:
         super().__init__()
         self._function, self._criterion, self._evaluation = train, criterion, evaluate
-        self._recipe = Recipe(model, [optimizers, schedulers])
+        self._recorded = RecordedOptimizers(model, [optimizers, schedulers])
         self._limits, self._dummy_input = (max_steps, max_epochs), dummy_input
 
     @property
@@ -51,10 +51,10 @@ class FunctionEvaluator(Evaluator):
         return self._dummy_input
 
     def _check_binding(self, model: torch.nn.Module, names: Mapping[str, str]) -> None:
-        self._recipe.build(model, names)
+        self._recorded.build(model, names)
 
     def _train(self, model: torch.nn.Module, max_steps: int | None, max_epochs: int | None) -> None:
-        (optimizers, schedulers), first = self._recipe.build(model, self._names)
+        (optimizers, schedulers), first = self._recorded.build(model, self._names)
 
         def criterion(*arguments: Any, **options: Any) -> torch.Tensor:
             return self._patched(self._criterion(*arguments, **options))

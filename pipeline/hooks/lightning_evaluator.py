@@ -13,7 +13,7 @@ import torch
 
 from pipeline.errors import ConfigError
 from pipeline.hooks.evaluator import Evaluator
-from pipeline.hooks.rebuilding import Recipe
+from pipeline.hooks.rebuilding import RecordedOptimizers
 
 
 class LightningEvaluator(Evaluator):
@@ -51,10 +51,10 @@ class LightningEvaluator(Evaluator):
         return self._defines(module, "test_step") or self._defines(module, "validation_step")
 
     def get_dummy_input(self) -> Any:
-        found = self._module.example_input_array if self._dummy_input is None else self._dummy_input
-        if found is None:
+        example = self._module.example_input_array if self._dummy_input is None else self._dummy_input
+        if example is None:
             raise ConfigError("there is no input for tracing", hint="give LightningEvaluator a dummy_input")
-        return found
+        return example
 
     def _check_binding(self, model: torch.nn.Module, names: Mapping[str, str]) -> None:
         whole = isinstance(model, self._lightning.LightningModule)
@@ -71,8 +71,8 @@ class LightningEvaluator(Evaluator):
             def configure_optimizers() -> Any:
                 # Recorded only now, since it may ask the trainer for the length of the run.
                 with _replaced(original, "_trainer", trainer), before():
-                    recipe = Recipe(original, configure())
-                nest, first = recipe.build(module, names)
+                    recorded = RecordedOptimizers(original, configure())
+                nest, first = recorded.build(module, names)
                 stack.enter_context(self._around(first))
                 return nest
 
@@ -80,10 +80,10 @@ class LightningEvaluator(Evaluator):
 
             @functools.wraps(step)
             def training_step(*arguments: Any, **options: Any) -> Any:
-                found = step(*arguments, **options)
-                if isinstance(found, Mapping):
-                    return {**found, "loss": self._patched(found["loss"])}
-                return None if found is None else self._patched(found)
+                output = step(*arguments, **options)
+                if isinstance(output, Mapping):
+                    return {**output, "loss": self._patched(output["loss"])}
+                return None if output is None else self._patched(output)
 
             def manual_backward(loss: torch.Tensor, *arguments: Any, **options: Any) -> None:
                 backward(self._patched(loss), *arguments, **options)
@@ -98,8 +98,8 @@ class LightningEvaluator(Evaluator):
             tests = self._defines(module, "test_step")
             trainer = self._trainer()
             results = (trainer.test if tests else trainer.validate)(module, datamodule=self._data, verbose=False)
-        found = {name: value for result in results for name, value in result.items()}
-        return next(iter(found.values())) if len(found) == 1 else found
+        metrics = {name: value for result in results for name, value in result.items()}
+        return next(iter(metrics.values())) if len(metrics) == 1 else metrics
 
     @contextlib.contextmanager
     def _bound(self, model: torch.nn.Module) -> Iterator[tuple[Any, Mapping[str, str], Any]]:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from pipeline.errors import ConfigError
 
 
-class Recipe:
+class RecordedOptimizers:
     """Records any nest of lists and dicts of optimizers and schedulers, as they are now, with parameters by name."""
 
     def __init__(self, model: torch.nn.Module, nest: Any) -> None:

@@ -94,7 +94,7 @@ class Leader:
         self.place, self._name = place, name
         self.followers: list[Follower] = []
         self.address = "127.0.0.1"
-        """This host's, as other hosts reach it."""
+        """This host's address, as other hosts reach it."""
         self.lost: Follower | None = None
         self._jobs = itertools.count()
         self._listening = threading.Lock()
@@ -196,16 +196,17 @@ def _follow(place: Placement, name: str) -> None:
         raise _no_leader(place) from error
     with peer:
         peer.sendall(f"{token} {place.rank} {socket.gethostname()}\n".encode())
-        own, leader = peer.getsockname()[0], _channel(peer)
+        address = peer.getsockname()[0]
+        leader = _channel(peer)
     with leader:
         kind, value = receive(leader)
         while kind in ("work", "rest"):
-            # Only the leader's own host reaches it by loopback.
-            kind, value = (
-                _relay(leader, place, value[0], value[1] if _is_loopback(own) else own)
-                if kind == "work"
-                else receive(leader)
-            )
+            if kind == "rest":
+                kind, value = receive(leader)
+            else:
+                assignment, leaders_address = value
+                # Only the leader's own host reaches it by loopback.
+                kind, value = _relay(leader, place, assignment, leaders_address if _is_loopback(address) else address)
     if kind == "gone":
         raise Follower(0, place.address, leader).loss()
     if value is not None:
@@ -234,7 +235,7 @@ def start_rank(place: Placement, resources: Resources, address: str) -> RankProc
     import psutil  # type: ignore[import-untyped]
 
     # gloo would bind whatever the host's name resolves to, which is often loopback.
-    names = [name for name, found in psutil.net_if_addrs().items() if any(a.address == address for a in found)]
+    names = [name for name, bound in psutil.net_if_addrs().items() if any(a.address == address for a in bound)]
     interface = os.environ.get("GLOO_SOCKET_IFNAME") or next(iter(names), LOOPBACK)
     granted = os.environ.get("OMP_NUM_THREADS") or os.environ.get("SLURM_CPUS_PER_TASK") or ""
     threads = resources.threads or (int(granted) if granted.isdigit() else max(cores() // place.local_size, 1))
@@ -272,8 +273,8 @@ def _no_leader(place: Placement) -> StageError:
 def _listen(place: Placement, port: int) -> socket.socket:
     """Listen at the meeting address alone, unless other hosts may know that name by another address."""
     try:
-        found = socket.getaddrinfo(place.address, port, type=socket.SOCK_STREAM)
-        family, *_, (host, *_) = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        addresses = socket.getaddrinfo(place.address, port, type=socket.SOCK_STREAM)
+        family, *_, (host, *_) = min(addresses, key=lambda entry: entry[0] != socket.AF_INET)
         exact = place.address in (host, "localhost") or place.local_size == place.size
         return socket.create_server((str(host) if exact else "", port), family=family, backlog=place.size + 128)
     except OSError as error:

@@ -41,36 +41,38 @@ def launch(work: Callable[[World], T], resources: Resources | None, emit: Listen
     Under torchrun or srun the ranks are the launcher's. Otherwise `resources.ranks` are started on this
     machine, and a single one runs in this process.
     """
-    resources, leader = resources or Resources(), cluster.current_leader()
+    resources = resources or Resources()
+    leader = cluster.current_leader()
     if leader is None and resources.ranks == 1:
         return _in_process(work, resources, emit)
     common = (shipping.dumps(work), resources, sys.path, list(modules.search_folders()))
     with contextlib.ExitStack() as stack:
-        own: list[RankProcess] = []
-        others: Sequence[cluster.Follower] = ()
+        children: list[RankProcess] = []
+        followers: Sequence[cluster.Follower] = ()
         if leader:
             assignment = Assignment(*common, leader.new_meeting())
-            others = stack.enter_context(leader.working(assignment))
-            own.append(cluster.start_rank(leader.place, resources, leader.address))
-            stack.callback(own[0].end)
+            followers = stack.enter_context(leader.working(assignment))
+            children.append(cluster.start_rank(leader.place, resources, leader.address))
+            stack.callback(children[0].end)
         else:
             # A file, because torch's TCP store listens on every interface.
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="chunkline-"))
-            assignment, size = Assignment(*common, f"{folder}/rendezvous"), resources.ranks
+            assignment = Assignment(*common, f"{folder}/rendezvous")
+            size = resources.ranks
             interfaces = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
             for rank in range(size):
                 threads = resources.threads or max(cores() // size, 1)
-                own.append(RankProcess(Placement(rank, size, rank, size), threads, interfaces))
-                stack.callback(own[-1].end)
+                children.append(RankProcess(Placement(rank, size, rank, size), threads, interfaces))
+                stack.callback(children[-1].end)
 
         def forward(number: int) -> None:
-            for process in own:
+            for process in children:
                 process.signal(number)
 
         stack.enter_context(signals.handling(signals.STOPS, forward))
-        for process in own:
+        for process in children:
             process.assign(assignment)
-        result: T = _supervise([*own, *others], emit)
+        result: T = _supervise([*children, *followers], emit)
         return result
 
 

@@ -34,11 +34,8 @@ def find_placement(environment: Mapping[str, str] = os.environ) -> Placement | N
 
     torchrun's variables come first, because under `srun torchrun` SLURM's describe the agent.
     """
-    place: Placement | None
-    if "RANK" in environment and "WORLD_SIZE" in environment:
-        place = _from_torchrun(environment)
-    else:
-        place = _from_slurm(environment)
+    by_torchrun = "RANK" in environment and "WORLD_SIZE" in environment
+    place = _from_torchrun(environment) if by_torchrun else _from_slurm(environment)
     if place and not (0 <= place.rank < place.size):
         raise ConfigError(f"the launcher calls this process rank {place.rank} of {place.size}")
     return place

@@ -48,10 +48,8 @@ def main(descriptor: str) -> None:
             error = StageError(f"rank {place.rank}: {modules.describe(cause)}")
         # torch reports a lost peer as a RuntimeError, and a silent one too.
         doubtful = isinstance(cause, RuntimeError)
-        last = (
-            "failure",
-            Failure(error, traceback.format_exc(), doubtful, doubtful and bool(_TIMEOUT.search(str(cause)))),
-        )
+        waited = doubtful and bool(_TIMEOUT.search(str(cause)))
+        last = "failure", Failure(error, traceback.format_exc(), doubtful, waited)
     sys.stdout.flush()
     sys.stderr.flush()
     report(*last)

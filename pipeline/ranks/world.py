@@ -61,13 +61,9 @@ def choose_device(resources: Resources, place: Placement) -> torch.device:
     # With --gpus-per-task, SLURM shows each rank only its own.
     bound = gpus == 1 and ("SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", ""))
     if place.local_size > gpus and not (bound and place.port):
-        raise ConfigError(
-            f"{place.local_size} ranks need a GPU each, and this machine has {gpus}",
-            hint=f"start {gpus} a machine, or set resources: {{device: cpu}}"
-            if gpus
-            else "set resources: {device: cpu}",
-            field="resources",
-        )
+        fewer = f"start {gpus} a machine, or " if gpus else ""
+        message = f"{place.local_size} ranks need a GPU each, and this machine has {gpus}"
+        raise ConfigError(message, hint=fewer + "set resources: {device: cpu}", field="resources")
     device = torch.device("cuda", place.local_rank % gpus)
     torch.cuda.set_device(device)
     return device

@@ -46,7 +46,9 @@ def attempt(action: str, url: str, request: Callable[[], T]) -> T:
     Raises `FileNotFoundError` only when the object is definitely absent, `FileExistsError` when an
     exclusive create lost, and `StorageError` for everything else.
     """
-    started, deadline, pause = time.monotonic(), None, 0.05
+    started = time.monotonic()
+    deadline = None
+    pause = 0.05
     while True:
         try:
             return request()

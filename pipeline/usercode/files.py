@@ -52,20 +52,20 @@ def _hash(path: Path, name: str | None, module: ModuleType | None) -> tuple[Iden
     def is_own(statement: ast.stmt) -> bool:
         return isinstance(statement, ast.Import | ast.ImportFrom) and any(_imported([statement], path))
 
-    found = {path: syntax.reachable(tree, name, is_own) if name else tree.body}
+    hashed = {path: syntax.reachable(tree, name, is_own) if name else tree.body}
     pending = [path]
     while pending:
         importer = pending.pop()
-        for file in _imported(found[importer], importer):
+        for file in _imported(hashed[importer], importer):
             if file not in sources:
                 sources[file] = imported.source_of(file)
             whole = imported.parse(sources[file]).body
-            if found.get(file) != whole:
-                found[file] = whole
+            if hashed.get(file) != whole:
+                hashed[file] = whole
                 pending.append(file)
     modules.hashed_files.update(sources)
     digests: dict[str, list[str]] = {}
-    for file, statements in found.items():
+    for file, statements in hashed.items():
         label = f"{file.parent.name}/{file.name}" if file.name == "__init__.py" else file.name
         digests.setdefault(label, []).append(syntax.digest(statements))
     return {label: "+".join(sorted(digests[label])) for label in sorted(digests)}, sources
@@ -106,9 +106,9 @@ def _imported(statements: list[ast.stmt], importer: Path) -> Iterator[Path]:
             files = [file for stem in stems for file in (stem / "__init__.py", Path(f"{stem}.py"))]
             files += [base / "__init__.py"] if dots else []
             if present := [file for file in files if file.is_file()]:  # as in Python, it hides any further on
-                own = [file for file in present if modules.is_users(file)]
-                if own and not dots:
+                users_files = [file for file in present if modules.is_users(file)]
+                if users_files and not dots:
                     modules.hashed_roots.pop(base, None)
                     modules.hashed_roots[base] = None
-                yield from own
+                yield from users_files
                 break

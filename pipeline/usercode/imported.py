@@ -29,8 +29,8 @@ def source_of(path: Path, module: ModuleType | None = None) -> bytes:
     module = module or _module_of(path)
     if module is None:
         return path.read_bytes()
-    if (own := modules.loaded_source(module)) is not None:
-        return own
+    if (loaded := modules.loaded_source(module)) is not None:
+        return loaded
     spec, source = _first_seen.get(path, (None, b""))
     if spec is None or spec is not module.__spec__:
         source = path.read_bytes()
@@ -60,8 +60,8 @@ def bytecode(block: CodeType) -> Any:
 
 def _module_of(path: Path) -> ModuleType | None:
     text = str(path)
-    found = [m for m in list(sys.modules.values()) if type(m) is ModuleType and vars(m).get("__file__") == text]
-    return min((m for m in found if m.__spec__), key=lambda m: m.__name__.startswith(modules.PREFIX), default=None)
+    candidates = [m for m in list(sys.modules.values()) if type(m) is ModuleType and vars(m).get("__file__") == text]
+    return min((m for m in candidates if m.__spec__), key=lambda m: m.__name__.startswith(modules.PREFIX), default=None)
 
 
 def _edited_lately(path: Path) -> bool:
@@ -117,15 +117,12 @@ def _assignments(tree: ast.Module, name: str) -> int:
 
 def _functions(module: ModuleType) -> Iterator[FunctionType]:
     for value in list(vars(module).values()):
-        own_class = inspect.isclass(value) and value.__module__ == module.__name__
-        members = (
-            [m.__func__ if isinstance(m, staticmethod | classmethod) else m for m in vars(value).values()]
-            if own_class
-            else [value]
-        )
-        yield from (
-            inspect.unwrap(m) for m in members if isinstance(m, FunctionType) and inspect.isfunction(inspect.unwrap(m))
-        )
+        defined_here = inspect.isclass(value) and value.__module__ == module.__name__
+        members = vars(value).values() if defined_here else [value]
+        for member in members:
+            function = member.__func__ if defined_here and isinstance(member, staticmethod | classmethod) else member
+            if isinstance(function, FunctionType) and inspect.isfunction(inspect.unwrap(function)):
+                yield inspect.unwrap(function)
 
 
 def _blocks(block: CodeType) -> Iterator[CodeType]:

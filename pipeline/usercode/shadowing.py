@@ -24,8 +24,8 @@ class Redirect(ast.NodeTransformer):
         self._folder, self._package = folder, package
         files = [folder / NAME / "__init__.py", folder / f"{NAME}.py"]
         # In these files themselves, `from stages import Fetch` can only mean the installed one.
-        own = next((file for file in files if file.is_file() and file != importer), None)
-        self._names = _bound_names(own) if own else set()
+        top_file = next((file for file in files if file.is_file() and file != importer), None)
+        self._names = _bound_names(top_file) if top_file else set()
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.stmt | list[ast.stmt]:
         module = node.module or ""

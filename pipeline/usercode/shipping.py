@@ -15,7 +15,6 @@ import sys
 import threading
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -26,19 +25,11 @@ _PROCESS = uuid.uuid4().hex
 _lock = threading.RLock()
 
 
-@dataclass(frozen=True)
-class _Parcel:
-    sender: tuple[str, int]
-    folders: Sequence[Path]
-    """Where top-level modules were found."""
-    packages: Mapping[str, Path]
-    """The private package of each folder that a `file.py` was loaded from."""
-    sources: Mapping[Path, bytes]
-    """Ready to compile."""
-    value: bytes
+class _Parcel(tuple[Any, ...]):
+    """The arguments of `_unpack`, which runs when the parcel is unpickled."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpack, (self.sender, self.folders, self.packages, self.sources, self.value)
+        return _unpack, tuple(self)
 
 
 def dumps(value: Any) -> bytes:
@@ -47,7 +38,7 @@ def dumps(value: Any) -> bytes:
 
     with _lock:
         known = cloudpickle.list_registry_pickle_by_value()
-        own = [
+        by_value = [
             module
             for name, module in list(sys.modules.items())
             if name not in known
@@ -55,16 +46,16 @@ def dumps(value: Any) -> bytes:
             and (name.startswith(modules.PREFIX) or modules.file_of(module) in modules.hashed_files)
             and module.__name__ == name
         ]
-        for module in own:
+        for module in by_value:
             cloudpickle.register_pickle_by_value(module)
         try:
             pickled = bytes(cloudpickle.dumps(value))
         finally:
-            for module in own:
+            for module in by_value:
                 cloudpickle.unregister_pickle_by_value(module)
     sources = {path: modules.prepared(path, source) for path, source in list(modules.hashed_files.items())}
     folders = list(dict.fromkeys([*modules.search_folders(), *reversed(modules.hashed_roots)]))
-    return pickle.dumps(_Parcel((_PROCESS, os.getpid()), folders, dict(modules.packages), sources, pickled))
+    return pickle.dumps(_Parcel([(_PROCESS, os.getpid()), folders, list(modules.packages.values()), sources, pickled]))
 
 
 class _Received(importlib.abc.MetaPathFinder, importlib.abc.InspectLoader):
@@ -104,12 +95,13 @@ _received = _Received()
 
 
 def _unpack(
-    sender: tuple[str, int],
-    folders: Sequence[Path],
-    packages: Mapping[str, Path],
-    sources: Mapping[Path, bytes],
-    value: bytes,
+    sender: tuple[str, int], folders: list[Path], packages: list[Path], sources: dict[Path, bytes], value: bytes
 ) -> Any:
+    """Make the sender's code importable, and then unpickle `value`.
+
+    Top-level modules were found in `folders`. `packages` are the folders that a `file.py` was loaded from, each
+    as a private package. `sources` are ready to compile.
+    """
     if sender != (_PROCESS, os.getpid()):
         with _lock:
             if (folders, sources) != (_received.folders, _received.sources):  # a worker outlives edits
@@ -117,7 +109,7 @@ def _unpack(
                     sys.modules.pop(name, None)
                 _received.folders, _received.sources, _received.served = folders, sources, {}
             modules.use_folders(folders)
-            for folder in packages.values():
+            for folder in packages:
                 sys.modules.pop(modules.package_of(folder))  # with the submodules that it holds as attributes
                 modules.package_of(folder)
             if _received not in sys.meta_path:

@@ -29,9 +29,9 @@ def reachable(module: ast.Module, name: str, is_own: Callable[[ast.stmt], bool])
     pending = list(kept)
     while pending:
         used = set(_mentions(body[pending.pop()]))
-        found = [i for i, names in enumerate(binds) if i not in kept and names & used]
-        kept.update(found)
-        pending += found
+        reached = [i for i, names in enumerate(binds) if i not in kept and names & used]
+        kept.update(reached)
+        pending += reached
     used = {word for i in kept for word in _mentions(body[i])} | {name}
     return [_narrow(body[i], used) if binds[i] else body[i] for i in sorted(kept)]
 
