@@ -16,7 +16,6 @@ from typing import Any
 from pipeline import secrets
 from pipeline.arrays.startup import defer_dask_array
 from pipeline.errors import CatalogError, ConfigError, PipelineError, StageError
-from pipeline.usercode import modules
 
 _INTERRUPTED = 130
 
@@ -25,6 +24,7 @@ _INTERRUPTED = 130
 def replying(as_json: bool, debug: bool, report: dict[str, Any] | None = None) -> Iterator[dict[str, Any]]:
     """Yields the object that `--json` prints, whatever happens. Within the block, printing goes to standard error."""
     from pipeline.execution.schedulers import threads_at_work
+    from pipeline.usercode import modules
 
     report = {} if report is None else report
     status = 0
