@@ -301,11 +301,11 @@ def test_lanes_of_a_large_batch_share_blocks_yet_ranks_read_their_own(tmp_path, 
     )
     read = []
 
-    def read_into(self, variable, box, out):
+    def read_into(self, box, out):
         read.append(len(out))
         out[...] = rows[box]
 
-    monkeypatch.setattr("pipeline.loader.variables.Source.read_into", read_into)
+    monkeypatch.setattr("pipeline.arrays.boxes.Fetched.read_into", read_into)
     arguments = {"batch_size": batch_size, "window": window, "buffer": 60_000}
     batches = list(ShardedDataset(tmp_path, **arguments))
     index, frames = torch.cat([batch["index"] for batch in batches]), np.arange(window or 1)

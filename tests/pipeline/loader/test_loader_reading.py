@@ -240,7 +240,7 @@ def test_damage_is_named_and_never_read_as_fill(stores, tmp_path, codec, damage)
 def test_missing_coordinate_is_damage_too(tmp_path):
     url = run(Split(input=weather(), fractions={"train": 1}), cache=tmp_path).url
     Path(url, "time/c/0").unlink()
-    with pytest.raises(DataError, match="time is damaged"):
+    with pytest.raises(DataError, match="time/c/0 is damaged: it is missing"):
         ShardedDataset(url, window=2)
 
 

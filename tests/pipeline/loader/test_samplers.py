@@ -68,8 +68,8 @@ def test_a_sampler_reaches_every_window_and_crop(tmp_path, buffer):
             batch["u"], *(batch[k].tolist() for k in ("index", "offset", "origin")), strict=True
         ):
             np.testing.assert_array_equal(u, data.u[row, offset : offset + 2, :, y : y + 3])
-            seen.add((row, offset, y))
-    assert seen == set(itertools.product(range(3), range(3), (0, 3)))
+            seen.add((row, offset, y // 2))  # of the four origins, each of the two columns draws from its half
+    assert seen == set(itertools.product(range(3), range(3), range(2)))
 
 
 def test_weighted_keeps_its_proportions_and_goes_through_each_class(store):

@@ -1,4 +1,4 @@
-"""`pipeline stages`: the installed components and their fields."""
+"""The installed components and their fields, as `pipeline stages` and `pipeline schema` describe them."""
 
 from __future__ import annotations
 
@@ -18,8 +18,6 @@ from pydantic.fields import FieldInfo
 
 from pipeline.catalog.convert import members, schema_for
 from pipeline.catalog.importer import Importer
-from pipeline.cli import tables
-from pipeline.cli.reply import replying
 from pipeline.errors import ConfigError, suggest
 from pipeline.graph import registry
 from pipeline.graph.component import Component
@@ -27,26 +25,26 @@ from pipeline.graph.description import short_name
 from pipeline.graph.stage import Stage
 
 Kinds = dict[type[Component], dict[str, Any]]
-"""For each kind of component, the class or function behind each name."""
+"""For each kind of component and each name: the class or function, or its description."""
 
 _WORDS = {str: "text", int: "integer", float: "number", bool: "true or false", type(None): "null", Any: "any"}
 
 
 def installed() -> Kinds:
     """The engine's own kinds, and those that importing their components reveals."""
-    found: Kinds = {}
+    loaded: Kinds = {}
     unnamed: list[type[Component]] = [Importer]  # no stage has a field of this kind
-    while kinds := [kind for kind in dict.fromkeys([*_kinds(Component), *unnamed]) if kind not in found]:
+    while kinds := [kind for kind in dict.fromkeys([*_kinds(Component), *unnamed]) if kind not in loaded]:
         for kind in sorted(kinds, key=lambda kind: kind is not Stage):
-            found[kind] = {}
+            loaded[kind] = {}
             for name in sorted(registry.installed(kind.entry_points)):
                 try:
                     target = registry.resolve(kind.entry_points, name)
                     schema_for(kind, target)
-                    found[kind][name] = target
+                    loaded[kind][name] = target
                 except Exception as error:  # one broken plugin must not hide the rest
                     warnings.warn(f"'{name}' of the {kind.entry_points} cannot be loaded: {error}", stacklevel=1)
-    return found
+    return loaded
 
 
 def _kinds(base: type[Component]) -> Iterator[type[Component]]:
@@ -70,16 +68,13 @@ def field_docs(model: type[BaseModel]) -> dict[str, str]:
         except (OSError, TypeError, SyntaxError):  # made from a signature, or in a notebook
             continue
         for field, below in itertools.pairwise(body):
-            if (
-                isinstance(field, ast.AnnAssign)
-                and isinstance(below, ast.Expr)
-                and isinstance(below.value, ast.Constant)
-            ):
-                docs[ast.unparse(field.target)] = " ".join(str(below.value.value).split())
+            match field, below:
+                case ast.AnnAssign(target=target), ast.Expr(value=ast.Constant(value=text)):
+                    docs[ast.unparse(target)] = " ".join(str(text).split())
     return docs | {name: info.description for name, info in model.model_fields.items() if info.description}
 
 
-def described(names: Sequence[str]) -> dict[type[Component], dict[str, Any]]:
+def described(names: Sequence[str]) -> Kinds:
     """The docstring and fields of the components named, or else of all, by kind."""
     kinds = installed()
     for name in names:
@@ -90,34 +85,11 @@ def described(names: Sequence[str]) -> dict[type[Component], dict[str, Any]]:
         elif not any(name in targets for targets in kinds.values()):
             known = {known for targets in kinds.values() for known in targets}
             raise ConfigError(f"there is no component '{name}'", hint=suggest(name, known, "components"))
-    found = {
+    descriptions = {
         kind: {name: _describe(kind, target) for name, target in targets.items() if name in names or not names}
         for kind, targets in kinds.items()
     }
-    return {kind: components for kind, components in found.items() if components}
-
-
-def list_components(names: Sequence[str], as_json: bool) -> None:
-    with replying(as_json, debug=False) as report:
-        report |= {kind.entry_points: components for kind, components in described(names).items()}
-    if as_json:
-        return
-    for group, components in report.items():
-        if not names:
-            rows = [
-                [name, found["doc"].partition("\n")[0], _listed(found["fields"])] for name, found in components.items()
-            ]
-            tables.print_table([group, "", "fields"], rows)
-        for name, found in components.items() if names else ():
-            print(f"{name} (one of the {group})\n\n{found['doc']}")
-            rows = [[key, f["type"], f.get("default", "required"), f["doc"]] for key, f in found["fields"].items()]
-            tables.print_table(["field", "type", "default", ""], rows)
-    if not names:
-        print("`pipeline stages NAME` explains a component's fields.")
-
-
-def _listed(fields: Mapping[str, Any]) -> str:
-    return ", ".join(name for name in fields if name not in Stage.model_fields and "." not in name)
+    return {kind: components for kind, components in descriptions.items() if components}
 
 
 def _describe(kind: type[Component], target: Any) -> dict[str, Any]:
@@ -133,15 +105,15 @@ def _describe_fields(model: type[BaseModel], outer: tuple[type[BaseModel], ...] 
             default = info.get_default(call_default_factory=True)
             fields[name]["default"] = json.dumps(default, default=_default_name, ensure_ascii=False).replace('"', "")
         for step, group in _groups(info.annotation):
-            inner = {} if group in outer else _describe_fields(group, (*outer, group))
-            fields |= {f"{name}{step}.{key}": found for key, found in inner.items()}
+            if group not in outer:
+                inner = _describe_fields(group, (*outer, group))
+                fields |= {f"{name}{step}.{key}": field for key, field in inner.items()}
     return fields
 
 
 def _groups(annotation: Any) -> Iterator[tuple[str, type[BaseModel]]]:
     """The groups of settings in a type, each with the way to it: directly, in a list, or under a name."""
-    for member in members(annotation):
-        kind, arguments = typing.get_origin(member) or member, typing.get_args(member)
+    for kind, arguments in members(annotation):
         if not isinstance(kind, type) or issubclass(kind, Component):
             continue
         if issubclass(kind, BaseModel):
@@ -161,8 +133,7 @@ def _default_name(value: Any) -> Any:
 
 def _type_name(annotation: Any) -> str:
     words = []
-    for member in members(annotation):
-        kind, arguments = typing.get_origin(member) or member, typing.get_args(member)
+    for kind, arguments in members(annotation):
         if kind is Literal:
             words += [json.dumps(choice).strip('"') for choice in arguments]
         elif kind in _WORDS or not isinstance(kind, type):
