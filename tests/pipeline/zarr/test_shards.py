@@ -1,16 +1,16 @@
-"""Any box of a shard, however its axes are cut into chunks."""
+"""Any box of an array, however its axes are cut into shards and chunks."""
 
-import json
+import itertools
 import math
 import tempfile
-from pathlib import Path
 
 import numpy as np
+import xarray as xr
 import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline import Storage
+from pipeline import GroupWriter, Storage
 from pipeline.zarr.mapped import MappedArray
 from pipeline.zarr.sharded import ShardedArray
 from pipeline.zarr.shards import ShardFormat
@@ -18,27 +18,25 @@ from pipeline.zarr.shards import ShardFormat
 
 @st.composite
 def axes(draw):
-    """An axis's length and chunk, and a stretch of it."""
+    """An axis's length, chunk and shard, and a stretch of it."""
     length = draw(st.integers(1, 7))
     start = draw(st.integers(0, length - 1))
-    return length, draw(st.integers(1, length)), slice(start, draw(st.integers(start + 1, length)))
+    chunk = draw(st.integers(1, length))
+    return length, chunk, chunk * draw(st.integers(1, 7)), slice(start, draw(st.integers(start + 1, length)))
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
-@given(st.lists(axes(), min_size=1, max_size=5), st.sampled_from(["lz4", "none"]), st.integers(1, 3))
-def test_every_reader_finds_the_same_box(drawn, codec, chunks_a_shard):
-    shape, chunk, box = zip(*drawn, strict=True)
+@given(st.lists(axes(), min_size=1, max_size=5), st.sampled_from(["lz4", "none"]))
+def test_every_reader_finds_the_same_box(drawn, codec):
+    shape, chunk, shard, box = zip(*drawn, strict=True)
     values = np.arange(math.prod(shape), dtype="float32").reshape(shape)
-    rows = chunks_a_shard * chunk[0]
-    padded = (math.ceil(length / step) * step for length, step in zip(shape[1:], chunk[1:], strict=True))
-    form = ShardFormat(values.dtype, (rows, *padded), chunk, codec)
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "zarr.json").write_text(json.dumps(form.metadata(shape, tuple("abcde"[: len(shape)]), {})))
-        for number, first in enumerate(range(0, len(values), rows)):
-            path = Path(folder, form.key(number))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(b"".join(b"".join(piece) for piece in form.encode(values[first : first + rows])))
-        array = ShardedArray(Storage(), folder, form)
+    form = ShardFormat(values.dtype, shard, chunk, codec)
+    with tempfile.TemporaryDirectory() as group:
+        writer = GroupWriter(Storage(), group, xr.Dataset({"v": (tuple("abcde"[: len(shape)]), values)}), {"v": form})
+        for corner in itertools.product(*map(range, [0] * len(shape), shape, shard)):
+            writer.write("v", corner, values[tuple(slice(at, at + n) for at, n in zip(corner, shard, strict=True))])
+        writer.finish()
+        array = ShardedArray(Storage(), folder := f"{group}/v", form)
         whole, parts, mapped = (np.full_like(values[box], -1) for _ in range(3))
         array.read_into(box, whole)
         array.read_parts(box, parts.__setitem__)
