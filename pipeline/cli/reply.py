@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import secrets
-from pipeline.arrays.startup import defer_dask_array
 from pipeline.errors import CatalogError, ConfigError, PipelineError, StageError
 from pipeline.execution.schedulers import threads_at_work
 from pipeline.usercode import modules
@@ -26,7 +25,6 @@ _INTERRUPTED = 130
 def replying(as_json: bool, debug: bool, report: dict[str, Any] | None = None) -> Iterator[dict[str, Any]]:
     """Yields the object that `--json` prints, whatever happens. Within the block, printing goes to standard error."""
     report, status = {} if report is None else report, 0
-    defer_dask_array()
     modules.use_folders(modules.search_folders())  # from here on, `stages` is the installed package
     try:
         with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():

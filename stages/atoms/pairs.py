@@ -2,13 +2,7 @@
 
 from __future__ import annotations
 
-import builtins
-import importlib
-import importlib.util
-import sys
-import threading
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,7 +12,6 @@ from pipeline import ConfigError, DataError
 
 _OVERLAP = 1e-6  # Å
 _FLAT = 1e-6
-_LOADING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -48,14 +41,13 @@ def find_pairs(
         raise DataError(
             f"the cell {cell.tolist()} has no volume", hint="correct it, or mark the system as not periodic"
         )
-    with _LOADING:
-        finder = _vesin().NeighborList(cutoff=rcut, full_list=not half, n_threads=1)  # Dask has a task on each core
+    finder = _vesin().NeighborList(cutoff=rcut, full_list=not half, n_threads=1)  # Dask has a task on each core
     centre, other, shift, distance = finder.compute(points, _completed(cell, wraps), wraps, "ijSd")
-    found = Pairs(real[centre], real[other], shift, distance)
+    pairs = Pairs(real[centre], real[other], shift, distance)
     if distance.size and distance[nearest := distance.argmin()] < _OVERLAP:
-        message = f"atoms {found.centre[nearest]} and {found.other[nearest]} overlap"
+        message = f"atoms {pairs.centre[nearest]} and {pairs.other[nearest]} overlap"
         raise DataError(message, hint="repair or remove the frame; an atom on a face of the cell is listed only once")
-    return found
+    return pairs
 
 
 def _completed(cell: NDArray[np.float64], wraps: NDArray[np.bool_]) -> NDArray[np.float64]:
@@ -67,29 +59,9 @@ def _completed(cell: NDArray[np.float64], wraps: NDArray[np.bool_]) -> NDArray[n
     return whole
 
 
-@cache
 def _vesin() -> Any:
-    """vesin imports torch if it can, which takes longer than the statistics of a small dataset.
-
-    So until torch is in use, its finder is loaded as a private copy that is told there is none. Hiding
-    torch in `sys.modules` instead would break other threads, and the user's own use of vesin.
-    """
-    if (package := importlib.util.find_spec("vesin")) is None:
-        raise ConfigError("neighbour lists need vesin", hint="pip install 'chunkline[atoms]'")
-    if "torch" not in sys.modules:
-        alias = importlib.util.spec_from_loader(f"{__name__}_vesin", None, is_package=True)
-        assert alias is not None
-        alias.submodule_search_locations = package.submodule_search_locations
-        sys.modules[alias.name] = importlib.util.module_from_spec(alias)
-        if (spec := importlib.util.find_spec(f"{alias.name}._neighbors")) and spec.loader:
-            module = importlib.util.module_from_spec(spec)
-            vars(module)["__builtins__"] = {**vars(builtins), "__import__": _import_but_arrays}
-            spec.loader.exec_module(module)
-            return module
-    return importlib.import_module("vesin")
-
-
-def _import_but_arrays(name: str, *arguments: Any) -> Any:
-    if name in ("torch", "cupy"):
-        raise ImportError(name)
-    return __import__(name, *arguments)
+    try:
+        import vesin
+    except ImportError as error:
+        raise ConfigError("neighbour lists need vesin", hint="pip install 'chunkline[atoms]'") from error
+    return vesin

@@ -51,13 +51,12 @@ def test_plan_says_why_and_how_much_and_recommends_ranges(catalog):
     assert cli("plan", catalog, "--scheduler", "nonsense").status == 2
 
 
-def test_a_cached_run_imports_neither_torch_nor_dask_arrays(catalog):
+def test_a_cached_run_imports_neither_torch_nor_distributed(catalog):
     script = (
         "import sys; from pipeline.cli.main import main; main(['--help'], standalone_mode=False);"
         "assert not {'numpy', 'pydantic'} & set(sys.modules);"
         f"main(['run', {str(catalog)!r}], standalone_mode=False);"
-        "assert not {'torch', 'dask.array', 'distributed'} & set(sys.modules);"
-        "import xarray; assert xarray.DataArray([1.0, 2.0]).chunk().sum().compute() == 3"
+        "assert not {'torch', 'distributed'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
 

@@ -1,8 +1,6 @@
 """Neighbour statistics and lists, and how systems are sampled. Figures for water are deepmd-kit 3.2.0's."""
 
 import itertools
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -168,12 +166,6 @@ def test_stored_lists_have_several_cutoffs_and_serve_other_data(frames, tmp_path
     carbon = Fetch(url=write_system(tmp_path / "carbon", ["C", "H"], [0, 1]), format="deepmd")
     with pytest.raises(PipelineError, match="has the element 'C', and the training frames only"):
         run(replay(lists, carbon), cache=cache)
-
-
-def test_finding_neighbours_does_not_import_torch():
-    code = "from stages.atoms.pairs import find_pairs as f; import sys\n"
-    code += "print(*f([[0, 0, 0], [0, 3, 4]], [0, 0], None, False, 6).distance, 'torch' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["5.0", "5.0", "False"]
 
 
 def planned(batch_size, frames=(80, 80, 80, 80), **fields):
