@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import ast
 import importlib
-import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -12,8 +12,9 @@ from typing import Any
 
 def lazy_exports(package: str, file: str) -> tuple[list[str], Callable[[str], Any]]:
     """A package's `__all__` and `__getattr__`, from its indented `from module import X as X` lines."""
-    lines = re.findall(r"^ +from ([\w.]+) import (\w+) as \2$", Path(file).read_text(encoding="utf-8"), re.MULTILINE)
-    homes = {name: module for module, name in lines}
+    nodes = ast.walk(ast.parse(Path(file).read_bytes()))
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.col_offset]
+    homes = {alias.name: str(node.module) for node in imports for alias in node.names if alias.asname == alias.name}
 
     def find(name: str) -> Any:
         if name not in homes:

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import json
-import math
-import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+import yaml
 from pydantic import PositiveInt
 
 from pipeline.graph.component import Component, Url
 
 _WIDTH = 120
-_PLAIN = re.compile(r"[A-Za-z_./][\w./-]*")
-_SPECIAL = {"null", "true", "false", "yes", "no", "on", "off", "y", "n", ".inf", ".nan"}
 
 
 @dataclass(frozen=True)
@@ -46,8 +42,12 @@ class Imported:
                 break_on_hyphens=False,
             )
         ]
-        sections = [["vars:", *_block(self.vars, "  ")], ["stages:", *_block(self.stages, "  ")]]
-        return "\n\n".join("\n".join(lines) for lines in [comments, *sections[not self.vars :]]) + "\n"
+        sections = [{"vars": self.vars}, {"stages": self.stages}] if self.vars else [{"stages": self.stages}]
+        dumped = [
+            yaml.dump(section, Dumper=_Dumper, default_flow_style=None, sort_keys=False, width=100, allow_unicode=True)
+            for section in sections
+        ]
+        return "\n".join(["\n".join(comments) + "\n", *dumped])
 
 
 class Importer(Component):
@@ -65,31 +65,17 @@ class Importer(Component):
         raise NotImplementedError(f"{type(self).__name__} must define convert(self, file)")
 
 
-def _block(entries: Mapping[str, Any], indent: str) -> list[str]:
-    """Each entry on one line, if it fits there."""
-    lines = []
-    for key, value in entries.items():
-        head = f"{indent}{_flow(key)}:"
-        if len(line := f"{head} {_flow(value)}") <= _WIDTH or not isinstance(value, Mapping | list):
-            lines.append(line)
-        elif isinstance(value, Mapping):
-            lines += [head, *_block(value, f"{indent}  ")]
-        else:
-            lines.append(head)
-            for item in value:
-                long = isinstance(item, Mapping) and len(f"{indent}  - {_flow(item)}") > _WIDTH
-                first, *rest = _block(item, f"{indent}    ") if long else [_flow(item)]
-                lines += [f"{indent}  - {first.lstrip()}", *rest]
-    return lines
-
-
-def _flow(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{_flow(key)}: {_flow(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_flow, value)) + "]"
-    if isinstance(value, float) and math.isfinite(value):
-        # Without the rounding that a product leaves, and with the point that YAML 1.1 wants in a number.
-        return re.sub(r"^(-?\d+)e", r"\1.0e", repr(float(f"{value:.15g}")))
-    plain = isinstance(value, str) and _PLAIN.fullmatch(value) and value.lower() not in _SPECIAL
-    return value if plain else json.dumps(value, ensure_ascii=False, default=str)
+class _Dumper(yaml.SafeDumper):
+    def represent_data(self, data: Any) -> yaml.Node:
+        self.alias_key = None  # a value that occurs twice is written twice, so that each can be edited
+        if isinstance(data, Mapping):
+            return self.represent_dict(dict(data))
+        if isinstance(data, list | tuple):
+            return self.represent_list(data)
+        if isinstance(data, float):
+            return self.represent_float(float(f"{data:.15g}"))  # without the rounding that a product leaves
+        if data is None or isinstance(data, int):
+            return super().represent_data(data)
+        # PyYAML would leave the text `1e-3` bare, which a catalog reads as a number.
+        bare = str(data).isidentifier() and str(data).lower() not in ("true", "false")
+        return self.represent_scalar("tag:yaml.org,2002:str", str(data), style=None if bare else '"')

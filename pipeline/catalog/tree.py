@@ -5,7 +5,6 @@ YAML's own typing is never used: it reads `1e-3` as text, `NO` as false and `010
 
 from __future__ import annotations
 
-import contextlib
 import json
 import re
 from collections.abc import Iterator
@@ -82,15 +81,12 @@ class _Loader(yaml.SafeLoader):
         super().fetch_flow_collection_start(kind)
 
 
-def _without_tabs(source: bytes | str) -> bytes | str:
+def _without_tabs(text: str) -> str:
     """PyYAML takes no tab for white space. In JSON every tab is that; in YAML, one that ends a line is."""
-    with contextlib.suppress(UnicodeError):
-        text = source if isinstance(source, str) else source.decode(json.detect_encoding(source))
-        if text.lstrip().startswith("{"):
-            return text.replace("\t", " ")
-        spaces = r"^( *(?:- )*[\w.-]+:)\t|\t(?=[ \t]{0,80}(?:\r?$|#))"  # also after a key, and before a comment
-        return re.sub(spaces, lambda match: f"{match[1] or ''} ", text, flags=re.MULTILINE)
-    return source
+    if text.lstrip().startswith("{"):
+        return text.replace("\t", " ")
+    spaces = r"^( *(?:- )*[\w.-]+:)\t|\t(?=[ \t]{0,80}(?:\r?$|#))"  # also after a key, and before a comment
+    return re.sub(spaces, lambda match: f"{match[1] or ''} ", text, flags=re.MULTILINE)
 
 
 def parse(source: bytes | str, origin: Location, base: Path, problems: list[ConfigError]) -> Tree:
@@ -102,7 +98,8 @@ def parse(source: bytes | str, origin: Location, base: Path, problems: list[Conf
     if len(source) > MOST_BYTES:
         raise ConfigError(f"a catalog holds at most {MOST_BYTES:,} bytes", hint="match files with a glob", at=origin)
     try:
-        root = yaml.compose(_without_tabs(source), Loader=_Loader)
+        text = source if isinstance(source, str) else source.decode(json.detect_encoding(source))
+        root = yaml.compose(_without_tabs(text), Loader=_Loader)
     except yaml.MarkedYAMLError as error:
         message = ", ".join(part for part in (error.context, error.problem) if part)
         hint = "check the indentation and brackets here and on the line above"
@@ -111,7 +108,7 @@ def parse(source: bytes | str, origin: Location, base: Path, problems: list[Conf
         elif "flow" in message and "'{'" in message:
             hint = 'inside { } or [ ], quote a value that holds a variable: "${name}"'
         raise ConfigError(f"this is not valid YAML: {message}", hint=hint, at=at(error.problem_mark)) from error
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, UnicodeError) as error:
         message = str(error).splitlines()[0]
         raise ConfigError(f"this is not YAML text: {message}", hint="save it as UTF-8", at=origin) from error
     except RecursionError:

@@ -100,11 +100,12 @@ class Storage:
 
     def open(self, url: str, size: int | None = None) -> BinaryIO:
         """A seekable file for libraries that need one. Remote files are read in cached blocks."""
-        from pipeline.storage.ranged import RangedFile
+        from pipeline.storage.ranged import RemoteFile
 
         if urls.is_local(url):
             return attempt("read", url, lambda: open(url, "rb"))
-        return cast("BinaryIO", RangedFile(self, url, self.stat(url).size if size is None else size))
+        size = self.stat(url).size if size is None else size
+        return cast("BinaryIO", RemoteFile(functools.partial(self.read, url), urls.redact(url), size))
 
     def write(self, url: str, data: bytes) -> None:
         """Create or replace an object, atomically."""

@@ -2,62 +2,36 @@
 
 from __future__ import annotations
 
+import functools
 import io
-from collections import OrderedDict
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
 
-if TYPE_CHECKING:
-    from pipeline.storage.access import Storage
+from fsspec.spec import AbstractBufferedFile
 
 _BLOCK = 256 * 1024
 _KEPT_BLOCKS = 64
 
 
-class RangedFile(io.RawIOBase):
-    """Small reads (metadata) come from cached blocks; large ones (data) are one request each.
+class RemoteFile(AbstractBufferedFile):  # type: ignore[misc]
+    """fsspec's file over `read(start, stop)`, so that its requests have the retries and messages of `Storage`."""
 
-    fsspec's own files would do, but their requests would bypass the retry budget and its messages.
-    """
-
-    def __init__(self, storage: Storage, url: str, size: int) -> None:
-        self._storage, self._url, self._size = storage, url, size
-        self._position = 0
-        self._blocks: OrderedDict[int, bytes] = OrderedDict()
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
+    def __init__(self, read: Callable[[int, int], bytes], name: str, size: int) -> None:
+        self._read = read
+        self._read_block = functools.lru_cache(_KEPT_BLOCKS)(read)
+        self.details = {"name": name, "size": size}
+        super().__init__(None, name, block_size=io.DEFAULT_BUFFER_SIZE, cache_type="none")
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
+        try:
+            return int(super().seek(offset, whence))
+        except ValueError as error:  # zipfile tells that a file is too short by the OSError that a local one raises
+            raise OSError(str(error)) from error
 
-    def readinto(self, buffer: Any) -> int:
-        target = memoryview(buffer).cast("B")
-        start, stop = self._position, min(self._position + len(target), self._size)
-        if stop <= start:
-            return 0
+    def _fetch_range(self, start: int, stop: int) -> bytes:
+        """Small reads (metadata) share blocks. A large one (data) is one request; fsspec's cache would split it."""
+        stop = min(stop, self.size)
         if stop - start >= _BLOCK:
-            data = self._storage.read(self._url, start, stop)
-        else:
-            numbers = range(start // _BLOCK, (stop - 1) // _BLOCK + 1)
-            data = b"".join(
-                self._block(number)[max(start - number * _BLOCK, 0) : stop - number * _BLOCK] for number in numbers
-            )
-        target[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-    def _block(self, number: int) -> bytes:
-        if number not in self._blocks:
-            stop = min((number + 1) * _BLOCK, self._size)
-            self._blocks[number] = self._storage.read(self._url, number * _BLOCK, stop)
-            if len(self._blocks) > _KEPT_BLOCKS:
-                self._blocks.popitem(last=False)
-        self._blocks.move_to_end(number)
-        return self._blocks[number]
+            return self._read(start, stop)
+        first = start - start % _BLOCK
+        blocks = [self._read_block(edge, min(edge + _BLOCK, self.size)) for edge in range(first, stop, _BLOCK)]
+        return b"".join(blocks)[start - first : stop - first]

@@ -44,11 +44,13 @@ def opened(storage: Storage, entry: Entry) -> Iterator[Any]:
     """The file, as h5py presents it."""
     import h5py
 
-    with calling_hdf5():
-        source = entry.url if urls.is_local(entry.url) else storage.open(entry.url, entry.size)
-        file = h5py.File(source, "r")
-    try:
-        yield file
-    finally:
+    # HDF5 reads a local file faster by its path than through a Python file.
+    local = urls.is_local(entry.url)
+    with contextlib.nullcontext(entry.url) if local else storage.open(entry.url, entry.size) as path_or_file:
         with calling_hdf5():
-            file.close()
+            file = h5py.File(path_or_file, "r")
+        try:
+            yield file
+        finally:
+            with calling_hdf5():
+                file.close()
