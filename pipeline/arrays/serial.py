@@ -86,7 +86,7 @@ def plain_attrs(attrs: Mapping[Any, Any]) -> dict[str, Any]:
         if isinstance(value, np.ndarray | np.generic):
             value = value.tolist() if value.dtype.kind not in "Mm" else value.astype(str).tolist()
         if isinstance(value, bytes):
-            return value.decode(errors="replace")
+            return value.decode(errors="backslashreplace")  # a byte that is not UTF-8 is spelt out: \xb0
         if isinstance(value, list | tuple):
             return [plain(item) for item in value]
         if isinstance(value, Mapping):

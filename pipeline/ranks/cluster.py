@@ -145,7 +145,7 @@ class Leader:
         with peer:
             peer.settimeout(_GREETING_SECONDS)
             with peer.makefile("rb") as lines:
-                words = lines.readline(1024).decode(errors="replace").split()
+                words = lines.readline(1024).decode(errors="backslashreplace").split()
             if len(words) == 3 and words[0] == token and words[1] in map(str, missing):
                 if not _is_loopback(own := peer.getsockname()[0].removeprefix("::ffff:")):
                     self.address = own

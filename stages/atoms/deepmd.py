@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 
 from pipeline import ArrayInfo, DataError, Entry, Storage, serial, suggest, urls
 from stages.atoms.table import MIXED_TYPES, AtomReader, Frames, System
-from stages.atoms.text import lines
 from stages.sources import npy, ranges
 from stages.sources.files import match
 from stages.sources.hdf5 import calling_hdf5, opened
 from stages.sources.reader import damaged
+from stages.sources.text import decode, lines
 
 _TYPES, _TYPE_MAP = "type.raw", "type_map.raw"
 _HDF5, _PARTS = (".hdf5", ".h5"), (".raw", ".npy")
@@ -60,8 +60,8 @@ class DeePMD(AtomReader):
             raise _changed()
         with opened(storage, stored) as file:
             with calling_hdf5():
-                found = self._in_file(file, urls.redact(stored.url), group[2].strip("/") if group else "")
-            yield found
+                systems = self._in_file(file, urls.redact(stored.url), group[2].strip("/") if group else "")
+            yield systems
 
     def _in_folder(self, storage: Storage, entry: Entry) -> System:
         below = _own_files(entry.url, storage.walk(entry.url))
@@ -106,7 +106,8 @@ class DeePMD(AtomReader):
             given = np.array([np.nan])
         if not given.size or not np.isfinite(given).all() or (given % 1).any() or given.min() < 0:
             raise invalid(f"needs a whole number from 0 for each atom in {_TYPES}")
-        types, type_map = given.astype(np.int64), (words(_TYPE_MAP) if _TYPE_MAP in paths else None) or None
+        types = given.astype(np.int64)
+        type_map = (words(_TYPE_MAP) or None) if _TYPE_MAP in paths else None
         if type_map and types.max() >= len(type_map):
             raise invalid(f"has the type {types.max()} in {_TYPES}, which {_TYPE_MAP} does not name")
         files = self._sets(paths)
@@ -116,30 +117,27 @@ class DeePMD(AtomReader):
             raise invalid(f"has neither {self.set_prefix}.*/coord.npy nor coord.raw", *hint)
         for label in ("energy", "force", "virial"):
             stray = next((path for path in (f"{label}.raw", f"{label}.npy") if path in paths), None)
-            if stray and not any(label in own for own in files.values()):
+            if stray and not any(label in quantities for quantities in files.values()):
                 warnings.warn(f"the system {name} has {stray}, which is not read: no set has {label}.npy", stacklevel=1)
         periodic = "nopbc" not in paths or list(words("nopbc")) in (["False"], ["0"])
         sets = []
-        for folder, own in files.items():
-            if "coord" not in own or (periodic and "box" not in own):
-                missing = f"box{folder}, and no nopbc file" if "coord" in own else f"coord{folder}"
-                raise invalid(f"has no {missing}")
-            if MIXED_TYPES in own and not type_map:
+        for folder, quantities in files.items():
+            if "coord" not in quantities:
+                raise invalid(f"has no coord{folder}")
+            if periodic and "box" not in quantities:
+                raise invalid(f"has no box{folder}, and no nopbc file")
+            if MIXED_TYPES in quantities and not type_map:
                 raise invalid(f"has {MIXED_TYPES}, but no {_TYPE_MAP}")
-            found = {key: frames(path) for key, path in own.items() if periodic or key != "box"}
-            count, rest = divmod(found["coord"].count * found["coord"].width, 3 * len(types))
-            for key, stored in sorted(found.items(), key=lambda item: item[0] != "coord"):
+            arrays = {key: frames(path) for key, path in quantities.items() if periodic or key != "box"}
+            count, rest = divmod(arrays["coord"].count * arrays["coord"].width, 3 * len(types))
+            for key, stored in sorted(arrays.items(), key=lambda item: item[0] != "coord"):
                 if count == 1 and stored.count > 1:  # one frame, saved without an axis of frames
-                    found[key] = Frames(1, stored.count * stored.width, functools.partial(_whole, stored))
-                if (
-                    rest
-                    or not count
-                    or found[key].count != count
-                    or (key == MIXED_TYPES and found[key].width != len(types))
-                ):
+                    arrays[key] = Frames(1, stored.count * stored.width, functools.partial(_whole, stored))
+                wrong_width = key == MIXED_TYPES and arrays[key].width != len(types)
+                if rest or not count or arrays[key].count != count or wrong_width:
                     fit = f"{len(types)} atoms" if key == "coord" else f"{count} frames of {len(types)} atoms"
-                    raise invalid(f"has {stored.count} rows of {stored.width} in {own[key]}, which is not {fit}")
-            sets.append(found)
+                    raise invalid(f"has {stored.count} rows of {stored.width} in {quantities[key]}, which is not {fit}")
+            sets.append(arrays)
         return System(name, types, type_map, (periodic,) * 3, sets)
 
     def _sets(self, paths: Sequence[str]) -> dict[str, dict[str, str]]:
@@ -222,7 +220,7 @@ def _whole(frames: Frames, rows: slice) -> NDArray[Any]:
 
 @functools.lru_cache(_REMEMBERED_FILES)
 def _words(storage: Storage, file: Entry) -> tuple[str, ...]:
-    return tuple(storage.read(file.url).decode("utf-8-sig", errors="replace").split())
+    return tuple(decode(storage.read(file.url), errors="backslashreplace").split())
 
 
 @functools.lru_cache(_REMEMBERED_FILES)
@@ -242,17 +240,19 @@ def _from_file(storage: Storage, file: Entry) -> Frames:
 
 def _from_text(source: ranges.Bytes, name: str) -> Frames:
     """One frame a line. Only where each starts is kept."""
-    starts, width, end = [], 0, 0
+    starts = []
+    width = end = 0
     for offset, line in lines(source):
         end = offset + len(line)
-        if numbers := line.partition(b"#")[0].strip():
+        if numbers := _text(line).partition("#")[0].strip():
             starts.append(offset)
             width = width or len(numbers.split())
     edges = np.array([*starts, end])
 
     def read(rows: slice) -> NDArray[Any]:
         try:
-            table = np.loadtxt(source(int(edges[rows.start]), int(edges[rows.stop])).splitlines(), ndmin=2)
+            frames = source(int(edges[rows.start]), int(edges[rows.stop])).splitlines()
+            table = np.loadtxt(list(map(_text, frames)), ndmin=2)
             return table.reshape(rows.stop - rows.start, width)
         except ValueError as error:
             where = f"frames {rows.start} to {rows.stop - 1} of {name}"
@@ -261,8 +261,12 @@ def _from_text(source: ranges.Bytes, name: str) -> Frames:
     return Frames(len(starts), width, read)
 
 
+def _text(line: bytes) -> str:
+    return line.decode("utf-8-sig", "backslashreplace")  # a comment may be in any encoding
+
+
 def _words_of_dataset(group: Any, path: str) -> list[str]:
-    return [word.decode() if isinstance(word, bytes) else str(word) for word in np.ravel(group[path][()]).tolist()]
+    return [_text(word) if isinstance(word, bytes) else str(word) for word in np.ravel(group[path][()]).tolist()]
 
 
 def _from_dataset(group: Any, path: str) -> Frames:

@@ -18,10 +18,10 @@ from pydantic import Field
 
 from pipeline import ConfigError, DataError, Entry, Role, Storage, suggest, urls
 from stages.atoms.table import MIXED_TYPES, AtomReader, Frames, System, is_atomic
-from stages.atoms.text import lines
 from stages.sources import ranges
 from stages.sources.files import expand, match
 from stages.sources.reader import damaged
+from stages.sources.text import lines
 
 _ENDINGS = (".xyz", ".extxyz", ".xyz.gz", ".extxyz.gz")
 _USUAL_KEYS = {"energy": ("energy",), "force": ("forces", "force"), "virial": ("virial",), "stress": ("stress",)}
@@ -52,13 +52,13 @@ class ExtXYZ(AtomReader):
         return name.endswith(_ENDINGS)
 
     def units(self, storage: Storage, pattern: str) -> list[Entry]:
-        found = []
+        files = []
         for entry in match(storage, pattern):
             below = expand(storage, [entry])
-            found += [file for file in below if file.url.endswith(_ENDINGS) or not entry.is_folder]
-        if not found:
+            files += [file for file in below if file.url.endswith(_ENDINGS) or not entry.is_folder]
+        if not files:
             raise DataError(f"there is no .xyz file in {urls.redact(pattern)}", hint="check the path", field="url")
-        return found
+        return files
 
     def settle(self, storage: Storage, units: Sequence[Entry]) -> Self:
         """A label may be in some files only, but a key that none has is a slip."""
@@ -117,21 +117,22 @@ class ExtXYZ(AtomReader):
 
             return Frames(len(frames), width, read)
 
-        own = {name: quantity(widths[key], functools.partial(_flat, key)) for name, key in sources.items()}
+        arrays = {name: quantity(widths[key], functools.partial(_flat, key)) for name, key in sources.items()}
         for name, key in sources.items():
-            if is_atomic(name) and own[name].width % atoms:
+            if is_atomic(name) and arrays[name].width % atoms:
                 raise DataError(f"'{key}' is not a column of frame {frames[0]}, so it cannot be {name}")
             if name in self.keys and key in kind.columns and not is_atomic(name):
                 hint = "call it force, atom_ener, aparam, or a name of your own that starts with atom_"
                 raise DataError(f"'{key}' is a column, so it cannot be {name}", hint=hint, field=f"format.keys.{name}")
-        if own.pop("stress", None) and "virial" not in own and all(kind.pbc):
-            own["virial"] = quantity(9, functools.partial(_virial, sources["stress"]))
-        own["coord"] = quantity(3 * atoms, functools.partial(_flat, "positions"))
-        own[MIXED_TYPES] = quantity(atoms, lambda frame: [elements.index(symbol) for symbol in frame["species"]])
-        own |= {"box": quantity(9, functools.partial(_flat, "Lattice"))} if any(kind.pbc) else {}
+        if arrays.pop("stress", None) and "virial" not in arrays and all(kind.pbc):
+            arrays["virial"] = quantity(9, functools.partial(_virial, sources["stress"]))
+        arrays["coord"] = quantity(3 * atoms, functools.partial(_flat, "positions"))
+        arrays[MIXED_TYPES] = quantity(atoms, lambda frame: [elements.index(symbol) for symbol in frame["species"]])
+        if any(kind.pbc):
+            arrays["box"] = quantity(9, functools.partial(_flat, "Lattice"))
         formula = "".join(f"{element}{count if count > 1 else ''}" for element, count in sorted(kind.formula))
         types = np.repeat(np.arange(len(elements)), [count for _, count in kind.formula])
-        return System(f"{file}#{formula}", types, elements, kind.pbc, [own], frames.start)
+        return System(f"{file}#{formula}", types, elements, kind.pbc, [arrays], frames.start)
 
 
 def _flat(key: str, frame: Mapping[str, Any]) -> NDArray[np.float64]:
@@ -157,20 +158,24 @@ def _ase() -> Any:
 @functools.lru_cache(1 << 12)
 def _survey(storage: Storage, entry: Entry) -> tuple[NDArray[np.int64], list[tuple[_Kind, range]]]:
     """Where each frame starts, and the runs of alike ones. No number of an atom is parsed."""
-    starts, kinds, end = list[int](), list[_Kind](), 0
+    starts: list[int] = []
+    kinds: list[_Kind] = []
+    end = 0
     seen: dict[_Kind, _Kind] = {}
     with ranges.unpacked(storage, entry) as (source, _):
         numbered = lines(source)
         for offset, line in numbered:
-            if not line.strip():
+            word = _text(line).strip()
+            if not word:
                 continue
-            if not line.strip().isdigit() or not int(line):
+            count = int(word) if word.isascii() and word.isdigit() else 0
+            if not count:
                 raise damaged(f"frame {len(starts)} should start with its count of atoms, not {line[:40].strip()!r}")
-            body = list(itertools.islice(numbered, int(line) + 1))
-            if len(body) <= int(line):
-                raise damaged(f"it is truncated: frame {len(starts)} has {max(len(body) - 1, 0)} of {int(line)} atoms")
+            body = list(itertools.islice(numbered, count + 1))
+            if len(body) <= count:
+                raise damaged(f"it is truncated: frame {len(starts)} has {max(len(body) - 1, 0)} of {count} atoms")
             with _in_frame(len(starts)):
-                kind = _kind(body[0][1].decode(errors="replace").strip(), [text for _, text in body[1:]])
+                kind = _kind(_text(body[0][1]).strip(), [text for _, text in body[1:]])
             kinds.append(seen.setdefault(kind, kind))
             starts.append(offset)
             end = body[-1][0] + len(body[-1][1])
@@ -205,10 +210,15 @@ def _kind(comment: str, atoms: Sequence[bytes]) -> _Kind:
 
 def _parse(text: bytes, number: int) -> dict[str, Any]:
     with _in_frame(number):
-        atoms = _ase().io.read(io.StringIO(text.decode(errors="replace"), newline=None), 0, "extxyz")
-    found = {**atoms.info, **atoms.arrays, **(atoms.calc.results if atoms.calc else {})}
-    renamed = {key: found[own] for own, key in _ase().io.extxyz.PROPERTY_NAME_MAP.items() if own in found}
-    return {**renamed, **found, "species": atoms.get_chemical_symbols(), "Lattice": atoms.cell.array}
+        atoms = _ase().io.read(io.StringIO(_text(text), newline=None), 0, "extxyz")
+    values = {**atoms.info, **atoms.arrays, **(atoms.calc.results if atoms.calc else {})}
+    in_file = {key: values[name] for name, key in _ase().io.extxyz.PROPERTY_NAME_MAP.items() if name in values}
+    return {**in_file, **values, "species": atoms.get_chemical_symbols(), "Lattice": atoms.cell.array}
+
+
+def _text(data: bytes) -> str:
+    """A comment may be in any encoding. Its odd bytes are kept apart, and not as backslashes, which ASE would drop."""
+    return data.decode("utf-8-sig", "surrogateescape")
 
 
 @contextlib.contextmanager

@@ -123,10 +123,12 @@ class NeighborStats(Transform):
         return _described(data, found, context.indexes["input"].axis)
 
     def apply(self, data: xr.Dataset) -> xr.Dataset:
-        found = self._neighborhood(self.state)
-        data = _described(data, found, self.sample_axis)
-        for number, name in enumerate(found.type_map if self.by_type and isinstance(self.sel, str) else ()):
-            if not found.sel[number] and (data["type"].values == number).any():
+        neighborhood = self._neighborhood(self.state)
+        data = _described(data, neighborhood, self.sample_axis)
+        if not (self.by_type and isinstance(self.sel, str)):
+            return data
+        for number, name in enumerate(neighborhood.type_map):
+            if not neighborhood.sel[number] and (data["type"].values == number).any():
                 message = (
                     f"no training atom has {name} as a neighbour, so `sel: auto` gives it no slot: none will see it"
                 )

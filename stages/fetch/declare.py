@@ -91,7 +91,8 @@ class Array:
 
 
 def flat(name: str) -> str:
-    return name.strip("/").replace("/", "_")
+    """An array's name as a variable's. zarr would take either kind of slash for a folder."""
+    return name.strip("/").replace("/", "_").replace("\\", "_")
 
 
 def declare(contents: Contents, choices: Choices, url: str, samples_first: bool) -> dict[str, Array]:

@@ -28,6 +28,7 @@ _BINARY |= {"torch": Torch, "idx": Idx, "grib": Grib}
 _TEXT: dict[str, type[Reader]] = {"json": Json, "csv": Csv}
 _UNPACKS = (Npy, Idx, Json, Csv)
 _HEAD = 4096
+_UNKNOWN_HINT = "download it again, narrow `url` to leave it out, or name its reader with `format`"
 
 
 def detect(storage: Storage, entry: Entry) -> str:
@@ -41,21 +42,23 @@ def detect(storage: Storage, entry: Entry) -> str:
     if zipped:
         with contextlib.suppress(zlib.error):
             head = zlib.decompressobj(wbits=31).decompress(head, _HEAD)
+    if not head:
+        raise DataError("it is empty", hint=_UNKNOWN_HINT)
     # Text is the least certain, so other packages' readers are asked before it.
     for readers in (lambda: _BINARY, _plugins, lambda: _TEXT):
-        for form, reader in readers().items() if head else ():
+        for form, reader in readers().items():
             if reader.recognises(head, name):
                 if zipped and form in _BINARY and reader not in _UNPACKS:
                     raise DataError(f"it is gzipped {form}, which cannot be read in parts", hint="gunzip it")
                 return form
-    cause = "it is empty" if not head else f"its format is not known (it starts with {head[:12]!r})"
+    cause = f"its format is not known (it starts with {head[:12]!r})"
     if head.lstrip()[:5].lower() in (b"<html", b"<!doc", b"<?xml"):
         cause = "it is a web page, such as a login or an error, and not data"
     elif head[:1] == b"\x80" and head[1:2] in b"\x02\x03\x04\x05":
         raise DataError("it is a pickle, which can run any code", hint="where you trust it, save it with np.savez")
     elif head.startswith(b"PK\x03\x04"):
         raise DataError("it is a zip file", hint=f"unpack it, or write zip://*::{urls.redact(entry.url)}")
-    raise DataError(cause, hint="download it again, narrow `url` to leave it out, or name its reader with `format`")
+    raise DataError(cause, hint=_UNKNOWN_HINT)
 
 
 def reader_named(form: str) -> Reader:
@@ -66,10 +69,13 @@ def reader_named(form: str) -> Reader:
 
 @functools.cache
 def _plugins() -> dict[str, Any]:
-    found = {}
+    """The readers of other packages and of the fields, by name."""
+    readers = {}
     for point in importlib.metadata.entry_points(group=f"chunkline.{Reader.entry_points}"):
+        if point.value.startswith("stages.fetch."):
+            continue
         try:
-            found.update({} if point.value.startswith("stages.fetch.") else {point.name: point.load()})
+            readers[point.name] = point.load()
         except ImportError as error:
             warnings.warn(f"the reader '{point.name}' cannot be loaded: {error}", stacklevel=1)
-    return found
+    return readers

@@ -13,7 +13,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline import ArrayInfo, DataError, axes, serial, times
-from stages.fetch.source import Source
+from stages.fetch.decoded import DecodedFile
 
 _MOST_KNOWN = 8
 _LARGEST_STATIC = 1 << 29
@@ -41,30 +41,29 @@ class Header:
     doubts: Sequence[str] = ()
     """Warnings about the values of its static variables."""
     chunk_rows: int = 1
-    """The rows that its largest variable can only be decoded together in."""
-
+    """The rows in a chunk of its largest variable. They can only be decoded together."""
     unused_attrs: Sequence[str] = ()
     """The names in `attrs` on fetch that it has no array for."""
 
 
-def read_header(source: Source, form: str, along: str | None) -> tuple[Header, xr.Dataset]:
+def read_header(decoded: DecodedFile, form: str, along: str | None) -> tuple[Header, xr.Dataset]:
     """A file's header, and its template: the decoded dataset without its rows."""
-    names, used = source.variables, source.dims
-    preferred = axes.sample_axis(source.info(name).dims for name in names) if used else ""
-    if along not in used and axes.TIME in used and along in source.contents.arrays:
+    names, used = decoded.variables, decoded.dims
+    preferred = axes.sample_axis(decoded.info(name).dims for name in names) if used else ""
+    if along not in used and axes.TIME in used and along in decoded.contents.arrays:
         along = axes.TIME  # it was given by its name in the file
     axis = along or preferred
-    coords = sorted(name for name in source.coords if names and set(source.info(name).dims) <= set(used))
+    coords = sorted(name for name in decoded.coords if names and set(decoded.info(name).dims) <= set(used))
     variables, labels, calendars, known, lengths = {}, {}, {}, {}, {}
-    doubts = list(source.contents.doubts)
+    doubts = list(decoded.contents.doubts)
     for name in [*names, *coords]:
-        info, attrs = source.info(name), source.attrs(name)
+        info, attrs = decoded.info(name), decoded.attrs(name)
         if info.dtype.kind == "S" and (info.dtype.itemsize == 1 or len(info.dims) != 1):
             continue
         if axis in info.dims:
             lengths[name] = info.shape[info.dims.index(axis)]
         if name in coords and (axis not in info.dims or len(info.dims) == 1):
-            values, calendar = source.read_coordinate(name)
+            values, calendar = decoded.read_coordinate(name)
             if calendar:
                 attrs = {key: value for key, value in attrs.items() if key not in ("units", "calendar")}
                 if name != axis and (values == times.MISSING).any():
@@ -73,26 +72,28 @@ def read_header(source: Source, form: str, along: str | None) -> tuple[Header, x
                     continue
             if axis in info.dims:
                 labels[name], values = values, np.empty(0)
-                calendars.update({name: calendar} if calendar else {})
+                if calendar:
+                    calendars[name] = calendar
             elif calendar:
                 values = times.from_ticks(values, calendar)
         elif info.dtype.kind == "U":
             if axis not in info.dims:
                 continue
-            known[name], values = source.read_coordinate(name)[0], np.empty(0, np.int64)
+            known[name], values = decoded.read_coordinate(name)[0], np.empty(0, np.int64)
         elif axis in info.dims:
             empty = tuple(slice(0, 0) if dim == axis else part for dim, part in zip(info.dims, info.whole, strict=True))
-            values = source.read(name, empty)
+            values = decoded.read(name, empty)
             if info.dims == (axis,) and values.dtype.kind in "biu" and len(known) < _MOST_KNOWN:
-                column = source.read(name, info.whole, tally := Counter[str]())
-                known.update({} if +tally else {name: column})  # else it is read with the rows, which reports it
+                column = decoded.read(name, info.whole, tally := Counter[str]())
+                if not +tally:  # else it is read with the rows, which reports it
+                    known[name] = column
         elif math.prod(info.shape) * info.dtype.itemsize > _LARGEST_STATIC:
             hint = "name another sample axis with `along`, or fetch it in a stage of its own"
             raise DataError(
                 f"'{name}' {info.shape} lacks the sample axis '{axis}', and is too large for that", hint=hint
             )
         else:
-            values = source.read_whole(name, tally := Counter[str]())
+            values = decoded.read_whole(name, tally := Counter[str]())
             doubts += [f"{count:,} of {values.size:,} values of '{name}' {what}" for what, count in (+tally).items()]
         variables[name] = xr.Variable(info.dims, values, attrs)
     if len(set(lengths.values())) > 1:
@@ -105,11 +106,23 @@ def read_header(source: Source, form: str, along: str | None) -> tuple[Header, x
         template = xr.Dataset(data, variables).transpose(axis, ..., missing_dims="ignore")
     except ValueError as error:  # about axes that contradict each other
         raise DataError(str(error), hint="name each variable's axes with `dims`, or list the `variables`") from error
-    attrs = {key: value for key, value in serial.plain_attrs(source.contents.attrs).items() if key != "coordinates"}
-    rows, digest = max(lengths.values(), default=0), serial.digest(template)
-    together = _chunk_rows([source.info(name) for name in data], axis)
-    facts = labels, calendars, known, source.offered, attrs, doubts, together, source.unused_attrs
-    return Header(form, preferred, axis, rows, digest, *facts), template
+    attrs = {key: value for key, value in serial.plain_attrs(decoded.contents.attrs).items() if key != "coordinates"}
+    header = Header(
+        format=form,
+        preferred=preferred,
+        axis=axis,
+        rows=max(lengths.values(), default=0),
+        template=serial.digest(template),
+        labels=labels,
+        calendars=calendars,
+        known=known,
+        offered=decoded.offered,
+        attrs=attrs,
+        doubts=doubts,
+        chunk_rows=_chunk_rows([decoded.info(name) for name in data], axis),
+        unused_attrs=decoded.unused_attrs,
+    )
+    return header, template
 
 
 def _chunk_rows(arrays: Sequence[ArrayInfo], axis: str) -> int:

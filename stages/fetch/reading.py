@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 
 from pipeline import ArrayInfo, DataError, Entry, Storage
 from stages.fetch.declare import Choices
+from stages.fetch.decoded import DecodedFile, opened
 from stages.fetch.grid import Lane, Positions
 from stages.fetch.join import Joined
 from stages.fetch.readers.zarr_group import Zarr
 from stages.fetch.rows import Track
 from stages.fetch.scan import File, reader_of, unchanged
-from stages.fetch.source import Source, opened
 from stages.sources.files import naming
 from stages.sources.ranges import CHEAP_GAP
 from stages.sources.reader import Reader, Undeclared
@@ -37,10 +37,10 @@ class Reading:
     choices: Choices
     reader: Reader | None
     warned: Counter[tuple[str, str]] = field(default_factory=Counter)
-    _groups: dict[Entry, Source] = field(default_factory=dict)
+    _groups: dict[Entry, DecodedFile] = field(default_factory=dict)
 
     def parts(self, rows: range) -> Iterator[tuple[File, Positions, Positions]]:
-        """Every file that these rows depend on, with their places among `rows` and its own numbers for them."""
+        """Every file that these rows depend on, with their places among `rows` and their numbers in the file."""
         for track in self.joined.rows.tracks:
             yield from _held(track, rows)
             yield from _repeated(track, rows)
@@ -48,9 +48,11 @@ class Reading:
     def read(self, storage: Storage, rows: range) -> dict[str, NDArray[Any]]:
         values = {name: column[rows.start : rows.stop].copy() for name, column in self.joined.known.items()}
         for track, lanes in zip(self.joined.rows.tracks, self.joined.lanes, strict=True):
+            if not lanes:
+                continue
             slack: dict[str, float] = {}
-            for file, places, own in _held(track, rows) if lanes else ():
-                for lane, block, resolution in self._blocks(storage, file, lanes, own):
+            for file, places, file_rows in _held(track, rows):
+                for lane, block, resolution in self._blocks(storage, file, lanes, file_rows):
                     slack[lane.name] = max(slack.get(lane.name, 0), resolution)
                     model = self.joined.template.variables[lane.name]
                     if len(places) == len(rows) and block.shape[1:] == model.shape[1:] and not lane.part:
@@ -59,8 +61,8 @@ class Reading:
                     if lane.name not in values:
                         values[lane.name] = np.empty((len(rows), *model.shape[1:]), model.dtype)
                     values[lane.name][self._target(lane, places)] = block
-            for file, places, own in _repeated(track, rows):
-                for lane, block, resolution in self._blocks(storage, file, lanes, own):
+            for file, places, file_rows in _repeated(track, rows):
+                for lane, block, resolution in self._blocks(storage, file, lanes, file_rows):
                     kept = values[lane.name][self._target(lane, places)]
                     same = np.isclose(
                         kept, block, rtol=2.0**-22, atol=(slack[lane.name] + resolution) / 2, equal_nan=True
@@ -76,16 +78,16 @@ class Reading:
         """Each lane's values in a file's rows, in the dataset's layout, with the step of their packing."""
         blocks = []
         try:
-            with self._open(storage, file) as source:
+            with self._open(storage, file) as decoded:
                 for lane in lanes:
                     places = self.joined.places[file.header.template]
-                    wanted = {dim: own[lane.part[dim]] if dim in lane.part else own for dim, own in places.items()}
+                    wanted = {dim: at[lane.part[dim]] if dim in lane.part else at for dim, at in places.items()}
                     tally: Counter[str] = Counter()
-                    block = _gather(source, lane.name, {**wanted, self.joined.rows.axis: rows}, tally)
-                    stored, dims = source.info(lane.name).dims, self.joined.template[lane.name].dims
+                    block = _gather(decoded, lane.name, {**wanted, self.joined.rows.axis: rows}, tally)
+                    stored, dims = decoded.info(lane.name).dims, self.joined.template[lane.name].dims
                     block = block.transpose([stored.index(str(dim)) for dim in dims if dim in stored])
                     block = np.expand_dims(block, tuple(i for i, dim in enumerate(dims) if dim not in stored))
-                    blocks.append((lane, block, source.resolution(lane.name)))
+                    blocks.append((lane, block, decoded.resolution(lane.name)))
                     self._warn(file, lane.name, +tally, block.size)
         finally:
             # Otherwise the new values would be cached under the old file's fingerprint.
@@ -99,17 +101,17 @@ class Reading:
         return blocks
 
     @contextlib.contextmanager
-    def _open(self, storage: Storage, file: File) -> Iterator[Source]:
+    def _open(self, storage: Storage, file: File) -> Iterator[DecodedFile]:
         """A zarr group stays open for the run: it holds no handle, and its metadata may take hundreds of requests."""
         if kept := self._groups.get(file.entry):
             with naming(file.entry):
                 yield kept
             return
         reader = reader_of(file.header.format, self.reader)
-        with opened(reader, storage, file.entry, self.choices) as source:
+        with opened(reader, storage, file.entry, self.choices) as decoded:
             if isinstance(reader, Zarr) and len(self._groups) < _MOST_OPEN:
-                self._groups[file.entry] = source
-            yield source
+                self._groups[file.entry] = decoded
+            yield decoded
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_groups": {}}
@@ -137,52 +139,56 @@ class Reading:
 
 
 def _held(track: Track, rows: range) -> Iterator[tuple[File, Positions, Positions]]:
+    """The files that these rows are taken from."""
     return _by_file(track, np.arange(len(rows)), track.places[rows.start : rows.stop])
 
 
 def _repeated(track: Track, rows: range) -> Iterator[tuple[File, Positions, Positions]]:
+    """The files that hold these rows a second time, and must agree with the first."""
     pairs = track.repeats[(track.repeats[:, 0] >= rows.start) & (track.repeats[:, 0] < rows.stop)]
     return _by_file(track, pairs[:, 0] - rows.start, pairs[:, 1])
 
 
 def _by_file(track: Track, rows: Positions, places: Positions) -> Iterator[tuple[File, Positions, Positions]]:
-    numbers, own = track.locate(places)
+    numbers, file_rows = track.locate(places)
+    if not len(numbers):
+        return
     order = np.argsort(numbers, kind="stable")
     edges = [0, *(np.flatnonzero(np.diff(numbers[order])) + 1).tolist(), len(order)]
-    for start, stop in itertools.pairwise(edges) if len(order) else ():
-        yield track.files[numbers[order[start]]], rows[order[start:stop]], own[order[start:stop]]
+    for start, stop in itertools.pairwise(edges):
+        yield track.files[numbers[order[start]]], rows[order[start:stop]], file_rows[order[start:stop]]
 
 
-def _gather(source: Source, name: str, wanted: Mapping[str, Positions], tally: Counter[str]) -> NDArray[Any]:
+def _gather(decoded: DecodedFile, name: str, wanted: Mapping[str, Positions], tally: Counter[str]) -> NDArray[Any]:
     """Any steps of each axis, read as a few boxes."""
-    info = source.info(name)
+    info = decoded.info(name)
     steps = [wanted[dim] for dim in info.dims]
-    groups = [_near(own, axis, info, steps) for axis, own in enumerate(steps)]
+    groups = [_near(along, axis, info, steps) for axis, along in enumerate(steps)]
     out: NDArray[Any] | None = None
     for places in itertools.product(*groups):
-        chosen = [own[place] for own, place in zip(steps, places, strict=True)]
-        box = tuple(slice(int(own.min()), int(own.max()) + 1) for own in chosen)
-        block = source.read(name, box, tally)
-        block = block[_index([own - part.start for own, part in zip(chosen, box, strict=True)])]
+        chosen = [along[place] for along, place in zip(steps, places, strict=True)]
+        box = tuple(slice(int(along.min()), int(along.max()) + 1) for along in chosen)
+        block = decoded.read(name, box, tally)
+        block = block[_index([along - part.start for along, part in zip(chosen, box, strict=True)])]
         if all(len(group) == 1 for group in groups):
             return np.asarray(block)
-        out = np.empty([len(own) for own in steps], block.dtype) if out is None else out
+        out = np.empty([len(along) for along in steps], block.dtype) if out is None else out
         out[_index(places)] = block
     assert out is not None
     return out
 
 
-def _near(own: Positions, axis: int, info: ArrayInfo, steps: Sequence[Positions]) -> list[Positions]:
-    """The places in `own` that are read together, because skipping what lies between them would save little."""
-    order = np.argsort(own, kind="stable")
-    ascending = own[order]
-    if ascending[-1] - ascending[0] < len(own):
-        return [np.arange(len(own))]
+def _near(along: Positions, axis: int, info: ArrayInfo, steps: Sequence[Positions]) -> list[Positions]:
+    """The places in `along` that are read together, because skipping what lies between them would save little."""
+    order = np.argsort(along, kind="stable")
+    ascending = along[order]
+    if ascending[-1] - ascending[0] < len(along):
+        return [np.arange(len(along))]
     if info.chunks:
         apart = np.diff(ascending // info.chunks[axis]) > 1
     else:
         apart = (np.diff(ascending) - 1) * math.prod(info.shape[axis + 1 :]) * info.dtype.itemsize > CHEAP_GAP
-    across = math.prod(int(np.ptp(other)) + 1 for other in steps) // (int(np.ptp(own)) + 1) * info.dtype.itemsize
+    across = math.prod(int(np.ptp(other)) + 1 for other in steps) // (int(np.ptp(along)) + 1) * info.dtype.itemsize
     apart |= np.diff((ascending - ascending[0]) // max(_LARGEST_BOX // across, 1)) > 0
     return [np.sort(group) for group in np.split(order, np.flatnonzero(apart) + 1)]
 
@@ -190,11 +196,11 @@ def _near(own: Positions, axis: int, info: ArrayInfo, steps: Sequence[Positions]
 def _index(steps: Sequence[Positions]) -> tuple[Any, ...]:
     """An index for the product of some steps of each axis; of slices where it can be, which copy nothing."""
     slices = []
-    for own in steps:
-        stride = int(own[1] - own[0]) if len(own) > 1 else 1
-        stop = int(own[-1]) + stride
-        even = stride and (np.diff(own) == stride).all()
-        slices.append(slice(int(own[0]), stop if stop >= 0 else None, stride) if even else None)
+    for along in steps:
+        stride = int(along[1] - along[0]) if len(along) > 1 else 1
+        stop = int(along[-1]) + stride
+        even = stride and (np.diff(along) == stride).all()
+        slices.append(slice(int(along[0]), stop if stop >= 0 else None, stride) if even else None)
     if slices.count(None) > 1:
         return np.ix_(*steps)
-    return tuple(own if part is None else part for own, part in zip(steps, slices, strict=True))
+    return tuple(along if part is None else part for along, part in zip(steps, slices, strict=True))

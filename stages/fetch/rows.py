@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from pipeline import DataError, axes, times, urls
 from stages.coordinates import units
 from stages.coordinates.matching import comparable, show
+from stages.fetch.decoded import INDEPENDENT_AXES
 from stages.fetch.grid import Positions, disagree
 from stages.fetch.scan import File
-from stages.fetch.source import INDEPENDENT_AXES
 from stages.sources.files import SPLIT_ORDER, splits_by_name, stem
 from stages.sources.reader import Undeclared
 
@@ -95,14 +95,16 @@ def in_order(files: Sequence[File], axis: str) -> list[File]:
     for file in files:
         a, b = first.header, file.header
         if (axis in a.labels) != (axis in b.labels) or a.calendars.get(axis) != b.calendars.get(axis):
-            found = [h.calendars.get(axis, "undated" if axis in h.labels else "absent") for h in (a, b)]
+            calendars = [h.calendars.get(axis, "undated" if axis in h.labels else "absent") for h in (a, b)]
             hint = f"fetch them in separate stages; if one is mislabelled, add `attrs: {{{axis}: {{calendar: ...}}}}`"
-            raise disagree(first, file, f"the calendar of '{axis}'", found, hint)
-    for file in {file.header.template: file for file in files}.values() if axis in first.header.labels else ():
-        found = [str(own.template.variables[axis].attrs.get("units", "")) for own in (first, file)]
-        if all(found) and units.canonical(found[0]) != units.canonical(found[1]):
-            raise disagree(first, file, f"the unit of '{axis}'", found, "fetch them in separate stages")
-    if axis not in first.header.labels or first.header.labels[axis].dtype.kind not in "iuf":
+            raise disagree(first, file, f"the calendar of '{axis}'", calendars, hint)
+    if axis not in first.header.labels:
+        return list(files)
+    for file in {file.header.template: file for file in files}.values():
+        both = [str(one.template.variables[axis].attrs.get("units", "")) for one in (first, file)]
+        if all(both) and units.canonical(both[0]) != units.canonical(both[1]):
+            raise disagree(first, file, f"the unit of '{axis}'", both, "fetch them in separate stages")
+    if first.header.labels[axis].dtype.kind not in "iuf":
         return list(files)
     return sorted(files, key=lambda file: file.header.labels[axis].max())
 

@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from pipeline import DataError, Entry, Storage, StorageError, Surveyor, axes, serial, urls
 from stages.fetch import formats
 from stages.fetch.declare import Choices
+from stages.fetch.decoded import INDEPENDENT_AXES, DecodedFile, opened
 from stages.fetch.header import Header, read_header
 from stages.fetch.readers.tables import Table
-from stages.fetch.source import INDEPENDENT_AXES, Source, opened
 from stages.sources.files import expand, match, naming
 from stages.sources.reader import Reader, Version
 
@@ -43,12 +43,12 @@ class File:
         """The versions that cover some rows. A zarr group has one for each chunk, so they are searched."""
         if len(self.versions) == 1:
             return [self.versions[0][2]]
-        found: set[int] = set()
+        covering: set[int] = set()
         for length, (starts, numbers) in self._by_length.items():
             firsts, stops = np.searchsorted(starts, rows - length, "right"), np.searchsorted(starts, rows, "right")
             for first, stop in set(zip(firsts.tolist(), stops.tolist(), strict=True)):
-                found.update(numbers[first:stop].tolist())
-        return [self.versions[number][2] for number in sorted(found)]
+                covering.update(numbers[first:stop].tolist())
+        return [self.versions[number][2] for number in sorted(covering)]
 
     @cached_property
     def _by_length(self) -> dict[int, NDArray[np.int64]]:
@@ -78,23 +78,24 @@ class Scanner:
             notes = {"headers": {}, "templates": {}}
         if self.immutable and "listing" in notes:
             reader = self.reader and type(self.reader).model_validate(notes["reader"])
-            return _recall(notes, [pattern for own in patterns.values() for pattern in own]), reader
+            return _recall(notes, [pattern for group in patterns.values() for pattern in group]), reader
         splits, gathered = self._list(patterns)
-        reader, units = self.reader, serial.digest(list(map(_identity, splits))) if gathered else ""
+        reader = self.reader
+        units = serial.digest(list(map(_identity, splits))) if gathered else ""
         if reader and gathered:
             known = notes.get("units") == units
             reader = type(reader).model_validate(notes["reader"]) if known else reader.settle(storage, list(splits))
         settled = replace(self, reader=reader, units=units)
         if notes.get("reader", {}) != _options(reader):  # it has settled otherwise, and reads every file otherwise
             notes = {"headers": {}, "templates": {}}
-        found: dict[Entry, File] = {}
+        by_entry: dict[Entry, File] = {}
         try:
-            settled._look(list(splits), notes, found)
+            settled._look(list(splits), notes, by_entry)
         except BaseException:  # one bad file among thousands, or Ctrl-C, must not cost the others' headers
-            if not self.surveyor.forced and any(_identity(entry) not in notes["headers"] for entry in found):
-                replace(settled, immutable=False)._note(list(found.values()))
+            if not self.surveyor.forced and any(_identity(entry) not in notes["headers"] for entry in by_entry):
+                replace(settled, immutable=False)._note(list(by_entry.values()))
             raise
-        files = [replace(found[entry], split=split) if split else found[entry] for entry, split in splits.items()]
+        files = [replace(by_entry[entry], split=split) if split else by_entry[entry] for entry, split in splits.items()]
         fresh = any(
             settled._is_versioned(f.entry) and notes["headers"].get(_identity(f.entry), {}).get("axis") != f.header.axis
             for f in files
@@ -105,14 +106,15 @@ class Scanner:
 
     def _list(self, patterns: Mapping[str, Sequence[str]]) -> tuple[dict[Entry, str], bool]:
         """Each file's split, and whether the files are the reader's own units."""
-        storage, gathered = self.surveyor.storage, False
+        storage = self.surveyor.storage
+        gathered = False
         splits: dict[Entry, str] = {}
-        for split, own in patterns.items():
-            units = [self.reader.units(storage, pattern) if self.reader else None for pattern in own]
+        for split, of_split in patterns.items():
+            units = [self.reader.units(storage, pattern) if self.reader else None for pattern in of_split]
             if gathered := None not in units:
-                entries = [entry for found in units for entry in found or ()]
+                entries = [entry for matched in units for entry in matched or ()]
             else:
-                entries = expand(storage, [e for pattern in own for e in match(storage, pattern)])
+                entries = expand(storage, [e for pattern in of_split for e in match(storage, pattern)])
             for entry in entries:
                 if splits.setdefault(entry, split) != split:
                     raise DataError(f"{urls.redact(entry.url)} is in both '{splits[entry]}' and '{split}'", field="url")
@@ -141,7 +143,8 @@ class Scanner:
             _each([entry for entry in entries if files[entry].header.axis != axis], partial(read, axis))
 
     def _read(self, entry: Entry, along: str | None, mixed: bool) -> File:
-        storage, form = self.surveyor.storage, ""
+        storage = self.surveyor.storage
+        form = ""
         if self.reader is None:
             with naming(entry):
                 form = formats.detect(storage, entry)
@@ -154,18 +157,18 @@ class Scanner:
                 not tabular if isinstance(self.reader, Table) else tabular and entry.url.endswith((".csv", ".json"))
             )
             form = form if other_kind else ""
-        with opened(reader_of(form, self.reader), storage, entry, self.choices) as source:
-            header, template = read_header(source, form, along)
-            return File(entry, header, template, self._versions(entry, source, header, template))
+        with opened(reader_of(form, self.reader), storage, entry, self.choices) as decoded:
+            header, template = read_header(decoded, form, along)
+            return File(entry, header, template, self._versions(entry, decoded, header, template))
 
-    def _versions(self, entry: Entry, source: Source, header: Header, template: xr.Dataset) -> Sequence[Version]:
+    def _versions(self, entry: Entry, decoded: DecodedFile, header: Header, template: xr.Dataset) -> Sequence[Version]:
         if self._is_versioned(entry):
             return [(0, header.rows, _version(entry))]
         if self.immutable:  # a public archive may have millions of chunks
             return [(0, header.rows, "immutable")]
-        if source.contents.versions:
+        if decoded.contents.versions:
             names = [str(n) for n, v in template.variables.items() if header.axis in v.dims and n not in header.labels]
-            return source.contents.versions(dict(source.stored_axis(name, header.axis) for name in names))
+            return decoded.contents.versions(dict(decoded.stored_axis(name, header.axis) for name in names))
         below = [[e.url[len(entry.url) :], _version(e)] for e in self.surveyor.storage.walk(entry.url)]
         return [(0, header.rows, serial.digest(below))]
 

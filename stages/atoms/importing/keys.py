@@ -32,16 +32,17 @@ class Keys:
 
     def __init__(self, entries: Mapping[str, Any], path: str, findings: Findings) -> None:
         self._left = {str(k): v for k, v in entries.items() if not str(k).startswith("_") and v is not None}
-        self._path, self.findings = path, findings
+        self._path = path
+        self.findings = findings
         self._sections: list[Keys] = []
 
     def take(self, *names: str) -> Any:
         """The value of a key, which may have several names; or None."""
-        found = [name for name in names if name in self._left]
-        values = [self._left.pop(name) for name in found]
-        for name, value in zip(found[1:], values[1:], strict=True):
+        given = [name for name in names if name in self._left]
+        values = [self._left.pop(name) for name in given]
+        for name, value in zip(given[1:], values[1:], strict=True):
             if value != values[0]:
-                self.drop(name, f"it is another name for `{found[0]}`, which is followed instead")
+                self.drop(name, f"it is another name for `{given[0]}`, which is followed instead")
         return values[0] if values else None
 
     def typed(self, default: T, *names: str) -> T:
@@ -111,9 +112,9 @@ _Loader.add_constructor("tag:yaml.org,2002:bool", _Loader.construct_flag)
 
 def read_input(file: Path) -> dict[str, Any]:
     try:
-        text = file.read_text(encoding="utf-8-sig")
+        data = file.read_bytes()
         is_yaml = file.suffix.lower() in (".yaml", ".yml")
-        entries = yaml.load(text, _Loader) if is_yaml else json.loads(text, object_pairs_hook=_unique)
+        entries = yaml.load(data, _Loader) if is_yaml else json.loads(data, object_pairs_hook=_unique)
     except OSError as error:
         raise ConfigError(f"cannot read {file}: {error.strerror}", hint="check the path") from error
     except (ValueError, yaml.YAMLError, RecursionError) as error:

@@ -72,8 +72,8 @@ class RunImport:
 
     def elements(self) -> Sequence[str]:
         """The input's type map, or else the data's."""
-        found = dict.fromkeys(name for system in self._found for name in system.type_map or ())
-        numbers = range(max((int(system.types.max()) + 1 for system in self._found), default=0))
+        found = dict.fromkeys(name for system in self._local_systems for name in system.type_map or ())
+        numbers = range(max((int(system.types.max()) + 1 for system in self._local_systems), default=0))
         return list(self._format.get("type_map") or found or map(str, numbers))
 
     @functools.cached_property
@@ -140,22 +140,24 @@ class RunImport:
         return list(dict.fromkeys(found))
 
     @functools.cached_property
-    def _found(self) -> list[System]:
+    def _local_systems(self) -> list[System]:
         """The training systems; none if they cannot be read here."""
-        reader, storage, found = DeePMD(set_prefix=self._format.get("set_prefix", "set")), Storage(), list[System]()
+        reader = DeePMD(set_prefix=self._format.get("set_prefix", "set"))
+        storage = Storage()
+        readable: list[System] = []
         with contextlib.suppress(PipelineError):
-            for url in self.systems["train"]:
-                for unit in reader.units(storage, url) if urls.is_local(url) else ():
+            for url in filter(urls.is_local, self.systems["train"]):
+                for unit in reader.units(storage, url):
                     with reader.systems(storage, unit) as systems:
-                        found += systems
-            return found
+                        readable += systems
+            return readable
         return []
 
     def _stat_frames(self, batch_size: Any) -> int:
         """The frames in `data_stat_nbatch` batches of one worker. Where those differ by system, the fewest."""
         sizes = set(batch_size) if _are_counts(batch_size) else {batch_size} if type(batch_size) is int else set()
         if not sizes and AUTO_BATCH.fullmatch(text := str(batch_size or "auto")):
-            sizes = {auto_batch(text, len(system.types)) for system in self._found}
+            sizes = {auto_batch(text, len(system.types)) for system in self._local_systems}
         count = self._model.typed(10, "data_stat_nbatch")
         frames: int = count * min(sizes, default=1)
         if count != 10 and len(sizes) != 1:
@@ -178,7 +180,7 @@ class RunImport:
             keys.drop("batch_size", f"'{given}' has no counterpart: {instead}")
             given = int(mixed[1]) if mixed else "auto"
         if isinstance(given, str) and ranks > 1:
-            sizes = {auto_batch(given, len(system.types)) for system in self._found}
+            sizes = {auto_batch(given, len(system.types)) for system in self._local_systems}
             given, sampler = (sizes.pop(), sampler) if len(sizes) == 1 else (given, {**sampler, "scale": ranks})
         size = [own * ranks for own in given] if _are_counts(given) else given * ranks if type(given) is int else given
         return {"batch_size": size, **({"sampler": {"use": "systems", **sampler}} if sampler else {})}

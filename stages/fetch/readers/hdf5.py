@@ -130,9 +130,10 @@ def _plain(root: Any) -> Contents:
             out = np.empty([part.stop - part.start for part in box], arrays[name].dtype)
             model = _kind(stacked[name])
             for row, key in enumerate(samples[box[0]]):
-                if (found := _kind(item := root[key].get(name))) != model:
+                item = root[key].get(name)
+                if _kind(item) != model:
                     raise DataError(
-                        f"'{name}' is {model} in group {samples[0]}, but {found} in group {key}",
+                        f"'{name}' is {model} in group {samples[0]}, but {_kind(item)} in group {key}",
                         hint=f"on fetch, read one group with `format: {{use: hdf5, group: '{key}'}}`",
                     )
                 out[row] = item[box[1:] or ...]
@@ -156,13 +157,13 @@ def _walk(parent: Any, key: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
     item = parent.get(key)
     if _is_group(parent, key) and depth < 8:
         for inner in item:
-            yield from ((f"{key}/{path}", found) for path, found in _walk(item, inner, depth + 1))
+            yield from ((f"{key}/{path}", dataset) for path, dataset in _walk(item, inner, depth + 1))
     elif getattr(item, "shape", None) is not None:
         yield key, item
 
 
 def _attrs(item: Any) -> Mapping[str, Any]:
-    return {k: v.decode(errors="replace") if isinstance(v, bytes) else v for k, v in item.attrs.items()}
+    return {k: v.decode(errors="backslashreplace") if isinstance(v, bytes) else v for k, v in item.attrs.items()}
 
 
 def _describe(item: Any, dims: Any) -> ArrayInfo:

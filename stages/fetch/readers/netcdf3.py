@@ -35,7 +35,8 @@ class NetCDF3(Reader):
         with storage.open(entry.url, entry.size) as file:
             header = _Header(file, entry.size)
             records = header.number()
-            dims = header.items(lambda: (header.name(), header.number()))
+            # An axis must keep the name of its coordinate, in which `declare.flat` leaves no backslash.
+            dims = header.items(lambda: (header.name().replace("\\", "_"), header.number()))
             attrs = header.attrs()
             variables = header.items(lambda: header.variable(len(dims)))
         starts = {name: start for name, _, _, _, start in variables}
@@ -46,9 +47,9 @@ class NetCDF3(Reader):
         if records == header.unknown:  # written as a stream, so the length alone tells
             records = max(entry.size - min(starts[name] for name in recorded), 0) // record if record else 0
         arrays, places = {}, {}
-        for name, ids, own_attrs, dtype, start in variables:
+        for name, ids, variable_attrs, dtype, start in variables:
             shape = tuple(dims[i][1] or records for i in ids)
-            arrays[name] = ArrayInfo(tuple(dims[i][0] for i in ids), shape, dtype, own_attrs)
+            arrays[name] = ArrayInfo(tuple(dims[i][0] for i in ids), shape, dtype, variable_attrs)
             strides = Strided.packed(start, dtype, shape).strides
             places[name] = Strided(start, dtype, (record, *strides[1:]) if name in recorded else strides)
         end = max((starts[n] + places[n].span(a.shape) for n, a in arrays.items() if all(a.shape)), default=0)
@@ -72,7 +73,7 @@ class _Header:
         return int.from_bytes(self._take(width or self._width), "big")
 
     def name(self) -> str:
-        return self._padded(self.number()).decode(errors="replace")
+        return self._padded(self.number()).decode(errors="backslashreplace")
 
     def items(self, item: Callable[[], T]) -> list[T]:
         self.number(4)  # which kind of list follows
@@ -98,7 +99,7 @@ class _Header:
         dtype = self._type()
         data = self._padded(self.number() * dtype.itemsize)
         if dtype.kind == "S":
-            return data.rstrip(b"\0").decode(errors="replace")
+            return data.rstrip(b"\0").decode(errors="backslashreplace")
         values = np.frombuffer(data, dtype).astype(dtype.newbyteorder("="))
         return values[0] if len(values) == 1 else values
 

@@ -232,3 +232,31 @@ def test_extended_xyz_with_other_keys_and_with_damage(tmp_path, cache):
         path.write_text(text)
         with pytest.raises(PipelineError, match=f"a.xyz: .*{message}"):
             fetched(cache, path, format=form)
+
+
+def test_raw_text_with_byte_order_marks_and_a_comment_in_latin_1(tmp_path, cache):
+    folder = tmp_path / "system"
+    write_system(folder, ["O", "H"], [0, 1, 1])
+    coord = np.load(folder / "set.000/coord.npy")
+    to_raw(folder)
+    for path in folder.glob("*.raw"):
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes())
+    with (folder / "coord.raw").open("ab") as file:
+        file.write("# in Å\n".encode("latin-1"))
+    frames = fetched(cache, folder)
+    np.testing.assert_allclose(frames.coord.values.reshape(coord.shape), coord, rtol=1e-6)
+    assert elements(frames.isel(frame=0)) == ["O", "H", "H"]
+
+
+def test_type_names_that_are_not_utf8_stay_apart(tmp_path, cache):
+    write_system(tmp_path / "system", ["A", "B"], [0, 1])
+    (tmp_path / "system/type_map.raw").write_bytes(b"C\xe1\nC\xe2\n")
+    assert elements(fetched(cache, tmp_path / "system").isel(frame=0)) == [r"C\xe1", r"C\xe2"]
+
+
+def test_extended_xyz_with_byte_order_marks_and_keys_in_latin_1(tmp_path, cache):
+    frame = b'\xef\xbb\xbf2\r\nenergy=%d unit="\xc5" \xc5energy=9\r\nH 0 0 0\r\nH 0 0 1\r\n'
+    (tmp_path / "a.xyz").write_bytes(frame % -1 + frame % -2)
+    with pytest.warns(UserWarning, match="lacks `energy` or `forces`, but has .energy"):
+        frames = fetched(cache, tmp_path / "a.xyz", format="extxyz")
+    assert frames.energy.values.tolist() == [-1, -2] and frames.coord.values[:, 1, 2].tolist() == [1, 1]

@@ -24,16 +24,18 @@ _SPENT_ATTRS = {*packing.ATTRIBUTES, *_HELPER_ATTRS, "actual_range", "coordinate
 
 
 @contextlib.contextmanager
-def opened(reader: Reader, storage: Storage, entry: Entry, choices: Choices) -> Iterator[Source]:
+def opened(reader: Reader, storage: Storage, entry: Entry, choices: Choices) -> Iterator[DecodedFile]:
     with naming(entry), reader.open(storage, entry) as contents:
-        yield Source(contents, choices, declare(contents, choices, entry.url, reader.samples_first))
+        yield DecodedFile(contents, choices, declare(contents, choices, entry.url, reader.samples_first))
 
 
-class Source:
-    """The layouts that mean one thing, such as old and new ERA5 downloads, all look alike here."""
+class DecodedFile:
+    """An open file in physical units. Files that store one thing in two ways, as old and new ERA5 do, look alike."""
 
     def __init__(self, contents: Contents, choices: Choices, arrays: dict[str, Array]) -> None:
-        self.contents, self._choices, self._arrays = contents, choices, arrays
+        self.contents = contents
+        self._choices = choices
+        self._arrays = arrays
         infos = {name: array.info for name, array in arrays.items()}
         self.coords = coordinate_names(infos, contents.attrs) | (set(arrays) & {axes.SPLIT})
         helpers = _helpers(infos)
@@ -50,7 +52,7 @@ class Source:
         self._steps: dict[str, list[Array]] = {}
         self._find_time()
         self._fold_experiments()
-        self._freeze()
+        self._drop_time_of_static()
 
     @property
     def dims(self) -> list[str]:
@@ -84,8 +86,8 @@ class Source:
         """Part of a variable in physical units, with NaN where it is missing."""
         first, *others = self._steps.get(name, [self._arrays[name]])
         values = self._decode(name, first, box, tally)
-        for other in others if values.dtype.kind == "f" else ():
-            if (holes := np.isnan(values)).any():
+        for other in others:
+            if values.dtype.kind == "f" and (holes := np.isnan(values)).any():
                 values = np.where(holes, self._decode(name, other, box, tally), values)
         scale, offset = self._conversion(name)
         if (scale, offset) == (1, 0):
@@ -93,7 +95,7 @@ class Source:
         return np.asarray(values * np.float64(scale) + offset, np.result_type(values.dtype, np.float32))
 
     def read_whole(self, name: str, tally: Counter[str]) -> NDArray[Any]:
-        """A static variable."""
+        """All the values of a variable that lacks the sample axis."""
         values = self.read(name, self.info(name).whole, tally)
         if ends := self._ends.get(name):
             first, last = (self._decode(name, end, end.info.whole, None) for end in ends)
@@ -106,10 +108,7 @@ class Source:
         info = self.info(name)
         raw = self._arrays[name].read(info.whole) if all(info.shape) else np.empty(info.shape, info.dtype)
         if raw.dtype.kind in "OTUS":
-            texts = [
-                item.decode(errors="replace") if isinstance(item, bytes) else item for item in raw.ravel().tolist()
-            ]
-            return np.array(texts, dtype=str).reshape(raw.shape), None
+            return _labels(name, raw), None
         if raw.dtype.kind == "M":
             return times.to_ticks(raw)
         # A range on a coordinate is documentation, and often contradicts it: -180..180 on 0..360.
@@ -194,7 +193,8 @@ class Source:
                 self._steps[name] = [self._arrays[name].at(dims.index(_EXPVER), int(i)) for i in np.argsort(versions)]
                 self._arrays[name] = self._steps[name][0]
 
-    def _freeze(self) -> None:
+    def _drop_time_of_static(self) -> None:
+        """Keep the first step of each variable that is declared static, and note both ends to compare them."""
         self._ends: dict[str, tuple[Array, Array]] = {}
         for name in set(self._choices.static) & set(self.variables):
             array = self._arrays[name]
@@ -205,6 +205,15 @@ class Source:
                     self._steps[name] = [step.at(axis) for step in self._steps[name]]
                 else:
                     self._ends[name] = array.at(axis), array.at(axis, array.info.shape[axis] - 1)
+
+
+def _labels(name: str, raw: NDArray[Any]) -> NDArray[np.str_]:
+    r"""Stored text as labels. A byte that is not UTF-8 is spelt out, as in `Z\xfcrich`, so that labels stay apart."""
+    stored = raw.ravel().tolist()
+    labels = [item.decode(errors="backslashreplace") if isinstance(item, bytes) else item for item in stored]
+    if raw.dtype.kind in "OS" and len(set(map(str, labels))) < len(set(map(str, stored))):
+        raise DataError(f"two labels of '{name}' would read alike, as one is not UTF-8", hint="write them as UTF-8")
+    return np.array(labels, dtype=str).reshape(raw.shape)
 
 
 def _is_dated(info: ArrayInfo) -> bool:

@@ -1,0 +1,145 @@
+"""Tables and other text in files: every cell and name arrives as it was written, or the error says where it broke."""
+
+import csv
+import gzip
+import io
+
+import h5py
+import numpy as np
+import pytest
+import xarray as xr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pipeline import DataError, run, serial
+from stages import Fetch
+from stages.fetch.readers.delimited import find_table
+from stages.fetch.readers.tables import Csv
+
+
+def fetched(cache, path, **fields):
+    return run(Fetch(url=path, **fields), cache=cache).open().load()
+
+
+def classes(variable):
+    return [variable.classes[number] for number in variable.values]
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["plain", "gzip"])
+@pytest.mark.parametrize(
+    ("saved", "declared"),
+    [
+        *[(name, "utf-8") for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32")],
+        *[(name, "cp1252") for name in ("cp1252", "utf-8-sig", "utf-16")],
+    ],
+)
+def test_a_mark_or_else_the_declared_encoding_decides(tmp_path, cache, saved, declared, pack):
+    (tmp_path / "a.csv").write_bytes(pack("town,n\r\nZürich,1\r\nZärich,2\r\n".encode(saved)))
+    table = fetched(cache, tmp_path / "a.csv", format={"use": "csv", "encoding": declared})
+    assert classes(table.town) == ["Zürich", "Zärich"]
+
+
+def test_an_encoding_is_not_guessed(tmp_path, cache):
+    (tmp_path / "a.csv").write_bytes("town\nZürich\n".encode("cp1252"))
+    with pytest.raises(DataError, match=r"a\.csv: it is not utf-8 text(.|\n)*encoding: cp1252"):
+        fetched(cache, tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["007", "+1", "-0"], np.array([7, 1, 0])),
+        (["9007199254740993", "-999999999999999999"], np.array([2**53 + 1, 1 - 10**18])),
+        (["0.30000000000000004", "5e-324", "-Infinity"], np.array([0.1 + 0.2, 2.0**-1074, -np.inf])),
+        (["1", "", "NA", "n/a", "NULL", "#N/A"], np.array([1] + [np.nan] * 5)),
+        (["TRUE", "false"], np.array([True, False])),
+        (["None", "NA", "#1"], np.array(["None", "NA", "#1"])),
+        (["a\0b", "a\0c"], np.array(["a\0b", "a\0c"])),
+    ],
+)
+@pytest.mark.parametrize("title", ["", "Survey\n"])
+def test_cells_keep_their_values(cells, expected, title):
+    doubts = []
+    columns = Csv().parse(title + "id,y\n" + "".join(f"00{i},{cell}\n" for i, cell in enumerate(cells)), doubts)
+    np.testing.assert_array_equal(columns["y"], expected, strict=True)
+    assert columns["sample"].tolist() == [f"00{i}" for i in range(len(cells))] and not doubts
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(
+    rows=st.lists(st.lists(st.text('a1 ,;"#\r\n\0\ufeffé'), min_size=2, max_size=2), min_size=1, max_size=4),
+    delimiter=st.sampled_from(",;\t§"),
+    end=st.sampled_from(["\n", "\r\n", "\r", "\r\r\n"]),
+)
+def test_cells_are_those_that_the_standard_library_wrote(rows, delimiter, end):
+    rows = [[*row, "last"] for row in rows if not row[0].strip().startswith("# ")] or [["a", "b", "c"]]
+    file = io.StringIO()
+    csv.writer(file, delimiter=delimiter, lineterminator=end, quoting=csv.QUOTE_ALL).writerows(rows)
+    assert find_table(file.getvalue(), delimiter, 0).cells.tolist() == [[cell.strip() for cell in row] for row in rows]
+
+
+@pytest.mark.parametrize("title", ["", "Survey\n"])
+def test_a_long_table_keeps_its_order(title):
+    values = np.arange(300_000).reshape(-1, 2)
+    columns = Csv().parse(title + "x,y\n" + "".join(f"{x},{y}\n\n" for x, y in values.tolist()))
+    np.testing.assert_array_equal(np.stack([columns["x"], columns["y"]], axis=1), values)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("id,x,y\na,1,2\nb,3", "line 3 has 2 cells, but line 1 has 3"),
+        ('id,y\na,"cat\nb,dog\nc,"bird\n', "line 4 is not CSV"),
+        ('sep=;\nSurvey\n\nid;y\n"a\nb";1\n\nc;high', "line 8: 'high' in the column 'y'"),
+        ("id,y\na,1\n\nid,y\nb,2", "line 4 repeats the header"),
+        ("x,x\n1,2", "line 1 names two columns 'x'"),
+        ("\n,,\n", "it has no rows"),
+    ],
+)
+def test_a_broken_table_is_refused_at_its_line(text, message):
+    with pytest.raises(DataError, match=message):
+        Csv().parse(text)
+
+
+@pytest.mark.parametrize(
+    ("cells", "doubt"),
+    [
+        (["10000000000000000000", "10000000000000000001"], "10000000000000000001 in the column 'y' is rounded"),
+        (["x2", "x²"], "'x2' and 'x²' in the column 'y' count as one class"),
+        (["caf\u00e9", "cafe\u0301"], ""),
+    ],
+)
+def test_cells_that_become_one_are_reported_unless_they_are_the_same_word(cells, doubt):
+    doubts = []
+    first, second = Csv().parse("\n".join(["y", *cells]), doubts)["y"]
+    assert first == second and [text[: len(doubt)] for text in doubts] == ([doubt] if doubt else [])
+
+
+def test_labels_in_hdf5_that_are_not_utf8_stay_apart(tmp_path, cache):
+    def read(name, towns):
+        with h5py.File(tmp_path / name, "w") as file:
+            file["x"], file["town"] = [1.0, 2.0], np.array(towns)
+            file["x"].attrs["units"] = np.bytes_("°C".encode("latin-1"))
+        return fetched(cache, tmp_path / name, dims=["sample"], coords={"sample": "town"})
+
+    data = read("a.h5", ["Zürich".encode("latin-1"), "Zärich".encode("latin-1")])
+    assert (data["sample"].values.tolist(), data.x.units) == ([r"Z\xfcrich", r"Z\xe4rich"], r"\xb0C")
+    with pytest.raises(DataError, match=r"two labels of 'sample' would read alike(.|\n)*UTF-8"):
+        read("b.h5", [b"Z\xfcrich", rb"Z\xfcrich"])
+
+
+def test_names_in_classic_netcdf_that_are_not_utf8_stay_apart(tmp_path, cache):
+    data = xr.Dataset({"tempA": ("time", [1.0, 2.0], {"units": "degQ"}), "tempB": ("time", [3.0, 4.0])})
+    data = data.expand_dims(hQhe=[10], axis=1)
+    data.to_netcdf(path := tmp_path / "a.nc", format="NETCDF3_CLASSIC")
+    stored = path.read_bytes().replace(b"tempA", b"temp\xe4").replace(b"tempB", b"temp\xfc")
+    path.write_bytes(stored.replace(b"degQ", b"deg\xb0").replace(b"hQhe", b"h\xf6he"))
+    data = fetched(cache, path)
+    assert {name: data[name].values.tolist() for name in data} == {"temp_xe4": [[1], [2]], "temp_xfc": [[3], [4]]}
+    assert data.temp_xe4.units == r"deg\xb0" and data.indexes["h_xf6he"].tolist() == [10]
+
+
+def test_attributes_that_are_not_utf8_stay_apart():
+    assert serial.plain_attrs({"names": np.array([b"\xe4", b"\xfc", "ä".encode()])}) == {
+        "names": [r"\xe4", r"\xfc", "ä"]
+    }
