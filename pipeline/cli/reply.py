@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import secrets
-from pipeline.arrays.startup import defer_dask_array
 from pipeline.errors import CatalogError, ConfigError, PipelineError, StageError
 
 _INTERRUPTED = 130
@@ -28,7 +27,6 @@ def replying(as_json: bool, debug: bool, report: dict[str, Any] | None = None) -
 
     report = {} if report is None else report
     status = 0
-    defer_dask_array()
     modules.use_folders(modules.search_folders())  # from here on, `stages` is the installed package
     try:
         with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
