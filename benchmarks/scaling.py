@@ -37,7 +37,7 @@ from pipeline.cache.store import GROUP, Store
 from pipeline.execution.needs import needs_of
 from pipeline.execution.node import DataNode
 from pipeline.execution.plan import Plan, make_plan
-from pipeline.execution.schedulers import make_scheduler
+from pipeline.execution.schedulers import make_executor
 from pipeline.storage.direct import RangeReader
 from pipeline.zarr.chunking import Layout, partitions
 from stages import Fetch, Normalize, Split
@@ -229,7 +229,7 @@ def on_s3(folder: Path) -> None:
 def _dispatch(count: int, folder: Path) -> None:
     cache = Cache(str(folder), Storage())
     cache.claim()
-    scheduler = make_scheduler("local", 1, {}, cache)
+    scheduler = make_executor("local", 1, {}, cache)
     scheduler.map(abs, range(count), lambda *_: None)
     scheduler.close()
 

@@ -12,8 +12,8 @@ import xarray as xr
 from numpy.typing import NDArray
 from pydantic import Field
 
-from pipeline import ConfigError, Context, DataError, DataStage, Index, Role, Rows, axes, times
-from stages.coordinates import matching, units
+from pipeline import ConfigError, Context, DataError, DataStage, Index, Role, Rows, axes, canonical_unit, times
+from stages.coordinates import matching
 from stages.coordinates.indexes import known_values, with_known
 from stages.coordinates.matching import comparable, show
 
@@ -123,7 +123,7 @@ def _joined(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
 
 
 def _check_same(ours: xr.DataArray, theirs: xr.DataArray, axis: str, field: str) -> None:
-    a, b = (units.canonical(str(array.attrs.get("units", ""))) for array in (ours, theirs))
+    a, b = (canonical_unit(str(array.attrs.get("units", ""))) for array in (ours, theirs))
     found = [
         ("unit", a != b, "convert it with `units` on fetch"),
         ("axes", set(ours.dims) != set(theirs.dims), "`rename` them"),

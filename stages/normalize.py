@@ -10,10 +10,21 @@ import xarray as xr
 from numpy.typing import NDArray
 from pydantic import Field, FiniteFloat, PositiveFloat, model_validator
 
-from pipeline import ConfigError, Context, DataError, Role, Rows, Transform, axes, moments, suggest, times
+from pipeline import (
+    ConfigError,
+    Context,
+    DataError,
+    Role,
+    Rows,
+    Transform,
+    axes,
+    canonical_unit,
+    moments,
+    suggest,
+    times,
+)
 from stages.arguments.options import Options
 from stages.arguments.variables import check_variables
-from stages.coordinates import units
 
 Summary = dict[str, NDArray[np.float64]]
 Method = Literal["zscore", "minmax", "log", "signed_log"]
@@ -157,7 +168,7 @@ class Normalize(Transform):
                 continue  # it stands in for a label that new data lacks
             array, (centre, scale), fitted = data[name], self._statistics(data, name), self.state[name]
             own, theirs = (str(part.attrs.get("units", "")) for part in (array, fitted))
-            if own and theirs and units.canonical(own) != units.canonical(theirs):
+            if own and theirs and canonical_unit(own) != canonical_unit(theirs):
                 hint = "convert one of them, with `units` on fetch"
                 raise DataError(f"'{name}' is in {own}, but its statistics are in {theirs}", hint=hint)
             attrs = {**array.attrs, "units": "1", "physical_units": fitted.attrs["units"]}

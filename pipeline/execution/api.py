@@ -13,7 +13,7 @@ from pipeline.events import Event, Listener
 from pipeline.execution.plan import Plan, make_plan
 from pipeline.execution.result import Result
 from pipeline.execution.runner import Runner
-from pipeline.execution.schedulers import make_scheduler
+from pipeline.execution.schedulers import make_executor
 from pipeline.graph.stage import Settings, Stage
 from pipeline.ranks.cluster import together
 from pipeline.storage.access import Options, Storage
@@ -71,12 +71,12 @@ def execute(
         for listener in listeners:
             listener(event)
 
-    backend = make_scheduler(scheduler, workers, _settings(planned.targets[0].stage).slurm, planned.cache)
-    runner = Runner(planned, backend, emit)
+    executor = make_executor(scheduler, workers, _settings(planned.targets[0].stage).slurm, planned.cache)
+    runner = Runner(planned, executor, emit)
     try:
         runner.run()
     finally:
-        backend.close()
+        executor.close()
     return runner.results
 
 

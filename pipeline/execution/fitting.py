@@ -15,7 +15,7 @@ from pipeline.events import Listener, Progress
 from pipeline.execution.node import DataNode, blaming
 from pipeline.execution.readers import RowReader, read_rows
 from pipeline.execution.resolver import Resolver
-from pipeline.execution.schedulers import Scheduler, map_in_order
+from pipeline.execution.schedulers import Executor, map_in_order
 from pipeline.graph.data import DataStage
 
 _LARGEST_CACHED_SUMMARY = 1 << 20  # larger ones, such as a mean per grid point, would rival the data
@@ -52,7 +52,7 @@ class _Summarize:
             return text
 
 
-def run_fit(node: DataNode, resolver: Resolver, scheduler: Scheduler, emit: Listener) -> None:
+def run_fit(node: DataNode, resolver: Resolver, executor: Executor, emit: Listener) -> None:
     """Fit a node and store its state."""
     assert node.fit_rows is not None
     started, source = time.perf_counter(), node.data_inputs[node.fit_rows[0]]
@@ -70,7 +70,7 @@ def run_fit(node: DataNode, resolver: Resolver, scheduler: Scheduler, emit: List
     def done(*_: Any) -> None:
         emit(Progress(node.name, "partitions fitted", next(counter), len(parts)))
 
-    map_in_order(scheduler, _Summarize(node.name, stage, reader, node.cache, source.family), parts, fold, done)
+    map_in_order(executor, _Summarize(node.name, stage, reader, node.cache, source.family), parts, fold, done)
     state = stage.finish_fit(total, reader.schema.empty())
     node.cache.create(resolver.fit_name(node), {"state": state, "seconds": time.perf_counter() - started})
     resolver.refresh()

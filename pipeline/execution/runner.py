@@ -21,7 +21,7 @@ from pipeline.execution.plan import Plan, check_job
 from pipeline.execution.readers import Computation
 from pipeline.execution.resolver import chain_nodes, probe_rows
 from pipeline.execution.result import Result
-from pipeline.execution.schedulers import Scheduler
+from pipeline.execution.schedulers import Executor
 from pipeline.execution.writing import write_store
 from pipeline.zarr.marks import damaged
 
@@ -31,8 +31,8 @@ _MOST_LISTED_PARTITIONS = 1000
 class Runner:
     """Runs one plan. `results` holds what has finished or failed, also after an error."""
 
-    def __init__(self, plan: Plan, scheduler: Scheduler, emit: Listener) -> None:
-        self._plan, self._scheduler, self._emit = plan, scheduler, emit
+    def __init__(self, plan: Plan, executor: Executor, emit: Listener) -> None:
+        self._plan, self._executor, self._emit = plan, executor, emit
         self._resolver = plan.resolver
         self.results: dict[str, Result] = {}
 
@@ -89,7 +89,7 @@ class Runner:
         counts = None
         if isinstance(node, DataNode):
             self._prepare(node)
-            counts = write_store(node, self._resolver, self._scheduler, self._emit, started)
+            counts = write_store(node, self._resolver, self._executor, self._emit, started)
         elif isinstance(node, JobNode):
             self._run_job(node)
         self._resolver.refresh()
@@ -108,14 +108,14 @@ class Runner:
         if not self._resolver.is_final(node):
             task, name = _Probe(self._resolver.computation(node)), self._resolver.template_name(node)
             with node.blame():
-                self._scheduler.map(task, [probe_rows(node)], lambda _, found: node.cache.create(name, found))
+                self._executor.map(task, [probe_rows(node)], lambda _, found: node.cache.create(name, found))
             self._resolver.refresh()
 
     def _prepare_fit(self, node: DataNode) -> None:
         if node.fit_rows is not None and self._resolver.needs_fit(node):
             self._prepare(node.data_inputs[node.fit_rows[0]])
             with node.blame():
-                run_fit(node, self._resolver, self._scheduler, self._emit)
+                run_fit(node, self._resolver, self._executor, self._emit)
 
     def _run_job(self, node: JobNode) -> None:
         for source in node.data_inputs.values():

@@ -37,7 +37,9 @@ _PATIENCE_SECONDS = 10.0
 _ITEMS_A_RETRY, _MOST_RETRIES = 1000, 6
 
 
-class Scheduler(Protocol):
+class Executor(Protocol):
+    """Runs tasks where the user's `scheduler` setting says: on threads, or on a Dask cluster."""
+
     def map(self, task: Callable[[Item], Value], items: Sequence[Item], done: Callable[[int, Value], None]) -> None:
         """Run `task` on every item, calling `done(position, value)` in this thread as each finishes."""
 
@@ -45,13 +47,13 @@ class Scheduler(Protocol):
 
 
 def map_in_order(
-    scheduler: Scheduler,
+    executor: Executor,
     task: Callable[[Item], Value],
     items: Sequence[Item],
     fold: Callable[[int, Value], None],
     done: Callable[[int, Value], None],
 ) -> None:
-    """As `Scheduler.map`, but each value also goes to `fold` in the items' order, so that rounding never varies.
+    """As `Executor.map`, but each value also goes to `fold` in the items' order, so that rounding never varies.
 
     Among millions of requests some will outlast their own retries, so a task of a large map is tried again.
     """
@@ -66,7 +68,7 @@ def map_in_order(
             folded += 1
         done(position, value)
 
-    scheduler.map(partial(_persist, task, min(len(items) // _ITEMS_A_RETRY, _MOST_RETRIES)), items, arrived)
+    executor.map(partial(_persist, task, min(len(items) // _ITEMS_A_RETRY, _MOST_RETRIES)), items, arrived)
 
 
 def _persist(task: Callable[[Item], Value], retries: int, item: Item) -> Value:
@@ -78,9 +80,7 @@ def _persist(task: Callable[[Item], Value], retries: int, item: Item) -> Value:
     return task(item)
 
 
-def make_scheduler(
-    choice: str | Client | None, workers: int | None, slurm: Mapping[str, Any], cache: Cache
-) -> Scheduler:
+def make_executor(choice: str | Client | None, workers: int | None, slurm: Mapping[str, Any], cache: Cache) -> Executor:
     """Nothing is started or connected until the first task."""
     if choice is None or choice == "threads":
         return _Threads(workers or cores())

@@ -12,7 +12,7 @@ from pipeline.events import Listener, PartitionWritten, Progress
 from pipeline.execution.node import DataNode
 from pipeline.execution.readers import RowReader
 from pipeline.execution.resolver import Resolver
-from pipeline.execution.schedulers import Scheduler, map_in_order
+from pipeline.execution.schedulers import Executor, map_in_order
 from pipeline.zarr.chunking import partitions
 
 
@@ -43,7 +43,7 @@ class _Write:
 
 
 def write_store(
-    node: DataNode, resolver: Resolver, scheduler: Scheduler, emit: Listener, started: float
+    node: DataNode, resolver: Resolver, executor: Executor, emit: Listener, started: float
 ) -> dict[str, int]:
     """Its schema must be final. Returns how many partitions were `computed`, and how many `reused`."""
     store, marked, work = resolver.store(node), node.cache.marked(node.family), []
@@ -63,7 +63,7 @@ def write_store(
         emit(Progress(node.name, "partitions", sum(counts.values()), len(work)))
 
     emit(Progress(node.name, "partitions", 0, len(work)))
-    map_in_order(scheduler, _Write(store, resolver.reader(node)), work, fold, done)
+    map_in_order(executor, _Write(store, resolver.reader(node)), work, fold, done)
     state = resolver.state(node)
     manifest = {
         "key": node.key,

@@ -181,8 +181,23 @@ class SeAtten(Angular):
 
     def build(self, spec: Spec, statistics: Mapping[str, Any]) -> torch.nn.Module:
         from stages.atoms.networks.attention import Attention
+        from stages.atoms.networks.layers import embedding_network
 
-        return Attention(self, self.lists(spec), *self._moments(statistics, 4))
+        return Attention(
+            self.lists(spec),
+            self.rcut_smth,
+            *self._moments(statistics, 4),
+            lambda inputs: embedding_network(inputs, self.neuron, self.activation_function, self.resnet_dt),
+            width=self.neuron[-1],
+            axis_neuron=self.axis_neuron,
+            type_one_side=self.type_one_side,
+            smooth=self.smooth,
+            tebd_dim=self.tebd_dim,
+            attn=self.attn,
+            attn_layer=self.attn_layer,
+            attn_dotr=self.attn_dotr,
+            temperature=self.temperature or self.attn**-0.5,
+        )
 
 
 class SeAttenV2(SeAtten):

@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline import ConfigError, DataError, Model, ModelFolder, Spec, Storage, load_model, serial, urls
+from stages.atoms.charges import Charges
 from stages.atoms.models import AtomicModel
-from stages.atoms.modifier import Charges, DipoleCharge
 from stages.atoms.networks.ewald import reciprocal_energy
 from stages.atoms.networks.geometry import Atoms
 from stages.atoms.networks.heads import DipoleModel, Fitted
-from stages.trained.transform import building
+from stages.trained.transform import ModelTransform, building
 
 _DIPOLES = "dipoles/"
 
@@ -71,7 +71,8 @@ class Frozen:
         with building():
             loaded = load_model(url, storage=storage)
         description = folder.parts().model
-        modifiers = [step.modifier() for _, step in loaded.chain.steps if isinstance(step, DipoleCharge)]
+        model_steps = [step for _, step in loaded.chain.steps if isinstance(step, ModelTransform)]
+        modifiers = [Modifier.of(step) for step in model_steps if isinstance(step, Charges)]
         recipe, catalog = _recipe(description), folder.catalog()
         assert isinstance(loaded.module, Fitted)
         return cls(description, recipe, loaded.spec, loaded.module, catalog, modifiers[0] if modifiers else None)
@@ -138,6 +139,12 @@ class Modifier:
 
     dipoles: Frozen
     charges: Charges
+
+    @classmethod
+    def of(cls, stage: ModelTransform) -> Modifier:
+        """The modifier that a `dipole_charge` stage describes."""
+        charges = Charges(**{name: getattr(stage, name) for name in Charges.model_fields})
+        return cls(stage.loaded(lambda folder: Frozen.read(folder.storage, folder.url)), charges)
 
     def __post_init__(self) -> None:
         type_map = self.dipoles.spec.extras["type_map"]

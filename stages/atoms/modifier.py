@@ -2,35 +2,21 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import xarray as xr
-from pydantic import FiniteFloat, PositiveFloat, model_validator
+from pydantic import model_validator
 
 from pipeline import ConfigError, Context, Trained, axes
-from stages.arguments.options import Options
+from stages.atoms.charges import Charges
 from stages.atoms.models import DeepDipole
 from stages.atoms.neighbor_stages import configurations, naming, type_map
 from stages.atoms.table import ATOM, UNITS, VECTOR, XYZ
 from stages.atoms.tasks import MODIFIED
 from stages.trained.transform import ModelTransform
 
-if TYPE_CHECKING:
-    from stages.atoms.frozen import Modifier
-
 _LAYOUTS = {"energy": (), "force": (ATOM, XYZ), "virial": (VECTOR, XYZ)}
-
-
-class Charges(Options):
-    sys_charge_map: tuple[FiniteFloat, ...]
-    """The charge of each element's atoms, in e, in the order of the dipole model's type map."""
-    model_charge_map: tuple[FiniteFloat, ...]
-    """The charge at the tip of the dipole, for each of the dipole model's `elements`, in that order too."""
-    ewald_beta: PositiveFloat = 0.4
-    """One over the width of the charges, in 1/Å."""
-    ewald_h: PositiveFloat = 1.0
-    """The spacing in Å that the wave vectors resolve."""
 
 
 class DipoleCharge(ModelTransform, Charges):
@@ -48,12 +34,6 @@ class DipoleCharge(ModelTransform, Charges):
             hint = "name a train stage whose model is `deep_dipole`"
             raise ConfigError("the model gives no dipoles", hint=hint, field="model")
         return self
-
-    def modifier(self) -> Modifier:
-        from stages.atoms.frozen import Frozen, Modifier
-
-        charges = Charges(**{name: getattr(self, name) for name in Charges.model_fields})
-        return Modifier(self.loaded(lambda folder: Frozen.read(folder.storage, folder.url)), charges)
 
     def output_template(self, context: Context) -> xr.Dataset:
         data = context.templates["input"]
@@ -79,9 +59,9 @@ class DipoleCharge(ModelTransform, Charges):
         return data.drop_vars(list(MODIFIED.values()), errors="ignore")
 
     def _fill(self, arrays: dict[str, Any], data: xr.Dataset) -> None:
-        from stages.atoms.frozen import Configuration
+        from stages.atoms.frozen import Configuration, Modifier
 
-        modifier, names = self.modifier(), type_map(data)
+        modifier, names = Modifier.of(self), type_map(data)
         for row, (coord, types, box, periodic) in enumerate(configurations(data, self.sample_axis)):
             real = types >= 0
             with naming(data, row):

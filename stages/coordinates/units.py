@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from pipeline import DataError, canonical_unit
 
-canonical = canonical_unit
-
 # Each unit as a scale and an offset that lead to the first of its kind.
 _KINDS: list[dict[str, tuple[float, float]]] = [
     {"K": (1, 0), "degC": (1, 273.15), "degF": (5 / 9, 459.67 * 5 / 9)},
@@ -19,7 +17,7 @@ _KINDS: list[dict[str, tuple[float, float]]] = [
 
 def conversion(name: str, source: str, target: str) -> tuple[float, float]:
     """The scale and offset that take a variable from one unit to another."""
-    a, b = canonical(source), canonical(target)
+    a, b = canonical_unit(source), canonical_unit(target)
     if a == b:
         return 1.0, 0.0
     for kind in _KINDS:

@@ -27,12 +27,12 @@ from pipeline import (
     Storage,
     ZarrGroup,
     axes,
+    canonical_unit,
     events,
     launch,
     times,
 )
 from stages.arguments.variables import check_variables, row_data
-from stages.coordinates import units
 from stages.coordinates.matching import matching_points
 from stages.trained.stores import FrameReader, Ints
 
@@ -151,7 +151,7 @@ class Normals:
             if name not in self._group.arrays:
                 continue
             ours, theirs = self._group.arrays[name].attrs.get("units"), array.attrs.get("units")
-            if ours and theirs and units.canonical(ours) != units.canonical(theirs):
+            if ours and theirs and canonical_unit(ours) != canonical_unit(theirs):
                 message = f"the climatology of '{name}' is in {ours}, and the truth in {theirs}"
                 raise ConfigError(message, hint="give `climatology` a stage in those units", field="climatology")
             periods = periods_of(array.coords.variables, len(array)).tolist()

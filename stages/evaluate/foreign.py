@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from pipeline import ConfigError, DataError, JobContext, Labeller, Schema, StoredData, events, times
+from pipeline import ConfigError, DataError, JobContext, Labeller, Schema, StoredData, canonical_unit, events, times
 from stages.arguments.variables import check_variables, row_data
-from stages.coordinates import units
 from stages.coordinates.matching import matching_points
 from stages.coordinates.periods import SECONDS
 from stages.evaluate.climatology import Normals
@@ -59,7 +58,7 @@ class Pairing:
 
     def _points(self, forecast: xr.DataArray, truth: xr.DataArray) -> dict[str, Ints]:
         """Where the forecast's points lie in the truth, which may have more, in another order."""
-        ours, theirs = (units.canonical(str(array.attrs.get("units", ""))) for array in (forecast, truth))
+        ours, theirs = (canonical_unit(str(array.attrs.get("units", ""))) for array in (forecast, truth))
         if ours and theirs and ours != theirs:
             message = f"'{forecast.name}' is in {ours} and its truth in {theirs}"
             raise ConfigError(message, hint="convert one of them, with `units` on fetch", field="data")

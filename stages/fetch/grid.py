@@ -11,8 +11,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline import DataError, axes
-from stages.coordinates import units
+from pipeline import DataError, axes, canonical_unit
 from stages.coordinates.matching import close, finest_step, order_like
 from stages.fetch.scan import File
 from stages.sources.reader import Undeclared
@@ -167,7 +166,7 @@ def _check_alike(name: str, found: Mapping[str, xr.Variable], files: Mapping[str
             hint = "files must share their axes; name the sample axis with `along`"
             raise disagree(files[lead], files[key], f"the layout of '{name}'", (ours.dims, theirs.dims), hint)
         a, b = (str(variable.attrs.get("units", "")).strip() for variable in (ours, theirs))
-        if units_matter and units.canonical(a) != units.canonical(b) and (ours.dims != (name,) or (a and b)):
+        if units_matter and canonical_unit(a) != canonical_unit(b) and (ours.dims != (name,) or (a and b)):
             shown = [f"'{unit}'" if unit else "not given" for unit in (a, b)]
             fields: dict[str, Any] = {"units": {name: a}} if a and b else {"attrs": {name: {"units": a or b}}}
             hint = f"on fetch, add `units: {{{name}: {a}}}` to convert them"

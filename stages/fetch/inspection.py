@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pipeline import Context, DataError, Storage, Surveyor, axes, moments, times
+from pipeline import Context, DataError, DataStage, Storage, Surveyor, axes, moments, times
 from stages.coordinates.matching import comparable, show
-from stages.fetch.stage import Fetch, Survey
+from stages.fetch.survey import Survey
 from stages.sources.reader import Undeclared
 
 _MOST_TRIES = 12
 _SAMPLE_BYTES = 1 << 24
 
 
-def inspect(given: Mapping[str, Any], storage: Storage) -> dict[str, Any]:
+def inspect(fetch: type[DataStage], given: Mapping[str, Any], storage: Storage) -> dict[str, Any]:
     """Each problem that fields can resolve is noted, and the source is tried again with them."""
     fields, problems = dict(given), []
     report: dict[str, Any] = {"readable": False}
@@ -29,7 +29,7 @@ def inspect(given: Mapping[str, Any], storage: Storage) -> dict[str, Any]:
         for attempt in range(_MOST_TRIES):
             try:
                 # As immutable, so that the chunks of a large zarr group are not listed.
-                stage = Fetch.model_validate({**fields, "immutable": True})
+                stage = fetch.model_validate({**fields, "immutable": True})
                 survey = stage.survey(Surveyor(storage, f"{folder}/{attempt}.json"))
                 report |= _describe(survey)
                 report |= {"readable": True, **_sample(stage, survey, storage, report["variables"])}
@@ -91,7 +91,7 @@ def _extent(label: xr.Variable | None) -> str:
     return f"{text}, step {differences[0]:.6g}" if np.allclose(differences, differences[0], rtol=1e-3) else text
 
 
-def _sample(stage: Fetch, survey: Survey, storage: Storage, variables: dict[str, Any]) -> dict[str, Any]:
+def _sample(stage: DataStage, survey: Survey, storage: Storage, variables: dict[str, Any]) -> dict[str, Any]:
     """Statistics of rows at the start, the middle and the end, and where files overlap."""
     size, count = survey.schema.index.size, max(_SAMPLE_BYTES // max(survey.schema.row_bytes, 1), 1)
     parts = (

@@ -11,8 +11,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline import DataError, axes, times, urls
-from stages.coordinates import units
+from pipeline import DataError, axes, canonical_unit, times, urls
 from stages.coordinates.matching import comparable, show
 from stages.fetch.decoded import INDEPENDENT_AXES
 from stages.fetch.grid import Positions, disagree
@@ -102,7 +101,7 @@ def in_order(files: Sequence[File], axis: str) -> list[File]:
         return list(files)
     for file in {file.header.template: file for file in files}.values():
         both = [str(one.template.variables[axis].attrs.get("units", "")) for one in (first, file)]
-        if all(both) and units.canonical(both[0]) != units.canonical(both[1]):
+        if all(both) and canonical_unit(both[0]) != canonical_unit(both[1]):
             raise disagree(first, file, f"the unit of '{axis}'", both, "fetch them in separate stages")
     if first.header.labels[axis].dtype.kind not in "iuf":
         return list(files)

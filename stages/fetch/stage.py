@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -21,6 +20,7 @@ from stages.fetch.join import join
 from stages.fetch.reading import Reading
 from stages.fetch.rows import Overlap
 from stages.fetch.scan import File, Scanner
+from stages.fetch.survey import Survey
 from stages.sources.reader import Reader
 
 Urls = Url | Annotated[tuple[Url, ...], Field(min_length=1)]
@@ -29,15 +29,6 @@ _VOLATILE = re.compile(
     r"history|(^|_)date|creat|updat|modif|time_coverage|valid_time|timestamp|tracking|uuid|^id$|checksum|file_?name",
     re.IGNORECASE,
 )
-
-
-@dataclass(frozen=True)
-class Survey:
-    files: Sequence[File]
-    reading: Reading
-    schema: Schema
-    layout: str
-    """A digest of all that decides a row's values besides its files."""
 
 
 class Fetch(DataStage):
@@ -87,7 +78,7 @@ class Fetch(DataStage):
         """What a source holds, what looks wrong with it, and fields that read it; for `pipeline inspect`."""
         from stages.fetch.inspection import inspect
 
-        return inspect(given, storage)
+        return inspect(cls, given, storage)
 
     def survey(self, surveyor: Surveyor) -> Survey:
         by_split = self.url if isinstance(self.url, dict) else {"": self.url}

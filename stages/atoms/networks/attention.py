@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -9,11 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from stages.atoms.networks.geometry import Atoms
-from stages.atoms.networks.layers import Linear, embedding_network
+from stages.atoms.networks.layers import Linear
 from stages.atoms.networks.smooth import Features, Standardized, contract
 
 if TYPE_CHECKING:
-    from stages.atoms.descriptors import SeAtten
     from stages.atoms.neighbors import Neighborhood
 
 _FADED_LOGIT = -20.0
@@ -44,17 +44,34 @@ class AttentionLayer(nn.Module):
 
 
 class Attention(Standardized):
-    def __init__(self, recipe: SeAtten, lists: Neighborhood, mean: Tensor, std: Tensor) -> None:
-        super().__init__(lists, recipe.rcut_smth, mean, std)
-        self.recipe, typed = recipe, recipe.tebd_dim * (1 if recipe.type_one_side else 2)
-        self.types = nn.Parameter(Linear(len(lists.type_map), recipe.tebd_dim).weight.data)
-        shape = (recipe.neuron, recipe.activation_function, recipe.resnet_dt)
-        self.embedding = embedding_network(1 if recipe.smooth else 1 + typed, *shape)
-        self.type_embedding = embedding_network(typed, *shape) if recipe.smooth else None
-        temperature = recipe.temperature or recipe.attn**-0.5
-        self.layers = nn.ModuleList(
-            AttentionLayer(recipe.neuron[-1], recipe.attn, temperature) for _ in range(recipe.attn_layer)
-        )
+    """The descriptor `se_atten`, whose fields the keyword arguments are."""
+
+    def __init__(
+        self,
+        lists: Neighborhood,
+        rcut_smth: float,
+        mean: Tensor,
+        std: Tensor,
+        embed: Callable[[int], nn.Module],
+        *,
+        width: int,
+        axis_neuron: int,
+        type_one_side: bool,
+        smooth: bool,
+        tebd_dim: int,
+        attn: int,
+        attn_layer: int,
+        attn_dotr: bool,
+        temperature: float,
+    ) -> None:
+        """`embed` makes an embedding network of `width` outputs, for a given number of inputs."""
+        super().__init__(lists, rcut_smth, mean, std)
+        self.axis_neuron, self.type_one_side, self.attn_dotr = axis_neuron, type_one_side, attn_dotr
+        type_inputs = tebd_dim * (1 if type_one_side else 2)
+        self.types = nn.Parameter(Linear(len(lists.type_map), tebd_dim).weight.data)
+        self.embedding = embed(1 if smooth else 1 + type_inputs)
+        self.type_embedding = embed(type_inputs) if smooth else None
+        self.layers = nn.ModuleList(AttentionLayer(width, attn, temperature) for _ in range(attn_layer))
 
     def forward(self, atoms: Atoms) -> dict[int, Features]:
         found = {}
@@ -70,7 +87,7 @@ class Attention(Standardized):
         real, weights, radial = environment.real, environment.weights.to(matrix), matrix[0, :, :, None]
         others = atoms.all_types[environment.others].where(real, len(self.types))
         pairs = functional.pad(self.types, (0, 0, 0, 1))  # an empty slot has no type
-        if not self.recipe.type_one_side:
+        if not self.type_one_side:
             pairs = torch.cat([pairs, self.types[kind].expand_as(pairs)], -1)
         if self.type_embedding is None:
             x = self.embedding(torch.cat([radial, functional.embedding(others, pairs)], -1))
@@ -83,11 +100,11 @@ class Attention(Standardized):
             x = self.embedding(radial) * (1 + typed * switch[:, :, None])
             fade = gate = switch[:, :, None] * switch[:, None]
             bias = weights.log()
-        if self.layers and self.recipe.attn_dotr:
+        if self.layers and self.attn_dotr:
             directions = _unit(matrix[1:].permute(1, 2, 0))
             gate = gate * (directions @ directions.mT)
         for layer in self.layers:
             x = layer(x, fade, bias, gate)
-        found = contract((matrix * weights).transpose(0, 1) @ x / sum(self.lists.sel), self.recipe.axis_neuron)
+        found = contract((matrix * weights).transpose(0, 1) @ x / sum(self.lists.sel), self.axis_neuron)
         own = self.types[kind].expand(len(x), -1)
         return Features(torch.cat([found.invariant, own], -1), found.equivariant)
