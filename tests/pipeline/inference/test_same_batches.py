@@ -1,5 +1,6 @@
 """Training, `evaluate`, `predict` and `load_model` agree on what a sample is. Expected batches are cut with numpy."""
 
+import itertools
 import tempfile
 from typing import ClassVar
 
@@ -84,7 +85,7 @@ def test_every_use_of_a_model_gets_the_same_batches(layout, dtype, window, step,
     step, stride = (step, stride) if window else (1, 1)
 
     frames, edges = step * np.arange(window or 1), sorted({0, *seams, len(steps)} - {None})
-    starts = [s for a, b in zip(edges, edges[1:], strict=False) for s in range(a, b - frames[-1], stride)]
+    starts = [s for a, b in itertools.pairwise(edges) for s in range(a, b - frames[-1], stride)]
     if window is None:
         expected = {(row, None): u[row] for row in range(len(u))}
     elif inside:
