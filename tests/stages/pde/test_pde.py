@@ -12,7 +12,7 @@ import xarray as xr
 import yaml
 from helpers import ROOT, Bucket, cli, shared
 
-from pipeline import Catalog, ConfigError, load_model, plan, run
+from pipeline import Catalog, ConfigError, ModelFolder, load_model, plan, run
 from stages import Evaluate, Normalize, Regrid, Split, Tokenize, Train
 from stages.pde import Encode, Simulate, WritePDEBench
 
@@ -141,6 +141,15 @@ def test_latents_are_keyed_on_the_weights(local, tmp_path):
     again = run(stage, cache=tmp_path)
     assert (again.status, again.key, again.partitions) == ("ran", first.key, {"computed": 2, "reused": 0})
     assert again.url != first.url
+
+
+def test_encode_loads_its_model_once_for_all_partitions(local, monkeypatch):
+    model, cache = local
+    loads, restore = [], ModelFolder.restore
+    monkeypatch.setattr(ModelFolder, "restore", lambda *given: loads.append(1) or restore(*given))
+    result = run(Encode(input=Simulate(samples=12, seed=9, **SMALL), model=model), cache=cache)
+    assert result.partitions["computed"] == 3
+    assert len(loads) == 1
 
 
 def test_encode_repeats_the_models_own_transforms_on_other_data(local):
