@@ -72,7 +72,7 @@ def over_functions(check, _):
     check(FunctionEvaluator(train, model, optimizer, nn.functional.cross_entropy, scheduler, **options))
 
 
-def over_lightning(check, _):
+def lightning_parts():
     lightning = pytest.importorskip("lightning")
 
     class Module(lightning.LightningModule):
@@ -98,7 +98,38 @@ def over_lightning(check, _):
             return torch.utils.data.DataLoader([(IMAGES[128:], LABELS[128:])], batch_size=None)
 
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    check(LightningEvaluator(Module(), Data(), {"max_steps": 10, "accelerator": "cpu", **quiet}))
+    return Module, Data(), {"max_steps": 10, "accelerator": "cpu", **quiet}
+
+
+def over_lightning(check, _):
+    module, data, options = lightning_parts()
+    check(LightningEvaluator(module(), data, options))
+
+
+def test_a_trainer_and_a_data_module_as_in_nni():
+    make, data, options = lightning_parts()
+    trainer, module, steps = pytest.importorskip("lightning").Trainer(**options), make(), []
+    expected = copy.deepcopy(module.model)
+    evaluator = LightningEvaluator(trainer, data, IMAGES[:3])
+    trainer.fit(make(), datamodule=data)  # its owner may go on to use it
+    with pytest.raises(ConfigError, match="cannot train a plain Digits"):
+        evaluator.bind_model(Digits())
+    evaluator.bind_model(module)
+    evaluator.patch_optimizer_step(after=[lambda: steps.append(1)])
+    for call, total in (
+        (evaluator.finetune, 10),
+        (lambda: evaluator.train(max_epochs=3), 22),
+        (evaluator.finetune, 32),
+    ):
+        optimizer, scheduler = recipes(expected.parameters())
+        train(expected, optimizer, nn.functional.cross_entropy, scheduler, total - len(steps), None)
+        call()
+        assert len(steps) == total
+    torch.testing.assert_close(module.model.state_dict(), expected.state_dict())
+    assert evaluator.evaluate()[0] == pytest.approx(held_out_loss(expected), rel=1e-5)
+    assert len(evaluator.get_dummy_input()) == 3
+    with pytest.raises(ConfigError, match="has run already"):
+        LightningEvaluator(trainer=trainer, data_module=data)
 
 
 class Classify(Task):
