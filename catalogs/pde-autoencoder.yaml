@@ -1,6 +1,6 @@
 # Compresses diffusion-reaction fields 8 times, and learns their dynamics in latent space. `data` is PDEBench's
 # 2D_diff-react_NA_NA.h5, or a file in its layout, such as `simulate` and `write_pdebench` make (see docs/pde.md).
-# Checkpoints are kept in the cache, so this reads from S3 and checkpoints to it:
+# Checkpoints lie in the cache, so this reads from S3 and checkpoints to it:
 #   pipeline run catalogs/pde-autoencoder.yaml --set data=s3://pde/2D_diff-react_NA_NA.h5 --cache s3://pde/cache
 # S3 is reached through AWS's usual variables and profiles; AWS_ENDPOINT_URL names another server.
 vars:

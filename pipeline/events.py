@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+Table = Mapping[str, Sequence[Any]]
+"""Columns of one length, by name."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class EpochFinished(Event):
     epoch: int
     step: int
     figures: Mapping[str, float]
+    tables: Mapping[str, Table] = field(default_factory=dict)
+    """What the task has logged of each validation sample."""
 
 
 @dataclass(frozen=True)

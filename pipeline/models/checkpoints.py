@@ -45,19 +45,10 @@ class Checkpoints:
 
     def save(self, step: int, steps: int, state: Any) -> str:
         """Store the state at `step` of a run of `steps`. Returns its URL."""
-        import safetensors.torch
-
-        folder = f"{self._url}/{Checkpoint(step, self._attempt).path}"
-        tensors: dict[str, torch.Tensor] = {}
-        skeleton, files = _flatten(state, tensors), {}
-        for number, part in enumerate(_parts(tensors)):
-            name, data = f"tensors-{number}.safetensors", safetensors.torch.save(detached(part))
-            self._storage.write(f"{folder}/{name}", data)
-            files[name] = hashlib.sha256(data).hexdigest()
-        self._held[Checkpoint(step, self._attempt)] = [*files, CHECKPOINT]
-        attempts = sorted({checkpoint.attempt for checkpoint in self._held})
-        body = {"step": step, "steps": steps, "attempts": attempts, "files": files, "state": skeleton}
-        self._storage.write(f"{folder}/{CHECKPOINT}", serial.dumps({"digest": serial.digest(body), "body": body}))
+        checkpoint = Checkpoint(step, self._attempt)
+        folder = f"{self._url}/{checkpoint.path}"
+        attempts = sorted({self._attempt, *(held.attempt for held in self._held)})
+        self._held[checkpoint] = write_state(self._storage, folder, state, step=step, steps=steps, attempts=attempts)
         return folder
 
     def newest(self, steps: int, any_length: bool) -> Any:
@@ -105,6 +96,22 @@ class Checkpoints:
 def detached(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Copies on the CPU. safetensors refuses tensors that share memory, as tied weights do."""
     return {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in weights.items()}
+
+
+def write_state(storage: Storage, folder: str, state: Any, **facts: Any) -> list[str]:
+    """Write one checkpoint, with some facts in its record. Returns the names of its files."""
+    import safetensors.torch
+
+    tensors: dict[str, torch.Tensor] = {}
+    skeleton = _flatten(state, tensors)
+    files = {}
+    for number, part in enumerate(_parts(tensors)):
+        name, data = f"tensors-{number}.safetensors", safetensors.torch.save(detached(part))
+        storage.write(f"{folder}/{name}", data)
+        files[name] = hashlib.sha256(data).hexdigest()
+    body = {**facts, "files": files, "state": skeleton}
+    storage.write(f"{folder}/{CHECKPOINT}", serial.dumps({"digest": serial.digest(body), "body": body}))
+    return [*files, CHECKPOINT]
 
 
 def read_state(storage: Storage, folder: str) -> Any:

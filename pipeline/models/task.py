@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     Batch = Mapping[str, Tensor]
-    Figure = Tensor | float | tuple[Tensor, Tensor | float]
+    Figure = Tensor | float | tuple[Tensor, Tensor | float] | Mapping[str, Any]
     Losses = tuple[Tensor, Tensor | float] | tuple[Tensor, Tensor | float, Mapping[str, Figure]]
 
 Reducer = Literal["mean", "sum", "min", "max"] | Callable[[NDArray[Any]], float]
@@ -154,7 +154,10 @@ class Task(Component):
         raise NotImplementedError(f"{type(self).__name__} must define training_step")
 
     def evaluation_step(self, model: torch.nn.Module, batch: Batch, step: Step) -> Mapping[str, Figure]:
-        """Figures of a held-out batch. Each is a tensor of values, the batch's mean, or a sum and a count."""
+        """Figures of a held-out batch. Each is a tensor of values, the batch's mean, or a sum and a count.
+
+        A dict of columns, with a row for each sample, is not reduced: each epoch's table is saved and sent to trackers.
+        """
         total, count, *figures = self.training_step(model, batch, step)
         return {"loss": (total, count), **(figures[0] if figures else {})}
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from pipeline.errors import ConfigError
+from pipeline.events import Table
 from pipeline.models.task import Reducer
 from pipeline.ranks.world import World
 
@@ -20,6 +21,7 @@ class Figures:
     def __init__(self, reducers: Mapping[str, Reducer] | None = None) -> None:
         self._reducers = reducers or {}
         self._parts: dict[str, Any] = {}
+        self._tables: dict[str, list[Table]] = {}
         for name, reducer in self._reducers.items():
             if not (callable(reducer) or reducer in ("mean", "sum", "min", "max")):
                 hint = "use mean, sum, min, max, or a function of all the values"
@@ -27,6 +29,9 @@ class Figures:
 
     def add(self, figures: Mapping[str, Any], samples: int) -> None:
         for name, figure in figures.items():
+            if isinstance(figure, Mapping):
+                self._tables.setdefault(name, []).append({title: _listed(column) for title, column in figure.items()})
+                continue
             reducer, so_far = self._reducers.get(name, "mean"), self._parts.get(name)
             values = _tensor(figure[0] if isinstance(figure, tuple) else figure)
             if callable(reducer):
@@ -58,6 +63,20 @@ class Figures:
                 found[name] = mean(*np.sum(parts, axis=0)) if reducer == "mean" else float(getattr(np, reducer)(parts))
         return found
 
+    def take_tables(self, world: World) -> dict[str, Table]:
+        """Each table with the rows of all ranks, in the order of its first column."""
+        parts: dict[str, list[Table]] = {}
+        for share in world.gather(self._tables):
+            for name, own in share.items():
+                parts.setdefault(name, []).extend(own)
+        self._tables = {}
+        tables: dict[str, Table] = {}
+        for name, own in parts.items():
+            rows = [row for part in own for row in zip(*part.values(), strict=True)]
+            rows.sort(key=lambda row: row[0])
+            tables[name] = {title: [row[place] for row in rows] for place, title in enumerate(own[0])}
+        return tables
+
     def _take(self, world: World) -> dict[str, list[Any]]:
         own = {
             name: part
@@ -67,7 +86,8 @@ class Figures:
             else float(part)
             for name, part in self._parts.items()
         }
-        self._parts, found = {}, dict[str, list[Any]]()
+        self._parts, self._tables = {}, {}
+        found: dict[str, list[Any]] = {}
         for share in world.gather(own):
             for name, part in share.items():
                 found.setdefault(name, []).append(part)
@@ -76,6 +96,10 @@ class Figures:
 
 def mean(total: float, count: float) -> float:
     return float(total / count) if count else math.nan
+
+
+def _listed(column: Any) -> list[Any]:
+    return list(column.tolist() if hasattr(column, "tolist") else column)
 
 
 def _tensor(value: Any) -> torch.Tensor:

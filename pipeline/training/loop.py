@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pipeline.errors import ConfigError, PipelineError, suggest
-from pipeline.events import EpochFinished, Progress, StepsLogged
+from pipeline.events import EpochFinished, Progress, StepsLogged, Table
 from pipeline.loader.dataset import Batch
 from pipeline.models.checkpoints import detached
 from pipeline.models.task import Spec, Step, Task
@@ -72,6 +72,9 @@ class Overseer:
 
     def between_batches(self, loop: Loop, votes: list[float]) -> None:
         """Called after each step, and during a validation once a rank wishes to stop."""
+
+    def keep_tables(self, loop: Loop, epoch: int, tables: Mapping[str, Table]) -> None:
+        """Called after each validation, with what the task has logged of its samples."""
 
     def after_epoch(self, loop: Loop) -> None:
         """Called once a whole epoch has been validated."""
@@ -162,9 +165,12 @@ class Loop:
 
     def validate(self, part: list[Batch] | None = None) -> dict[str, float]:
         """The task's figures on the validation split, each sample counted once; or on a `part` of its batches."""
+        return self._validated(part)[0]
+
+    def _validated(self, part: list[Batch] | None = None) -> tuple[dict[str, float], dict[str, Table]]:
         data, task, world = self.feed.held_out, self.settings.task, self.world
         if data is None:
-            return {}
+            return {}, {}
         self.module.eval()
         if world.size > 1:  # each rank's running statistics have seen its own last batch
             for buffer in self.module.buffers():
@@ -184,7 +190,8 @@ class Loop:
                     break
         if any(votes[1:]):
             self._overseer.between_batches(self, votes)
-        return figures.take(world)
+        tables = {} if part else figures.take_tables(world)
+        return figures.take(world), tables
 
     def _train_epoch(self) -> None:
         state, data = self.state, self.feed.batches
@@ -219,7 +226,9 @@ class Loop:
         if whole and not any(count for _, count in state.epoch_sums.values()):
             raise PipelineError(f"no sample of epoch {epoch} has a target", hint="check the data for NaN")
         figures = {f"train/{name}": mean(*sums) for name, sums in state.epoch_sums.items()}
-        figures |= {f"val/{name}": value for name, value in self.validate().items()}
+        validated, tables = self._validated()
+        figures |= {f"val/{name}": value for name, value in validated.items()}
+        self._overseer.keep_tables(self, epoch, tables)
         state.figures, state.epoch_sums, state.closed = figures, {}, state.step
         if settings.monitor in figures or settings.saves_best or settings.early_stopping:
             self._judge(self._monitored())
@@ -227,7 +236,7 @@ class Loop:
             for scheduled in self.optimizers.values():
                 scheduled.advance("epoch", self._monitored)
         state.log.append({"epoch": epoch, "step": state.step, **figures})
-        self.world.emit(EpochFinished(self.name, epoch, state.step, figures))
+        self.world.emit(EpochFinished(self.name, epoch, state.step, figures, tables))
 
     def _monitored(self) -> float:
         name, figures = self.settings.monitor, self.state.figures

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import re
 import signal
 import time
 import warnings
@@ -10,14 +12,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from pipeline.events import CheckpointSaved
+from pipeline.events import CheckpointSaved, Table
 from pipeline.graph.job import JobContext
-from pipeline.models.checkpoints import Checkpoints
+from pipeline.models.checkpoints import Checkpoints, write_state
 from pipeline.ranks import signals
 from pipeline.ranks.world import World
 from pipeline.training.feed import Feed
 from pipeline.training.loop import Loop, Overseer
 from pipeline.training.settings import Checkpointing
+from pipeline.training.tables import restore_tables, save_tables
 
 _LOG_SECONDS = 30.0
 
@@ -34,7 +37,7 @@ class Saver(Overseer):
         may_save: Callable[[], bool] = lambda: True,
     ) -> None:
         """All ranks ask `may_save` together. Where it says no, a checkpoint is passed over."""
-        self._settings, self._world = settings, world
+        self._settings, self._context, self._world = settings, context, world
         self._write_log, self._may_save = write_log, may_save
         self._checkpoints = Checkpoints(context.storage, context.checkpoints, context.attempt)
         self.run_id = context.attempt
@@ -62,11 +65,14 @@ class Saver(Overseer):
         loop.load_state_dict(state)
         self.run_id = state["run"]
         self._saved = loop.state.step, loop.state.closed
+        if self._world.rank == 0:
+            restore_tables(self._context, self.run_id, loop.state.closed // len(loop.feed.batches))
         return loop.state.step
 
     @contextlib.contextmanager
     def stoppable(self, loop: Loop) -> Iterator[None]:
         """Inside the block, a scheduler's signal makes all ranks save at one step and raise `Stopped`."""
+        self._open_archive(loop)
         with signals.handling(signals.STOPS, self._signals.append):
             yield
             # A signal during the last step must still end the command, and a rerun has nothing left to train.
@@ -81,6 +87,8 @@ class Saver(Overseer):
     def between_batches(self, loop: Loop, votes: list[float]) -> None:
         late, *stops = votes
         step, every = loop.state.step, self._settings.every_steps
+        if step % len(loop.feed.batches):  # at an epoch's end, it waits for the validation
+            self._archive(loop)
         if any(stops):
             self._save(loop)
             self.write_log(loop)
@@ -92,7 +100,13 @@ class Saver(Overseer):
         elif time.monotonic() - self._logged_at > _LOG_SECONDS:
             self.write_log(loop)
 
+    def keep_tables(self, loop: Loop, epoch: int, tables: Mapping[str, Table]) -> None:
+        if self._world.rank == 0:
+            whole = loop.state.step % len(loop.feed.batches) == 0
+            save_tables(self._context, self.run_id, epoch, tables, whole)
+
     def after_epoch(self, loop: Loop) -> None:
+        self._archive(loop)
         every, state = self._settings.every_epochs, loop.state
         periodic = every and not state.step // len(loop.feed.batches) % every
         if self._due or periodic or (self._settings.best and state.best_step == state.step):
@@ -109,8 +123,7 @@ class Saver(Overseer):
     def _save(self, loop: Loop) -> None:
         place = loop.state.step, loop.state.closed
         if self._may_save() and self._saved != place:
-            whence = {"run": self.run_id, "data": loop.feed.batches.signature(), "spec": asdict(loop.spec)}
-            state = {**loop.state_dict(), **whence}
+            state = self._state(loop)
             if self._world.rank == 0:
                 url = self._checkpoints.save(loop.state.step, loop.steps, state)
                 self._checkpoints.prune(self._settings.keep, loop.state.best_step if self._settings.best else None)
@@ -118,3 +131,35 @@ class Saver(Overseer):
         self._saved = place
         self._saved_at = time.monotonic()
         self._due = False
+
+    def _state(self, loop: Loop) -> dict[str, Any]:
+        whence = {"run": self.run_id, "data": loop.feed.batches.signature(), "spec": asdict(loop.spec)}
+        return {**loop.state_dict(), **whence}
+
+    def _open_archive(self, loop: Loop) -> None:
+        """Say whose checkpoints these are. A place that cannot be written thus fails now, and not ten epochs later."""
+        if self._settings.archive and self._world.rank == 0:
+            record = {"stage": loop.name, "run": self.run_id, "steps": loop.steps}
+            self._context.storage.write(f"{self._archive_url(loop)}/run.json", json.dumps(record, indent=2).encode())
+
+    def _archive(self, loop: Loop) -> None:
+        """It comes before the ordinary checkpoint of its step, so that no run resumes beyond one that is missing."""
+        archive, step = self._settings.archive, loop.state.step
+        if archive is None:
+            return
+        epoch, rest = divmod(step, len(loop.feed.batches))
+        names = []
+        if archive.every_epochs and rest == 0 and epoch % archive.every_epochs == 0:
+            names.append(f"epoch-{epoch:04d}")
+        if archive.every_steps and step % archive.every_steps == 0:
+            names.append(f"step-{step:09d}")
+        for name in names:
+            state = self._state(loop)
+            if self._world.rank == 0:
+                write_state(self._context.storage, f"{self._archive_url(loop)}/{name}", state, step=step)
+
+    def _archive_url(self, loop: Loop) -> str:
+        assert self._settings.archive is not None
+        # The brackets of a sweep's variant would make a pattern of the URL, and its values may hold slashes.
+        stage = re.sub(r"[^\w.=]+", "-", loop.name).strip("-")
+        return f"{self._settings.archive.url}/{stage}-{self.run_id}"

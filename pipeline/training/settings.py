@@ -4,11 +4,31 @@ from __future__ import annotations
 
 import dataclasses
 import typing
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from pipeline.errors import ConfigError
+from pipeline.graph.component import Url
 
 S = TypeVar("S")
+
+
+class Archive(BaseModel):
+    """Checkpoints that are kept for good, outside the cache, as `<url>/<stage>-<run id>/epoch-0010`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    url: Url
+    every_epochs: PositiveInt | None = None
+    every_steps: PositiveInt | None = None
+    """These are named `step-000010000`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not (self.every_epochs or self.every_steps):
+            raise ConfigError("nothing says which checkpoints to archive", hint="add `every_epochs` or `every_steps`")
+        return self
 
 
 class Checkpointing(BaseModel):
@@ -23,6 +43,7 @@ class Checkpointing(BaseModel):
     """How many of the latest are kept. With two, a damaged one has another behind it."""
     best: bool = True
     """Also save and keep the epoch with the best `monitor`."""
+    archive: Archive | None = None
 
 
 class EarlyStopping(BaseModel):

@@ -48,6 +48,8 @@ class Classify(Task):
     """The axes that are height and width, where their names do not tell. All others become channels."""
     stack: bool = True
     """False passes each input as an argument of its own, so that they may differ in size, or be vectors."""
+    log_predictions: bool = False
+    """Save each epoch's validation labels and predictions as CSV, and send them to trackers."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -127,7 +129,10 @@ class Classify(Task):
         total = torch.nn.functional.cross_entropy(
             logits, truth, weights, ignore_index=labels.NONE, reduction="sum", label_smoothing=self.label_smoothing
         )
-        return total, (weights[truth] * known).sum(), {"accuracy": ((logits.argmax(dim=1) == truth).sum(), known.sum())}
+        figures: dict[str, Any] = {"accuracy": ((logits.argmax(dim=1) == truth).sum(), known.sum())}
+        if self.log_predictions and not step.training:
+            figures["predictions"] = _table(batch["index"], truth, logits, step.spec.extras["classes"])
+        return total, (weights[truth] * known).sum(), figures
 
     def predict(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> Prediction:
         probabilities, counts = self._logits(model, batch, step).softmax(dim=1), self._counts(step.spec)
@@ -195,3 +200,14 @@ class Classify(Task):
             return [share / count if count else 1.0 for count in counts]
         given = {str(name): weight for name, weight in (self.class_weights or {}).items()}
         return [given.get(str(name), 1.0) for name in spec.extras["classes"]]
+
+
+def _table(rows: Tensor, truth: Tensor, logits: Tensor, classes: Sequence[Any]) -> dict[str, Any]:
+    """Each sample's row in the data, its label (None if it has none), its prediction, and how sure that is."""
+    probability, predicted = logits.softmax(dim=1).max(dim=1)
+    return {
+        "row": rows,
+        "label": [None if number == labels.NONE else classes[number] for number in truth.tolist()],
+        "predicted": [classes[number] for number in predicted.tolist()],
+        "probability": probability,
+    }

@@ -14,7 +14,7 @@ from helpers import cli, trajectories, weather, write, write_files
 from learners import crash_at, log, table, training
 
 from pipeline import ConfigError, DataError, DataStage, StageError, Transform, events, load_model, run
-from stages import Evaluate, Export, Normalize, Split, Tokenize, Train
+from stages import Evaluate, Export, Normalize, Split, Supervised, Tokenize, Train
 
 DRIFT = """
     import torch
@@ -266,6 +266,11 @@ def test_tensorboard_shows_one_curve_for_a_resumed_run(cache):
         assert [point.value for point in scalars.Scalars(name)] == pytest.approx([line[name] for line in lines])
 
 
+class Listing(Supervised):
+    def evaluation_step(self, model, batch, step):
+        return {**super().evaluation_step(model, batch, step), "seen": {"row": batch["index"]}}
+
+
 def test_weights_and_biases_offline(cache, tmp_path, monkeypatch):
     settings = {"ERROR_REPORTING": "false", "MODE": "offline", "BASE_URL": "http://127.0.0.1:1", "DISABLE_GIT": "true"}
     settings |= {"X_DISABLE_STATS": "true", "X_DISABLE_META": "true", "X_DISABLE_MACHINE_INFO": "true"}
@@ -274,16 +279,33 @@ def test_weights_and_biases_offline(cache, tmp_path, monkeypatch):
     wandb = pytest.importorskip("wandb")
     from wandb.proto.wandb_internal_pb2 import Record
 
+    monkeypatch.setenv("SLURM_JOB_ID", "4711")
+    for name in ("net.py", "parts/head.py", ".venv/numpy.py", "keys.yaml"):
+        write(tmp_path / "code" / name, "")
+    tracker = {
+        "use": "wandb",
+        "project": "tests",
+        "name": "{stage}-{job}",
+        "id": "old-{run}",
+        "code": tmp_path / "code",
+    }
+    with pytest.raises(ConfigError, match=r"no placeholder \{slurm\}"):
+        run(training(epochs=2, trackers=[{**tracker, "name": "{slurm}"}]), cache=cache)
     try:
-        result = run(training(epochs=2, trackers=[{"use": "wandb", "project": "tests"}]), cache=cache)
+        result = run(training(epochs=2, task=Listing(inputs=["x"], targets=["y"]), trackers=[tracker]), cache=cache)
     finally:
         wandb.teardown()
-    [path] = cache.glob(f"tracking/*/wandb/offline-run-*/run-{result.details['run']}.wandb")
+    [path] = cache.glob(f"tracking/*/wandb/offline-run-*/run-old-{result.details['run']}.wandb")
     records = [Record.FromString(data) for data in leveldb_records(path.read_bytes())]
     rows = [{i.key or i.nested_key[0]: json.loads(i.value_json) for i in r.history.item} for r in records]
     assert [(row["step"], row["val/loss"]) for row in rows if row] == [(x["step"], x["val/loss"]) for x in log(result)]
     [start] = [record.run for record in records if record.HasField("run")]
     assert (start.project, {item.key: item.value_json for item in start.config.update}["epochs"]) == ("tests", "2")
+    assert start.display_name == "train-4711"
+    [code] = [record.artifact for record in records if record.artifact.type == "code"]
+    assert sorted(entry.path for entry in code.manifest.contents) == ["net.py", "parts/head.py"]
+    table = json.loads(next(path.parent.glob("files/media/table/val/*.json")).read_text())
+    assert (table["columns"], len(table["data"])) == (["row"], 4)
 
 
 def leveldb_records(data):

@@ -186,3 +186,18 @@ def test_init_from_a_stage_or_a_folder(tmp_path, cache):
     other = {"use": torch.nn.Linear, "in_features": 3, "out_features": 1}
     with pytest.raises(ConfigError, match="do not fit the model: Missing key"):
         run(training(init_from=folder, model=other, **frozen), cache=cache)
+
+
+def test_archived_checkpoints_are_kept_under_readable_names(tmp_path, cache):
+    archive = {"url": tmp_path / "kept", "every_epochs": 2, "every_steps": 7}
+    stage = training(epochs=5, log_every=1, checkpoint={"every_steps": 3, "keep": 1, "archive": archive})
+    crash(stage, 11, cache=cache)
+    folder = tmp_path / "kept" / f"train-{run(stage, cache=cache).details['run']}"
+    shutil.rmtree(cache)
+    names = ["epoch-0002", "epoch-0004", "run.json", "step-000000007", "step-000000014"]
+    assert sorted(path.name for path in folder.iterdir()) == names
+    for name, length in (("epoch-0004", {"epochs": 4}), ("step-000000007", {"steps": 7})):
+        restored = training(steps=1, init_from=folder / name, optimizer={"use": "sgd", "lr": 0})
+        assert_weights(weights(run(restored, cache=cache)), weights(run(training(**length), cache=cache)))
+    with pytest.raises(ConfigError, match="which checkpoints to archive"):
+        training(epochs=1, checkpoint={"archive": {"url": tmp_path}})

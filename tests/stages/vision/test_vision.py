@@ -4,15 +4,28 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.ndimage
 import scipy.stats
 import torch
 import xarray as xr
 from helpers import ROOT, cli, write
-from learners import weights
+from learners import crash_at, log, parts, weights
 
-from pipeline import Comparison, ConfigError, DataError, Index, Schema, Spec, Step, load_model, pictures, run
+from pipeline import (
+    Comparison,
+    ConfigError,
+    DataError,
+    Index,
+    Schema,
+    Spec,
+    StageError,
+    Step,
+    load_model,
+    pictures,
+    run,
+)
 from stages import Evaluate, Export, Fetch, Normalize, Predict, Prune, Split, Train
 from stages.vision import AUC, Augment, Classify, ShuffleNetV2, SmallCNN, networks
 
@@ -304,3 +317,19 @@ def test_shufflenet_catalog_on_two_ranks(cache):
     ink = np.load(ROOT / "catalogs/data/digits/arrays.npz")["ink"]
     assert stages["scaled"]["metrics"]["ink/mean"] == pytest.approx(ink.mean(), rel=0.02)
     assert stages["scaled"]["metrics"]["slope/std"] < 0.2
+
+
+def test_each_epochs_predictions_are_logged_and_outlive_a_restart(cache):
+    labels, task = np.arange(30) % 3 * 10, {"use": "classify", "inputs": ["near"], "log_predictions": True}
+    fields = {"batch_size": 4, "epochs": 3, "log_every": 1, "checkpoint": {"every_epochs": 1}}
+    stage = Train(input=parts(dataset(labels), 10), task=task, model=TINY, **fields)
+    with pytest.raises(StageError, match="Crash"):
+        run(stage, cache=cache, listeners=[crash_at(12)])
+    result = run(stage, cache=cache)
+    assert result.details["resumed_from"] == 10
+    tables = [pd.read_csv(f"{result.url}/validation/predictions-epoch-000{epoch}.csv") for epoch in (1, 2, 3)]
+    for table, line in zip(tables, [line for line in log(result) if "epoch" in line], strict=True):
+        assert (table["row"].tolist(), table["label"].tolist()) == (list(range(20, 30)), labels[20:].tolist())
+        assert (table["label"] == table["predicted"]).mean() == pytest.approx(line["val/accuracy"])
+    expected = load_model(result.url)(dataset(labels))["label_probability"][20:]
+    np.testing.assert_allclose(tables[-1]["probability"], expected.values.max(1), rtol=1e-5)
