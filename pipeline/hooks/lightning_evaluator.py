@@ -135,7 +135,7 @@ class LightningEvaluator(Evaluator):
         return getattr(type(module), method) is not getattr(self._lightning.LightningModule, method)
 
     def _template_of(self, trainer: Any) -> Any:
-        """What each call's Trainer is made from: arguments, or a copy of a Trainer, which its owner may go on to use."""
+        """What each call's Trainer is made from: arguments, or a copy of a Trainer that its owner may still use."""
         if trainer is None or isinstance(trainer, Mapping):
             return dict(trainer or {})
         if not isinstance(trainer, self._lightning.Trainer):
