@@ -67,7 +67,11 @@ def roles(data: xr.Dataset, rows: str) -> dict[str, AxisRole]:
     for dim in sorted(described.keys() - {rows}):
         wraps = dim in data.variables and is_periodic(dim, described[dim], data.variables[dim].values)
         found[dim] = "level" if dim in levels else "periodic" if wraps else "spatial"
-    return {**found, window_axis(described, rows): "window"}
+    window = window_axis(described, rows)
+    labels = {str(name): label.attrs for name, label in data.coords.variables.items() if label.dims == (rows,)}
+    if window == rows and time_label(rows, labels) is None and has_independent_rows(rows, described):
+        return found
+    return {**found, window: "window"}
 
 
 def declare(coordinate: xr.Variable, role: AxisRole) -> xr.Variable:

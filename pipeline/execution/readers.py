@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -30,19 +31,28 @@ class RowReader(Protocol):
 
 
 class Pass:
-    """One read through fused stages. Where they branch and merge again, rows that several need are computed once."""
+    """One read through fused stages. Where they branch and merge again, rows that several need are computed once.
 
-    def __init__(self) -> None:
+    It first counts all that `requests` will ask for, so that nothing is held for longer than it is needed. A span
+    that lies within another, as it does where only one branch has a halo, is cut from that one.
+    """
+
+    def __init__(self, requests: Iterable[tuple[RowReader, Rows]]) -> None:
+        self._covers: dict[tuple[int, range], range] = {}
         self._wanted: Counter[tuple[int, range]] = Counter()
         self._held: dict[tuple[int, range], xr.Dataset] = {}
-
-    def expect(self, reader: RowReader, rows: Rows) -> None:
-        """Count what reading some rows will ask for, so that nothing is held for longer than it is needed."""
-        for span in _spans(reader.schema, rows):
-            self._wanted[id(reader), span] += 1
-            if self._wanted[id(reader), span] == 1 and isinstance(reader, Computed):
-                for piece in reader.computation.pieces(span):
-                    reader.computation.announce(piece, self)
+        pending = list(requests)
+        while pending:
+            reader = max((reader for reader, _ in pending), key=_depth)  # all its consumers have asked by now
+            spans = [span for other, rows in pending if other is reader for span in _spans(reader.schema, rows)]
+            pending = [(other, rows) for other, rows in pending if other is not reader]
+            cover = range(0)
+            for span in sorted(spans, key=lambda span: (span.start, -span.stop)):
+                if span.stop > cover.stop:
+                    cover = span
+                    pending += reader.requests(span) if isinstance(reader, Computed) else []
+                self._covers[id(reader), span] = cover
+                self._wanted[id(reader), cover] += 1
 
     def read(self, reader: RowReader, rows: Rows) -> xr.Dataset:
         """Any rows, in the order given."""
@@ -59,21 +69,25 @@ class Pass:
         return schema.assemble(wanted, values)
 
     def _read_span(self, reader: RowReader, span: range) -> xr.Dataset:
-        key = id(reader), span
+        cover = self._covers.get((id(reader), span), span)
+        key = id(reader), cover
         if (data := self._held.pop(key, None)) is None:
-            data = reader.within(span, self) if isinstance(reader, Computed) else reader.read(span)
+            data = reader.within(cover, self) if isinstance(reader, Computed) else reader.read(cover)
         self._wanted[key] -= 1
-        if self._wanted[key] < 1:
-            return data
-        self._held[key] = data
-        return data.copy(deep=True)
+        if self._wanted[key] > 0:
+            self._held[key] = data
+        if span != cover:
+            data = data.isel({reader.schema.axis: slice(span.start - cover.start, span.stop - cover.start)})
+        return data.copy(deep=True) if key in self._held else data
 
 
 def read_rows(reader: RowReader, rows: Rows) -> xr.Dataset:
     """Any rows, in the order given."""
-    this_pass = Pass()
-    this_pass.expect(reader, rows)
-    return this_pass.read(reader, rows)
+    return Pass([(reader, rows)]).read(reader, rows)
+
+
+def _depth(reader: RowReader) -> int:
+    return reader.depth if isinstance(reader, Computed) else 0
 
 
 def _spans(schema: Schema, rows: Rows) -> list[range]:
@@ -100,15 +114,13 @@ class Computation:
     context: Context
     inputs: Mapping[str, RowReader]
 
-    def announce(self, rows: range, this_pass: Pass) -> None:
-        """Tell a pass what `compute` will read."""
+    def requests(self, rows: range) -> list[tuple[RowReader, Rows]]:
+        """What `compute` reads for these rows."""
         with blaming(self.stage, self.name):
-            for name, wanted in self.stage.rows_needed(rows, self.context).items():
-                this_pass.expect(self.inputs[name], wanted)
+            return [(self.inputs[name], wanted) for name, wanted in self.stage.rows_needed(rows, self.context).items()]
 
     def compute(self, rows: range, this_pass: Pass | None = None) -> xr.Dataset:
-        if this_pass is None:
-            self.announce(rows, this_pass := Pass())
+        this_pass = this_pass or Pass(self.requests(rows))
         with blaming(self.stage, self.name):
             needs = self.stage.rows_needed(rows, self.context)
             inputs = {name: this_pass.read(self.inputs[name], wanted) for name, wanted in needs.items()}
@@ -129,9 +141,7 @@ class Computation:
         return [piece for half in halves for piece in self.pieces(half)]
 
     def _input_bytes(self, rows: range) -> int:
-        with blaming(self.stage, self.name):
-            needs = self.stage.rows_needed(rows, self.context)
-        return sum(sum(map(len, as_ranges(needs[name]))) * self.inputs[name].schema.row_bytes for name in needs)
+        return sum(sum(map(len, as_ranges(wanted))) * reader.schema.row_bytes for reader, wanted in self.requests(rows))
 
     def _check_rows(self, rows: range, output: xr.Dataset) -> None:
         axis = self.index.axis
@@ -158,6 +168,15 @@ class Computed:
 
     def read(self, rows: range) -> xr.Dataset:
         return read_rows(self, rows)
+
+    @cached_property
+    def depth(self) -> int:
+        """The most fused stages between a store or a source and its rows, itself included."""
+        return 1 + max(map(_depth, self.computation.inputs.values()), default=0)
+
+    def requests(self, rows: range) -> list[tuple[RowReader, Rows]]:
+        """What `within` reads for these rows."""
+        return [request for piece in self.computation.pieces(rows) for request in self.computation.requests(piece)]
 
     def within(self, rows: range, this_pass: Pass) -> xr.Dataset:
         with blaming(self.computation.stage, self.computation.name):

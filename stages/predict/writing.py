@@ -88,7 +88,8 @@ def write(
 
 def _earlier_attempts(context: JobContext) -> list[str]:
     """Their folders, the furthest first."""
-    names = Counter(e.url[len(context.attempts) :].split("/")[1] for e in context.storage.walk(context.attempts))
+    paths = [entry.url[len(context.attempts) + 1 :] for entry in context.storage.walk(context.attempts)]
+    names = Counter(path.partition("/")[0] for path in paths if "/" in path)  # beside them may lie an old manifest
     return [f"{context.attempts}/{name}" for name, _ in names.most_common() if name != context.attempt]
 
 

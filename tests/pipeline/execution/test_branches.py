@@ -40,7 +40,7 @@ def test_fused_diamonds_cost_no_more_than_their_number(cache, halo):
     np.testing.assert_allclose(merged.air, weather(16).air + 12, rtol=1e-6)
     np.testing.assert_array_equal(merged.air, merged.other)
     # Each later stage's first rows are computed once to learn its form, and each time checked by halves.
-    assert max(Counted.calls.values()) < 300 < 2**12
+    assert max(Counted.calls.values()) < 100 < 2**12
 
 
 @pytest.mark.parametrize("which", [0, 1])
