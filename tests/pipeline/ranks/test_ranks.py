@@ -12,7 +12,8 @@ import torch
 from learners import Crash, Net, Rivals, assert_weights, crash_at, parts, table, training, weights
 
 from pipeline import Outcome, PipelineError, launch, run
-from pipeline.training.fit import fit
+from pipeline.training.fit import FitSettings, fit
+from pipeline.training.settings import settings_from
 from stages import Supervised, Train
 
 
@@ -79,7 +80,8 @@ def scenarios(context, stages, world):
         own.write("run.json", b"{}")
         world.gather(None)
         # Every rank hears the listener, so that all of them crash.
-        outcome = fit(stages[name], own, Loud(**{**vars(world), "listener": listener or (lambda _: None)}))
+        loud = Loud(**{**vars(world), "listener": listener or (lambda _: None)})
+        outcome = fit(settings_from(stages[name], FitSettings), own, loud)
         return {**outcome.metrics, **outcome.details}
 
     class Loud(type(world)):
@@ -101,7 +103,7 @@ def scenarios(context, stages, world):
     if world.rank == 0:
         alone = replace(context, folder=f"{context.folder}/alone", checkpoints=f"{context.checkpoints}/signalled")
         alone.write("run.json", b"{}")
-        found["alone"] = fit(stages["plain"], alone, replace(world, size=1)).details
+        found["alone"] = fit(settings_from(stages["plain"], FitSettings), alone, replace(world, size=1)).details
     return Outcome(details=found)
 
 

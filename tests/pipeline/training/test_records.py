@@ -148,7 +148,7 @@ def test_evaluation_neither_drops_a_transform_nor_scores_training_rows(cache):
     with pytest.raises(ConfigError, match="no split 'test'"):
         run(Evaluate(input=model, data=weather(9), split="test"), cache=cache)
     short = Split(input=weather(20), fractions={"train": 0.95, "test": 0.05})
-    with pytest.raises(ConfigError, match="spans 2 steps, but the longest stretch of split 'test' has 1"):
+    with pytest.raises(ConfigError, match="spans 2 steps, but the longest unbroken stretch of split 'test' has 1"):
         run(Evaluate(input=forecaster(short)), cache=cache)
 
 
