@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from pipeline.catalog import sweep, variables
 from pipeline.catalog import tree as trees
-from pipeline.catalog.convert import Converter, Invalid
+from pipeline.catalog.convert import Converter, Invalid, StageNames
 from pipeline.catalog.tree import Scalar, Table, Tree
 from pipeline.errors import CatalogError, ConfigError, Location, suggest
 from pipeline.graph.component import Url
@@ -70,11 +71,15 @@ class Catalog(Mapping[str, Stage]):
         return catalog
 
     def select(self, name: str) -> list[Stage]:
-        """The stage of this name, or all the variants that a sweep made of it."""
-        stages = [stage for key, stage in self.items() if name in (key, key.partition("[")[0])]
+        """The stage of this name, or the variants that a sweep made of it: all, or those of `model[seed=0]`."""
+        if name in self:
+            return [self[name]]
+        reference = sweep.Reference.of(name)
+        stages = [stage for key, stage in self.items() if key.partition("[")[0] == reference.stage]
         if not stages:
             raise ConfigError(f"the catalog has no stage '{name}'", hint=suggest(name, self, "stages"))
-        return stages
+        choices = [dict(stage._origin.choice) if stage._origin else {} for stage in stages]
+        return [stages[number] for number, _ in reference.matches(choices)]
 
     def targets(self, names: Sequence[str] = ()) -> list[Stage]:
         """The stages of these names, with their variants; without names, those that no other consumes."""
@@ -154,13 +159,10 @@ def _section(root: Table, name: str) -> Table:
 
 
 def _settings(tree: Tree | None, file: Path, folder: Path, problems: list[ConfigError]) -> Settings:
-    def no_stage(name: Scalar) -> Stage:
-        raise Invalid
-
     if not isinstance(tree, Table):
         return Settings()
     try:
-        sections = Converter(folder, problems, no_stage).model(Sections, tree, "", "the catalog")
+        sections = Converter(folder, problems).model(Sections, tree, "", "the catalog")
     except Invalid:
         return Settings()
     storage = {}
@@ -221,38 +223,70 @@ class _Builder:
         built = []
         for swept, variant in sweep.variants(name, entry):
             # Which fields name stages shows only as they are converted, so the first pass finds the inputs.
-            inputs: set[str] = set()
-            first = self._convert(name, variant, None, inputs)
-            options = [[choice for choice, _ in self._variants[source]] for source in sorted(inputs)]
-            for choice in sweep.combine(swept, options):
-                stage, lines = first if choice == swept else self._convert(name, variant, choice, inputs)
+            inputs = _Inputs(self, name, None)
+            first = self._convert(variant, inputs)
+            for choice in sweep.combine(swept, [inputs.options[text] for text in sorted(inputs.options)]):
+                stage, lines = first if choice == swept else self._convert(variant, _Inputs(self, name, choice))
                 label = sweep.variant_name(name, choice)
-                stage._origin = Origin(label, {**lines, "": self._lines[name]}, self._settings)
+                stage._origin = Origin(label, {**lines, "": self._lines[name]}, self._settings, choice)
                 self.stages[label] = stage
                 built.append((choice, stage))
                 if len(built) > sweep.MOST_VARIANTS:
                     raise ConfigError(f"sweeps make over {sweep.MOST_VARIANTS} variants of it", at=entry.at)
         return built
 
-    def _convert(
-        self, name: str, entry: Table, choice: sweep.Choice | None, inputs: set[str]
-    ) -> tuple[Stage, dict[str, Location]]:
-        def stage_named(reference: Scalar) -> Stage:
-            source = reference.text
-            if source not in self._entries:
-                hint = suggest(source, set(self._entries) - {name}, "stages")
-                self._problems.append(ConfigError(f"there is no stage '{source}'", hint=hint, at=reference.at))
-                raise Invalid
-            if source in self._open:
+    def _convert(self, entry: Table, names: StageNames) -> tuple[Stage, dict[str, Location]]:
+        converter = Converter(self._folder, self._problems, names)
+        return converter.component(Stage, entry), converter.lines
+
+    def reference(self, text: str) -> sweep.Reference | None:
+        """None if the text names no entry."""
+        reference = sweep.Reference(text, text) if text in self._entries else sweep.Reference.of(text)
+        return reference if reference.stage in self._entries else None
+
+    def variants(self, written: Scalar, consumer: str) -> list[tuple[sweep.Choice, Stage]]:
+        """Those that a reference names, each with the part of its choice that the reference leaves open."""
+        try:
+            if (reference := self.reference(written.text)) is None:
+                hint = suggest(written.text, set(self._entries) - {consumer}, "stages")
+                raise ConfigError(f"there is no stage '{written.text}'", hint=hint)
+            if (source := reference.stage) in self._open:
                 circle = " -> ".join([*self._open[self._open.index(source) :], source])
                 hint = "point one of these inputs at an earlier stage"
-                self._problems.append(ConfigError(f"the inputs form a cycle: {circle}", hint=hint, at=reference.at))
+                raise ConfigError(f"the inputs form a cycle: {circle}", hint=hint)
+            if not (built := self.build(source)):
                 raise Invalid
-            inputs.add(source)
-            for made_with, stage in self.build(source):
-                if choice is None or sweep.agrees(made_with, choice):
-                    return stage
-            raise Invalid
+            return [(left, built[number][1]) for number, left in reference.matches([choice for choice, _ in built])]
+        except ConfigError as error:
+            error.at = written.at
+            self._problems.append(error)
+            raise Invalid from error
 
-        converter = Converter(self._folder, self._problems, stage_named)
-        return converter.component(Stage, entry), converter.lines
+
+class _Inputs(StageNames):
+    """The stages that one variant of an entry refers to. Without a `choice`, it takes the first that is left open."""
+
+    def __init__(self, builder: _Builder, consumer: str, choice: sweep.Choice | None) -> None:
+        self._builder, self._consumer, self._choice = builder, consumer, choice
+        self.options: dict[str, list[sweep.Choice]] = {}
+        """For each reference, the choices that it leaves open."""
+
+    def has(self, name: Scalar) -> bool:
+        reference = self._builder.reference(name.text)
+        return reference is not None and reference.stage != self._consumer
+
+    def gathers(self, name: Scalar) -> bool:
+        reference = self._builder.reference(name.text)
+        return reference is not None and reference.gathers
+
+    def stages(self, name: Scalar, alone_in_list: bool = False) -> list[Stage]:
+        variants = self._builder.variants(name, self._consumer)
+        options = self.options[name.text] = list({tuple(left.items()): left for left, _ in variants}.values())
+        if alone_in_list and options[1:] and self._choice is None and "[" not in name.text:
+            warnings.warn(
+                f"{name.at}: '{self._consumer}' runs once for each of the {len(options)} variants of '{name.text}'; "
+                f'to give it all of them at once, write "{name.text}[*]"',
+                stacklevel=1,
+            )
+        choice = options[0] if self._choice is None else self._choice
+        return [stage for left, stage in variants if sweep.agrees(left, choice)]

@@ -7,7 +7,6 @@ import contextlib
 import inspect
 import types
 import typing
-from collections.abc import Callable
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -19,7 +18,7 @@ from pipeline.catalog.tree import Items, Scalar, Table, Tree
 from pipeline.errors import ConfigError, Location, suggest
 from pipeline.graph import registry
 from pipeline.graph.component import Component, Role
-from pipeline.graph.stage import Stage
+from pipeline.graph.stage import Stage, name_of
 from pipeline.graph.transform import Transform
 from pipeline.storage import urls
 
@@ -34,11 +33,26 @@ class Invalid(Exception):
     """A value could not be built. Its problems have been recorded."""
 
 
+class StageNames:
+    """Finds the stages that a catalog's entry names. This base knows none."""
+
+    def has(self, name: Scalar) -> bool:
+        return False
+
+    def gathers(self, name: Scalar) -> bool:
+        """Whether it stands for several variants of a sweep together, as `model[*]` does."""
+        return False
+
+    def stages(self, name: Scalar, alone_in_list: bool = False) -> list[Stage]:
+        """One stage, unless the name gathers several."""
+        raise Invalid
+
+
 class Converter:
     """Builds the objects of one catalog entry, recording every problem and every field's line."""
 
-    def __init__(self, folder: Path, problems: list[ConfigError], stage_named: Callable[[Scalar], Stage]) -> None:
-        self._folder, self._problems, self._stage_named = folder, problems, stage_named
+    def __init__(self, folder: Path, problems: list[ConfigError], names: StageNames | None = None) -> None:
+        self._folder, self._problems, self._names = folder, problems, names or StageNames()
         self.lines: dict[str, Location] = {}
 
     def component(self, kind: type[Kind], tree: Tree, path: str = "") -> Kind:
@@ -101,7 +115,15 @@ class Converter:
             return None
         if isinstance(tree, Scalar) and str in kinds and "/" in tree.text:  # a path: a stage's name has no slash
             return trees.plain(tree) if Any in kinds else _scalar(tree, annotation)
+        if isinstance(tree, Scalar) and _stage_kinds(annotation) and self._is_text(tree, annotation):
+            return tree.text
         for kind, arguments in members(annotation):
+            held = (*arguments, Any, Any)[1 if kind in _MAPPINGS else 0]
+            if isinstance(tree, Scalar) and kind in _MAPPINGS and _stage_kinds(held) and self._names.gathers(tree):
+                return {name_of(stage): stage for stage in self._stages(tree, _stage_kinds(held), path)}
+            any_length = kind in _SEQUENCES and (kind is not tuple or ... in arguments)
+            if isinstance(tree, Items) and any_length and _stage_kinds(held):
+                return self._with_stages(tree, held, path)
             if isinstance(tree, Items) and kind in _SEQUENCES:
                 fixed = kind is tuple and len(arguments) == len(tree.items) and ... not in arguments
                 each = arguments if fixed else [(*arguments, Any)[0]] * len(tree.items)
@@ -110,7 +132,7 @@ class Converter:
                 inner = (*arguments, Any, Any)[1]
                 return self._all({key: (value, inner) for key, value in tree.entries.items()}, path)
             if isinstance(kind, type) and issubclass(kind, Stage) and not isinstance(tree, Items):
-                return self._stage(tree, [k for k in kinds if isinstance(k, type) and issubclass(k, Stage)], path)
+                return self._stage(tree, _stage_kinds(annotation), path)
             if isinstance(kind, type) and issubclass(kind, Component) and not isinstance(tree, Items):
                 return self.component(kind, tree, path)
             if isinstance(kind, type) and issubclass(kind, BaseModel) and isinstance(tree, Table):
@@ -134,19 +156,52 @@ class Converter:
             raise Invalid
         return values
 
+    def _is_text(self, tree: Scalar, annotation: Any) -> bool:
+        """Where a field takes a word or a stage, its own words come first, and any text that names no such stage."""
+        options = _options(annotation)
+        if any(typing.get_origin(option) is Literal and tree.text in typing.get_args(option) for option, _ in options):
+            return True
+        if not any(option is str and Role.URL not in marks for option, marks in options):
+            return False
+        return not self._names.has(tree)
+
+    def _with_stages(self, tree: Items, annotation: Any, path: str) -> list[Any]:
+        """A list that may hold stages, in which `model[*]` is all its variants."""
+        kinds = _stage_kinds(annotation)
+        gathered = {
+            place: self._stages(item, kinds, f"{path}.{place}")
+            for place, item in enumerate(tree.items)
+            if isinstance(item, Scalar) and self._names.gathers(item)
+        }
+        only = tree.items[0] if len(tree.items) == 1 and len(kinds) == len(members(annotation)) else None
+        if isinstance(only, Scalar) and self._names.has(only):
+            self._names.stages(only, alone_in_list=True)
+        others = self._all({i: (item, annotation) for i, item in enumerate(tree.items) if i not in gathered}, path)
+        return [value for i in range(len(tree.items)) for value in (gathered[i] if i in gathered else [others[i]])]
+
     def _stage(self, tree: Tree, kinds: list[type[Stage]], path: str) -> Stage:
         if not isinstance(tree, Scalar):
             raise self._fail(f"'{path}' names a stage", "define it under `stages`, and give its name here", tree.at)
-        stage = self._stage_named(tree)
-        if not isinstance(stage, tuple(kinds)):
+        if self._names.gathers(tree):
+            hint = "name one variant, or leave the brackets out to run this stage for each; a star belongs in a list"
+            raise self._fail(f"'{path}' takes one stage, and '{tree.text}' stands for several", hint, tree.at)
+        return self._stages(tree, kinds, path)[0]
+
+    def _stages(self, tree: Scalar, kinds: list[type[Stage]], path: str) -> list[Stage]:
+        stages = self._names.stages(tree)
+        if others := [stage for stage in stages if not isinstance(stage, tuple(kinds))]:
             wanted = " or ".join(f"a {kind.__name__.lower().removesuffix('stage')} stage" for kind in kinds)
-            message = f"'{path}' must be {wanted}, but '{tree.text}' is a {type(stage).__name__.lower()} stage"
+            message = f"'{path}' must be {wanted}, but '{tree.text}' is a {type(others[0]).__name__.lower()} stage"
             raise self._fail(message, f"name {wanted} here", tree.at)
-        return stage
+        return stages
 
     def _fail(self, message: str, hint: str, at: Location) -> Invalid:
         self._problems.append(ConfigError(message, hint=hint, at=at))
         return Invalid()
+
+
+def _stage_kinds(annotation: Any) -> list[type[Stage]]:
+    return [kind for kind, _ in members(annotation) if isinstance(kind, type) and issubclass(kind, Stage)]
 
 
 def schema_for(kind: type[Component], target: Any) -> type[BaseModel]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +15,7 @@ from pipeline.execution.resolver import Resolver
 from pipeline.execution.result import Result
 from pipeline.graph.data import DataStage
 from pipeline.graph.job import Job
-from pipeline.graph.stage import Stage
+from pipeline.graph.stage import Stage, name_of
 from pipeline.zarr.chunking import Chunking, partitions
 
 
@@ -46,7 +45,7 @@ def make_plan(targets: Iterable[Stage], cache: Cache, *, force: Collection[Stage
     nodes = graph.nodes
     if missed := [stage for stage in force if not graph.has(stage)]:
         raise ConfigError(
-            f"'{_label(missed[0])}' is forced, but the stages asked for do not depend on it",
+            f"'{name_of(missed[0])}' is forced, but the stages asked for do not depend on it",
             hint="name it as a stage to run too",
         )
     feeding = {source for node in nodes if isinstance(node, JobNode) for source in node.data_inputs.values()}
@@ -78,7 +77,7 @@ class _Graph:
     def add(self, stage: Stage, consumer: str = "") -> Node:
         if id(stage) in self.by_stage:
             return self.by_stage[id(stage)]
-        name = _label(stage) if stage._origin or not consumer else f"{consumer}.{_label(stage)}"
+        name = name_of(stage) if stage._origin or not consumer else f"{consumer}.{name_of(stage)}"
         with blaming(stage, name):
             sources = stage.inputs()
         prefix = name if stage._origin else consumer
@@ -110,12 +109,6 @@ class _Graph:
             self.forced.add(node)
         _ = node.key  # here, so that a failure to make it names this stage
         return node
-
-
-def _label(stage: Stage) -> str:
-    if stage._origin:
-        return stage._origin.name
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", stage.definition()[0].__name__).lower()
 
 
 def _fuses(node: Node) -> bool:

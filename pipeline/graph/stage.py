@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
@@ -45,6 +46,8 @@ class Origin:
     lines: Mapping[str, Location]
     """By dotted field path; the stage's own line is under the empty path."""
     settings: Settings
+    choice: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    """For each (stage, field) that is swept here or upstream, the label of this variant's value."""
 
     def locate(self, path: str | None) -> Location:
         path = path or ""
@@ -80,6 +83,13 @@ class Stage(Component):
                 seen[id(stage)] = stage
                 yield stage
                 pending += stage.inputs().values()
+
+
+def name_of(stage: Stage) -> str:
+    """What its catalog calls a stage, such as `model[seed=0]`; without a catalog, its class in snake case."""
+    if stage._origin:
+        return stage._origin.name
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", stage.definition()[0].__name__).lower()
 
 
 def stages_in(value: Any) -> dict[str, Stage]:

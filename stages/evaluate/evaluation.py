@@ -21,6 +21,7 @@ from pipeline import (
 from stages.arguments.options import Options
 from stages.evaluate.climatology import Climatology
 from stages.evaluate.foreign import Pairing
+from stages.evaluate.linear import LINEAR, Design
 from stages.evaluate.tally import EVERYWHERE
 from stages.metrics import RMSE
 from stages.trained import outputs
@@ -57,7 +58,7 @@ class Evaluation(Inference):
     metrics: Annotated[tuple[Metric, ...], Field(min_length=1)] | None = None
     """By default the task's, else `rmse`."""
     baselines: tuple[str, ...] | None = None
-    """`persistence`, `climatology`, and any that the task supplies."""
+    """`persistence`, `climatology`, `linear`, and any that the task supplies."""
     regions: dict[str, dict[str, tuple[FiniteFloat, FiniteFloat]]] = Field(default_factory=dict)
     """Parts of the grid to score as well: `{tropics: {lat: [-20, 20]}}`."""
     by: tuple[str, ...] | None = None
@@ -84,7 +85,8 @@ class Evaluation(Inference):
         if EVERYWHERE in self.regions:
             hint = "choose another name; the whole grid is always scored"
             raise ConfigError(f"'{EVERYWHERE}' cannot name a region", hint=hint, field="regions")
-        scoring, known = self.scoring, [PERSISTENCE, CLIMATOLOGY, *(() if stored else self.used_task.baseline_names())]
+        scoring = self.scoring
+        known = [PERSISTENCE, CLIMATOLOGY, *(() if stored else (LINEAR, *self.used_task.baseline_names()))]
         if unknown := [name for name in scoring.baselines if name not in known]:
             name = unknown[0]
             hint = suggest(name, known, "baselines")
@@ -110,6 +112,11 @@ class Evaluation(Inference):
             {**(self.used_task.scoring() if isinstance(self.input, Trained) else {}), **given}
         )
 
+    @property
+    def fits_linear(self) -> bool:
+        """A task's own baseline of that name comes first."""
+        return LINEAR in self.scoring.baselines and LINEAR not in self.used_task.baseline_names()
+
     def inputs(self) -> Mapping[str, Stage]:
         found: dict[str, Stage] = {"input": self.input, **({CLIMATOLOGY: self.climatology} if self.climatology else {})}
         if isinstance(self.input, DataStage) and self.data:
@@ -119,6 +126,8 @@ class Evaluation(Inference):
             found["truth"] = truth
         if self.scoring.needs_climatology and not self.climatology:
             found["past"] = before_loss(self.training.input) or self.training.input
+        if self.fits_linear:
+            found["fit"] = self.training.input
         return found
 
     def rows_used(self, indexes: Mapping[str, Index]) -> Mapping[str, Rows]:
@@ -129,6 +138,8 @@ class Evaluation(Inference):
             used["truth"] = used["data"]
         if index := indexes.get("past"):
             used["past"] = index.rows_of(self.training.splits(index)[0])
+        if index := indexes.get("fit"):
+            used["fit"] = self.training.rows_used({"input": index})["input"]
         return used
 
     def check(self, schemas: Mapping[str, Schema]) -> None:
@@ -142,6 +153,8 @@ class Evaluation(Inference):
             return
         task, schema = self.used_task, schemas["data"]
         task.check_split(schema, self.used_split(schema.index), "split", task.inference_sampling(schema))
+        if self.fits_linear:
+            Design(task, task.spec(schemas["fit"]), schemas["fit"])
         if self.scoring.save:
             self.check_whole(schema, "save")
         asked = [name for name in (*Scoring.model_fields, "regions") if getattr(self, name)]

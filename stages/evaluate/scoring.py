@@ -18,6 +18,7 @@ from pipeline import (
     Prediction,
     Sampling,
     ShardedDataset,
+    Spec,
     Step,
     World,
     events,
@@ -28,6 +29,7 @@ from stages.evaluate.climatology import Normals, average
 from stages.evaluate.drawing import Examples, draw
 from stages.evaluate.evaluation import CLIMATOLOGY, PERSISTENCE, Evaluation
 from stages.evaluate.foreign import ForeignFrames, Pairing, as_it_is
+from stages.evaluate.linear import LINEAR, Design, Linear
 from stages.evaluate.tally import MODEL, Arrays, Frame, Sums, Tally, sample_ids
 from stages.predict.writing import write
 from stages.trained.job import Truth
@@ -45,6 +47,7 @@ def score(stage: Evaluation, context: JobContext, world: World) -> Outcome:
     normals = _normals(stage, context, world, spec.targets, sampling)
     frames = _Frames(stage, context, sampling, normals)
     tally, examples = Tally(scoring.metrics, stage.regions, scoring.by, bool(sampling.crop)), Examples()
+    linear = _linear(stage, context, spec) if stage.fits_linear else None
     own, predicts = Figures(task.reducers()), task.defines("predict")
     torch.manual_seed(stage.training.seed + world.rank)
     for number, batch in enumerate(data, start=1):
@@ -54,6 +57,9 @@ def score(stage: Evaluation, context: JobContext, world: World) -> Outcome:
                 own.add(task.evaluation_step(module, world.place(batch), step), count)
             predictions = task.predictions(module, world.place(batch), step) if count and predicts else iter(())
             for prediction in predictions:
+                if linear:
+                    baselines = {**prediction.baselines, LINEAR: linear.predict(batch, prediction)}
+                    prediction = replace(prediction, baselines=baselines)
                 for part, frame in enumerate(frames.of(batch, prediction)):
                     tally.add(frame)
                     if (world.rank, number, part) == (0, 1, 0):
@@ -129,6 +135,13 @@ def _dataset(stage: Evaluation, context: JobContext, world: World) -> ShardedDat
     except ConfigError as error:
         error.field = "split"
         raise
+
+
+def _linear(stage: Evaluation, context: JobContext, spec: Spec) -> Linear:
+    """Every rank fits the same one, which spares them waiting for each other."""
+    past = context.data["fit"]
+    design = Design(stage.used_task, spec, past.schema)
+    return Linear(design, past.open(context.storage), *stage.training.splits(past.schema.index))
 
 
 def _normals(

@@ -289,3 +289,57 @@ def test_set_reaches_into_each_value_of_a_sweep(tmp_path):
 def test_any_json_is_read_as_it_was_written(value):
     parsed = tree.parse(json.dumps({"a": value}, indent="\t"), Location("c.json", 1), Path(), [])
     assert tree.plain(parsed) == {"a": value}
+
+
+GATHERING = """
+    stages:
+      raw: {use: fetch, url: a.nc, sweep: {partition_rows: [1, 2]}}
+      part: {use: split, input: raw, sweep: {fractions: [{a: 1}, {a: 0.5, b: 0.5}]}}
+      last: %s
+"""
+
+
+@pytest.mark.parametrize(
+    ("reference", "expected"),
+    [
+        ("part[*]", {"last": [(1, 1), (2, 1), (1, 2), (2, 2)]}),
+        ("part[partition_rows=2,*]", {"last": [(2, 1), (2, 2)]}),
+        ("part[fractions={a: 5e-1, b: 0.5}, raw.partition_rows=*]", {"last": [(1, 2), (2, 2)]}),
+        (
+            "part[fractions=*]",
+            {"last[partition_rows=1]": [(1, 1), (1, 2)], "last[partition_rows=2]": [(2, 1), (2, 2)]},
+        ),
+    ],
+)
+def test_a_stage_gathers_variants_and_is_made_for_each_value_left_open(tmp_path, reference, expected):
+    catalog = Catalog.load(write(tmp_path / "c.yaml", GATHERING % f'{{use: concat, of: ["{reference}"]}}'))
+    made = {name: stage.of for name, stage in catalog.items() if name.startswith("last")}
+    assert {name: [(s.input.partition_rows, len(s.fractions)) for s in of] for name, of in made.items()} == expected
+
+
+def test_a_stage_takes_one_variant_or_is_told_why_not(tmp_path):
+    def load(last):
+        return Catalog.load(write(tmp_path / "c.yaml", GATHERING % last))
+
+    catalog = load('{use: normalize, input: "raw[partition_rows=2]"}')
+    assert catalog["last"].input is catalog["raw[partition_rows=2]"]
+    assert [stage.input.partition_rows for stage in catalog.select("part[partition_rows=2]")] == [2, 2]
+    with pytest.raises(CatalogError, match=r"no variant 'raw\[seed=2\]'\n.*raw\[partition_rows=1\]"):
+        load('{use: normalize, input: "raw[seed=2]"}')
+    with pytest.raises(CatalogError, match="takes one stage"):
+        load('{use: normalize, input: "raw[*]"}')
+    write(
+        tmp_path / "mine.py",
+        """
+        from pipeline import DataStage, Job
+        class Gather(Job):
+            of: tuple[DataStage, ...] = ()
+            named: dict[str, DataStage] = {}
+        """,
+    )
+    assert list(load('{use: "mine.py:Gather", named: "raw[*]"}')["last"].named) == [
+        "raw[partition_rows=1]",
+        "raw[partition_rows=2]",
+    ]
+    with pytest.warns(UserWarning, match=r'runs once for each of the 2 variants.*"raw\[\*\]"'):
+        load('{use: "mine.py:Gather", of: [raw]}')

@@ -1,0 +1,216 @@
+"""The baseline `linear`: ridge regression from all that a model is given to all that it predicts.
+
+A sample's inputs are one long vector: every variable at every frame that the model sees, at every point. Each target
+at each lead is regressed on that vector directly, as its change from the last frame seen. So a large penalty leads
+to persistence, and to the mean for a target that is never seen. One eigendecomposition serves all penalties, and
+each target and lead gets the one that is best on the validation split.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline import ArrayGroup, ConfigError, Prediction, Sampling, Schema, ShardedDataset, Spec, Task, axes
+from stages.tensors import forcings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+LINEAR = "linear"
+MOST_VALUES = 1 << 28
+"""Of all the samples that it is fitted on. They are held in float32, and for a moment twice."""
+_LARGEST_MATRIX = 8192
+_FEWEST_SAMPLES = 128
+_PENALTIES = np.logspace(-7, 2, 37)  # as shares of the largest eigenvalue
+_STAND_IN_SHARE = 0.2
+_COLUMNS_AT_ONCE = 4096
+_BATCH = 16
+
+Batch = Mapping[str, "Tensor"]
+Floats = NDArray[np.floating[Any]]
+Target = tuple[str, int]
+"""A variable and a frame."""
+
+
+class Design:
+    """Which parts of a batch are the inputs, and which the targets."""
+
+    def __init__(self, task: Task, spec: Spec, schema: Schema) -> None:
+        self.arguments = task.inference_sampling(schema)
+        self._sampling = sampling = Sampling.of(self.arguments)
+        variables, self._spec, self._known = schema.row_variables, spec, task.known_ahead()
+        self._inputs = [name for name in spec.variables if name in variables]
+        self._framed = {name for name in variables if sampling.frames and schema.window_axis in variables[name].dims}
+        self.targets: list[Target] = list(itertools.product(spec.targets, sampling.ahead or (0,)))
+        for name in spec.targets:
+            if name not in variables or variables[name].dtype.kind != "f":
+                raise _refusal(f"it predicts measured numbers, and '{name}' is a label or not in the data")
+            if not sampling.ahead and (sampling.frames or name in self._inputs):
+                raise _refusal(f"the task has no lead, so '{name}' would be among its own inputs")
+
+        def size(name: str) -> int:
+            framing = (schema.axis, schema.window_axis) if name in self._framed else (schema.axis,)
+            return math.prod(n for dim, n in variables[name].sizes.items() if dim not in framing)
+
+        self.width = sum(size(name) * (self._frames_of(name) if name in self._framed else 1) for name in self._inputs)
+        if sky := spec.extras.get("forcings"):
+            self.width += forcings.count(sky["names"]) * math.prod(sky["shape"])
+        values = self.width + sum(size(name) for name, _ in self.targets)
+        self.most_samples = MOST_VALUES // values
+        if self.width > _LARGEST_MATRIX:
+            self.most_samples = min(self.most_samples, _LARGEST_MATRIX)
+        if self.most_samples < _FEWEST_SAMPLES:
+            limit = f"{MOST_VALUES // _FEWEST_SAMPLES:,}"
+            raise _refusal(f"a sample has {values:,} values with its leads, and it takes at most {limit}")
+
+    def inputs(self, batch: Batch) -> list[Floats]:
+        """`(sample, value)` for each variable."""
+        parts = [batch[n][:, : self._frames_of(n)] if n in self._framed else batch[n] for n in self._inputs]
+        if sky := self._spec.extras.get("forcings"):
+            first_lead = len(self._sampling.seen)
+            parts.append(forcings.on_grid(sky, batch[axes.TIME][:, first_lead : first_lead + 1]))
+        return [_flat(part) for part in parts]
+
+    def last_seen(self, batch: Batch, name: str) -> Floats | float:
+        if name not in self._inputs or name not in self._framed:
+            return 0.0
+        return _flat(batch[name][:, len(self._sampling.seen) - 1])
+
+    def change(self, batch: Batch, target: Target) -> Floats:
+        name, frame = target
+        values = batch[name][:, self._sampling.frames.index(frame)] if name in self._framed else batch[name]
+        return np.asarray(_flat(values) - self.last_seen(batch, name))
+
+    def _frames_of(self, name: str) -> int:
+        return len(self._sampling.frames if name in self._known else self._sampling.seen)
+
+
+class Linear:
+    """The fitted regression. Without a validation split, the last fifth of the training samples stands in for one."""
+
+    def __init__(self, design: Design, group: ArrayGroup, training: str | None, validation: str | None) -> None:
+        self._design = design
+        inputs, changes = _read(design, group, training)
+        if validation:
+            held_inputs, held_changes = _read(design, group, validation)
+        else:
+            cut = min(round(len(inputs[0]) * (1 - _STAND_IN_SHARE)), len(inputs[0]) - 1)
+            held_inputs, held_changes = ([part[cut:] for part in parts] for parts in (inputs, changes))
+            inputs, changes = ([part[:cut] for part in parts] for parts in (inputs, changes))
+        if len(inputs[0]) < 2:
+            raise _refusal("there are too few training samples to fit it on")
+        self._means = [_column_means(part) for part in inputs]
+        self._scales = [_spread(part - mean) for part, mean in zip(inputs, self._means, strict=True)]
+        features = self._features(inputs)
+        del inputs
+        self._basis = _Basis(features)
+        held = self._basis.scores(self._features(held_inputs))
+        self._fits: dict[Target, tuple[Floats, Floats]] = {}
+        self.penalties: dict[Target, float] = {}
+        for target, change, held_change in zip(design.targets, changes, held_changes, strict=True):
+            self._fit(target, change, held, held_change)
+        self._latest: tuple[Batch | None, Floats] = None, held
+
+    def predict(self, batch: Batch, prediction: Prediction) -> dict[str, Tensor]:
+        """For the variables and the frame of a task's prediction, in the model's space."""
+        import torch
+
+        if self._latest[0] is not batch:  # all leads of a batch share these
+            self._latest = batch, self._basis.scores(self._features(self._design.inputs(batch)))
+        found = {}
+        for name, truth in prediction.truth.items():
+            if (name, prediction.frame) in self._fits and name not in prediction.classes:
+                mean, weights = self._fits[name, prediction.frame]
+                last = np.nan_to_num(self._design.last_seen(batch, name))
+                found[name] = torch.from_numpy(last + mean + self._latest[1] @ weights).reshape(truth.shape)
+        return found
+
+    def _fit(self, target: Target, change: Floats, held: Floats, held_change: Floats) -> None:
+        mean, eigenvalues = _column_means(change), self._basis.eigenvalues
+        products = self._basis.training_scores.T @ np.nan_to_num(change - mean)
+        penalties = _PENALTIES * eigenvalues.max(initial=0)
+        errors = [
+            np.nansum(np.square(mean + (held / (eigenvalues + penalty)).astype(np.float32) @ products - held_change))
+            for penalty in penalties
+        ]
+        self.penalties[target] = best = float(penalties[np.argmin(errors)])
+        self._fits[target] = mean, (products / (eigenvalues + best)[:, None]).astype(np.float32)
+
+    def _features(self, inputs: list[Floats]) -> Floats:
+        """Centred at each point, and scaled by variable, so that units do not decide which input matters."""
+        if [part.shape[1] for part in inputs] != [len(mean) for mean in self._means]:
+            raise _refusal("the data has another grid than the one that it is fitted on")
+        parts = zip(inputs, self._means, self._scales, strict=True)
+        return np.concatenate([np.nan_to_num((part - mean) / scale, copy=False) for part, mean, scale in parts], axis=1)
+
+
+class _Basis:
+    """The principal directions of the training features X, from the smaller of X'X and XX'."""
+
+    def __init__(self, features: Floats) -> None:
+        self._wide = features if features.shape[1] > len(features) else None
+        thin = features if self._wide is not None else features.T
+        gram = np.zeros((len(thin), len(thin)))
+        for first in range(0, thin.shape[1], _COLUMNS_AT_ONCE):
+            part = thin[:, first : first + _COLUMNS_AT_ONCE].astype(np.float64)
+            gram += part @ part.T
+        eigenvalues, vectors = np.linalg.eigh(gram)
+        kept = eigenvalues > eigenvalues[-1] * 1e-9  # the others are rounding
+        self.eigenvalues: Floats = eigenvalues[kept]
+        self._vectors = vectors[:, kept].astype(np.float32)
+        self._lengths = np.sqrt(self.eigenvalues).astype(np.float32)
+        self.training_scores = features @ self._vectors if self._wide is None else self._vectors * self._lengths
+
+    def scores(self, features: Floats) -> Floats:
+        """Some samples' coordinates along the directions."""
+        if self._wide is None:
+            return features @ self._vectors
+        return np.asarray((features @ self._wide.T) @ self._vectors / self._lengths)
+
+
+def _read(design: Design, group: ArrayGroup, split: str | None) -> tuple[list[Floats], list[Floats]]:
+    """The inputs and the changes of a split's samples; of evenly spaced ones, if there are too many to hold."""
+    data = ShardedDataset(
+        group, split=split, batch_size=_BATCH, shuffle=False, buffer="256MB", rank=0, world_size=1, **design.arguments
+    )
+    every = math.ceil(len(data) * _BATCH / design.most_samples)
+    if every > 1:
+        message = f"the baseline `linear` takes one in {every} samples of '{split or 'the data'}', to fit in its memory"
+        warnings.warn(message, stacklevel=1)
+    inputs, changes = [], []
+    for number, whole in enumerate(data):
+        batch = {name: values[-number * _BATCH % every :: every] for name, values in whole.items()}
+        if len(batch["index"]):
+            inputs.append(design.inputs(batch))
+            changes.append([design.change(batch, target) for target in design.targets])
+    return _joined(inputs), _joined(changes)
+
+
+def _joined(batches: Iterable[list[Floats]]) -> list[Floats]:
+    return [np.concatenate(parts) for parts in zip(*batches, strict=True)]
+
+
+def _flat(values: Tensor) -> Floats:
+    """A copy, since the loader uses its batches again. Whatever is not finite is NaN."""
+    array = values.detach().cpu().float().numpy().reshape(len(values), -1)
+    return np.where(np.isfinite(array), array, np.float32(np.nan))
+
+
+def _column_means(values: Floats) -> Floats:
+    counts = np.maximum(np.isfinite(values).sum(axis=0), 1)
+    return np.asarray(np.nansum(values, axis=0, dtype=np.float64) / counts, np.float32)
+
+
+def _spread(centred: Floats) -> float:
+    return math.sqrt(np.nansum(np.square(centred), dtype=np.float64) / max(np.isfinite(centred).sum(), 1)) or 1.0
+
+
+def _refusal(cause: str) -> ConfigError:
+    return ConfigError(f"the baseline `linear` does not apply: {cause}", hint="remove it", field="baselines")
