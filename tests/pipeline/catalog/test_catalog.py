@@ -334,10 +334,10 @@ def test_a_stage_takes_one_variant_or_is_told_why_not(tmp_path):
         from pipeline import DataStage, Job
         class Gather(Job):
             of: tuple[DataStage, ...] = ()
-            named: dict[str, DataStage] = {}
+            by_name: dict[str, DataStage] = {}
         """,
     )
-    assert list(load('{use: "mine.py:Gather", named: "raw[*]"}')["last"].named) == [
+    assert list(load('{use: "mine.py:Gather", by_name: "raw[*]"}')["last"].by_name) == [
         "raw[partition_rows=1]",
         "raw[partition_rows=2]",
     ]
