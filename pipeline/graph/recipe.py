@@ -111,6 +111,8 @@ class _Walk:
             case Path():
                 self.files.append(os.path.abspath(value))
                 return self.files[-1]
+            case str() if self.texts_are_urls and urls.is_hub_model(value):
+                return value
             case str() if self.texts_are_urls and (os.path.isabs(value) or not urls.is_local(value)):
                 self.files.append(value)
                 return urls.identity(value)

@@ -80,7 +80,8 @@ class ModelFolder:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 entry = self.storage.stat(url)
                 return [entry.size, entry.version]
-        hint = f"give a train stage's name, the `url` that a run reported for one, a checkpoint or a {_SUFFIX} file"
+        hint = "give a train stage's name, the `url` that a run reported for one, a checkpoint, a file of weights, "
+        hint += "or a model on the Hugging Face hub as hf://owner/name"
         raise ConfigError(f"{urls.redact(self.url)} holds no {WEIGHTS}", hint=hint, field=field)
 
     def holds_model(self) -> bool:
@@ -128,14 +129,16 @@ class ModelFolder:
         self.load_weights(module)
         return module.eval(), spec
 
-    def load_weights(self, module: torch.nn.Module, field: str | None = None) -> None:
+    def weights(self) -> dict[str, torch.Tensor]:
         import safetensors.torch
 
         if state := self._checkpoint():
-            weights = state["model"]
-        else:
-            with self._reading(self.weights_url):
-                weights = safetensors.torch.load(self.storage.read(self.weights_url))
+            return dict(state["model"])
+        with self._reading(self.weights_url):
+            return safetensors.torch.load(self.storage.read(self.weights_url))
+
+    def load_weights(self, module: torch.nn.Module, field: str | None = None) -> None:
+        weights = self.weights()
         wanted = module.state_dict()
         try:
             module.load_state_dict({name: w for name, w in weights.items() if name in wanted or "/" not in name})

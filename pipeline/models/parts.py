@@ -14,6 +14,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from pipeline.errors import ConfigError
 from pipeline.graph.adapter import Adaptable, Adapter
 from pipeline.models.task import Spec
+from pipeline.storage.access import Storage
 
 if TYPE_CHECKING:
     import torch
@@ -43,6 +44,11 @@ class Model(Adaptable):
 
     def check_start(self, stored: Spec, spec: Spec) -> None:
         """Warn or raise if the weights of `init_from`, trained for `stored`, fit but mean something else here."""
+
+    def read_weights(self, storage: Storage, url: str) -> tuple[Mapping[str, Tensor], Spec | None] | None:
+        """For `init_from`: a file in another program's format, as this model's tensors and the spec that goes with
+        them. None for any other `url`."""
+        return None
 
     def build(self, spec: Spec) -> torch.nn.Module:
         raise NotImplementedError

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import random
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,11 +14,13 @@ import torch
 from pipeline.events import TrainingStarted
 from pipeline.graph.component import overrides
 from pipeline.graph.job import JobContext, Outcome
+from pipeline.models import pretrained
 from pipeline.models.folder import ModelFolder
 from pipeline.models.parts import Model
 from pipeline.models.task import Spec, Step, Task
 from pipeline.ranks.world import World
-from pipeline.training import records
+from pipeline.storage import urls
+from pipeline.training import records, tuning
 from pipeline.training.feed import Feed, FeedSettings
 from pipeline.training.loop import Loop, LoopSettings
 from pipeline.training.saving import Saver
@@ -30,6 +34,9 @@ class FitSettings:
     task: Task
     model: Model
     init_from: object
+    init: tuning.Init | None
+    freeze: tuple[str, ...] | None
+    lora: tuning.LoRA | None
     seed: int
     checkpoint: Checkpointing
     feed: FeedSettings
@@ -48,14 +55,28 @@ def fit(settings: FitSettings, context: JobContext, world: World) -> Outcome:
     saver = Saver(settings.checkpoint, context, world, write_log)
     checkpoint = saver.furthest(feed, settings.loop.optimizing.suits_any_length)
     source = settings.init_from if isinstance(settings.init_from, str) else context.folders.get("init_from")
-    start = ModelFolder(context.storage, source) if source else None
+    weights, stored = pretrained.read(context.storage, source, settings.model) if source else (None, None)
     # Weights belong with the statistics that they were trained with, so a resumed run does not take those again.
-    spec = Spec(**checkpoint["spec"]) if checkpoint else _calibrated(settings, start, feed, world)
-    module = _initial_module(settings, spec, start, feed, world)
+    spec = Spec(**checkpoint["spec"]) if checkpoint else _calibrated(settings, stored, feed, world)
+    module = _fresh_module(settings, spec)
+    left = tuning.Leftovers([], [])
+    if source and weights is not None:
+        left = tuning.load(module, weights, settings.init, urls.redact(source))
+        del weights
+    if str(left) and world.rank == 0:
+        warnings.warn(str(left), stacklevel=1)
+    module.to(world.device)
+    if any(map(torch.nn.parameter.is_lazy, module.parameters())):  # they get their shapes from a first batch
+        settings.task.training_step(module.eval(), feed.filler, Step(spec, settings.seed))
+    merge_adapters = tuning.add_adapters(module, settings.lora, left.not_loaded) if settings.lora else None
+    tuning.freeze(module, settings.freeze or ())
+    tuning.matching(settings.loop.optimizing.parameter_groups or (), tuning.parameters_of(module), "parameter_groups")
+    trained = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
     loop = Loop(settings.loop, module, spec, feed, world, name=context.name, steps=feed.steps, overseer=saver)
     resumed_from = saver.resume(loop, checkpoint)
     del checkpoint  # it holds a copy of every weight
-    facts = {"run": saver.run_id, **({} if resumed_from is None else {"resumed_from": resumed_from})}
+    facts: dict[str, Any] = {"run": saver.run_id, **({} if resumed_from is None else {"resumed_from": resumed_from})}
+    facts |= {"init": asdict(left)} if settings.init else {}
     records.save_surroundings(folder, world, facts)
     world.emit(TrainingStarted(context.name, saver.run_id, loop.steps, resumed_from))
     with saver.stoppable(loop):
@@ -63,6 +84,8 @@ def fit(settings: FitSettings, context: JobContext, world: World) -> Outcome:
             loop.run()
         finally:
             saver.write_log(loop)
+        if merge_adapters:
+            merge_adapters()
         if world.rank == 0:
             folder.save_model(module.state_dict(), spec, context.recipe)
         waiting = max(world.gather(loop.data_wait))
@@ -72,38 +95,31 @@ def fit(settings: FitSettings, context: JobContext, world: World) -> Outcome:
         **(state.best_figures if best else state.figures),
         **({"best_step": state.best_step or 0} if best else {}),
         "parameters": sum(parameter.numel() for parameter in module.parameters()),
+        **({"trained_parameters": trained} if settings.freeze or settings.lora else {}),
         "data_wait": waiting,
     }
     return Outcome(metrics, {**facts, **({"stopped_early": True} if state.step < loop.steps else {})})
 
 
-def _calibrated(settings: FitSettings, start: ModelFolder | None, feed: Feed, world: World) -> Spec:
+def _calibrated(settings: FitSettings, stored: Spec | None, feed: Feed, world: World) -> Spec:
     """The spec with statistics of the training data, or with those of the weights that the run starts from."""
     task, model = settings.task, settings.model
     spec = described = task.spec(feed.schema)
     if world.rank == 0:
-        stored = start.spec_if_any() if start else None
         reading = {"batch_size": _CALIBRATION_BATCH, **task.calibration(feed.schema)}
         spec = task.calibrate(spec, iter(feed.sample(**reading)))
         if overrides(model, Model, "calibrate"):
             spec = model.calibrate(spec, iter(feed.sample(_CALIBRATION_BATCH)))
         if stored and stored.same_input(spec):
             model.check_start(stored, spec)
-            statistics = {name: value for name, value in stored.extras.items() if name not in described.extras}
-            spec = replace(spec, extras={**spec.extras, **statistics})
+            if settings.init is None or settings.init.loads_all:  # a new head may be for other classes
+                statistics = {name: value for name, value in stored.extras.items() if name not in described.extras}
+                spec = replace(spec, extras={**spec.extras, **statistics})
     return world.share(spec)
 
 
-def _initial_module(
-    settings: FitSettings, spec: Spec, start: ModelFolder | None, feed: Feed, world: World
-) -> torch.nn.Module:
+def _fresh_module(settings: FitSettings, spec: Spec) -> torch.nn.Module:
     torch.manual_seed(settings.seed)
     np.random.seed(settings.seed % 2**32)
     random.seed(settings.seed)
-    module = settings.model.build(spec)
-    if start:
-        start.load_weights(module, "init_from")
-    module.to(world.device)
-    if any(map(torch.nn.parameter.is_lazy, module.parameters())):  # they get their shapes from a first batch
-        settings.task.training_step(module.eval(), feed.filler, Step(spec, settings.seed))
-    return module
+    return settings.model.build(spec)

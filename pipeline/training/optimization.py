@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from pipeline.errors import ConfigError, suggest
 from pipeline.models.parts import Interval, Optimizer, Scheduler
 from pipeline.models.task import Task
+from pipeline.training import tuning
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class OptimizerSettings:
     task: Task
     optimizer: Optimizer
     optimizers: Mapping[str, Optimizer]
+    parameter_groups: tuning.Groups | None
     scheduler: Scheduler | None
     precision: str
     monitor: str
@@ -127,8 +129,14 @@ def build_optimizers(
         name = unknown[0]
         hint = suggest(name, groups, "task's optimizers")
         raise ConfigError(f"the task has no optimizer '{name}'", hint=hint, field=f"optimizers.{name}")
-    built = {name: settings.optimizers.get(name, settings.optimizer).build(list(part)) for name, part in groups.items()}
-    scheduled = {name: Scheduled(optimizer, settings.scheduler, steps, epochs) for name, optimizer in built.items()}
+    scheduled, changes = {}, settings.parameter_groups
+    for name, part in groups.items():
+        parameters = tuning.grouped(module, list(part), changes) if changes else list(part)
+        optimizer = settings.optimizers.get(name, settings.optimizer).build(parameters)
+        rates = [group.get("lr") for group in optimizer.param_groups]
+        scheduled[name] = Scheduled(optimizer, settings.scheduler, steps, epochs)
+        if changes:
+            _check_groups(changes, optimizer, rates)
     if settings.precision == "fp16" and any(one.reevaluates for one in scheduled.values()):
         raise ConfigError("this optimizer cannot work with fp16's scaled loss", hint="use bf16", field="precision")
     by_monitor = settings.scheduler is not None and settings.scheduler.unit == "epoch"
@@ -139,6 +147,19 @@ def build_optimizers(
             field="scheduler",
         )
     return scheduled
+
+
+def _check_groups(groups: tuning.Groups, optimizer: torch.optim.Optimizer, rates: list[Any]) -> None:
+    """torch takes any argument in a group, and some of its schedulers replace every group's rate."""
+    for pattern, arguments in groups.items():
+        if unknown := [name for name in arguments if name not in optimizer.defaults]:
+            message = f"{type(optimizer).__name__} has no argument '{unknown[0]}'"
+            hint = suggest(unknown[0], optimizer.defaults, "arguments")
+            raise ConfigError(message, hint=hint, field=f"parameter_groups.{pattern}")
+    scheduled = {group.get("lr") for group in optimizer.param_groups}
+    if len(set(rates)) > 1 and len(scheduled) == 1 and scheduled != {0}:
+        hint = "use one that scales them, such as `cosine`"
+        raise ConfigError("this scheduler gives all `parameter_groups` the same rate", hint=hint, field="scheduler")
 
 
 class Average:

@@ -25,7 +25,7 @@ from pipeline.graph.component import Role, Url
 from pipeline.graph.data import DataStage
 from pipeline.graph.job import Job, JobContext, Outcome
 from pipeline.loader.sampler import Population, Sampler
-from pipeline.models.folder import ModelFolder
+from pipeline.models import pretrained
 from pipeline.models.parts import Model, Optimizer, Scheduler
 from pipeline.models.task import Task
 from pipeline.ranks.launch import launch
@@ -34,6 +34,7 @@ from pipeline.storage.access import Storage
 from pipeline.training import records
 from pipeline.training.settings import Checkpointing, EarlyStopping, settings_from
 from pipeline.training.tracking import Tracker, tracking
+from pipeline.training.tuning import Groups, Init, LoRA, Patterns
 from pipeline.units import parse_bytes
 
 if TYPE_CHECKING:
@@ -60,10 +61,19 @@ class Training(Trained):
     task: Task
     model: Model
     init_from: Trained | Url | None = None
-    """Start from the weights of another stage, a model's folder, a checkpoint's, or a safetensors file."""
+    """Start from the weights of another stage, a model's folder, a checkpoint's, a safetensors file, a state dict
+    that torch saved, or a model on the Hugging Face hub: `hf://owner/name`."""
+    init: Init | None = None
+    """Load only a part of those weights, or load them under other names."""
+    freeze: Annotated[Patterns | None, Role.UNORDERED] = None
+    """Parameters that are not trained, by name: `["embed.*"]`. A frozen batch norm keeps its statistics."""
+    lora: LoRA | None = None
     optimizer: Optimizer
     optimizers: Annotated[dict[str, Optimizer], Role.UNORDERED] = Field(default_factory=dict)
     """For a task with several: those that differ from `optimizer`, by name."""
+    parameter_groups: Groups | None = None
+    """Arguments of the optimizer that differ for some parameters: `{backbone: {lr: 1e-5}, "*.bias":
+    {weight_decay: 0}}`. All patterns that match apply, and the later one wins."""
     scheduler: Scheduler | None = None
     """Without one, the learning rate is constant. Each optimizer gets its own."""
     batch_size: PositiveInt | Annotated[tuple[PositiveInt, ...], Field(min_length=1)] | _Word = 32
@@ -117,6 +127,10 @@ class Training(Trained):
             raise ConfigError("both `epochs` and `steps` are given", hint="keep one of them", field="steps")
         if not (self.epochs or self.steps):
             raise ConfigError("the length of the run is not given", hint="add `epochs: 5` or `steps: 1000`")
+        if self.init and self.init_from is None:
+            raise ConfigError(
+                "`init` says how to load weights, and none are given", hint="add `init_from`", field="init"
+            )
         self.check_ranks(self.resources.ranks if self.resources else 1)
         if self.drop_last and self.drawn_by:
             raise ConfigError("a sampler decides the batches, so none is dropped", hint="remove it", field="drop_last")
@@ -159,7 +173,7 @@ class Training(Trained):
         return {"input": [*index.rows_of(training), *held_out]}
 
     def identify_sources(self, storage: Storage) -> Any:
-        return ModelFolder(storage, self.init_from).version("init_from") if isinstance(self.init_from, str) else None
+        return pretrained.version(storage, self.init_from) if isinstance(self.init_from, str) else None
 
     def check(self, schemas: Mapping[str, Schema]) -> None:
         schema = schemas["input"]
