@@ -75,7 +75,8 @@ class MappedArray:
     def _describe(self, place: Place) -> _Shard:
         """Uncompressed chunks are of one length, and are written in a regular order, so strides reach them all."""
         form, offsets = self._array.form, self._array.index(*place)[..., 0]
-        offsets = offsets[: np.count_nonzero(offsets.reshape(len(offsets), -1)[:, 0] >= 0)]
+        counts = np.argwhere(offsets >= 0).max(axis=0, initial=-1) + 1  # chunks beyond the array's end are absent
+        offsets = offsets[tuple(map(slice, counts))]
         steps = [int(np.moveaxis(offsets, axis, -1).flat[1]) if n > 1 else 0 for axis, n in enumerate(offsets.shape)]
         if not offsets.size or not np.array_equal(offsets, np.tensordot(steps, np.indices(offsets.shape), axes=1)):
             raise damaged(self._array.shard_url(*place), "it lacks a chunk, or was rewritten by another program")

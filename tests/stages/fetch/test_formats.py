@@ -6,7 +6,6 @@ import gzip
 import io
 import json
 import struct
-import sys
 
 import h5py
 import numpy as np
@@ -112,7 +111,7 @@ def test_a_file_a_sample_with_labels_by_name(tmp_path, cache, table):
 
 class Trap:
     def __reduce__(self):
-        return sys.exit, ("it was unpickled",)
+        return exec, ("raise SystemExit('it was unpickled')",)  # `sys.exit` cannot be pickled once wandb wraps it
 
 
 def test_nothing_is_unpickled(tmp_path, cache):
