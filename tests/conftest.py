@@ -1,5 +1,7 @@
-"""The environment of every test, and the S3 server that some of them talk to."""
+"""The environment of every test, the S3 server that some of them talk to, and which of them are slow."""
 
+import contextlib
+import gc
 import os
 import shutil
 import subprocess
@@ -9,6 +11,7 @@ import urllib.request
 import uuid
 
 import pytest
+from forked_ranks import Forker
 from helpers import Bucket, free_port
 
 for name in [name for name in os.environ if name.startswith("AWS_")]:
@@ -27,6 +30,34 @@ os.environ.update(
     MINIO_CALLHOME_ENABLE="off",
     OMP_NUM_THREADS="1",
 )
+
+# Libraries make millions of objects that never die. Looking for cycles among them would take a tenth of the time.
+gc.set_threshold(50_000)
+
+SLOW_FIXTURES = {"s3_endpoint", "client", "start"}
+"""They start servers or whole commands."""
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out by `make quick`; docs/contributing.md has the rule")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        on_s3 = any(isinstance(value, str) and value == "s3" for value in parameters)  # it asks for `bucket` itself
+        if on_s3 or SLOW_FIXTURES & set(item.fixturenames) or item.path.parent.name == "end_to_end":
+            item.add_marker("slow")
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forked_ranks():
+    with pytest.MonkeyPatch.context() as patch, contextlib.closing(Forker()) as forker:
+        if sys.platform == "linux":
+            patch.setattr("pipeline.ranks.processes.subprocess", forker)
+        yield forker
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import pickle
 import re
@@ -25,6 +26,7 @@ _TIMEOUT = re.compile(r"Timed out waiting \d+ms|wait timeout after|Timeout waiti
 
 def main(descriptor: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends the ranks
+    gc.set_threshold(20_000)  # as the command does: it takes a quarter off the time that importing torch takes
     channel = Connection(int(descriptor))
     os.set_inheritable(channel.fileno(), False)
     kind, order = receive(channel)

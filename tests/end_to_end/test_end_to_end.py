@@ -131,11 +131,12 @@ def test_closing_table(demo):
     assert "\x1b" not in reply.out + reply.err
 
 
-def test_weather_catalog_from_s3(bucket, cache):
+def test_weather_catalog_from_s3(bucket, cache, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", bucket.endpoint)
     data = bucket.upload(shared("data/weather/ncep_air_temperature.zarr"))
     arguments = ("run", ROOT / "catalogs/weather.yaml", "--set", f"data={data}", "--cache", cache, "--json")
     # One rank costs far less, and `test_one_rank_gives_the_scores_of_two` says that nothing else differs.
-    stages = command(*arguments, *ONE_RANK, env={"AWS_ENDPOINT_URL": bucket.endpoint}).stages
+    stages = cli(*arguments, *ONE_RANK).stages
     # The figures were computed with numpy, in float64, from the source.
     assert stages["scaled"]["metrics"] == pytest.approx({"air/mean": 279.805267, "air/std": 16.891880}, abs=1e-5)
     metrics = stages["scores"]["metrics"]

@@ -208,12 +208,13 @@ def test_failing_rank_ends_the_job_with_its_own_error(project):
     ],
     ids=["exits", "hangs"],
 )
-def test_rank_that_is_lost_is_named_and_not_the_one_that_waited_for_it(monkeypatch, mishap, message):
+def test_rank_that_is_lost_is_named_and_not_the_one_that_waited_for_it(monkeypatch, forked_ranks, mishap, message):
     monkeypatch.setenv("PIPELINE_SILENCE_SECONDS", "3")
-    before = set(psutil.Process().children())
+    before = set(psutil.Process().children(recursive=True))
     with pytest.raises(StageError, match=message):
         launch(lambda world: mishap() if world.rank else world.gather(None), Resources(ranks=2), print)
-    assert set(psutil.Process().children()) <= before
+    interpreters = {psutil.Process(idle.process.pid) for idle in forked_ranks.idle}
+    assert set(psutil.Process().children(recursive=True)) - interpreters <= before
 
 
 def test_rank_that_hangs_after_the_others_have_finished_is_named(monkeypatch):
