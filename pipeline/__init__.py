@@ -65,6 +65,7 @@ if TYPE_CHECKING:
     from pipeline.inference.metric import Comparison as Comparison
     from pipeline.inference.metric import Metric as Metric
     from pipeline.inference.predictor import Predictor as Predictor
+    from pipeline.inference.saved import SavedModel as SavedModel
     from pipeline.loader.dataset import ShardedDataset as ShardedDataset
     from pipeline.loader.sampler import Population as Population
     from pipeline.loader.sampler import Sampler as Sampler

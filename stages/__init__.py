@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from stages.fetch.stage import Fetch as Fetch
     from stages.fill import Fill as Fill
     from stages.forecast import Forecast as Forecast
+    from stages.load_model import LoadModel as LoadModel
     from stages.losses import EnsembleLoss as EnsembleLoss
     from stages.merge import Merge as Merge
     from stages.models import TokenTransformer as TokenTransformer

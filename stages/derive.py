@@ -19,6 +19,7 @@ class Derive(Transform):
     """Adds or replaces variables. Each expression may use coordinates, and the results before it."""
 
     cheap = True
+    keeps_units = True
 
     variables: Annotated[dict[str, str], Field(min_length=1)]
     """Expressions by name: `{speed: "sqrt(u10**2 + v10**2)"}`."""

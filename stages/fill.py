@@ -21,6 +21,7 @@ class Fill(Transform):
     """First from neighbouring times, if `method` is given; then with `value`, if that is."""
 
     cheap = True
+    keeps_units = True
 
     value: float | Literal["mean"] | None = None
     """A number, or the mean of the training split for each variable and level."""

@@ -38,6 +38,8 @@ class Steps(Options):
 class Regrid(Transform):
     """Longitude wraps round on a global grid. Points beyond the input's extent are missing."""
 
+    keeps_units = True
+
     to: Annotated[dict[str, Steps | Annotated[tuple[float, ...], Field(min_length=1)]], Role.UNORDERED] = Field(
         default_factory=dict
     )

@@ -17,6 +17,7 @@ class Rename(Transform):
     """Changes names and no values. Two names may be swapped."""
 
     cheap = True
+    keeps_units = True
 
     names: Annotated[dict[str, str], Field(min_length=1), Role.UNORDERED]
     """New names by old: `{t2m: air, latitude: lat}`."""

@@ -17,6 +17,7 @@ from pipeline.execution.readers import RowReader, read_rows
 from pipeline.execution.resolver import Resolver
 from pipeline.execution.schedulers import Executor, map_in_order
 from pipeline.graph.data import DataStage
+from pipeline.graph.saved import SavedFit
 
 _LARGEST_CACHED_SUMMARY = 1 << 20  # larger ones, such as a mean per grid point, would rival the data
 
@@ -56,6 +57,10 @@ def run_fit(node: DataNode, resolver: Resolver, executor: Executor, emit: Listen
     """Fit a node and store its state."""
     assert node.fit_rows is not None
     started, source = time.perf_counter(), node.data_inputs[node.fit_rows[0]]
+    if isinstance(source.stage, SavedFit):
+        node.cache.create(resolver.fit_name(node), {"state": source.stage.state, "seconds": 0.0})
+        resolver.refresh()
+        return
     stage, reader = node.stage.bound(node.context), resolver.reader(source)
     parts = _cut(node, source, reader.schema.partition_rows)
     if not parts:

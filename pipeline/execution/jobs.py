@@ -37,6 +37,7 @@ def run_job(node: JobNode, resolver: Resolver, emit: Listener) -> None:
         node.name, node.recipe, cache.storage, data, folders, folder, f"{cache.url}/{series}", cache.url
     )
     started = time.perf_counter()
+    node.stage.before_run(context)
     outcome = node.stage.run(context, emit)
     entries = cache.storage.walk(folder)
     with ThreadPoolExecutor(_READERS) as pool:  # predictions may be thousands of objects
@@ -75,8 +76,9 @@ def checkpoint_folder(node: JobNode) -> str:
 def _chain(node: DataNode, resolver: Resolver) -> Chain:
     links = chain_nodes(node)
     start = links[0].data_inputs["input"] if links else node
-    changed = any(isinstance(stage, Transform) for stage in start.stage.upstream())
-    return replace(resolver.chain(node), start=start.name if changed else None)
+    changed = any(isinstance(stage, Transform) and not stage.keeps_units for stage in start.stage.upstream())
+    template = schema.template if (schema := resolver.schema(start)) else None
+    return replace(resolver.chain(node), start=start.name if changed else None, source=template)
 
 
 def file_digest(storage: Storage, entry: Entry) -> str:

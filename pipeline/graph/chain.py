@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,11 +28,20 @@ class Chain:
     """The stage that made the rows, if a transform before it has already changed their values."""
     folders: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """By step and field, the folders of the jobs that steps consume, such as an encoder's model."""
+    source: xr.Dataset | None = None
+    """The first step's input, with no rows, where that is known."""
 
     @property
     def stops_at(self) -> str | None:
         """The last stage without `invert`, whose output `invert` returns; None if it reaches the source."""
         return next((name for name, step in reversed(self.steps) if not step.invertible), self.start)
+
+    @property
+    def space(self) -> str:
+        """`physical`, or else the stage in whose units `invert` leaves the values."""
+        kept = itertools.dropwhile(lambda step: step.invertible, (step for _, step in reversed(self.steps)))
+        is_physical = self.start is None and all(step.keeps_units for step in kept)
+        return "physical" if is_physical else str(self.stops_at)
 
     def apply(self, data: xr.Dataset) -> xr.Dataset:
         """Take data like the source's through every step, without refitting."""

@@ -86,5 +86,8 @@ class Job(Stage):
     def check(self, schemas: Mapping[str, Schema]) -> None:
         """Raise `ConfigError` if the job cannot work on these inputs. Called as soon as they are known."""
 
+    def before_run(self, context: JobContext) -> None:
+        """Write what only the process that planned the run can. With `--jobs`, `run` has a process of its own."""
+
     def run(self, context: JobContext, emit: Listener) -> Outcome:
         raise NotImplementedError(f"{type(self).__name__} must define run")

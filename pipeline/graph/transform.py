@@ -42,6 +42,8 @@ class Transform(DataStage):
     """
     lossy: ClassVar[bool] = False
     """Whether `invert` is only approximate, as a decoder is. Scores then take their truth from before this stage."""
+    keeps_units: ClassVar[bool] = False
+    """Whether physical values stay physical, so that scores after it need no warning, though it is not undone."""
 
     _state: Any = PrivateAttr(default=None)
     _axis: str = PrivateAttr(default="")

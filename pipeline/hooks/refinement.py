@@ -65,14 +65,18 @@ class Refinement(Trained):
         return ()
 
     def inputs(self) -> Mapping[str, Stage]:
+        if not self.has_data:
+            raise ConfigError("the model has no data to be refined on", hint="give its load_model stage `data`")
         return {**super().inputs(), "data": self.training.input}
 
     def rows_used(self, indexes: Mapping[str, Index]) -> Mapping[str, Rows]:
         return {**super().rows_used(indexes), "data": self.training.rows_used({"input": indexes["data"]})["input"]}
 
+    def before_run(self, context: JobContext) -> None:
+        own, data = self.training, context.data["data"]
+        records.save_description(self, own.task, own.model, own.seed, own.held_out_batch, context, data)
+
     def run(self, context: JobContext, emit: Listener) -> Outcome:
-        training = self.training
-        records.save_description(self, training.task, training.model, training.seed, context, context.data["data"])
         return launch(partial(_refine, self, context), self.resources or self.training.resources, emit)
 
 

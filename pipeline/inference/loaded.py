@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,6 @@ import torch
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline import secrets
 from pipeline.arrays.boxes import BoxReader, Fetched
 from pipeline.arrays.schema import Index, Schema
 from pipeline.conventions import axes, times
@@ -21,22 +19,12 @@ from pipeline.conventions.axes import SPLIT, TIME
 from pipeline.errors import ConfigError
 from pipeline.graph import conformity
 from pipeline.graph.chain import Chain
-from pipeline.graph.data import Context, DataStage
-from pipeline.graph.description import with_classes
-from pipeline.graph.job import Job
-from pipeline.graph.recipe import recipe
-from pipeline.graph.stage import Stage
-from pipeline.graph.transform import Transform
 from pipeline.inference.predictor import Predictor
-from pipeline.models.folder import ModelFolder, Parts
-from pipeline.models.parts import Model, Optimizer
+from pipeline.inference.saved import SavedModel
+from pipeline.models.folder import Parts
 from pipeline.models.task import Spec, Step, Task
 from pipeline.storage import urls
 from pipeline.storage.access import Options, Storage
-from pipeline.training.training import Training
-
-_NO_DATA = DataStage()
-"""The input of a stage that is rebuilt from a folder. The data comes later, in memory."""
 
 
 def load_model(
@@ -45,71 +33,24 @@ def load_model(
     storage: Options | Storage | None = None,
     device: str | torch.device = "cpu",
     classes: Iterable[Any] = (),
+    trust_code: bool = False,
 ) -> LoadedModel:
     """The model in a train stage's folder. It imports the code that the folder names, so load only what you trust.
 
     Args:
         storage: fsspec options by URL prefix.
-        classes: Your own classes and functions, where they were defined in a notebook or their file has moved.
+        classes: Your own classes and functions, where they were defined in a notebook.
+        trust_code: Run the Python files that came in the folder, where the originals are gone or have changed.
     """
     if not isinstance(url, str | os.PathLike):
         raise ConfigError(f"load_model takes a path or URL, not a {type(url).__name__}", hint="pass result.url")
-    folder = ModelFolder(Storage(storage), urls.absolute(url))
-    if not folder.holds_model():
-        hint = "give the `url` that a run reported for a train stage"
-        raise ConfigError(f"{urls.redact(folder.url)} holds no trained model", hint=hint)
-    folder.spec()  # it refuses a later format, before anything is made of the other files
-    parts, named = folder.parts(), {c.__name__: c for c in classes}
-    training = _training_of(parts, named)
-    task, model = training.task, training.model
-    chain = _load_chain(folder, parts, named)
-    recipes = [(recipe(task), parts.code["task"]), (recipe(model), parts.code["model"])]
-    recipes += [(recipe(step), record["code"]) for (_, step), record in zip(chain.steps, chain.records, strict=True)]
-    for name in [now["use"] for now, then in recipes if now["code"] != then]:
-        warnings.warn(f"the code of {name} has changed since the model was trained", stacklevel=2)
+    stage = SavedModel(url=urls.absolute(url), trust_code=trust_code)
+    stage._storage, stage._classes = Storage(storage), {own.__name__: own for own in classes}
+    saved = stage.rebuilt
     with torch.random.fork_rng([]):
-        module, spec = folder.restore(model)
-    return LoadedModel(module.to(device), task, spec, chain, parts, device, model.takes_any_resolution)
-
-
-def _fields(described: Any, classes: Mapping[str, Any]) -> Any:
-    """A saved component, ready to be validated. Secrets were not saved, and come from the environment again."""
-    restored = secrets.restore(described)
-    text = repr(restored)
-    if repr(secrets.MASK) in text:
-        warnings.warn(
-            f"a field named like a secret, such as `token`, was not saved and is now '{secrets.MASK}': "
-            "if the model depends on it, rename the field and train again",
-            stacklevel=1,
-        )
-    for name in secrets.REFERENCE.findall(text):
-        unset = f"a field held the value of {name}, which looks like a secret and was not saved"
-        warnings.warn(f"{unset}: if the model depends on it, set that environment variable again", stacklevel=1)
-    return with_classes(restored, classes)
-
-
-def _training_of(parts: Parts, classes: Mapping[str, Any]) -> Training:
-    """The train stage as far as a folder tells of it: its task, its model and its seed. It cannot be run."""
-    task = Task.model_validate(_fields(parts.task, classes))
-    model = Model.model_validate(_fields(parts.model, classes))
-    return Training(input=_NO_DATA, task=task, model=model, optimizer=Optimizer(), steps=1, seed=parts.seed)
-
-
-def _load_chain(folder: ModelFolder, parts: Parts, classes: Mapping[str, Any]) -> Chain:
-    """The transforms before a model, with their fitted state and the copies of the jobs' folders that they read."""
-    records, start = folder.chain()
-    steps, folders = [], {}
-    for described, record in zip(parts.steps, records, strict=True):
-        places = record.get("inputs", {})
-        copies = folders[record["name"]] = {field: f"{folder.url}/{path}" for field, path in places.items() if path}
-        inputs: dict[str, Stage] = dict.fromkeys(["input", *places], _NO_DATA)
-        for field, url in copies.items():
-            copy = ModelFolder(folder.storage, url)
-            inputs[field] = _training_of(copy.parts(), classes) if copy.holds_model() else Job()
-        step = Transform.model_validate({**_fields(described, classes), **inputs})
-        context = Context(folder.storage, {"input": Index(parts.axis, 0)}, {}, copies, state=record["state"])
-        steps.append((record["name"], step.bound(context)))
-    return Chain(steps, records, start, folders)
+        module, spec = saved.folder.restore(saved.model)
+    any_resolution = saved.model.takes_any_resolution
+    return LoadedModel(module.to(device), saved.task, spec, saved.chain, saved.parts, device, any_resolution)
 
 
 @dataclass(frozen=True, eq=False)

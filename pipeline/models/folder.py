@@ -16,6 +16,7 @@ from pipeline.conventions.axes import AxisRole
 from pipeline.errors import ConfigError, DataError
 from pipeline.graph.chain import Chain
 from pipeline.graph.stage import Stage
+from pipeline.models.belongings import CODE, FILES
 from pipeline.models.checkpoints import CHECKPOINT, detached, read_state
 from pipeline.models.parts import Model
 from pipeline.models.task import Spec
@@ -54,6 +55,14 @@ class Parts:
     time_step: float | None
     roles: Mapping[str, AxisRole] = dataclasses.field(default_factory=dict)
     """Those that the source declared for its axes."""
+    source: xr.Dataset | None = None
+    """The first transform's input, with no rows."""
+    first_label: xr.Dataset | None = None
+    """The label of the first row, as a coordinate."""
+    batch_size: int = 32
+    """How many samples are known to fit in memory at once."""
+    belongings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The record of the user's code and files that the folder carries."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,7 +192,7 @@ class ModelFolder:
             return
         for entry in self.storage.walk(source.url):
             name = entry.url[len(source.url) + 1 :]
-            if name.partition("/")[0] in (PARTS, CHAIN, CATALOG, _STEPS):
+            if name.partition("/")[0] in (PARTS, CHAIN, CATALOG, _STEPS, CODE, FILES):
                 self._write(name, self.storage.read(entry.url))
 
     def add_to_run(self, facts: Mapping[str, Any]) -> None:

@@ -12,11 +12,14 @@ import subprocess
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import xarray as xr
+
 from pipeline.graph.conformity import step_of
 from pipeline.graph.description import describe
 from pipeline.graph.job import JobContext, StoredData
 from pipeline.graph.recipe import recipe
 from pipeline.graph.stage import Stage
+from pipeline.models import belongings
 from pipeline.models.folder import ModelFolder, Parts
 from pipeline.models.parts import Model
 from pipeline.models.task import Task
@@ -29,20 +32,30 @@ _PACKAGES = ("chunkline", "torch", "numpy", "xarray", "zarr", "dask")
 _SLURM = ("JOB_ID", "JOB_NAME", "JOB_NODELIST", "JOB_PARTITION", "CLUSTER_NAME", "ARRAY_TASK_ID", "RESTART_COUNT")
 
 
-def save_description(stage: Stage, task: Task, model: Model, seed: int, context: JobContext, data: StoredData) -> None:
+def save_description(
+    stage: Stage, task: Task, model: Model, seed: int, batch_size: int, context: JobContext, data: StoredData
+) -> None:
     """Write what rebuilds a model without its catalog. Not from a rank, where users' classes may have no file."""
     import yaml
 
+    components, schema = [task, model, *(step for _, step in data.chain.steps)], data.schema
+    described, named = [describe(part, to_rebuild=True) for part in components], list[str]()
+    codes = [recipe(part, files=named)["code"] for part in components]
+    label = schema.index.labels(range(1)).get(schema.axis)
     parts = Parts(
-        task=describe(task, to_rebuild=True),
-        model=describe(model, to_rebuild=True),
-        code={"task": recipe(task)["code"], "model": recipe(model)["code"]},
-        steps=[describe(step, to_rebuild=True) for _, step in data.chain.steps],
+        task=described[0],
+        model=described[1],
+        code={"task": codes[0], "model": codes[1]},
+        steps=described[2:],
         seed=seed,
-        axis=data.schema.axis,
-        template=data.schema.template,
-        time_step=step_of(data.schema),
-        roles=data.schema.declared_roles,
+        axis=schema.axis,
+        template=schema.template,
+        time_step=step_of(schema),
+        roles=schema.declared_roles,
+        source=data.chain.source,
+        first_label=None if label is None else xr.Dataset(coords={schema.axis: label}),
+        batch_size=batch_size,
+        belongings=belongings.pack(context.storage, context.folder, described, named, context.cache),
     )
     folder = ModelFolder(context.storage, context.folder)
     folder.save_parts(parts, yaml.safe_dump({"stages": _stages(stage, context.name)}, sort_keys=False))

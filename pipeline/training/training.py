@@ -21,6 +21,7 @@ from pipeline.arrays.schema import Index, Rows, Schema
 from pipeline.batch_sizes import check_batch_size, check_plain
 from pipeline.errors import ConfigError
 from pipeline.events import Listener
+from pipeline.graph.chain import replay
 from pipeline.graph.component import Role, Url
 from pipeline.graph.data import DataStage
 from pipeline.graph.job import Job, JobContext, Outcome
@@ -46,10 +47,23 @@ _Word = Annotated[str, Field(pattern="^[a-z]")]
 class Trained(Job):
     """A job whose folder holds a model, which `evaluate`, `export` and `init_from` accept."""
 
+    reads_when_planned: ClassVar[bool] = False
+    """Whether `training` is read from storage, so that nothing should ask for it while a catalog is loaded."""
+
     @property
     def training(self) -> Training:
         """The run that defines the model, its task and its data."""
         raise NotImplementedError
+
+    @property
+    def has_data(self) -> bool:
+        """False for a model from elsewhere, whose `training.input` only stands for its data."""
+        source = getattr(self, "input", None)
+        return source.has_data if isinstance(source, Trained) else True
+
+    def prepare_data(self, data: DataStage) -> DataStage:
+        """Other data, taken through the transforms that the model's own had."""
+        return replay(self.training.input, data, self.training.model.takes_any_resolution)
 
 
 class Training(Trained):
@@ -199,8 +213,11 @@ class Training(Trained):
         for tracker in self.trackers:
             tracker.check()
 
+    def before_run(self, context: JobContext) -> None:
+        batch_size, data = self.held_out_batch, context.data["input"]
+        records.save_description(self, self.task, self.model, self.seed, batch_size, context, data)
+
     def run(self, context: JobContext, emit: Listener) -> Outcome:
-        records.save_description(self, self.task, self.model, self.seed, context, context.data["input"])
         with tracking(self.trackers, self, context, emit) as listener:
             return launch(partial(_train, self, context), self.resources, listener)
 

@@ -44,6 +44,11 @@ def hash_files(path: Path) -> Identity:
     return _hash(path, None, None)[0]
 
 
+def sources_of(path: Path) -> dict[Path, bytes]:
+    """A file, and the user's modules that it imports, as they were run."""
+    return _hash(path, None, None)[1]
+
+
 def _hash(path: Path, name: str | None, module: ModuleType | None) -> tuple[Identity, dict[Path, bytes]]:
     """The identity of what `name` in a file can reach (or of all of it), and the sources that went into it."""
     sources = {path: imported.source_of(path, module)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import hashlib
 import importlib
@@ -15,7 +16,7 @@ import sys
 import sysconfig
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -68,13 +69,13 @@ def is_users_own(target: Any) -> bool:
     return is_users(path) if path else name.partition(".")[0] not in sys.stdlib_module_names
 
 
-def load(source: str, folder: Path) -> ModuleType:
-    """Import `file.py` or `package.module`, as the files are now, with `folder` on the path."""
+def load(source: str, folder: Path, more: Sequence[Path] = ()) -> ModuleType:
+    """Import `file.py` or `package.module`, as the files are now, with `folder` and any `more` on the path."""
     with _lock:
         path = Path(os.path.abspath(folder / source)) if source.endswith(".py") else None
         if path and not path.is_file():
             raise ConfigError(f"there is no file {path}", hint="a relative path starts at the catalog's folder")
-        _enter([path.parent, folder] if path else [folder])
+        _enter([path.parent, folder, *more] if path else [folder, *more])
         name = f"{package_of(path.parent)}.{path.stem}" if path else source
         if not path and shadowing.holds(folder, source) and not is_builtin(folder / shadowing.NAME):
             name = f"{package_of(folder)}.{source}"
@@ -83,6 +84,20 @@ def load(source: str, folder: Path) -> ModuleType:
         except SystemExit as error:
             hint = 'put what it does as a script under `if __name__ == "__main__":`'
             raise ConfigError(f"{source} exits when it is imported", hint=hint) from error
+
+
+@contextlib.contextmanager
+def aside() -> Iterator[None]:
+    """Load another folder's code inside the block. Where both have a module of one name, the earlier one stays."""
+    with _lock:
+        folders, loaded = list(search_folders()), dict(_loaded)
+        imported = {name: sys.modules[name] for name in [*_loaded, *packages] if name in sys.modules}
+        try:
+            yield
+        finally:
+            sys.modules.update(imported)
+            _loaded.update(loaded)
+            use_folders([*folders, *search_folders()])
 
 
 def loaded_source(module: ModuleType) -> bytes | None:

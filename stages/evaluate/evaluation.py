@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, FiniteFloat, model_validator
 
@@ -26,9 +26,6 @@ from stages.evaluate.tally import EVERYWHERE
 from stages.metrics import RMSE
 from stages.trained import outputs
 from stages.trained.job import Inference, before_loss
-
-if TYPE_CHECKING:
-    pass
 
 PERSISTENCE, CLIMATOLOGY = "persistence", "climatology"
 
@@ -85,7 +82,12 @@ class Evaluation(Inference):
         if EVERYWHERE in self.regions:
             hint = "choose another name; the whole grid is always scored"
             raise ConfigError(f"'{EVERYWHERE}' cannot name a region", hint=hint, field="regions")
-        scoring = self.scoring
+        if not self.checked_when_planned:
+            self._check_scoring()
+        return self
+
+    def _check_scoring(self) -> None:
+        scoring, stored = self.scoring, isinstance(self.input, DataStage)
         known = [PERSISTENCE, CLIMATOLOGY, *(() if stored else (LINEAR, *self.used_task.baseline_names()))]
         if unknown := [name for name in scoring.baselines if name not in known]:
             name = unknown[0]
@@ -103,7 +105,6 @@ class Evaluation(Inference):
         if self.climatology and not scoring.needs_climatology:
             hint = "add the baseline `climatology` or the metric `acc`"
             raise ConfigError("nothing here uses a climatology", hint=hint, field="climatology")
-        return self
 
     @property
     def scoring(self) -> Scoring:
@@ -121,13 +122,15 @@ class Evaluation(Inference):
         found: dict[str, Stage] = {"input": self.input, **({CLIMATOLOGY: self.climatology} if self.climatology else {})}
         if isinstance(self.input, DataStage) and self.data:
             return {**found, "data": self.data}
+        if self.checked_when_planned:
+            self._check_scoring()
         found["data"] = data = self.prepared
         if truth := before_loss(data):
             found["truth"] = truth
         if self.scoring.needs_climatology and not self.climatology:
-            found["past"] = before_loss(self.training.input) or self.training.input
+            found["past"] = before_loss(self.past) or self.past
         if self.fits_linear:
-            found["fit"] = self.training.input
+            found["fit"] = self.past
         return found
 
     def rows_used(self, indexes: Mapping[str, Index]) -> Mapping[str, Rows]:
@@ -136,6 +139,9 @@ class Evaluation(Inference):
         used = {"data": indexes["data"].rows_of(self.used_split(indexes["data"]))}
         if "truth" in indexes:
             used["truth"] = used["data"]
+        if not self.input.has_data and {"past", "fit"} & indexes.keys() and "train" not in indexes["data"].splits:
+            hint = "give `data` a split named `train`, or the load_model stage the `data` that it was trained on"
+            raise ConfigError("climatology and `linear` have no past to learn from", hint=hint, field="data")
         if index := indexes.get("past"):
             used["past"] = index.rows_of(self.training.splits(index)[0])
         if index := indexes.get("fit"):

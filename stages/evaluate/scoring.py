@@ -71,7 +71,7 @@ def score(stage: Evaluation, context: JobContext, world: World) -> Outcome:
         normals.warn_of_unseen(world)
     if scoring.save:
         write(stage, context, world, "/predictions.zarr", truth=Truth(context))
-    space = stored.chain.stops_at or "physical"
+    space = stored.chain.space
     return _conclude(stage, context, world, tally, examples, space, own.take(world), predicts)
 
 

@@ -39,7 +39,7 @@ class Predict(Inference):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not (task := self.used_task).defines("predict"):
+        if not self.checked_when_planned and not (task := self.used_task).defines("predict"):
             raise ConfigError(f"{type(task).__name__} makes no predictions", hint="define its `predict`", field="input")
         return self
 

@@ -59,7 +59,7 @@ def write(
     blank.attrs = {
         "Conventions": "CF-1.11",
         "source": f"chunkline {__version__}",
-        "space": stored.chain.stops_at or "physical",
+        "space": stored.chain.space,
     }
     grid = [rows] if steps is None else [rows, steps]
     partitions = _Partitions.of(blank, tuple(map(len, grid)))

@@ -26,7 +26,6 @@ from pipeline import (
     Trained,
     Training,
     Transform,
-    replay,
 )
 from stages.trained.stores import FrameReader
 
@@ -51,10 +50,14 @@ class Inference(Job):
     @model_validator(mode="after")
     def _complete_task(self) -> Self:
         """With the trained one's fields, so that the key names the task that is run."""
-        if isinstance(self.input, Trained) and self.task and type(self.task) is type(trained := self.training.task):
-            fields = {name: getattr(task, name) for task in (trained, self.task) for name in task.model_fields_set}
-            self.__dict__["task"] = type(trained)(**fields)
+        if isinstance(self.input, Trained) and self.task and not self.checked_when_planned:
+            self.__dict__["task"] = self.used_task
         return self
+
+    @property
+    def checked_when_planned(self) -> bool:
+        """Whether the model's task is yet to be read from its folder."""
+        return isinstance(self.input, Trained) and self.input.reads_when_planned
 
     @property
     def training(self) -> Training:
@@ -63,7 +66,11 @@ class Inference(Job):
 
     @property
     def used_task(self) -> Task:
-        return self.task or self.training.task
+        trained = self.training.task
+        if self.task is None or type(self.task) is not type(trained):
+            return self.task or trained
+        tasks = (trained, self.task)
+        return type(trained)(**{name: getattr(task, name) for task in tasks for name in task.model_fields_set})
 
     @property
     def used_resources(self) -> Resources | None:
@@ -74,12 +81,26 @@ class Inference(Job):
     @property
     def prepared(self) -> DataStage:
         """The data as the model takes it."""
-        if self.data is None:
-            return self.training.input
-        return replay(self.training.input, self.data, self.training.model.takes_any_resolution)
+        assert isinstance(self.input, Trained)
+        if self.data is not None:
+            return self.input.prepare_data(self.data)
+        if not self.input.has_data:
+            hint = "give `data` here or on its load_model stage: a stage like the source that it was trained on"
+            raise ConfigError("a loaded model brings no data of its own", hint=hint, field="input")
+        return self.training.input
+
+    @property
+    def past(self) -> DataStage:
+        """The data whose training split the baselines learn from."""
+        assert isinstance(self.input, Trained)
+        return self.training.input if self.input.has_data else self.prepared
 
     def used_split(self, index: Index) -> str | None:
-        whole = self.data is not None and "split" not in self.model_fields_set and not index.splits
+        whole = (
+            (self.data is not None or self.checked_when_planned)
+            and "split" not in self.model_fields_set
+            and not index.splits
+        )
         return None if whole else self.split
 
     def used_sampling(self, schema: Schema) -> Sampling:
