@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -73,16 +73,13 @@ def _importer(kind: str, settings: Sequence[str]) -> Importer:
     from pipeline.catalog.importer import Importer
     from pipeline.catalog.tree import Scalar, Table
 
-    def no_stage(name: Scalar) -> NoReturn:
-        raise ConfigError("an importer has no stages for inputs", at=name.at)
-
     problems: list[ConfigError] = []
     at = Location("pipeline import")
     table = Table({"use": Scalar(kind, True, at, Path.cwd())}, {"use": at}, at)
     for key, text in pairs(settings).items():
         table = table.with_entry(key, variables.setting(text, Location(f"--set {key}"), problems))
     try:
-        return Converter(Path.cwd(), problems, no_stage).component(Importer, table)
+        return Converter(Path.cwd(), problems).component(Importer, table)
     except Invalid:
         raise CatalogError(problems) from None
 

@@ -76,9 +76,14 @@ def checkpoint_folder(node: JobNode) -> str:
 def _chain(node: DataNode, resolver: Resolver) -> Chain:
     links = chain_nodes(node)
     start = links[0].data_inputs["input"] if links else node
-    changed = any(isinstance(stage, Transform) and not stage.keeps_units for stage in start.stage.upstream())
     template = schema.template if (schema := resolver.schema(start)) else None
-    return replace(resolver.chain(node), start=start.name if changed else None, source=template)
+    return replace(resolver.chain(node), start=None if _is_physical(start) else start.name, source=template)
+
+
+def _is_physical(node: DataNode) -> bool:
+    """Whether no stage that its values passed through has scaled them. Those that only lend a fit do not count."""
+    scales = isinstance(node.stage, Transform) and not node.stage.keeps_units
+    return not scales and all(_is_physical(node.data_inputs[name]) for name in node.rows_used())
 
 
 def file_digest(storage: Storage, entry: Entry) -> str:

@@ -47,7 +47,7 @@ class Placeholder(DataStage):
                 shape = [size if dim == axis else length for dim, length in array.sizes.items()]
                 values = np.broadcast_to(np.array(array.dtype.kind == "f").astype(array.dtype), shape)
             variables[str(name)] = xr.Variable(array.dims, values, array.attrs)
-        coords = {**template.coords.variables, **labels}
+        coords: dict[Any, xr.Variable] = {**template.coords.variables, **labels}
         return cls(template=xr.Dataset(variables, coords, template.attrs), axis=axis, **fields)
 
 

@@ -43,11 +43,11 @@ def pack(storage: Storage, folder: str, described: Any, named: Sequence[str], ca
 def _pack_code(storage: Storage, folder: str, described: Any) -> dict[str, Any]:
     sources: dict[Path, bytes] = {}
     for use in _uses(described):
-        if (file := use.rpartition(":")[0]).endswith(".py"):
+        if (name := use.rpartition(":")[0]).endswith(".py"):
             try:
-                sources |= files.sources_of(Path(file))
+                sources |= files.sources_of(Path(name))
             except (ConfigError, OSError, SyntaxError) as error:
-                warnings.warn(f"the model's folder cannot carry {file}: {error}", stacklevel=1)
+                warnings.warn(f"the model's folder cannot carry {name}: {error}", stacklevel=1)
     if not sources:
         return {}
     roots = [root for root in modules.hashed_roots if any(file.is_relative_to(root) for file in sources)]

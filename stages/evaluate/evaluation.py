@@ -136,7 +136,7 @@ class Evaluation(Inference):
     def rows_used(self, indexes: Mapping[str, Index]) -> Mapping[str, Rows]:
         if isinstance(self.input, DataStage):
             return super().rows_used(indexes)
-        used = {"data": indexes["data"].rows_of(self.used_split(indexes["data"]))}
+        used: dict[str, Rows] = {"data": indexes["data"].rows_of(self.used_split(indexes["data"]))}
         if "truth" in indexes:
             used["truth"] = used["data"]
         if not self.input.has_data and {"past", "fit"} & indexes.keys() and "train" not in indexes["data"].splits:
