@@ -30,6 +30,8 @@ class PipelineError(Exception):
     """
 
     exit_status = 1
+    ends_run = False
+    """Whether the stages that do not depend on the failed one must stop too."""
 
     def __init__(
         self, message: str, *, hint: str | None = None, field: str | None = None, at: Location | None = None

@@ -7,6 +7,8 @@ import re
 
 from pipeline.errors import ConfigError
 
+CORES = "CHUNKLINE_CORES"
+"""The environment variable by which a job that runs beside others is told its share."""
 _SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
@@ -47,4 +49,6 @@ def plural(count: int, noun: str) -> str:
 
 def cores() -> int:
     """The cores that this process may use."""
+    if CORES in os.environ:
+        return int(os.environ[CORES])
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

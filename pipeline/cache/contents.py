@@ -18,7 +18,18 @@ from pipeline.units import cores
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
-RECORD_AREAS = ("partitions", "fits", "summaries", "templates", "notes", "recipes", "names", "generations", "runs")
+RECORD_AREAS = (
+    "partitions",
+    "fits",
+    "summaries",
+    "templates",
+    "notes",
+    "recipes",
+    "names",
+    "generations",
+    "runs",
+    "failures",
+)
 _LOCAL_THREADS, _REMOTE_THREADS = 8, 16
 
 _KEY, _DRAFT = "[0-9a-f]{32}", r"(\.[0-9a-f]{12}\.partial)?"

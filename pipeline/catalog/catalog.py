@@ -16,7 +16,7 @@ from pipeline.catalog.convert import Converter, Invalid, StageNames
 from pipeline.catalog.tree import Scalar, Table, Tree
 from pipeline.errors import CatalogError, ConfigError, Location, suggest
 from pipeline.graph.component import Url
-from pipeline.graph.stage import Origin, Settings, Stage
+from pipeline.graph.stage import Origin, Settings, Stage, named_inputs
 from pipeline.storage import urls
 
 _TEXT_OPTIONS = {"key", "secret", "token", "password", "username", "profile"}
@@ -85,7 +85,7 @@ class Catalog(Mapping[str, Stage]):
         """The stages of these names, with their variants; without names, those that no other consumes."""
         if names:
             return [stage for name in names for stage in self.select(name)]
-        consumed = {id(source) for stage in self.values() for source in Stage.inputs(stage).values()}
+        consumed = {id(source) for stage in self.values() for source in named_inputs(stage)}
         return [stage for stage in self.values() if id(stage) not in consumed]
 
     def __getitem__(self, name: str) -> Stage:

@@ -18,6 +18,7 @@ from pipeline.catalog.tree import Items, Scalar, Table, Tree
 from pipeline.errors import ConfigError, Location, suggest
 from pipeline.graph import registry
 from pipeline.graph.component import Component, Role
+from pipeline.graph.data import DataStage
 from pipeline.graph.stage import Stage, name_of
 from pipeline.graph.transform import Transform
 from pipeline.storage import urls
@@ -189,6 +190,8 @@ class Converter:
 
     def _stages(self, tree: Scalar, kinds: list[type[Stage]], path: str) -> list[Stage]:
         stages = self._names.stages(tree)
+        if DataStage in kinds:
+            stages = [stage if isinstance(stage, tuple(kinds)) else DataStage.coerce(stage) for stage in stages]
         if others := [stage for stage in stages if not isinstance(stage, tuple(kinds))]:
             wanted = " or ".join(f"a {kind.__name__.lower().removesuffix('stage')} stage" for kind in kinds)
             message = f"'{path}' must be {wanted}, but '{tree.text}' is a {type(others[0]).__name__.lower()} stage"

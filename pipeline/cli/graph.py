@@ -17,15 +17,13 @@ _FORMAT = click.Option(["--format", "form"], type=click.Choice(["text", "dot", "
 @click.command(params=[CATALOG, _FORMAT, SET, DEBUG])
 def graph(form: str, **options: Any) -> None:
     """Draw a catalog's stages. No data is read."""
-    from pipeline.graph.stage import Stage
+    from pipeline.graph.stage import named_inputs
 
     with replying(False, options["debug"]):
         catalog = Request(**options).loaded
         names = {id(stage): name for name, stage in catalog.items()}
         uses = {name: stage.definition()[0].__name__ for name, stage in catalog.items()}
-        edges = {
-            name: [names[id(source)] for source in Stage.inputs(stage).values()] for name, stage in catalog.items()
-        }
+        edges = {name: [names[id(source)] for source in named_inputs(stage)] for name, stage in catalog.items()}
     numbers = {name: f"n{i}" for i, name in enumerate(edges)}
     arrows = [(numbers[source], numbers[name]) for name, sources in edges.items() for source in dict.fromkeys(sources)]
     if form == "dot":

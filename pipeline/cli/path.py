@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from pipeline.cli.reply import replying
-from pipeline.cli.request import CACHE, CATALOG, DEBUG, SET, STAGE, Request, require_stored
+from pipeline.cli.request import CACHE, CATALOG, DEBUG, SET, STAGE, Request, planned_targets, require_stored
 from pipeline.storage import urls
 
 
@@ -17,7 +17,7 @@ def path(**options: Any) -> None:
     request = Request(**options)
     with replying(False, request.debug):
         plan = request.plan()
-        for node in plan.targets:
+        for node in planned_targets(plan):
             require_stored(node, plan)
     for node in plan.targets:
         print(urls.redact(node.url or ""))

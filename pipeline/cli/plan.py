@@ -20,7 +20,7 @@ def plan(**options: Any) -> None:
     with replying(request.as_json, request.debug, {"stages": {}}) as report:
         settings = request.loaded.settings
         check_choice(request.scheduler or settings.scheduler)
-        results = {node.name: result for node, result in request.plan().results.items()}
+        results = request.plan(to_run=True).expected
         report["stages"] = {name: result.to_json() for name, result in results.items()}
     if not request.as_json:
         print_plan(results)

@@ -68,19 +68,20 @@ class _Bars:
             console=Console(stderr=True),
             transient=True,
         )
-        self._bar = self.display.add_task("", visible=False, note="")
-        self._unit: str | None = None
+        self._bars: dict[str, progress.TaskID] = {}
+        self._units: dict[str, str] = {}
 
     def __call__(self, event: Event) -> None:
-        if isinstance(event, StageStarted):
-            self.display.remove_task(self._bar)
-            self._bar, self._unit = self.display.add_task(event.stage, total=None, note=event.reason), None
-        elif isinstance(event, Progress):
-            if event.unit != self._unit:
-                self._unit = event.unit
-                self.display.reset(self._bar, total=event.total)
+        stage = event.stage
+        if isinstance(event, StageStarted | Progress) and stage not in self._bars:
+            self._bars[stage] = self.display.add_task(stage, total=None, note=getattr(event, "reason", ""))
+        if isinstance(event, Progress):
+            if self._units.get(stage) != event.unit:
+                self._units[stage] = event.unit
+                self.display.reset(self._bars[stage], total=event.total)
             note = f"{event.done:,}/{event.total:,} {event.unit}  {_figures(event.figures)}"
-            self.display.update(self._bar, completed=event.done, total=event.total, note=note)
-        elif line := _line(event):
-            self.display.update(self._bar, visible=not isinstance(event, StageFinished))
+            self.display.update(self._bars[stage], completed=event.done, total=event.total, note=note)
+        elif not isinstance(event, StageStarted) and (line := _line(event)):
             self.display.console.print(line, markup=False, highlight=False)
+        if isinstance(event, StageFinished) and stage in self._bars:
+            self.display.remove_task(self._bars.pop(stage))

@@ -40,8 +40,8 @@ def report(output: str | None, **options: Any) -> None:
     if output == "-":
         sys.stdout.buffer.write(html)
         return
-    waiting = sum(bool(result.reason) for result in plan.results.values())
-    remark = f" {plural(waiting, 'stage')} of {len(plan.results)} still to run." if waiting else ""
+    waiting = sum(bool(result.reason) for result in plan.expected.values())
+    remark = f" {plural(waiting, 'stage')} of {len(plan.expected)} still to run." if waiting else ""
     print(f"Wrote {urls.redact(output or _DEFAULT)} ({format_bytes(len(html))}).{remark}")
 
 

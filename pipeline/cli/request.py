@@ -38,6 +38,7 @@ RUNNING = (
     click.Option(
         ["--workers"], type=click.IntRange(min=1), help="Threads or local processes (one a core), or SLURM jobs."
     ),
+    click.Option(["--jobs", "-j"], type=click.IntRange(min=1), default=1, help="Stages to run side by side."),
 )
 
 
@@ -52,6 +53,7 @@ class Request:
     force: Sequence[str] = ()
     scheduler: str | None = None
     workers: int | None = None
+    jobs: int = 1
     as_json: bool = False
     debug: bool = False
 
@@ -72,11 +74,15 @@ class Request:
         settings = self.loaded.settings if self.catalog else Settings()
         return Cache(self.cache or settings.cache or DEFAULT_CACHE, Storage(settings.storage))
 
-    def plan(self) -> Plan:
+    def plan(self, to_run: bool = False) -> Plan:
+        """A run tries again what has failed. Any other command takes the results as the last run left them."""
+        from pipeline.execution.history import failed_keys
         from pipeline.execution.plan import make_plan
 
         force = [stage for name in self.force for stage in self.loaded.select(name)]
-        return make_plan(self.loaded.targets(self.stages), self.open_cache(), force=force, complete=not self.stages)
+        targets, cache = self.loaded.targets(self.stages), self.open_cache()
+        failed = () if to_run else failed_keys(cache)
+        return make_plan(targets, cache, force=force, complete=not self.stages, failed=failed)
 
 
 def pairs(texts: Sequence[str], option: str = "--set") -> dict[str, str]:
@@ -85,8 +91,16 @@ def pairs(texts: Sequence[str], option: str = "--set") -> dict[str, str]:
     return dict(text.split("=", 1) for text in texts)
 
 
+def planned_targets(plan: Plan) -> list[Node]:
+    for item in plan.deferred:
+        if any(item.stage is stage for stage in plan.graph.targets):
+            hint = f"store it with: pipeline run CATALOG '{item.name}'"
+            raise PipelineError(f"'{item.name}' has no current result ({item.reason})", hint=hint)
+    return plan.targets
+
+
 def only_target(plan: Plan) -> Node:
-    if len(plan.targets) > 1:
+    if len(planned_targets(plan)) > 1:
         names = ", ".join(f"'{node.name}'" for node in plan.targets)
         raise ConfigError("a sweep makes several stages of that name", hint=f"name one of {names}")
     return plan.targets[0]

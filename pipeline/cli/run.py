@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import time
+from dataclasses import replace
 from typing import Any
 
 import click
 
 from pipeline.cli.reply import replying
 from pipeline.cli.request import CATALOG, COMMON, RUNNING, STAGES, Request
+from pipeline.errors import PipelineError
+
+_PDB = click.Option(["--pdb"], is_flag=True, help="Stop at a failure, in the debugger. All runs in this process.")
 
 
-@click.command(params=[CATALOG, STAGES, *RUNNING, *COMMON])
-def run(**options: Any) -> None:
-    """Run a catalog's stages, or only those named and what they need."""
+@click.command(params=[CATALOG, STAGES, *RUNNING, _PDB, *COMMON])
+def run(pdb: bool, **options: Any) -> None:
+    """Run a catalog's stages, or only those named and what they need.
+
+    A stage that fails stops only the stages that depend on it.
+    """
+    from pipeline.cli.debugger import debugging
     from pipeline.cli.progress import progress_display
     from pipeline.cli.tables import print_run
-    from pipeline.events import Event, StageFinished
-    from pipeline.execution.api import execute
+    from pipeline.events import Event, Listener, StageFinished
+    from pipeline.execution.api import running
     from pipeline.ranks.cluster import together
     from pipeline.ranks.placement import is_follower
 
@@ -28,17 +37,32 @@ def run(**options: Any) -> None:
             report["stages"][event.stage] = event.result.to_json()
 
     request = Request(**options)
-    started = time.perf_counter()
+    if pdb:
+        request = replace(request, scheduler="threads", jobs=1)
+    started, output = time.perf_counter(), sys.stdout
     with (
         replying(request.as_json and not is_follower(), request.debug, {"stages": {}}) as report,
+        debugging() if pdb else contextlib.nullcontext(),
         together() as leading,
     ):
         if not leading:  # another rank under torchrun or srun: it has done its share, and only rank 0 reports
             sys.exit(0)
-        plan = request.plan()
+        plan = request.plan(to_run=True)
         scheduler = request.scheduler or request.loaded.settings.scheduler
         workers = request.workers or request.loaded.settings.workers
-        with progress_display() as display:
-            results = execute(plan, scheduler, workers, [record, display])
+        listeners: list[Listener] = [record]
+        with running(plan, scheduler, workers, listeners, request.jobs) as runner:
+            try:
+                with progress_display() as display:
+                    listeners.append(display)
+                    runner.run()
+            except PipelineError as raised:
+                if not request.as_json and runner.results:
+                    with contextlib.redirect_stdout(output):
+                        print_run(runner.results, time.perf_counter() - started)
+                for error in runner.errors:
+                    if error is not raised:
+                        print(f"error: {error}", file=sys.stderr)
+                raise
     if not request.as_json:
-        print_run(results, time.perf_counter() - started)
+        print_run(runner.results, time.perf_counter() - started)

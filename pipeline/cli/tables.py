@@ -47,8 +47,12 @@ def print_run(results: Mapping[str, Result], seconds: float) -> None:
     _print_scores(scored)
     if not any("[" in result.name for result in scored):
         _print_variants([result for result in results.values() if "[" in result.name and result.metrics])
-    last = list(results.values())[-1]
-    print(f"Finished in {format_seconds(seconds)}. '{last.name}' is in {last.to_json()['url']}")
+    failures = sum(result.status == "failed" for result in results.values())
+    ending = f"Finished in {format_seconds(seconds)}" + (
+        f", but {plural(failures, 'stage')} failed" if failures else ""
+    )
+    stored = [f" '{result.name}' is in {result.to_json()['url']}" for result in results.values() if result.url]
+    print(f"{ending}.{''.join(stored[-1:])}")
 
 
 def _print_advice(results: Mapping[str, Result]) -> None:
@@ -71,6 +75,8 @@ def _partitions(result: Result, verb: str) -> str:
 
 
 def _summary(result: Result) -> str:
+    if result.status == "skipped":
+        return "it needs a stage that failed"
     if scores_of(result):
         return plural(int(result.metrics.get("samples", 0)), "sample")
     figures = [f"{name} {format_number(value)}" for name, value in result.metrics.items()]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from pipeline.execution.result import Result
 from pipeline.execution.runner import Runner
 from pipeline.execution.schedulers import make_executor
 from pipeline.graph.stage import Settings, Stage
-from pipeline.ranks.cluster import together
+from pipeline.ranks.cluster import current_leader, together
 from pipeline.storage.access import Options, Storage
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ def run(
     workers: int | None = None,
     force: Stage | Collection[Stage] = (),
     listeners: Iterable[Listener] = (),
+    jobs: int = 1,
 ) -> Result:
     """Store a stage's result, computing only what the cache lacks.
 
@@ -45,12 +47,15 @@ def run(
         workers: Threads or local processes, by default one a core; or SLURM jobs, by default one.
         force: Stages to run again although they are cached, with all that depends on them.
         listeners: Callables that are given every event.
+        jobs: How many independent stages may run side by side.
     """
     settings = _settings(stage)
     with together() as leading:  # under torchrun or srun, the other ranks go on once everything is cached
         planned = _plan(stage, cache, storage, force if leading else ())
-        results = execute(planned, scheduler or settings.scheduler, workers or settings.workers, list(listeners))
-    return replace(results[planned.targets[0].name], stages=results)
+        scheduler, workers = scheduler or settings.scheduler, workers or settings.workers
+        with running(planned, scheduler, workers, list(listeners), jobs) as runner:
+            runner.run()
+    return replace(runner.results[runner.name_of(stage)], stages=runner.results)
 
 
 def plan(
@@ -61,23 +66,24 @@ def plan(
     force: Stage | Collection[Stage] = (),
 ) -> dict[str, Result]:
     """What `run` would do with each stage, and why. Nothing is computed."""
-    return {node.name: result for node, result in _plan(stage, cache, storage, force).results.items()}
+    return _plan(stage, cache, storage, force).expected
 
 
-def execute(
-    planned: Plan, scheduler: str | Client | None, workers: int | None, listeners: Sequence[Listener]
-) -> dict[str, Result]:
+@contextlib.contextmanager
+def running(
+    planned: Plan, scheduler: str | Client | None, workers: int | None, listeners: Sequence[Listener], jobs: int
+) -> Iterator[Runner]:
+    """A runner, whose executor lasts as long as the block."""
+
     def emit(event: Event) -> None:
         for listener in listeners:
             listener(event)
 
-    executor = make_executor(scheduler, workers, _settings(planned.targets[0].stage).slurm, planned.cache)
-    runner = Runner(planned, executor, emit)
-    try:
-        runner.run()
-    finally:
-        executor.close()
-    return runner.results
+    if jobs > 1 and current_leader():
+        raise ConfigError("under torchrun or srun, every job takes all the ranks", hint="leave out --jobs")
+    executor = make_executor(scheduler, workers, _settings(planned.graph.targets[0]).slurm, planned.cache)
+    with contextlib.closing(executor):
+        yield Runner(planned, executor, emit, jobs)
 
 
 def _settings(stage: Stage) -> Settings:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -11,11 +12,11 @@ from typing import Any
 
 from pipeline.arrays import serial
 from pipeline.cache.cache import unique_name
-from pipeline.events import Listener
+from pipeline.execution.history import provenance
 from pipeline.execution.node import DataNode, JobNode
 from pipeline.execution.resolver import Resolver, chain_nodes
 from pipeline.graph.chain import Chain
-from pipeline.graph.job import JobContext, StoredData
+from pipeline.graph.job import JobContext, Outcome, StoredData
 from pipeline.graph.transform import Transform
 from pipeline.storage.access import Entry, Storage
 
@@ -23,7 +24,7 @@ _READ_BYTES = 1 << 25
 _READERS = 8
 
 
-def run_job(node: JobNode, resolver: Resolver, emit: Listener) -> None:
+def run_job(node: JobNode, resolver: Resolver, run: Callable[[JobContext], Outcome]) -> None:
     """Its inputs must be stored, and the transforms before them fitted."""
     data = {
         name: StoredData(source.url or "", resolver.final_schema(source), _chain(source, resolver))
@@ -38,7 +39,7 @@ def run_job(node: JobNode, resolver: Resolver, emit: Listener) -> None:
     )
     started = time.perf_counter()
     node.stage.before_run(context)
-    outcome = node.stage.run(context, emit)
+    outcome = run(context)
     entries = cache.storage.walk(folder)
     with ThreadPoolExecutor(_READERS) as pool:  # predictions may be thousands of objects
         digests = pool.map(partial(file_digest, cache.storage), entries)
@@ -48,6 +49,7 @@ def run_job(node: JobNode, resolver: Resolver, emit: Listener) -> None:
     manifest = {
         "key": node.key,
         "name": node.name,
+        **provenance(node),
         "path": attempt,
         "files": files,
         "digest": serial.digest(files),

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pipeline.cache import contents
 from pipeline.cache.cache import marker_name
 from pipeline.cache.collect import Needs
+from pipeline.execution.history import failure_name
 from pipeline.execution.jobs import checkpoint_folder
 from pipeline.execution.node import DataNode, JobNode
 from pipeline.execution.plan import Plan
@@ -18,6 +19,7 @@ def needs_of(plans: Iterable[Plan]) -> Needs:
     for plan in plans:
         for node in plan.nodes:
             needs.families.add(node.family)
+            needs.records.add(failure_name(node.key))
             if isinstance(node, DataNode):
                 needs.records.add(node.notes_name)
             if not node.settled:

@@ -121,6 +121,8 @@ class Node:
 
     def input_digests(self, needs: Mapping[str, Rows], exact: bool) -> dict[str, Any]:
         digests: dict[str, Any] = {k: self.data_inputs[k].fingerprints(needs[k], exact) for k in sorted(needs)}
+        if isinstance(self.stage, DataStage) and self.stage.planned_after_jobs:
+            return digests
         for name, job in self.job_inputs.items():
             digests[name] = [job.folder, (job.manifest or {})["digest"]] if exact else job.key
         return digests
@@ -170,7 +172,8 @@ class DataNode(Node):
         self.notes_name = f"notes/{self.lineage}.json"
         found = stage.survey(Surveyor(cache.storage, f"{cache.url}/{self.notes_name}", forced))
         indexes = {key: node.index for key, node in self.data_inputs.items()}
-        self.context = Context(cache.storage, indexes, {}, {}, found)
+        folders = {key: job.url or "" for key, job in self.job_inputs.items() if stage.planned_after_jobs}
+        self.context = Context(cache.storage, indexes, {}, folders, found)
         self.index: Index = stage.output_index(self.context)
         if self.index.size < 1:
             raise ConfigError("it has no rows")

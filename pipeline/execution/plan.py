@@ -1,4 +1,8 @@
-"""Planning: which stages will run, and why. A dry run and a real one read the same plan."""
+"""Planning: which stages will run, and why. A dry run and a real one read the same plan.
+
+What reads a job's store, such as predictions, learns its rows from that store. Such a stage and those after it are
+*deferred* until the job has run, and the run then goes on with a further plan.
+"""
 
 from __future__ import annotations
 
@@ -32,67 +36,135 @@ class Plan:
     resolver: Resolver
     results: Mapping[Node, Result]
     """What is expected of each."""
+    deferred: list[Deferred]
+    graph: _Graph
+
+    def following(self, failed: Collection[str]) -> Plan:
+        """The plan for what is left after this one has run, and the stages of these keys have failed."""
+        self.graph.forget_blocked(failed)
+        return _plan(self.graph)
+
+    @property
+    def expected(self) -> dict[str, Result]:
+        """By name, with the deferred stages last."""
+        deferred = [Result(item.name, "run", "", reason=item.reason) for item in self.deferred if item.stage._origin]
+        return {result.name: result for result in (*self.results.values(), *deferred)}
 
 
-def make_plan(targets: Iterable[Stage], cache: Cache, *, force: Collection[Stage] = (), complete: bool = False) -> Plan:
+@dataclass(frozen=True, eq=False)
+class Deferred:
+    stage: Stage
+    name: str
+    inputs: Mapping[str, Node | Deferred]
+
+    @property
+    def reason(self) -> str:
+        later = [source for source in self.inputs.values() if isinstance(source, Deferred)]
+        return later[0].reason if later else f"it is planned once '{next(iter(self.inputs.values())).name}' has run"
+
+
+def is_blocked(node: Node | Deferred, failed: Collection[str]) -> bool:
+    """Whether it lacks a result, and either its key is among those that failed or it needs a stage that is blocked."""
+    if not failed or (isinstance(node, Node) and node.manifest):
+        return False
+    has_failed = isinstance(node, Node) and node.key in failed
+    return has_failed or any(is_blocked(source, failed) for source in node.inputs.values())
+
+
+def make_plan(
+    targets: Iterable[Stage],
+    cache: Cache,
+    *,
+    force: Collection[Stage] = (),
+    complete: bool = False,
+    failed: Collection[str] = (),
+) -> Plan:
     """Plan to store `targets`. With `complete`, also every stage before them that is not fused.
 
-    It lists sources and reads their headers, and raises for any mistake that those reveal.
+    It lists sources and reads their headers, and raises for any mistake that those reveal. A job that can do without
+    some of its inputs is planned without those whose keys have `failed`.
     """
     cache.check_format()
-    graph = _Graph(cache, force)
-    wanted = list(dict.fromkeys(graph.add(stage) for stage in targets))
-    nodes = graph.nodes
+    graph = _Graph(list(targets), complete, cache, force, failed)
+    plan = _plan(graph)
     if missed := [stage for stage in force if not graph.has(stage)]:
         raise ConfigError(
             f"'{name_of(missed[0])}' is forced, but the stages asked for do not depend on it",
             hint="name it as a stage to run too",
         )
-    feeding = {source for node in nodes if isinstance(node, JobNode) for source in node.data_inputs.values()}
+    return plan
+
+
+def _plan(graph: _Graph) -> Plan:
+    wanted = [node for node in dict.fromkeys(map(graph.add, graph.targets)) if isinstance(node, Node)]
+    nodes, deferred = list(graph.nodes), list(graph.deferred)
+    jobs = [node for node in (*nodes, *deferred) if isinstance(node.stage, Job)]
+    feeding = {source for job in jobs for source in job.inputs.values()}
     stored = {node for node in nodes if node in wanted or node in feeding or node.manifest or not _fuses(node)}
-    needed = {*wanted, *graph.forced, *(stored if complete else ())}
+    awaited = [source for item in deferred for source in item.inputs.values() if isinstance(source, Node)]
+    needed = {*wanted, *graph.forced, *awaited, *(stored if graph.complete else ())}
     for node in reversed(nodes):
         if node in needed and not node.manifest:
             needed.update(node.inputs.values())
     # A store that is gone is not rebuilt for the sake of results that are still there.
     nodes = [node for node in nodes if node in needed or node.manifest or node not in stored]
-    plan = Plan(cache, nodes, stored, graph.forced, wanted, Resolver(), {})
+    plan = Plan(graph.cache, nodes, stored, set(graph.forced), wanted, Resolver(), {}, deferred, graph)
     return replace(plan, results={node: _expect(plan, node, node in needed) for node in nodes})
 
 
 class _Graph:
-    def __init__(self, cache: Cache, force: Collection[Stage]) -> None:
-        self.cache = cache
+    def __init__(
+        self, targets: list[Stage], complete: bool, cache: Cache, force: Collection[Stage], failed: Collection[str]
+    ) -> None:
+        self.targets, self.complete, self.cache = targets, complete, cache
         self.nodes: list[Node] = []
-        self.by_stage: dict[int, Node] = {}
+        self.deferred: list[Deferred] = []
+        self.by_stage: dict[int, Node | Deferred] = {}
         self.forced: set[Node] = set()
-        self._force = force
-        self._twins: list[Stage] = []
-        """Stages that equal a node's own. They are kept, since `by_stage` has their ids."""
+        self._force, self._failed = force, failed
+        self._seen: list[Stage] = []
+        """They are kept, since `by_stage` has their ids."""
         self._generations: dict[str, str] = {}
 
     def has(self, stage: Stage) -> bool:
         return id(stage) in self.by_stage or (stage._origin is None and any(n.stage == stage for n in self.nodes))
 
-    def add(self, stage: Stage, consumer: str = "") -> Node:
-        if id(stage) in self.by_stage:
-            return self.by_stage[id(stage)]
+    def forget_blocked(self, failed: Collection[str]) -> None:
+        """And what was deferred, so that both are planned anew. Sources are not listed a second time."""
+        self.nodes = [node for node in self.nodes if node.key in failed or not is_blocked(node, failed)]
+        kept = set(self.nodes)
+        self.by_stage = {key: node for key, node in self.by_stage.items() if node in kept}
+        self.deferred, self.forced, self._failed = [], set(), failed
+
+    def add(self, stage: Stage, consumer: str = "") -> Node | Deferred:
+        if id(stage) not in self.by_stage:
+            self._seen.append(stage)
+            self.by_stage[id(stage)] = self._place(stage, consumer)
+        return self.by_stage[id(stage)]
+
+    def _place(self, stage: Stage, consumer: str) -> Node | Deferred:
         name = name_of(stage) if stage._origin or not consumer else f"{consumer}.{name_of(stage)}"
         with blaming(stage, name):
             sources = stage.inputs()
         prefix = name if stage._origin else consumer
         inputs = {field: self.add(source, prefix) for field, source in sources.items()}
-        if stage._origin is None and (twin := next((node for node in self.nodes if node.stage == stage), None)):
-            self.by_stage[id(stage)] = twin
-            self._twins.append(stage)
+        lost = [field for field, source in inputs.items() if is_blocked(source, self._failed)]
+        if lost and isinstance(stage, Job) and (rest := stage.without_failed(lost)):
+            self._force = [*self._force, *([rest] if any(other is stage for other in self._force) else [])]
+            return self.add(rest, consumer)
+        known: list[Node | Deferred] = [*self.nodes, *self.deferred]
+        if stage._origin is None and (twin := next((node for node in known if node.stage == stage), None)):
             return twin
-        taken, base = {node.name for node in self.nodes}, name
+        taken, base = {node.name for node in known}, name
         name = next(n for n in (base, *(f"{base}_{i + 2}" for i in range(len(taken)))) if n not in taken)
+        nodes = {field: source for field, source in inputs.items() if isinstance(source, Node)}
+        reads_jobs = isinstance(stage, DataStage) and stage.planned_after_jobs
+        if len(nodes) < len(inputs) or (reads_jobs and not all(node.manifest for node in nodes.values())):
+            self.deferred.append(Deferred(stage, name, inputs))
+            return self.deferred[-1]
         with blaming(stage, name):
-            node = self._node(stage, name, inputs)
-        self.by_stage[id(stage)] = node
-        self.nodes.append(node)
-        return node
+            self.nodes.append(self._node(stage, name, nodes))
+        return self.nodes[-1]
 
     def _node(self, stage: Stage, name: str, inputs: Mapping[str, Node]) -> Node:
         node: Node

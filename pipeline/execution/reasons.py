@@ -143,6 +143,16 @@ def _is_component(value: Any) -> bool:
     return isinstance(value, Mapping) and "use" in value and "code" in value
 
 
+def users_code(part: Any) -> dict[str, str]:
+    """The digests of the user's files in a recipe, by file and by what it defines: `net.py:Net`."""
+    found = {}
+    if _is_component(part):
+        found = {f"{file}:{part['use']}": own for file, own in part["code"].items() if file.endswith(".py")}
+    for inner in part.values() if isinstance(part, Mapping) else part if isinstance(part, list) else []:
+        found |= users_code(inner)
+    return found
+
+
 def plain(item: Any) -> Any:
     """Part of a recipe, as a catalog would spell it."""
     if _is_component(item):

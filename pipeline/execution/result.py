@@ -18,7 +18,7 @@ from pipeline.storage.access import Storage
 from pipeline.storage.direct import RangeReader
 from pipeline.zarr.marks import is_written, without_marks
 
-Status = Literal["run", "ran", "cached", "fused", "failed"]
+Status = Literal["run", "ran", "cached", "fused", "failed", "skipped"]
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
-"""Running a plan: stage after stage, each one's partitions in parallel."""
+"""Running a plan: stage after stage, each one's partitions in parallel. A failure stops only what depends on it."""
 
 from __future__ import annotations
 
+import contextlib
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 
 import xarray as xr
 
@@ -13,37 +15,65 @@ from pipeline.cache.cache import Record
 from pipeline.cache.verify import first_lost
 from pipeline.errors import PipelineError, StorageError
 from pipeline.events import Listener, StageFinished, StageStarted
-from pipeline.execution import reasons
+from pipeline.execution import history, reasons
 from pipeline.execution.fitting import run_fit
 from pipeline.execution.jobs import run_job
 from pipeline.execution.node import DataNode, JobNode, Node
-from pipeline.execution.plan import Plan, check_job
+from pipeline.execution.plan import Plan, check_job, is_blocked
 from pipeline.execution.readers import Computation
-from pipeline.execution.resolver import chain_nodes, probe_rows
+from pipeline.execution.resolver import Resolver, chain_nodes, probe_rows
 from pipeline.execution.result import Result
 from pipeline.execution.schedulers import Executor
+from pipeline.execution.side_by_side import SideBySide
 from pipeline.execution.writing import write_store
+from pipeline.graph.stage import Stage
+from pipeline.ranks.launch import DEBUGGING
+from pipeline.storage import urls
 from pipeline.zarr.marks import damaged
 
 _MOST_LISTED_PARTITIONS = 1000
 
 
 class Runner:
-    """Runs one plan. `results` holds what has finished or failed, also after an error."""
+    """Runs a plan, and those that follow it. `results` holds what became of each stage, also after an error."""
 
-    def __init__(self, plan: Plan, executor: Executor, emit: Listener) -> None:
-        self._plan, self._executor, self._emit = plan, executor, emit
-        self._resolver = plan.resolver
+    def __init__(self, plan: Plan, executor: Executor, emit: Listener, jobs: int = 1) -> None:
+        self._plan, self._emit = plan, emit
+        self._side_by_side = SideBySide(jobs, executor) if jobs > 1 else None
+        self._executor = self._side_by_side or executor
+        self._failed: set[str] = set()
         self.results: dict[str, Result] = {}
+        self.errors: list[PipelineError] = []
 
     def run(self) -> None:
+        """Raises the first error, once nothing else can be done."""
+        self._run_plan()
+        while self._plan.deferred or self._failed:
+            before = len(self.results)
+            self._plan = self._plan.following(self._failed)
+            self._run_plan()
+            if len(self.results) == before:
+                break
+        for name, expected in self._plan.expected.items():
+            self.results.setdefault(name, replace(expected, status="skipped", reason=None, partitions=None))
+        if self.errors:
+            raise self.errors[0]
+
+    def name_of(self, stage: Stage) -> str:
+        return self._plan.graph.by_stage[id(stage)].name
+
+    @property
+    def _resolver(self) -> Resolver:
+        return self._plan.resolver
+
+    def _run_plan(self) -> None:
         plan = self._plan
         if not plan.forced and not any(result.reason for result in plan.results.values()):
             self._run_nodes()
             return
         plan.cache.claim()
-        keys, families = [node.key for node in plan.nodes], [node.family for node in plan.nodes]
-        with leases.holding(plan.cache, {"keys": keys, "families": families}):
+        names, families = {node.key: node.name for node in plan.nodes}, [node.family for node in plan.nodes]
+        with leases.holding(plan.cache, {"keys": list(names), "names": names, "families": families}):
             leases.wait_for_collection(plan.cache)
             for node in plan.nodes:
                 if plan.results[node].status == "cached" and not plan.cache.manifest(node.folder):
@@ -53,18 +83,41 @@ class Runner:
             self._run_nodes()
 
     def _run_nodes(self) -> None:
-        plan = self._plan
-        for node in plan.nodes:
-            try:
-                with node.blame():
-                    result = self._finish(node)
-                    reasons.remember(node)
-            except PipelineError as error:
-                culprit = next((other for other in plan.nodes if other.name == error.stage), node)
-                for failed in dict.fromkeys([culprit, node]):
-                    self._report(Result(failed.name, "failed", failed.key, details={"error": str(error)}))
-                raise
+        if self._side_by_side:
+            self._side_by_side.run(self._plan.nodes, self._attempt)
+            return
+        for node in self._plan.nodes:
+            self._attempt(node)
+
+    def _attempt(self, node: Node) -> None:
+        plan, earlier = self._plan, self.results.get(node.name)
+        # An earlier plan may have left it fused, where this one needs it stored or fitted.
+        if earlier and (earlier.status != "fused" or not plan.results[node].reason):
+            return
+        if is_blocked(node, self._failed):
+            return
+        try:
+            with node.blame():
+                result = self._finish(node)
+                reasons.remember(node)
+        except PipelineError as error:
+            self._fail(node, error)
+        else:
             self._report(result)
+
+    def _fail(self, node: Node, error: PipelineError) -> None:
+        plan = self._plan
+        culprit = next((other for other in plan.nodes if other.name == error.stage), node)
+        for failed in dict.fromkeys([culprit, node]):
+            self._failed.add(failed.key)
+            self._report(Result(failed.name, "failed", failed.key, details={"error": str(error)}))
+        self.errors.append(error)
+        cache_is_down = isinstance(error, StorageError) and urls.redact(plan.cache.url) in error.message
+        # A result that is damaged still counts as one, so what needs it would not be held back.
+        if error.ends_run or cache_is_down or node.manifest or DEBUGGING.get():
+            raise error
+        with contextlib.suppress(StorageError):
+            history.record_failure(node, error)
 
     def _report(self, result: Result) -> None:
         self.results[result.name] = result
@@ -122,7 +175,8 @@ class Runner:
             for link in chain_nodes(source):
                 self._prepare_fit(link)
         check_job(node, self._resolver)
-        run_job(node, self._resolver, self._emit)
+        run = partial(self._side_by_side.run_job, node) if self._side_by_side else node.stage.run
+        run_job(node, self._resolver, lambda context: run(context, self._emit))
 
 
 def _check_whole(node: Node, manifest: Record) -> None:

@@ -139,12 +139,13 @@ class _Distributed:
     def __init__(self, reach: contextlib.AbstractContextManager[Client], cache: Cache) -> None:
         self._reach, self._cache = reach, cache
         self._client: Client | None = None
-        self._owned = contextlib.ExitStack()
+        self._owned, self._connecting = contextlib.ExitStack(), threading.Lock()
 
     def map(self, task: Callable[[Item], Value], items: Sequence[Item], done: Callable[[int, Value], None]) -> None:
         if not items:
             return
-        client = self._client = self._client or self._owned.enter_context(self._reach)
+        with self._connecting:
+            client = self._client = self._client or self._owned.enter_context(self._reach)
         name = uuid.uuid4().hex
         finished: queue.SimpleQueue[Future[list[Value]]] = queue.SimpleQueue()
         # A task rather than scattered data: it is sent once, and survives the loss of a worker.

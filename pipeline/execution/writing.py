@@ -9,6 +9,7 @@ from pipeline.arrays import moments
 from pipeline.cache.inventory import Inventory, Shards
 from pipeline.cache.store import Store
 from pipeline.events import Listener, PartitionWritten, Progress
+from pipeline.execution.history import provenance
 from pipeline.execution.node import DataNode
 from pipeline.execution.readers import RowReader
 from pipeline.execution.resolver import Resolver
@@ -68,6 +69,7 @@ def write_store(
     manifest = {
         "key": node.key,
         "name": node.name,
+        **provenance(node),
         "moments": total,
         "seconds": time.perf_counter() - started,
         "reused": counts["reused"],

@@ -51,6 +51,14 @@ class Surveyor:
     """Whether the stage is forced, so that its notes must not be trusted."""
 
 
+class GivesRows(Stage):
+    """A job that leaves a store, and so may be named wherever a data stage is expected."""
+
+    def as_data_stage(self) -> DataStage:
+        """The stage that reads that store. It has this one as its only input."""
+        raise NotImplementedError
+
+
 class DataStage(Stage):
     """A stage whose output is cut into rows, any range of which can be computed alone.
 
@@ -62,11 +70,18 @@ class DataStage(Stage):
     """Whether to fuse it into its consumers by default, rather than store it."""
     keeps_values: ClassVar[bool] = False
     """Whether it only labels the rows of `input`, so that values and their moments pass through."""
+    planned_after_jobs: ClassVar[bool] = False
+    """Whether only the files of its input jobs tell its rows. It and all after it are then planned once those have run.
+
+    Its context has their folders from `output_index` on, and `identify_rows` alone stands for what it reads there.
+    """
 
     @classmethod
     def coerce(cls, value: Any) -> Any:
         if isinstance(value, str | os.PathLike):
             raise ConfigError("an input is a stage or a dataset, not a name", hint="read files with Fetch(url=...)")
+        if isinstance(value, GivesRows):
+            return value.as_data_stage()
         return InMemory(data=value) if isinstance(value, xr.Dataset) else value
 
     def bound(self, context: Context) -> Self:

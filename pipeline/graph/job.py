@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -10,7 +10,7 @@ from pipeline.arrays.groups import ArrayGroup
 from pipeline.arrays.schema import Index, Rows, Schema
 from pipeline.events import Listener
 from pipeline.graph.chain import Chain
-from pipeline.graph.stage import Stage
+from pipeline.graph.stage import Resources, Stage
 from pipeline.storage.access import Storage
 from pipeline.zarr.group import ZarrGroup
 
@@ -74,6 +74,15 @@ class Job(Stage):
 
     length_fields: ClassVar[tuple[str, ...]] = ()
     """Fields that only say how long it runs. Jobs that differ in nothing else see each other's checkpoints."""
+
+    @property
+    def used_resources(self) -> Resources | None:
+        """Its own `resources`, or those that it takes over from another stage."""
+        return self.resources
+
+    def without_failed(self, inputs: Collection[str]) -> Job | None:
+        """The job to run instead where these of its inputs have failed. None if it cannot do without them."""
+        return None
 
     def identify_sources(self, storage: Storage) -> Any:
         """Whatever decides the result besides the fields, the code and the inputs, such as a file's version."""

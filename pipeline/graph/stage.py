@@ -92,6 +92,12 @@ def name_of(stage: Stage) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", stage.definition()[0].__name__).lower()
 
 
+def named_inputs(stage: Stage) -> list[Stage]:
+    """The stages of its catalog that a stage's fields name. One that only reads a job's store stands for that job."""
+    sources = Stage.inputs(stage).values()
+    return [found for source in sources for found in ([source] if source._origin else named_inputs(source))]
+
+
 def stages_in(value: Any) -> dict[str, Stage]:
     """The stages that a field's value is or holds."""
     if isinstance(value, Stage):

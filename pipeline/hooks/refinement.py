@@ -14,7 +14,7 @@ from pipeline.errors import ConfigError
 from pipeline.events import Listener
 from pipeline.graph.component import Role
 from pipeline.graph.job import JobContext, Outcome
-from pipeline.graph.stage import Stage
+from pipeline.graph.stage import Resources, Stage
 from pipeline.hooks.evaluator import Evaluator
 from pipeline.models.folder import ModelFolder
 from pipeline.models.parts import Optimizer, Scheduler
@@ -56,6 +56,10 @@ class Refinement(Trained):
     def training(self) -> Training:
         return self.input.training
 
+    @property
+    def used_resources(self) -> Resources | None:
+        return self.resources or self.training.resources
+
     def refine(self, model: torch.nn.Module, evaluator: Evaluator, world: World) -> Mapping[str, float] | None:
         """Change `model`, to which the evaluator is bound, and return figures to report. Runs on every rank."""
         raise NotImplementedError(f"{type(self).__name__} must define refine")
@@ -77,7 +81,7 @@ class Refinement(Trained):
         records.save_description(self, own.task, own.model, own.seed, own.held_out_batch, context, data)
 
     def run(self, context: JobContext, emit: Listener) -> Outcome:
-        return launch(partial(_refine, self, context), self.resources or self.training.resources, emit)
+        return launch(partial(_refine, self, context), self.used_resources, emit)
 
 
 def _tuning(stage: Refinement) -> Training:

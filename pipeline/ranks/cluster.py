@@ -79,10 +79,12 @@ class Follower:
         return ("failure", Failure(self.loss())) if kind == "gone" else (kind, value)
 
     def loss(self) -> StageError:
-        return StageError(
+        error = StageError(
             f"rank {self.rank} on {self.host} is gone: it was killed, or its host no longer answers",
             hint="the same command continues from what was finished",
         )
+        error.ends_run = True
+        return error
 
 
 class _Lost(BaseException):

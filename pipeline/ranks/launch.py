@@ -10,6 +10,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+DEBUGGING = ContextVar("DEBUGGING", default=False)
+"""While it is set, a job has one rank, in this process, so that a debugger can reach its frames."""
 _GRACE_SECONDS = 2.0
 
 
@@ -43,7 +46,7 @@ def launch(work: Callable[[World], T], resources: Resources | None, emit: Listen
     """
     resources = resources or Resources()
     leader = cluster.current_leader()
-    if leader is None and resources.ranks == 1:
+    if leader is None and (resources.ranks == 1 or DEBUGGING.get()):
         return _in_process(work, resources, emit)
     common = (shipping.dumps(work), resources, sys.path, list(modules.search_folders()))
     with contextlib.ExitStack() as stack:
@@ -74,6 +77,13 @@ def launch(work: Callable[[World], T], resources: Resources | None, emit: Listen
             process.assign(assignment)
         result: T = _supervise([*children, *followers], emit)
         return result
+
+
+def run_in_process(process: RankProcess, work: Callable[[Listener], T], emit: Listener) -> T:
+    """Have a process that is no rank run `work`, and return its result."""
+    process.assign(Assignment(shipping.dumps(work), Resources(), sys.path, list(modules.search_folders()), ""))
+    result: T = _supervise([process], emit)
+    return result
 
 
 def _in_process(work: Callable[[World], T], resources: Resources, emit: Listener) -> T:

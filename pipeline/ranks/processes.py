@@ -18,6 +18,7 @@ from typing import Any
 from pipeline.errors import PipelineError, StageError
 from pipeline.graph.stage import Resources
 from pipeline.ranks.placement import Placement
+from pipeline.ranks.signals import STOPS
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _EXIT_SECONDS = 10.0
@@ -62,17 +63,15 @@ def receive(channel: Connection[Any, Any]) -> tuple[str, Any]:
 
 
 class RankProcess:
-    def __init__(self, place: Placement, threads: int, interfaces: dict[str, str]) -> None:
-        self.place, self.rank = place, place.rank
+    def __init__(self, place: Placement | None, threads: int, environment: dict[str, str]) -> None:
+        """Without a `place` it is no rank of a group, but runs a whole job, which may start ranks in turn."""
+        self.place, self.rank = place, place.rank if place else 0
+        self._title = f"rank {self.rank}" if place else "its process"
         self.channel, theirs = multiprocessing.Pipe()
-        settings = {
-            "RANK": place.rank,
-            "LOCAL_RANK": place.local_rank,
-            "WORLD_SIZE": place.size,
-            "LOCAL_WORLD_SIZE": place.local_size,
-            "OMP_NUM_THREADS": threads,
-            **interfaces,
-        }
+        settings: dict[str, Any] = {"OMP_NUM_THREADS": threads, **environment}
+        if place:
+            settings |= {"RANK": place.rank, "LOCAL_RANK": place.local_rank}
+            settings |= {"WORLD_SIZE": place.size, "LOCAL_WORLD_SIZE": place.local_size}
         with theirs:
             self._process = subprocess.Popen(
                 # -P keeps the working directory, with any `stages/` of the user's, off the path.
@@ -93,8 +92,11 @@ class RankProcess:
     def signal(self, number: int) -> None:
         self._process.send_signal(number)
 
-    def end(self) -> None:
+    def kill(self) -> None:
         self._process.kill()
+
+    def end(self) -> None:
+        self.kill()
         self._process.wait()
         self.channel.close()
 
@@ -102,10 +104,11 @@ class RankProcess:
         try:
             status = self._process.wait(_EXIT_SECONDS)
         except subprocess.TimeoutExpired:
-            return Failure(StageError(f"rank {self.place.rank} closed its connection"))
+            return Failure(StageError(f"{self._title} closed its connection"))
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         hint = "if the machine ran out of memory, lower `buffer` or `batch_size`" if status == -signal.SIGKILL else None
-        error = StageError(f"rank {self.place.rank} {how}", hint=hint)
+        error = StageError(f"{self._title} {how}", hint=hint)
+        error.ends_run = -status in STOPS
         if status == -signal.SIGUSR1:  # a job script requeues on this status, whichever stage was running
             error.exit_status = 128 + signal.SIGUSR1
         return Failure(error)

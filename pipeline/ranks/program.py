@@ -41,13 +41,14 @@ def main(descriptor: str) -> None:
         with sending:
             send(channel, kind, value)
 
-    warnings.showwarning = lambda message, *_, **__: report("warning", str(message)) if place.rank == 0 else None
+    is_heard = place is None or place.rank == 0
+    warnings.showwarning = lambda message, *_, **__: report("warning", str(message)) if is_heard else None
     try:
         last = "result", _work(place, assignment, report)
     except BaseException as cause:
         error = cause
         if not isinstance(error, PipelineError):
-            error = StageError(f"rank {place.rank}: {modules.describe(cause)}")
+            error = StageError((f"rank {place.rank}: " if place else "") + modules.describe(cause))
         # torch reports a lost peer as a RuntimeError, and a silent one too.
         doubtful = isinstance(cause, RuntimeError)
         waited = doubtful and bool(_TIMEOUT.search(str(cause)))
@@ -58,9 +59,11 @@ def main(descriptor: str) -> None:
     watcher.join()  # were it to exit, its peers would fail too, and bury the cause
 
 
-def _work(place: Placement, assignment: Assignment, report: Callable[[str, Any], None]) -> Any:
+def _work(place: Placement | None, assignment: Assignment, report: Callable[[str, Any], None]) -> Any:
     sys.path[:] = assignment.path
     modules.use_folders(assignment.folders)
+    if place is None:
+        return pickle.loads(assignment.work)(lambda event: report("event", event))
 
     import torch.distributed as dist
     from torch.distributed import FileStore, PrefixStore, TCPStore  # type: ignore[attr-defined]

@@ -15,6 +15,8 @@ STOPS = (signal.SIGTERM, signal.SIGUSR1)
 class Stopped(PipelineError):
     """A run that has saved its state and ended on a signal. Its exit status is the shell's for that signal."""
 
+    ends_run = True
+
     @classmethod
     def by(cls, number: int, step: int) -> Stopped:
         error = cls(

@@ -6,7 +6,7 @@ import hashlib
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from pipeline.arrays import moments
 from pipeline.cache.cache import Record
-from pipeline.execution import reasons
+from pipeline.execution import history
 from pipeline.execution.node import DataNode, JobNode, Node
 from pipeline.execution.plan import Plan
 from pipeline.execution.result import Result
@@ -163,24 +163,5 @@ def describe_stage(node: Node, plan: Plan) -> Record:
     report |= describe_data(node, plan)
     if "files" in manifest:
         report["files"] = file_sizes(manifest)
-    report["lineage"] = [_describe_link(link) for link in dict.fromkeys(_ancestry(node))]
+    report["lineage"] = history.lineage(node)
     return report
-
-
-def _ancestry(node: Node) -> Iterator[Node]:
-    for source in dict.fromkeys(node.inputs.values()):
-        yield from _ancestry(source)
-    yield node
-
-
-def _describe_link(node: Node) -> Record:
-    link = {
-        "name": node.name,
-        "use": short_name(node.stage),
-        "key": node.key,
-        "inputs": {field: source.name for field, source in node.inputs.items()},
-        "fields": reasons.plain(node.recipe["fields"]),
-        "code": node.recipe["code"],
-    }
-    sources = node.stage.source_versions(node.context) if isinstance(node, DataNode) else {}
-    return {**link, "source_files": len(sources)} if sources else link
