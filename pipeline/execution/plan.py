@@ -98,8 +98,8 @@ def make_plan(
 def _plan(graph: _Graph) -> Plan:
     wanted = [node for node in dict.fromkeys(map(graph.add, graph.targets)) if isinstance(node, Node)]
     nodes, deferred = list(graph.nodes), list(graph.deferred)
-    jobs = [node for node in (*nodes, *deferred) if isinstance(node.stage, Job)]
-    feeding = {source for job in jobs for source in job.inputs.values()}
+    known: list[Node | Deferred] = [*nodes, *deferred]
+    feeding = {source for job in known if isinstance(job.stage, Job) for source in job.inputs.values()}
     stored = {node for node in nodes if node in wanted or node in feeding or node.manifest or not _fuses(node)}
     awaited = [source for item in deferred for source in item.inputs.values() if isinstance(source, Node)]
     needed = {*wanted, *graph.forced, *awaited, *(stored if graph.complete else ())}

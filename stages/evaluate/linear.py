@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline import ArrayGroup, ConfigError, Prediction, Sampling, Schema, ShardedDataset, Spec, Task, axes
+from pipeline import ArrayGroup, ConfigError, Prediction, Sampling, Schema, Spec, Task, axes
 from stages.tensors import forcings
 
 if TYPE_CHECKING:
@@ -177,6 +177,8 @@ class _Basis:
 
 def _read(design: Design, group: ArrayGroup, split: str | None) -> tuple[list[Floats], list[Floats]]:
     """The inputs and the changes of a split's samples; of evenly spaced ones, if there are too many to hold."""
+    from pipeline import ShardedDataset
+
     data = ShardedDataset(
         group, split=split, batch_size=_BATCH, shuffle=False, buffer="256MB", rank=0, world_size=1, **design.arguments
     )
