@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import inspect
 import os
 import shutil
 import subprocess
@@ -34,8 +35,9 @@ os.environ.update(
 # Libraries make millions of objects that never die. Looking for cycles among them would take a tenth of the time.
 gc.set_threshold(50_000)
 
-SLOW_FIXTURES = {"s3_endpoint", "client", "start"}
-"""They start servers or whole commands."""
+SLOW_NAMES = {"s3_endpoint", "s3", "client", "start", "three", "command", "COMMAND", "subprocess", "shared"}
+"""A test is slow if it names one of these as a fixture, a parameter's value or a global: it starts a server or a
+process, or reads the development data."""
 
 
 def pytest_configure(config):
@@ -45,9 +47,11 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        on_s3 = any(isinstance(value, str) and value == "s3" for value in parameters)  # it asks for `bucket` itself
-        if on_s3 or SLOW_FIXTURES & set(item.fixturenames) or item.path.parent.name == "end_to_end":
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        used = inspect.unwrap(item.function).__code__.co_names
+        names = {*item.fixturenames, *(value for value in values if isinstance(value, str))}
+        names |= {name for name in used if hasattr(item.module, name)}
+        if names & SLOW_NAMES or item.path.parent.name == "end_to_end":
             item.add_marker("slow")
     gc.freeze()
 

@@ -213,6 +213,10 @@ class Schema:
 
     def empty(self) -> xr.Dataset:
         """The dataset with all its coordinates and no rows."""
+        return self._empty.copy()
+
+    @cached_property
+    def _empty(self) -> xr.Dataset:
         return self.template.assign_coords(self.index.labels(range(0)))
 
     def assemble(self, rows: range | NDArray[np.int64], values: Mapping[str, NDArray[Any]]) -> xr.Dataset:

@@ -194,6 +194,7 @@ def test_cache_on_s3(tmp_path, bucket):
     xr.testing.assert_equal(xr.open_zarr(result.stages["fetch"].url, storage_options=bucket.options), weather(32))
 
 
+@pytest.mark.slow
 def test_local_cluster_gives_the_values_of_threads(tmp_path):
     class Squared(Transform):
         def apply(self, data):

@@ -174,6 +174,7 @@ def test_plan_runs_nothing_and_a_named_stage_is_stored(tmp_path):
     assert cli("run", catalog, "parts", "--json").statuses == {"raw": "ran", "parts": "ran"}
 
 
+@pytest.mark.slow
 def test_sweep_fans_out_dependents_and_shares_what_is_upstream(tmp_path):
     write_files(tmp_path, 2)
     catalog = write(

@@ -33,6 +33,7 @@ def diamonds(count, halo):
     return stage
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("halo", [0, 1])
 def test_fused_diamonds_cost_no_more_than_their_number(cache, halo):
     Counted.calls.clear()

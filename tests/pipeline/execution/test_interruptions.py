@@ -20,6 +20,7 @@ from pipeline.storage import local
 from stages import Fetch, Normalize
 
 
+@pytest.mark.slow
 def test_a_run_resumes_from_the_state_after_any_write(tmp_path, cache, monkeypatch):
     stage, states, write = Normalize(input=Fetch(url=write_files(tmp_path, 2), partition_rows=8)), [], local.write
 

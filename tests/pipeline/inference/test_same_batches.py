@@ -61,6 +61,7 @@ LAYOUTS = {
 BATCH_TYPES = {"uint8": "uint8", "uint16": "int32", "uint32": "int64", "float16": "float32", "float64": "float32"}
 
 
+@pytest.mark.slow
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(
     layout=st.sampled_from(sorted(LAYOUTS)),

@@ -76,6 +76,7 @@ orders = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @quick
 @given(
     order=orders,
@@ -102,6 +103,7 @@ def test_each_valid_window_comes_once_with_its_values(stores, order, window, str
     np.testing.assert_array_equal(torch.cat([batch["row"] for batch in batches]), index[:, None] + frames)
 
 
+@pytest.mark.slow
 @quick
 @given(order=orders, window=st.integers(1, 12), crop=st.sampled_from([None, {"lon": 3}, {"lat": 2, "lon": 4}]))
 def test_windows_inside_trajectories(stores, order, window, crop):
@@ -117,6 +119,7 @@ def test_windows_inside_trajectories(stores, order, window, crop):
     assert all(torch.equal(batch["row"], batch["index"]) for batch in batches)
 
 
+@pytest.mark.slow
 @quick
 @given(order=orders, height=st.integers(2, 6), width=st.integers(2, 8))
 def test_crops_wrap_in_longitude_and_bring_static_fields_and_coordinates(stores, order, height, width):
@@ -144,6 +147,7 @@ def test_crops_wrap_in_longitude_and_bring_static_fields_and_coordinates(stores,
         assert abs(len(rows) / 78 - 48 / (height * width)) <= 8 // width / 2
 
 
+@pytest.mark.slow
 @quick
 @given(
     order=orders,
@@ -230,6 +234,7 @@ def test_windows_run_along_t_and_never_across_runs(tmp_path):
         ShardedDataset(tmp_path / "step.zarr", window=4)
 
 
+@pytest.mark.slow
 @settings(max_examples=10, deadline=None, derandomize=True)
 @given(share=st.sampled_from([0.02, 0.3, 0.5]), blend=st.booleans(), taken=st.integers(0, 50), seed=st.integers(0, 3))
 def test_mixture_follows_its_weights_on_any_ranks_and_resumes(stores, share, blend, taken, seed):

@@ -101,6 +101,7 @@ def test_at_least_48_blocks_are_mixed_and_order_ignores_later_rows(tmp_path):
         assert len(set(drawn[start : start + 96] // 64)) >= 44
 
 
+@pytest.mark.slow
 @settings(max_examples=12, deadline=None, derandomize=True)
 @given(
     codec=st.sampled_from(["lz4", "none"]),
@@ -262,6 +263,7 @@ def test_error_in_a_read_ahead_does_not_wait_for_its_step(stores, monkeypatch):
     assert taken <= 4
 
 
+@pytest.mark.slow
 def test_abandoned_iterator_leaves_no_thread(stores):
     batches = iter(ShardedDataset(stores["lz4"], **STREAMED))
     next(batches)

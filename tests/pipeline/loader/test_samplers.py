@@ -110,6 +110,7 @@ def test_a_state_of_another_sampler_is_refused(store):
         ShardedDataset(store, sampler=Weighted(by="label", weights={"1": 2})).load_state_dict(state)
 
 
+@pytest.mark.slow
 def test_a_catalogs_own_sampler_trains_alike_on_two_ranks_and_in_two_goes(store, tmp_path):
     code = """
         import numpy as np, torch

@@ -183,6 +183,7 @@ def project(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_users_model_on_two_ranks(project, capfd):
     stages = cli("run", project, "--json").stages
     printed = capfd.readouterr()  # by the ranks, which must leave standard output to the JSON
@@ -194,12 +195,14 @@ def test_users_model_on_two_ranks(project, capfd):
     assert "did you mean 'gain'" in cli("plan", project, "--set", "stages.model.model.gian=1").err
 
 
+@pytest.mark.slow
 def test_failing_rank_ends_the_job_with_its_own_error(project):
     reply = cli("run", project, "--set", "stages.model.model.fail=true")
     assert reply.status == 1
     assert "rank 1: IndexError" in reply.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mishap", "message"),
     [

@@ -204,6 +204,7 @@ def test_sel_type_tells_which_atoms_have_dipoles(tmp_path):
     assert found.atomic_dipole[0, :, 0].notnull().values.tolist() == [False, True, True, False]
 
 
+@pytest.mark.slow
 def test_a_modifier_refers_to_a_train_stage_and_trains(folder):
     modifier = {"type": "dipole_charge", "model_name": "dw.pb", "model_charge_map": [-8], "sys_charge_map": [6, 1]}
     given = entries(model={"modifier": modifier})

@@ -18,6 +18,8 @@ from helpers import ROOT, cli, shared, write
 from pipeline import Catalog, ConfigError, DataError, PipelineError, run
 from stages.atoms import Calculator, Compress
 
+pytestmark = pytest.mark.slow
+
 CATALOG = """
 stages:
   frames: {use: fetch, format: deepmd, url: {train: [crystal, cluster], val: [crystal_val, cluster_val]}}

@@ -116,6 +116,7 @@ def ensemble(tmp_path_factory):
     return run(Evaluate(**fields), cache=cache), fields, truth, members, last, normal
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Encountered a NaN")
 def test_roll_out_is_scored_by_lead_and_level_as_the_scores_library_does(ensemble):
     result, _, truth, members, last, normal = ensemble
@@ -177,6 +178,7 @@ def test_pictures_show_the_scores_and_the_first_sample(ensemble):
     assert {"Rank histogram of air", "Power spectrum of air, level 850", "Scores by hour"} <= shown.keys()
 
 
+@pytest.mark.slow
 def test_neither_ranks_nor_batches_change_scores_or_saved_predictions(ensemble, cache):
     result, fields, truth, members, _, _ = ensemble
     other = run(Evaluate(**fields, save=True, batch_size=10, resources={"ranks": 2}), cache=cache)

@@ -192,6 +192,7 @@ def test_a_users_autoencoder_of_several_variables_without_time(cache):
         run(Encode(input=data.rename(a="c"), model=model), cache=cache)
 
 
+@pytest.mark.slow
 def test_pdebenchs_metrics_depend_on_neither_the_batch_size_nor_the_ranks(local, tmp_path):
     model, cache = local
     run(model, cache=cache)

@@ -76,6 +76,7 @@ def test_the_sources_own_forecast_labels_do_not_contradict_the_predictions(cache
     assert set(found.coords) == {"init_time", "lead", "time", "member", "height", "lat", "lon"}
 
 
+@pytest.mark.slow
 def test_forecast_too_large_to_hold_is_written_lead_by_lead_and_scores_as_its_model(cache, monkeypatch):
     monkeypatch.setattr(writing, "_PARTITION_BYTES", 100)
     result = run(Predict(input=drifting()), cache=cache)
@@ -124,6 +125,7 @@ def test_an_interrupted_prediction_keeps_its_sound_partitions(cache, monkeypatch
     assert Counted.samples == 3 * (1 + 6)
 
 
+@pytest.mark.slow
 def test_trajectories_and_other_calendars(cache):
     data = trajectories(5, steps=6)
     found = run(Predict(input=frozen(Normalize(input=data), history=2, rollout=2, stride=2), split=None), cache=cache)
@@ -195,6 +197,7 @@ def test_classifier_is_scored_by_group_and_saved_with_its_own_labels(cache):
     np.testing.assert_allclose(saved.digit_probability.sel({"class": 9}), 1 / (1 + np.exp(-data.x[:, 0])), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_exported_roll_out_takes_the_times_of_its_forcings(cache):
     task = {"use": "forecast", "history": 2, "rollout": 2, "forcings": ["sun"]}
     model = {"use": "token_transformer", "width": 4, "heads": 1, "depth": 1, "members": 2}

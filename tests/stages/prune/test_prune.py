@@ -62,6 +62,7 @@ def test_magnitude_agrees_with_torch_and_fine_tuning_holds_the_zeros(home, scope
     assert bars.series["pruned"] == pytest.approx([mask.mean() for mask in expected.values()])
 
 
+@pytest.mark.slow
 def test_gradient_importance_is_the_same_on_two_ranks_and_learns_nothing(home):
     """One batch is all the training rows, so autograd gives the expected scores."""
     trained = dense(batch_size=22, accumulate=2, epochs=5)

@@ -280,6 +280,7 @@ def test_other_data_with_other_classes_is_refused(trained):
         run(Evaluate(input=stage, data=data), cache=home / "cache")
 
 
+@pytest.mark.slow
 def test_a_pruned_classifier_keeps_its_numbers_in_every_use(cache):
     data = dataset(np.array([4, 9] * 20))
     parts = Split(input=data, fractions={"train": 0.75, "test": 0.25})
@@ -296,6 +297,7 @@ def test_a_pruned_classifier_keeps_its_numbers_in_every_use(cache):
     np.testing.assert_allclose(exported["label_probability"], found.label_probability, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_mnist_catalog(tmp_path):
     """On a few of the images that the benchmarks ship, written as MNIST's files are."""
     rows = np.loadtxt(ROOT / "benchmarks/data/mnist_5k.csv.gz", np.uint8, delimiter=",")
@@ -310,6 +312,7 @@ def test_mnist_catalog(tmp_path):
     assert stages["pruned"]["metrics"]["sparsity"] == pytest.approx(0.8, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_shufflenet_catalog_on_two_ranks(cache):
     options = ["--set", "stages.model.epochs=null", "--set", "stages.model.steps=2", "--cache", cache, "--json"]
     stages = cli("run", ROOT / "catalogs/shufflenet.yaml", "model", *options).stages

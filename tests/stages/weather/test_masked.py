@@ -11,6 +11,8 @@ from scipy.interpolate import CubicSpline
 from pipeline import ConfigError, load_model, plan, run
 from stages import Evaluate, Export, Normalize, Predict, Split, Tokenize, Train
 
+pytestmark = pytest.mark.slow
+
 TINY = {"width": 24, "encoder": 1, "decoder": 1, "heads": 2, "members": 3}
 
 
