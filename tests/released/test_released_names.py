@@ -98,7 +98,23 @@ def public_names():
     return {*exports(), *entry_points(), *flags()}
 
 
+def extends(now, then):
+    """Whether a default is the released one, but for further entries in a mapping."""
+    if isinstance(now, dict) and isinstance(then, dict):
+        return all(key in now and extends(now[key], value) for key, value in then.items())
+    return now == then
+
+
+def still_holds(line, names):
+    """A parameter that was required may have gained a default, and a group of settings a further one."""
+    if required := re.fullmatch(r"(.*\(\w+)(\).*)", line):
+        return any(name.startswith(f"{required[1]}=") and name.endswith(required[2]) for name in names)
+    field, _, default = line.partition(": ")
+    defaults = [name.partition(": ")[2] for name in names if name.startswith(f"{field}: {{")]
+    return default.startswith("{") and any(extends(json.loads(now), json.loads(default)) for now in defaults)
+
+
 def test_no_released_name_is_gone_or_changed():
-    released = set(Path(__file__).with_name("names.txt").read_text().splitlines())
+    released, names = set(Path(__file__).with_name("names.txt").read_text().splitlines()), public_names()
     assert len(released) > 2000
-    assert sorted(released - public_names()) == []
+    assert [line for line in sorted(released - names) if not still_holds(line, names)] == []

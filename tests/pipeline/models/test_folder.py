@@ -1,5 +1,6 @@
 """A model's folder loads again, whatever secrets the environment held, and holds none of them."""
 
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -27,11 +28,12 @@ class Hosted(Persist):
 
 
 def test_a_secret_in_a_users_field_is_not_stored_and_comes_from_the_environment(cache, monkeypatch):
-    monkeypatch.setenv("HUB_PASSWORD", "hunter2-hunter2")
-    model = {"use": Hosted, "login": "me:hunter2-hunter2"}
+    secret = uuid.uuid4().hex  # not written here, since the model's folder carries this file
+    monkeypatch.setenv("HUB_PASSWORD", secret)
+    model = {"use": Hosted, "login": f"me:{secret}"}
     url = run(Train(input=weather(12), task="forecast", model=model, **FROZEN), cache=cache).url
-    assert not [file.name for file in Path(url).iterdir() if b"hunter2" in file.read_bytes()]
-    assert load_model(url).module.login == "me:hunter2-hunter2"
+    assert not [file.name for file in Path(url).rglob("*") if file.is_file() and secret.encode() in file.read_bytes()]
+    assert load_model(url).module.login == f"me:{secret}"
     monkeypatch.delenv("HUB_PASSWORD")
     with pytest.warns(UserWarning, match="HUB_PASSWORD.*set that environment variable"):
         load_model(url)
