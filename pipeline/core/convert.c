@@ -1,0 +1,202 @@
+/* Moving one line of values. The loops are plain, for the compiler to vectorise, and on x86-64 they exist twice.
+ *
+ * Every step rounds just as numpy's does, so that data read in place equal a stored copy bit for bit. The build
+ * forbids fused multiplication and addition for that reason.
+ */
+#include <math.h>
+
+#include "core.h"
+
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
+
+#define TILE 1024 /* values converted at a time, which stay in the first-level cache */
+
+/* Memory that will not be read soon is quicker to write past the caches, since its old content is not fetched. */
+void copy_bytes(char *to, const char *from, size_t length, bool bypass_cache) {
+#if defined(__x86_64__)
+    if (bypass_cache && length >= 64) {
+        size_t done = -(uintptr_t)to & 15;
+        if (done) memcpy(to, from, done);
+#pragma GCC unroll 4
+        for (; done + 16 <= length; done += 16)
+            _mm_stream_si128((__m128i *)(to + done), _mm_loadu_si128((const __m128i *)(from + done)));
+        if (done < length) memcpy(to + done, from + done, length - done);
+        return;
+    }
+#endif
+    (void)bypass_cache;
+    memcpy(to, from, length);
+}
+
+/* Makes what bypassed the caches visible to other threads. */
+void finish_copies(void) {
+#if defined(__x86_64__)
+    _mm_sfence();
+#endif
+}
+
+INLINE uint32_t bits_of(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, 4);
+    return bits;
+}
+
+INLINE float float_of(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, 4);
+    return value;
+}
+
+/* Without a branch, which would keep the loop around it from being vectorised. */
+INLINE uint32_t choose(bool condition, uint32_t yes, uint32_t no) {
+    uint32_t mask = -(uint32_t)condition;
+    return (yes & mask) | (no & ~mask);
+}
+
+INLINE uint16_t to_bfloat16(float value) {
+    uint32_t bits = bits_of(value), nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    return (uint16_t)choose((bits & 0x7FFFFFFF) > 0x7F800000, 0x7FC0, nearest_even);
+}
+
+INLINE uint16_t to_float16(float value) {
+    uint32_t bits = bits_of(value), size = bits & 0x7FFFFFFF;
+    uint32_t normal = (size - ((127 - 15) << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
+    /* Beside 0.5 a float's last place is 2^-24, the step of the subnormal halves, so the addition rounds them. */
+    uint32_t subnormal = bits_of(float_of(size) + 0.5f) - bits_of(0.5f);
+    uint32_t half = choose(size < bits_of(0x1p-14f), subnormal, normal);
+    half = choose(size >= bits_of(65536.0f), 0x7C00, half);
+    half = choose(size > 0x7F800000, 0x7E00, half);
+    return (uint16_t)(half | (bits >> 16 & 0x8000));
+}
+
+INLINE float from_float16(uint16_t half) {
+    uint32_t size = (uint32_t)(half & 0x7FFF) << 13;
+    uint32_t finite = bits_of(float_of(size) * 0x1p112f);
+    return float_of(choose((half & 0x7C00) == 0x7C00, size | 0x7F800000, finite) | (uint32_t)(half & 0x8000) << 16);
+}
+
+INLINE void copy_items(char *to, int64_t to_step, const char *from, int64_t from_step, int64_t count, size_t size) {
+    for (int64_t i = 0; i < count; i++) memcpy(to + i * to_step, from + i * from_step, size);
+}
+
+/* With the size a constant, each item is one instruction. */
+INLINE void copy_strided(char *to, int64_t to_step, const char *from, int64_t from_step, int64_t count, int64_t size) {
+    switch (size) {
+        case 1: copy_items(to, to_step, from, from_step, count, 1); break;
+        case 2: copy_items(to, to_step, from, from_step, count, 2); break;
+        case 4: copy_items(to, to_step, from, from_step, count, 4); break;
+        case 8: copy_items(to, to_step, from, from_step, count, 8); break;
+        default: copy_items(to, to_step, from, from_step, count, (size_t)size);
+    }
+}
+
+#define EACH for (int64_t i = 0; i < count; i++)
+#define AS_IT_IS(value) (value)
+
+#define LOAD(code, Stored, widen)                                   \
+    case code:                                                      \
+        EACH {                                                      \
+            Stored item;                                            \
+            memcpy(&item, from + i * sizeof item, sizeof item);     \
+            values[i] = widen(item);                                \
+        }                                                           \
+        break
+
+#define STORE(code, Out, narrow)                                    \
+    case code:                                                      \
+        EACH {                                                      \
+            Out item = (Out)narrow(values[i]);                      \
+            memcpy(to + i * sizeof item, &item, sizeof item);       \
+        }                                                           \
+        break
+
+/* Converts up to TILE values that lie side by side, computing in the type Work. */
+#define DEFINE_TILE(name, Work)                                                                                  \
+    INLINE void name(const Conversion *c, const char *restrict from, char *restrict to, int64_t count,           \
+                     int64_t figure, int64_t figure_step) {                                                      \
+        Work values[TILE];                                                                                       \
+        switch (c->stored) {                                                                                     \
+            LOAD(I1, int8_t, AS_IT_IS);                                                                          \
+            LOAD(U1, uint8_t, AS_IT_IS);                                                                         \
+            LOAD(I2, int16_t, AS_IT_IS);                                                                         \
+            LOAD(U2, uint16_t, AS_IT_IS);                                                                        \
+            LOAD(I4, int32_t, AS_IT_IS);                                                                         \
+            LOAD(U4, uint32_t, AS_IT_IS);                                                                        \
+            LOAD(I8, int64_t, AS_IT_IS);                                                                         \
+            LOAD(U8, uint64_t, AS_IT_IS);                                                                        \
+            LOAD(F2, uint16_t, from_float16);                                                                    \
+            LOAD(F4, float, AS_IT_IS);                                                                           \
+            LOAD(F8, double, AS_IT_IS);                                                                          \
+            default: return;                                                                                     \
+        }                                                                                                        \
+        for (int64_t m = 0; m < c->marker_count; m++) {                                                          \
+            Work marker = (Work)c->markers[m];                                                                   \
+            EACH values[i] = values[i] == marker ? (Work)NAN : values[i];                                        \
+        }                                                                                                        \
+        double scale = c->scale, offset = c->offset;                                                             \
+        if (scale != 1 || offset != 0) EACH values[i] = (Work)((double)values[i] * scale + offset);              \
+        if (c->figures) {                                                                                        \
+            const Work *row = (const Work *)c->figures + 3 * figure;                                             \
+            Work coarse = row[0], fine = row[1], spread = row[2];                                                \
+            if (!figure_step) EACH values[i] = (values[i] - coarse - fine) / spread;                             \
+            else EACH {                                                                                          \
+                const Work *own = row + 3 * i * figure_step;                                                     \
+                values[i] = (values[i] - own[0] - own[1]) / own[2];                                              \
+            }                                                                                                    \
+        }                                                                                                        \
+        switch (c->out) {                                                                                        \
+            STORE(I4, int32_t, AS_IT_IS);                                                                        \
+            STORE(I8, int64_t, AS_IT_IS);                                                                        \
+            STORE(F2, uint16_t, to_float16);                                                                     \
+            STORE(BF2, uint16_t, to_bfloat16);                                                                   \
+            STORE(F4, float, AS_IT_IS);                                                                          \
+            STORE(F8, double, AS_IT_IS);                                                                         \
+            default: return;                                                                                     \
+        }                                                                                                        \
+    }
+
+DEFINE_TILE(convert_floats, float)
+DEFINE_TILE(convert_doubles, double)
+
+INLINE void move(const Conversion *c, Line line, bool bypass_cache) {
+    bool from_is_dense = line.from_step == c->stored_size, to_is_dense = line.to_step == c->out_size;
+    if (c->work == BYTES) {
+        if (from_is_dense && to_is_dense) copy_bytes(line.to, line.from, line.count * c->out_size, bypass_cache);
+        else copy_strided(line.to, line.to_step, line.from, line.from_step, line.count, c->out_size);
+        return;
+    }
+    _Alignas(64) char packed[TILE * 8], converted[TILE * 8];
+    for (int64_t done = 0; done < line.count; done += TILE) {
+        int64_t count = line.count - done < TILE ? line.count - done : TILE;
+        int64_t figure = line.figure + done * line.figure_step;
+        const char *from = line.from + done * line.from_step;
+        char *to = line.to + done * line.to_step;
+        if (!from_is_dense) {
+            copy_strided(packed, c->stored_size, from, line.from_step, count, c->stored_size);
+            from = packed;
+        }
+        char *target = to_is_dense && !bypass_cache ? to : converted;
+        if (c->work == F4) convert_floats(c, from, target, count, figure, line.figure_step);
+        else convert_doubles(c, from, target, count, figure, line.figure_step);
+        if (!to_is_dense) copy_strided(to, line.to_step, converted, c->out_size, count, c->out_size);
+        else if (bypass_cache) copy_bytes(to, converted, count * c->out_size, true);
+    }
+}
+
+static void move_portably(const Conversion *c, Line line, bool bypass_cache) { move(c, line, bypass_cache); }
+
+void (*convert_line)(const Conversion *, Line, bool) = move_portably;
+
+#if defined(__x86_64__)
+__attribute__((target("avx2"))) static void move_with_avx2(const Conversion *c, Line line, bool bypass_cache) {
+    move(c, line, bypass_cache);
+}
+#endif
+
+void convert_prepare(void) {
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx2")) convert_line = move_with_avx2;
+#endif
+}

@@ -1,0 +1,92 @@
+/* The compiled core. tables.py describes the tables that it takes, and interpreter.py does the same work in numpy.
+ *
+ * module.c checks a plan against the memory that it names. After that only stored bytes are in doubt, and decode.c
+ * checks those. Nothing outside module.c touches Python.
+ */
+#ifndef CHUNKLINE_CORE_H
+#define CHUNKLINE_CORE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#define MOST_AXES 32
+#define INLINE static inline __attribute__((always_inline))
+
+/* These are numbered as in tables.py. */
+typedef enum { BYTES, I1, U1, I2, U2, I4, U4, I8, U8, F2, F4, F8, BF2, TYPE_COUNT } Type;
+typedef enum { RAW, BLOSC, BLOSC_BLOCK, ZSTD, DEFLATE, ABSENT } Codec;
+enum { CHECKSUM = 1, SWAPPED = 2, SHUFFLED = 4 };
+
+typedef struct {
+    int64_t start, count, step, out, out_step, figure, figure_step;
+} Run;
+
+typedef struct {
+    int64_t offset, length, chunk, codec, first, size;
+} Span;
+
+typedef struct {
+    int64_t chunk, grid, origin, runs;
+} Axis;
+
+/* What happens to each value between a decoded chunk and its destination. With `work` BYTES it is only copied. */
+typedef struct {
+    Type stored, work, out;
+    int64_t stored_size, out_size;
+    double scale, offset;
+    const double *markers;
+    int64_t marker_count;
+    const char *figures; /* rows of three numbers of the type `work`, or NULL */
+} Conversion;
+
+typedef struct {
+    int axis_count;
+    const Axis *axes;
+    const Run *runs[MOST_AXES];
+    Conversion conversion;
+    char *out;
+    bool out_is_large;
+    int flags;
+    const char *fill;
+} Plan;
+
+/* A file if `bytes` is NULL. Else the `length` bytes of an object from its byte `base`. */
+typedef struct {
+    int descriptor;
+    const char *bytes;
+    int64_t base, length;
+} Source;
+
+/* Some values of one axis: where they lie, where they go, and which row of figures each has. Steps are in bytes. */
+typedef struct {
+    const char *from;
+    char *to;
+    int64_t count, from_step, to_step, figure, figure_step;
+} Line;
+
+/* crc.c */
+void crc_prepare(void);
+uint32_t crc32c(const char *bytes, size_t length);
+
+/* convert.c */
+void convert_prepare(void);
+void copy_bytes(char *to, const char *from, size_t length, bool bypass_cache);
+void finish_copies(void);
+extern void (*convert_line)(const Conversion *conversion, Line line, bool bypass_cache);
+
+/* copy.c */
+void scatter(const Plan *plan, const Span *span, const char *values);
+void gather(const char *pool, int axis_count, const int64_t *lengths, int64_t item_size, const int64_t *const *runs,
+            const int64_t *run_counts, const int64_t *origins, int64_t samples, char *out, bool out_is_large);
+
+/* decode.c */
+typedef struct Workspace Workspace;
+extern const char *const SYSTEM_ERROR;
+void decode_prepare(void);
+Workspace *workspace_take(void);
+void workspace_return(Workspace *workspace);
+const char *decode(Workspace *workspace, const Plan *plan, const Source *source, const Span *span);
+
+#endif
