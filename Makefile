@@ -2,8 +2,9 @@ PYTHON ?= python3
 PEER_PYTHON ?= python3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
+BUILD_INPUTS := pyproject.toml constraints.txt hatch_build.py $(wildcard pipeline/core/*.[ch])
 
-.PHONY: install demo test lint wheel format bench stress
+.PHONY: install demo test lint wheel fuzz format bench stress
 
 install: $(VENV)/.installed
 
@@ -12,11 +13,11 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 # chunkline without extras, which is all that the demo needs.
-$(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/pip
+$(VENV)/.core: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 
-$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+$(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $(VENV)/.core $@
 
@@ -39,6 +40,10 @@ wheel: install
 	rm -f dist/chunkline-*.whl
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
 	$(BIN)/python .ci/check_wheel.py dist/chunkline-*.whl
+
+# Feeds damaged chunks and plans to the core, compiled with AddressSanitizer. ARGS may be --cases and --seed.
+fuzz: install
+	$(BIN)/python .ci/fuzz.py $(ARGS)
 
 # It writes tens of GB of temporary files, and needs `minio` on the PATH.
 bench: install .venv-insitubatch/.installed .venv-deepmd/.installed

@@ -27,7 +27,7 @@ LAYERS = [  # from the top
     {"usercode"},
     {"zarr"},
     {"arrays"},
-    {"conventions"},
+    {"conventions", "core"},
     {"storage"},
     {"batch_sizes", "events", "units"},
     {"errors"},

@@ -27,7 +27,7 @@ DEVELOPERS_EXTRAS = {"bench", "dev"}
 
 IMPORT_EVERYTHING = """
 import importlib, importlib.metadata, pkgutil, sys
-import pipeline, stages
+import pipeline, pipeline.core._compiled, stages
 
 assert pipeline.__file__.startswith(sys.prefix), pipeline.__file__
 for package in (pipeline, stages):
@@ -75,6 +75,7 @@ def check_files(wheel: zipfile.ZipFile) -> None:
     listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard", *FOLDERS]
     ours = subprocess.run(listing, cwd=ROOT, check=True, capture_output=True, text=True).stdout.splitlines()
     expected = {f"{FOLDERS[folder]}/{rest}" for folder, rest in (name.split("/", 1) for name in ours)}
+    expected.add("pipeline/core/_compiled.abi3.so")
     found = {name for name in wheel.namelist() if ".dist-info/" not in name and not name.endswith("/")}
     require(
         found == expected, f"the wheel lacks {sorted(expected - found)} and has too many: {sorted(found - expected)}"

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from pipeline.arrays import moments as moments
     from pipeline.arrays import serial as serial
     from pipeline.arrays.boxes import BoxReader as BoxReader
+    from pipeline.arrays.boxes import Fetched as Fetched
     from pipeline.arrays.groups import ArrayGroup as ArrayGroup
     from pipeline.arrays.groups import ArrayInfo as ArrayInfo
     from pipeline.arrays.groups import coordinate_names as coordinate_names

@@ -1,21 +1,50 @@
-"""The one way to read part of an array. Our shards, other tools' chunks, memory, and views of those all offer it."""
+"""The one way to read part of an array. Our shards, other tools' chunks, memory, and views of those all offer it.
+
+A view passes a `Transfer` on to the array beneath it, until that reaches a `Provider`, which has the values.
+"""
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from pipeline.arrays.transfers import Transfer, core_casts, covering, footprints
 
 Ints = NDArray[np.int64]
 Box = tuple[slice, ...]
 """One slice an axis, each with its start and stop, and no step."""
 Wait = Callable[[], object]
 """Returns once a read may write to its memory. The request is made before that, which hides its latency."""
-Take = Callable[[Box, NDArray[Any]], None]
-"""Is given part of a box: its place in the box, and its values, which do not outlast the call."""
+
+_REQUESTS = 16
+_ENDLESS = 1 << 60
+
+
+class Read(Protocol):
+    """Some work, with at most one request. It returns the reads that it has made possible; all may run together."""
+
+    def __call__(self, wait: Wait, /) -> Sequence[Read]: ...
+
+
+@dataclass(frozen=True)
+class Cost:
+    bytes: float = 0
+    requests: float = 0
+    decoded: float = 0
+    """The bytes that these become."""
+
+    def __add__(self, other: Cost) -> Cost:
+        return Cost(self.bytes + other.bytes, self.requests + other.requests, self.decoded + other.decoded)
 
 
 def at_once() -> None:
@@ -32,43 +61,138 @@ class BoxReader(ABC):
     dtype: np.dtype[Any]
 
     @abstractmethod
-    def read_into(self, box: Box, out: NDArray[Any], wait: Wait = at_once) -> None:
+    def ask(self, transfer: Transfer, errand: Errand) -> None:
+        """Add to an errand whatever carries out a transfer."""
+
+    def read_into(self, box: Box, out: NDArray[Any]) -> None:
         """Fill `out`, which has the box's shape, converting to its type."""
+        if not box or not core_casts(self.dtype, out.dtype):
+            out[...] = self.read(box)
+        elif out.size:
+            errand = Errand()
+            self.ask(Transfer.of(box, out), errand)
+            errand.run()
 
     def read(self, box: Box) -> NDArray[Any]:
         out = np.empty([part.stop - part.start for part in box], self.dtype)
         self.read_into(box, out)
         return out
 
-    def read_parts(self, box: Box, take: Take) -> None:
-        """Hand a box over in whichever parts are quickest to read."""
-        values = self.read(box)
-        take(whole_box(values.shape), values)
+
+class Provider(BoxReader):
+    """An array that has its values, rather than being a view of another."""
+
+    is_remote = False
+    """Whether its reads mostly wait, so that many should run at once."""
+    caveat: str | None = None
+    """Why it is slow, for its user to hear."""
+
+    def ask(self, transfer: Transfer, errand: Errand) -> None:
+        errand.transfers.setdefault(self, []).append(transfer)
+
+    @abstractmethod
+    def reads(self, transfers: Sequence[Transfer]) -> list[Read]:
+        """What carries out some transfers. What several of them want is read once."""
+
+    def cost(self, transfers: Sequence[Transfer]) -> Cost:
+        """What `reads` would take from storage."""
+        return Cost()
 
 
-class Fetched(BoxReader):
-    """An array whose boxes come from a function, such as the indexing of an array in memory."""
+class Errand:
+    """Transfers that are carried out together."""
 
-    def __init__(self, fetch: Callable[[Box], Any], dtype: np.dtype[Any]) -> None:
-        self._fetch = fetch
+    def __init__(self) -> None:
+        self.transfers: dict[Provider, list[Transfer]] = {}
+        self.afterwards: list[Callable[[], None]] = []
+        """What is left to do, in order, once the providers have delivered."""
+
+    @property
+    def is_remote(self) -> bool:
+        return any(provider.is_remote for provider in self.transfers)
+
+    def reads(self) -> Sequence[Read]:
+        reads = [read for provider, transfers in self.transfers.items() for read in provider.reads(transfers)]
+        return _followed(reads, self._finish) if self.afterwards else reads
+
+    def cost(self) -> Cost:
+        return sum((provider.cost(transfers) for provider, transfers in self.transfers.items()), Cost())
+
+    def run(self, wait: Wait = at_once) -> None:
+        reads = self.reads()
+        while reads:
+            if len(reads) == 1 or not self.is_remote:
+                reads = [further for read in reads for further in read(wait)]
+                continue
+            with ThreadPoolExecutor(_REQUESTS) as pool:
+                reads = list(itertools.chain(*pool.map(lambda read: read(wait), reads)))
+
+    def _finish(self, wait: Wait) -> Sequence[Read]:
+        wait()
+        for step in self.afterwards:
+            step()
+        return ()
+
+
+def _followed(reads: Sequence[Read], last: Read) -> Sequence[Read]:
+    """The same reads. Whichever ends last, of them and all that they make possible, makes `last` possible."""
+    lock, unfinished = threading.Lock(), [len(reads)]
+    return [_Counted(read, lock, unfinished, last) for read in reads] or [last]
+
+
+@dataclass
+class _Counted:
+    read: Read
+    lock: threading.Lock
+    unfinished: list[int]
+    last: Read
+
+    def __call__(self, wait: Wait) -> Sequence[Read]:
+        further = self.read(wait)
+        with self.lock:
+            self.unfinished[0] += len(further) - 1
+            if not self.unfinished[0]:
+                return [self.last]
+        return [_Counted(read, self.lock, self.unfinished, self.last) for read in further]
+
+
+class Fetched(Provider):
+    """An array whose boxes come from a function, such as the indexing of an array in memory.
+
+    `chunks` is the shape of the parts that the function decodes whole. No box is asked for that spans an unwanted one.
+    """
+
+    def __init__(self, fetch: Callable[[Box], Any], dtype: np.dtype[Any], chunks: Sequence[int] | None = None) -> None:
+        self._fetch, self._chunks = fetch, chunks
         self.dtype = dtype
 
-    def read_into(self, box: Box, out: NDArray[Any], wait: Wait = at_once) -> None:
-        values = self._fetch(box)
-        wait()
-        out[...] = values
+    def reads(self, transfers: Sequence[Transfer]) -> list[Read]:
+        return [functools.partial(self._deliver, box, transfers) for box in self._boxes(transfers)]
 
     def read(self, box: Box) -> NDArray[Any]:
         return np.asarray(self._fetch(box))
 
+    def cost(self, transfers: Sequence[Transfer]) -> Cost:
+        if not self._chunks:
+            return Cost()
+        count = sum(
+            math.prod(-(-part.stop // n) - part.start // n for part, n in zip(box, self._chunks, strict=True))
+            for box in self._boxes(transfers)
+        )
+        size = count * math.prod(self._chunks) * self.dtype.itemsize
+        return Cost(size, count, size)
 
-class Transposed(BoxReader):
-    """A view with its axes in another order. `order` has the view's axis for each axis of the array."""
+    def _boxes(self, transfers: Sequence[Transfer]) -> list[Box]:
+        cells = self._chunks or itertools.repeat(_ENDLESS)
+        return [
+            tuple(itertools.starmap(slice, ranges))
+            for footprint in footprints(transfers)
+            for ranges in itertools.product(*map(covering, footprint, cells))
+        ]
 
-    def __init__(self, array: BoxReader, order: list[int]) -> None:
-        self._array = array
-        self._order = order
-        self.dtype = array.dtype
-
-    def read_into(self, box: Box, out: NDArray[Any], wait: Wait = at_once) -> None:
-        self._array.read_into(tuple(box[axis] for axis in self._order), out.transpose(self._order), wait)
+    def _deliver(self, box: Box, transfers: Sequence[Transfer], wait: Wait) -> Sequence[Read]:
+        values = self.read(box)
+        wait()
+        for transfer in transfers:
+            transfer.fill_from(values, [part.start for part in box])
+        return ()

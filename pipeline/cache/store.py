@@ -19,8 +19,8 @@ from pipeline.cache.cache import Cache, Record, marker_name
 from pipeline.cache.inventory import INVENTORY, Inventory
 from pipeline.storage.access import Entry
 from pipeline.storage.direct import RangeReader
+from pipeline.zarr.chunked import ChunkedArray
 from pipeline.zarr.chunking import Chunking
-from pipeline.zarr.sharded import ShardedArray
 from pipeline.zarr.shards import ShardFormat, checksum
 from pipeline.zarr.writer import GroupWriter
 
@@ -137,9 +137,10 @@ class Store:
         return GroupWriter(self.cache.storage, self.url, data, self.chunking.formats, schema.axis)
 
     @cached_property
-    def _arrays(self) -> dict[str, ShardedArray]:
+    def _arrays(self) -> dict[str, ChunkedArray]:
         reader = RangeReader(self.cache.storage)
-        return {name: ShardedArray(reader, f"{self.url}/{name}", form) for name, form in self.chunking.formats.items()}
+        formats = self.chunking.formats.items()
+        return {name: ChunkedArray(reader, f"{self.url}/{name}", form.encoding) for name, form in formats}
 
     @cached_property
     def _formats(self) -> dict[str, list[Any]]:

@@ -146,6 +146,11 @@ INLINE void copy_strided(char *to, int64_t to_step, const char *from, int64_t fr
                 values[i] = (values[i] - own[0] - own[1]) / own[2];                                              \
             }                                                                                                    \
         }                                                                                                        \
+        if (c->out == F2) {                                                                                      \
+            int too_large = 0;                                                                                   \
+            EACH too_large |= (fabsf((float)values[i]) >= 65520.0f) & (fabsf((float)values[i]) < INFINITY);      \
+            *c->overflowed |= too_large;                                                                         \
+        }                                                                                                        \
         switch (c->out) {                                                                                        \
             STORE(I4, int32_t, AS_IT_IS);                                                                        \
             STORE(I8, int64_t, AS_IT_IS);                                                                        \

@@ -5,7 +5,8 @@
 
 /* Part of a chunk that is being scattered, and the steps of each axis that the current runs take from it. */
 typedef struct {
-    const Plan *plan;
+    const Layout *layout;
+    const Target *target;
     const char *values;
     int64_t corner[MOST_AXES], stride[MOST_AXES]; /* of the chunk: in the array, and in bytes */
     int64_t low[MOST_AXES], high[MOST_AXES];      /* of the part, in the array */
@@ -29,11 +30,11 @@ static void move_lines(const Conversion *conversion, const Line *axes, int axis,
 
 /* One run of every axis makes a box. Axes that continue one another on all sides are moved as one. */
 static void move_box(const Part *part, int64_t from, int64_t to, int64_t figure) {
-    const Plan *plan = part->plan;
-    const Conversion *conversion = &plan->conversion;
+    const Target *target = part->target;
+    const Conversion *conversion = &target->conversion;
     Line axes[MOST_AXES]; /* the innermost first */
     int count = 0;
-    for (int axis = plan->axis_count - 1; axis >= 0; axis--) {
+    for (int axis = part->layout->axis_count - 1; axis >= 0; axis--) {
         const Line *outer = &part->taken[axis];
         if (outer->count == 1) continue;
         Line *inner = &axes[count ? count - 1 : 0];
@@ -46,23 +47,23 @@ static void move_box(const Part *part, int64_t from, int64_t to, int64_t figure)
     if (!count) axes[count++] = (Line){.count = 1, .from_step = conversion->stored_size, .to_step = conversion->out_size};
     Line line = axes[0];
     line.from = part->values + from;
-    line.to = plan->out + to;
+    line.to = target->out + to;
     line.figure = figure;
     int64_t line_bytes = line.count * conversion->out_size, stretch = line_bytes;
     bool lines_join = count > 1 && axes[1].to_step == line_bytes && ((uintptr_t)line.to | line_bytes) % 16 == 0;
     if (lines_join) stretch *= axes[1].count;
-    move_lines(conversion, axes, count - 1, line, plan->out_is_large && stretch >= LONG_STRETCH);
+    move_lines(conversion, axes, count - 1, line, target->out_is_large && stretch >= LONG_STRETCH);
 }
 
 static void take_runs(Part *part, int axis, int64_t from, int64_t to, int64_t figure) {
-    const Plan *plan = part->plan;
-    if (axis == plan->axis_count) {
+    const Target *target = part->target;
+    if (axis == part->layout->axis_count) {
         move_box(part, from, to, figure);
         return;
     }
     int64_t low = part->low[axis], high = part->high[axis];
-    for (int64_t r = 0; r < plan->axes[axis].runs; r++) {
-        const Run *run = &plan->runs[axis][r];
+    for (int64_t r = 0; r < target->run_counts[axis]; r++) {
+        const Run *run = &target->runs[axis][r];
         if (run->start >= high || run->start + (run->count - 1) * run->step < low) continue;
         int64_t first = run->start >= low ? 0 : (low - run->start + run->step - 1) / run->step;
         int64_t end = (high - run->start + run->step - 1) / run->step;
@@ -81,13 +82,14 @@ static void take_runs(Part *part, int axis, int64_t from, int64_t to, int64_t fi
 }
 
 /* A span is a stretch of a chunk's bytes. It is cut into boxes: the rest of a line, the rest of a plane, and so on. */
-void scatter(const Plan *plan, const Span *span, const char *values) {
+void scatter(const Layout *layout, const Target *target, const Span *span, const char *values) {
     Part part;
-    part.plan = plan;
+    part.layout = layout;
+    part.target = target;
     part.values = values;
-    int64_t number = span->chunk, stride = plan->conversion.stored_size;
-    for (int axis = plan->axis_count - 1; axis >= 0; axis--) {
-        const Axis *own = &plan->axes[axis];
+    int64_t number = span->chunk, stride = layout->item_size;
+    for (int axis = layout->axis_count - 1; axis >= 0; axis--) {
+        const Axis *own = &layout->axes[axis];
         part.corner[axis] = own->origin + number % own->grid * own->chunk;
         part.stride[axis] = stride;
         number /= own->grid;
@@ -96,8 +98,8 @@ void scatter(const Plan *plan, const Span *span, const char *values) {
     for (int64_t at = span->first, end = span->first + span->size; at < end;) {
         int cut = 0;
         while (at % part.stride[cut] || at + part.stride[cut] > end) cut++;
-        for (int axis = 0; axis < plan->axis_count; axis++) {
-            int64_t length = plan->axes[axis].chunk, place = at / part.stride[axis] % length;
+        for (int axis = 0; axis < layout->axis_count; axis++) {
+            int64_t length = layout->axes[axis].chunk, place = at / part.stride[axis] % length;
             int64_t count = axis < cut ? 1 : length - place;
             if (axis == cut && count > (end - at) / part.stride[axis]) count = (end - at) / part.stride[axis];
             part.low[axis] = part.corner[axis] + place;
@@ -109,21 +111,21 @@ void scatter(const Plan *plan, const Span *span, const char *values) {
 }
 
 typedef struct {
-    int axis_count;
-    const int64_t *lengths, *run_counts, *origin;
-    const int64_t *const *runs;
-    int64_t stride[MOST_AXES];
+    const Samples *samples;
+    int64_t number, stride[MOST_AXES];
     bool out_is_large;
 } Sample;
 
 static char *gather_axis(const Sample *sample, int axis, const char *from, char *to) {
-    int64_t length = sample->lengths[axis], stride = sample->stride[axis];
-    for (int64_t r = 0; r < sample->run_counts[axis]; r++) {
-        uint64_t at = (uint64_t)sample->origin[axis] + (uint64_t)sample->runs[axis][2 * r];
+    const Samples *samples = sample->samples;
+    int64_t length = samples->lengths[axis], stride = sample->stride[axis];
+    uint64_t origin = samples->origins[axis] ? samples->origins[axis][sample->number] : 0;
+    for (int64_t r = 0; r < samples->run_counts[axis]; r++) {
+        uint64_t at = origin + (uint64_t)samples->runs[axis][2 * r];
         if (at >= (uint64_t)length) at %= (uint64_t)length;
-        for (int64_t left = sample->runs[axis][2 * r + 1]; left;) {
+        for (int64_t left = samples->runs[axis][2 * r + 1]; left;) {
             int64_t count = 1;
-            if (axis == sample->axis_count - 1) {
+            if (axis == samples->axis_count - 1) {
                 count = left < length - (int64_t)at ? left : length - (int64_t)at;
                 copy_bytes(to, from + at * stride, count * stride, sample->out_is_large && count * stride >= LONG_STRETCH);
                 to += count * stride;
@@ -138,12 +140,12 @@ static char *gather_axis(const Sample *sample, int axis, const char *from, char 
 }
 
 /* Every axis wraps round, so no origin leads outside the pool. */
-void gather(const char *pool, int axis_count, const int64_t *lengths, int64_t item_size, const int64_t *const *runs,
-            const int64_t *run_counts, const int64_t *origins, int64_t samples, char *out, bool out_is_large) {
-    Sample sample = {axis_count, lengths, run_counts, origins, runs, {0}, out_is_large};
-    for (int axis = axis_count - 1; axis >= 0; axis--) {
-        sample.stride[axis] = item_size;
-        item_size *= lengths[axis];
+void gather(const char *pool, const Samples *samples, int64_t count, char *out, bool out_is_large) {
+    Sample sample = {samples, 0, {0}, out_is_large};
+    int64_t stride = samples->item_size;
+    for (int axis = samples->axis_count - 1; axis >= 0; axis--) {
+        sample.stride[axis] = stride;
+        stride *= samples->lengths[axis];
     }
-    for (int64_t i = 0; i < samples; i++, sample.origin += axis_count) out = gather_axis(&sample, 0, pool, out);
+    for (; sample.number < count; sample.number++) out = gather_axis(&sample, 0, pool, out);
 }

@@ -28,8 +28,16 @@ typedef struct {
 } Span;
 
 typedef struct {
-    int64_t chunk, grid, origin, runs;
+    int64_t chunk, grid, origin;
 } Axis;
+
+/* How the chunks of one object are stored. */
+typedef struct {
+    int axis_count, flags;
+    const Axis *axes;
+    const char *fill;
+    int64_t item_size;
+} Layout;
 
 /* What happens to each value between a decoded chunk and its destination. With `work` BYTES it is only copied. */
 typedef struct {
@@ -39,18 +47,24 @@ typedef struct {
     const double *markers;
     int64_t marker_count;
     const char *figures; /* rows of three numbers of the type `work`, or NULL */
+    bool *overflowed;    /* set if a finite value became an infinite float16 */
 } Conversion;
 
+/* Which values are wanted, and where. */
 typedef struct {
-    int axis_count;
-    const Axis *axes;
+    const int64_t *run_counts;
     const Run *runs[MOST_AXES];
     Conversion conversion;
     char *out;
     bool out_is_large;
-    int flags;
-    const char *fill;
-} Plan;
+} Target;
+
+/* Samples to copy out of a pool. An axis without origins starts at 0 in every sample. */
+typedef struct {
+    int axis_count;
+    int64_t item_size, lengths[MOST_AXES], run_counts[MOST_AXES];
+    const int64_t *runs[MOST_AXES], *origins[MOST_AXES];
+} Samples;
 
 /* A file if `bytes` is NULL. Else the `length` bytes of an object from its byte `base`. */
 typedef struct {
@@ -77,9 +91,8 @@ void finish_copies(void);
 extern void (*convert_line)(const Conversion *conversion, Line line, bool bypass_cache);
 
 /* copy.c */
-void scatter(const Plan *plan, const Span *span, const char *values);
-void gather(const char *pool, int axis_count, const int64_t *lengths, int64_t item_size, const int64_t *const *runs,
-            const int64_t *run_counts, const int64_t *origins, int64_t samples, char *out, bool out_is_large);
+void scatter(const Layout *layout, const Target *target, const Span *span, const char *values);
+void gather(const char *pool, const Samples *samples, int64_t count, char *out, bool out_is_large);
 
 /* decode.c */
 typedef struct Workspace Workspace;
@@ -87,6 +100,6 @@ extern const char *const SYSTEM_ERROR;
 void decode_prepare(void);
 Workspace *workspace_take(void);
 void workspace_return(Workspace *workspace);
-const char *decode(Workspace *workspace, const Plan *plan, const Source *source, const Span *span);
+const char *decode(Workspace *workspace, const Layout *layout, const Source *source, const Span *span, const char **values);
 
 #endif

@@ -141,17 +141,17 @@ static void repeat(char *values, int64_t size, const char *item, int64_t item_si
     for (int64_t done = item_size; done < size; done *= 2) memcpy(values + done, values, done < size - done ? done : size - done);
 }
 
-/* Returns what is wrong with the span, or NULL once its values are in their places. */
-const char *decode(Workspace *workspace, const Plan *plan, const Source *source, const Span *span) {
-    int64_t length = span->length, size = span->size, item_size = plan->conversion.stored_size;
+/* Returns what is wrong with the span, or NULL once `*result` points to its values. */
+const char *decode(Workspace *workspace, const Layout *layout, const Source *source, const Span *span, const char **result) {
+    int64_t length = span->length, size = span->size, item_size = layout->item_size;
     Codec codec = span->codec & 255;
     const char *stored, *problem = NULL;
     char *copy = NULL, *decoded = NULL;
-    if (codec != RAW || plan->flags & SWAPPED)
+    if (codec != RAW || layout->flags & SWAPPED)
         if (!(decoded = room(&workspace->decoded, size))) return SYSTEM_ERROR;
     if (codec == ABSENT) {
-        repeat(decoded, size, plan->fill, item_size);
-        scatter(plan, span, decoded);
+        repeat(decoded, size, layout->fill, item_size);
+        *result = decoded;
         return NULL;
     }
 
@@ -169,7 +169,7 @@ const char *decode(Workspace *workspace, const Plan *plan, const Source *source,
         if ((problem = read_file(source->descriptor, copy, span->offset, length))) return problem;
         stored = copy;
     }
-    if (plan->flags & CHECKSUM) {
+    if (layout->flags & CHECKSUM) {
         if (length <= 4 || crc32c(stored, length) != WHOLE) return "a chunk fails its checksum";
         length -= 4;
     }
@@ -185,15 +185,15 @@ const char *decode(Workspace *workspace, const Plan *plan, const Source *source,
     if (problem) return problem;
 
     const char *values = codec == RAW ? stored : decoded;
-    if (plan->flags & SHUFFLED) {
+    if (layout->flags & SHUFFLED) {
         if (!(decoded = room(&workspace->unshuffled, size))) return SYSTEM_ERROR;
         if (size > INT32_MAX || blosc2_unshuffle(item_size, size, values, decoded) < 0) return UNREADABLE;
         values = decoded;
     }
-    if (plan->flags & SWAPPED) {
+    if (layout->flags & SWAPPED) {
         if (values != decoded) values = memcpy(decoded, values, size);
         swap_bytes(decoded, size, item_size);
     }
-    scatter(plan, span, values);
+    *result = values;
     return NULL;
 }

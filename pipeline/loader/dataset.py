@@ -15,27 +15,28 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
-from pipeline.arrays.boxes import Ints, whole_box
+from pipeline.arrays.boxes import Ints
 from pipeline.arrays.groups import ArrayGroup
 from pipeline.arrays.sampling import Sampling, whole
 from pipeline.batch_sizes import BatchSize, check_batch_size, check_plain
-from pipeline.errors import ConfigError
+from pipeline.core.tables import BFLOAT16
+from pipeline.errors import ConfigError, suggest
 from pipeline.loader.epochs import Batch, Epochs
 from pipeline.loader.mixture import Mixable, Mixture
 from pipeline.loader.order.blocks import Blocks
 from pipeline.loader.order.lanes import BlockShuffle, Order, ResidentOrder, SampleShuffle, SequentialOrder
 from pipeline.loader.order.samples import find_samples
 from pipeline.loader.order.schedule import Bundle, schedule
-from pipeline.loader.pool.assembly import Assembler, uploader
+from pipeline.loader.pool.assembly import Assembler, place_entries, uploader
 from pipeline.loader.pool.rolling import Copy, Pool
 from pipeline.loader.pool.shared import shared_name
 from pipeline.loader.pool.slots import Slots
-from pipeline.loader.variables import GROUP, Variable, Variables
+from pipeline.loader.variables import GROUP, Variables
 from pipeline.storage import urls
 from pipeline.storage.access import Options, Storage
+from pipeline.storage.quota import DiskCache
 from pipeline.units import cores, parse_bytes
 from pipeline.zarr.group import ZarrGroup
 
@@ -52,6 +53,7 @@ _NOTABLE_WASTE = 3
 _MOST_SORTED_SAMPLES = 1 << 22  # sorting them takes about a second an epoch, on every rank
 _SAMPLED_STEPS_AHEAD = 64
 _DISK_THREADS, _REMOTE_THREADS = 8, 24
+_FLOATS: dict[str, np.dtype[Any]] = {"float32": np.dtype("f4"), "float16": np.dtype("f2"), "bfloat16": BFLOAT16}
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,8 @@ class ShardedDataset(Mixable):
         storage: fsspec options by URL prefix.
         threads: Threads that read and decode; by default up to 8 on a disk and 24 on an object store.
         disk_cache: A local folder that keeps what is read from a remote store, for later epochs and runs.
+        disk_cache_size: The most that it may hold, such as "200GB". What does not fit is downloaded each epoch.
+        dtype: `bfloat16` or `float16`, for data that would be float32. It halves the memory, and keeps the order.
         pin_memory: Page-locked batches, where there is a GPU, for your own `non_blocking` copies.
         device: Deliver batches on this device. Copies to a GPU overlap with the step before.
     """
@@ -119,6 +123,8 @@ class ShardedDataset(Mixable):
         storage: Options | Storage | None = None,
         threads: int | None = None,
         disk_cache: str | os.PathLike[str] | None = None,
+        disk_cache_size: int | str | None = None,
+        dtype: str | torch.dtype = "float32",
         pin_memory: bool = False,
         device: str | torch.device | None = None,
     ) -> None:
@@ -149,9 +155,9 @@ class ShardedDataset(Mixable):
             {"variables": variables, "window": window, "stride": stride, "step": step, "lead": lead, "crop": crop}
             | {"along": along}
         )
-        mirror = None if disk_cache is None else urls.absolute(disk_cache)
+        mirror = DiskCache.of(disk_cache, disk_cache_size)
         group = url if isinstance(url, ArrayGroup) else ZarrGroup(Storage(storage), urls.absolute(url), mirror)
-        self._variables = Variables(group, sampling)
+        self._variables = Variables(group, sampling, _float_type(dtype))
         self._samples = find_samples(self._variables, split, sampling)
         if not len(self):
             raise ConfigError(f"drop_last leaves no batch: there are {self.samples} samples", hint="lower batch_size")
@@ -168,7 +174,10 @@ class ShardedDataset(Mixable):
                 f"are read: set buffer to {ample}MB, which the ranks share",
                 stacklevel=2,
             )
-        self._held = {variable.name: self._read_whole(variable) for variable in self._variables.held}
+        for caveat in dict.fromkeys(provider.caveat for provider in self._variables.providers()):
+            if caveat and not self.rank:
+                warnings.warn(caveat, stacklevel=2)
+        self._held = {variable.name: self._variables.read_whole(variable) for variable in self._variables.held}
         self._idle: list[_Workspace] = []
         self._shared_as = shared_name(f"{group.url} {self.layout} {self.signature()}", self.rank, self.world_size)
 
@@ -202,11 +211,9 @@ class ShardedDataset(Mixable):
     def layout(self) -> dict[str, tuple[str, tuple[int, ...]]]:
         """The type and shape of one sample of each entry of a batch."""
         variables = [*self._variables.pooled, *self._variables.held]
-        found = {variable.name: (variable.dtype.name, self._samples.shape_of(variable)) for variable in variables}
-        found["index"] = ("int64", ())
-        found |= {GROUP: ("int64", ())} if self._sampled and self._sampled.groups is not None else {}
-        found |= {"offset": ("int64", ())} if self._samples.inside else {}
-        return found | ({"origin": ("int64", (len(self._crop_order),))} if self._crop_order else {})
+        found = {v.name: (_type_name(v.delivered), self._samples.shape_of(v)) for v in variables}
+        found |= {name: ("int64", shape) for name, shape in place_entries(self._samples).items()}
+        return found | ({GROUP: ("int64", ())} if self._sampled and self._sampled.groups is not None else {})
 
     def __len__(self) -> int:
         if self._sampled:
@@ -228,7 +235,7 @@ class ShardedDataset(Mixable):
         if in_worker and self._device.type != "cpu":
             raise ConfigError("a DataLoader's workers cannot fill a GPU", hint="use num_workers=0, which is faster too")
         lanes = range(share) if listed else self._lanes
-        order, local = listed or self._order(epoch), urls.is_local(self._variables.group.url)
+        order, local = listed or self._order(epoch), not self._variables.is_remote
         needed = 0 if self._blocks.resident else order.open_pieces(lanes)
         # Kept between epochs, since fresh pages cost as much as decoding into them. A fork starts afresh.
         self._idle = [
@@ -306,11 +313,6 @@ class ShardedDataset(Mixable):
         slots = Slots(self._variables, blocks, count, self._shared_as if is_shared else None)
         return _Workspace(os.getpid(), share, slots, assembler, set() if blocks.resident else None)
 
-    def _read_whole(self, variable: Variable) -> NDArray[Any]:
-        values = np.empty(tuple(variable.sizes.values()), variable.dtype)
-        self._variables.reader(variable).read_into(whole_box(values.shape), values)
-        return values
-
     def _stagger(self, staggered: bool) -> None:
         self._blocks.staggered = staggered and self.shuffle and self._blocks.could_stagger
         self._idle = []
@@ -331,6 +333,16 @@ class ShardedDataset(Mixable):
         for array in (samples.starts, samples.offsets, blocks.counts):
             hasher.update(np.ascontiguousarray(array, dtype="<i8").data)
         return hasher.hexdigest()[:16]
+
+
+def _float_type(given: str | torch.dtype) -> np.dtype[Any]:
+    if (name := str(given).removeprefix("torch.")) not in _FLOATS:
+        raise ConfigError(f"batches cannot be delivered as {name}", hint=suggest(name, _FLOATS, "types"), field="dtype")
+    return _FLOATS[name]
+
+
+def _type_name(dtype: np.dtype[Any]) -> str:
+    return "bfloat16" if dtype == BFLOAT16 else dtype.name
 
 
 def _batch_size(given: Any) -> BatchSize:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -12,10 +13,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.arrays.boxes import BoxReader, Fetched, Ints, Transposed
+from pipeline.arrays import views
+from pipeline.arrays.boxes import BoxReader, Errand, Fetched, Ints, Provider, whole_box
 from pipeline.arrays.groups import ArrayGroup, ArrayInfo, coordinate_names
 from pipeline.arrays.sampling import Sampling
 from pipeline.arrays.timeline import Timeline
+from pipeline.arrays.transfers import Transfer
 from pipeline.conventions import axes, times
 from pipeline.conventions.packing import Packing
 from pipeline.errors import ConfigError, DataError, suggest
@@ -37,22 +40,34 @@ class Variable:
     chunks: Mapping[str, int]
     packing: Packing | None
     """None where the stored numbers are the values."""
+    delivered: np.dtype[Any]
+    """`dtype`, unless 16 bits are asked for. Blocks are sized by `dtype`, so that this changes no order."""
 
     def bytes_of(self, extents: Mapping[str, int]) -> int:
         """The size of a box that is whole along the axes not given."""
         return math.prod(extents.get(dim, size) for dim, size in self.sizes.items()) * self.dtype.itemsize
 
-    def decode(self, stored: NDArray[Any]) -> NDArray[Any]:
+    def decoded(self, stored: BoxReader) -> BoxReader:
         """Physical values. Dates become seconds since 1970."""
         if times.is_cf_time(self.stored.attrs):
-            return times.cf_to_ticks(stored, self.stored.attrs)[0] // 10**6
-        return self.packing.decode(stored) if self.packing else stored
+            return views.Mapped(stored, functools.partial(_seconds, self.stored.attrs), self.dtype)
+        return views.unpacked(stored, self.packing) if self.packing else stored
+
+    def decode(self, stored: NDArray[Any]) -> NDArray[Any]:
+        """The same of stored numbers that are in memory, in the type of a batch."""
+        if not self.packing and stored.dtype == self.delivered:
+            return stored
+        numbers = Fetched(stored.reshape(-1).__getitem__, stored.dtype.newbyteorder("="))
+        values = np.empty(stored.size, self.delivered)
+        self.decoded(numbers).read_into(whole_box(values.shape), values)
+        return values.reshape(stored.shape)
 
 
 class Variables:
     """Those that a sampling asks of a group."""
 
-    def __init__(self, group: ArrayGroup, sampling: Sampling) -> None:
+    def __init__(self, group: ArrayGroup, sampling: Sampling, floats: np.dtype[Any] | None = None) -> None:
+        """`floats` is the type to deliver float32 data in. Coordinates keep their own."""
         self._groups = {os.getpid(): group}
         arrays, names, url = dict(group.arrays), sampling.variables, urls.redact(group.url)
         if not arrays:
@@ -71,7 +86,9 @@ class Variables:
         beside = {dim for name in names if self.axis in arrays[name].dims for dim in arrays[name].dims}
         described = {dim: group.axis_attrs(dim) for dim in beside}
         self.window_axis = axes.window_axis(described, self.axis) if sampling.frames else self.axis
-        variables = [self._describe(name, arrays[name]) for name in dict.fromkeys(names)]
+        variables = [
+            self._describe(name, arrays[name], floats if name in data else None) for name in dict.fromkeys(names)
+        ]
         self.sizes = _agreed_sizes(variables)
         self.names = [variable.name for variable in variables]
         self.pooled = [v for v in variables if self.axis in v.sizes and not (v.name in coords and len(v.sizes) == 1)]
@@ -95,11 +112,27 @@ class Variables:
 
     def reader(self, variable: Variable) -> BoxReader:
         """Its decoded values, with the axes in its own order rather than the stored one."""
-        stored = self.group.reader(variable.name)
-        decoded = Fetched(lambda box: variable.decode(stored.read(box)), variable.dtype) if variable.packing else stored
-        if variable.stored.dims == tuple(variable.sizes):
-            return decoded
-        return Transposed(decoded, [list(variable.sizes).index(dim) for dim in variable.stored.dims])
+        reader, dims = variable.decoded(self.group.reader(variable.name)), variable.stored.dims
+        if dims == tuple(variable.sizes):
+            return reader
+        return views.Rearranged(reader, [list(variable.sizes).index(dim) for dim in dims])
+
+    def read_whole(self, variable: Variable) -> NDArray[Any]:
+        dims = variable.stored.dims
+        values = variable.decode(self.group.read(variable.name, variable.stored.whole))
+        return np.require(values.transpose([dims.index(dim) for dim in variable.sizes]), requirements="C")
+
+    def providers(self) -> list[Provider]:
+        """Where the values of the pooled variables come from."""
+        errand = Errand()
+        for variable in self.pooled:
+            corner = np.empty([1] * len(variable.sizes), variable.delivered)
+            self.reader(variable).ask(Transfer.of(whole_box(corner.shape), corner), errand)
+        return list(errand.transfers)
+
+    @functools.cached_property
+    def is_remote(self) -> bool:
+        return any(provider.is_remote for provider in self.providers())
 
     def timeline(self, rows: Ints, step: float | None = None) -> Timeline:
         """That of the windows of some rows. Its step is theirs, so that rows of other splits change nothing here."""
@@ -110,7 +143,7 @@ class Variables:
         own_times = self.group.labels(axes.TIME, self.axis, self.window_axis)
         return timeline if own_times is None or not len(rows) else timeline.cut(_shared_gaps(own_times, rows))
 
-    def _describe(self, name: str, info: ArrayInfo) -> Variable:
+    def _describe(self, name: str, info: ArrayInfo, floats: np.dtype[Any] | None) -> Variable:
         if name in BATCH_KEYS:
             raise ConfigError(
                 f"the variable '{name}' has the name of a batch's own entry",
@@ -126,7 +159,14 @@ class Variables:
         first = [dim for dim in (self.axis, self.window_axis) if dim in info.dims]
         sizes = {dim: info.shape[info.dims.index(dim)] for dim in (*first, *info.dims)}
         chunks = dict(zip(info.dims, info.chunks or info.shape, strict=True))
-        return Variable(name, sizes, _batch_type(info, packing).newbyteorder("="), info, chunks, packing)
+        dtype = _batch_type(info, packing).newbyteorder("=")
+        delivered = floats if floats is not None and dtype == np.float32 else dtype
+        return Variable(name, sizes, dtype, info, chunks, packing, delivered)
+
+
+def _seconds(attrs: Mapping[str, Any], stored: NDArray[Any]) -> NDArray[Any]:
+    """Dates, as seconds since 1970."""
+    return times.cf_to_ticks(stored, attrs)[0] // 10**6
 
 
 def _batch_type(info: ArrayInfo, packing: Packing | None) -> np.dtype[Any]:

@@ -60,14 +60,18 @@ class Storage:
     def __repr__(self) -> str:
         return f"Storage(prefixes={list(self._options)})"  # the values may be secrets
 
+    def options(self, url: str) -> Mapping[str, Any]:
+        """The fsspec options for a URL."""
+        options = self._options.get(prefix := self._prefix(url), {})
+        if "unresolved" in options:  # a catalog's complaint about options that it did not need itself
+            raise ConfigError(options["unresolved"], hint=f"the storage options of {urls.redact(prefix)} need it")
+        return options
+
     def filesystem(self, url: str) -> tuple[Any, str]:
         """The fsspec file system for a URL, and the URL's path in it."""
         import fsspec
 
-        prefix = max((p for p in self._options if urls.contains(p, url)), key=len, default="")
-        options = self._options.get(prefix, {})
-        if "unresolved" in options:  # a catalog's complaint about options that it did not need itself
-            raise ConfigError(options["unresolved"], hint=f"the storage options of {urls.redact(prefix)} need it")
+        options = self.options(url)
         if not urls.is_s3(url):
             try:
                 if urls.scheme(url) in ("http", "https"):
@@ -78,7 +82,7 @@ class Storage:
             except (ImportError, ValueError) as error:
                 hint = "pip install 'chunkline[gcs]'" if "gcsfs" in str(error) else None
                 raise ConfigError(f"cannot open {urls.redact(url)}: {error}", hint=hint) from error
-        key = (os.getpid(), prefix)
+        key = (os.getpid(), self._prefix(url))
         if key not in self._systems:
             with self._lock:
                 if key not in self._systems:
@@ -219,6 +223,9 @@ class Storage:
             self.read_if_present("/".join([*pattern.split("/")[:3], ".chunkline-probe"]))
         return sorted(found, key=lambda entry: urls.natural_key(entry.url))
 
+    def _prefix(self, url: str) -> str:
+        return max((prefix for prefix in self._options if urls.contains(prefix, url)), key=len, default="")
+
     def _put(self, url: str, data: bytes, *, exclusive: bool) -> bool:
         if urls.is_local(url):
             return attempt("write", url, lambda: local.write(url, data, exclusive=exclusive))
@@ -251,10 +258,14 @@ def _sibling(url: str, path: str, name: str) -> str:
     return url[: len(url) - len(path.lstrip("/"))] + name.lstrip("/")
 
 
-def _entry(url: str, info: Mapping[str, Any]) -> Entry:
+def version_in(info: Mapping[str, Any]) -> str:
+    """An object's version, from what a listing or a reply's headers say of it."""
     names = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "CRC", "created")
-    version = next((str(info[name]).strip('"') for name in names if info.get(name)), "")
-    return Entry(url.rstrip("/"), int(info.get("size") or 0), version, info.get("type") == "directory")
+    return next((str(info[name]).strip('"') for name in names if info.get(name)), "")
+
+
+def _entry(url: str, info: Mapping[str, Any]) -> Entry:
+    return Entry(url.rstrip("/"), int(info.get("size") or 0), version_in(info), info.get("type") == "directory")
 
 
 def _read_local(path: str, start: int | None, stop: int | None) -> bytes:

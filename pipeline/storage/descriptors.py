@@ -6,29 +6,33 @@ import os
 import resource
 import weakref
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any
 
-T = TypeVar("T")
 _MOST = 1024
-_FEWEST_FILES = 16
 
 
 class OpenFile:
-    """It is closed once it is neither kept nor read by any thread."""
+    """To the core it is a `Part` whose data is a descriptor. It is closed once it is neither kept nor being read."""
 
-    descriptor = -1
+    data: Any = -1
+    start = 0
 
     def __init__(self, path: str) -> None:
-        self.descriptor = os.open(path, os.O_RDONLY)
+        self.data = os.open(path, os.O_RDONLY)
+
+    @property
+    def version(self) -> str:
+        """As a listing would give it now."""
+        status = os.fstat(self.data)
+        return str(status.st_mtime_ns) if status.st_nlink else "replaced"
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        if self.descriptor >= 0:
-            close(self.descriptor)
+        if self.data >= 0:
+            close(self.data)
 
 
 Files = dict[str, OpenFile]
 _kept: weakref.WeakKeyDictionary[object, Files] = weakref.WeakKeyDictionary()
-_reserved: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
 
 def files_of(owner: object) -> Files:
@@ -38,29 +42,16 @@ def files_of(owner: object) -> Files:
 
 def keep_open(owner: object, path: str) -> OpenFile:
     """Open a file and keep it. If the budget is spent, whoever keeps the most closes them all."""
-    holdings = _values(_kept)
+    # Another thread may add an owner meanwhile, which iterating over the table itself would not survive.
+    owners = [reference() for reference in _kept.keyrefs()]
+    holdings = [_kept[holder] for holder in owners if holder is not None]
     if sum(map(len, holdings)) >= _budget():
         max(holdings, key=len).clear()
     file = files_of(owner)[path] = OpenFile(path)
     return file
 
 
-def reserve(owner: object, count: int) -> bool:
-    """Set some descriptors aside for as long as `owner` lives. False if the budget cannot spare them."""
-    granted = count + _FEWEST_FILES <= _budget()
-    if granted:
-        _reserved[owner] = _reserved.get(owner, 0) + count
-    return granted
-
-
 def _budget() -> int:
     """Most of the process's limit is left to sockets, to torch and to the user."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    share = _MOST if limit == resource.RLIM_INFINITY else min(limit // 3, _MOST)
-    return max(share - sum(_values(_reserved)), 1)
-
-
-def _values(table: weakref.WeakKeyDictionary[object, T]) -> list[T]:
-    """Another thread may add an owner meanwhile, which iterating over the table itself would not survive."""
-    owners = [reference() for reference in table.keyrefs()]
-    return [table[owner] for owner in owners if owner is not None]
+    return _MOST if limit == resource.RLIM_INFINITY else min(limit // 3, _MOST)

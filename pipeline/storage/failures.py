@@ -58,7 +58,7 @@ def attempt(action: str, url: str, request: Callable[[], T]) -> T:
             if deadline is None:  # a long transfer that breaks near its end must not have used up its retries
                 deadline = max(started, time.monotonic() - STALL_SECONDS) + RETRY_SECONDS
             if not _may_pass(error) or time.monotonic() + pause > deadline:
-                explained = _explain(action, url, error)
+                explained = explain(action, url, error)
                 if explained is error:
                     raise
                 raise explained from error
@@ -97,7 +97,8 @@ def _may_pass(error: Exception) -> bool:
     return bool(_kinds(error) & (_INTERRUPTED | _UNREACHABLE))
 
 
-def _explain(action: str, url: str, error: Exception) -> Exception:
+def explain(action: str, url: str, error: Exception) -> Exception:
+    """The error to raise for a request that has failed for good."""
     code, status = _reply(error)
     kinds = _kinds(error)
 

@@ -7,75 +7,116 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import itertools
 import os
-import zlib
-from collections.abc import Callable, Generator
+from collections.abc import Generator, Sequence
 
-from pipeline.storage import local, urls
-from pipeline.storage.access import Storage
-from pipeline.storage.direct import HEADROOM, Bytes, Groups, RangeReader
+import google_crc32c
+
+from pipeline.storage import urls
+from pipeline.storage.access import Entry, Storage
+from pipeline.storage.descriptors import OpenFile
+from pipeline.storage.direct import Extents, Part, RangeReader
+from pipeline.storage.quota import DiskCache, Quota
 
 
 class Mirror(RangeReader):
     """Any number of processes may share the folder, and it may be emptied at any time.
 
-    An object is named by its URL, size and version, which each process asks for once.
-    `is_whole` tells a chunk that passes its own checksum.
+    An object is named by its URL, size and version, which each process asks for once. Its copy is a sparse file in
+    which each extent is followed by its checksum. A hole fails that, so no index is kept. Extents that have no
+    checksum of their own lie at twice their offset, which leaves room for one.
     """
 
-    def __init__(self, storage: Storage, folder: str, is_whole: Callable[[Bytes], bool]) -> None:
+    def __init__(self, storage: Storage, cache: DiskCache) -> None:
         super().__init__(storage)
-        self._folder, self._is_whole = folder, is_whole
-        self._paths: dict[str, str | None] = {}
-
-    def pieces(self, url: str, start: int, groups: Groups) -> Generator[Bytes, None, None]:
-        """The copy is a sparse file with each chunk in its place. A hole fails the checksum, so no index is kept."""
-        path, done = self._path(url), 0
-        with contextlib.suppress(FileNotFoundError):
-            for piece in self.from_file(path, start, groups):
-                edges = list(itertools.accumulate(groups[done], initial=HEADROOM))
-                if len(piece) < edges[-1] or not all(self._is_whole(piece[a:b]) for a, b in itertools.pairwise(edges)):
-                    break
-                yield piece
-                start, done = start + sum(groups[done]), done + 1
-        if done == len(groups):
-            return
-        self._files.pop(path, None)  # it may have been deleted since it was opened
-        for piece in super().pieces(url, start, groups[done:]):
-            with contextlib.suppress(OSError):  # a full disk only costs the download again
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
-                try:
-                    os.pwrite(descriptor, piece[HEADROOM:].data, start)
-                finally:
-                    os.close(descriptor)
-            yield piece
-            start += len(piece) - HEADROOM
+        self._folder, self._quota = cache.folder, Quota(cache)
+        self._known: dict[str, tuple[str, Entry] | None] = {}
 
     def read(self, url: str, start: int | None = None, stop: int | None = None) -> bytes:
-        """As `Storage.read`, for bytes without a checksum of their own: each range is a file, with one."""
-        path = f"{self._path(url)}.{start}.{stop}"
-        kept = self.storage.read_if_present(path)
-        if kept and kept[-4:] == _seal(kept[:-4]):
+        """Each range is a file of its own."""
+        if urls.is_local(url):
+            return super().read(url, start, stop)
+        path = f"{self._place(url)[0]}.{start}.{stop}"
+        if (kept := self.storage.read_if_present(path)) and _is_sealed(kept):
+            self._quota.touch(path)
             return kept[:-4]
-        data = self.storage.read(url, start, stop)
-        with contextlib.suppress(OSError):
-            local.write(path, data + _seal(data), exclusive=False)
+        data = bytes(super().part(url, start, stop).data) if start is not None else self.storage.read(url, start, stop)
+        with contextlib.suppress(OSError):  # a full disk only costs the download again
+            if self._quota.take(len(data)):
+                _write(path, [(_sealed(data), 0)])
         return data
 
-    def _path(self, url: str) -> str:
-        if url not in self._paths:
+    def part(self, url: str, start: int, stop: int | None) -> Part:
+        if urls.is_local(url):
+            return super().part(url, start, stop)
+        entry = self._place(url)[1]
+        return Part(self.read(url, start, stop), start % max(entry.size, 1), entry.size, entry.version)
+
+    def parts(self, url: str, groups: Sequence[Extents], have_checksums: bool) -> Generator[Part | OpenFile]:
+        if urls.is_local(url):
+            yield from super().parts(url, groups, have_checksums)
+            return
+        (path, entry), missing = self._place(url), list(groups)
+        with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+            self._quota.touch(path)
+            while missing and (data := _recall(file.fileno(), missing[0], have_checksums)) is not None:
+                yield Part(data, int(missing.pop(0)[0, 0]), entry.size, entry.version)
+        if not missing:
+            return
+        for part, extents in zip(super().parts(url, missing, have_checksums), missing, strict=True):
+            with contextlib.suppress(OSError):
+                if part.version == entry.version and self._quota.take(len(part.data) + 4 * len(extents), len(extents)):
+                    _keep(path, part, extents, have_checksums)
+            yield part
+
+    def _place(self, url: str) -> tuple[str, Entry]:
+        if url not in self._known:
             try:
                 entry = self.storage.stat(url)
                 name = hashlib.sha256(f"{urls.redact(url)} {entry.size} {entry.version}".encode()).hexdigest()
-                self._paths[url] = os.path.join(self._folder, name[:2], name[2:32])
+                self._known[url] = os.path.join(self._folder, name[:2], name[2:32]), entry
             except FileNotFoundError:
-                self._paths[url] = None
-        if (path := self._paths[url]) is None:
+                self._known[url] = None
+        if (known := self._known[url]) is None:
             raise FileNotFoundError(url)
-        return path
+        return known
 
 
-def _seal(data: bytes) -> bytes:
-    return zlib.crc32(data).to_bytes(4, "little")
+def _recall(descriptor: int, extents: Extents, have_checksums: bool) -> bytearray | None:
+    """The object's bytes from the first extent to the last; None unless every extent is there."""
+    first, data = int(extents[0, 0]), bytearray()
+    for offset, length in extents[:, :2].tolist():
+        kept = os.pread(descriptor, *((length, offset) if have_checksums else (length + 4, 2 * offset)))
+        if len(kept) < length or not _is_sealed(kept):
+            return None
+        data += bytes(offset - first - len(data))
+        data += memoryview(kept)[:length]
+    return data
+
+
+def _keep(path: str, part: Part | OpenFile, extents: Extents, have_checksums: bool) -> None:
+    pieces = []
+    for offset, length in extents[:, :2].tolist():
+        data = bytes(part.data[offset - part.start : offset - part.start + length])
+        if len(data) == length:
+            pieces.append((data, offset) if have_checksums else (_sealed(data), 2 * offset))
+    _write(path, pieces)
+
+
+def _write(path: str, pieces: Sequence[tuple[bytes, int]]) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    try:
+        for data, offset in pieces:
+            os.pwrite(descriptor, data, offset)
+    finally:
+        os.close(descriptor)
+
+
+def _sealed(data: bytes) -> bytes:
+    return data + int(google_crc32c.value(data)).to_bytes(4, "little")
+
+
+def _is_sealed(data: bytes) -> bool:
+    # The CRC of any message followed by its own CRC is one constant.
+    return len(data) >= 4 and google_crc32c.value(data) == 0x48674BC7

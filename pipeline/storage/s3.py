@@ -27,6 +27,19 @@ def connect(options: Mapping[str, Any]) -> Any:
     return system
 
 
+def signer(options: Mapping[str, Any], region: str | None) -> Any:
+    """A file system whose presigned URLs work. Unlike its own requests, they follow no redirect to another region."""
+    client, config = dict(options.get("client_kwargs") or {}), dict(options.get("config_kwargs", {}))
+    if region:
+        client["region_name"] = region
+    system = connect({**options, "client_kwargs": client})
+    if system.s3.meta.endpoint_url.endswith((".amazonaws.com", ".amazonaws.com.cn")):
+        # Otherwise they name the global host, which refuses the buckets of newer regions.
+        config["s3"] = {"addressing_style": "virtual", **config.get("s3", {})}
+        system = connect({**options, "client_kwargs": client, "config_kwargs": config})
+    return system
+
+
 def _close(loop: Any, client: Any) -> None:
     """s3fs closes a collected client on whichever loop is running, and prints a traceback if that is zarr's."""
     import asyncio

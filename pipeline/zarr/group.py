@@ -14,28 +14,39 @@ import numpy as np
 
 from pipeline.arrays.boxes import Box, BoxReader, Fetched
 from pipeline.arrays.groups import ArrayGroup, ArrayInfo
+from pipeline.arrays.views import Rearranged
 from pipeline.errors import DataError, PipelineError
 from pipeline.storage import urls
 from pipeline.storage.access import Storage
 from pipeline.storage.direct import RangeReader
 from pipeline.storage.failures import attempt
 from pipeline.storage.mirror import Mirror
-from pipeline.zarr.marks import AXIS_ATTR, FORMAT, FORMAT_ATTR, REPAIR, SEAL_ATTR, is_written, seal_holds, without_marks
-from pipeline.zarr.sharded import ShardedArray
-from pipeline.zarr.shards import ShardFormat, is_whole
+from pipeline.storage.quota import DiskCache
+from pipeline.zarr.chunked import ChunkedArray
+from pipeline.zarr.encoding import Encoding, Unsupported
+from pipeline.zarr.marks import (
+    AXIS_ATTR,
+    FORMAT,
+    FORMAT_ATTR,
+    SEAL_ATTR,
+    damaged,
+    is_written,
+    seal_holds,
+    without_marks,
+)
+from pipeline.zarr.versions import Versions, place_of
 
 if TYPE_CHECKING:
     import zarr
 
 
 class ZarrGroup(ArrayGroup):
-    """The arrays directly in a group. Ours take a fast path that treats a missing chunk as damage."""
+    """The arrays directly in a group. In ours a missing chunk is damage, and in any other it is the fill value."""
 
-    def __init__(self, storage: Storage, url: str, disk_cache: str | None = None) -> None:
+    def __init__(self, storage: Storage, url: str, disk_cache: str | DiskCache | None = None) -> None:
         self.url = url
         self._arguments = storage, url, disk_cache
-        mirrored = disk_cache and not urls.is_local(url)
-        reader = Mirror(storage, disk_cache or "", is_whole) if mirrored else RangeReader(storage)
+        reader = range_reader(storage, disk_cache)
         group, self.ours = _open(reader, url)
         marked: dict[str, Any] = dict(group.attrs)
         self.attrs = without_marks(marked)
@@ -49,7 +60,8 @@ class ZarrGroup(ArrayGroup):
         self._arrays = _Members(url, group)
         self.arrays = _Described(self._arrays, self._describe)
         """Opened as they are asked for: a group may hold hundreds, each a request away."""
-        self._direct: dict[str, ShardedArray | None] = {}
+        self._readers: dict[str, BoxReader] = {}
+        self._versions: dict[str, Versions] = group.store.versions  # type: ignore[attr-defined]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy opens the group for itself."""
@@ -63,22 +75,46 @@ class ZarrGroup(ArrayGroup):
     def object_of(self, name: str, key: str) -> tuple[range, ...] | None:
         """The box that the object at `key` below an array holds; None if it is not a chunk or shard."""
         array = self._arrays[name]
-        numbers = key.removeprefix("c").lstrip("./").replace(".", "/").split("/")
-        if len(numbers) != array.ndim or not all(number.isdigit() for number in numbers):
+        if (place := place_of(key, array.ndim)) is None:
             return None
         steps = array.shards or array.chunks
-        return tuple(range(int(i) * step, (int(i) + 1) * step) for i, step in zip(numbers, steps, strict=True))
+        return tuple(range(i * step, (i + 1) * step) for i, step in zip(place, steps, strict=True))
+
+    def versions(self, name: str) -> Versions:
+        """What holds the objects of another tool's array to the versions that they had when they were first read."""
+        if name not in self._versions:
+            array = self._arrays[name]
+            counts = [-(-size // step) for size, step in zip(array.shape, array.shards or array.chunks, strict=True)]
+            self._versions.setdefault(name, Versions(f"{self.url}/{name}", counts))
+        return self._versions[name]
 
     def reader(self, name: str) -> BoxReader:
-        dtype = self.arrays[name].dtype  # describing an array refuses the pickle codec
-        return self.direct(name) or Fetched(functools.partial(self._read_with_zarr, name), dtype)
+        if name not in self._readers:
+            self._readers.setdefault(name, self._open_reader(name))
+        return self._readers[name]
 
-    def direct(self, name: str) -> ShardedArray | None:
-        """The fast reader of an array, if it has one."""
-        if name not in self._direct:
-            form = ShardFormat.parse(self.metadata(name)) if self.ours else None
-            self._direct.setdefault(name, ShardedArray(self._reader, f"{self.url}/{name}", form) if form else None)
-        return self._direct[name]
+    def direct(self, name: str) -> BoxReader | None:
+        """The reader of an array, if the core decodes it."""
+        return None if isinstance(reader := self.reader(name), Fetched) else reader
+
+    def _open_reader(self, name: str) -> BoxReader:
+        info, url = self.arrays[name], f"{self.url}/{name}"  # describing an array refuses the pickle codec
+        try:
+            if "::" in url:
+                raise Unsupported("an archive")
+            versions = None if self.ours else self.versions(name)
+            encoding = Encoding.of(self.metadata(name), info.dtype, self._arrays[name].fill_value)
+        except Unsupported as unsupported:
+            dtype = info.dtype.newbyteorder("=") if info.dtype.kind in "iufc" else info.dtype
+            slow = Fetched(functools.partial(self._read_with_zarr, name), dtype, info.chunks)
+            slow.is_remote = self._reader.is_remote(url)
+            slow.caveat = (
+                f"'{name}' in {urls.redact(self.url)} uses {unsupported}, so zarr-python decodes it, in whole chunks "
+                "and several times more slowly; a copy made by `fetch` would be read at full speed"
+            )
+            return slow
+        array = ChunkedArray(self._reader, url, encoding, versions)
+        return array if encoding.order == tuple(sorted(encoding.order)) else Rearranged(array, encoding.order)
 
     def _read_with_zarr(self, name: str, box: Box) -> Any:
         try:
@@ -87,8 +123,7 @@ class ZarrGroup(ArrayGroup):
             raise
         except Exception as error:  # each codec has its own
             rows = ", ".join(f"{part.start}:{part.stop}" for part in box)
-            message = f"{urls.redact(self.url)}/{name} is damaged within [{rows}]: {error}"
-            raise DataError(message, hint=REPAIR if self.ours else "copy or write the store again") from error
+            raise damaged(f"{self.url}/{name}", f"within [{rows}], {error}", self.ours) from error
 
     def _describe(self, name: str, array: zarr.Array[Any]) -> ArrayInfo:
         attrs: dict[str, Any] = dict(array.attrs)
@@ -110,6 +145,12 @@ class ZarrGroup(ArrayGroup):
             marker = "_FillValue" if array.fill_value != 0 else "zero_fill"
             attrs.setdefault(marker, array.fill_value)
         return ArrayInfo(dims, array.shape, np.dtype(array.dtype), attrs, array.chunks)
+
+
+def range_reader(storage: Storage, disk_cache: str | DiskCache | None) -> RangeReader:
+    if not disk_cache:
+        return RangeReader(storage)
+    return Mirror(storage, DiskCache(disk_cache) if isinstance(disk_cache, str) else disk_cache)
 
 
 class _Members(Mapping[str, "zarr.Array[Any]"]):

@@ -19,9 +19,11 @@ SEAL_ATTR = "chunkline_seal"
 REPAIR = "run `pipeline verify CATALOG --repair`; the next run then computes only what is damaged"
 
 
-def damaged(url: str, cause: str) -> DataError:
-    """The error for an object of one of our stores that is not as it was written."""
-    return DataError(f"{urls.redact(url)} is damaged: {cause}", hint=REPAIR)
+def damaged(url: str, cause: str, ours: bool = True) -> DataError:
+    """The error for an object that is not as it was written."""
+    return DataError(
+        f"{urls.redact(url)} is damaged: {cause}", hint=REPAIR if ours else "copy or write the store again"
+    )
 
 
 def seal_group(metadata: Mapping[str, Any]) -> bytes:

@@ -1,15 +1,12 @@
-"""Zarr v3 shards, encoded and decoded directly.
+"""Zarr v3 shards, encoded directly.
 
 A shard is its inner chunks (each compressed, then followed by its CRC-32C) and, at the end, an index
-of their offsets and lengths. zarr-python reads and writes the same bytes, but several times slower,
-and it cannot decode into memory that the caller owns or tell a missing chunk from an empty one.
+of their offsets and lengths. zarr-python writes the same bytes, but several times slower.
 """
 
 from __future__ import annotations
 
 import itertools
-import math
-import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,12 +17,10 @@ import numpy as np
 from numcodecs import blosc
 from numpy.typing import NDArray
 
-from pipeline.storage.direct import HEADROOM
+from pipeline.zarr.encoding import Encoding
 
 blosc.use_threads = False  # callers bring their own threads, and blosc's pool does not survive a fork
 
-_FRAME_HEAD = struct.Struct("<4sII")  # versions, flags and item size; bytes decoded; bytes in a block
-_BLOSC_FORMAT, _STORED_RAW = 2, 0x2
 _ABSENT = 2**64 - 1
 _LEVELS = {"lz4": 5, "zstd": 1}
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
@@ -50,29 +45,10 @@ class ShardFormat:
     chunk: tuple[int, ...]
     codec: str = "lz4"
 
-    @classmethod
-    def parse(cls, metadata: Mapping[str, Any]) -> ShardFormat | None:
-        """The format of a zarr array that is laid out as ours are; None for any other."""
-        try:
-            (sharding,) = metadata["codecs"]
-            config = sharding["configuration"]
-            inner = [codec["name"] for codec in config["codecs"]]
-            shard = tuple(metadata["chunk_grid"]["configuration"]["chunk_shape"])
-            keys = metadata["chunk_key_encoding"]
-            known = (
-                sharding["name"] == "sharding_indexed"
-                and config.get("index_location", "end") == "end"
-                and [codec["name"] for codec in config["index_codecs"]] == ["bytes", "crc32c"]
-                and inner in (["bytes", "crc32c"], ["bytes", "blosc", "crc32c"])
-                and config["codecs"][0].get("configuration", {}).get("endian", "little") == "little"
-                and keys["name"] == "default"
-                and keys.get("configuration", {}).get("separator", "/") == "/"
-            )
-            codec = config["codecs"][1]["configuration"]["cname"] if "blosc" in inner else "none"
-            dtype = np.dtype(metadata["data_type"])
-        except (KeyError, TypeError, ValueError):
-            return None
-        return cls(dtype, shard, tuple(config["chunk_shape"]), codec) if known else None
+    @cached_property
+    def encoding(self) -> Encoding:
+        """What a reader needs to know of it."""
+        return Encoding.of(self.metadata(self.shard, (), {}), self.dtype, 0)
 
     def metadata(self, shape: tuple[int, ...], dims: tuple[str, ...], attrs: Mapping[str, Any]) -> dict[str, Any]:
         """The array's `zarr.json`."""
@@ -104,10 +80,6 @@ class ShardFormat:
     def grid(self) -> tuple[int, ...]:
         """Chunks along each axis of a shard."""
         return tuple(whole // part for whole, part in zip(self.shard, self.chunk, strict=True))
-
-    @property
-    def index_bytes(self) -> int:
-        return 16 * math.prod(self.grid) + 4
 
     def key(self, *place: int) -> str:
         """Where a shard lies below its array, given its number along the first axes. Along the others it is 0."""
@@ -145,7 +117,7 @@ class ShardFormat:
         A CRC of all its bytes would not do: it is the same for all sound shards whose chunks have the same lengths.
         """
         try:
-            extents = self.decode_index(shard[-self.index_bytes :]).reshape(-1, 2).tolist()
+            extents = self.encoding.decode_index(shard[-self.encoding.index_bytes :]).tolist()
         except ValueError:
             return None
         data = np.frombuffer(shard, np.uint8)
@@ -153,30 +125,6 @@ class ShardFormat:
         if not all(map(is_whole, chunks)):
             return None
         return checksum(b"".join(part[-4:].tobytes() for part in (*chunks, data)))
-
-    def decode_index(self, tail: bytes) -> NDArray[np.int64]:
-        """Shape `(*grid, 2)`: each chunk's offset and length, or -1. Raises ValueError on damage."""
-        if len(tail) != self.index_bytes or checksum(tail[:-4]) != int.from_bytes(tail[-4:], "little"):
-            raise ValueError("its index is cut short or fails its checksum")
-        return np.frombuffer(tail[:-4], "<i8").reshape(*self.grid, 2)
-
-    def decode_chunks(self, buffer: NDArray[np.uint8], lengths: Sequence[int], out: NDArray[Any]) -> None:
-        """Decode chunks that lie end to end, after `HEADROOM` spare bytes, into contiguous memory of their size.
-
-        Raises ValueError on damage.
-        """
-        starts = list(itertools.accumulate(lengths, initial=HEADROOM))
-        chunks = [buffer[start:stop] for start, stop in itertools.pairwise(starts)]
-        if len(buffer) < starts[-1] or not all(map(is_whole, chunks)):
-            raise ValueError("a chunk is cut short or fails its checksum")
-        if self.codec != "none" and (frame := _one_frame(buffer, starts)) is not None:
-            blosc.decompress(frame, out)
-            return
-        for chunk, target in zip(chunks, out.reshape(len(chunks), -1), strict=True):
-            if self.codec == "none":
-                target[:] = chunk[:-4].view(self.dtype)
-            else:
-                blosc.decompress(chunk, target)  # its header gives its length, so the checksum may trail
 
     def _compress(self, values: NDArray[Any]) -> bytes:
         if values.shape != self.chunk:
@@ -187,21 +135,3 @@ class ShardFormat:
         if self.codec == "none":
             return values.tobytes()
         return bytes(blosc.compress(values, self.codec.encode(), _LEVELS[self.codec], blosc.SHUFFLE))
-
-
-def _one_frame(buffer: NDArray[np.uint8], starts: list[int]) -> NDArray[np.uint8] | None:
-    """Several blosc frames as one, so that a single call, and a single wait for the GIL, decodes them all.
-
-    A frame is a 16-byte header, the offset of each block, and the blocks, which are independent. So where
-    each frame is one block, a new header and offsets in front of them make a frame of them all.
-    """
-    count, view = len(starts) - 1, buffer.data
-    kind, size, block = _FRAME_HEAD.unpack_from(view, starts[0])
-    first, head = starts[0] - 16 - 4 * count, view[starts[0] : starts[0] + _FRAME_HEAD.size]
-    if first < 0 or size != block or kind[0] != _BLOSC_FORMAT or kind[2] & _STORED_RAW:
-        return None
-    if any(view[start : start + _FRAME_HEAD.size] != head for start in starts[1:-1]):
-        return None
-    offsets = [start + 20 - first for start in starts[:-1]]
-    struct.pack_into(f"<4s{3 + count}I", view, first, kind, size * count, block, starts[-1] - first, *offsets)
-    return buffer[first:]

@@ -14,6 +14,7 @@ from zarr.core.buffer import Buffer, BufferPrototype
 from pipeline.storage import urls
 from pipeline.storage.direct import RangeReader
 from pipeline.zarr.marks import damaged
+from pipeline.zarr.versions import Versions
 
 
 class ReadOnlyStore(Store):
@@ -26,6 +27,8 @@ class ReadOnlyStore(Store):
     def __init__(self, reader: RangeReader, url: str, was_written: Callable[[str], bool] | None = None) -> None:
         super().__init__(read_only=True)
         self._reader, self._url, self.was_written = reader, url, was_written
+        self.versions: dict[str, Versions] = {}
+        """By name, those of the arrays that must not change while they are read."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ReadOnlyStore) and other._url == self._url
@@ -37,16 +40,23 @@ class ReadOnlyStore(Store):
         return _reopen, (self._reader.storage, self._url, self.was_written)
 
     async def get(self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None) -> Buffer | None:
-        limits: tuple[int, ...] = ()
+        start = stop = None
         if isinstance(byte_range, RangeByteRequest):
-            limits = byte_range.start, byte_range.end
+            start, stop = byte_range.start, byte_range.end
         elif byte_range is not None:
-            limits = (byte_range.offset if isinstance(byte_range, OffsetByteRequest) else -byte_range.suffix,)
+            start = byte_range.offset if isinstance(byte_range, OffsetByteRequest) else -byte_range.suffix
         url = _join(self._url, key)
         in_thread = asyncio.to_thread if urls.is_local(url) else _blocking
+        versions = self.versions.get(key.partition("/")[0])
         try:
-            return prototype.buffer.from_bytes(await in_thread(self._reader.read, url, *limits))
+            if not versions:
+                return prototype.buffer.from_bytes(await in_thread(self._reader.read, url, start, stop))
+            part = await in_thread(self._reader.part, url, start or 0, stop)
+            await in_thread(versions.check, url, part.version)
+            return prototype.buffer.from_bytes(bytes(part.data))
         except FileNotFoundError:
+            if versions:
+                versions.check(url, None)
             if self.was_written and self.was_written(key):
                 raise damaged(url, "it is missing") from None
             return None

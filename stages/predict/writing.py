@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from pipeline import (
     BoxReader,
+    Fetched,
     GroupWriter,
     JobContext,
     Predictor,
@@ -46,7 +47,7 @@ def write(
     schema = _with_targets(stored.schema, trained.template, folder.spec().variables)
 
     def rows_of(name: str) -> BoxReader:
-        return group.reader(name) if name in stored.schema.row_variables else _Absent()
+        return group.reader(name) if name in stored.schema.row_variables else Fetched(_nothing, np.dtype(np.float32))
 
     module, spec = inference.restore(context, world.device, schema)
     task, step = inference.used_task, Step(spec, inference.training.seed)
@@ -147,11 +148,8 @@ def _write_partition(
                     writer.write(name, [*corner, *start, *[0] * len(rest[name])], values)
 
 
-class _Absent(BoxReader):
-    dtype = np.dtype(np.float32)
-
-    def read_into(self, box: tuple[slice, ...], out: NDArray[Any], wait: Callable[[], object] = lambda: None) -> None:
-        out[...] = np.nan
+def _nothing(box: tuple[slice, ...]) -> NDArray[Any]:
+    return np.full([part.stop - part.start for part in box], np.nan, np.float32)
 
 
 def _with_targets(schema: Schema, trained: xr.Dataset, seen: Sequence[str]) -> Schema:

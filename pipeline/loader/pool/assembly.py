@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,9 @@ from pipeline.arrays.boxes import Ints
 from pipeline.loader.epochs import Batch
 from pipeline.loader.order.samples import Samples
 from pipeline.loader.order.schedule import Bundle
-from pipeline.loader.pool.memory import Recycler, as_tensor
-from pipeline.loader.pool.slots import Slots, pick
+from pipeline.loader.pool.columns import Held
+from pipeline.loader.pool.memory import Recycler
+from pipeline.loader.pool.slots import Slots
 from pipeline.loader.variables import Variables
 
 _BUNDLE_BYTES = 4_000_000
@@ -36,16 +37,17 @@ class Assembler:
         threads: int,
         pinned: bool,
     ) -> None:
-        self._variables, self._samples, self._held = variables, samples, held
+        self._inside = samples.inside
+        self._held = {v.name: Held(v, samples, held[v.name]) for v in variables.held}
         self._origin_columns = [[axis.dim for axis in samples.crop].index(dim) for dim in crop_order]
-        size = share * sum(
-            math.prod(samples.shape_of(v)) * v.dtype.itemsize for v in (*variables.pooled, *variables.held)
-        )
+        entries = {v.name: (samples.shape_of(v), v.delivered) for v in (*variables.pooled, *variables.held)}
+        size = share * sum(math.prod(shape) * dtype.itemsize for shape, dtype in entries.values())
         self.longest = min(max(_BUNDLE_BYTES // size, 1), _LONGEST_BUNDLE)
         """How many batches are worth gathering at once."""
         self._parts = max(min(size // _BYTES_A_THREAD, threads, share), 1)
+        entries |= {name: (shape, np.dtype(np.int64)) for name, shape in place_entries(samples).items()}
         self._recyclers = {
-            v.name: Recycler((self.longest * share, *samples.shape_of(v)), v.dtype, pinned) for v in variables.pooled
+            name: Recycler((self.longest * share, *shape), dtype, pinned) for name, (shape, dtype) in entries.items()
         }
 
     def assemble(
@@ -53,34 +55,40 @@ class Assembler:
     ) -> tuple[list[Callable[[], None]], Callable[[], list[Batch]]]:
         """The copies that make a bundle, and what gives its batches after them. `where` is each sample's slot."""
         count = len(where)
-        pooled = {name: recycler.take(count) for name, recycler in self._recyclers.items()}
-        others: dict[str, NDArray[Any]] = {}
+        arrays = {name: recycler.take(count) for name, recycler in self._recyclers.items()}
+        arrays["index"][:] = bundle.row
+        if self._inside:
+            arrays["offset"][:] = bundle.offset
+        if self._origin_columns:
+            arrays["origin"][:] = bundle.origin[:, self._origin_columns]
 
         def copy(nth: int) -> None:
             part = slice(count * nth // self._parts, count * (nth + 1) // self._parts)
-            for name, array in pooled.items():
-                slots.gather(name, where, bundle, part, array)
-            if not nth:
-                others.update(self._describe(bundle))
+            if part.start == part.stop:
+                return
+            for name, column in slots.columns.items():
+                column.gather(where, bundle, part, arrays[name])
+            for name, held in self._held.items():
+                held.gather(bundle, part, arrays[name])
 
         def batches() -> list[Batch]:
-            arrays = [*pooled.items(), *others.items()]
-            return [
-                {name: as_tensor(array, start, stop) for name, array in arrays}
-                for start, stop in itertools.pairwise(bundle.edges)
-            ]
+            tensors = [recycler.tensors(arrays[name], bundle.edges) for name, recycler in self._recyclers.items()]
+            return [dict(zip(arrays, batch, strict=True)) for batch in zip(*tensors, strict=True)]
 
-        return [partial(copy, nth) for nth in range(self._parts)], batches
+        return [functools.partial(copy, nth) for nth in range(self._parts)], batches
 
-    def _describe(self, bundle: Bundle) -> dict[str, NDArray[Any]]:
-        """What comes with the samples' data: static variables, coordinates, and where each sample lies."""
-        found = {v.name: pick(self._samples, v, self._held[v.name], bundle) for v in self._variables.held}
-        found["index"] = bundle.row.copy()
-        if self._samples.inside:
-            found["offset"] = bundle.offset.copy()
-        if self._samples.crop:
-            found["origin"] = np.ascontiguousarray(bundle.origin[:, self._origin_columns])
-        return found
+
+def place_entries(samples: Samples) -> dict[str, tuple[int, ...]]:
+    """The entries of a batch that say where each sample lies, with their shapes for one sample."""
+    entries: dict[str, tuple[int, ...]] = {"index": ()}
+    entries |= {"offset": ()} if samples.inside else {}
+    return entries | ({"origin": (len(samples.crop),)} if samples.crop else {})
+
+
+@functools.cache
+def _copy_stream(process: int, index: int) -> torch.cuda.Stream:
+    """One for all epochs, since torch keeps the memory that each stream has used for that stream alone."""
+    return torch.cuda.Stream(index)
 
 
 def uploader(device: torch.device) -> Callable[[Batch], Callable[[], Batch]]:
@@ -88,12 +96,15 @@ def uploader(device: torch.device) -> Callable[[Batch], Callable[[], Batch]]:
 
     On a GPU the copy runs on a stream of its own, beside the step before.
     """
-    stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+    stream = None
+    if device.type == "cuda":
+        stream = _copy_stream(os.getpid(), torch.cuda.current_device() if device.index is None else device.index)
 
     def start(batch: Batch) -> Callable[[], Batch]:
         if stream is None:
             moved = batch if device.type == "cpu" else {name: tensor.to(device) for name, tensor in batch.items()}
             return lambda: moved
+        torch.cuda.set_device(stream.device)  # or this thread would make a context on the first GPU
         with torch.cuda.stream(stream):
             moved = {name: tensor.to(stream.device, non_blocking=True) for name, tensor in batch.items()}
         copied = stream.record_event()

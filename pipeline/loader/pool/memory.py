@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 import weakref
 from collections import deque
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+from pipeline.core.tables import BFLOAT16
 
 _IDLE_BYTES = 16_000_000
 _SMALL = 1 << 16  # malloc recycles these by itself
@@ -20,7 +23,8 @@ class Recycler:
     """Arrays of one shape and type. Memory returns once the last tensor or view of it is gone, never before."""
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], pinned: bool) -> None:
-        self._shape, self._dtype, self._pinned = shape, dtype, pinned
+        self._shape, self._pinned, self._is_bfloat16 = shape, pinned, dtype == BFLOAT16
+        self._dtype = np.dtype(np.int16) if self._is_bfloat16 else dtype
         self._size = size = math.prod(shape) * dtype.itemsize
         self._idle: deque[NDArray[Any]] = deque(maxlen=max(4, min(_MOST_IDLE, _IDLE_BYTES // max(size, 1))))
 
@@ -36,9 +40,11 @@ class Recycler:
         weakref.finalize(owner, self._idle.append, memory).atexit = False
         return owner.reshape(self._shape)[:count]
 
-
-def as_tensor(array: NDArray[Any], start: int, stop: int) -> torch.Tensor:
-    """Some samples of an array, uncopied. Unless it is pinned, saving or sending the tensor takes no others along."""
-    if isinstance(array.base, torch.Tensor):
-        return array.base[start:stop]
-    return torch.from_numpy(array[start:stop])
+    def tensors(self, array: NDArray[Any], edges: Sequence[int]) -> Iterable[torch.Tensor]:
+        """What `take` gave, cut into batches, uncopied. Saving or sending an unpinned one takes no others along."""
+        parts = map(slice, edges, edges[1:])
+        if isinstance(array.base, torch.Tensor):
+            tensors = map(array.base.__getitem__, parts)
+        else:
+            tensors = map(torch.from_numpy, map(array.__getitem__, parts))
+        return [tensor.view(torch.bfloat16) for tensor in tensors] if self._is_bfloat16 else tensors

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 import queue
 import threading
 from collections import deque
@@ -13,7 +14,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from pipeline.arrays.boxes import Ints, Wait, at_once
+from pipeline.arrays.boxes import Ints, Read, Wait, at_once
 from pipeline.loader.order.schedule import Bundle, Piece
 from pipeline.loader.pool.slots import Slots
 from pipeline.loader.pool.threads import Threads, WorkItem
@@ -80,7 +81,9 @@ class Pool(Generic[Batch]):
         self._free = list(range(slots.count))[::-1]
         self._slot_of = np.zeros(pieces, np.int64)
         self._expiry: list[tuple[int, int]] = []
-        self._reads: deque[WorkItem] = deque()
+        self._reads: list[tuple[int, int, WorkItem]] = []
+        """A heap. The pieces that are needed first are read first, since later ones may be waiting for their slots."""
+        self._tickets = itertools.count()
         self._idle_readers, self._asks_early = readers, threads > readers
         self._vacancies: deque[_Vacancy] = deque()
         self._unread: dict[int, int] = {}
@@ -123,8 +126,7 @@ class Pool(Generic[Batch]):
         horizon = _PLANNED_BUNDLES if self._kept is None else _PLANNED_RESIDENT_BUNDLES
         if self._may_plan and not self._waiting_for_slot and len(self._planned) < horizon:
             self._may_plan = False
-            found: list[Bundle] = []
-            return WorkItem(lambda: found.extend(next(self._schedule, ())), partial(self._add, found))
+            return WorkItem(partial(next, self._schedule, []), self._add)
         if self._room and self._planned and not any(piece.number in self._unread for piece in self._planned[0].new):
             self._gather(self._planned.popleft())
         if self._copies:
@@ -143,7 +145,7 @@ class Pool(Generic[Batch]):
             self._assign_slot(self._waiting_for_slot.popleft(), slot, vacancy.wait)
         if self._reads and self._idle_readers:
             self._idle_readers -= 1
-            return self._reads.popleft()
+            return heapq.heappop(self._reads)[-1]
         return None
 
     def _add(self, bundles: list[Bundle]) -> None:
@@ -161,12 +163,17 @@ class Pool(Generic[Batch]):
         if self._kept is not None and slot in self._kept:
             del self._unread[piece.number]
             return
-        reads, done = self._slots.reads(slot, piece.box), partial(self._was_read, piece.number)
-        self._unread[piece.number] = len(reads)
-        self._reads += (WorkItem(partial(read, wait), done) for read in reads)
+        self._add_reads(piece.number, next(self._tickets), wait, [partial(self._slots.fill, slot, piece.box)])
 
-    def _was_read(self, piece: int) -> None:
+    def _add_reads(self, piece: int, turn: int, wait: Wait, reads: Sequence[Read]) -> None:
+        self._unread[piece] += len(reads)
+        for read in reads:
+            item = WorkItem(partial(read, wait), partial(self._was_read, piece, turn, wait))
+            heapq.heappush(self._reads, (turn, next(self._tickets), item))
+
+    def _was_read(self, piece: int, turn: int, wait: Wait, further: Sequence[Read]) -> None:
         self._idle_readers += 1
+        self._add_reads(piece, turn, wait, further)
         self._unread[piece] -= 1
         if not self._unread[piece]:
             del self._unread[piece]
@@ -181,7 +188,7 @@ class Pool(Generic[Batch]):
         self._gathering.append(gathering := _Gathering(last_step, len(copies), batches))
         self._copies += (WorkItem(copy, partial(self._was_copied, gathering)) for copy in copies)
 
-    def _was_copied(self, gathering: _Gathering[Batch]) -> None:
+    def _was_copied(self, gathering: _Gathering[Batch], _: None) -> None:
         gathering.copies -= 1
         self._advance()
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import queue
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _NAME = "chunkline-loader"
 
 
 class WorkItem(NamedTuple):
-    run: Callable[[], None]
-    done: Callable[[], None]
-    """Called after `run`, under the lock of the `Threads`."""
+    run: Callable[[], Any]
+    done: Callable[[Any], None]
+    """Called with what `run` returned, under the lock of the `Threads`."""
 
 
 class Threads:
@@ -62,9 +62,9 @@ class Threads:
         try:
             while item := inbox.get():
                 while item and not self.stopped:
-                    item.run()
+                    result = item.run()
                     with self.lock:
-                        item.done()
+                        item.done(result)
                         if item := self._next_item():
                             self.dispatch()
                         else:

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from pipeline import ConfigError, ShardedDataset, run
 from pipeline.loader import dataset
+from pipeline.zarr.chunked import ChunkedArray
 from stages import Fetch, Split
 
 pytestmark = pytest.mark.filterwarnings("ignore:this pass repeats", "ignore:the buffer cannot hold", "ignore:.*fork")
@@ -304,13 +305,13 @@ def test_lanes_of_a_large_batch_share_blocks_yet_ranks_read_their_own(tmp_path, 
     xr.Dataset({"v": ("time", rows)}, {"time": time}).to_zarr(
         tmp_path, consolidated=False, encoding={"v": {"chunks": 8_000}}
     )
-    read = []
+    read, reads = [], ChunkedArray.reads
 
-    def read_into(self, box, out):
-        read.append(len(out))
-        out[...] = rows[box]
+    def counting(self, transfers):
+        read.extend(transfer.axes[0][0].count for transfer in transfers if self.url.endswith("/v"))
+        return reads(self, transfers)
 
-    monkeypatch.setattr("pipeline.arrays.boxes.Fetched.read_into", read_into)
+    monkeypatch.setattr(ChunkedArray, "reads", counting)
     arguments = {"batch_size": batch_size, "window": window, "buffer": 60_000}
     batches = list(ShardedDataset(tmp_path, **arguments))
     index, frames = torch.cat([batch["index"] for batch in batches]), np.arange(window or 1)

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import os
 import re
 import shutil
 import threading
@@ -41,13 +42,13 @@ def stores(tmp_path_factory):
 
 @pytest.fixture
 def bytes_read(monkeypatch):
-    counts, pieces = [], RangeReader.pieces
+    counts, parts = [], RangeReader.parts
 
-    def counting(self, url, start, lengths):
-        counts.append(sum(map(sum, lengths)))
-        return pieces(self, url, start, lengths)
+    def counting(self, url, groups, have_checksums):
+        counts.append(sum(int(extents[:, 1].sum()) for extents in groups))
+        return parts(self, url, groups, have_checksums)
 
-    monkeypatch.setattr(RangeReader, "pieces", counting)
+    monkeypatch.setattr(RangeReader, "parts", counting)
 
     def measure(*datasets):
         counts.clear()
@@ -120,9 +121,8 @@ def test_crops_across_chunks_and_shards(stores, codec, height, width, lead, buff
             assert np.array_equal(values, np.roll(FIELD[rows, y : y + height], -x, axis=2)[..., :width])
 
 
-def test_uncompressed_stores_are_mapped_not_read(stores, bytes_read):
+def test_uncompressed_stores_give_the_same_batches(stores):
     data = ShardedDataset(stores["none"], **STREAMED)
-    assert bytes_read(data) == 0
     assert_true_values(data)
     assert indices(data) == indices(ShardedDataset(stores["lz4"], **STREAMED))
 
@@ -166,8 +166,10 @@ def test_s3_is_read_directly_and_falls_back_on_s3fs(stores, bucket, monkeypatch)
     monkeypatch.setattr(Storage, "read", recording)
     assert_true_values(ShardedDataset(url, storage=bucket.storage, **STREAMED))
     assert not ranged
-    monkeypatch.setattr("http.client.HTTPResponse.readinto", lambda self, buffer: 7)  # every body is cut short
-    assert_true_values(ShardedDataset(url, storage=bucket.storage, **STREAMED))
+    monkeypatch.setattr("urllib3.HTTPResponse.read", lambda *_, **__: b"cut short")
+    with pytest.warns(UserWarning, match="its replies break off.*go through fsspec"):
+        assert_true_values(ShardedDataset(url, storage=bucket.storage, **STREAMED))
+    monkeypatch.undo()
     assert ranged
     bucket.fs.rm(f"{url}/v/c/1/0/0")
     with pytest.raises(DataError, match="v/c/1/0/0 is damaged: it is missing"):
@@ -184,13 +186,47 @@ def test_disk_cache_spares_later_epochs_the_download(stores, bucket, tmp_path, o
     url = bucket.upload(source)
     data = ShardedDataset(url, storage=bucket.storage, disk_cache=tmp_path / "disk", buffer="5MB", batch_size=8)
     assert_true_values(data)
-    if ours:  # a damaged copy is downloaded again
-        with max((tmp_path / "disk").glob("*/*"), key=lambda path: path.stat().st_size).open("r+b") as file:
-            file.write(b"damage")
-        assert_true_values(data)
+    with max((tmp_path / "disk").glob("*/*"), key=lambda path: path.stat().st_size).open("r+b") as file:
+        file.write(b"damage")
+    assert_true_values(data)  # the damaged copy is downloaded again
     bucket.fs.rm(f"{url}/v/c", recursive=True)
     data.set_epoch(1)
     assert_true_values(data)
+
+
+def test_a_full_disk_cache_drops_old_copies_and_keeps_its_own(stores, bucket, tmp_path, bytes_read):
+    url, limit = bucket.upload(Path(stores["none"])), FIELD.nbytes // 2
+    old, other = tmp_path / "00" / ("0" * 30), tmp_path / "00" / "notes.txt"
+    old.parent.mkdir()
+    for path in (old, other):
+        path.write_bytes(bytes(4_000_000))
+        os.utime(path, (0, 0))
+    data = ShardedDataset(url, storage=bucket.storage, disk_cache=tmp_path, disk_cache_size=limit, **STREAMED)
+    assert bytes_read(data) >= FIELD.nbytes
+    assert other.exists() and not old.exists()
+    assert 0.8 * limit < sum(path.stat().st_blocks * 512 for path in tmp_path.glob("*/*") if path != other) <= limit
+    data.set_epoch(1)
+    assert bytes_read(data) < 0.75 * FIELD.nbytes
+    assert_true_values(data)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("buffer", [2000, "1GB"])
+def test_batches_of_16_bits_are_torchs_rounding_in_the_same_order(tmp_path, dtype, buffer):
+    data = weather().assign(count=("time", np.arange(40)), height=("lat", np.float32([1.001, 2, 3, 4])))
+    data.to_zarr(tmp_path, consolidated=False)
+    arguments = {"variables": ["air", "count", "height", "lat"], "window": 2, "batch_size": 4, "buffer": buffer}
+    halved = ShardedDataset(tmp_path, dtype=dtype, **arguments)
+    assert f"torch.{halved.layout['air'][0]}" == str(dtype)
+    for found, full in zip(halved, ShardedDataset(tmp_path, **arguments), strict=True):
+        for name, tensor in full.items():
+            expected = tensor.to(dtype) if name in ("air", "height") else tensor
+            torch.testing.assert_close(found[name], expected, rtol=0, atol=0)
+
+
+def test_a_value_too_large_for_float16_is_refused(stores):
+    with pytest.raises(DataError, match=r"(?s)v/c/\d/0/0: a value is too large for float16.*bfloat16"):
+        list(ShardedDataset(stores["lz4"], dtype="float16"))
 
 
 @pytest.mark.parametrize("version", [2, 3])
@@ -246,15 +282,15 @@ def test_missing_coordinate_is_damage_too(tmp_path):
 
 
 def test_error_in_a_read_ahead_does_not_wait_for_its_step(stores, monkeypatch):
-    failed, calls, pieces = threading.Event(), itertools.count(), RangeReader.pieces
+    failed, calls, parts = threading.Event(), itertools.count(), RangeReader.parts
 
-    def failing(self, url, start, lengths):
+    def failing(*given):
         if next(calls) == 60:  # needed at the fourth step, or later
             threading.Timer(0.2, failed.set).start()
             raise DataError("broken")
-        return pieces(self, url, start, lengths)
+        return parts(*given)
 
-    monkeypatch.setattr(RangeReader, "pieces", failing)
+    monkeypatch.setattr(RangeReader, "parts", failing)
     taken = 0
     with pytest.raises(DataError, match="broken"):
         for _ in ShardedDataset(stores["lz4"], buffer=STREAMED["buffer"], batch_size=2):
@@ -312,8 +348,8 @@ def test_crops_from_s3_take_one_request_a_row(tmp_path, bucket, monkeypatch, row
     data = xr.Dataset({"v": (("time", "lat", "lon"), FIELD[:12])}, {"lon": np.arange(256) * 360 / 256})
     data.to_netcdf(tmp_path / "a.nc")
     url = bucket.upload(Path(run(Fetch(url=tmp_path / "a.nc", partition_rows=rows), cache=tmp_path).url))
-    requests, pieces = [], RangeReader.pieces
-    monkeypatch.setattr(RangeReader, "pieces", lambda *arguments: requests.append(1) or pieces(*arguments))
+    requests, parts = [], RangeReader.parts
+    monkeypatch.setattr(RangeReader, "parts", lambda *arguments: requests.append(1) or parts(*arguments))
     crops = ShardedDataset(url, storage=bucket.storage, window=2, crop={"lat": 200, "lon": 256}, buffer=1, batch_size=2)
     for batch in crops:
         for values, row, (y, x) in zip(batch["v"], batch["index"].tolist(), batch["origin"].tolist(), strict=True):
@@ -331,12 +367,12 @@ def test_a_buffer_too_small_for_its_crops_names_one_that_is_not(stores, bytes_re
 
 @pytest.mark.parametrize("crop", [None, {"lat": 100, "lon": 128}])
 def test_a_slow_store_is_asked_before_slots_are_free(stores, bucket, monkeypatch, crop):
-    url, pieces = bucket.upload(Path(stores["lz4"])), RangeReader.pieces
+    url, parts = bucket.upload(Path(stores["lz4"])), RangeReader.parts
     arguments = {"window": 2, "crop": crop, "batch_size": 2, "buffer": 1}
     waits, wait = [], pool._Vacancy.wait
     monkeypatch.setattr(pool._Vacancy, "wait", lambda self: waits.append(self) or wait(self))
     expected = list(itertools.islice(ShardedDataset(stores["lz4"], **arguments), 60))
-    monkeypatch.setattr(RangeReader, "pieces", lambda *given: time.sleep(0.02) or pieces(*given))
+    monkeypatch.setattr(RangeReader, "parts", lambda *given: time.sleep(0.02) or parts(*given))
     found = list(itertools.islice(ShardedDataset(url, storage=bucket.storage, **arguments), 60))
     assert waits
     assert all(torch.equal(a["v"], b["v"]) for a, b in zip(found, expected, strict=True))
@@ -345,15 +381,15 @@ def test_a_slow_store_is_asked_before_slots_are_free(stores, bucket, monkeypatch
 
 def test_an_iterator_may_be_collected_in_a_thread_that_its_readers_wait_for(stores, monkeypatch):
     waiting, served = threading.Event(), threading.Event()
-    calls, pieces = itertools.count(), RangeReader.pieces
+    calls, parts = itertools.count(), RangeReader.parts
 
     def stalling(*given):
         if next(calls) == 40:  # read ahead, and needed only after some steps
             waiting.set()
             served.wait(60)
-        return pieces(*given)
+        return parts(*given)
 
-    monkeypatch.setattr(RangeReader, "pieces", stalling)
+    monkeypatch.setattr(RangeReader, "parts", stalling)
     held = [iter(ShardedDataset(stores["lz4"], buffer=STREAMED["buffer"], batch_size=2, threads=2))]
     next(held[0])
     assert waiting.wait(60)
@@ -382,7 +418,7 @@ def test_the_buffer_goes_with_its_dataset_without_the_garbage_collector(stores, 
 
 
 def test_large_rows_come_from_s3_along_another_axis(tmp_path, bucket, monkeypatch):
-    monkeypatch.setattr("pipeline.loader.pool.columns._REQUEST_BYTES", 1)
+    monkeypatch.setattr("pipeline.zarr.chunked._REQUEST_BYTES", 1)
     values = FIELD[:3, :5, :4]
     xr.Dataset({"v": (("time", "lat", "lon"), values)}).to_netcdf(tmp_path / "a.nc")
     url = bucket.upload(Path(run(Fetch(url=tmp_path / "a.nc"), cache=tmp_path).url))

@@ -56,7 +56,7 @@ def test_what_one_rank_has_decoded_the_others_do_not_read(cache, monkeypatch):
     alone = torch.cat([batch["u"] for batch in ShardedDataset(url, batch_size=12)]).view(50, 2, 6, -1)
     assert torch.equal(torch.stack([batch["u"] for batch in first]), alone[:, 0])
     if sys.platform == "linux":
-        monkeypatch.setattr("pipeline.zarr.sharded.ShardedArray.read_into", None)
+        monkeypatch.setattr("pipeline.zarr.chunked.ChunkedArray.reads", None)
     assert torch.equal(torch.stack([batch["u"] for batch in second]), alone[:, 1])
 
 

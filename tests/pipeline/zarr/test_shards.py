@@ -10,9 +10,7 @@ import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline import GroupWriter, Storage
-from pipeline.zarr.mapped import MappedArray
-from pipeline.zarr.sharded import ShardedArray
+from pipeline import GroupWriter, Storage, ZarrGroup
 from pipeline.zarr.shards import ShardFormat
 
 
@@ -36,13 +34,6 @@ def test_every_reader_finds_the_same_box(drawn, codec):
         for corner in itertools.product(*map(range, [0] * len(shape), shape, shard)):
             writer.write("v", corner, values[tuple(slice(at, at + n) for at, n in zip(corner, shard, strict=True))])
         writer.finish()
-        array = ShardedArray(Storage(), folder := f"{group}/v", form)
-        whole, parts, mapped = (np.full_like(values[box], -1) for _ in range(3))
-        array.read_into(box, whole)
-        array.read_parts(box, parts.__setitem__)
-        found = [zarr.open_array(folder, mode="r")[box], whole, parts]
-        if codec == "none":
-            MappedArray(array).map(box).read_into(box, mapped)
-            found.append(mapped)
+        found = [zarr.open_array(f"{group}/v", mode="r")[box], ZarrGroup(Storage(), group).direct("v").read(box)]
     for one in found:
         np.testing.assert_array_equal(one, values[box])

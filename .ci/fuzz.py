@@ -1,0 +1,143 @@
+"""Feeds the compiled core damaged chunks, damaged stores and unsound plans, under AddressSanitizer.
+
+Damage must be reported or pass harmlessly. The sanitizer ends the run at the first access outside the memory given.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import os
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path[:0] = [str(ROOT), str(ROOT / "tests/support")]
+EXTREMES = [0, 1, -1, 15, 16, 2**31 - 1, 2**31, 2**32 - 1, 2**48, 2**63 - 1, -(2**63)]
+
+
+def damaged(data, rng):
+    """Headers and tables lie at the ends, so most of the damage goes there."""
+    data = bytearray(data)
+    for _ in range(rng.integers(1, 4)):
+        near = int(rng.integers(rng.choice([20, 300, len(data) + 1])))
+        at = max(len(data) - near, 0) if rng.random() < 0.3 else min(near, len(data))
+        kind = rng.integers(8)
+        if kind == 0:
+            del data[at:]
+        elif kind < 4:
+            data[at : at + 1] = rng.bytes(1)
+        else:
+            data[at & ~3 : (at & ~3) + 4] = (EXTREMES[rng.integers(len(EXTREMES))] % 2**32).to_bytes(4, "little")
+    return bytes(data)
+
+
+def unsound(table, rng):
+    import numpy as np
+
+    numbers = np.frombuffer(table, np.int64).copy()
+    at = rng.integers(len(numbers))
+    numbers[at] = EXTREMES[rng.integers(len(EXTREMES))] if rng.random() < 0.5 else numbers[at] + rng.integers(-9, 10)
+    return numbers.tobytes()
+
+
+def fuzz_plan(engine, seed, rng, outcomes):
+    import numpy as np
+    from plans import random_gathering, random_plan
+
+    plan = random_plan(seed)
+    target = plan.transfer.target(plan.values.dtype)
+    for offset, length in plan.spans[:12, :2].tolist():
+        stored = (
+            plan.stored[:offset] + damaged(plan.stored[offset : offset + length], rng) + plan.stored[offset + length :]
+        )
+        with contextlib.suppress(OverflowError):
+            outcomes["chunks reported" if plan.run(engine, stored) else "chunks decoded"] += 1
+    (pool, shape, origins, first), samples = random_gathering(seed)
+    far = [None if along is None else np.frombuffer(unsound(along, rng), np.int64) for along in origins]
+    for call in (
+        lambda: engine.decode(plan.stored, 0, unsound(plan.spans, rng), plan.layout, (target,)),
+        lambda: engine.decode(
+            plan.stored, 0, plan.spans, plan.layout._replace(axes=unsound(plan.layout.axes, rng)), (target,)
+        ),
+        lambda: engine.decode(
+            plan.stored, 0, plan.spans, plan.layout, (target._replace(runs=unsound(target.runs, rng)),)
+        ),
+        lambda: engine.gather(pool, unsound(shape, rng), far, first, samples, True),
+    ) * 4:
+        try:
+            call()
+            outcomes["plans run"] += 1
+        except (IndexError, OverflowError):
+            outcomes["plans refused"] += 1
+
+
+def sound_stores(folder):
+    """Arrays whose chunks are read by blocks, alone and in shards without checksums."""
+    import numpy as np
+    import zarr
+
+    values = np.random.default_rng(0).normal(size=(2, 3, 90_001)).round(1).astype("float32")
+    group, unchecked = zarr.open_group(folder, mode="w"), [zarr.codecs.BytesCodec()]
+    for name in ("lz4", "zstd", "blosclz"):
+        codec = zarr.codecs.BloscCodec(cname=name, clevel=1, shuffle="shuffle", typesize=4)
+        group.create_array(name, data=values[:1], chunks=(1, *values.shape[1:]), compressors=codec)
+    inner = [*unchecked, codec]
+    sharding = zarr.codecs.ShardingCodec(chunk_shape=(1, *values.shape[1:]), codecs=inner, index_codecs=unchecked)
+    group.create_array("shard", data=values, chunks=values.shape, serializer=sharding, compressors=None)
+    return {path: path.read_bytes() for path in sorted(Path(folder).glob("*/c/0/0/0"))}
+
+
+def fuzz_store(folder, files, rng, outcomes):
+    from pipeline import DataError, Storage, ZarrGroup
+
+    path = list(files)[rng.integers(len(files))]
+    path.write_bytes(damaged(files[path], rng))
+    group, name = ZarrGroup(Storage(), folder), path.relative_to(folder).parts[0]
+    try:
+        group.direct(name).read(group.arrays[name].whole)
+        outcomes["stores read"] += 1
+    except DataError:
+        outcomes["stores refused"] += 1
+
+
+def fuzz(library, cases, first_seed):
+    import numpy as np
+
+    spec = importlib.util.spec_from_file_location("pipeline.core._compiled", library)
+    engine = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    outcomes = Counter()
+    with tempfile.TemporaryDirectory() as folder:
+        files = sound_stores(folder)
+        for seed in range(first_seed, first_seed + cases):
+            rng = np.random.default_rng(seed)
+            fuzz_plan(engine, seed, rng, outcomes)
+            fuzz_store(folder, files, rng, outcomes)
+    print("no crash:", ", ".join(f"{count:,} {name}" for name, count in sorted(outcomes.items())))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", type=int, default=20_000)
+    parser.add_argument("--seed", type=int, default=int.from_bytes(os.urandom(4)), help="that of the first case")
+    parser.add_argument("--library", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.library:
+        fuzz(options.library, options.cases, options.seed)
+        return
+    from hatch_build import MODULE, compile_core
+
+    print(f"fuzzing with --cases {options.cases} --seed {options.seed}", flush=True)
+    runtime = subprocess.check_output([os.environ.get("CC", "cc"), "-print-file-name=libasan.so"], text=True).strip()
+    settings = {"LD_PRELOAD": runtime, "PYTHONMALLOC": "malloc", "ASAN_OPTIONS": "detect_leaks=0"}
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, MODULE)
+        compile_core(library, ["-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"])
+        arguments = ["--cases", str(options.cases), "--seed", str(options.seed), "--library", str(library)]
+        sys.exit(subprocess.run([sys.executable, __file__, *arguments], env=os.environ | settings).returncode)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,20 @@
+"""The loader's core. Python decides what to move and writes that down as tables; the core moves the bytes."""
+
+import functools
+import importlib
+import warnings
+from types import ModuleType
+
+
+@functools.cache
+def engine() -> ModuleType:
+    """The module whose `decode` and `gather` carry out the tables: the compiled one, or else the interpreter."""
+    try:
+        return importlib.import_module("pipeline.core._compiled")
+    except ImportError as error:
+        warnings.warn(
+            f"chunkline's compiled core is missing ({error}), so data are read several times more slowly; "
+            "install a C compiler and Python's headers, and then chunkline again",
+            stacklevel=1,
+        )
+        return importlib.import_module("pipeline.core.interpreter")

@@ -1,0 +1,89 @@
+"""The tables that make a plan. Every number in them is an int64.
+
+A plan has *spans*, which say what to decode, and *targets*, which say where the decoded values go.
+
+A span is a row of six numbers, and stands for a chunk or for one block of a chunk:
+
+    offset, length   where its stored bytes lie in their object
+    chunk            the number of its chunk in the object's grid of chunks, counted as C counts
+    codec            one of those below; for a block, the first four bytes of its frame follow, shifted by eight bits
+    first, size      which bytes of the decoded chunk it holds
+
+A target has some `Run`s for each axis of the array, and wants every combination of their steps.
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+OFFSET, LENGTH, CHUNK, CODEC, FIRST, SIZE = range(6)
+RAW, BLOSC, BLOSC_BLOCK, ZSTD, DEFLATE, ABSENT = range(6)
+"""The codecs. An absent span has no bytes, and reads as the fill value."""
+CHECKSUM, SWAPPED, SHUFFLED = 1, 2, 4
+"""The flags: a CRC-32C follows each span; the values are big-endian; they were shuffled before they were compressed."""
+
+BFLOAT16 = np.dtype("V2")
+"""numpy has no such type, so this stands for it."""
+TYPES: list[np.dtype[Any]] = [
+    *map(np.dtype, ("V1", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8")),
+    BFLOAT16,
+]
+"""Tables name a type by its place here."""
+BYTES = 0
+"""As the type to work in: the values are only copied."""
+
+
+class Run(NamedTuple):
+    """Evenly spaced steps of one axis."""
+
+    start: int
+    count: int  # type: ignore[assignment]
+    step: int
+    """At least 1. To reverse an axis, make `out_step` negative."""
+    out: int
+    """What the first step adds to the address of its destination, in bytes."""
+    out_step: int
+    figure: int = 0
+    """What the first step adds to the number of its row of figures."""
+    figure_step: int = 0
+
+
+class Layout(NamedTuple):
+    """How the chunks of one object are stored."""
+
+    axes: bytes
+    """For each axis: a chunk's length, the number of chunks in the object, and the step at which the object starts."""
+    flags: int
+    fill: bytes
+    """One item."""
+
+
+class Target(NamedTuple):
+    """Unless `work` is `BYTES`, each value is converted to that type, and then:
+
+    1. It becomes NaN if it equals a marker.
+    2. It is multiplied by `scale`, and `offset` is added, both in float64.
+    3. The first two numbers of its row of figures are taken off it, and it is divided by the third.
+    """
+
+    runs: bytes
+    """The number of runs of each axis, and then all the runs."""
+    out: NDArray[Any]
+    stored: int
+    work: int
+    out_type: int
+    scale: float = 1.0
+    offset: float = 0.0
+    markers: bytes = b""
+    """float64."""
+    figures: NDArray[Any] | bytes = b""
+    """Of the type `work`."""
+
+
+def table(numbers: Iterable[int]) -> bytes:
+    return array("q", numbers).tobytes()

@@ -1,0 +1,80 @@
+"""The web address and the headers with which an object can be had by a plain GET."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline.storage import s3, urls
+from pipeline.storage.access import Storage
+from pipeline.storage.failures import attempt
+
+_SIGNED_SECONDS = 240  # a session of S3 Express lasts five minutes
+_KEPT_SIGNATURES = 4096
+_REGION = re.compile(rb"<Region>([\w-]+)</Region>")
+_PAYER = "x-amz-request-payer"
+
+
+class Addresses:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._regions: dict[str, str] = {}
+        self._signers: dict[str, Any] = {}
+        self._signed: dict[str, tuple[float, str, Mapping[str, str]]] = {}
+        self._lock = threading.Lock()
+
+    def serves(self, url: str) -> bool:
+        return urls.scheme(url) in ("s3", "s3a", "gs", "gcs", "http", "https") and "::" not in url
+
+    def of(self, url: str) -> tuple[str, Mapping[str, str]]:
+        if urls.is_s3(url):
+            expiry, address, signed_headers = self._signed.get(url, (0.0, "", {}))
+            return (address, signed_headers) if time.monotonic() < expiry else self._sign(url)
+        if urls.scheme(url).startswith("http"):
+            options = self._storage.options(url)
+            return url, {**options.get("client_kwargs", {}).get("headers", {}), **options.get("headers", {})}
+        system, path = self._storage.filesystem(url)
+        headers: dict[str, str] = {}
+        attempt("read", url, lambda: system.credentials.apply(headers))
+        return system.url(path), headers
+
+    def connection(self, url: str) -> tuple[bool | str, Mapping[str, str]]:
+        """Whether to verify certificates, or the file of authorities to do it with; and the proxies, by scheme."""
+        if not urls.is_s3(url):
+            return True, {}
+        from botocore.httpsession import get_cert_path
+
+        options = self._storage.options(url)
+        verify = options.get("client_kwargs", {}).get("verify")
+        verify = os.environ.get("AWS_CA_BUNDLE", True) if verify is None else verify
+        return verify and str(get_cert_path(verify)), options.get("config_kwargs", {}).get("proxies") or {}
+
+    def learn_from_refusal(self, url: str, status: int, headers: Mapping[str, str], body: bytes) -> bool:
+        """Whether a new signature may help: the bucket lies in another region, or the credentials were renewed."""
+        if not urls.is_s3(url) or status not in (301, 307, 400, 403):
+            return False
+        named = _REGION.search(body)
+        region, bucket = headers.get("x-amz-bucket-region") or (named and named[1].decode()), url.split("/")[2]
+        with self._lock:
+            if region and region != self._regions.get(bucket):
+                self._regions[bucket] = region
+                self._signers.pop(bucket, None)
+            self._signed.clear()
+        return True
+
+    def _sign(self, url: str) -> tuple[str, Mapping[str, str]]:
+        bucket = url.split("/")[2]
+        with self._lock:
+            if bucket not in self._signers:
+                self._signers[bucket] = s3.signer(self._storage.options(url), self._regions.get(bucket))
+            signer = self._signers[bucket]
+        address = attempt("read", url, lambda: signer.sign(url, expiration=4 * _SIGNED_SECONDS, **signer.req_kw))
+        headers = {_PAYER: "requester"} if signer.req_kw and f"{_PAYER}=" not in address else {}
+        if len(self._signed) >= _KEPT_SIGNATURES:
+            self._signed.clear()
+        self._signed[url] = time.monotonic() + _SIGNED_SECONDS, address, headers
+        return address, headers

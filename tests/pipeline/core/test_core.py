@@ -1,0 +1,101 @@
+"""The compiled core and the interpreter, against each other and against numpy and torch."""
+
+import sys
+
+import numpy as np
+import pytest
+import torch
+from helpers import weather
+from plans import random_gathering, random_plan
+
+from pipeline import ShardedDataset, core, run
+from pipeline.arrays.transfers import Transfer
+from pipeline.core import _compiled, interpreter, tables  # without the compiled core, the tests fail here
+from stages import Split
+
+ENGINES = pytest.mark.parametrize("engine", [_compiled, interpreter], ids=["compiled", "interpreter"])
+
+
+def as_float64(values):
+    if values.dtype == tables.BFLOAT16:
+        return (
+            torch.from_numpy(np.ascontiguousarray(values).view(np.int16).copy()).view(torch.bfloat16).double().numpy()
+        )
+    return values.astype(np.float64)
+
+
+@np.errstate(all="ignore")
+def expected(plan):
+    values, arithmetic = plan.values.astype(np.float64), plan.transfer.arithmetic
+    if arithmetic:
+        values = np.where(np.isin(values, arithmetic.markers), np.nan, values) * arithmetic.scale + arithmetic.offset
+        if arithmetic.figures is not None:
+            coarse, fine, spread = np.moveaxis(arithmetic.figures.reshape(-1, 3)[plan.rows], -1, 0)
+            values = (values - coarse - fine) / spread
+    return values
+
+
+def test_both_deliver_the_same_right_values(tmp_path):
+    for seed in range(400):
+        plan, found = random_plan(seed), []
+        (tmp_path / "object").write_bytes(plan.stored)
+        with open(tmp_path / "object", "rb") as file:
+            for engine in (_compiled, interpreter):
+                assert plan.run(engine, file.fileno() if seed % 2 else None) is None
+                found.append(as_float64(plan.transfer.out))
+        np.testing.assert_array_equal(*found, err_msg=f"seed {seed}")
+        tolerance = 2**-8 if plan.transfer.out.itemsize == 2 else 1e-5
+        np.testing.assert_allclose(found[0], expected(plan), rtol=tolerance, atol=1e-5, err_msg=f"seed {seed}")
+
+
+@ENGINES
+def test_gathering_wraps_every_axis(engine):
+    for seed in range(200):
+        arguments, samples = random_gathering(seed)
+        engine.gather(*arguments, out := np.zeros_like(samples), bool(seed % 2))
+        np.testing.assert_array_equal(out, samples)
+
+
+@ENGINES
+@pytest.mark.parametrize("name", ["bfloat16", "float16"])
+def test_16_bits_round_as_torch_does(engine, name, monkeypatch):
+    monkeypatch.setattr(core, "engine", lambda: engine)
+    ties = np.arange(1 << 20, dtype=np.uint32) << 12  # every tie of either type, and their neighbours
+    values = np.concatenate([ties, ties + 1, ties - 1]).view(np.float32)
+    values = values[~(np.isfinite(values) & (np.abs(values) >= 65520))] if name == "float16" else values
+    out = np.empty(len(values), tables.BFLOAT16 if name == "bfloat16" else name)
+    Transfer.of([slice(0, len(out))], out).fill_from(values, [0])
+    found, dtype = torch.from_numpy(out.view(np.int16)), getattr(torch, name)
+    torch.testing.assert_close(found.view(dtype), torch.from_numpy(values).to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@ENGINES
+def test_a_checksum_finds_any_changed_bit(engine):
+    plans = [plan for plan in map(random_plan, range(120)) if plan.layout.flags & tables.CHECKSUM and plan.stored]
+    assert len(plans) > 40
+    for number, plan in enumerate(plans):
+        damaged = bytearray(plan.stored)
+        damaged[number * 7919 % len(damaged)] ^= 1 << number % 8
+        assert plan.run(engine, damaged)[1] == "a chunk fails its checksum"
+        assert plan.run(engine, plan.stored[:-1])[1] == "a chunk is cut short"
+
+
+def test_a_plan_that_leaves_its_memory_is_refused():
+    out = np.zeros(8, np.float32)
+    with pytest.raises(IndexError, match="does not fit"):
+        Transfer.of([slice(0, 5)], out[:4]).fill_from(np.ones(5, np.float32), [0])
+    assert not out.any()
+
+
+def test_without_the_compiled_core_the_first_use_says_so(cache, monkeypatch):
+    url = run(Split(input=weather(), fractions={"train": 1}), cache=cache).url
+    arguments = {"window": 2, "crop": {"lon": 3}, "batch_size": 5, "buffer": 2000}
+    compiled = list(ShardedDataset(url, **arguments))
+    monkeypatch.setitem(sys.modules, "pipeline.core._compiled", None)
+    core.engine.cache_clear()
+    try:
+        with pytest.warns(UserWarning, match="compiled core is missing.*C compiler"):
+            interpreted = list(ShardedDataset(url, **arguments))
+    finally:
+        core.engine.cache_clear()
+    torch.testing.assert_close(interpreted, compiled, rtol=0, atol=0)
