@@ -103,7 +103,11 @@ def core_casts(stored: np.dtype[Any], out: np.dtype[Any]) -> bool:
         return stored.kind in "biufcV" and stored.itemsize <= 16
     if stored not in _CODES or out not in _CODES or stored.kind == "V":
         return False
-    return out.kind in "fV" or (out.kind == "i" and stored.itemsize < out.itemsize >= 4 and stored.kind != "f")
+    return (
+        out.kind == "f"
+        or out == tables.BFLOAT16
+        or (out.kind == "i" and stored.itemsize < out.itemsize >= 4 and stored.kind != "f")
+    )
 
 
 def footprints(transfers: Sequence[Transfer]) -> list[Footprint]:

@@ -30,7 +30,7 @@ CHECKSUM, SWAPPED, SHUFFLED = 1, 2, 4
 BFLOAT16 = np.dtype("V2")
 """numpy has no such type, so this stands for it."""
 TYPES: list[np.dtype[Any]] = [
-    *map(np.dtype, ("V1", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8")),
+    *map(np.dtype, ("V0", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8")),
     BFLOAT16,
 ]
 """Tables name a type by its place here."""

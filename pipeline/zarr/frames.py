@@ -24,7 +24,7 @@ Spans = NDArray[np.int64]
 _HEADER = struct.Struct("<4BIII")  # two versions, flags, item size; bytes decoded, in a block, and stored
 _STORED_RAW, _NOT_SPLIT = 0x2, 0x10
 _LARGE_CHUNK = 1 << 20  # a smaller one is read whole, which spares the request for its offsets
-_RAW_BLOCK = 1 << 18
+_RAW_BLOCK = 1 << 17
 _USUAL_SMALLEST_BLOCK = 1 << 15
 
 
