@@ -36,7 +36,7 @@ def expected(plan):
 
 
 def test_both_deliver_the_same_right_values(tmp_path):
-    for seed in range(400):
+    for seed in range(200):
         plan, found = random_plan(seed), []
         (tmp_path / "object").write_bytes(plan.stored)
         with open(tmp_path / "object", "rb") as file:

@@ -213,7 +213,7 @@ def test_a_full_disk_cache_drops_old_copies_and_keeps_its_own(stores, bucket, tm
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("buffer", [2000, "1GB"])
 def test_batches_of_16_bits_are_torchs_rounding_in_the_same_order(tmp_path, dtype, buffer):
-    data = weather().assign(count=("time", np.arange(40)), height=("lat", np.float32([1.001, 2, 3, 4])))
+    data = weather().assign(count=("time", np.arange(40)), height=("lat", np.float32([1.001, 2, 3, 4, 5])))
     data.to_zarr(tmp_path, consolidated=False)
     arguments = {"variables": ["air", "count", "height", "lat"], "window": 2, "batch_size": 4, "buffer": buffer}
     halved = ShardedDataset(tmp_path, dtype=dtype, **arguments)

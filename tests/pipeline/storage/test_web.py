@@ -1,0 +1,113 @@
+"""The loader's own requests, against a server that behaves as AWS is documented to."""
+
+import http.server
+import threading
+import urllib.parse
+import warnings
+
+import pytest
+
+from pipeline import Storage
+from pipeline.storage import web
+
+CONTENT = bytes(range(256))
+URL = "s3://bucket/object"
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_GET(self):
+        query = dict(urllib.parse.parse_qsl(urllib.parse.urlsplit(self.path).query))
+        self.server.requests.append(query)
+        status, headers, body = self.server.answer(query, self.headers) or self.ranged()
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def ranged(self):
+        first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+        return 206, {"Content-Range": f"bytes {first}-{last}/256", "ETag": '"v1"'}, CONTENT[first : last + 1]
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server():
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
+        running.requests, running.address = [], f"http://127.0.0.1:{running.server_port}"
+        threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
+        yield running
+        running.shutdown()
+
+
+def client_of(server, **options):
+    keys = {"key": "throwaway", "secret": "throwaway-secret", "client_kwargs": {"region_name": "us-east-1"}}
+    return web.Client(Storage({"s3://": {"endpoint_url": server.address, **keys, **options}}))
+
+
+def read(client, url=URL):
+    with client.get(url, 10, 20) as reply:
+        return reply and bytes(reply.take(10, 20))
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [(301, {"x-amz-bucket-region": "eu-north-1"}, b""), (400, {}, b"<Error><Region>eu-north-1</Region></Error>")],
+)
+def test_the_buckets_region_is_learnt_once(server, refusal):
+    server.answer = lambda query, _: None if "/eu-north-1/" in query["X-Amz-Credential"] else refusal
+    client = client_of(server)
+    assert [read(client), read(client, f"{URL}2")] == [CONTENT[10:20]] * 2
+    assert len(server.requests) == 3
+
+
+def test_an_expired_signature_is_made_again(server):
+    refusals = [(400, {}, b"<Code>ExpiredToken</Code>"), None] * 5
+    server.answer = lambda *_: refusals.pop(0)
+    client = client_of(server)
+    assert [read(client) for _ in range(5)] == [CONTENT[10:20]] * 5
+
+
+def test_a_requester_who_pays_says_so_in_the_signature(server):
+    def answer(query, headers):
+        is_signed = "x-amz-request-payer" in query["X-Amz-SignedHeaders"]
+        said = headers["x-amz-request-payer"] if is_signed else query.get("x-amz-request-payer")
+        return None if said == "requester" else (403, {}, b"")
+
+    server.answer = answer
+    assert read(client_of(server, requester_pays=True)) == CONTENT[10:20]
+
+
+def test_failures_are_reported_once_and_the_direct_way_is_tried_again(server):
+    server.answer = lambda *_: (403, {}, b"")
+    client = client_of(server)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        assert [read(client) for _ in range(9)] == [None] * 9
+        assert len(server.requests) == 6  # three reads, each signed twice, and then the pause
+        client._paused_until -= web.PAUSE_SECONDS
+        assert read(client) is None
+    (message,) = [str(warning.message) for warning in caught if warning.category is UserWarning]
+    assert "the server answers 403" in message and "Signature" not in message
+    client._paused_until -= web.PAUSE_SECONDS
+    server.answer = lambda *_: None
+    assert read(client) == CONTENT[10:20]
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        ((200, {}, CONTENT), CONTENT[10:20]),
+        ((206, {"Content-Range": "bytes 11-20/256"}, CONTENT[11:21]), None),
+        ((206, {}, CONTENT[:10]), None),
+        ((200, {"Content-Encoding": "gzip"}, CONTENT), None),
+    ],
+    ids=["no ranges", "another range", "an unnamed range", "encoded"],
+)
+def test_other_bytes_than_those_asked_for_are_never_taken(server, answer, expected):
+    server.answer = lambda *_: answer
+    assert read(web.Client(Storage()), f"{server.address}/object") == expected
