@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from pipeline.execution.api import run as run
     from pipeline.execution.result import Result as Result
     from pipeline.exports import lazy_exports as lazy_exports
+    from pipeline.graph.chain import Chain as Chain
     from pipeline.graph.chain import replay as replay
     from pipeline.graph.component import Component as Component
     from pipeline.graph.component import Role as Role
@@ -70,8 +71,12 @@ if TYPE_CHECKING:
     from pipeline.loader.dataset import ShardedDataset as ShardedDataset
     from pipeline.loader.sampler import Population as Population
     from pipeline.loader.sampler import Sampler as Sampler
+    from pipeline.models.augment import Augment as Augment
     from pipeline.models.folder import ModelFolder as ModelFolder
     from pipeline.models.folder import restore_model as restore_model
+    from pipeline.models.grid_task import Geometry as Geometry
+    from pipeline.models.grid_task import GridTask as GridTask
+    from pipeline.models.mesh import Mesh as Mesh
     from pipeline.models.parts import Loss as Loss
     from pipeline.models.parts import Model as Model
     from pipeline.models.parts import Optimizer as Optimizer
@@ -80,6 +85,7 @@ if TYPE_CHECKING:
     from pipeline.models.task import Spec as Spec
     from pipeline.models.task import Step as Step
     from pipeline.models.task import Task as Task
+    from pipeline.models.tiles import Tiling as Tiling
     from pipeline.ranks.launch import launch as launch
     from pipeline.ranks.world import World as World
     from pipeline.storage import urls as urls

@@ -20,7 +20,9 @@ def lazy_exports(package: str, file: str) -> tuple[list[str], Callable[[str], An
         if name not in homes:
             raise AttributeError(f"module '{package}' has no attribute '{name}'")
         home = importlib.import_module(homes[name])
-        value = vars(home)[name] if name in vars(home) else importlib.import_module(f"{homes[name]}.{name}")
+        # Another package may export it lazily in turn. Otherwise, what its home lacks is a module.
+        is_member = name in vars(home) or (name in vars(home).get("__all__", ()) and home.__name__ != package)
+        value = getattr(home, name) if is_member else importlib.import_module(f"{homes[name]}.{name}")
         setattr(sys.modules[package], name, value)
         return value
 

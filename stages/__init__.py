@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from stages.load_model import LoadModel as LoadModel
     from stages.losses import EnsembleLoss as EnsembleLoss
     from stages.merge import Merge as Merge
+    from stages.models import GraphNetwork as GraphNetwork
     from stages.models import TokenTransformer as TokenTransformer
     from stages.normalize import Normalize as Normalize
     from stages.optimizers import SGD as SGD

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated, Self
 
 from numpy.typing import ArrayLike
 from pydantic import Field, PositiveFloat, model_validator
 
-from pipeline import ConfigError, Loss
+from pipeline import ConfigError, Loss, Spec
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -115,7 +115,7 @@ class KernelCRPS(EnsembleLoss):
 
 
 class Mix(EnsembleLoss):
-    """The weighted mean of several losses."""
+    """The weighted mean of several losses. Each is weighted by latitude if it or the mix says so."""
 
     of: Annotated[tuple[Loss, ...], Field(min_length=1)]
     weights: tuple[PositiveFloat, ...] | None = None
@@ -127,20 +127,19 @@ class Mix(EnsembleLoss):
             message = f"there are {len(self.weights)} weights for {len(self.of)} losses"
             raise ConfigError(message, hint="give one for each", field="weights")
         for term in self.of:
-            if _is_weighted(term) and not self.weighted:
-                hint = "add `weighted: true` to the mix itself"
-                raise ConfigError(
-                    "the losses of a mix are weighted by latitude together, or not at all", hint=hint, field="of"
-                )
-            if type(term).total not in (Loss.total, EnsembleLoss.total):
+            if not _is_mean_over_points(term):
                 message = f"{type(term).__name__} is no mean over points, so it cannot be mixed"
                 raise ConfigError(message, hint="use it alone", field="of")
         return self
 
-    def of_members(self, members: Tensor, target: Tensor) -> Tensor:
+    def with_spec(self, spec: Spec) -> Self:
+        return super().with_spec(spec).model_copy(update={"of": tuple(term.with_spec(spec) for term in self.of)})
+
+    def of_members(self, members: Tensor, target: Tensor, relative_area: Tensor | None = None) -> Tensor:
+        """`relative_area`, whose mean is 1, weighs the terms that ask for it."""
         weights = self.weights or [1.0] * len(self.of)
         first, *others = (
-            _at_each_point(term, members, target) * (weight / sum(weights))
+            _at_each_point(term, members, target, relative_area) * (weight / sum(weights))
             for term, weight in zip(self.of, weights, strict=True)
         )
         return sum(others, first)
@@ -148,7 +147,7 @@ class Mix(EnsembleLoss):
 
 def check(loss: Loss, has_latitude: bool) -> None:
     """Refuse a loss that the data cannot serve."""
-    if _is_weighted(loss) and not has_latitude:
+    if needs_area(loss) and not has_latitude:
         raise ConfigError(
             "the loss is weighted by latitude, and the task has no latitudes to give it",
             hint="use a loss without weights, or `forecast` or `supervised` on a grid with an axis `lat`",
@@ -156,18 +155,34 @@ def check(loss: Loss, has_latitude: bool) -> None:
         )
 
 
-def total(loss: Loss, members: Tensor, target: Tensor, area: ArrayLike | None = None) -> tuple[Tensor, Tensor | float]:
+def needs_area(loss: Loss) -> bool:
+    return _is_weighted(loss) or (isinstance(loss, Mix) and any(map(needs_area, loss.of)))
+
+
+def total(
+    loss: Loss,
+    members: Tensor,
+    target: Tensor,
+    area: ArrayLike | None = None,
+    *,
+    usual_area: Tensor | None = None,
+    channels: Sequence[float] | None = None,
+) -> tuple[Tensor, Tensor | float]:
     """The sum of any loss over the points whose target is finite, and the count that makes it a mean.
 
     Args:
         members: `(member, *target.shape)`. A loss that is no `EnsembleLoss` sees their mean.
         area: The cosine of latitude, to be broadcast against the target.
+        usual_area: Its mean over each sample, where the target's first axis is not the samples. A mix of weighted
+            and unweighted losses has only one count, so its weighted terms take the area relative to this.
+        channels: The weight of each step of the target's second axis.
     """
     import torch
 
     members = members.to(target.dtype)
-    if not isinstance(loss, EnsembleLoss):
-        return loss.total(members[0] if len(members) == 1 else members.mean(0), target)
+    if not isinstance(loss, EnsembleLoss) and (channels is None or not _is_mean_over_points(loss)):
+        predicted = members[0] if len(members) == 1 else members.mean(0)
+        return loss.total(predicted, target) if channels is None else _by_channel(loss, predicted, target, channels)
     check(loss, area is not None)
     if len(members) == 1 and _needs_spread(loss):
         raise ConfigError(
@@ -176,9 +191,19 @@ def total(loss: Loss, members: Tensor, target: Tensor, area: ArrayLike | None = 
             field="task.loss",
         )
     known = target.isfinite()
+    weights, relative_area = known, None
+    if _is_weighted(loss):
+        weights = known * torch.as_tensor(area, device=known.device)
+    elif needs_area(loss):
+        areas = known * torch.as_tensor(area, device=known.device)
+        if usual_area is None:
+            inner = tuple(range(1, known.ndim))
+            usual_area = areas.sum(inner, keepdim=True) / known.sum(inner, keepdim=True).clamp(min=1)
+        relative_area = areas / usual_area.where(usual_area > 0, 1)
+    if channels is not None:
+        weights = weights * target.new_tensor(channels).view(-1, *[1] * (target.ndim - 2))
     # Masked before the loss as well as after it, since 0 * NaN in a gradient is NaN.
-    losses = _at_each_point(loss, members.where(known, 0), target.where(known, 0))
-    weights = known * torch.as_tensor(area, device=known.device) if loss.weighted else known
+    losses = _at_each_point(loss, members.where(known, 0), target.where(known, 0), relative_area)
     return (losses.where(known, 0) * weights).sum(), weights.sum()
 
 
@@ -188,10 +213,30 @@ def summed(parts: Iterable[tuple[Tensor, Tensor | float]]) -> tuple[Tensor, Tens
     return sum(totals[1:], totals[0]), sum(counts[1:], counts[0])
 
 
-def _at_each_point(loss: Loss, members: Tensor, target: Tensor) -> Tensor:
+def _by_channel(
+    loss: Loss, predicted: Tensor, target: Tensor, weights: Sequence[float]
+) -> tuple[Tensor, Tensor | float]:
+    """For a loss that looks at whole fields: the channels of each weight together."""
+    parts = []
+    for weight in sorted(set(weights) - {0}):
+        chosen = [channel for channel, own in enumerate(weights) if own == weight]
+        own_total, count = loss.total(predicted[:, chosen], target[:, chosen])
+        parts.append((weight * own_total, weight * count))
+    return summed(parts)
+
+
+def _at_each_point(loss: Loss, members: Tensor, target: Tensor, relative_area: Tensor | None = None) -> Tensor:
+    if relative_area is not None and _is_weighted(loss):
+        return _at_each_point(loss, members, target) * relative_area
+    if relative_area is not None and isinstance(loss, Mix):
+        return loss.of_members(members, target, relative_area)
     if isinstance(loss, EnsembleLoss):
         return loss.checked(loss.of_members(members, target), target)
     return loss.checked(loss.pointwise(members.mean(0), target), target)
+
+
+def _is_mean_over_points(loss: Loss) -> bool:
+    return type(loss).total in (Loss.total, EnsembleLoss.total)
 
 
 def _is_weighted(loss: Loss) -> bool:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from pydantic import PositiveInt, model_validator
 
-from pipeline import ConfigError, Model, Spec
+from pipeline import ConfigError, Geometry, Mesh, Spec
 from stages.arguments.options import ShareBelowOne, check_heads
+from stages.tensors.ports import ChannelModel, FieldModel, Ports
 from stages.tokenize import PATCH
 from stages.trained.outputs import Outputs
 
@@ -18,8 +19,8 @@ if TYPE_CHECKING:
 _MOST_UNTOKENIZED_POINTS = 1024
 
 
-class TokenTransformer(Model):
-    """A transformer over a grid's tokens, for `forecast`. It predicts the change from the last step.
+class TokenTransformer(ChannelModel):
+    """A transformer over a grid's tokens. For `forecast`, it predicts the change from the last step.
 
     On a small grid that was not tokenized, each point is a token.
     """
@@ -41,18 +42,59 @@ class TokenTransformer(Model):
         return ("members",) if self.members > 1 else ()
 
     def check(self, spec: Spec) -> None:
-        if list(spec.axes[:2]) != ["history", "channel"]:
-            raise ConfigError("token_transformer takes the input of the `forecast` task", field="model")
-        points = math.prod(spec.shape[2:])
-        if points > _MOST_UNTOKENIZED_POINTS and not any(axis.endswith(PATCH) for axis in spec.axes):
+        ports = Ports.of(spec)
+        ports.check(spec)
+        if self.members > 1 and ports.form != "steps":
+            raise ConfigError("only `forecast` takes an ensemble", hint="remove it", field="model.members")
+        points = math.prod(ports.sides.values())
+        if points > _MOST_UNTOKENIZED_POINTS and not any(axis.endswith(PATCH) for axis in ports.sides):
             message = f"token_transformer would attend over all {points:,} points of the grid"
             raise ConfigError(message, hint="put a `tokenize` stage before this one", field="input")
 
     def build(self, spec: Spec) -> torch.nn.Module:
-        from stages.tensors.transformer import ChangeTransformer
+        from stages.tensors.transformer import ChangeTransformer, FieldTransformer
 
-        history, channels, *grid = spec.shape
-        patch = math.prod(spec.sizes[axis] for axis in spec.axes if axis.endswith(PATCH))
-        change = spec.extras.get("change", [1.0] * channels)
-        context = spec.extras.get("context", 0)
-        return ChangeTransformer(history, math.prod(grid) // patch, patch, change, context, **dict(self))
+        ports = Ports.of(spec)
+        patch = math.prod(size for axis, size in ports.sides.items() if axis.endswith(PATCH))
+        tokens, layers = math.prod(ports.sides.values()) // patch, (self.width, self.depth, self.heads, self.dropout)
+        if ports.form != "steps":
+            return ports.wired(FieldTransformer(ports.given, ports.wanted, tokens, patch, *layers))
+        history, channels = spec.shape[:2]
+        change, context = spec.extras.get("change", [1.0] * channels), spec.extras.get("context", 0)
+        return ChangeTransformer(
+            history, tokens, patch, change, context, *layers, self.members, ports.wanted - channels
+        )
+
+
+class GraphNetwork(FieldModel):
+    """Encodes the points onto a coarser graph, passes messages on that, and decodes. It is plain torch.
+
+    The graph's edges are the sides of a mesh's cells, or those of a regular grid's, which wrap round the globe. Points
+    without cells, such as stations or a reduced Gaussian grid, are joined to their nearest neighbours on the sphere.
+    """
+
+    gives: ClassVar[Outputs] = ()
+    needs_mesh: ClassVar[bool] = True
+
+    width: PositiveInt = 32
+    depth: PositiveInt = 4
+    """Rounds of messages on the coarser graph."""
+    coarsen: PositiveInt = 4
+    """About so many points make one of its nodes."""
+    neighbors: PositiveInt = 6
+    """Those of a point that has no cells."""
+    tendencies: bool = True
+    """In a forecast, show the earlier steps as differences to the last, and start out as persistence."""
+
+    def check(self, spec: Spec) -> None:
+        super().check(spec)
+        if Geometry.of(spec):
+            message = "the graph stays where it is, and `augment` moves the data"
+            raise ConfigError(message, hint="remove `augment`", field="task.augment")
+
+    def network(self, given: int, wanted: int, sides: dict[str, int], spec: Spec) -> torch.nn.Module:
+        from stages.tensors.graphs import Graphs
+        from stages.tensors.message_passing import EncodeProcessDecode
+
+        graphs = Graphs.of(Mesh.of(spec), self.neighbors, self.coarsen)
+        return EncodeProcessDecode(given, wanted, graphs, self.width, self.depth)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task, axes
+from pipeline import ConfigError, GridTask, Loss, Prediction, Schema, Spec, Step, axes
 from stages import losses
 from stages.arguments.variables import check_variables, row_data
 from stages.coordinates.areas import cosine_on
@@ -19,15 +19,17 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class Supervised(Task):
+class Supervised(GridTask):
     """A sample is a row. The model is called with one tensor `(batch, ...)` for each input, in their order.
 
     It returns one for each target, shaped as that is: a tensor, a tuple, or a dict by name. NaN reaches it
     as 0, and never enters the loss. `spec.shape` is the first input's. `spec.extras` has each variable's axes and
-    their lengths in `layouts`, and as `grid` the axes that all targets share, but for levels.
+    their lengths in `layouts`, and as `grid` the axes that all targets share, but for levels; or the inputs' axes,
+    where those are fields and the targets only a few numbers.
     """
 
     gives: ClassVar[Outputs] = ()
+    whole_grid: ClassVar[tuple[str, ...]] = ("areas",)
 
     inputs: Annotated[tuple[str, ...], Field(min_length=1)]
     targets: Annotated[tuple[str, ...], Field(min_length=1)]
@@ -52,14 +54,20 @@ class Supervised(Task):
         areas = {name: cosine_on(schema.template, list(layouts[name])) for name in self.targets}
         losses.check(self.loss, all(area is not None for area in areas.values()))
         grid = [dim for dim in shared if dim not in levels]
+        spaces = [[dim for dim in layouts[name] if dim not in levels] for name in self.inputs]
+        if len(widest := max(spaces, key=len)) > len(grid) and not any(set(grid) & set(own) for own in spaces):
+            grid = widest  # from fields to a few numbers
         extras = {"targets": list(self.targets), "layouts": layouts, "grid": grid, "areas": areas}
         return Spec(list(self.inputs), list(first), first, extras)
 
     def training_step(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> tuple[Tensor, Any]:
-        found, areas = self.predict(model, batch, step), step.spec.extras["areas"]
-        return losses.summed(
-            losses.total(self.loss, found.predicted[n][None], found.truth[n], areas[n]) for n in self.targets
-        )
+        found, spec, parts = self.predict(model, batch, step), step.spec, []
+        loss = self.loss.with_spec(spec)
+        for name in self.targets:
+            area = spec.extras["areas"][name] if losses.needs_area(loss) else None
+            area = area if area is None else self.at_points(area, list(spec.extras["layouts"][name]), batch, spec)
+            parts.append(losses.total(loss, found.predicted[name][None], found.truth[name], area))
+        return losses.summed(parts)
 
     def predict(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> Prediction:
         output = model(*(_floats(batch[name]).nan_to_num(0.0, 0.0, 0.0) for name in self.inputs))

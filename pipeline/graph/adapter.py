@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import typing
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict
@@ -19,6 +19,11 @@ class Adaptable(Component):
 
     supplied: ClassVar[tuple[str, ...]] = ()
     """Parameters that the engine passes, where the class declares them."""
+
+    @classmethod
+    def supplied_to(cls, target: Any) -> Collection[str]:
+        """Those of a plain class's or function's parameters that are no fields."""
+        return cls.supplied
 
     @classmethod
     def adapter(cls) -> type[Adapter]:
@@ -53,7 +58,8 @@ class Adapter(Adaptable):
 
     def call(self, *positional: Any, **supplied: Any) -> Any:
         declared = inspect.signature(self.target).parameters
-        return self.target(*positional, **{k: v for k, v in supplied.items() if k in declared}, **self.arguments)
+        wanted = {name: value for name, value in supplied.items() if name in declared}
+        return self.target(*positional, **{**wanted, **self.arguments})
 
     def definition(self) -> tuple[Any, BaseModel]:
         own = {name: getattr(self, name) for name in _kind_fields(self.target, type(self)) & self.model_fields_set}
@@ -75,7 +81,7 @@ def _signature_model(target: Any, kind: type[Adaptable]) -> type[BaseModel]:
     for name, parameter in ({} if bare else inspect.signature(target).parameters).items():
         if parameter.kind is parameter.VAR_KEYWORD:
             extra = "allow"
-        elif name not in kind.supplied and parameter.kind is not parameter.VAR_POSITIONAL:
+        elif name not in kind.supplied_to(target) and parameter.kind is not parameter.VAR_POSITIONAL:
             fields[name] = signatures.field_of(function, parameter)
     for name in sorted(_kind_fields(target, kind)):
         fields[name] = (kind.model_fields[name].annotation, kind.model_fields[name])

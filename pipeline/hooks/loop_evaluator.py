@@ -55,7 +55,8 @@ class LoopEvaluator(Evaluator):
         with model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs)):
             hooks = self.get_all_hooks()
             lengths = [len(hook.buffer) for hook in hooks]
-            self._training.task.training_step(model.eval(), self._feed.filler, Step(self._spec, self._training.seed))
+            task, step = self._training.task, Step(self._spec, self._training.seed)
+            task.training_step(model.eval(), task.training_batch(self._feed.filler, step), step)
             for hook, length in zip(hooks, lengths, strict=True):
                 del hook.buffer[length:]
         model.train(was_training)

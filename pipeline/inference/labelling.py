@@ -71,7 +71,10 @@ class Labeller:
                 raise ConfigError(f"'{name}' has {len(classes)} classes and {scores.sizes[CLASS]} probabilities")
             found[name] = scores.assign_coords({CLASS: list(classes)})
         rest = {name: tensor for name, tensor in prediction.predicted.items() if name not in found}
-        return {**found, **self.tensors(prediction, rest, MEMBER if prediction.members else None)}
+        found |= self.tensors(prediction, rest, MEMBER if prediction.members else None)
+        for name in prediction.bounds.keys() & found.keys():
+            found[name] = found[name].copy(data=found[name].values.clip(*prediction.bounds[name]))
+        return found
 
     def tensors(
         self, prediction: Prediction, tensors: Mapping[str, Tensor], second: str | None = None

@@ -120,7 +120,7 @@ class LoadedModel:
             data = data.transpose(*(dim for dim in _dims(source) if dim in data.dims), ...)
             for name in source.data_vars.keys() - data.data_vars.keys():
                 shape = [data.sizes.get(dim, size) for dim, size in source[name].sizes.items()]
-                data = data.assign({name: (source[name].dims, np.full(shape, np.nan, np.float32))})
+                data = data.assign({name: (source[name].dims, np.full(shape, np.nan, np.float32), source[name].attrs)})
         data = _with_roles(data, self._parts.roles)
         conformity.check_step(conformity.step_of(Schema(Index.of(data, axis), data)), self._parts.time_step)
         prepared = self.chain.apply(data.drop_vars(SPLIT, errors="ignore").compute().copy(deep=True))

@@ -17,8 +17,10 @@ from pipeline.arrays.sampling import Sampling
 from pipeline.arrays.schema import Index, Rows, Schema
 from pipeline.conventions import forecasts, times
 from pipeline.graph.chain import Chain
+from pipeline.inference.bands import Bands
 from pipeline.inference.labelling import CLASS, MEMBER, SAMPLE, Labeller
 from pipeline.inference.windows import Windows
+from pipeline.models.grid_task import Geometry, GridTask
 from pipeline.models.task import Prediction, Step, Task
 
 if TYPE_CHECKING:
@@ -63,6 +65,9 @@ class Predictor:
         group = read if isinstance(read, ArrayGroup) else schema.group(partial(_reader_of, read, schema))
         self._windows = Windows(schema, Sampling.of(task.inference_sampling(schema)), group, time_step)
         self._unit, self._truth = Labeller.lead_unit(schema, time_step), truth
+        geometry, self._bands = Geometry.of(step.spec), None
+        if geometry and geometry.along and isinstance(task, GridTask):
+            self._bands = Bands(module, task, step, schema.index, partial(self._batch, steps=None))
 
     def starts(self, rows: Rows) -> tuple[Ints, Ints | None]:
         """The grid of all samples within some rows."""
@@ -71,13 +76,24 @@ class Predictor:
         changing = [name for name in self._task.known_ahead() if name not in variables or along in variables[name].dims]
         return self._windows.starts(rows, complete=bool(self._truth or changing))
 
+    def predictions(self, rows: Ints, steps: Ints | None) -> Iterator[Prediction]:
+        """One batch, in the model's space."""
+        if self._bands:
+            yield from self._bands.predictions(rows)
+        else:
+            yield from self._task.predictions(self._module, self._batch(rows, steps), self._step)
+
+    def _batch(self, rows: Ints, steps: Ints | None) -> dict[str, torch.Tensor]:
+        import torch
+
+        arrays = self._windows.batch(rows, steps, None if self._truth else self._task.known_ahead())
+        return {name: torch.from_numpy(values).to(self._device) for name, values in arrays.items()}
+
     def run(self, rows: Ints, steps: Ints | None) -> Iterator[Predicted]:
         """One batch: these rows, or these pairs of a row and a step."""
         import torch
 
-        arrays = self._windows.batch(rows, steps, None if self._truth else self._task.known_ahead())
-        batch = {name: torch.from_numpy(values).to(self._device) for name, values in arrays.items()}
-        predictions = self._task.predictions(self._module, batch, self._step)
+        predictions = self.predictions(rows, steps)
         while True:
             with torch.set_grad_enabled(self._task.needs_gradients):  # not across a yield, into the caller's code
                 prediction = next(predictions, None)

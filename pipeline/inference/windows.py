@@ -28,7 +28,7 @@ class Windows:
 
     def __init__(self, schema: Schema, sampling: Sampling, group: ArrayGroup, time_step: float | None) -> None:
         if sampling.crop:
-            hint = "define `inference_sampling` on the task and tile the grid in `predict`, or call the module yourself"
+            hint = "derive it from `GridTask` and give it a `crop`, which tiles the grid; or call the module yourself"
             raise ConfigError("the task predicts only crops", hint=hint)
         self.schema, self.sampling = schema, sampling
         self._variables = Variables(group, sampling)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import inspect
 import math
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt, PrivateAttr
 
+from pipeline.arrays.schema import Schema
 from pipeline.errors import ConfigError
 from pipeline.graph.adapter import Adaptable, Adapter
+from pipeline.models.mesh import MESH, Mesh, with_mesh
 from pipeline.models.task import Spec
 from pipeline.storage.access import Storage
 
@@ -30,10 +32,20 @@ class Model(Adaptable):
     supplied: ClassVar[tuple[str, ...]] = ("spec",)
     any_resolution: ClassVar[bool] = False
     """Whether its weights serve on a finer or coarser grid too. A module's class may have this attribute."""
+    needs_mesh: ClassVar[bool] = False
+    """Whether `Mesh.of(spec)` must be at hand. A module's class asks for that with a parameter `mesh`."""
 
     @classmethod
     def adapter(cls) -> type[Adapter]:
         return _ModuleClass
+
+    @classmethod
+    def supplied_to(cls, target: Any) -> Collection[str]:
+        return (*cls.supplied, MESH) if _asks_for_mesh(target) else cls.supplied
+
+    def describe_data(self, spec: Spec, schema: Schema) -> Spec:
+        """Add to the task's spec what else the model needs to know of the data. It is saved with the model."""
+        return with_mesh(spec, schema) if self.needs_mesh or _asks_for_mesh(self.definition()[0]) else spec
 
     def check(self, spec: Spec) -> None:
         """Raise `ConfigError` if the model cannot take such input. Called when the run is planned."""
@@ -67,10 +79,20 @@ class _ModuleClass(Model, Adapter):
     def build(self, spec: Spec) -> torch.nn.Module:
         import torch
 
-        module = self.call(spec=spec)
+        module = self.call(spec=spec, **({MESH: Mesh.of(spec)} if _asks_for_mesh(self.target) else {}))
         if not isinstance(module, torch.nn.Module):
             raise ConfigError(f"{self.target.__name__} does not give a torch.nn.Module", field="model")
         return module
+
+
+def _asks_for_mesh(target: Any) -> bool:
+    """A parameter `mesh` that has a default or another type is an ordinary field."""
+    if inspect.isclass(target) and issubclass(target, Model):
+        return False
+    parameter = inspect.signature(target).parameters.get(MESH)
+    if parameter is None or parameter.default is not parameter.empty:
+        return False
+    return parameter.annotation in (parameter.empty, Mesh, "Mesh", "pipeline.Mesh")
 
 
 class Optimizer(Adaptable):
@@ -142,15 +164,37 @@ class _SchedulerClass(Scheduler, Adapter):
 class Loss(Adaptable):
     """A loss at each point. The task leaves out the points that have no target, and sums the rest.
 
-    A function of `(predicted, target)` serves as one, and so does a module such as `torch.nn:HuberLoss`.
+    A function serves as one, whose first two arguments are the prediction and the target; so does a module such as
+    `torch.nn:HuberLoss`. Either receives `spec` if it has such a parameter.
     """
 
     entry_points: ClassVar[str] = "losses"
-    supplied: ClassVar[tuple[str, ...]] = ("predicted", "input", "target", "reduction")
+    supplied: ClassVar[tuple[str, ...]] = ("predicted", "input", "target", "reduction", "spec")
+
+    _spec: Spec | None = PrivateAttr(default=None)
 
     @classmethod
     def adapter(cls) -> type[Adapter]:
         return _LossCallable
+
+    @classmethod
+    def supplied_to(cls, target: Any) -> Collection[str]:
+        first_two = list(inspect.signature(target).parameters)[:2] if inspect.isfunction(target) else []
+        return *cls.supplied, *first_two
+
+    def with_spec(self, spec: Spec) -> Self:
+        """A copy that knows the spec. A task calls `self.loss.with_spec(step.spec).total(...)`."""
+        bound = self.model_copy()
+        bound._spec = spec
+        return bound
+
+    @property
+    def spec(self) -> Spec:
+        """That of the model whose predictions it is given."""
+        if self._spec is None:
+            hint = "in the task, call `self.loss.with_spec(step.spec).total(...)`"
+            raise ConfigError("the loss asks for the spec, and the task gives it none", hint=hint, field="task.loss")
+        return self._spec
 
     def pointwise(self, predicted: Tensor, target: Tensor) -> Tensor:
         raise NotImplementedError
@@ -180,6 +224,11 @@ class Loss(Adaptable):
 
 class _LossCallable(Loss, Adapter):
     def pointwise(self, predicted: Tensor, target: Tensor) -> Tensor:
-        function = self.call(reduction="none") if inspect.isclass(self.target) else partial(self.call, reduction="none")
+        supplied: dict[str, Any] = {"reduction": "none"}
+        if "spec" in inspect.signature(self.target).parameters:
+            supplied["spec"] = self.spec
+        function: Any = self.call(**supplied) if inspect.isclass(self.target) else partial(self.call, **supplied)
+        if hasattr(function, "buffers"):  # such as weights that a module has made from the spec
+            function = function.to(target.device)
         losses: Tensor = function(predicted, target)
         return losses

@@ -88,7 +88,7 @@ def _flattened(nested: Mapping[Any, Any], prefix: str = "") -> dict[str, Tensor]
     """`{"encoder": {"weight": w}}` gives `{"encoder.weight": w}`. Whatever is no tensor is left out."""
     import torch
 
-    found = {}
+    found: dict[str, Tensor] = {}
     for key, value in nested.items():
         if isinstance(value, Mapping):
             found |= _flattened(value, f"{prefix}{key}.")

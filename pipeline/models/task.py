@@ -13,6 +13,7 @@ from pipeline.arrays.sampling import Sampling
 from pipeline.arrays.schema import Schema
 from pipeline.conventions.axes import level_axes
 from pipeline.errors import ConfigError
+from pipeline.graph.chain import Chain
 from pipeline.graph.component import Component, overrides
 from pipeline.loader.order.samples import find_samples
 from pipeline.loader.sampler import Sampler
@@ -105,6 +106,9 @@ class Prediction:
     """For each of the task's `baseline_names`, tensors like `predicted`, without members."""
     units: Mapping[str, str] = field(default_factory=dict)
     """The units of each quantity that is the task's own and not the data's. No stage is undone for it."""
+    bounds: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """The least and the greatest value of some variables, in physical units. They are clipped to these once the
+    stages are undone, which would otherwise round some values to just beyond."""
 
 
 class Task(Component):
@@ -133,6 +137,26 @@ class Task(Component):
         names = names or tuple(name for name in schema.row_variables if name in schema.template.data_vars)
         sizes = {str(dim): size for dim, size in schema.template[names[0]].sizes.items() if dim != schema.axis}
         return Spec(list(names), list(sizes), sizes)
+
+    def training_sampling(self, schema: Schema) -> Mapping[str, Any]:
+        """What the loop asks of the loader. This and the next two are where `GridTask` adds its crops."""
+        return self.sampling(schema)
+
+    def model_spec(self, schema: Schema) -> Spec:
+        """What the model is built for."""
+        return self.spec(schema)
+
+    def training_batch(self, batch: Batch, step: Step) -> Batch:
+        """What the steps are given of a batch of `training_sampling`."""
+        return batch
+
+    def free_axes(self) -> Sequence[str]:
+        """The axes along which other data may lie elsewhere, and be longer or shorter."""
+        return ()
+
+    def convert_units(self, spec: Spec, schema: Schema, chain: Chain) -> Spec:
+        """Add to the spec what the task has in physical units, as the transforms before the model change it."""
+        return spec
 
     def calibration(self, schema: Schema) -> Mapping[str, Any]:
         """The arguments of `ShardedDataset` that differ for `calibrate`, such as one small variable, in order."""
@@ -206,7 +230,10 @@ class Task(Component):
 
         The grid is the data's own axes, but for levels. An axis that a task adds, such as a window's, never differs.
         """
-        spec, given = trained, self.spec(schema)
+        return self._fitted_to(trained, self.spec(schema), schema, any_resolution)
+
+    def _fitted_to(self, trained: Spec, given: Spec, schema: Schema, any_resolution: bool) -> Spec:
+        spec = trained
         if not trained.same_input(given):
             grid = set(schema.template.dims) - {schema.axis, *level_axes(schema.template)} if any_resolution else ()
             alike = (list(trained.variables), list(trained.axes)) == (list(given.variables), list(given.axes))
@@ -228,7 +255,7 @@ class Task(Component):
         self, schema: Schema, split: str | None, field: str, sampling: Mapping[str, Any] | None = None
     ) -> None:
         """Refuse a split that has no sample; by default, one of training."""
-        parsed = Sampling.of(self.sampling(schema) if sampling is None else sampling)
+        parsed = Sampling.of(self.training_sampling(schema) if sampling is None else sampling)
         schema.index.rows_of(split, field=field)
         try:
             find_samples(Variables(schema.group(), parsed), split, parsed)

@@ -96,7 +96,7 @@ class Feed:
             "rank": world.rank,
             "world_size": world.size,
             "device": world.device,
-            **settings.task.sampling(self.schema),
+            **settings.task.training_sampling(self.schema),
             **changes,
         }
         try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from pipeline.events import TrainingStarted
+from pipeline.graph.chain import Chain
 from pipeline.graph.component import overrides
 from pipeline.graph.job import JobContext, Outcome
 from pipeline.models import pretrained
@@ -26,6 +27,7 @@ from pipeline.training.loop import Loop, LoopSettings
 from pipeline.training.saving import Saver
 from pipeline.training.settings import Checkpointing
 
+Batch = Mapping[str, torch.Tensor]
 _CALIBRATION_BATCH = 16
 
 
@@ -55,9 +57,10 @@ def fit(settings: FitSettings, context: JobContext, world: World) -> Outcome:
     saver = Saver(settings.checkpoint, context, world, write_log)
     checkpoint = saver.furthest(feed, settings.loop.optimizing.suits_any_length)
     source = settings.init_from if isinstance(settings.init_from, str) else context.folders.get("init_from")
+    chain = context.data["input"].chain
     weights, stored = pretrained.read(context.storage, source, settings.model) if source else (None, None)
     # Weights belong with the statistics that they were trained with, so a resumed run does not take those again.
-    spec = Spec(**checkpoint["spec"]) if checkpoint else _calibrated(settings, stored, feed, world)
+    spec = Spec(**checkpoint["spec"]) if checkpoint else _calibrated(settings, stored, feed, chain, world)
     module = _fresh_module(settings, spec)
     left = tuning.Leftovers([], [])
     if source and weights is not None:
@@ -67,7 +70,8 @@ def fit(settings: FitSettings, context: JobContext, world: World) -> Outcome:
         warnings.warn(str(left), stacklevel=1)
     module.to(world.device)
     if any(map(torch.nn.parameter.is_lazy, module.parameters())):  # they get their shapes from a first batch
-        settings.task.training_step(module.eval(), feed.filler, Step(spec, settings.seed))
+        step = Step(spec, settings.seed)
+        settings.task.training_step(module.eval(), settings.task.training_batch(feed.filler, step), step)
     merge_adapters = tuning.add_adapters(module, settings.lora, left.not_loaded) if settings.lora else None
     tuning.freeze(module, settings.freeze or ())
     tuning.matching(settings.loop.optimizing.parameter_groups or (), tuning.parameters_of(module), "parameter_groups")
@@ -101,21 +105,27 @@ def fit(settings: FitSettings, context: JobContext, world: World) -> Outcome:
     return Outcome(metrics, {**facts, **({"stopped_early": True} if state.step < loop.steps else {})})
 
 
-def _calibrated(settings: FitSettings, stored: Spec | None, feed: Feed, world: World) -> Spec:
+def _calibrated(settings: FitSettings, stored: Spec | None, feed: Feed, chain: Chain, world: World) -> Spec:
     """The spec with statistics of the training data, or with those of the weights that the run starts from."""
     task, model = settings.task, settings.model
-    spec = described = task.spec(feed.schema)
+    spec = model.describe_data(task.model_spec(feed.schema), feed.schema)
     if world.rank == 0:
+        spec = described = task.convert_units(spec, feed.schema, chain)
         reading = {"batch_size": _CALIBRATION_BATCH, **task.calibration(feed.schema)}
-        spec = task.calibrate(spec, iter(feed.sample(**reading)))
+        spec = task.calibrate(spec, _batches(settings, spec, feed.sample(**reading)))
         if overrides(model, Model, "calibrate"):
-            spec = model.calibrate(spec, iter(feed.sample(_CALIBRATION_BATCH)))
+            spec = model.calibrate(spec, _batches(settings, spec, feed.sample(_CALIBRATION_BATCH)))
         if stored and stored.same_input(spec):
             model.check_start(stored, spec)
             if settings.init is None or settings.init.loads_all:  # a new head may be for other classes
                 statistics = {name: value for name, value in stored.extras.items() if name not in described.extras}
                 spec = replace(spec, extras={**spec.extras, **statistics})
     return world.share(spec)
+
+
+def _batches(settings: FitSettings, spec: Spec, data: Iterable[Batch]) -> Iterator[Batch]:
+    """As a validation would get them."""
+    return (settings.task.training_batch(batch, Step(spec, settings.seed)) for batch in data)
 
 
 def _fresh_module(settings: FitSettings, spec: Spec) -> torch.nn.Module:

@@ -182,8 +182,9 @@ class Loop:
         with self._averaged(), torch.set_grad_enabled(task.needs_gradients):
             for batch in part or data:
                 if samples := len(batch["index"]):
+                    given = task.training_batch(world.place(batch), step)
                     with self.stepper.autocast():
-                        figures.add(task.evaluation_step(self.module, world.place(batch), step), samples)
+                        figures.add(task.evaluation_step(self.module, given, step), samples)
                 # A validation may outlast the notice that a scheduler gives.
                 votes = [] if part else self._overseer.votes()
                 if votes and any((votes := world.sum(torch.tensor(votes).double()).tolist())[1:]):

@@ -253,7 +253,7 @@ class _Objective(torch.nn.Module):
     def _loss(self, batch: Batch | None, step: Step) -> tuple[Tensor, Any, Mapping[str, Any]]:
         if batch is None:
             return 0 * self.anchor, 0, {}
-        found: Any = self._task.training_step(self.model, batch, step)
+        found: Any = self._task.training_step(self.model, self._task.training_batch(batch, step), step)
         if not (isinstance(found, tuple) and len(found) in (2, 3) and getattr(found[0], "ndim", None) == 0):
             raise ConfigError(
                 f"{type(self._task).__name__}.training_step must return the loss's sum and its count",

@@ -192,7 +192,7 @@ class Training(Trained):
     def check(self, schemas: Mapping[str, Schema]) -> None:
         schema = schemas["input"]
         split, validation = self.splits(schema.index)
-        self.model.check(self.task.spec(schema))
+        self.model.check(self.model.describe_data(self.task.model_spec(schema), schema))
         self.task.check_split(schema, split, "task")
         if sampler := self.drawn_by:
             rows = np.concatenate([np.arange(part.start, part.stop) for part in schema.index.rows_of(split)])

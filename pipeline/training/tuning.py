@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from pipeline.errors import ConfigError, suggest
 
@@ -59,7 +59,7 @@ class LoRA(BaseModel):
     layers: Patterns
     """The linear, convolutional and embedding layers to adapt, such as `"*.query"`."""
     rank: PositiveInt = 8
-    alpha: PositiveFloat | None = None
+    alpha: PositiveInt | None = None
     """The change is scaled by `alpha / rank`; by default by 1."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     train: tuple[str, ...] = ()

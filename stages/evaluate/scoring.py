@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,14 +12,17 @@ import torch
 from pipeline import (
     ConfigError,
     Figures,
+    Geometry,
     JobContext,
     Labeller,
     Outcome,
     Prediction,
+    Predictor,
     Sampling,
     ShardedDataset,
     Spec,
     Step,
+    Task,
     World,
     events,
     pictures,
@@ -43,20 +46,28 @@ def score(stage: Evaluation, context: JobContext, world: World) -> Outcome:
     module, spec = stage.restore(context, world.device, stored.schema)
     task, step = stage.used_task, Step(spec, stage.training.seed)
     sampling = stage.used_sampling(stored.schema)
-    data = _dataset(stage, context, world)
+    data = _dataset(stage, context, world, task.inference_sampling(stored.schema))
     normals = _normals(stage, context, world, spec.targets, sampling)
     frames = _Frames(stage, context, sampling, normals)
     tally, examples = Tally(scoring.metrics, stage.regions, scoring.by, bool(sampling.crop)), Examples()
     linear = _linear(stage, context, spec) if stage.fits_linear else None
     own, predicts = Figures(task.reducers()), task.defines("predict")
+    has_figures = not predicts or (task.defines("evaluation_step") and not task.defines("scoring"))
+    geometry = Geometry.of(spec)
+    cropped = bool(geometry and geometry.crop)
+    predict = _predicting(module, task, step, context, world)
     torch.manual_seed(stage.training.seed + world.rank)
+    if has_figures and cropped:  # the task's step takes crops, as in a validation
+        with torch.set_grad_enabled(task.needs_gradients):
+            for batch in _dataset(stage, context, world, task.training_sampling(stored.schema)):
+                if count := len(batch["index"]):
+                    own.add(task.evaluation_step(module, task.training_batch(world.place(batch), step), step), count)
     for number, batch in enumerate(data, start=1):
         tally.sums.samples += (count := len(batch["index"]))
         with torch.set_grad_enabled(task.needs_gradients):
-            if count and (not predicts or (task.defines("evaluation_step") and not task.defines("scoring"))):
+            if count and has_figures and not cropped:
                 own.add(task.evaluation_step(module, world.place(batch), step), count)
-            predictions = task.predictions(module, world.place(batch), step) if count and predicts else iter(())
-            for prediction in predictions:
+            for prediction in predict(batch) if count and predicts else ():
                 if linear:
                     baselines = {**prediction.baselines, LINEAR: linear.predict(batch, prediction)}
                     prediction = replace(prediction, baselines=baselines)
@@ -119,7 +130,19 @@ def _conclude(
     return outcome
 
 
-def _dataset(stage: Evaluation, context: JobContext, world: World) -> ShardedDataset:
+def _predicting(
+    module: torch.nn.Module, task: Task, step: Step, context: JobContext, world: World
+) -> Callable[[Batch], Iterator[Prediction]]:
+    geometry, stored = Geometry.of(step.spec), context.data["data"]
+    if geometry is None or geometry.along is None:
+        return lambda batch: task.predictions(module, world.place(batch), step)
+    # The model needs the rows around a batch's too.
+    group = stored.open(context.storage)
+    predictor = Predictor(module, task, step, stored.schema, stored.chain, group, None, world.device)
+    return lambda batch: predictor.predictions(batch["index"].numpy(), None)
+
+
+def _dataset(stage: Evaluation, context: JobContext, world: World, sampling: Mapping[str, Any]) -> ShardedDataset:
     stored = context.data["data"]
     try:
         return ShardedDataset(
@@ -130,7 +153,7 @@ def _dataset(stage: Evaluation, context: JobContext, world: World) -> ShardedDat
             buffer=stage.training.buffer,
             rank=world.rank,
             world_size=world.size,
-            **stage.used_task.inference_sampling(stored.schema),
+            **sampling,
         )
     except ConfigError as error:
         error.field = "split"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,12 +16,15 @@ from torch import Tensor
 
 from pipeline import (
     ConfigError,
+    Geometry,
+    GridTask,
     JobContext,
     Outcome,
     Prediction,
     Sampling,
     Schema,
     ShardedDataset,
+    Spec,
     Step,
     StoredData,
     Task,
@@ -33,6 +37,7 @@ from stages.export.affine import Affine
 from stages.trained.transform import building
 
 _CHECKED_ROWS = 7
+_MOST_TILES = 64  # the model is traced once for each
 
 
 def export(training: Training, units: str, context: JobContext) -> Outcome:
@@ -43,11 +48,13 @@ def export(training: Training, units: str, context: JobContext) -> Outcome:
     arguments, split = task.inference_sampling(schema), training.splits(schema.index)[0]
     data = ShardedDataset(stored.open(context.storage), split=split, batch_size=1, buffer=1, **arguments)
     sample, step = next(iter(data)), Step(spec, training.seed)
+    _check_tiles(task, spec)
     sampling = Sampling.of(arguments)
     window = len(sampling.seen)
     space = _Space(stored, windowed=bool(window), physical=units == "physical", cropped=bool(sampling.crop))
     names = [name for name in spec.variables if name in schema.row_variables]
     labels = [name for name in sample if name in schema.index.coords or name in (axes.TIME, schema.window_axis)]
+    labels = [name for name in labels if name not in spec.extras.get("unread", ())]
     whole = {*task.known_ahead(), *labels}  # the caller gives these for the leads too
     known = {
         name: sample[name][:, :window] if window and name not in whole else sample[name] for name in [*names, *labels]
@@ -90,6 +97,17 @@ def export(training: Training, units: str, context: JobContext) -> Outcome:
     return Outcome(details={"units": units})
 
 
+def _check_tiles(task: Task, spec: Spec) -> None:
+    geometry, hint = Geometry.of(spec), "use pipeline.load_model, or its `module`"
+    if geometry is None or not isinstance(task, GridTask):
+        return
+    if geometry.along:
+        raise ConfigError(f"a model of crops along '{geometry.along}', the sample axis, cannot be exported", hint=hint)
+    count = math.prod(len(tiling.stretches(geometry.grid[axis])) for axis, tiling in task.tilings(geometry).items())
+    if count > _MOST_TILES:
+        raise ConfigError(f"the grid takes {count} tiles, and a program holds at most {_MOST_TILES}", hint=hint)
+
+
 class _Program(torch.nn.Module):
     def __init__(
         self,
@@ -128,7 +146,9 @@ class _Program(torch.nn.Module):
         found: dict[str, Tensor] = {}
         for name in [name for name in self._step.spec.targets if name in prediction.predicted]:
             values = prediction.predicted[name]
-            values = self.after[_key(name)](values) if _key(name) in self.after else values
+            if _key(name) in self.after:
+                values = self.after[_key(name)](values)
+                values = values.clamp(*prediction.bounds[name]) if name in prediction.bounds else values
             if name in prediction.classes:
                 numbers = [i if isinstance(own, str) else own for i, own in enumerate(prediction.classes[name])]
                 found |= {name: torch.tensor(numbers)[values.argmax(1)], f"{name}_probability": values}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task
+from pipeline import ConfigError, GridTask, Loss, Prediction, Schema, Spec, Step
 from stages import losses
 from stages.arguments.variables import check_variables, moving_variables, stepped_axes
 from stages.pde.metrics import PDEBENCH
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class Autoencode(Task):
+class Autoencode(GridTask):
     """A sample is one step of time, or a row of data without time. The model maps `(batch, channel, *grid)` to itself.
 
     It also has the two halves, `encode` and `decode`. NaN reaches it as 0, and never enters the loss. The baselines
@@ -55,13 +55,13 @@ class Autoencode(Task):
         frames = stacked(batch, step.spec)
         if self.mirror and step.training:
             frames = _mirrored(frames, step.generators(batch))
-        return self.loss.total(_like(frames, model(frames.nan_to_num(0.0, 0.0, 0.0))), frames)
+        return self.loss.with_spec(step.spec).total(_like(frames, model(frames.nan_to_num(0.0, 0.0, 0.0))), frames)
 
     def evaluation_step(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> Mapping[str, Any]:
         frames = stacked(batch, step.spec)
         restored, compression = _round_trip(model, frames)
         mse = losses.SquaredError().total(restored, frames)
-        return {"loss": self.loss.total(restored, frames), "mse": mse, "compression": compression}
+        return {"loss": self.loss.with_spec(step.spec).total(restored, frames), "mse": mse, "compression": compression}
 
     def predict(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> Prediction:
         from stages.pde.networks.layers import long_waves, resize

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, ClassVar
+import math
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from pipeline import ConfigError, Model, Spec
-from stages.tensors.channels import CHANNEL, channels_of
-from stages.tokenize import TOKEN
+from pipeline import ConfigError, Geometry, Model, Spec, suggest
+from stages.tensors.ports import FieldModel, Ports
 from stages.trained.outputs import Outputs
 
 if TYPE_CHECKING:
@@ -18,62 +19,41 @@ if TYPE_CHECKING:
 class _GridModel(Model):
     any_resolution: ClassVar[bool] = True
 
-    periodic: bool = False
-    """Whether the domain wraps round, along every axis."""
+    periodic: bool | tuple[str, ...] = False
+    """Whether the domain wraps round: along every axis, or along those named, such as `[lon]`."""
 
-    def _sides(self, spec: Spec) -> dict[str, int]:
-        """The grid that the task has found, which must be one that convolutions can take."""
-        grid, name = list(spec.extras["grid"]), type(self).__name__
-        if any(dim.endswith(TOKEN) for dim in grid):
-            raise ConfigError(f"{name} takes a whole grid, not tokens", hint="leave `tokenize` out", field="input")
-        if not 1 <= len(grid) <= 3:
-            hint = "on fetch, give all variables' axes of space the same `dims`, and name any other `channel`"
-            raise ConfigError(f"{name} takes a grid of 1 to 3 axes, not {grid}", hint=hint, field="model")
-        return {dim: spec.extras["layouts"][spec.targets[0]][dim] for dim in grid}
+    def _wraps(self, sides: Collection[str]) -> tuple[bool, ...]:
+        if isinstance(self.periodic, bool):
+            return (self.periodic,) * len(sides)
+        return tuple(axis in self.periodic for axis in sides)
+
+    def _check_periodic(self, sides: Collection[str], spec: Spec) -> None:
+        if isinstance(self.periodic, tuple) and (unknown := [axis for axis in self.periodic if axis not in sides]):
+            hint = suggest(unknown[0], sides, "grid's axes")
+            raise ConfigError(f"there is no axis '{unknown[0]}'", hint=hint, field="model.periodic")
+        geometry = Geometry.of(spec)
+        for axis, wraps in zip(sides, self._wraps(sides), strict=True):
+            if wraps and geometry and geometry.crop.get(axis, math.inf) < geometry.grid.get(axis, 0):
+                hint = "leave it out of `periodic`: crops and tiles run on round a periodic axis by themselves"
+                raise ConfigError(f"a crop of '{axis}' does not wrap round", hint=hint, field="model.periodic")
 
 
-class _Surrogate(_GridModel):
-    """A network that steps fields on for `forecast`, or maps some fields to others for `supervised`."""
-
+class _Surrogate(_GridModel, FieldModel):
     gives: ClassVar[Outputs] = ()
 
     def check(self, spec: Spec) -> None:
-        if not {"grid", "layouts", "targets"} <= spec.extras.keys():
-            raise ConfigError(f"{type(self).__name__} serves the tasks `forecast` and `supervised`", field="model")
-        sides = self._sides(spec)
-        for name in () if _steps(spec) else spec.variables:
-            dims = list(spec.extras["layouts"][name])
-            # Folded into channels, such a field would train without a word, and lose all sense of place.
-            if len(set(dims) - {CHANNEL}) >= len(sides) and not set(dims) & set(sides):
-                raise ConfigError(
-                    f"the input '{name}' lies on {dims}, and the targets on {list(sides)}",
-                    hint="give their axes of space the same names, with `dims` on fetch",
-                    field="task.inputs",
-                )
-        self._check_grid(sides)
-
-    def build(self, spec: Spec) -> torch.nn.Module:
-        from stages.pde.networks import wiring
-
-        sides = self._sides(spec)
-        grid = list(sides.values())
-        if _steps(spec):
-            history, channels = spec.shape[:2]
-            network = self._network(history * channels + spec.extras.get("context", 0), channels, grid)
-            return wiring.Stepping(network, spec.extras.get("change", [1.0] * channels))
-        inputs, targets = ([spec.extras["layouts"][name] for name in own] for own in (spec.variables, spec.targets))
-        given, wanted = (sum(channels_of(layout, list(sides)) for layout in own) for own in (inputs, targets))
-        return wiring.Mapping(self._network(given, wanted, grid), inputs, targets, sides)
+        ports = Ports.of(spec)
+        ports.check_plain_grid(type(self).__name__)
+        super().check(spec)
+        self._check_periodic(ports.sides, spec)
+        self._check_grid(ports.sides)
 
     def _check_grid(self, sides: dict[str, int]) -> None:
         raise NotImplementedError
 
-    def _network(self, given: int, wanted: int, grid: list[int]) -> torch.nn.Module:
-        raise NotImplementedError
-
 
 class FNO(_Surrogate):
-    """A Fourier neural operator in 1 to 3 dimensions, for `forecast` and `supervised`. It takes any resolution."""
+    """A Fourier neural operator in 1 to 3 dimensions. It takes any resolution."""
 
     modes: PositiveInt | Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = 12
     """Wavenumbers below this are kept, as far as the grid has them. One number, or one an axis."""
@@ -85,20 +65,26 @@ class FNO(_Surrogate):
             message = f"`modes` has {len(self.modes)} numbers for the axes {list(sides)}"
             raise ConfigError(message, hint="give one number, or one an axis", field="model.modes")
 
-    def _network(self, given: int, wanted: int, grid: list[int]) -> torch.nn.Module:
+    def network(self, given: int, wanted: int, sides: dict[str, int], spec: Spec) -> torch.nn.Module:
         from stages.pde.networks.fourier import FourierOperator
 
-        modes = self.modes if isinstance(self.modes, tuple) else [self.modes] * len(grid)
-        return FourierOperator(given, wanted, grid, modes, self.width, self.depth, self.periodic)
+        modes = self.modes if isinstance(self.modes, tuple) else [self.modes] * len(sides)
+        return FourierOperator(given, wanted, list(sides.values()), modes, self.width, self.depth, self._wraps(sides))
 
 
 class UNet(_Surrogate):
-    """A U-Net in 1 to 3 dimensions, for `forecast` and `supervised`. Other resolutions are resampled to its own."""
+    """A U-Net in 1 to 3 dimensions. Other resolutions are resampled to its own; trained on crops, it takes any size."""
 
     width: PositiveInt = 32
     """Channels at the finest level. Each level below has twice as many."""
     depth: PositiveInt = 3
     """How often the grid is halved."""
+    norm: Literal["group", "none"] = "group"
+    """Group norm takes statistics of the whole sample. Without it, tiles that overlap enough equal the whole grid."""
+
+    def takes_any_extent(self, spec: Spec) -> bool:
+        geometry = Geometry.of(spec)
+        return bool(geometry and geometry.crop)
 
     def _check_grid(self, sides: dict[str, int]) -> None:
         for dim, length in sides.items():
@@ -106,10 +92,13 @@ class UNet(_Surrogate):
                 message = f"the {length} cells of '{dim}' cannot be halved {self.depth} times"
                 raise ConfigError(message, hint="lower `depth`", field="model.depth")
 
-    def _network(self, given: int, wanted: int, grid: list[int]) -> torch.nn.Module:
+    def network(self, given: int, wanted: int, sides: dict[str, int], spec: Spec) -> torch.nn.Module:
+        from stages.pde.networks.layers import Layers
         from stages.pde.networks.unet import UNetwork
 
-        return UNetwork(given, wanted, grid, self.width, self.depth, self.periodic)
+        layers = Layers(len(sides), self._wraps(sides))
+        grid = None if self.takes_any_extent(spec) else list(sides.values())
+        return UNetwork(given, wanted, grid, self.width, self.depth, layers, normalized=self.norm == "group")
 
 
 class Autoencoder(_GridModel):
@@ -129,7 +118,10 @@ class Autoencoder(_GridModel):
     def check(self, spec: Spec) -> None:
         if "layouts" not in spec.extras or "targets" in spec.extras:
             raise ConfigError("Autoencoder serves the task `autoencode`", field="model")
-        for dim, length in self._sides(spec).items():
+        ports = Ports.of(spec)
+        ports.check_plain_grid(type(self).__name__)
+        self._check_periodic(ports.sides, spec)
+        for dim, length in ports.sides.items():
             if length % 2**self.depth:
                 message = f"the {length} cells of '{dim}' cannot be halved {self.depth} times"
                 hint = f"lower `depth`, or `select` a multiple of {2**self.depth} cells"
@@ -143,11 +135,7 @@ class Autoencoder(_GridModel):
         from stages.pde.networks.autoencoder import ConvolutionalAutoencoder
         from stages.pde.networks.layers import Layers
 
-        layers = Layers(len(spec.shape) - 1, self.periodic)
+        layers = Layers(len(spec.shape) - 1, self._wraps(spec.axes[1:]))
         return ConvolutionalAutoencoder(
             layers, spec.shape[0], self.width, self.depth, self.blocks, self.latent_channels, self.shortcut
         )
-
-
-def _steps(spec: Spec) -> bool:
-    return list(spec.axes[:2]) == ["history", CHANNEL]

@@ -58,8 +58,8 @@ def describe(schema: Schema, names: Sequence[str], leading: Mapping[str, int], t
     return Spec(list(names), list(sizes), sizes, extras)
 
 
-def stack(batch: Mapping[str, Tensor], spec: Spec) -> Tensor:
-    """`(batch, frames, channel, *grid)` in float32, with NaN in the padding."""
+def stack(batch: Mapping[str, Tensor], spec: Spec, valid: Tensor | None = None) -> Tensor:
+    """`(batch, frames, channel, *grid)` in float32, with NaN in the padding. Crops have their own `valid` points."""
     import torch
 
     parts = [fold(batch[name].float(), layout, spec.extras["grid"]) for name, layout in spec.extras["layouts"].items()]
@@ -67,7 +67,8 @@ def stack(batch: Mapping[str, Tensor], spec: Spec) -> Tensor:
     if spec.extras["valid"] is None:
         return stacked
     # Whatever a later stage has put there, padding is not data.
-    return stacked.where(torch.as_tensor(spec.extras["valid"], device=stacked.device), torch.nan)
+    valid = torch.as_tensor(spec.extras["valid"], device=stacked.device) if valid is None else valid
+    return stacked.where(valid, torch.nan)
 
 
 def unstack(frame: Tensor, spec: Spec) -> dict[str, Tensor]:

@@ -34,13 +34,21 @@ def count(names: Sequence[Forcing]) -> int:
     return sum(1 if name == "sun" else 2 for name in names)
 
 
+def has_dates(schema: Schema) -> bool:
+    labels = _times(schema)
+    return labels is not None and labels.ndim == 1 and times.is_time(labels.values)
+
+
 def calendar_of(schema: Schema, field: str) -> str:
     """The calendar of the data's dates. `field` is what needs them."""
-    labels = schema.index.coords.get(axes.TIME, schema.template.variables.get(axes.TIME))
-    if labels is None or labels.ndim != 1 or not times.is_time(labels.values):
+    if not has_dates(schema):
         hint = "give `time` units such as 'hours since 2000-01-01', with `attrs` on fetch"
         raise ConfigError("the data has no axis `time` of dates", hint=hint, field=field)
-    return times.to_ticks(labels.values[:1])[1]
+    return times.to_ticks(_times(schema).values[:1])[1]
+
+
+def _times(schema: Schema) -> Any:
+    return schema.index.coords.get(axes.TIME, schema.template.variables.get(axes.TIME))
 
 
 def describe(names: Sequence[Forcing], schema: Schema, grid: Sequence[str]) -> dict[str, Any]:

@@ -37,8 +37,10 @@ class ChangeTransformer(nn.Module):
 
     It sees the last step and its differences to those before, in units of each channel's usual `change`:
     successive steps are nearly equal, and their differences carry the signal. Untrained, it is persistence.
+    Channels of `diagnostics` follow the others, and are no change from anything.
     """
 
+    any_extent = False
     change: Tensor
 
     def __init__(
@@ -53,6 +55,7 @@ class ChangeTransformer(nn.Module):
         heads: int,
         dropout: float,
         members: int,
+        diagnostics: int = 0,
     ) -> None:
         super().__init__()
         self.tokens, self.patch, self.members = tokens, patch, members
@@ -61,7 +64,7 @@ class ChangeTransformer(nn.Module):
         self.embed = nn.Linear(history * outputs + context * patch, width)
         self.position = nn.Parameter(0.02 * torch.randn(tokens, width))
         self.blocks = nn.Sequential(*(Block(width, heads, dropout) for _ in range(depth)), nn.LayerNorm(width))
-        self.head = nn.Linear(width, members * outputs)
+        self.head = nn.Linear(width, members * (outputs + diagnostics * patch))
         # Each point's own history, which need not squeeze through the width.
         self.local = nn.Parameter(torch.zeros(history, len(change), 1, 1))
         # And its own answer to the context: sunshine warms land and not the sea.
@@ -81,6 +84,28 @@ class ChangeTransformer(nn.Module):
             seen = torch.cat([seen, context], dim=1)
             direct = direct + (context[:, :, None] * self.response).sum(1, keepdim=True)
         hidden = self.blocks(self.embed(seen.transpose(1, 2).flatten(2)) + self.position)
-        step = self.head(hidden).unflatten(-1, (self.members, -1, self.patch)).movedim(1, 3) + direct
-        predicted: Tensor = (last + self.change * step).reshape(-1, self.members, *history.shape[2:])
+        output = self.head(hidden).unflatten(-1, (self.members, -1, self.patch)).movedim(1, 3)
+        step, diagnosed = output.tensor_split([len(self.change)], dim=2)
+        predicted: Tensor = torch.cat([last + self.change * (step + direct), diagnosed], dim=2)
+        predicted = predicted.reshape(*predicted.shape[:3], *history.shape[3:])
         return predicted if self.members > 1 else predicted[:, 0]
+
+
+class FieldTransformer(nn.Module):
+    """Maps `(batch, channel, *tokens, *patch)` to the like, with other channels."""
+
+    def __init__(
+        self, given: int, wanted: int, tokens: int, patch: int, width: int, depth: int, heads: int, dropout: float
+    ) -> None:
+        super().__init__()
+        self.tokens, self.patch = tokens, patch
+        self.embed = nn.Linear(given * patch, width)
+        self.position = nn.Parameter(0.02 * torch.randn(tokens, width))
+        self.blocks = nn.Sequential(*(Block(width, heads, dropout) for _ in range(depth)), nn.LayerNorm(width))
+        self.head = nn.Linear(width, wanted * patch)
+
+    def forward(self, fields: Tensor) -> Tensor:
+        tokens = fields.reshape(*fields.shape[:2], self.tokens, self.patch).transpose(1, 2).flatten(2)
+        output: Tensor = self.head(self.blocks(self.embed(tokens) + self.position))
+        output = output.unflatten(-1, (-1, self.patch)).transpose(1, 2)
+        return output.reshape(*output.shape[:2], *fields.shape[2:])

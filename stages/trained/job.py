@@ -110,14 +110,16 @@ class Inference(Job):
         """By default as many points as a batch of training has, which may be of crops."""
         if self.batch_size:
             return self.batch_size
-        crop = {} if self.used_sampling(schema).crop else Sampling.of(self.training.task.sampling(schema)).crop
+        trained, used = Sampling.of(self.training.task.training_sampling(schema)), self.used_sampling(schema)
+        crop = {} if used.crop else trained.crop
         share = math.prod(size / schema.template.sizes[dim] for dim, size in crop.items())
+        share *= 1 if used.frames else trained.stride  # a crop along the sample axis has about so many rows
         return max(int(self.training.held_out_batch * share), 1)
 
     def check_whole(self, schema: Schema, field: str) -> None:
         """Refuse to store predictions that would cover only random parts of the grid."""
         if self.used_sampling(schema).crop:
-            hint = "define its `inference_sampling` without `crop`, and tile the grid in its `predict`"
+            hint = "derive it from `GridTask` and give it a `crop`, which tiles the grid"
             raise ConfigError(f"{type(self.used_task).__name__} predicts only crops", hint=hint, field=field)
 
     def model_folder(self, context: JobContext) -> ModelFolder:

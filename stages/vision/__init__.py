@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from pipeline import lazy_exports
 
 if TYPE_CHECKING:
-    from stages.vision.augment import Augment as Augment
+    from pipeline import Augment as Augment
     from stages.vision.classify import Classify as Classify
     from stages.vision.metrics import AUC as AUC
     from stages.vision.metrics import Accuracy as Accuracy

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
-from pipeline import ConfigError, DataError, Prediction, Role, Schema, Spec, Step, Task, suggest
+from pipeline import ConfigError, DataError, GridTask, Prediction, Role, Schema, Spec, Step, suggest
 from stages.arguments.options import ShareBelowOne
 from stages.arguments.variables import check_variables, row_data
 from stages.trained.outputs import Outputs
 from stages.vision import labels, layout
-from stages.vision.augment import Augment
 from stages.vision.metrics import AUC, Accuracy, Confusion, Mistakes, Precision, Recall
 
 if TYPE_CHECKING:
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
 MAJORITY = "majority"
 
 
-class Classify(Task):
+class Classify(GridTask):
     """The model maps `(batch, channel, height, width)` to logits `(batch, class)`. The loss is the cross-entropy.
 
     `spec.extras["classes"]` lists the classes in the order of the logits. NaN in an input reaches the model
@@ -32,6 +31,7 @@ class Classify(Task):
     """
 
     gives: ClassVar[Outputs] = ("probabilities",)
+    augments_itself: ClassVar[bool] = True  # its inputs become images first, which may differ in size
 
     inputs: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """The feature arrays, which become channels in this order. By default all with two axes or more, by name."""
@@ -43,7 +43,6 @@ class Classify(Task):
     class_weights: Annotated[Literal["balanced"] | dict[str | int, NonNegativeFloat] | None, Role.UNORDERED] = None
     """By class, where it is not 1. `balanced` makes the classes of the training split weigh the same."""
     label_smoothing: ShareBelowOne = 0.0
-    augment: Augment | None = None
     grid: tuple[str, str] | None = None
     """The axes that are height and width, where their names do not tell. All others become channels."""
     stack: bool = True
@@ -74,9 +73,6 @@ class Classify(Task):
             hint = suggest(dim, map(str, schema.template.dims), "axes")
             raise ConfigError(f"there is no axis '{dim}'", hint=hint, field="task.grid")
         spec = layout.describe(schema, self._inputs(schema), self.grid, self.stack)
-        for shape in spec.extras["shapes"].values():
-            if self.augment and len(shape) == 3:
-                self.augment.check(*shape[1:])
         # `counts` is listed so that a run that starts from another's weights counts its own labels.
         extras = {**spec.extras, "targets": [self.label], "counts": None}
         extras["whole_labels"] = schema.template[self.label].dtype.kind != "f"
@@ -85,8 +81,18 @@ class Classify(Task):
             extras["classes"] = list(classes)
         return replace(spec, extras=extras)
 
+    def grid_axes(self, schema: Schema, spec: Spec) -> Sequence[str]:
+        return list(dict.fromkeys(axis for grid in spec.extras["grids"].values() for axis in grid))
+
+    def model_spec(self, schema: Schema) -> Spec:
+        spec = super().model_spec(schema)
+        for shape in spec.extras["shapes"].values():
+            if self.augment and len(shape) == 3:
+                self.augment.check_grid(dict(zip(self.grid_axes(schema, spec), shape[1:], strict=False)))
+        return spec
+
     def calibration(self, schema: Schema) -> Mapping[str, Any]:
-        return {"variables": [self.label], "batch_size": 1 << 14, "shuffle": False, "buffer": "64MB"}
+        return {"variables": [self.label], "batch_size": 1 << 14, "shuffle": False, "buffer": "64MB", "crop": None}
 
     def calibrate(self, spec: Spec, batches: Iterator[Mapping[str, Tensor]]) -> Spec:
         found = labels.count(batches, self.label)
@@ -172,7 +178,8 @@ class Classify(Task):
     def _logits(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> Tensor:
         inputs = layout.arrange(batch, step.spec)
         if self.augment and step.training:
-            inputs = self.augment.apply(inputs, step.generators(batch))
+            axes = next((grid for grid in step.spec.extras["grids"].values() if grid), ())
+            inputs = self.augment.apply(inputs, step.generators(batch), axes)
         try:
             logits, classes = model(*inputs), len(step.spec.extras["classes"])
         except ValueError as error:

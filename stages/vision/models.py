@@ -1,4 +1,4 @@
-"""The image classifiers, described without importing torch. The task gives their channels and classes."""
+"""Networks that classify images or regress on them, described without importing torch."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from pipeline import ConfigError, Model, Spec
+from pipeline import ConfigError, Spec
 from stages.arguments.options import ShareBelowOne
-from stages.vision.layout import IMAGE_AXES
+from stages.tensors.ports import ChannelModel, Ports
 
 if TYPE_CHECKING:
     import torch
@@ -21,11 +21,25 @@ _WIDTHS = {
 }
 
 
-class _Classifier(Model):
+class _Classifier(ChannelModel):
+    """From an image to a few numbers: a classifier's logits, or the targets of a regression."""
+
     def check(self, spec: Spec) -> None:
-        if tuple(spec.axes) != IMAGE_AXES or not spec.extras.get("stacked"):
-            hint = "use the task `classify`, without `stack: false`"
-            raise ConfigError(f"{type(self).__name__} takes one image, and gives classes", hint=hint, field="model")
+        ports = Ports.of(spec)
+        if ports.wants_fields:
+            message = f"{type(self).__name__} gives a few numbers for an image, and the task wants fields on its grid"
+            hint = "use `unet`; or, in a task of your own, give their axes in `spec.extras['outputs']`"
+            raise ConfigError(message, hint=hint, field="model")
+        ports.check_plain_grid(type(self).__name__, range(2, 3))
+        ports.check(spec)
+
+    def build(self, spec: Spec) -> torch.nn.Module:
+        ports = Ports.of(spec)
+        network = self._network([ports.given, *ports.sides.values()], ports.wanted)
+        return network if spec.extras.get("stacked") else ports.wired(network)  # `classify` gives it an image as it is
+
+    def _network(self, shape: list[int], outputs: int) -> torch.nn.Module:
+        raise NotImplementedError
 
 
 class ShuffleNetV2(_Classifier):
@@ -44,11 +58,10 @@ class ShuffleNetV2(_Classifier):
             raise ConfigError(f"there is no scale {self.scale:g}", hint="use 0.5, 1, 1.5 or 2", field="scale")
         return self
 
-    def build(self, spec: Spec) -> torch.nn.Module:
+    def _network(self, shape: list[int], outputs: int) -> torch.nn.Module:
         from stages.vision.networks import ShuffleNet
 
-        classes = len(spec.extras["classes"])
-        return ShuffleNet(spec.shape[0], classes, _WIDTHS[self.scale], self.units, self.se, self.residual)
+        return ShuffleNet(shape[0], outputs, _WIDTHS[self.scale], self.units, self.se, self.residual)
 
 
 class SmallCNN(_Classifier):
@@ -59,7 +72,7 @@ class SmallCNN(_Classifier):
     hidden: PositiveInt = 64
     dropout: ShareBelowOne = 0.0
 
-    def build(self, spec: Spec) -> torch.nn.Module:
+    def _network(self, shape: list[int], outputs: int) -> torch.nn.Module:
         from stages.vision.networks import ConvNet
 
-        return ConvNet(spec.shape, len(spec.extras["classes"]), **dict(self))
+        return ConvNet(shape, outputs, self.widths, self.hidden, self.dropout)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,14 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline import ConfigError, Loss, Prediction, Spec, Step
+from pipeline import ConfigError, Loss, Prediction, Spec, Step, Tiling
 from stages import losses
 from stages.tensors import channels
 from stages.tensors.tokens import from_tokens, to_tokens
 from stages.weather.fields import FieldOptions, Grid, layouts
 from stages.weather.masks import Draw, Mask
 from stages.weather.samples import Samples, Tokens, restored
-from stages.weather.tiling import tiles
 
 Batch = Mapping[str, Tensor]
 
@@ -59,7 +59,10 @@ def loss(task: Masking, model: torch.nn.Module, batch: Batch, step: Step) -> tup
     for name, members in found.items():
         layout, wanted = fields[name], given[name].wanted
         target = to_tokens(samples.fields[name], layout.token)[wanted]
-        own = figures[f"{name}/loss"] = losses.total(task.loss, members, target, samples.area(layout)[wanted])
+        area = samples.area(layout)
+        usual_area = area.mean(tuple(range(1, area.ndim)), keepdim=True).expand_as(area)
+        own = losses.total(task.loss.with_spec(spec), members, target, area[wanted], usual_area=usual_area[wanted])
+        figures[f"{name}/loss"] = own
         # A field counts by its weight, not by its levels or its rate. Dividing by what it selects on average,
         # rather than in this part of the batch, keeps the sums the same however the ranks share that.
         share = sum(mask.share(name, task.slices) for mask in task.masks) / len(task.masks)
@@ -106,7 +109,9 @@ def _on_tiles(
     steps, overlap = torch.tensor(task.hidden_steps, device=device), [task.overlap * n for n in task.common_token[1:]]
     members: dict[str, Tensor] = {}
     wanted: dict[str, Tensor] = {}
-    for tile in tiles(grid.shape, size, overlap, grid.wraps):
+    # Members are never blended: each point comes from one tile. Only longitude may wrap.
+    tilings = Tiling(size[0], overlap[0]), Tiling(size[1], overlap[1], wraps=grid.wraps)
+    for tile in itertools.product(*map(Tiling.stretches, tilings, grid.shape)):
         origin = torch.tensor([stretch.points[0] for stretch in tile]).expand(len(samples.lat), 2)
         part = samples.cut(tile[0].points, tile[1].points).padded(*size)
         draws = _draws(task, task.masks[:1], {**batch, "origin": origin}, step)

@@ -119,7 +119,6 @@ def test_weighted_mse_is_the_square_of_the_pooled_rmse():
     ("fields", "message"),
     [
         ({"of": ["mse", "mae"], "weights": [1]}, "1 weights for 2 losses"),
-        ({"of": ["mse", losses.WeightedSquaredError()]}, "together, or not at all"),
         ({"of": ["mse", losses.RelativeSquaredError()]}, "cannot be mixed"),
     ],
 )

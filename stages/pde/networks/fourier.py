@@ -43,33 +43,41 @@ class SpectralConvolution(nn.Module):
 class FourierOperator(nn.Module):
     """Lifts each point, applies layers of a spectral and a pointwise map, and projects each point back.
 
-    Where the domain is not periodic, points also know their place, and a margin keeps opposite walls apart.
+    Along an axis that is not periodic, points also know their place, and a margin keeps opposite walls apart.
     """
 
     def __init__(
-        self, given: int, wanted: int, grid: Sequence[int], modes: Sequence[int], width: int, depth: int, periodic: bool
+        self,
+        given: int,
+        wanted: int,
+        grid: Sequence[int],
+        modes: Sequence[int],
+        width: int,
+        depth: int,
+        periodic: bool | Sequence[bool],
     ) -> None:
         super().__init__()
-        self.periodic = periodic
+        self.periodic = [periodic] * len(grid) if isinstance(periodic, bool) else list(periodic)
         # Modes that the training grid lacks would stay random, and come into play on a finer one.
-        modes = [min(m, (n + self._margin(n) + 1) // 2) for m, n in zip(modes, grid, strict=True)]
-        self.lift = nn.Linear(given + (0 if periodic else len(grid)), width)
+        modes = [min(m, (n + margin + 1) // 2) for m, n, margin in zip(modes, grid, self._margins(grid), strict=True)]
+        self.lift = nn.Linear(given + self.periodic.count(False), width)
         self.spectral = nn.ModuleList(SpectralConvolution(width, modes) for _ in range(depth))
         self.pointwise = nn.ModuleList(nn.Linear(width, width) for _ in range(depth))
         self.project = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, wanted))
 
     def forward(self, fields: Tensor) -> Tensor:
         grid, state = fields.shape[2:], fields.movedim(1, -1)
-        if not self.periodic:
+        if not all(self.periodic):
             centres = [(2 * torch.arange(n, device=state.device, dtype=state.dtype) + 1) / n - 1 for n in grid]
-            places = torch.stack(torch.meshgrid(*centres, indexing="ij"), dim=-1)
+            along = zip(torch.meshgrid(*centres, indexing="ij"), self.periodic, strict=True)
+            places = torch.stack([place for place, wraps in along if not wraps], dim=-1)
             state = torch.cat([state, places.expand(state.shape[0], *places.shape)], dim=-1)
-        state = pad(self.lift(state), [0, 0, *(side for n in reversed(grid) for side in (0, self._margin(n)))])
+        state = pad(self.lift(state), [0, 0, *(side for n in reversed(self._margins(grid)) for side in (0, n))])
         for spectral, pointwise in zip(self.spectral, self.pointwise, strict=True):
             state = gelu(spectral(state) + pointwise(state))
         projected: Tensor = self.project(state[(slice(None), *map(slice, grid))])
         return projected.movedim(-1, 1)
 
-    def _margin(self, length: int) -> int:
+    def _margins(self, grid: Sequence[int]) -> list[int]:
         """A share of the domain rather than a count of cells, so that a mode is the same wave on every grid."""
-        return 0 if self.periodic else round(length / 4)
+        return [0 if wraps else round(length / 4) for length, wraps in zip(grid, self.periodic, strict=True)]

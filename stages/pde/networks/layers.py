@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -17,19 +18,30 @@ Padding = Literal["zeros", "replicate", "circular"]
 @dataclass(frozen=True)
 class Layers:
     dimensions: int
-    periodic: bool
+    periodic: tuple[bool, ...]
+    """For each axis, whether it wraps round."""
 
     def conv(self, given: int, wanted: int, size: int, beyond: Padding = "zeros") -> nn.Module:
         """It keeps the grid. `beyond` is what it finds past the walls, if there are any."""
         kind = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[self.dimensions - 1]
-        mode: Padding = "circular" if self.periodic and size > 1 else beyond
-        return kind(given, wanted, size, padding=size // 2, padding_mode=mode)
+        if size == 1 or len(set(self.periodic)) == 1:
+            mode: Padding = "circular" if all(self.periodic) and size > 1 else beyond
+            return kind(given, wanted, size, padding=size // 2, padding_mode=mode)
+        # torch pads all axes alike. So those that wrap are padded beforehand, which leaves the weights their names.
+        padding: Any = tuple(0 if wraps else size // 2 for wraps in self.periodic)
+        layer = kind(given, wanted, size, padding=padding, padding_mode=beyond)
+        layer.register_forward_pre_hook(partial(_wrap, [size // 2 * wraps for wraps in self.periodic]))
+        return layer
 
     def batch_norm(self, channels: int) -> nn.Module:
         return (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)[self.dimensions - 1](channels)
 
     def halve(self) -> nn.Module:
         return (nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d)[self.dimensions - 1](2, ceil_mode=True)
+
+
+def _wrap(margins: Sequence[int], layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return functional.pad(inputs[0], [margin for margin in reversed(margins) for _ in range(2)], mode="circular")
 
 
 def resize(fields: Tensor, grid: Sequence[int]) -> Tensor:

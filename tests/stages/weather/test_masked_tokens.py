@@ -7,11 +7,10 @@ import pytest
 import torch
 import xarray as xr
 
-from pipeline import ConfigError, Index, Schema, Step
+from pipeline import ConfigError, Index, Schema, Step, Tiling
 from stages.weather import BertMask, ForecastMask, InterpolationMask, MaskedTokens, MultiFieldTransformer
 from stages.weather.embedding import first_guess
 from stages.weather.fields import layouts
-from stages.weather.tiling import stretches
 
 
 def atmosphere(steps=8, lat=8, lon=12, start="2020-02-28T18", span=360):
@@ -248,7 +247,7 @@ def test_baselines_are_exact_for_polynomials_of_their_degree():
 @pytest.mark.parametrize("wraps", [False, True])
 def test_tiles_cover_each_point_once(wraps):
     for length, size, overlap in [(721, 54, 0), (1440, 108, 36), (12, 8, 7), (13, 6, 2), (9, 9, 3), (7, 6, 0)]:
-        found = stretches(length, size, overlap, wraps)
+        found = Tiling(size, overlap, wraps=wraps).stretches(length)
         assert sorted(np.concatenate([own.points[own.kept] for own in found])) == list(range(length))
         assert all(len(own.points) == size and own.kept.size for own in found)
         if wraps and size < length:

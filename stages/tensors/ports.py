@@ -1,0 +1,151 @@
+"""What a task gives a network and wants back, as channels on a grid. It lets any built-in network serve any task.
+
+The spec says which of three forms the task has:
+
+| The spec has                                  | The model is called with        | and gives                       |
+| the axes `history, channel, *grid`            | the history, and any context    | the next step                   |
+| the extras `layouts`, `targets` and `grid`    | a tensor for each variable      | a tuple, one for each target    |
+| anything else                                 | one tensor of `spec.shape`      | one tensor, see `outputs`       |
+
+`spec.extras["outputs"]` has the axes of that tensor with their lengths. By default it is `class` where the spec lists
+`classes`, and else it is shaped as the input. An output that lacks the grid's axes is the mean over them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import NonNegativeInt
+
+from pipeline import ConfigError, Geometry, Model, Schema, Spec, axes
+from stages.tensors.channels import CHANNEL, Layout, channels_of
+from stages.tokenize import TOKEN
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Ports:
+    form: Literal["steps", "variables", "tensor"]
+    sides: dict[str, int]
+    inputs: list[Layout]
+    outputs: list[Layout]
+
+    @classmethod
+    def of(cls, spec: Spec) -> Ports:
+        extras, own = spec.extras, {axis: spec.sizes[axis] for axis in spec.axes}
+        if list(spec.axes[:2]) == ["history", CHANNEL]:
+            sides = dict(list(own.items())[2:])
+            context = {CHANNEL: extras.get("context", 0)}
+            return cls(
+                "steps", sides, [own, context], [{CHANNEL: extras.get("output_channels", own[CHANNEL]), **sides}]
+            )
+        if {"grid", "layouts", "targets"} <= extras.keys():
+            inputs, outputs = ([extras["layouts"][name] for name in names] for names in (spec.variables, spec.targets))
+            sizes = {axis: size for layout in (*inputs, *outputs) for axis, size in layout.items()}
+            return cls("variables", {axis: sizes[axis] for axis in extras["grid"]}, inputs, outputs)
+        if extras.get("stacked") is False:
+            raise ConfigError("a built-in network takes one image", hint="remove `stack: false`", field="model")
+        grid = extras.get("grid") or [axis for axis in own if axis != CHANNEL]
+        if not set(grid) <= own.keys():
+            raise ConfigError(f"the task's grid {grid} is not among its axes {list(own)}", field="model")
+        # A classifier's classes may not have been counted yet, while a run is planned.
+        is_classifier = "classes" in extras or "counts" in extras
+        usual = {"class": len(extras.get("classes", ()))} if is_classifier else own
+        return cls("tensor", {axis: own[axis] for axis in grid}, [own], [extras.get("outputs", usual)])
+
+    @property
+    def given(self) -> int:
+        return sum(channels_of(layout, list(self.sides)) for layout in self.inputs)
+
+    @property
+    def wanted(self) -> int:
+        return sum(channels_of(layout, list(self.sides)) for layout in self.outputs)
+
+    @property
+    def wants_fields(self) -> bool:
+        return any(self.sides.keys() & layout.keys() for layout in self.outputs)
+
+    def check(self, spec: Spec) -> None:
+        for name, layout in zip(spec.variables, self.inputs, strict=True) if self.form == "variables" else ():
+            # Folded into channels, such a field would train without a word, and lose all sense of place.
+            if len(layout.keys() - {CHANNEL}) >= len(self.sides) > 0 and not layout.keys() & self.sides.keys():
+                raise ConfigError(
+                    f"the input '{name}' lies on {list(layout)}, and the targets on {list(self.sides)}",
+                    hint="give their axes of space the same names, with `dims` on fetch",
+                    field="task.inputs",
+                )
+
+    def check_plain_grid(self, network: str, ranks: range = range(1, 4)) -> None:
+        """Refuse a grid that convolutions cannot take."""
+        if any(axis.endswith(TOKEN) for axis in self.sides):
+            raise ConfigError(f"{network} takes a whole grid, not tokens", hint="leave `tokenize` out", field="input")
+        if len(self.sides) not in ranks:
+            count = f"{ranks[0]} to {ranks[-1]}" if ranks[1:] else ranks[0]
+            hint = "on fetch, give all variables' axes of space the same `dims`, and name any other `channel`"
+            raise ConfigError(
+                f"{network} takes a grid of {count} axes, not {list(self.sides)}", hint=hint, field="model"
+            )
+
+    def wired(self, network: torch.nn.Module) -> torch.nn.Module:
+        """For any form but `steps`: the model that the task can call, given a network of channels on the grid."""
+        from stages.tensors.wiring import Mapping
+
+        return Mapping(network, self.inputs, self.outputs, self.sides, as_tuple=self.form == "variables")
+
+
+class ChannelModel(Model):
+    """A model that is built from the `Ports` of a spec."""
+
+    def describe_data(self, spec: Spec, schema: Schema) -> Spec:
+        """Where a task does not say which of its axes are the grid, the data's levels tell."""
+        if "grid" not in spec.extras and set(spec.axes) <= set(schema.template.dims):
+            levels = axes.level_axes(schema.template)
+            spec = replace(spec, extras={**spec.extras, "grid": [axis for axis in spec.axes if axis not in levels]})
+        return super().describe_data(spec, schema)
+
+
+class FieldModel(ChannelModel):
+    """Define `network`, from `(batch, channel, *grid)` to the like."""
+
+    positions: NonNegativeInt = 0
+    """Learnt channels at each point, which tell it where it is: on land, say. They tie the model to its grid."""
+    tendencies: bool = False
+    """In a forecast, show the earlier steps as differences to the last, and start out as persistence."""
+
+    def network(self, given: int, wanted: int, sides: dict[str, int], spec: Spec) -> torch.nn.Module:
+        raise NotImplementedError
+
+    @property
+    def takes_any_resolution(self) -> bool:
+        return super().takes_any_resolution and not self.positions
+
+    def takes_any_extent(self, spec: Spec) -> bool:
+        """Whether its weights serve a larger or smaller piece of the grid than they were trained on."""
+        return False
+
+    def check(self, spec: Spec) -> None:
+        Ports.of(spec).check(spec)
+        if self.positions and (geometry := Geometry.of(spec)):
+            change = "`crop`" if geometry.crop else "`augment`"
+            message = f"learnt `positions` stay where they are, and {change} moves the data"
+            raise ConfigError(message, hint="remove one of them", field="model.positions")
+
+    def build(self, spec: Spec) -> torch.nn.Module:
+        from stages.tensors import wiring
+
+        ports = Ports.of(spec)
+        network = self.network(ports.given + self.positions, ports.wanted, ports.sides, spec)
+        if self.positions:
+            network = wiring.Located(network, self.positions, list(ports.sides.values()))
+        if ports.form == "steps":
+            change = spec.extras.get("change", [1.0] * spec.sizes[CHANNEL])
+            stepping: Callable[..., torch.nn.Module] = wiring.TendencyStepping if self.tendencies else wiring.Stepping
+            module = stepping(network, change, spec.sizes["history"])
+        else:
+            module = ports.wired(network)
+        vars(module)["any_extent"] = self.takes_any_extent(spec)
+        return module
