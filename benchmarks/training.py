@@ -18,7 +18,8 @@ import torch
 import xarray as xr
 
 from pipeline import JobContext, Outcome, World, events, launch, run
-from pipeline.training.fit import fit
+from pipeline.training.fit import FitSettings, fit
+from pipeline.training.settings import settings_from
 from stages import Normalize, Train
 
 ROUNDS, STEPS, BATCH, SIDE, WIDTH = 24, 20, 16, 32, 32
@@ -51,10 +52,11 @@ def _bare(frames: torch.Tensor, batch_size: int, world: World) -> None:
 
 def _race(stage: Train, context: JobContext, world: World) -> Outcome:
     frames = torch.from_numpy(xr.open_zarr(context.data["input"].url).u.values)[:, None]
+    settings = settings_from(stage, FitSettings)
     times: dict[str, list[list[float]]] = {"ours": [], "bare": []}
     for number in range(ROUNDS):
         fresh = replace(context, checkpoints=f"{context.checkpoints}-{number}")
-        turns = [("ours", partial(fit, stage, fresh)), ("bare", partial(_bare, frames, stage.batch_size))]
+        turns = [("ours", partial(fit, settings, fresh)), ("bare", partial(_bare, frames, stage.batch_size))]
         for who, train in turns[:: 1 if number % 2 else -1]:
             Net.starts.clear()
             train(world)
