@@ -25,9 +25,13 @@ if TYPE_CHECKING:
     from pipeline.catalog.importer import Imported as Imported
     from pipeline.catalog.importer import Importer as Importer
     from pipeline.conventions import axes as axes
+    from pipeline.conventions import grids as grids
     from pipeline.conventions import packing as packing
+    from pipeline.conventions import quantities as quantities
     from pipeline.conventions import times as times
     from pipeline.conventions.spellings import canonical_unit as canonical_unit
+    from pipeline.conventions.spellings import linear_conversion as linear_conversion
+    from pipeline.conventions.spellings import same_unit as same_unit
     from pipeline.errors import CatalogError as CatalogError
     from pipeline.errors import ConfigError as ConfigError
     from pipeline.errors import DataError as DataError

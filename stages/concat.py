@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -12,7 +13,7 @@ import xarray as xr
 from numpy.typing import NDArray
 from pydantic import Field
 
-from pipeline import ConfigError, Context, DataError, DataStage, Index, Role, Rows, axes, canonical_unit, times
+from pipeline import ConfigError, Context, DataError, DataStage, Index, Role, Rows, axes, quantities, same_unit, times
 from stages.coordinates import matching
 from stages.coordinates.indexes import known_values, with_known
 from stages.coordinates.matching import comparable, show
@@ -81,6 +82,9 @@ class Concat(DataStage):
             (early, calendar), (late, other) = comparable(a), comparable(b)
             if calendar != other:
                 raise DataError(f"its calendar is {other}, and that of the stage before it {calendar}", field=name)
+            if before.coords[axes.TIME].attrs.get(times.STAMP) != after.coords[axes.TIME].attrs.get(times.STAMP):
+                message = "concat: only some of the stages have their times at the ends of their periods"
+                warnings.warn(f"{message}; all are taken to be stamped as the first is", stacklevel=1)
             seam = f"it starts at {show(b[0])}, and the stage before it ends at {show(a[-1])}"
             if late[0] <= early[-1]:
                 raise DataError(seam, hint="list the stages in order, and `select` the overlap out of one", field=name)
@@ -123,17 +127,19 @@ def _joined(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
 
 
 def _check_same(ours: xr.DataArray, theirs: xr.DataArray, axis: str, field: str) -> None:
-    a, b = (canonical_unit(str(array.attrs.get("units", ""))) for array in (ours, theirs))
+    a, b = (str(array.attrs.get("units", "")) for array in (ours, theirs))
     found = [
-        ("unit", a != b, "convert it with `units` on fetch"),
+        ("unit", not same_unit(a, b), "convert it with `units` on fetch"),
         ("axes", set(ours.dims) != set(theirs.dims), "`rename` them"),
         ("classes", ours.attrs.get("classes") != theirs.attrs.get("classes"), "read all the files in one fetch"),
+        ("flags", quantities.flags_differ(ours.attrs, theirs.attrs), "give both the same codes with `derive`"),
         ("scaling", _scaling(ours) != _scaling(theirs), "normalize after concat"),
     ]
     for what, differs, hint in found:
         if differs:
             raise DataError(
-                f"the stages disagree on the {what} of '{ours.name}'" + (f": '{a}' and '{b}'" if a != b else ""),
+                f"the stages disagree on the {what} of '{ours.name}'"
+                + (f": '{a}' and '{b}'" if what == "unit" else ""),
                 hint=hint,
                 field=field,
             )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Annotated, Self
 
@@ -10,9 +11,10 @@ import numpy as np
 import xarray as xr
 from pydantic import Field, model_validator
 
-from pipeline import ConfigError, Context, Role, Transform, axes, suggest
+from pipeline import ConfigError, Context, Role, Transform, axes, grids, quantities, suggest, times
 from stages.arguments import expressions
 from stages.arguments.variables import check_variables
+from stages.coordinates.periods import stamp_of
 
 
 class Derive(Transform):
@@ -22,9 +24,11 @@ class Derive(Transform):
     keeps_units = True
 
     variables: Annotated[dict[str, str], Field(min_length=1)]
-    """Expressions by name: `{speed: "sqrt(u10**2 + v10**2)"}`."""
+    """Expressions by name: `{speed: "sqrt(u10**2 + v10**2)"}`. `area_weight` sets the weights of scores and losses."""
     units: Annotated[dict[str, str], Role.UNORDERED] = Field(default_factory=dict)
     """Of the results, which otherwise have none."""
+    kinds: Annotated[dict[str, quantities.Kind], Role.UNORDERED] = Field(default_factory=dict)
+    """Of the results that are no measurements, as on `fetch`: `{land: class}`."""
     drop: Annotated[tuple[str, ...], Role.UNORDERED] = ()
     """Variables to leave out afterwards."""
 
@@ -33,13 +37,14 @@ class Derive(Transform):
         for name, text in self.variables.items():
             with _blaming(name):
                 expressions.parse(text)
-        for name in self.units.keys() - self.variables.keys():
-            hint = suggest(name, self.variables, "derived variables")
-            raise ConfigError(f"'{name}' is not derived here", hint=hint, field=f"units.{name}")
+        for field, names in (("units", self.units), ("kinds", self.kinds)):
+            if unknown := sorted(names.keys() - self.variables.keys()):
+                hint = suggest(unknown[0], self.variables, "derived variables")
+                raise ConfigError(f"'{unknown[0]}' is not derived here", hint=hint, field=f"{field}.{unknown[0]}")
         return self
 
     def output_template(self, context: Context) -> xr.Dataset:
-        return self.apply(context.templates["input"])
+        return self.bound(context).apply(context.templates["input"])
 
     def apply(self, data: xr.Dataset) -> xr.Dataset:
         known = {str(name): variable.to_base_variable() for name, variable in data.variables.items()}
@@ -48,13 +53,24 @@ class Derive(Transform):
         derived = {}
         for name, text in self.variables.items():
             with _blaming(name), np.errstate(all="ignore"):
-                if name in data.coords or name in data.dims:
+                if (name in data.coords or name in data.dims) and name != grids.AREA:
                     raise ConfigError(f"'{name}' is a coordinate", hint="give the result another name")
-                known[name] = result = expressions.evaluate(expressions.parse(text), known)
+                result = expressions.evaluate(expressions.parse(text), known)
+                used = [own for key, own in known.items() if re.search(rf"(?<!\w){re.escape(key)}(?!\w)", text)]
+                at_end = stamp_of(used).get(times.STAMP) == "end"
                 result = result.transpose(*layout, missing_dims="ignore")
                 dtype = np.bool_ if result.dtype == bool else np.float64 if wide else np.float32
                 attrs = {"units": self.units.get(name), axes.FLOAT64: int(wide and result.dtype != bool)}
+                attrs |= {quantities.KIND: self.kinds.get(name), times.STAMP: "end" if at_end else None}
+                known[name] = xr.Variable(result.dims, result.data, attrs)
                 derived[name] = (result.dims, result.values.astype(dtype), {k: v for k, v in attrs.items() if v})
+        if weights := derived.pop(grids.AREA, None):
+            if self.sample_axis in weights[0]:
+                message = f"`{grids.AREA}` must not vary along '{self.sample_axis}'"
+                raise ConfigError(
+                    message, hint="declare its variables `static` on fetch", field=f"variables.{grids.AREA}"
+                )
+            data = grids.with_own_weights(data, xr.Variable(*weights), "`derive`")
         data = data.assign(derived)
         check_variables(self.drop, data, "drop")
         return data.drop_vars(self.drop)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -10,7 +11,7 @@ import xarray as xr
 from numpy.typing import NDArray
 from pydantic import PositiveInt, model_validator
 
-from pipeline import ConfigError, Context, DataError, Index, Transform, axes, moments, times
+from pipeline import ConfigError, Context, DataError, Index, Transform, axes, moments, quantities, times
 from stages.arguments.variables import check_variables
 from stages.coordinates.matching import comparable
 
@@ -67,6 +68,10 @@ class Fill(Transform):
         template = context.templates["input"]
         if self.method and axes.TIME not in template.dims:
             raise ConfigError("the data has no axis 'time'", hint="fill with a `value`", field="method")
+        for name in self._chosen(template):
+            if self.value == "mean" and (kind := quantities.kind_of(template[name].attrs)) != "measurement":
+                message = f"fill: '{name}' is a {kind}, which has no plain mean, so it stays missing"
+                warnings.warn(f"{message}; give it a number in a `fill` of its own", stacklevel=1)
         return self.bound(context).apply(template)
 
     def apply(self, data: xr.Dataset) -> xr.Dataset:
@@ -75,8 +80,9 @@ class Fill(Transform):
             variable = data.variables[name]
             values, holes = variable.values, np.isnan(variable.values)
             if holes.any() and self.method and axes.TIME in variable.dims:
-                values = self._from_neighbours(values, variable.get_axis_num(axes.TIME), data)
-            if holes.any() and self.value is not None and (self.state or not self.has_fit):
+                values = self._from_neighbours(variable, data)
+            has_mean = self.state and quantities.kind_of(variable.attrs) == "measurement"
+            if holes.any() and self.value is not None and (has_mean or not self.has_fit):
                 filler = self.state[name].set_dims(variable.dims).values if self.has_fit else self.value
                 values = np.where(np.isnan(values), filler, values).astype(variable.dtype)
             changed[name] = variable.copy(data=values)
@@ -99,7 +105,8 @@ class Fill(Transform):
         along_rows = self.method and index.axis == axes.TIME and axes.TIME in index.coords
         return [super().identify_rows(rows, context), _step(index) if along_rows else None]
 
-    def _from_neighbours(self, values: NDArray[Any], axis: int, data: xr.Dataset) -> NDArray[Any]:
+    def _from_neighbours(self, variable: xr.Variable, data: xr.Dataset) -> NDArray[Any]:
+        values, axis, kind = variable.values, variable.get_axis_num(axes.TIME), quantities.kind_of(variable.attrs)
         when = comparable(data[axes.TIME].values)[0]
         along_rows = self.sample_axis == axes.TIME  # then the halo has stopped at every seam already
         seams = np.zeros(0) if along_rows else Index.of(data, axes.TIME).seams
@@ -118,7 +125,14 @@ class Fill(Transform):
         if self.method == "linear":
             after, last = nearest(1)
             with np.errstate(invalid="ignore", divide="ignore"):
-                filled += (after - filled) * ((when[rows] - when[first]) / (when[last] - when[first]))
+                share = (when[rows] - when[first]) / (when[last] - when[first])
+            if kind == "direction":
+                after = quantities.nearest_turn(after, filled, variable.attrs)
+                filled = (filled + (after - filled) * share) % quantities.turn(variable.attrs)
+            elif kind == "measurement":
+                filled += (after - filled) * share
+            else:  # no code lies between two others, so the nearer one stands
+                filled = np.where(np.isnan(filled + after), np.nan, np.where(share > 0.5, after, filled))
         out = series.copy()
         out[(rows, *rest)] = filled
         return np.moveaxis(out, 0, axis)

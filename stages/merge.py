@@ -11,10 +11,11 @@ import xarray as xr
 from numpy.typing import NDArray
 from pydantic import Field
 
-from pipeline import ConfigError, Context, DataError, DataStage, Index, Role, Rows, Surveyor, axes
+from pipeline import ConfigError, Context, DataError, DataStage, Index, Role, Rows, Surveyor, axes, grids, times
 from stages.coordinates import matching
 from stages.coordinates.indexes import as_ranges, take_rows, with_known
 from stages.coordinates.matching import comparable, show
+from stages.coordinates.periods import stamp_of
 
 
 class Merge(DataStage):
@@ -38,6 +39,9 @@ class Merge(DataStage):
                 message = f"row {rows[0]} is in '{splits[0][1][rows[0]]}' in one stage, and '{own[rows[0]]}' in another"
                 raise ConfigError(message, hint="put `split` after `merge`", field=name)
         coords = {name: label for index in reversed(taken.values()) for name, label in index.coords.items()}
+        if axes.TIME in coords:
+            stamps = {i.coords[axes.TIME].attrs.get(times.STAMP) for i in taken.values() if axes.TIME in i.coords}
+            coords[axes.TIME] = _stamped(coords[axes.TIME], "mixed") if len(stamps) > 1 else coords[axes.TIME]
         known = {name: values for index in taken.values() for name, values in index.known.items()}
         return with_known(replace(first, coords=coords), known)
 
@@ -99,7 +103,8 @@ class Merge(DataStage):
     def _merged(self, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
         rowed, merged = self._rows(context), xr.Dataset()
         for name, index in context.indexes.items():
-            data = inputs[name].drop_vars(list(index.coords) if name in rowed else [], errors="ignore")
+            data = _stamped_by_variable(inputs[name])
+            data = data.drop_vars(list(index.coords) if name in rowed else [], errors="ignore")
             if name not in rowed and index.axis not in merged.dims:
                 message = f"its rows lie along '{index.axis}', which the stages before it do not have"
                 raise ConfigError(message, hint="`rename` the axis, or list static stages last", field=name)
@@ -109,8 +114,24 @@ class Merge(DataStage):
                 )
             data = matching.on_grid(merged, data, context.indexes["of.0"].axis, name)
             # A single number, such as a height of 2 m, describes only its own stage's variables.
-            odd = [k for k in data.coords if k in merged.coords and not data[k].dims and not data[k].equals(merged[k])]
+            single = [key for key in data.coords if key in merged.coords and not data[key].dims]
+            odd = [key for key in single if key not in grids.mappings(data) and not data[key].equals(merged[key])]
             coords = {**data.coords.variables, **merged.coords.variables}
             variables = {key: part.variables[key] for part in (merged, data) for key in part.data_vars}
             merged = xr.Dataset(variables, coords, {**data.attrs, **merged.attrs}).drop_vars(odd)
-        return merged
+        if axes.TIME in merged.coords and (stamp := stamp_of(merged.data_vars.variables.values())):
+            merged = merged.assign_coords({axes.TIME: _stamped(merged.variables[axes.TIME], stamp[times.STAMP])})
+        return grids.with_measures(merged, context.indexes["of.0"].axis)
+
+
+def _stamped(variable: xr.Variable, stamp: str) -> xr.Variable:
+    return xr.Variable(variable.dims, variable.data, {**variable.attrs, times.STAMP: stamp})
+
+
+def _stamped_by_variable(data: xr.Dataset) -> xr.Dataset:
+    """What a stage's time says of all its variables, each must say for itself among those of other stages."""
+    if axes.TIME not in data.coords or data[axes.TIME].attrs.get(times.STAMP) != "end":
+        return data
+    return data.assign(
+        {n: _stamped(own, "end") for n, own in data.data_vars.variables.items() if axes.TIME in own.dims}
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -18,8 +19,9 @@ from pipeline import (
     Rows,
     Transform,
     axes,
-    canonical_unit,
     moments,
+    quantities,
+    same_unit,
     suggest,
     times,
 )
@@ -59,7 +61,7 @@ class Normalize(Transform):
     cheap = True
 
     variables: tuple[str, ...] | None = None
-    """By default all but flags, and whole numbers with one value a row, which are taken for labels."""
+    """By default all but classes, masks and indices, and whole numbers with one value a row, which are labels."""
     split: str | None = "train"
     """The rows to take statistics from; null for all. Data that was never split is used whole."""
     method: Method | dict[str, Method] = "zscore"
@@ -145,6 +147,10 @@ class Normalize(Transform):
         if context.state is not None:
             return bound.apply(template)
         names = self._chosen(template)
+        for name in [name for name in names if quantities.is_code(template[name].attrs)]:
+            warnings.warn(
+                f"normalize: '{name}' holds codes, and is scaled only because `variables` lists it", stacklevel=1
+            )
         for field in ("method", "epsilon", "statistics"):
             for name in getattr(self, field) if isinstance(getattr(self, field), dict) else ():
                 if name not in names:
@@ -168,7 +174,7 @@ class Normalize(Transform):
                 continue  # it stands in for a label that new data lacks
             array, (centre, scale), fitted = data[name], self._statistics(data, name), self.state[name]
             own, theirs = (str(part.attrs.get("units", "")) for part in (array, fitted))
-            if own and theirs and canonical_unit(own) != canonical_unit(theirs):
+            if own and theirs and not same_unit(own, theirs):
                 hint = "convert one of them, with `units` on fetch"
                 raise DataError(f"'{name}' is in {own}, but its statistics are in {theirs}", hint=hint)
             attrs = {**array.attrs, "units": "1", "physical_units": fitted.attrs["units"]}
@@ -222,6 +228,7 @@ class Normalize(Transform):
         usual = [
             n for n, array in numeric.items() if array.dtype.kind == "f" or (array.dtype.kind != "b" and array.ndim > 1)
         ]
+        usual = [name for name in usual if not quantities.is_code(numeric[name].attrs)]
         return list(usual if self.variables is None else self.variables)
 
     def _is_monthly(self, data: xr.Dataset, name: str) -> bool:
@@ -286,7 +293,9 @@ class Normalize(Transform):
 def _months(data: xr.Dataset) -> xr.Variable:
     """From 0."""
     time = data[axes.TIME]
-    return time.dt.month.variable - 1 if times.is_time(time.values) else xr.Variable(time.dims, np.zeros(0, int))
+    if not times.is_time(time.values):
+        return xr.Variable(time.dims, np.zeros(0, int))
+    return xr.DataArray(times.within_periods(time.values, time.attrs), dims=time.dims).dt.month.variable - 1
 
 
 def _figures(name: str, found: NDArray[np.float64], keys: tuple[str, str]) -> list[NDArray[np.float64]]:

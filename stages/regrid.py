@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
@@ -11,8 +12,9 @@ import xarray as xr
 from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat, model_validator
 
-from pipeline import ConfigError, Context, DataError, DataStage, Role, Rows, Transform, axes, suggest
+from pipeline import ConfigError, Context, DataError, DataStage, Role, Rows, Transform, axes, grids, quantities, suggest
 from stages.arguments.options import Options, Share
+from stages.coordinates.indexes import source_grid
 from stages.coordinates.picks import longitude_box
 
 Floats = NDArray[np.float64]
@@ -27,7 +29,7 @@ class Steps(Options):
 
     def over(self, label: xr.DataArray) -> Floats:
         source, longitude = label.values.astype(np.float64), axes.is_longitude(str(label.name), label.attrs)
-        source = np.unwrap(source, period=360) if longitude else source
+        source = _unwrapped(source) if longitude else source
         start, end = source[0] if self.start is None else self.start, source[-1] if self.end is None else self.end
         if longitude and self.start is not None and self.end is not None:
             start, end = longitude_box(start, end)
@@ -36,7 +38,7 @@ class Steps(Options):
 
 
 class Regrid(Transform):
-    """Longitude wraps round on a global grid. Points beyond the input's extent are missing."""
+    """A global grid wraps round, and reaches the poles. Other points beyond the input's extent are missing."""
 
     keeps_units = True
 
@@ -46,8 +48,9 @@ class Regrid(Transform):
     """The new points of each axis: `{lat: {step: 1.5}, lon: {start: 0, end: 358.5, step: 1.5}}`, or lists."""
     like: DataStage | None = None
     """Take the latitudes and longitudes of this stage instead."""
-    method: Literal["bilinear", "conservative"] = "bilinear"
-    """`conservative` averages by the area of overlap, with cells' edges half way between points."""
+    method: Literal["bilinear", "conservative", "nearest"] = "bilinear"
+    """`conservative` averages by the area of overlap. Classes are never mixed: they get the nearest point's,
+    or with `conservative` the one that covers most."""
     missing: Share = 0.5
     """The share of a point's weight that may lie on missing values before it is missing too."""
 
@@ -75,16 +78,59 @@ class Regrid(Transform):
         state = self.fit(context.templates["like"]) if self.like else None
         return self.bound(replace(context, state=state)).apply(context.templates["input"])
 
+    def identify_rows(self, rows: range, context: Context) -> Any:
+        """Released keys left a grid's shape out, so it enters just where it has come to change the result."""
+        grid, shapes = source_grid(context.indexes["input"]), []
+        lat, lon = grid.get("latitude"), grid.get("longitude")
+        if lon is not None and len(_pieces(lon)[0]) > 1:
+            shapes.append("pieces")
+        if lat is not None and lon is not None and _open_poles(lat, lon):
+            wanted = [source_grid(context.indexes["like"]).get("latitude", np.zeros(0))] if self.like else []
+            for dim, given in self.to.items():
+                if not axes.is_longitude(dim, {}):
+                    wanted.append(np.array([given.start or 0, given.end or 0] if isinstance(given, Steps) else given))
+            if any(((own < lat.min()) | (own > lat.max())).any() for own in wanted):
+                shapes.append("poles")
+        own = super().identify_rows(rows, context)
+        return [own, shapes] if shapes else own
+
     def apply(self, data: xr.Dataset) -> xr.Dataset:
         targets = self._targets(data)
-        weights = {dim: _weights(self.method, dim, data.variables[dim], points) for dim, points in targets.items()}
-        moved = {
-            name: _apply(array.variable, weights, self.missing)
-            for name, array in data.data_vars.items()
-            if set(array.dims) & set(weights)
-        }
+        lat, lon = (
+            next((str(d) for d in data.dims if d in data.coords and test(str(d), data[d].attrs)), "")
+            for test in (axes.is_latitude, axes.is_longitude)
+        )
+        poles = _open_poles(data[lat].values, data[lon].values) if lat in targets and lon else []
+
+        @functools.cache
+        def weights(method: str) -> dict[str, Floats]:
+            return {
+                dim: _weights(method, dim, data, points, poles if dim == lat else []) for dim, points in targets.items()
+            }
+
+        moved = {}
+        for name, variable in data.data_vars.variables.items():
+            if not set(variable.dims) & set(targets):
+                continue
+            kind, attrs = quantities.kind_of(variable.attrs), variable.attrs
+            if kind == "class" and self.method == "conservative":
+                values = _most_covering(variable, weights(self.method), self.missing)
+            elif kind in ("class", "index") or self.method == "nearest":
+                values = _picked(variable, weights("nearest"))
+            else:
+                plain = (
+                    variable.copy(data=quantities.to_vectors(variable.values, attrs))
+                    if kind == "direction"
+                    else variable
+                )
+                if poles and self.method == "bilinear" and lat in variable.dims:
+                    plain = _with_poles(plain, data[lat].values, lat, lon, poles)
+                values = _spread(plain, weights(self.method), self.missing)
+                values = quantities.from_vectors(values, attrs) if kind == "direction" else values
+                values = values.astype(np.result_type(variable.dtype, np.float32))
+            moved[name] = xr.Variable(variable.dims, values, attrs)
         coords = {dim: (dim, points, data.variables[dim].attrs) for dim, points in targets.items()}
-        return data.drop_dims(list(weights)).assign(moved).assign_coords(coords)
+        return data.drop_dims(list(targets)).assign(moved).assign_coords(coords)
 
     def _targets(self, data: xr.Dataset) -> dict[str, Floats]:
         known = [
@@ -112,31 +158,96 @@ class Regrid(Transform):
         return targets
 
 
-def _weights(method: str, dim: str, label: xr.Variable, target: Floats) -> Floats:
-    """`(target, source)`. A row adds up to 1, or to 0 for a point that the source does not reach."""
+def _unwrapped(longitudes: NDArray[Any]) -> Floats:
+    """Without jumps of a turn. Those of a grid in several pieces come from west to east."""
+    pieces = _pieces(longitudes)[0]
+    if len(pieces) == 1:
+        return np.unwrap(longitudes.astype(np.float64), period=360)
+    eastwards = np.concatenate([points for points, _ in pieces])
+    return eastwards - 360 if eastwards[-1] > 360 else eastwards
+
+
+def _pieces(longitudes: NDArray[Any]) -> tuple[list[tuple[Floats, NDArray[np.intp]]], bool]:
+    """The stretches that longitudes cover, each with its rising points and their columns; and whether it is the globe.
+
+    A step that is far longer than those on either side of it is a hole, which nothing is interpolated across.
+    """
+    _, columns = np.unique(np.round(longitudes.astype(np.float64) % 360, 6) % 360, return_index=True)
+    points = longitudes[columns].astype(np.float64) % 360
+    points = np.where(points > 360 - 1e-6, 0, points)
+    steps = np.diff(points, append=points[0] + 360)
+    holes = steps > 2.5 * np.maximum(np.roll(steps, 1), np.roll(steps, -1))
+    widest = int(steps.argmax())
+    holes[widest] |= len(steps) < 2 or (
+        steps[widest] >= 1.5 * np.delete(steps, widest).max() and _is_seam(columns, widest)
+    )
+    if not holes.any():
+        return [(points, columns)], True
+    first = (widest + 1) % len(points)
+    points = np.concatenate([points[first:], points[:first] + 360])
+    cuts = np.flatnonzero(np.roll(holes, -first))[:-1] + 1
+    return list(zip(np.split(points, cuts), np.split(np.roll(columns, -first), cuts), strict=True)), False
+
+
+def _is_seam(columns: NDArray[np.intp], step: int) -> bool:
+    """Whether a step on the circle leads from one end of the stored axis to the other."""
+    return abs(int(columns[step]) - int(columns[(step + 1) % len(columns)])) == len(columns) - 1
+
+
+def _open_poles(lat: NDArray[Any], lon: NDArray[Any]) -> list[float]:
+    """The poles that a global grid stops less than a row short of, as a Gaussian one does."""
+    if len(lat) < 2 or len(lon) < 2 or lat.dtype.kind not in "iuf" or not _pieces(lon)[1]:
+        return []
+    rows = np.sort(lat.astype(np.float64))
+    ends = {-90.0: rows[:2], 90.0: rows[:-3:-1]}
+    return [
+        pole for pole, (outer, inner) in ends.items() if 1e-4 < 90 - np.sign(pole) * outer < 0.9 * abs(outer - inner)
+    ]
+
+
+def _with_poles(variable: xr.Variable, labels: NDArray[Any], lat: str, lon: str, poles: list[float]) -> xr.Variable:
+    """With a further row for each pole, which has the mean of the row around it."""
+    rows = []
+    for pole in poles:
+        row = variable.isel({lat: [int(np.abs(labels - pole).argmin())]})
+        rows.append(row.mean(lon).set_dims(dict(row.sizes)) if lon in row.dims and row.size else row)
+    return xr.Variable.concat([variable, *rows], lat)
+
+
+def _weights(method: str, dim: str, data: xr.Dataset, target: Floats, poles: list[float]) -> Floats:
+    """`(target, source)`. A row adds up to 1, or to 0 for a point that the source does not reach.
+
+    For `bilinear`, the source has a further column for each of the `poles`.
+    """
+    label = data.variables[dim]
     source, longitude = label.values.astype(np.float64), axes.is_longitude(dim, label.attrs)
-    if longitude:
-        source, target = (np.unwrap(points, period=360) for points in (source, target))
-    for points, whose in ((source, "the input's"), (target, "the new")):
-        least = 1 if points is target and method == "bilinear" else 2
+    target = np.unwrap(target, period=360) if longitude else target
+    for points, whose in ((np.unique(source) if longitude else source, "the input's"), (target, "the new")):
+        least = 1 if points is target and method != "conservative" else 2
         if len(points) < least or not ((np.diff(points) > 0).all() or (np.diff(points) < 0).all()):
             raise DataError(f"{whose} '{dim}' must have at least {least} points, which all rise or all fall")
-    order = np.argsort(source)
-    points, columns = source[order], order
-    if longitude:  # copies a turn to either side serve a global grid's seam, and any other numbering of degrees
-        kept = points < points[0] + 360 - 1e-6
-        points, columns = points[kept], columns[kept]
-        target = target - 360 * np.round((target.mean() - points.mean()) / 360)
-    circular = longitude and points[0] + 360 - points[-1] < 1.5 * np.diff(points).max()
-    if circular:
-        points, columns = np.concatenate([points - 360, points, points + 360]), np.tile(columns, 3)
+    source = np.append(source, poles) if method == "bilinear" else source
+    pieces, circular = _pieces(source) if longitude else ([(np.sort(source), np.argsort(source))], False)
     out = np.zeros((len(target), len(source)))
-    for turn in (-360, 0, 360) if longitude and not circular else (0,):
-        if method == "bilinear":
-            part = _linear(points, target + turn)
-        else:
-            part = _overlaps(points, target + turn, axes.is_latitude(dim, label.attrs))
-        np.add.at(out.T, columns, part.T)
+    for points, columns in [piece for piece in pieces if len(piece[0]) > 1]:
+        # Copies a turn to either side serve a global grid's seam, and any other numbering of degrees.
+        near = target - 360 * np.round((target.mean() - points.mean()) / 360) if longitude else target
+        if circular:
+            points, columns = np.concatenate([points - 360, points, points + 360]), np.tile(columns, 3)
+        cells = _cells(points)
+        if dim + grids.BELOW in data.coords and method != "bilinear":
+            cells = np.array(
+                [points - data[dim + grids.BELOW].values[columns], points + data[dim + grids.ABOVE].values[columns]]
+            )
+        for turn in (-360, 0, 360) if longitude and not circular else (0,):
+            if method == "conservative":
+                part = _overlaps(cells, _cells(near + turn), axes.is_latitude(dim, label.attrs))
+            else:
+                part = _linear(points, near + turn) if method == "bilinear" else _containing(cells, near + turn)
+            np.add.at(out.T, columns, part.T)
+    for pole in poles:  # the outermost cells reach the pole
+        outer = int(np.abs(source - pole).argmin())
+        out[~out.any(axis=1) & (np.abs(target - pole) <= abs(source[outer] - pole)) & (np.abs(target) <= 90), outer] = 1
     totals = out.sum(axis=1, keepdims=True)
     if not totals.any():
         raise DataError(f"the new '{dim}' lies wholly outside the input's {source.min()} to {source.max()}")
@@ -152,20 +263,29 @@ def _linear(points: Floats, target: Floats) -> Floats:
     return out
 
 
-def _overlaps(points: Floats, target: Floats, latitude: bool) -> Floats:
-    def cells(centres: Floats) -> Floats:
-        middles = (centres[1:] + centres[:-1]) / 2
-        edges = np.concatenate([[2 * centres[0] - middles[0]], middles, [2 * centres[-1] - middles[-1]]])
-        edges = np.sin(np.radians(edges.clip(-90, 90))) if latitude else edges  # area on a sphere
-        return np.sort([edges[:-1], edges[1:]], axis=0)
+def _cells(centres: Floats) -> Floats:
+    """`(2, cell)`: the lower and the upper edges, half way between points."""
+    middles = (centres[1:] + centres[:-1]) / 2
+    edges = np.concatenate([[2 * centres[0] - middles[0]], middles, [2 * centres[-1] - middles[-1]]])
+    return np.sort([edges[:-1], edges[1:]], axis=0)
 
-    (low, high), (start, stop) = cells(points), cells(target)
+
+def _containing(cells: Floats, target: Floats) -> Floats:
+    """A point on an edge takes the lower cell."""
+    inside = (target[:, None] >= cells[0] - 1e-9) & (target[:, None] <= cells[1] + 1e-9)
+    return np.asarray(inside & (np.cumsum(inside, axis=1) == 1), np.float64)
+
+
+def _overlaps(source: Floats, target: Floats, latitude: bool) -> Floats:
+    if latitude:  # area on a sphere
+        source, target = (np.sin(np.radians(edges.clip(-90, 90))) for edges in (source, target))
+    (low, high), (start, stop) = source, target
     shared = np.minimum(stop[:, None], high) - np.maximum(start[:, None], low)
     return np.where(shared > 1e-9 * (stop - start)[:, None], shared, 0.0)
 
 
-def _apply(variable: xr.Variable, weights: Mapping[str, Floats], missing: float) -> xr.Variable:
-    dtype = np.result_type(variable.dtype, np.float32)
+def _spread(variable: xr.Variable, weights: Mapping[str, Floats], missing: float) -> NDArray[Any]:
+    """The weighted means of the values that are there, in double precision."""
     own = {variable.get_axis_num(dim): matrix for dim, matrix in weights.items() if dim in variable.dims}
 
     def spread(values: NDArray[Any]) -> NDArray[Any]:
@@ -173,12 +293,33 @@ def _apply(variable: xr.Variable, weights: Mapping[str, Floats], missing: float)
             values = np.moveaxis(np.moveaxis(values, axis, -1) @ matrix.T, -1, axis)
         return values
 
-    values = variable.values.astype(np.result_type(dtype, np.float64))
+    values = variable.values.astype(np.result_type(variable.dtype, np.float64))
     holes = ~np.isfinite(values)
     values[holes] = 0
     everywhere = np.ones([length if axis in own else 1 for axis, length in enumerate(values.shape)])
     present = spread(1.0 - holes if holes.any() else everywhere)
     enough = present > max(1 - missing - 1e-9, 1e-9)
-    return xr.Variable(
-        variable.dims, (spread(values) / np.where(enough, present, np.nan)).astype(dtype), variable.attrs
-    )
+    with np.errstate(invalid="ignore"):
+        return np.asarray(spread(values) / np.where(enough, present, np.nan))
+
+
+def _picked(variable: xr.Variable, weights: Mapping[str, Floats]) -> NDArray[Any]:
+    """Each point's value from the one point that has its weight. The type stays, unless some points are missing."""
+    own = {dim: matrix for dim, matrix in weights.items() if dim in variable.dims}
+    picked = variable.isel({dim: matrix.argmax(axis=1) for dim, matrix in own.items()})
+    for dim, matrix in own.items():
+        if not matrix.any(axis=1).all():
+            picked = picked.astype(np.result_type(picked.dtype, np.float32)).where(xr.Variable(dim, matrix.any(axis=1)))
+    return picked.values
+
+
+def _most_covering(variable: xr.Variable, weights: Mapping[str, Floats], missing: float) -> NDArray[Any]:
+    """The class that has the most weight at each point; of equal ones, the smallest."""
+    values, out = variable.values, _picked(variable, weights)
+    known = values == values
+    largest = np.zeros(out.shape)
+    for code in np.unique(values[known]):
+        share = _spread(variable.copy(data=np.where(known, values == code, np.nan)), weights, missing)
+        wins = share > largest + 1e-9
+        out[wins], largest[wins] = code, share[wins]
+    return np.where(largest > 0, out, np.nan).astype(out.dtype) if out.dtype.kind == "f" else out

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Container, Mapping
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import xarray as xr
 from pydantic import Field
 
-from pipeline import ConfigError, Context, Index, Role, Transform, suggest
+from pipeline import ConfigError, Context, Index, Role, Transform, axes, suggest
+from stages.coordinates import meshes
 from stages.coordinates.indexes import known_values, with_known
 
 
@@ -33,7 +34,7 @@ class Rename(Transform):
         template = context.templates["input"]
         present = {*map(str, template.variables), *map(str, template.dims)}
         for old, new in self.names.items():
-            if old not in present:
+            if old not in present and not (new in template.coords and template[new].attrs.get(axes.FORMER) == old):
                 raise ConfigError(f"there is no '{old}'", hint=suggest(old, present, "names"), field=f"names.{old}")
             if sum(self.names.get(name, name) == new for name in present) > 1:
                 raise ConfigError(
@@ -48,13 +49,21 @@ class Rename(Transform):
         return _renamed(data, self.names)
 
     def invert(self, data: xr.Dataset) -> xr.Dataset:
-        return _renamed(data, {new: old for old, new in self.names.items()})
+        unchanged = {
+            new for old, new in self.names.items() if new in data.coords and data[new].attrs.get(axes.FORMER) == old
+        }
+        return _renamed(data, {new: old for old, new in self.names.items() if new not in unchanged})
 
 
 def _renamed(data: xr.Dataset, names: Mapping[str, str]) -> xr.Dataset:
+    def attrs(own: xr.Variable) -> dict[str, Any]:
+        """Some attributes name another variable, or an axis."""
+        pointers = [key for key in ("grid_mapping", meshes.COUNTS) if isinstance(own.attrs.get(key), str)]
+        return own.attrs | {key: names.get(own.attrs[key], own.attrs[key]) for key in pointers}
+
     def moved(keys: Container[object]) -> dict[str, xr.Variable]:
         return {
-            names.get(str(key), str(key)): xr.Variable([names.get(str(d), d) for d in own.dims], own.data, own.attrs)
+            names.get(str(key), str(key)): xr.Variable([names.get(str(d), d) for d in own.dims], own.data, attrs(own))
             for key, own in data.variables.items()
             if key in keys
         }

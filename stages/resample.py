@@ -14,22 +14,41 @@ import xarray as xr
 from numpy.typing import NDArray
 from pydantic import field_validator
 
-from pipeline import ConfigError, Context, DataError, DataStage, Index, Role, Rows, Surveyor, axes, times
+from pipeline import (
+    ConfigError,
+    Context,
+    DataError,
+    DataStage,
+    Index,
+    Role,
+    Rows,
+    Surveyor,
+    axes,
+    quantities,
+    serial,
+    times,
+)
 from stages.arguments.variables import check_variables
 from stages.coordinates import matching
-from stages.coordinates.indexes import with_known
-from stages.coordinates.periods import SECONDS
+from stages.coordinates.indexes import PERIOD_LENGTH, SourceIndex, with_known
+from stages.coordinates.periods import SECONDS, without_stamp
 
-How = Literal["mean", "sum", "min", "max", "first", "last"]
+How = Literal["mean", "sum", "min", "max", "first", "last", "mode"]
 _EVERY = re.compile(r"(\d*) ?([a-z]+)")
 _MONTHS = {"month": 1, "y": 12, "year": 12}
 
 
 @dataclass(frozen=True)
 class _Bins:
+    """The steps in each period. A sum that is stamped at midnight lies in another day than an instant is."""
+
     starts: NDArray[np.int64]
+    """`(2, period)`: for ordinary variables, and for those that are stamped at the ends of their periods."""
     stops: NDArray[np.int64]
     labels: NDArray[Any]
+
+    def span(self, periods: range) -> range:
+        return range(int(self.starts[:, periods.start].min()), int(self.stops[:, periods.stop - 1].max()))
 
 
 class Resample(DataStage):
@@ -39,7 +58,7 @@ class Resample(DataStage):
     every: str
     """`6h`, `1 day`, `month`, `3 months`, `year`; or `4 steps`, which needs no dates."""
     how: How | dict[str, How] = "mean"
-    """For all variables, or by variable, where the others get `mean`."""
+    """For all variables, or by variable, where the others get `mean`. Classes get `mode` for a mean or a sum."""
     partial: Annotated[Literal["drop", "keep"], Role.PICKS_ROWS] = "drop"
     """Periods that the data covers only in part, whose sums and means would be biased."""
 
@@ -58,95 +77,138 @@ class Resample(DataStage):
             return index
         bins, coords = self._rows(context), {}
         if axes.TIME in index.coords:
-            coords[axes.TIME] = xr.Variable(axes.TIME, bins.labels, index.coords[axes.TIME].attrs)
+            coords[axes.TIME] = xr.Variable(axes.TIME, bins.labels, self._attrs(index.coords[axes.TIME]))
         if axes.SPLIT in index.coords:  # a period that lies in two splits is in neither
             splits = index.coords[axes.SPLIT].values
             changes = np.concatenate([[0], np.cumsum(splits[1:] != splits[:-1])])
-            whole = changes[bins.starts] == changes[bins.stops - 1]
-            coords[axes.SPLIT] = xr.Variable(axes.TIME, np.where(whole, splits[bins.starts], ""))
-        return with_known(replace(index, size=len(bins.starts), coords=coords), {})
+            starts, stops = bins.starts.min(axis=0), bins.stops.max(axis=0)
+            whole = changes[starts] == changes[stops - 1]
+            coords[axes.SPLIT] = xr.Variable(axes.TIME, np.where(whole, splits[starts], ""))
+        return with_known(replace(index, size=len(bins.labels), coords=coords), {})
 
     def output_template(self, context: Context) -> xr.Dataset:
         template = context.templates["input"]
         if axes.TIME not in template.dims:
             raise ConfigError("the data has no axis 'time'", hint="`rename` the axis that is time", field="input")
         check_variables(self.how if isinstance(self.how, dict) else (), template, "how")
+        for name, how in (self.how if isinstance(self.how, dict) else {}).items():
+            if how in ("mean", "sum") and quantities.is_code(template[name].attrs):
+                warnings.warn(
+                    f"resample: '{name}' holds codes, and gets a {how} only because `how` names it", stacklevel=1
+                )
         return self.compute(range(0), {"input": template}, context)
 
     def rows_needed(self, rows: range, context: Context) -> Mapping[str, Rows]:
         if context.indexes["input"].axis != axes.TIME:
             return {"input": rows}
-        bins = self._rows(context)
-        return {"input": range(int(bins.starts[rows.start]), int(bins.stops[rows.stop - 1]))}
+        return {"input": self._rows(context).span(rows)}
 
     def identify_rows(self, rows: range, context: Context) -> Any:
-        return None if context.indexes["input"].axis == axes.TIME else self.partial
+        if context.indexes["input"].axis != axes.TIME:
+            return self.partial
+        lengths = self._lengths(rows, context)
+        return None if lengths is None else serial.digest(lengths)
 
     def compute(self, rows: range, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
-        data = inputs["input"]
+        data, lengths, coords = inputs["input"], None, {}
         if context.indexes["input"].axis == axes.TIME:
             bins, own = self._rows(context), slice(rows.start, rows.stop)
-            starts, stops, coords = (
-                bins.starts[own] - bins.starts[rows.start],
-                bins.stops[own] - bins.starts[rows.start],
-                {},
-            )
+            first = bins.starts[:, rows.start].min()
+            starts, stops = bins.starts[:, own] - first, bins.stops[:, own] - first
+            lengths = self._lengths(rows, context)
         else:
-            bins = self._bins(data[axes.TIME].values, report=not rows)
+            bins = self._bins(data[axes.TIME].variable, report=not rows)
             starts, stops = bins.starts, bins.stops
-            coords = {axes.TIME: (axes.TIME, bins.labels, data[axes.TIME].attrs)} if axes.TIME in data.coords else {}
-        reduced = {
-            name: _reduce(
-                array.variable,
-                starts,
-                stops,
-                self.how.get(str(name), "mean") if isinstance(self.how, dict) else self.how,
-            )
-            for name, array in data.data_vars.items()
-            if axes.TIME in array.dims
-        }
+            if axes.TIME in data.coords:
+                coords[axes.TIME] = (axes.TIME, bins.labels, self._attrs(data.variables[axes.TIME]))
+        reduced = {}
+        for name, variable in data.data_vars.variables.items():
+            if axes.TIME in variable.dims:
+                at_end = int(variable.attrs.get(times.STAMP) == "end")
+                values = _reduce(variable, starts[at_end], stops[at_end], self._how(str(name), variable), lengths)
+                reduced[name] = xr.Variable(variable.dims, values, without_stamp(variable.attrs))
         return data.drop_dims(axes.TIME).assign(reduced).assign_coords(coords)
+
+    def _how(self, name: str, variable: xr.Variable) -> How:
+        if isinstance(self.how, dict) and name in self.how:
+            return self.how[name]
+        how, kind = "mean" if isinstance(self.how, dict) else self.how, quantities.kind_of(variable.attrs)
+        if how in ("mean", "sum") and kind != "measurement":
+            return "mean" if kind == "direction" else "mode"
+        return how
+
+    def _keeps_stamp(self, time: xr.Variable) -> bool:
+        """Periods of so many steps have no start to be labelled by, where each step is labelled by its end."""
+        return _parse(self.every)[1] == "step" and time.attrs.get(times.STAMP) == "end"
+
+    def _attrs(self, time: xr.Variable) -> dict[Any, Any]:
+        return time.attrs if self._keeps_stamp(time) else without_stamp(time.attrs)
+
+    def _lengths(self, rows: range, context: Context) -> NDArray[Any] | None:
+        """How long each input step of these periods is, where a mean must weigh them: February counts less."""
+        index = context.indexes["input"]
+        lengths = index.known.get(PERIOD_LENGTH) if isinstance(index, SourceIndex) else None
+        if lengths is None or not rows or not (isinstance(self.how, dict) or self.how == "mean"):
+            return None
+        span = self._rows(context).span(rows)
+        return lengths[span.start : span.stop]
 
     def _rows(self, context: Context) -> _Bins:
         found: dict[str, _Bins] = context.survey
         if not found:
             index = context.indexes["input"]
-            labels = index.coords[axes.TIME].values if axes.TIME in index.coords else np.arange(index.size)
-            found["bins"] = self._bins(labels, report=True)
+            time = index.coords.get(axes.TIME, xr.Variable(axes.TIME, np.arange(index.size)))
+            found["bins"] = self._bins(time, report=True)
         return found["bins"]
 
-    def _bins(self, labels: NDArray[Any], report: bool) -> _Bins:
-        (count, unit), (steps, calendar) = _parse(self.every), matching.comparable(labels)
+    def _bins(self, time: xr.Variable, report: bool) -> _Bins:
+        steps, stamp = matching.comparable(time.values)[0], time.attrs.get(times.STAMP)
         if (steps[1:] <= steps[:-1]).any():
             raise DataError("time does not rise from step to step", field="input")
-        if unit == "step":
-            starts = np.arange(0, len(steps), count)
-            stops, names = np.minimum(starts + count, len(steps)), labels[starts]
-            broken = np.concatenate([[0], np.cumsum(times.breaks(steps))])
-            whole = (stops - starts == count) & (broken[starts] == broken[stops - 1])
-        elif calendar is None:
-            raise ConfigError(f"time has no dates, so it has no {unit}s", hint="write it like `4 steps`", field="every")
-        else:
-            begins, ends = _periods(labels, steps, calendar, count, unit)
-            starts = np.flatnonzero(np.diff(begins, prepend=begins[0] - 1))
-            stops, begins, ends = np.append(starts[1:], len(steps)), begins[starts], ends[starts]
-            step, names = times.usual_step(steps), times.from_ticks(begins, calendar)
-            if step > 1.2 * (ends - begins).max():
-                raise ConfigError(
-                    f"the data's step is longer than {self.every}", hint="resample only lengthens steps", field="every"
-                )
-            whole = stops - starts >= np.floor((ends - begins) / max(step, 1) + 1e-6)
-            if step >= 28 * 86400e6 and unit in _MONTHS:  # months are of unequal length
-                whole = stops - starts >= count * _MONTHS[unit] // round(step / (30.4 * 86400e6))
-        if self.partial == "keep" or whole.all():
+        if report and (short := times.short_steps(steps)).size:
+            a, b = (matching.show(time.values[row]) for row in (short[0], short[0] + 1))
+            warnings.warn(
+                f"resample: the steps of time are uneven, first from {a} to {b}, and all count alike", stacklevel=1
+            )
+        plain = late = self._cut(times.within_periods(time.values, time.attrs))
+        if stamp == "mixed" and _parse(self.every)[1] != "step":
+            late = self._cut(times.within_periods(time.values, {times.STAMP: "end"}))
+        _, ours, theirs = np.intersect1d(*(matching.comparable(c[2])[0] for c in (plain, late)), return_indices=True)
+        starts, stops, names, wholes = (np.stack([a[ours], b[theirs]]) for a, b in zip(plain, late, strict=True))
+        names, whole = time.values[stops[0] - 1] if self._keeps_stamp(time) else names[0], wholes.all(axis=0)
+        if self.partial == "keep" or (whole.size and whole.all()):
             return _Bins(starts, stops, names)
-        first = matching.show(names[~whole][0])
-        message = f"{np.count_nonzero(~whole)} periods of {self.every}, from {first}, are not complete"
+        first = matching.show(names[~whole][0] if whole.size else time.values[0])
+        message = f"{np.count_nonzero(~whole) or 'the'} periods of {self.every}, from {first}, are not complete"
+        if stamp == "mixed":
+            message += " for the instants and the accumulated variables alike, whose bounds end at their times"
         if not whole.any():
             raise DataError(message, hint="`partial: keep` accepts them", field="every")
         if report:
             warnings.warn(f"resample: {message}, and are left out; `partial: keep` accepts them", stacklevel=1)
-        return _Bins(starts[whole], stops[whole], names[whole])
+        return _Bins(starts[:, whole], stops[:, whole], names[whole])
+
+    def _cut(self, labels: NDArray[Any]) -> tuple[NDArray[Any], ...]:
+        """Each period's first step, the step after its last, its label, and whether it has all its steps."""
+        (count, unit), (steps, calendar) = _parse(self.every), matching.comparable(labels)
+        if unit == "step":
+            starts = np.arange(0, len(steps), count)
+            stops = np.minimum(starts + count, len(steps))
+            broken = np.concatenate([[0], np.cumsum(times.breaks(steps))])
+            return starts, stops, labels[starts], (stops - starts == count) & (broken[starts] == broken[stops - 1])
+        if calendar is None:
+            raise ConfigError(f"time has no dates, so it has no {unit}s", hint="write it like `4 steps`", field="every")
+        begins, ends = _periods(labels, steps, calendar, count, unit)
+        starts = np.flatnonzero(np.diff(begins, prepend=begins[0] - 1))
+        stops, begins, ends = np.append(starts[1:], len(steps)), begins[starts], ends[starts]
+        step = times.usual_step(steps)
+        if step > 1.2 * (ends - begins).max():
+            hint = "resample only lengthens steps"
+            raise ConfigError(f"the data's step is longer than {self.every}", hint=hint, field="every")
+        whole = stops - starts >= np.floor((ends - begins) / max(step, 1) + 1e-6)
+        if step >= 28 * 86400e6 and unit in _MONTHS:  # months are of unequal length
+            whole = stops - starts >= count * _MONTHS[unit] // round(step / (30.4 * 86400e6))
+        return starts, stops, times.from_ticks(begins, calendar), whole
 
 
 def _parse(text: str) -> tuple[int, str]:
@@ -179,16 +241,34 @@ def _periods(
     return tick(firsts), tick(firsts + length)
 
 
-def _reduce(variable: xr.Variable, starts: NDArray[np.int64], stops: NDArray[np.int64], how: How) -> xr.Variable:
+def _reduce(
+    variable: xr.Variable, starts: NDArray[np.int64], stops: NDArray[np.int64], how: How, lengths: NDArray[Any] | None
+) -> NDArray[Any]:
     axis = variable.get_axis_num(axes.TIME)
     values, summed = np.moveaxis(variable.values, axis, 0), how in ("mean", "sum")
-    out = np.empty(
-        (len(starts), *values.shape[1:]), np.result_type(values.dtype, np.float32) if summed else values.dtype
-    )
+    dtype = np.result_type(values.dtype, np.float32) if summed else values.dtype
+    out = np.empty((len(starts), *values.shape[1:]), dtype)
+    is_angle = how == "mean" and quantities.kind_of(variable.attrs) == "direction"
+    weights = lengths if how == "mean" and quantities.time_method(variable.attrs) in ("", "mean") else None
     for row, (start, stop) in enumerate(zip(starts, stops, strict=True)):
+        part = quantities.to_vectors(values[start:stop], variable.attrs) if is_angle else values[start:stop]
         if how in ("first", "last"):
-            out[row] = values[start if how == "first" else stop - 1]
+            result = part[0 if how == "first" else -1]
+        elif how == "mode":
+            result = _mode(part)
+        elif weights is not None:
+            result = np.tensordot(weights[start:stop] / weights[start:stop].sum(), part, 1)
         else:
-            wide = {"dtype": np.result_type(values.dtype, np.float64)} if summed else {}
-            out[row] = getattr(values[start:stop], how)(axis=0, **wide)
-    return xr.Variable(variable.dims, np.moveaxis(out, 0, axis), variable.attrs)
+            result = getattr(part, how)(axis=0, **({"dtype": np.result_type(part.dtype, np.float64)} if summed else {}))
+        out[row] = quantities.from_vectors(result, variable.attrs) if is_angle else result
+    return np.moveaxis(out, 0, axis)
+
+
+def _mode(values: NDArray[Any]) -> NDArray[Any]:
+    """The commonest value along the first axis; of equally common ones, the smallest."""
+    ordered = np.sort(values, axis=0)
+    places = np.arange(len(values)).reshape(-1, *[1] * (values.ndim - 1))
+    starts_a_run = np.concatenate([np.ones_like(ordered[:1], bool), ordered[1:] != ordered[:-1]])
+    run_lengths = places - np.maximum.accumulate(np.where(starts_a_run, places, 0), axis=0)
+    commonest = np.take_along_axis(ordered, run_lengths.argmax(axis=0, keepdims=True), axis=0)[0]
+    return np.where(ordered[-1] != ordered[-1], ordered[-1], commonest)  # NaN sorts last

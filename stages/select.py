@@ -11,7 +11,7 @@ from pydantic import Field
 
 from pipeline import Context, DataError, DataStage, Index, Role, Rows, Surveyor, axes
 from stages.arguments.variables import check_variables
-from stages.coordinates import picks
+from stages.coordinates import meshes, picks
 from stages.coordinates.indexes import as_ranges, known_values, take_rows
 
 
@@ -76,4 +76,7 @@ class Select(DataStage):
         index = context.indexes["input"]
         check_variables(self.variables or (), data)
         data = picks.cut(data, self._parts(index)[1], "where", also=[index.axis])[0]
-        return data[list(self.variables)] if self.variables else data
+        if not self.variables:
+            return data
+        mesh = {name: coord for name, coord in data.coords.variables.items() if meshes.is_part(coord)}
+        return data[list(self.variables)].assign_coords(mesh)

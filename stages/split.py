@@ -13,7 +13,7 @@ import xarray as xr
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
-from pipeline import ConfigError, Context, DataStage, Index, Role, Transform, axes, suggest
+from pipeline import ConfigError, Context, DataStage, Index, Role, Transform, axes, suggest, times
 from stages.coordinates.indexes import known_values, take_rows
 from stages.coordinates.matching import show
 from stages.coordinates.periods import Period
@@ -137,6 +137,8 @@ class Split(DataStage):
 
     def _by_ranges(self, index: Index, names: list[str]) -> NDArray[np.int64]:
         labels, numbers = _labels(index), np.full(index.size, -1)
+        if index.axis in index.coords:
+            labels = times.within_periods(labels, index.coords[index.axis].attrs)
         for number, (name, given) in enumerate((self.ranges or {}).items()):
             field = f"ranges.{name}"
             try:

@@ -79,6 +79,8 @@ def _print(report: Mapping[str, Any], prefixes: Mapping[str, Mapping[str, Any]])
             print("splits:", ", ".join(f"{name or 'none'} {size}" for name, size in report["splits"].items()), "\n")
         if 0 < report.get("sampled_rows", 0) < report["axes"][report["sample_axis"]]["size"]:
             print(f"The figures are of {report['sampled_rows']} rows at the start, the middle and the end.\n")
+    for trait in report.get("traits", ()):
+        print(f"meaning: {trait}")
     for problem in report["problems"]:
         print(f"problem: {problem['message']}" + (f"\n  fix: {problem['fix']}" if problem["fix"] else ""))
     if not report["readable"]:

@@ -25,6 +25,8 @@ ROLE = "axis_role"
 PERIOD = "axis_period"
 """The length of a periodic axis, in its labels. A part of the axis no longer spans it, and so no longer wraps."""
 TIME = "time"
+FORMER = "axis_in_file"
+"""The name that `time` has in its source, where its dates were found beside the axis."""
 TRAJECTORY = "trajectory"
 SPLIT = "split"
 """The coordinate that holds each row's split; a row in no split has the empty string."""
@@ -33,6 +35,8 @@ FLOAT64 = "keep_float64"
 
 _LEVEL_NAMES = {
     "altitude",
+    "band",
+    "bands",
     "channel",
     "depth",
     "height",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from pipeline.errors import DataError
 
 ATTRIBUTES = frozenset(
     {
@@ -28,6 +31,8 @@ _NETCDF_FLOAT_FILL = 9.969209968386869e36
 _USUAL_MARKERS = (-999, -9999, -99999, -999.9, -9999.9, 9999, 99999, -32767, -32768, -2147483647)
 _HUGE = 9e19
 _BLOCK = 1 << 18
+_MOST_FLAGS = 9
+_NUMBER = re.compile(r"([-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?))(?:u?[bsl]|[fd])?", re.I)
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,8 @@ class Packing:
     valid_is_physical: bool = False
     fill_is_declared: bool = True
     """Whether the file itself names netCDF's default fill as a marker."""
+    range_is_ambiguous: bool = False
+    """Whether a range that is taken as physical could count stored numbers as well."""
 
     @classmethod
     def of(cls, dtype: np.dtype[Any], attrs: Mapping[str, Any]) -> Packing:
@@ -50,16 +57,18 @@ class Packing:
         if stored.kind not in "iuf":
             return cls(stored)
         signed = stored
-        if stored.kind == "i" and str(attrs.get("_Unsigned", "")).lower() == "true":
-            stored = np.dtype(f"u{stored.itemsize}")
+        if stored.kind in "iu" and (kind := {"true": "u", "false": "i"}.get(str(attrs.get("_Unsigned")).lower())):
+            stored = np.dtype(f"{kind}{stored.itemsize}")
 
         def numbers(name: str) -> NDArray[Any]:
             values = np.ravel(attrs.get(name, []))
-            return values.astype(np.float64) if values.dtype.kind in "US" else values
+            return _numbers_in(name, values) if values.dtype.kind in "USO" else values
 
         def unsigned(values: NDArray[Any]) -> NDArray[Any]:
             """Stored numbers only: a scale, an offset or a physical limit keeps its sign."""
-            return values.astype(signed).view(stored) if stored != signed and (values < 0).any() else values
+            if stored == signed or not ((values < 0) | (values > np.iinfo(stored).max)).any():
+                return values
+            return values.astype(np.int64).astype(stored)
 
         def limits_in(name: str) -> NDArray[Any]:
             values = numbers(name)
@@ -82,8 +91,11 @@ class Packing:
         valid = (-np.inf if low is None else float(low), np.inf if high is None else float(high))
         # CF gives the range in stored numbers, but NCEP and others give packed integers a physical one.
         physical = stored.kind != "f" and any(np.asarray(limit).dtype.kind == "f" for limit in given)
+        may_be_stored = physical and (scale, offset) != (1, 0) and _fits_type(given, stored)
+        if may_be_stored and _only_fits_stored(valid, float(scale), float(offset), stored):
+            physical = may_be_stored = False
         unique = tuple(dict.fromkeys(markers))
-        return cls(stored, float(scale), float(offset), unique, valid if given else None, physical, told)
+        return cls(stored, float(scale), float(offset), unique, valid if given else None, physical, told, may_be_stored)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -127,6 +139,12 @@ class Packing:
         hits = [mask for mask in missing if mask.any()]
         if tally is not None:
             self._count(raw, missing if hits else [], extremes, tally)
+            if self.range_is_ambiguous and self.valid:
+                kept = raw[~np.logical_or.reduce(np.broadcast_arrays(raw != raw, *missing))]
+                beyond = int(((kept < self.valid[0]) | (kept > self.valid[1])).sum())
+                if 0 < 2 * beyond <= kept.size and len(np.unique(kept[kept > self.valid[1]])) in range(1, _MOST_FLAGS):
+                    phrase = "would be invalid if its valid range, which is written in floats, counted stored numbers"
+                    tally[f"{phrase}; if it does, give it in whole numbers with `attrs` on fetch"] += beyond
         values = np.asarray(values, dtype=self.dtype)
         for mask in hits:
             values = values if values.flags.writeable else values.copy()
@@ -177,3 +195,38 @@ class Packing:
 
 def _extremes(raw: NDArray[Any]) -> tuple[Any, ...]:
     return (np.fmin.reduce(raw, axis=None), np.fmax.reduce(raw, axis=None)) if raw.size else ()
+
+
+def _numbers_in(name: str, texts: NDArray[Any]) -> NDArray[np.float64]:
+    """The numbers in an attribute that is written as text, such as `0, 100` or `-999.f`."""
+    text = " ".join(item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in texts.tolist())
+    words = [word for word in re.split(r"[\s,;()\[\]]+|(?<=\d)\s*(?:to|-)\s*(?=[-\d])", text) if word and word != "to"]
+    if text.strip().lower() in ("none", "n/a", "na", "null"):
+        words = []
+    found = [_NUMBER.fullmatch(word) for word in words]
+    most = {"valid_range": 2, "missing_value": len(found)}.get(name, 1)
+    if not all(found) or len(found) not in (0, most):
+        raise DataError(
+            f"its attribute {name} is the text '{text}', and not {'two numbers' if most == 2 else 'a number'}",
+            hint=f"on fetch, correct it with `attrs: {{VARIABLE: {{{name}: ...}}}}`",
+        )
+    return np.array([float(match[1]) for match in found if match])
+
+
+def _fits_type(limits: list[Any], stored: np.dtype[Any]) -> bool:
+    return all(float(limit).is_integer() and np.iinfo(stored).min <= limit <= np.iinfo(stored).max for limit in limits)
+
+
+def _only_fits_stored(valid: tuple[float, float], scale: float, offset: float, stored: np.dtype[Any]) -> bool:
+    """Whether a range in floats makes sense for the stored numbers alone.
+
+    As a physical range it would lie far beyond what the packing can hold. That also happens where a writer has
+    fitted the scale to each file's values, but then the scale is no round number, or the range is a sliver of the type.
+    """
+    limits = np.iinfo(stored)
+    low, high = sorted(limit * scale + offset for limit in (limits.min, limits.max))
+    margin = (high - low) / 2
+    beyond = any(not low - margin <= limit <= high + margin for limit in valid if np.isfinite(limit))
+    is_round = np.isclose(float(f"{scale:.2g}"), scale, rtol=1e-6, atol=0)
+    is_wide = min(valid[1], limits.max) - max(valid[0], limits.min) >= (limits.max - limits.min) / 64
+    return bool(beyond and is_round and is_wide)

@@ -5,6 +5,7 @@ Ticks are exact, cheap to compare and hash, and the same for every CF calendar.
 
 from __future__ import annotations
 
+import datetime
 import re
 import warnings
 from collections.abc import Mapping
@@ -25,6 +26,18 @@ _DAY = 86400 * 10**6
 _MONTH = 2.63e12  # microseconds
 MISSING = np.iinfo(np.int64).min
 """The tick of a time that is not known."""
+STAMP = "period_stamp"
+"""`end` on a variable whose times are the ends of the periods that it covers, as with sums of rain.
+
+The time coordinate has `end` too if that holds for all variables, and `mixed` if it holds for some.
+"""
+_ORIGIN = re.compile(
+    r"(?:(?P<year>[-+]?\d{1,7}?)(?:[-/.](?P<month>\d\d?)(?:[-/.](?P<day>\d\d?))?)?|(?P<packed>\d{8}))"
+    r"(?:[T_ ]+(?P<hour>\d\d?)(?::?(?P<minute>\d\d?)(?::?(?P<second>\d\d?(?:\.\d*)?))?)?(?: ?(?P<half>[AP]M))?)?"
+    r" ?\(?(?:Z|UTC?|GMT)?(?: ?(?P<sign>[-+ ])(?P<zone_hours>\d\d?)(?::?(?P<zone_minutes>\d\d))?)?\)?(?: ?UTC)?",
+    re.IGNORECASE,
+)
+_ROUND_STEPS = [seconds * 10**6 for seconds in (86400, 3600, 1800, 900, 600, 300, 60, 1)]
 _NANOSECOND_RANGE = np.iinfo(np.int64).max // 1000
 _GREGORIAN_START = -12219292800 * 10**6
 
@@ -63,8 +76,8 @@ def cf_to_ticks(values: NDArray[Any], attrs: Mapping[Any, Any]) -> tuple[NDArray
 def _from_months(values: NDArray[Any], units: str, calendar: str) -> NDArray[np.int64]:
     """Months and years of the calendar, as those who write such units mean; a fraction is of that month."""
     unit, _, origin = units.lower().partition(" since ")
-    origin += "-01" * max(2 - origin.split()[0].count("-"), 0)
-    epoch = cftime.num2date(0, f"days since {origin.upper()}", calendar)
+    local, ahead = _origin(origin)
+    epoch = cftime.num2date(0, f"days since {local}", calendar)
     months = np.round(values.astype(np.float64) * (1 if "mon" in unit else 12), 6)
 
     def tick(count: int) -> int:
@@ -74,7 +87,28 @@ def _from_months(values: NDArray[Any], units: str, calendar: str) -> NDArray[np.
 
     whole = np.floor(months).astype(np.int64)
     starts, ends = (np.array([tick(count + more) for count in whole.tolist()], np.int64) for more in (0, 1))
-    return np.asarray(starts + np.rint((months - whole) * (ends - starts) / 1e6).astype(np.int64) * 10**6)
+    return np.asarray(starts + np.rint((months - whole) * (ends - starts) / 1e6).astype(np.int64) * 10**6 - ahead)
+
+
+def _origin(text: str) -> tuple[str, int]:
+    """An origin in the one form that cftime reads whole, and the microseconds by which its zone is ahead of UTC.
+
+    cftime passes over whatever it does not expect, such as an hour without minutes, or `UTC+8`.
+    """
+    if not (match := _ORIGIN.fullmatch(text.strip())):
+        raise ValueError(f"'{text}' is not a date with an optional time and an offset from UTC, such as +08:00")
+    part = {name: found or "" for name, found in match.groupdict().items()}
+    date = [part["year"], part["month"] or "1", part["day"] or "1"]
+    if packed := part["packed"]:
+        date = [packed[:4], packed[4:6], packed[6:]]
+    hour = int(part["hour"] or 0)
+    if part["half"]:
+        hour = hour % 12 + (12 if part["half"].upper() == "PM" else 0)
+    minutes_ahead = int(part["zone_hours"] or 0) * 60 + int(part["zone_minutes"] or 0)
+    ahead = minutes_ahead * (-60 if part["sign"] == "-" else 60) * 10**6
+    if hour == 24:
+        hour, ahead = 0, ahead - _DAY
+    return f"{'-'.join(date)} {hour}:{part['minute'] or 0}:{part['second'].rstrip('.') or 0}", ahead
 
 
 def _from_absolute(values: NDArray[Any], units: str, calendar: str) -> NDArray[np.int64]:
@@ -87,8 +121,10 @@ def _from_absolute(values: NDArray[Any], units: str, calendar: str) -> NDArray[n
 def _from_steps(values: NDArray[Any], units: str, calendar: str) -> NDArray[np.int64]:
     # cftime has no nanoseconds, but the epoch is all that is needed from it then.
     nano = units.lower().startswith("nanosecond")
-    dates = cftime.num2date([0, 1], "micro" + units[4:] if nano else units, calendar)
-    epoch, following = (int(tick) for tick in cftime.date2num(dates, TICK_UNITS, calendar))
+    unit, origin = re.split(" since ", units, maxsplit=1, flags=re.IGNORECASE)
+    local, ahead = _origin(origin)
+    dates = cftime.num2date([0, 1], f"{'microseconds' if nano else unit} since {local}", calendar)
+    epoch, following = (int(tick) - ahead for tick in cftime.date2num(dates, TICK_UNITS, calendar))
     if nano:
         values = values // 1000
     step = following - epoch
@@ -103,6 +139,35 @@ def _from_steps(values: NDArray[Any], units: str, calendar: str) -> NDArray[np.i
         blurred = np.abs(exact - seconds) <= np.spacing(np.abs(values)).astype(np.float64) * step
         ticks = ticks + np.rint(np.where(blurred, seconds, exact)).astype(np.int64)
     return np.asarray(ticks, dtype=np.int64)
+
+
+def tidied(ticks: NDArray[np.int64], blur: float = 0) -> NDArray[np.int64]:
+    """Ticks on the round times that all of them just miss, as when a model has summed 1/24 of a day at each step.
+
+    `blur` is how far apart the times lie that their stored type can tell, in microseconds. Times that all miss by
+    the same round amount, as 23:59:59 does, are meant so.
+    """
+    known = ticks[ticks != MISSING]
+    if not (known % (60 * 10**6)).any():
+        return ticks
+    steps = np.diff(np.unique(known))
+    step = float(np.quantile(steps, 0.5, method="higher")) if steps.size else np.inf
+    slack = min(step / 200, 30e6) if 59e6 < step < np.inf else 100
+    slack += blur / 2 + 1e6 if blur > 1e6 else 0
+    for unit in [unit for unit in _ROUND_STEPS if 2.5 * slack < unit <= 1.01 * step + 2 * slack]:
+        misses = (known + unit // 2) % unit - unit // 2
+        is_round = (misses == -1).all() or (misses.all() and abs((int(misses[0]) + 2) % 1000 - 2) <= 2 < abs(misses[0]))
+        is_shift = blur <= 1e6 and np.ptp(misses) <= 2 and is_round
+        if np.abs(misses).max() <= slack and not is_shift:
+            return np.where(ticks == MISSING, MISSING, (ticks + unit // 2) // unit * unit)
+    return ticks
+
+
+def within_periods(labels: NDArray[Any], attrs: Mapping[Any, Any]) -> NDArray[Any]:
+    """For each step, a date within the period that it stands for. A mean of July may well be stamped 1 August."""
+    if attrs.get(STAMP) != "end" or not labels.size or not is_time(labels):
+        return labels
+    return np.asarray(labels - (np.timedelta64(1, "s") if labels.dtype.kind == "M" else datetime.timedelta(seconds=1)))
 
 
 def to_ticks(dates: NDArray[Any]) -> tuple[NDArray[np.int64], str]:
@@ -165,6 +230,13 @@ def usual_step(times: NDArray[Any]) -> float:
     steps = np.diff(times)
     steps = steps[steps > 0]
     return float(np.quantile(steps, 0.25, method="lower")) if steps.size else 0.0
+
+
+def short_steps(times: NDArray[Any]) -> NDArray[np.intp]:
+    """The steps that their successor follows too soon, as where a restart has written one a second time."""
+    steps = np.diff(times)
+    rising = steps[steps > 0]
+    return np.flatnonzero(steps * 1.25 < np.quantile(rising, 0.5, method="higher")) if rising.size else rising
 
 
 def breaks(times: NDArray[Any], step: float | None = None) -> NDArray[np.bool_]:

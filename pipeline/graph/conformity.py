@@ -9,9 +9,9 @@ import numpy as np
 import xarray as xr
 
 from pipeline.arrays.schema import Rows, Schema
-from pipeline.conventions import times
+from pipeline.conventions import grids, times
 from pipeline.conventions.axes import attrs_by_axis, is_level, time_axis
-from pipeline.conventions.spellings import canonical_unit
+from pipeline.conventions.spellings import same_unit
 from pipeline.errors import ConfigError
 from pipeline.graph.data import Context, DataStage
 
@@ -64,13 +64,16 @@ def step_of(schema: Schema) -> float | None:
 def check_units(given: xr.Dataset, wanted: xr.Dataset) -> None:
     for name in wanted.data_vars.keys() & given.data_vars.keys():
         theirs, ours = given[name].attrs.get("units"), wanted[name].attrs.get("units")
-        if theirs and ours and canonical_unit(str(theirs)) != canonical_unit(str(ours)):
+        if theirs and ours and not same_unit(str(theirs), str(ours)):
             hint = "convert it first; if they are two spellings of one unit, set its `units` attribute"
             raise _unlike(f"'{name}' is in {theirs}, but the model was trained on {ours}", hint)
 
 
 def check_grid(given: xr.Dataset, wanted: xr.Dataset, axis: str, any_resolution: bool = False) -> None:
-    for name in sorted(map(str, wanted.coords.keys() & given.coords.keys())):
+    if difference := grids.mapping_difference(given, wanted):
+        message = f"the grid mapping has {difference[0]}, but the model was trained on {difference[1]}"
+        raise _unlike(message, "reproject it first")
+    for name in sorted(map(str, wanted.coords.keys() & given.coords.keys() - grids.areas(wanted).keys())):
         theirs, ours = given.variables[name], wanted.variables[name]
         if not ours.ndim or {axis, time_axis(attrs_by_axis(wanted))} & set(ours.dims):
             continue

@@ -14,6 +14,7 @@ import xarray as xr
 from pipeline.arrays import serial
 from pipeline.arrays.moments import Moments
 from pipeline.arrays.schema import Index, Rows, Schema
+from pipeline.conventions import grids
 from pipeline.conventions.axes import sample_axis
 from pipeline.errors import ConfigError
 from pipeline.graph.component import Role
@@ -175,6 +176,7 @@ class InMemory(DataStage):
         stacked = [dim for dim in self.data.dims if dim in self.data.indexes and self.data.indexes[dim].nlevels > 1]
         data = xr.decode_cf(self.data.reset_index(stacked), decode_timedelta=False).drop_encoding()
         axis = sample_axis((array.dims for array in data.data_vars.values()), self.along)
+        data = grids.with_geometry(grids.with_measures(data, axis), axis)
         schema = Schema.like(data, Index.of(data, axis))
         return _Survey(data.transpose(axis, ...), schema, serial.digest(schema.empty()))
 

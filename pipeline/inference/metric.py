@@ -34,7 +34,7 @@ class Comparison:
     truth: xr.DataArray
     """Its `name` is the variable's."""
     weights: xr.DataArray
-    """cos(latitude) where there is one, else 1."""
+    """The cells' areas where the grid tells them, else 1."""
     ids: NDArray[np.uint64]
     """A random number for each sample, the same in any batch: keep the smallest for a fair subsample."""
     members: xr.DataArray | None = None

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline import axes
+from pipeline import axes, grids
 from stages.coordinates.picks import longitude_box
 from stages.tokenize import PATCH, VALID
 
@@ -18,14 +18,22 @@ Region = Mapping[str, tuple[float, float]]
 
 
 def area_weights(array: xr.DataArray) -> NDArray[Any]:
-    """cos(latitude) at each of an array's points; 1 without a latitude; 0 in the padding of tokens."""
+    """The weight of each of an array's points; 1 where nothing tells their areas; 0 in the padding of tokens."""
     weights = xr.Variable((), 1.0)
     for name, coord in array.coords.variables.items():
         if str(name).endswith(VALID) and coord.dtype == bool:
             weights = weights * coord
-    if (cosine := latitude_cosine(array)) is not None:
-        weights = weights * cosine
+    if (areas := cell_areas(array)) is not None:
+        weights = weights * areas
     return np.asarray(weights.set_dims(dict(array.sizes)).values)
+
+
+def cell_areas(data: xr.DataArray | xr.Dataset, dims: Sequence[str] | None = None) -> xr.Variable | None:
+    """The areas that the source has given to the grid along `dims`, else cos(latitude)."""
+    for given in grids.areas(data).values():
+        if dims is None or set(given.dims) <= set(dims):
+            return xr.Variable(given.dims, np.nan_to_num(given.values.astype(np.float64)))
+    return latitude_cosine(data)
 
 
 def latitude_cosine(data: xr.DataArray | xr.Dataset) -> xr.Variable | None:
@@ -43,8 +51,8 @@ def latitude_cosine(data: xr.DataArray | xr.Dataset) -> xr.Variable | None:
 
 
 def cosine_on(template: xr.Dataset, dims: Sequence[str]) -> NDArray[np.float32] | None:
-    """cos(latitude) for a loss, to be broadcast against these axes; None if no latitude lies along them."""
-    cosine = latitude_cosine(template)
+    """The cells' areas for a loss, to be broadcast against these axes; None if nothing along them tells any."""
+    cosine = cell_areas(template, dims)
     if cosine is None or not set(cosine.dims) <= set(dims):
         return None
     return np.asarray(cosine.set_dims(dims).values, np.float32)

@@ -11,12 +11,17 @@ from numpy.typing import NDArray
 
 from pipeline import Index
 
+PERIOD_LENGTH = "period_seconds"
+"""The known value that says how long a period each row covers, where a source's bounds give unequal ones."""
+
 
 @dataclass(frozen=True, eq=False)
 class SourceIndex(Index):
     """An index that knows its source's class labels, so that rows can be picked by them while planning."""
 
     known: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    grid: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """The source's axes `latitude` and `longitude`, for a stage whose key depends on their shape."""
 
 
 def known_values(index: Index) -> dict[str, NDArray[Any]]:
@@ -27,7 +32,12 @@ def known_values(index: Index) -> dict[str, NDArray[Any]]:
 
 def with_known(index: Index, known: Mapping[str, NDArray[Any]]) -> SourceIndex:
     variables = {name: values for name, values in known.items() if name not in index.coords}
-    return SourceIndex(index.axis, index.size, index.coords, index.partition_rows, index.codec, variables)
+    grid = source_grid(index)
+    return SourceIndex(index.axis, index.size, index.coords, index.partition_rows, index.codec, variables, grid)
+
+
+def source_grid(index: Index) -> Mapping[str, NDArray[Any]]:
+    return index.grid if isinstance(index, SourceIndex) else {}
 
 
 def take_rows(index: Index, rows: NDArray[np.int64]) -> SourceIndex:

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline import DataError, axes, times
+from pipeline import DataError, axes, grids, times
 
 
 def comparable(labels: NDArray[Any]) -> tuple[NDArray[Any], str | None]:
@@ -79,6 +79,9 @@ def matching_points(labels: xr.DataArray, wanted: NDArray[Any]) -> NDArray[np.in
 def on_grid(model: xr.Dataset, data: xr.Dataset, axis: str, field: str) -> xr.Dataset:
     """`data` in the order of `model`'s grid, which must be the same but for direction and rounding."""
     hint = "`regrid` or `select` one of them first, or `rename` an axis that is not meant to be shared"
+    if difference := grids.mapping_difference(model, data):
+        message = f"the grid mapping has {difference[0]} in one stage, and {difference[1]} in another"
+        raise DataError(message, hint="reproject one of them first", field=field)
     for dim in [dim for dim in data.dims if dim in model.dims and dim != axis]:
         labelled = dim in data.coords and dim in model.coords
         order = order_like(model[dim].values, data[dim].values) if labelled else np.arange(data.sizes[dim])
@@ -92,7 +95,7 @@ def on_grid(model: xr.Dataset, data: xr.Dataset, axis: str, field: str) -> xr.Da
             data = data.isel({dim: order})
     for name, coord in data.coords.items():
         other = model.coords.get(name)
-        if other is None or not coord.dims or axis in coord.dims:
+        if other is None or not coord.dims or axis in coord.dims or name in grids.areas(data):
             continue
         if set(other.dims) != set(coord.dims) or not close(other.values, coord.transpose(*other.dims).values):
             raise DataError(f"the stages disagree on the coordinate '{name}'", hint=hint, field=field)

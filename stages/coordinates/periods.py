@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import operator
 import re
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import xarray as xr
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, model_validator
 
-from pipeline import ConfigError, times, urls
+from pipeline import ConfigError, axes, times, urls
 from stages.arguments.options import Options
 
 SECONDS = {"s": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "hour": 3600, "d": 86400, "day": 86400}
@@ -54,6 +55,16 @@ class Period(Options):
                 bound = _date_number(text, filler) if dated else as_number(text, labels)
                 inside &= compare(values, bound) | _is_rounded(values, bound)
         return inside
+
+
+def stamp_of(variables: Iterable[xr.Variable]) -> dict[str, str]:
+    """The attribute that tells the time coordinate whether these variables are stamped at their periods' ends."""
+    at_end = {variable.attrs.get(times.STAMP) == "end" for variable in variables if axes.TIME in variable.dims}
+    return {times.STAMP: "mixed" if False in at_end else "end"} if True in at_end else {}
+
+
+def without_stamp(attrs: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {key: value for key, value in attrs.items() if key != times.STAMP}
 
 
 def _is_rounded(values: NDArray[Any], bound: Any) -> NDArray[np.bool_] | bool:

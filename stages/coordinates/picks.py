@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -11,7 +13,8 @@ from numpy.typing import NDArray
 from pydantic import PositiveInt
 
 from pipeline import ConfigError, axes, suggest, times
-from stages.coordinates.matching import show
+from stages.coordinates import meshes
+from stages.coordinates.matching import comparable, show
 from stages.coordinates.periods import Bound, Period, as_number
 
 Steps = NDArray[np.int64]
@@ -71,6 +74,7 @@ def cut(
         own = own if inside.ndim == 1 else np.arange(own[0], own[-1] + 1)  # the smallest block around the box
         steps[dim] = steps[dim][np.isin(steps[dim], own)] if dim in steps else own
         relabelled.pop(dim, None)
+    data, steps = meshes.renumbered(data, steps)
     return data.isel(steps).assign_coords({k: v for k, v in relabelled.items() if v is not None}), steps
 
 
@@ -80,19 +84,35 @@ def _steps(name: str, label: xr.Variable, pick: Pick, field: str) -> tuple[Steps
     continuous = longitude or name == axes.TIME or times.is_time(values) or axes.is_latitude(name, label.attrs)
     if isinstance(pick, tuple) and len(pick) == 2 and continuous:
         pick = Span(start=pick[0], end=pick[1])
+    if label.attrs.get(times.STAMP) == "mixed" and times.usual_step(comparable(values)[0]) >= 86400e6:
+        message = f"'{name}' is selected by its stamps, but by their bounds some variables cover the period before each"
+        warnings.warn(f"{message}; fetch those in a stage of their own to select them by period", stacklevel=1)
     try:
         if not isinstance(pick, Span):
             listed = [pick] if isinstance(pick, str) else pick
-            found = [_inside(name, values, Span(start=one, end=one), longitude)[0] for one in listed]
+            found = [_inside(name, _dates_for(one, label), Span(start=one, end=one), longitude)[0] for one in listed]
             steps = np.array(list(dict.fromkeys(np.concatenate([np.arange(0), *found]).tolist())), np.int64)
             if not steps.size:
                 raise ConfigError(f"the list for '{name}' is empty")
+            if longitude and label.dims == (name,) and values.dtype.kind in "iuf":
+                steps = steps[np.sort(np.unique(np.round(values[steps] % 360, 4), return_index=True)[1])]
             return steps, values[steps]
-        steps, labels = _inside(name, values, pick, longitude)
-        return steps[:: pick.every], labels[:: pick.every]
+        steps, labels = _inside(name, times.within_periods(values, label.attrs), pick, longitude)
+        if longitude and label.dims == (name,) and labels.dtype.kind in "iuf":  # a grid may have both 0 and 360
+            again = np.flatnonzero(np.abs(np.diff(labels)) < 1e-4) + 1
+            steps, labels = np.delete(steps, again), np.delete(labels, again)
+        return steps[:: pick.every], (labels if longitude else values[steps])[:: pick.every]
     except ConfigError as error:
         error.field = f"{field}.{name}"
         raise
+
+
+def _dates_for(text: str, label: xr.Variable) -> NDArray[Any]:
+    """A date names the steps whose periods lie in it. A time of day, or a date that holds none, names a stamp."""
+    within = times.within_periods(label.values, label.attrs)
+    if times.STAMP not in label.attrs or re.search("[T ]", text.strip()):
+        return label.values
+    return within if Period(start=text, end=text).holds(within).any() else label.values
 
 
 def _inside(name: str, values: NDArray[Any], span: Span, longitude: bool) -> tuple[Steps, NDArray[Any]]:

@@ -14,7 +14,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline import ArrayInfo, ConfigError, DataError, axes, suggest
+from pipeline import ArrayInfo, ConfigError, DataError, axes, quantities, suggest
 from stages.sources.files import SPLIT_ORDER, file_name, split_in, stem, variable_of
 from stages.sources.reader import SAMPLE, UNNAMED, Box, Contents, Undeclared, meaning
 
@@ -34,13 +34,16 @@ class Choices:
     static: Sequence[str]
     attrs: Mapping[str, Mapping[str, Any]]
     units: Mapping[str, str]
+    kinds: Mapping[str, quantities.Kind]
+    weights: str | None
 
     @classmethod
     def of(cls, stage: Any) -> Choices:
         """A variable may be named as the file has it, `a/b`, or as it comes out, `a_b`."""
         given = cls(**{field.name: getattr(stage, field.name) for field in dataclasses.fields(cls)})
-        attrs, units = ({flat(name): value for name, value in own.items()} for own in (stage.attrs, stage.units))
-        return replace(given, static=tuple(map(flat, given.static)), attrs=attrs, units=units)
+        attrs, units, kinds = ({flat(n): v for n, v in own.items()} for own in (stage.attrs, stage.units, stage.kinds))
+        static, weights = tuple(map(flat, given.static)), given.weights and flat(given.weights)
+        return replace(given, static=static, attrs=attrs, units=units, kinds=kinds, weights=weights)
 
 
 @dataclass(frozen=True)
@@ -162,8 +165,8 @@ def _name_axes(arrays: Mapping[str, Array], choices: Choices, samples_first: boo
         info, column = array.info, array.squeezed(1)
         if info.dims[0] != UNNAMED and info.dims[0] != "dim_0":  # only its inner axes lack names
             named[name] = array.named([dim or f"{name}_dim_{i}" for i, dim in enumerate(info.dims)])
-        elif np.prod(info.shape) == 1 and several and not stack and name not in wanted | coordinates:
-            continue  # a parameter, such as a viscosity
+        elif np.prod(info.shape) == 1 and several and not stack and name not in coordinates:
+            continue  # a parameter, such as a viscosity, which the header notes
         elif (
             lead
             and lead.dims

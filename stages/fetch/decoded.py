@@ -4,19 +4,32 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline import ArrayInfo, DataError, Entry, Storage, axes, coordinate_names, packing, serial, times
-from stages.coordinates import units
+from pipeline import (
+    ArrayInfo,
+    DataError,
+    Entry,
+    Storage,
+    axes,
+    coordinate_names,
+    linear_conversion,
+    packing,
+    quantities,
+    serial,
+    times,
+)
+from stages.fetch import dates, labels
 from stages.fetch.declare import Array, Choices, declare, flat
 from stages.sources.files import naming
-from stages.sources.reader import Box, Contents, Reader, Undeclared
+from stages.sources.reader import SAMPLE, Box, Contents, Reader, Undeclared
 
 INDEPENDENT_AXES = ("sample", "trajectory")
+Packing = packing.Packing
 _EXPVER = "expver"
 _HELPER_ATTRS = ("bounds", "climatology", "grid_mapping", "edges")
 _TOPOLOGY = ("mesh_topology", "_connectivity")
@@ -24,20 +37,25 @@ _SPENT_ATTRS = {*packing.ATTRIBUTES, *_HELPER_ATTRS, "actual_range", "coordinate
 
 
 @contextlib.contextmanager
-def opened(reader: Reader, storage: Storage, entry: Entry, choices: Choices) -> Iterator[DecodedFile]:
+def opened(reader: Reader, storage: Storage, entry: Entry, choices: Choices, axis: str | None) -> Iterator[DecodedFile]:
+    """`axis` is the sample axis, if that is known yet."""
     with naming(entry), reader.open(storage, entry) as contents:
-        yield DecodedFile(contents, choices, declare(contents, choices, entry.url, reader.samples_first))
+        yield DecodedFile(contents, choices, declare(contents, choices, entry.url, reader.samples_first), axis)
 
 
 class DecodedFile:
     """An open file in physical units. Files that store one thing in two ways, as old and new ERA5 do, look alike."""
 
-    def __init__(self, contents: Contents, choices: Choices, arrays: dict[str, Array]) -> None:
+    def __init__(self, contents: Contents, choices: Choices, arrays: dict[str, Array], axis: str | None) -> None:
         self.contents = contents
-        self._choices = choices
-        self._arrays = arrays
+        self.choices = choices
+        self.remarks: list[str] = []
+        """What has been made of it, for `inspect`."""
         infos = {name: array.info for name, array in arrays.items()}
         self.coords = coordinate_names(infos, contents.attrs) | (set(arrays) & {axes.SPLIT})
+        texts = labels.from_characters(arrays, self.coords)
+        self._arrays = arrays | texts
+        self.coords |= set(texts)
         helpers = _helpers(infos)
         self.offered = [
             name
@@ -49,8 +67,15 @@ class DecodedFile:
         ]
         wanted = [flat(name) for name in choices.variables or self.offered]
         self.variables = [name for name in dict.fromkeys(wanted) if name in self.offered]
+        if choices.variables:  # weights are read though they are not listed, and so is a file of nothing but areas
+            areas = [
+                n for n in self.offered if infos[n].attrs.get("standard_name") == "cell_area" and not self.variables
+            ]
+            self.variables += [n for n in self.offered if n in (choices.weights, *areas) and n not in self.variables]
         self._steps: dict[str, list[Array]] = {}
-        self._find_time()
+        self._find_time(axis)
+        self._name_steps(axis)
+        self._units = {**self._degrees(), **choices.units}
         self._fold_experiments()
         self._drop_time_of_static()
 
@@ -59,12 +84,32 @@ class DecodedFile:
         return list(dict.fromkeys(dim for name in self.variables for dim in self.info(name).dims))
 
     @property
+    def names(self) -> Collection[str]:
+        """Of all its arrays."""
+        return self._arrays.keys()
+
+    @property
+    def is_redated(self) -> bool:
+        """Whether `attrs` on fetch correct the unit of time, and so that of its bounds."""
+        return any("units" in self.choices.attrs.get(name, {}) for name in (axes.TIME, self._arrays[axes.TIME].origin))
+
+    @property
     def unused_attrs(self) -> list[str]:
         """The names in `attrs` on fetch that none of its arrays has, in the file or here."""
-        return sorted(self._choices.attrs.keys() - {*self._arrays, *map(flat, self.contents.arrays)})
+        return sorted(self.choices.attrs.keys() - {*self._arrays, *map(flat, self.contents.arrays)})
 
     def info(self, name: str) -> ArrayInfo:
         return self._arrays[name].info
+
+    def origin(self, name: str) -> str:
+        """An array's name in the file."""
+        return self._arrays[name].origin
+
+    def bounds_of(self, name: str) -> str | None:
+        """The array that holds the edges of a coordinate's cells."""
+        own = flat(self.origin(name))
+        named = (str(self.info(name).attrs.get("bounds", "")), f"{own}_bnds", f"{own}_bounds")
+        return next((n for n in named if n in self._arrays and self.info(n).dtype.kind in "iufM"), None)
 
     def stored_axis(self, name: str, dim: str) -> tuple[str, int]:
         """An array's name in the file, and the position of one of its axes there; -1 if it is not there."""
@@ -76,11 +121,11 @@ class DecodedFile:
 
     def attrs(self, name: str) -> dict[str, Any]:
         attrs = {k: v for k, v in serial.plain_attrs(self.info(name).attrs).items() if k not in _SPENT_ATTRS}
-        return {**attrs, "units": self._choices.units[name]} if name in self._choices.units else attrs
+        return {**attrs, "units": self._units[name]} if name in self._units else attrs
 
     def resolution(self, name: str) -> float:
         """How far apart two values may be that were equal before they were packed."""
-        return self._packing(name).resolution * abs(self._conversion(name)[0])
+        return self.packing(name).resolution * abs(self.conversion(name)[0])
 
     def read(self, name: str, box: Box, tally: Counter[str] | None = None) -> NDArray[Any]:
         """Part of a variable in physical units, with NaN where it is missing."""
@@ -89,7 +134,7 @@ class DecodedFile:
         for other in others:
             if values.dtype.kind == "f" and (holes := np.isnan(values)).any():
                 values = np.where(holes, self._decode(name, other, box, tally), values)
-        scale, offset = self._conversion(name)
+        scale, offset = self.conversion(name)
         if (scale, offset) == (1, 0):
             return values
         return np.asarray(values * np.float64(scale) + offset, np.result_type(values.dtype, np.float32))
@@ -102,6 +147,13 @@ class DecodedFile:
             if not np.array_equal(first, last, equal_nan=True):
                 raise DataError(f"'{name}' is declared static, but its first and last steps differ", field="static")
         return values
+
+    def read_plain(self, name: str) -> NDArray[Any]:
+        """All of a helper, such as bounds, in its own unit."""
+        array = self._arrays[name]
+        attrs = {key: value for key, value in array.info.attrs.items() if not key.startswith("valid_")}
+        raw = array.read(array.info.whole) if all(array.info.shape) else np.empty(array.info.shape, array.info.dtype)
+        return packing.Packing.of(array.info.dtype, attrs).decode(raw.copy())
 
     def read_coordinate(self, name: str) -> tuple[NDArray[Any], str | None]:
         """A coordinate's values, and their calendar if they are dates, which come as ticks."""
@@ -118,24 +170,30 @@ class DecodedFile:
         if (decoder.scale, decoder.offset) == (1, 0) and values.dtype.kind == "f" and not np.isnan(values).any():
             values = raw.astype(decoder.stored)  # whole numbers stay so, though a fill value is declared
         if not times.is_cf_time(attrs):
-            scale, offset = self._conversion(name)
+            scale, offset = self.conversion(name)
             return values if (scale, offset) == (1, 0) else values * scale + offset, None
         try:
-            return times.cf_to_ticks(values, attrs)
+            ticks, calendar = times.cf_to_ticks(values, attrs)
         except DataError as error:
             key = self._arrays[name].origin
             hint = (
                 f'on fetch, correct them with `attrs: {{{key}: {{units: "days since 2000-01-01", calendar: noleap}}}}`'
             )
-            fields = {"attrs": {**self._choices.attrs, key: {"units": "1"}}}
+            fields = {"attrs": {**self.choices.attrs, key: {"units": "1"}}}
             raise Undeclared(
                 f"'{key}': {error.message}", hint=f"{hint}, or keep numbers with `units: '1'`", fields=fields
             ) from error
+        if name != axes.TIME or ticks.ndim != 1:
+            return ticks, calendar
+        tidy = times.tidied(ticks, _blur(values, attrs))
+        if (tidy != ticks).any():
+            self.remarks.append("times that are slightly off are put on the round times that they miss")
+        return tidy, calendar
 
     def _decode(self, name: str, array: Array, box: Box, tally: Counter[str] | None) -> NDArray[Any]:
         shape = [part.stop - part.start for part in box]
         raw = array.read(box) if all(shape) else np.empty(shape, array.info.dtype)
-        if "zero_fill" in array.info.attrs and self._choices.fill_value is None and not raw.all():
+        if "zero_fill" in array.info.attrs and self.choices.fill_value is None and not raw.all():
             raise Undeclared(
                 f"'{name}' holds zeros, and this zarr 2 array has fill_value 0: they may be data or missing",
                 hint="on fetch, add `fill_value: none` if zero is data, or `fill_value: 0` if it means missing",
@@ -143,43 +201,126 @@ class DecodedFile:
             )
         if array.info.attrs.get("dtype") == "bool":  # how xarray writes flags to netCDF
             return raw.astype(bool)
-        return self._packing(name).decode(raw, tally)
+        return self.packing(name).decode(raw, tally)
 
-    def _packing(self, name: str) -> packing.Packing:
-        attrs, declared = dict(self.info(name).attrs), self._choices.fill_value
+    def packing(self, name: str) -> Packing:
+        attrs, declared = dict(self.info(name).attrs), self.choices.fill_value
+        if name in self.coords and name not in self.variables:
+            attrs = {key: value for key, value in attrs.items() if not key.startswith("valid_")}
         if declared is not None and not isinstance(declared, str):
-            attrs["missing_value"] = [*map(float, np.ravel(attrs.get("missing_value", []))), *np.ravel(declared)]
-        return packing.Packing.of(self.info(name).dtype, attrs)
+            attrs["missing_value"] = [*np.ravel(attrs.get("missing_value", [])).tolist(), *np.ravel(declared)]
+        try:
+            return packing.Packing.of(self.info(name).dtype, attrs)
+        except DataError as error:
+            raise DataError(f"'{name}': {error.message}", hint=str(error.hint).replace("VARIABLE", name)) from error
 
-    def _conversion(self, name: str) -> tuple[float, float]:
-        if name not in self._choices.units:
+    def conversion(self, name: str) -> tuple[float, float]:
+        """The scale and the offset that lead to the unit in which a variable comes out."""
+        scale, offset = self._conversion_on_scale(name)
+        return scale, 0.0 if self.is_shift_spared(name) else offset
+
+    def is_shift_spared(self, name: str) -> bool:
+        return bool(self._conversion_on_scale(name)[1]) and quantities.is_difference(self.info(name).attrs)
+
+    def _conversion_on_scale(self, name: str) -> tuple[float, float]:
+        if name not in self._units:
             return 1.0, 0.0
-        return units.conversion(name, str(self.info(name).attrs.get("units", "")), self._choices.units[name])
+        source, target = str(self.info(name).attrs.get("units", "")), self._units[name]
+        if found := linear_conversion(source, target):
+            return found
+        raise DataError(
+            f"'{name}' cannot be converted from {f'{source!r}' if source else 'no unit'} to '{target}'",
+            hint=f"correct its unit with `attrs: {{{name}: {{units: ...}}}}` on fetch, "
+            "or convert it with a `derive` stage",
+            field="units",
+        )
 
-    def _find_time(self) -> None:
-        """Name the axis of dates `time`. Where a file has one date and no axis for it, make one."""
-        dims = self.dims
-        if axes.TIME in dims:
+    def _degrees(self) -> dict[str, str]:
+        """The units for latitudes and longitudes that are stored in radians."""
+        found = {}
+        for name, array in self._arrays.items():
+            attrs = array.info.attrs
+            if str(attrs.get("units", "")).lower() not in ("rad", "radian", "radians") or name in self.choices.units:
+                continue
+            words = {
+                "standard_name": attrs.get("standard_name")
+                or str(attrs.get("long_name", "")).lower().rpartition(" ")[2]
+            }
+            for test, unit in ((axes.is_latitude, "degrees_north"), (axes.is_longitude, "degrees_east")):
+                if test(name, words) and (name in self.coords or name not in self.offered):
+                    found[name] = unit
+                    self.remarks.append(f"'{name}' is stored in radians, and comes out in degrees")
+        return found
+
+    def _name_steps(self, axis: str | None) -> None:
+        """Make the names of stations the coordinate of their axis, by which files and stages are then matched."""
+        if not self.variables:
             return
-        dated = [name for name in self.coords if _is_dated(self.info(name))]
+        rows = axis or axes.sample_axis(self.info(name).dims for name in self.variables)
+        for dim, name in labels.identifiers(
+            self._arrays, set(self.dims) - {rows, axes.TIME, *INDEPENDENT_AXES}
+        ).items():
+            self._arrays[dim] = self._arrays[name]
+            self.coords |= {dim} | ({name} - set(self.variables))
+            self.remarks.append(f"the steps of '{dim}' are matched by their names, '{name}'")
+
+    def _find_time(self, axis: str | None) -> None:
+        """Name the axis of dates `time`. Where a file has one date and no axis for it, make one."""
+        if self.contents.keys is not None:
+            self._find_time_in_table(axis)
+            return
+        dims = self.dims
+        dated = [name for name in self.coords if dates.is_dated(self.info(name))]
         along = [name for name in dated if self.info(name).dims == (name,) and name in dims]
         alone = sorted((name for name in dated if not self.info(name).dims), key=lambda name: name != axes.TIME)
         standard = [name for name in along or alone if self.info(name).attrs.get("standard_name") == "time"]
+        if axes.TIME in dims:
+            self._find_time_beside({axes.TIME})
+            return
         if along and len(standard or along) == 1:
             old = (standard or along)[0]
-            arrays = {name: array for name, array in self._arrays.items() if name != axes.TIME}
-            self._arrays = {
-                axes.TIME if name == old else name: a.named([axes.TIME if d == old else d for d in a.info.dims])
-                for name, a in arrays.items()
-            }
-        elif alone and not along and not set(dims) & {*INDEPENDENT_AXES, self._choices.along}:
+            if not self._find_time_beside({old}):
+                self._make_time(old, self._arrays[old])
+        elif alone and not along and not set(dims) & {*INDEPENDENT_AXES, self.choices.along}:
             old = (standard or alone)[0]
-            self._arrays |= {name: self._arrays[name].under(axes.TIME) for name in self.variables}
-            self._arrays[axes.TIME] = self._arrays.pop(old).under(axes.TIME)
-        else:
-            return
-        self.coords = self.coords - {old} | {axes.TIME}
-        self._arrays[axes.TIME] = self._arrays[axes.TIME].with_attrs(self._choices.attrs.get(axes.TIME, {}))
+            bounds = self.bounds_of(old)
+            self._arrays |= {
+                name: self._arrays[name].under(axes.TIME) for name in filter(None, [*self.variables, bounds])
+            }
+            self._arrays[axes.TIME] = self._arrays.pop(old).under(axes.TIME).with_attrs(self._time_attrs)
+            self.coords = self.coords - {old} | {axes.TIME}
+        elif not along:
+            self._find_time_beside(set(dims) - {*INDEPENDENT_AXES})
+
+    def _find_time_beside(self, dims: Collection[str]) -> bool:
+        if "units" in self._time_attrs and not times.is_cf_time(self._time_attrs):  # numbers are asked for
+            return False
+        calendar = str(self._time_attrs.get("calendar", "proleptic_gregorian"))
+        if found := dates.beside_axis(self._arrays, self.variables, dims, calendar):
+            dim, array = found
+            self._make_time(dim, array.with_attrs({axes.FORMER: dim}))
+            self.remarks.append(f"the dates of '{dim}' are those of '{array.origin}', and the axis is named `time`")
+        return found is not None
+
+    def _find_time_in_table(self, axis: str | None) -> None:
+        """Columns of dates label the rows. One that runs on, row after row, makes the table a series."""
+        columns = {name for name, array in self._arrays.items() if array.info.dtype.kind == "M"}
+        self.coords |= columns
+        self.remarks += [f"the column '{name}' holds dates" for name in sorted(columns)]
+        is_free = SAMPLE not in self._arrays and not self.choices.stack and axis != SAMPLE
+        if is_free and (name := dates.column_of_times(self._arrays, self.choices.along or axis)):
+            self._make_time(SAMPLE, self._arrays[name])
+
+    def _make_time(self, dim: str, labels: Array) -> None:
+        arrays = {name: array for name, array in self._arrays.items() if name != dim} | {axes.TIME: labels}
+        self._arrays = {n: a.named([axes.TIME if d == dim else d for d in a.info.dims]) for n, a in arrays.items()}
+        self._arrays[axes.TIME] = self._arrays[axes.TIME].with_attrs(self._time_attrs)
+        self.coords = self.coords - {dim} | {axes.TIME}
+        self.variables = [name for name in self.variables if name != axes.TIME]
+
+    @property
+    def _time_attrs(self) -> Mapping[str, Any]:
+        return self.choices.attrs.get(axes.TIME, {})
 
     def _fold_experiments(self) -> None:
         """ERA5 keeps final (1) and preliminary (5) data side by side on an axis. Final data wins."""
@@ -196,7 +337,7 @@ class DecodedFile:
     def _drop_time_of_static(self) -> None:
         """Keep the first step of each variable that is declared static, and note both ends to compare them."""
         self._ends: dict[str, tuple[Array, Array]] = {}
-        for name in set(self._choices.static) & set(self.variables):
+        for name in set(self.choices.static) & set(self.variables):
             array = self._arrays[name]
             if axes.TIME in array.info.dims:
                 axis = array.info.dims.index(axes.TIME)
@@ -216,8 +357,13 @@ def _labels(name: str, raw: NDArray[Any]) -> NDArray[np.str_]:
     return np.array(labels, dtype=str).reshape(raw.shape)
 
 
-def _is_dated(info: ArrayInfo) -> bool:
-    return times.is_cf_time(info.attrs) or info.dtype.kind == "M"
+def _blur(values: NDArray[Any], attrs: Mapping[str, Any]) -> float:
+    """The microseconds from one float32 to the next among some times. Wider types are sharp enough."""
+    if values.dtype != np.float32 or not np.isfinite(values).any():
+        return 0
+    largest = np.nanmax(np.abs(values))
+    pair = times.cf_to_ticks(np.array([largest, np.nextafter(largest, np.float32(np.inf))], np.float64), attrs)[0]
+    return float(min(pair[1] - pair[0], 3600e6))
 
 
 def _helpers(infos: Mapping[str, ArrayInfo]) -> set[str]:
@@ -226,6 +372,8 @@ def _helpers(infos: Mapping[str, ArrayInfo]) -> set[str]:
         str(info.attrs[key]).partition(":")[0] for info in infos.values() for key in _HELPER_ATTRS if key in info.attrs
     }
     for name, info in infos.items():
+        if info.attrs.get("cf_role") == "mesh_topology":
+            named |= {str(value) for key, value in info.attrs.items() if key.endswith("_connectivity")}
         bounds = name.endswith(("_bnds", "_bounds", "_vertices")) and len(info.dims) > 1
         if bounds or str(info.attrs.get("cf_role", "")).endswith(_TOPOLOGY):
             named.add(name)

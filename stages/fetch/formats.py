@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import functools
 import importlib.metadata
+import re
 import warnings
 import zlib
 from typing import Any
@@ -21,13 +23,47 @@ from stages.fetch.readers.tables import Csv, Json
 from stages.fetch.readers.zarr_group import Zarr
 from stages.sources.files import file_name
 from stages.sources.ranges import GZIP
-from stages.sources.reader import Reader
+from stages.sources.reader import Reader, unread
 
 _BINARY: dict[str, type[Reader]] = {"netcdf3": NetCDF3, "matlab": Matlab, "netcdf4": NetCDF4, "npy": Npy, "npz": Npz}
 _BINARY |= {"torch": Torch, "idx": Idx, "grib": Grib}
 _TEXT: dict[str, type[Reader]] = {"json": Json, "csv": Csv}
 _UNPACKS = (Npy, Idx, Json, Csv)
 _HEAD = 4096
+_FOREIGN = {
+    rb"II[*+]\x00|MM\x00[*+]": "a TIFF or GeoTIFF image",
+    rb"(\x5c\x01\x00\x00|\x00\x00\x01\x5c).{340}n[+i]1\x00|.{4}n[+i]2\x00\r\n": "a NIfTI volume",
+    rb".{128}DICM": "a DICOM image",
+    rb"NRRD000": "an NRRD volume",
+    rb".{208}MAP [\x44\x11][\x41\x44\x11]\x00\x00": "an MRC volume",
+    rb"\x89PNG\r\n": "a PNG image",
+    rb"\xff\xd8\xff": "a JPEG image",
+    rb"\x00\x00\x00\x0cjP  ": "a JPEG 2000 image",
+    rb"GIF8[79]a.{0,16}\x00": "a GIF image",
+    rb"RIFF....(WAVE|WEBP|AVI )": "a WAV, WebP or AVI file",
+    rb"SIMPLE  = ": "a FITS file",
+    rb"\x0e\x03\x13\x01": "an HDF4 file",
+    rb"BUFR...[\x02-\x04]": "a BUFR file",
+    rb"PAR1\x15": "a Parquet table",
+    rb"ARROW1\x00\x00": "an Arrow or Feather table",
+    rb"SQLite format 3\x00": "an SQLite database or GeoPackage",
+    rb"PK\x03\x04.{26}(\[Content_Types\]\.xml|_rels/|docProps/|xl/)|\xd0\xcf\x11\xe0": "an Excel or Office file",
+    rb"\x00\x00\x27\x0a\x00{20}": "a shapefile",
+    rb"LASF.{0,16}\x00": "a LAS point cloud",
+    rb"root\x00": "a ROOT file",
+    rb"\s*(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)?<VTKFile|# vtk DataFile": "a VTK file",
+    rb"\s*<\?xml.{0,300}<Xdmf": "an XDMF file",
+    rb"\$MeshFormat": "a Gmsh mesh",
+    rb"ply\r?\nformat ": "a PLY mesh",
+    "ICE\N{ICE CUBE}CHUNK".encode(): "part of an Icechunk repository",
+}
+_ARCHIVES = {
+    rb".{257}ustar[\x00 ]": "a tar archive",
+    rb"BZh\d1AY&SY": "compressed with bzip2",
+    rb"\xfd7zXZ\x00": "compressed with xz",
+    rb"\x28\xb5\x2f\xfd": "compressed with zstd",
+    rb"7z\xbc\xaf": "a 7-Zip archive",
+}
 _UNKNOWN_HINT = "download it again, narrow `url` to leave it out, or name its reader with `format`"
 
 
@@ -45,20 +81,41 @@ def detect(storage: Storage, entry: Entry) -> str:
     if not head:
         raise DataError("it is empty", hint=_UNKNOWN_HINT)
     # Text is the least certain, so other packages' readers are asked before it.
-    for readers in (lambda: _BINARY, _plugins, lambda: _TEXT):
+    foreign = _foreign(head)
+    for readers in (lambda: {} if foreign else _BINARY, _plugins, lambda: {} if foreign else _TEXT):
         for form, reader in readers().items():
             if reader.recognises(head, name):
                 if zipped and form in _BINARY and reader not in _UNPACKS:
                     raise DataError(f"it is gzipped {form}, which cannot be read in parts", hint="gunzip it")
                 return form
-    cause = f"its format is not known (it starts with {head[:12]!r})"
-    if head.lstrip()[:5].lower() in (b"<html", b"<!doc", b"<?xml"):
-        cause = "it is a web page, such as a login or an error, and not data"
-    elif head[:1] == b"\x80" and head[1:2] in b"\x02\x03\x04\x05":
+    if foreign:
+        raise foreign
+    if (
+        re.search(rb"<html|<!doctype html|<error\b", head[:1024], re.I)
+        and head.lstrip(codecs.BOM_UTF8 + b" \t\r\n")[:1] == b"<"
+    ):
+        raise DataError("it is a web page, such as a login or an error, and not data", hint=_UNKNOWN_HINT)
+    if root := re.match(rb"\s*<\?xml.*?<([A-Za-z][\w:.-]*)", head, re.S):
+        raise unread(f"XML with the root <{root[1].decode()}>")
+    if head[:1] == b"\x80" and head[1:2] in b"\x02\x03\x04\x05":
         raise DataError("it is a pickle, which can run any code", hint="where you trust it, save it with np.savez")
-    elif head.startswith(b"PK\x03\x04"):
+    if head.startswith(b"PK\x03\x04"):
         raise DataError("it is a zip file", hint=f"unpack it, or write zip://*::{urls.redact(entry.url)}")
-    raise DataError(cause, hint=_UNKNOWN_HINT)
+    hint = (
+        f'if it should be of a known format, {_UNKNOWN_HINT}; to add a reader, see "Your own format" in docs/sources.md'
+    )
+    raise DataError(f"its format is not known (it starts with {head[:12]!r})", hint=hint)
+
+
+def _foreign(head: bytes) -> DataError | None:
+    """The error for a format that its first bytes show, and that no built-in reader is for."""
+    for signature, form in _FOREIGN.items():
+        if re.match(signature, head, re.S):
+            return unread(form)
+    for signature, form in _ARCHIVES.items():
+        if re.match(signature, head, re.S):
+            return unread(form, "unpack it")
+    return None
 
 
 def reader_named(form: str) -> Reader:

@@ -11,7 +11,8 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline import DataError, axes, canonical_unit
+from pipeline import DataError, axes, grids, quantities, same_unit, times
+from stages.coordinates import meshes
 from stages.coordinates.matching import close, finest_step, order_like
 from stages.fetch.scan import File
 from stages.sources.reader import Undeclared
@@ -52,6 +53,7 @@ def join_grids(files: Sequence[File], axis: str) -> Grid:
     for file in files:
         examples.setdefault(file.header.template, file)
     templates = _stack_scalars({key: f.template.drop_vars(list(f.header.labels)) for key, f in examples.items()}, axis)
+    _check_mappings(examples)
     places: dict[str, dict[str, Positions]] = {key: {} for key in templates}
     variables: dict[str, xr.Variable] = {}
     sizes, stacked = {axis: 0}, {}
@@ -71,8 +73,12 @@ def join_grids(files: Sequence[File], axis: str) -> Grid:
         found = {key: template.variables[name] for key, template in templates.items() if name in template.variables}
         first = next(iter(found.values()))
         partial = name not in data and len(found) < len(templates) and (not first.dims or axis in first.dims)
+        if name not in data and not first.dims and (grids.is_mapping(first.attrs) or meshes.is_part(first)):
+            variables[name] = first
         if name in variables or partial:
             continue
+        if name not in data and (name.startswith(grids.AREA) or name.endswith((grids.BELOW, grids.ABOVE))):
+            found = dict([next(iter(found.items()))])  # the files' coordinates agree, however each tells its areas
         if name not in data and not first.dims:
             variables.update({name: first} if all(close(first.values, v.values) for v in found.values()) else {})
             continue
@@ -88,8 +94,17 @@ def join_grids(files: Sequence[File], axis: str) -> Grid:
                 lanes.append(Lane(name, part, frozenset(owners), title))
         elif not _fill_static(name, values, found, places, examples, name in data):
             continue
-        variables[name] = xr.Variable(first.dims, values, first.attrs)
+        stamps = {times.STAMP: "end"} if any(times.STAMP in variable.attrs for variable in found.values()) else {}
+        variables[name] = xr.Variable(first.dims, values, first.attrs | stamps)
     return Grid(xr.Dataset({name: variables.pop(name) for name in data}, variables), places, lanes)
+
+
+def _check_mappings(files: Mapping[str, File]) -> None:
+    mapped = [file for file in files.values() if grids.mappings(file.template)]
+    for file in mapped[1:]:
+        if difference := grids.mapping_difference(mapped[0].template, file.template):
+            hint = "their x and y are different places; reproject them to one, or fetch each in a stage of its own"
+            raise disagree(mapped[0], file, "the grid mapping", difference, hint)
 
 
 def _can_stack(name: str, attrs: Mapping[Any, Any]) -> bool:
@@ -165,8 +180,16 @@ def _check_alike(name: str, found: Mapping[str, xr.Variable], files: Mapping[str
         if set(ours.dims) != set(theirs.dims):
             hint = "files must share their axes; name the sample axis with `along`"
             raise disagree(files[lead], files[key], f"the layout of '{name}'", (ours.dims, theirs.dims), hint)
+        products = [variable.attrs.get("GRIB_product", "the quantity itself") for variable in (ours, theirs)]
+        if products[0] != products[1]:
+            hint = "fetch each in a stage of its own, then `rename` and `merge` them"
+            raise disagree(files[lead], files[key], f"'{name}'", products, hint)
+        if quantities.flags_differ(ours.attrs, theirs.attrs):
+            meanings = [f"{own.attrs['flag_values']} for '{own.attrs['flag_meanings']}'" for own in (ours, theirs)]
+            hint = "fetch each in a stage of its own, and give both the same codes with `derive`"
+            raise disagree(files[lead], files[key], f"the coding of '{name}'", meanings, hint)
         a, b = (str(variable.attrs.get("units", "")).strip() for variable in (ours, theirs))
-        if units_matter and canonical_unit(a) != canonical_unit(b) and (ours.dims != (name,) or (a and b)):
+        if units_matter and not same_unit(a, b) and (ours.dims != (name,) or (a and b)):
             shown = [f"'{unit}'" if unit else "not given" for unit in (a, b)]
             fields: dict[str, Any] = {"units": {name: a}} if a and b else {"attrs": {name: {"units": a or b}}}
             hint = f"on fetch, add `units: {{{name}: {a}}}` to convert them"

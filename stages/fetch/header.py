@@ -5,15 +5,18 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline import ArrayInfo, DataError, axes, serial, times
+from pipeline import ArrayInfo, DataError, Entry, axes, grids, packing, serial, times
+from stages.fetch import meaning
+from stages.fetch.declare import flat
 from stages.fetch.decoded import DecodedFile
+from stages.sources.reader import SAMPLE
 
 _MOST_KNOWN = 8
 _LARGEST_STATIC = 1 << 29
@@ -44,31 +47,58 @@ class Header:
     """The rows in a chunk of its largest variable. They can only be decoded together."""
     unused_attrs: Sequence[str] = ()
     """The names in `attrs` on fetch that it has no array for."""
+    remarks: Sequence[str] = ()
+    """What has been made of it, for `inspect`."""
+    corrections: Sequence[str] = ()
+    """Likewise, but these are in the digest of its template."""
+    groups: Sequence[str] = ()
+    """Groups in it that were not read."""
+    periods: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """The shortest and the longest period that a step of each variable covers, in seconds."""
+    lengths: NDArray[np.float64] | None = None
+    """The seconds that each row covers, by the bounds of time."""
+    fixed: Sequence[str] = ()
+    """Coordinates that it repeats in every row, and that its template holds once."""
+    scalars: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """Numbers that it has once, such as a viscosity, each with its attributes."""
+    keys: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """The columns of a table that may hold the names of other files."""
+    sources: Mapping[str, str] = field(default_factory=dict)
+    """The versions of the files that it points at, by their paths from its folder."""
 
 
 def read_header(decoded: DecodedFile, form: str, along: str | None) -> tuple[Header, xr.Dataset]:
     """A file's header, and its template: the decoded dataset without its rows."""
     names, used = decoded.variables, decoded.dims
     preferred = axes.sample_axis(decoded.info(name).dims for name in names) if used else ""
-    if along not in used and axes.TIME in used and along in decoded.contents.arrays:
+    in_file = {name for key, info in decoded.contents.arrays.items() for name in (key, *info.dims)} - {SAMPLE}
+    if along not in used and axes.TIME in used and along in in_file:
         along = axes.TIME  # it was given by its name in the file
     axis = along or preferred
     coords = sorted(name for name in decoded.coords if names and set(decoded.info(name).dims) <= set(used))
     variables, labels, calendars, known, lengths = {}, {}, {}, {}, {}
-    doubts = list(decoded.contents.doubts)
+    doubts, fixed, periods = list[str](), [], None
     for name in [*names, *coords]:
         info, attrs = decoded.info(name), decoded.attrs(name)
         if info.dtype.kind == "S" and (info.dtype.itemsize == 1 or len(info.dims) != 1):
+            continue
+        if name in coords and (grid := meaning.fixed_grid(decoded, name, axis)) is not None:
+            variables[name] = grid
+            fixed.append(name)
             continue
         if axis in info.dims:
             lengths[name] = info.shape[info.dims.index(axis)]
         if name in coords and (axis not in info.dims or len(info.dims) == 1):
             values, calendar = decoded.read_coordinate(name)
+            if calendar and name == axes.TIME and values.ndim == 1:
+                periods = meaning.periods_of(decoded, values)
             if calendar:
                 attrs = {key: value for key, value in attrs.items() if key not in ("units", "calendar")}
                 if name != axis and (values == times.MISSING).any():
                     if info.dims == (name,):
                         raise DataError(f"{np.count_nonzero(values == times.MISSING)} dates of '{name}' are missing")
+                    if decoded.contents.keys is not None:
+                        doubts.append(f"the dates in '{name}' are left out, as some are blank")
                     continue
             if axis in info.dims:
                 labels[name], values = values, np.empty(0)
@@ -106,23 +136,75 @@ def read_header(decoded: DecodedFile, form: str, along: str | None) -> tuple[Hea
         template = xr.Dataset(data, variables).transpose(axis, ..., missing_dims="ignore")
     except ValueError as error:  # about axes that contradict each other
         raise DataError(str(error), hint="name each variable's axes with `dims`, or list the `variables`") from error
+    template = meaning.with_kinds(template, decoded, decoded.choices.kinds)
+    template = meaning.with_areas(
+        meaning.with_mapping(meaning.with_mesh(template, decoded, axis), decoded), decoded, axis
+    )
+    spans = {name: list(span) for name, span in decoded.contents.periods.items() if name in template.data_vars}
+    for name in meaning.covering(template) if periods else ():
+        assert periods is not None
+        spans[name] = [periods.seconds.min(), periods.seconds.max()]
+        template.variables[name].attrs |= {times.STAMP: "end"} if periods.stamped_at_end else {}
+    if periods and periods.stray:
+        doubts.append(f"{periods.stray} times lie outside their own bounds; steps are placed by their times")
+    corrections = meaning.corrections(template, decoded)
+    origins = [decoded.origin(str(name)) for name in template.variables if name in decoded.names]
+    sources = decoded.contents.sources(origins) if decoded.contents.sources else {}
     attrs = {key: value for key, value in serial.plain_attrs(decoded.contents.attrs).items() if key != "coordinates"}
     header = Header(
         format=form,
         preferred=preferred,
         axis=axis,
         rows=max(lengths.values(), default=0),
-        template=serial.digest(template),
+        template=serial.digest([template, *corrections] if corrections else template),
         labels=labels,
         calendars=calendars,
         known=known,
         offered=decoded.offered,
         attrs=attrs,
-        doubts=doubts,
+        doubts=list(dict.fromkeys([*decoded.contents.doubts, *doubts])),
         chunk_rows=_chunk_rows([decoded.info(name) for name in data], axis),
         unused_attrs=decoded.unused_attrs,
+        remarks=decoded.remarks + [f"'{name}' is the same at every time, and is kept once" for name in fixed],
+        corrections=corrections,
+        groups=decoded.contents.groups,
+        periods=spans,
+        lengths=periods.seconds if periods and axis == axes.TIME else None,
+        fixed=fixed,
+        scalars=_scalars(decoded, template, axis),
+        keys=_keys(decoded),
+        sources={path: version_of(entry) for path, entry in sources.items()},
     )
     return header, template
+
+
+def version_of(entry: Entry) -> str:
+    return f"{entry.size} {entry.version}"
+
+
+def _scalars(decoded: DecodedFile, template: xr.Dataset, axis: str) -> dict[str, list[Any]]:
+    """Files that follow each other in time have counters and versions of this shape, which count only if asked for."""
+    wanted, found = set(map(flat, decoded.choices.variables or ())), {}
+    for origin, info in decoded.contents.arrays.items():
+        name = flat(origin)
+        if math.prod(info.shape) != 1 or info.dtype.kind not in "biuf" or any(info.dims) or name in template.variables:
+            continue
+        is_helper = grids.is_mapping(info.attrs) or "cf_role" in info.attrs or times.is_cf_time(info.attrs)
+        if name and not is_helper and (name in wanted if wanted else axis != axes.TIME):
+            value = packing.Packing.of(info.dtype, info.attrs).decode(
+                np.array(decoded.contents.read(origin, info.whole))
+            )
+            attrs = {key: own for key, own in serial.plain_attrs(info.attrs).items() if key not in packing.ATTRIBUTES}
+            found[name] = [value.item(), attrs]
+    return found
+
+
+def _keys(decoded: DecodedFile) -> dict[str, NDArray[Any]]:
+    found = {}
+    for name in decoded.contents.keys or () if decoded.choices.stack else ():
+        cells = decoded.contents.read(name, decoded.contents.arrays[name].whole)
+        found[flat(name)] = np.datetime_as_string(cells, "auto") if cells.dtype.kind == "M" else cells
+    return found
 
 
 def _chunk_rows(arrays: Sequence[ArrayInfo], axis: str) -> int:

@@ -14,6 +14,7 @@ import xarray as xr
 from pipeline import Context, DataError, DataStage, Storage, Surveyor, axes, moments, times
 from stages.coordinates.matching import comparable, show
 from stages.fetch.survey import Survey
+from stages.fetch.traits import traits
 from stages.sources.reader import Undeclared
 
 _MOST_TRIES = 12
@@ -73,6 +74,7 @@ def _describe(survey: Survey) -> dict[str, Any]:
         "axes": {str(dim): {"size": size, "labels": _extent(labels.get(str(dim)))} for dim, size in sizes.items()},
         "splits": dict(splits),
         "variables": variables,
+        "traits": traits(survey),
     }
 
 

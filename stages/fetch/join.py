@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline import ConfigError, DataError, suggest
-from stages.coordinates import picks
+from pipeline import ConfigError, DataError, axes, grids, quantities, suggest
+from stages.coordinates import meshes, picks
+from stages.coordinates.periods import stamp_of
+from stages.fetch import reconcile
 from stages.fetch.declare import Choices, flat
 from stages.fetch.grid import Grid, Lane, Positions, join_grids
 from stages.fetch.rows import JoinedRows, Overlap, Track, check_complete, check_gaps, in_order, join_rows
 from stages.fetch.scan import File
-
-CLASSES = "classes"
-"""The attribute that lists the names behind a variable's class numbers."""
+from stages.sources.reader import Undeclared
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,21 @@ class Joined:
     """The selected steps of each axis that the selection names, other than the sample axis."""
     known: Mapping[str, NDArray[Any]]
     """Variables of one value a row, which the headers hold."""
+    attrs: Mapping[str, Any]
+    """Those of the first file, without its history."""
+    varying: Collection[str]
+    """Those of `attrs` that the files of other samples have otherwise."""
+    remarks: Sequence[str]
+    """What has been made of the files together, for `inspect`."""
 
 
 def join(
     files: Sequence[File], choices: Choices, where: Mapping[str, picks.Pick], overlap: Overlap, allow_gaps: bool
 ) -> Joined:
     _check_names(files, choices)
-    files = [file for file in files if file.template.data_vars]
+    files = reconcile.with_moving_grids([file for file in files if file.template.data_vars])
+    if not files:
+        raise ConfigError("`variables` lists none that has an axis", hint="add one", field="variables")
     for doubt, name in {doubt: file.name for file in reversed(files) for doubt in file.header.doubts}.items():
         warnings.warn(f"{name}: {doubt}", stacklevel=1)
     axis = next((f.header.axis for f in files if f.header.axis in f.template.dims), "")
@@ -51,8 +59,17 @@ def join(
     static = [file for file in files if file.header.axis not in file.template.dims]
     if not (filled := [file for file in files if file.header.rows]):
         raise DataError(f"{files[0].name} has no steps along '{axis}'", field="url")
-    filled = in_order(filled, axis)
+    keyed = reconcile.with_keys(filled, axis)
+    remarks = [
+        f"a column of {a.name} holds the files' names, and is its key"
+        for a, b in zip(filled, keyed, strict=True)
+        if a is not b
+    ]
+    filled = in_order([file for file in keyed if file.template.data_vars], axis)
     grid = join_grids([*filled, *static], axis)
+    grid = replace(grid, template=_with_weights(grid.template, axis, choices))
+    if (stamp := stamp_of(grid.template.data_vars.variables.values())) and axes.TIME in grid.template.coords:
+        grid.template.variables[axes.TIME].attrs |= stamp
     along = {axis, "split", *(name for file in filled for name in file.header.labels)}
     inner = {name: pick for name, pick in where.items() if name not in along}
     template, steps = picks.cut(grid.template, inner, "select", also=along & {axis})
@@ -65,6 +82,8 @@ def join(
         hint = "add the missing files, or `select` the levels that every variable has"
         raise DataError(f"no file has {empty.variable}, though other variables have that step", hint=hint, field="url")
     rows = join_rows(tracks, axis, overlap, allow_gaps)
+    if stamp and axes.TIME in rows.labels:
+        rows.labels[axes.TIME].attrs |= stamp
     outer = {name: pick for name, pick in where.items() if name in along}
     chosen = picks.rows(axis, rows.size, rows.labels, outer, "select")
     if not allow_gaps and not picks.is_list(outer.get(axis)):
@@ -74,21 +93,65 @@ def join(
     template, known = _known(template, rows, list(groups.values()))
     lanes = [[lane for lane in own if lane.name not in known] for own in groups.values()]
     places = {key: {d: own[steps[d]] if d in steps else own for d, own in p.items()} for key, p in grid.places.items()}
-    return Joined(template, rows, lanes, places, steps, known)
+    used = {
+        id(track.files[number]): track.files[number]
+        for track in rows.tracks
+        for number in np.unique(track.locate(track.places)[0])
+    }
+    reconcile.check_periods(list(used.values()), rows)
+    reconcile.check_dated_rows(rows)
+
+    taken = {*map(str, template.variables), *map(str, template.dims), *rows.labels}
+    parameters = reconcile.parameters(rows, choices.variables, taken)
+    template = template.assign({name: column[:0] for name, column in parameters.items()})
+    known |= {name: column.values for name, column in parameters.items()}
+    varying, labels = reconcile.varying_attrs(rows)
+    labels = {name: label for name, label in labels.items() if name not in {*taken, *parameters}}
+    rows = replace(rows, labels=rows.labels | labels)
+    remarks += [
+        f"each file has '{name}' once, and it becomes a value for each of its rows" for name in [*parameters, *labels]
+    ]
+    attrs = {k: v for k, v in rows.tracks[0].file_of(0).header.attrs.items() if not reconcile.VOLATILE.search(k)}
+    return Joined(template, rows, lanes, places, steps, known, attrs, varying, remarks)
+
+
+def _with_weights(template: xr.Dataset, axis: str, choices: Choices) -> xr.Dataset:
+    """With the weights of the grid's points, and without the variables that were read only for those."""
+    template = grids.with_geometry(grids.with_measures(template, axis), axis)
+    if (name := choices.weights) is not None:
+        if name not in template.variables or axis in template[name].dims or template[name].dtype.kind not in "biuf":
+            static = [str(n) for n, own in template.variables.items() if own.ndim and axis not in own.dims]
+            hint = suggest(name, static, "static variables") + "; one that never changes can be declared `static`"
+            raise ConfigError(f"there are no weights '{name}' that hold for all rows", hint=hint, field="weights")
+        template = grids.with_own_weights(template, template.variables[name], f"'{name}'")
+    wanted = set(map(flat, choices.variables or map(str, template.data_vars)))
+    return template.drop_vars([name for name in template.data_vars if name not in wanted])
 
 
 def _check_names(files: Sequence[File], choices: Choices) -> None:
     offered = {name for file in files for name in file.header.offered}
+    elsewhere = None
+    if groups := files[0].header.groups:
+        option = f"`format: {{use: netcdf4, group: {groups[0]}}}`"
+        elsewhere = f"it has variables in the groups {', '.join(groups[:5])}; on fetch, choose one with {option}"
     if not offered:
-        raise DataError(f"{files[0].name} holds no numeric variable with an axis", field="url")
+        fields = {"format": {"use": "netcdf4", "group": groups[0]}} if groups else {}
+        where = " outside its groups" if groups else ""
+        raise Undeclared(
+            f"{files[0].name} holds no numeric variable with an axis{where}", hint=elsewhere or "", fields=fields
+        )
     templates = {file.header.template: file.template for file in files}.values()
+    # These come out though they are no data variables of a file, so listing them is no mistake.
+    besides = {name for file in files for name in (*file.header.scalars, *file.header.calendars.keys() - {"time"})}
+    besides |= {str(n) for template in templates for n, own in template.coords.variables.items() if meshes.is_part(own)}
     present = offered | {str(name) for template in templates for name in template.variables}
     dims = {str(dim) for template in templates for dim in template.dims}
     dated = any("time" in file.header.calendars for file in files)  # then an axis may have been renamed
     unused = [name for name in choices.attrs if all(name in file.header.unused_attrs for file in files)]
     by_name = choices.dims if isinstance(choices.dims, Mapping) else ()
     for field, names, known in (
-        ("variables", choices.variables or (), offered),
+        ("variables", choices.variables or (), offered | besides),
+        ("kinds", choices.kinds, offered),
         ("static", choices.static, offered),
         ("dims", by_name, present),
         ("units", choices.units, present),
@@ -99,6 +162,7 @@ def _check_names(files: Sequence[File], choices: Choices) -> None:
             if flat(name) not in known and not (field == "coords" and dated):
                 noun = "axis" if field == "coords" else "data variable"
                 hint = suggest(name, known, "axes" if field == "coords" else "variables")
+                hint += f"; {elsewhere}" if elsewhere else ""
                 raise ConfigError(f"there is no {noun} '{name}' in {files[0].name}", hint=hint, field=field)
 
 
@@ -137,7 +201,7 @@ def _known(
                 classes = np.setdiff1d(np.concatenate([np.asarray(part, str) for part in parts]), [""])
                 _check_classes(name, classes.tolist(), int((values == "").sum()))
                 known[name] = np.where(values == "", -1, np.searchsorted(classes, values))
-                template = template.assign({name: template[name].assign_attrs({CLASSES: classes.tolist()})})
+                template = template.assign({name: template[name].assign_attrs({quantities.CLASSES: classes.tolist()})})
             elif not track.repeats.size and (values := track.column(parts)) is not None:
                 known[name] = values.astype(template[name].dtype)
     return template, known

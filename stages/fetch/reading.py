@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline import ArrayInfo, DataError, Entry, Storage
+from pipeline import ArrayInfo, DataError, Entry, Storage, axes
 from stages.fetch.declare import Choices
 from stages.fetch.decoded import DecodedFile, opened
 from stages.fetch.grid import Lane, Positions
@@ -108,7 +108,7 @@ class Reading:
                 yield kept
             return
         reader = reader_of(file.header.format, self.reader)
-        with opened(reader, storage, file.entry, self.choices) as decoded:
+        with opened(reader, storage, file.entry, self.choices, file.header.axis) as decoded:
             if isinstance(reader, Zarr) and len(self._groups) < _MOST_OPEN:
                 self._groups[file.entry] = decoded
             yield decoded
@@ -131,6 +131,14 @@ class Reading:
     def _conflict(self, track: Track, file: File, lane: Lane, row: int) -> Undeclared:
         other, at = track.file_of(row), self.joined.rows.show(row)
         where = f"{file.name} repeats {at}" if other is file else f"{other.name} and {file.name} overlap at {at}"
+        axis = file.template[self.joined.rows.axis].attrs.get(axes.FORMER, self.joined.rows.axis)
+        dated = [
+            name for name in file.header.calendars if name != self.joined.rows.axis and name in other.header.labels
+        ]
+        for name in dated if other is not file else ():
+            if not np.isin(file.header.labels[name], other.header.labels[name]).any() and "ref" not in name:
+                hint = f"if '{name}' holds the true dates, add `coords: {{{axis}: {name}}}` on fetch"
+                return Undeclared(f"{where}, but their '{name}' differs", hint=f"{hint}; `overlap` would drop a step")
         return Undeclared(
             f"{where}, with different values of {lane.title}",
             hint="on fetch, say which wins with `overlap: last` or `first`; if each file is a run, add `stack: true`",

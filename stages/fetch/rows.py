@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline import DataError, axes, canonical_unit, times, urls
+from pipeline import DataError, axes, same_unit, times, urls
 from stages.coordinates.matching import comparable, show
 from stages.fetch.decoded import INDEPENDENT_AXES
 from stages.fetch.grid import Positions, disagree
@@ -101,7 +101,7 @@ def in_order(files: Sequence[File], axis: str) -> list[File]:
         return list(files)
     for file in {file.header.template: file for file in files}.values():
         both = [str(one.template.variables[axis].attrs.get("units", "")) for one in (first, file)]
-        if all(both) and canonical_unit(both[0]) != canonical_unit(both[1]):
+        if all(both) and not same_unit(*both):
             raise disagree(first, file, f"the unit of '{axis}'", both, "fetch them in separate stages")
     if first.header.labels[axis].dtype.kind not in "iuf":
         return list(files)
@@ -169,6 +169,14 @@ def check_gaps(joined: JoinedRows, rows: Positions) -> None:
             hint="add the missing data, or `gaps: allow` on fetch; no window will span a gap",
             fields={"gaps": "allow"},
         )
+    if (short := times.short_steps(steps[rows])).size:
+        row = int(rows[short[0]])
+        name = next(track for track in joined.tracks if track.places[row + 1] >= 0).file_of(row + 1).name
+        warnings.warn(
+            f"{name}: the steps of time are uneven: {joined.show(row)} is followed too soon by {joined.show(row + 1)}"
+            f" ({short.size} such steps); `select` around a repeated one, or accept them with `gaps: allow` on fetch",
+            stacklevel=1,
+        )
 
 
 def _label(file: File, name: str, values: NDArray[Any]) -> xr.Variable:
@@ -188,6 +196,8 @@ def _by_coordinate(
     # One time in float32 and in float64 is one step.
     narrow = any(part.dtype == np.float32 for own in parts for part in own)
     keys = [np.concatenate(own, dtype=np.float32 if narrow else None) for own in parts]
+    if axis == axes.TIME and axis in tracks[0].files[0].header.calendars:  # a file of one step cannot tell alone
+        keys = [times.tidied(key) for key in keys]
     known = [(key == key) & (key != times.MISSING) for key in keys]
     for track, mask in zip(tracks, known, strict=True):
         if (unknown := np.flatnonzero(~mask)).size:
@@ -242,11 +252,15 @@ def _by_key(tracks: Sequence[Track], axis: str) -> list[Track]:
     return joined
 
 
-def _keys(track: Track, axis: str) -> list[str] | None:
+def sample_key(label: Any) -> str:
     """`cat_7`, `cat_7.png` and `images/cat_7.npy` are one sample, as are `007` and `7`."""
+    name = stem(str(label))
+    return str(int(name)) if name.isdecimal() else name
+
+
+def _keys(track: Track, axis: str) -> list[str] | None:
     labels = track.column([file.header.labels.get(axis) for file in track.files])
-    stems = None if labels is None else [stem(str(label)) for label in labels.tolist()]
-    return stems and [str(int(name)) if name.isdecimal() else name for name in stems]
+    return None if labels is None else list(map(sample_key, labels.tolist()))
 
 
 def _match(base: Track, ours: Sequence[str], track: Track, theirs: Sequence[str]) -> Track:

@@ -18,12 +18,12 @@ from pipeline import DataError, Entry, Storage, StorageError, Surveyor, axes, se
 from stages.fetch import formats
 from stages.fetch.declare import Choices
 from stages.fetch.decoded import INDEPENDENT_AXES, DecodedFile, opened
-from stages.fetch.header import Header, read_header
+from stages.fetch.header import Header, read_header, version_of
 from stages.fetch.readers.tables import Table
-from stages.sources.files import expand, match, naming
+from stages.sources.files import beside, expand, match, naming
 from stages.sources.reader import Reader, Version
 
-_NOTES_FORMAT = 4
+_NOTES_FORMAT = 5
 
 
 @dataclass(frozen=True)
@@ -133,9 +133,11 @@ class Scanner:
             files[entry] = replace(file, template=templates.setdefault(file.header.template, file.template))
 
         for entry in entries:
-            if noted := notes["headers"].get(_identity(entry)):
-                header = Header(**noted)
-                files[entry] = File(entry, header, templates[header.template], [(0, header.rows, _version(entry))])
+            noted = notes["headers"].get(_identity(entry))
+            if noted and _sources_stand(self.surveyor.storage, entry, header := Header(**noted)):
+                files[entry] = File(entry, header, templates[header.template], _whole(entry, header))
+            elif noted:
+                del notes["headers"][_identity(entry)]
         _each([entry for entry in entries if entry not in files], partial(read, self.choices.along))
         if self.choices.along is None:  # a file of static fields, such as a land mask, would prefer an axis of the grid
             wishes = dict.fromkeys(files[entry].header.preferred for entry in entries)
@@ -157,19 +159,19 @@ class Scanner:
                 not tabular if isinstance(self.reader, Table) else tabular and entry.url.endswith((".csv", ".json"))
             )
             form = form if other_kind else ""
-        with opened(reader_of(form, self.reader), storage, entry, self.choices) as decoded:
+        with opened(reader_of(form, self.reader), storage, entry, self.choices, along) as decoded:
             header, template = read_header(decoded, form, along)
             return File(entry, header, template, self._versions(entry, decoded, header, template))
 
     def _versions(self, entry: Entry, decoded: DecodedFile, header: Header, template: xr.Dataset) -> Sequence[Version]:
         if self._is_versioned(entry):
-            return [(0, header.rows, _version(entry))]
+            return _whole(entry, header)
         if self.immutable:  # a public archive may have millions of chunks
             return [(0, header.rows, "immutable")]
         if decoded.contents.versions:
             names = [str(n) for n, v in template.variables.items() if header.axis in v.dims and n not in header.labels]
             return decoded.contents.versions(dict(decoded.stored_axis(name, header.axis) for name in names))
-        below = [[e.url[len(entry.url) :], _version(e)] for e in self.surveyor.storage.walk(entry.url)]
+        below = [[e.url[len(entry.url) :], version_of(e)] for e in self.surveyor.storage.walk(entry.url)]
         return [(0, header.rows, serial.digest(below))]
 
     def _note(self, files: Sequence[File]) -> None:
@@ -196,7 +198,7 @@ def reader_of(form: str, named: Reader | None) -> Reader:
 
 
 def unchanged(storage: Storage, entry: Entry) -> bool:
-    return entry.is_folder or _version(storage.stat(entry.url)) == _version(entry)
+    return entry.is_folder or version_of(storage.stat(entry.url)) == version_of(entry)
 
 
 def _options(reader: Reader | None) -> dict[str, Any]:
@@ -228,9 +230,22 @@ def _each(entries: Sequence[Entry], read: Callable[[Entry], None]) -> None:
         pool.shutdown(cancel_futures=True)
 
 
-def _version(entry: Entry) -> str:
-    return f"{entry.size} {entry.version}"
+def _whole(entry: Entry, header: Header) -> list[Version]:
+    """The one version of all a file's rows, which covers the files that it points at."""
+    behind = f" {serial.digest(sorted(header.sources.items()))}" if header.sources else ""
+    return [(0, header.rows, version_of(entry) + behind)]
+
+
+def _sources_stand(storage: Storage, entry: Entry, header: Header) -> bool:
+    for path, version in header.sources.items():
+        try:
+            source = storage.stat(beside(entry.url, path))
+        except FileNotFoundError:
+            source = Entry("", 0, "")
+        if version_of(source) != version:
+            return False
+    return True
 
 
 def _identity(entry: Entry) -> str:
-    return f"{urls.identity(entry.url)} {_version(entry)}"
+    return f"{urls.identity(entry.url)} {version_of(entry)}"

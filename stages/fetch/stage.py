@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
@@ -11,13 +10,14 @@ import numpy as np
 import xarray as xr
 from pydantic import Field, PositiveInt
 
-from pipeline import Codec, Context, DataStage, Role, Schema, Storage, Surveyor, Url, axes, serial
+from pipeline import Codec, Context, DataStage, Role, Schema, Storage, Surveyor, Url, axes, quantities, serial
 from stages.arguments.variables import check_variables
 from stages.coordinates import picks
-from stages.coordinates.indexes import SourceIndex
+from stages.coordinates.indexes import PERIOD_LENGTH, SourceIndex
 from stages.fetch.declare import Choices
 from stages.fetch.join import join
 from stages.fetch.reading import Reading
+from stages.fetch.reconcile import period_lengths
 from stages.fetch.rows import Overlap
 from stages.fetch.scan import File, Scanner
 from stages.fetch.survey import Survey
@@ -25,10 +25,6 @@ from stages.sources.reader import Reader
 
 Urls = Url | Annotated[tuple[Url, ...], Field(min_length=1)]
 _COSTLY_BYTES = 10**9
-_VOLATILE = re.compile(
-    r"history|(^|_)date|creat|updat|modif|time_coverage|valid_time|timestamp|tracking|uuid|^id$|checksum|file_?name",
-    re.IGNORECASE,
-)
 
 
 class Fetch(DataStage):
@@ -64,6 +60,10 @@ class Fetch(DataStage):
     """Convert variables to these units, file by file: `{t2m: K}`."""
     attrs: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """Attributes to set before decoding, where the files' are wrong: `{time: {calendar: noleap}}`."""
+    kinds: Annotated[dict[str, quantities.Kind], Role.PICKS_ROWS] = Field(default_factory=dict)
+    """What variables are, where their metadata does not say: `{mask: class, corners: index, wdir: direction}`."""
+    weights: str | None = None
+    """A static variable that says how much each point counts in scores and losses, in place of its area."""
     float64: Annotated[tuple[str, ...], Role.UNORDERED] = ()
     """Variables that must stay float64 all the way into batches, such as energies."""
     immutable: Annotated[bool, Role.OPERATIONAL] = False
@@ -90,10 +90,13 @@ class Fetch(DataStage):
         check_variables(self.float64, template, "float64")
         for name in self.float64:
             template[name] = template[name].astype(np.float64).assign_attrs({axes.FLOAT64: 1})
-        index = SourceIndex(rows.axis, rows.size, rows.labels, self.partition_rows, self.codec, joined.known)
+        lengths = period_lengths(rows)
+        known = {**joined.known, **({} if lengths is None else {PERIOD_LENGTH: lengths})}
+        index = SourceIndex(rows.axis, rows.size, rows.labels, self.partition_rows, self.codec, known, _grid(template))
         # What is passed on must be in the digest, so a file's history is left out of both.
-        template.attrs = {k: v for k, v in rows.tracks[0].file_of(0).header.attrs.items() if not _VOLATILE.search(k)}
+        template.attrs = dict(joined.attrs)
         layout = serial.digest([template, sorted(joined.steps.items())] if joined.steps else template)
+        template.attrs = {key: value for key, value in joined.attrs.items() if key not in joined.varying}
         schema = Schema(index, template).with_roles(self.roles)
         if declared := schema.declared_roles:  # a role that was guessed anyway is in no key
             layout = serial.digest([layout, sorted(declared.items())])
@@ -126,6 +129,12 @@ class Fetch(DataStage):
         found = _found(context)
         values, model = found.reading.read(context.storage, rows), found.schema.row_variables
         return found.schema.assemble(rows, {n: v.astype(model[n].dtype, copy=False) for n, v in values.items()})
+
+
+def _grid(template: xr.Dataset) -> dict[str, Any]:
+    numeric = {str(d): template[d] for d in template.dims if d in template.coords and template[d].dtype.kind in "iuf"}
+    tests = {"latitude": axes.is_latitude, "longitude": axes.is_longitude}
+    return {word: own.values for word, test in tests.items() for dim, own in numeric.items() if test(dim, own.attrs)}
 
 
 def _warn_of_long_chunks(files: Sequence[File], schema: Schema) -> None:

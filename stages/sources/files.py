@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import glob
 import itertools
+import os
+import posixpath
 import re
 from collections.abc import Iterator, Sequence
 
 from pipeline import ConfigError, DataError, Entry, Storage, urls
+from stages.sources.reader import unread
 
 SPLIT_ORDER = ("train", "val", "test")
 _ZARR_MARKERS = ("zarr.json", ".zgroup")
@@ -21,7 +24,7 @@ _SPLITS |= {"test": "test", "testing": "test", "t10k": "test"}
 
 def match(storage: Storage, pattern: str) -> list[Entry]:
     web = urls.scheme(pattern) in ("http", "https")
-    if web and not glob.has_magic(pattern) and pattern.endswith(".zarr") and _is_zarr(storage, pattern):
+    if web and not glob.has_magic(pattern) and pattern.endswith(".zarr") and is_zarr(storage, pattern):
         return [Entry(pattern, 0, "", is_folder=True)]  # a web server need not admit to having folders
     if entries := storage.glob(pattern):
         return entries
@@ -33,10 +36,11 @@ def expand(storage: Storage, found: Sequence[Entry]) -> list[Entry]:
     """A folder stands for the files and zarr groups below it, but for hidden files and documents."""
     entries = []
     for entry in found:
-        if not entry.is_folder or _is_zarr(storage, entry.url):
+        if not entry.is_folder or is_zarr(storage, entry.url):
             entries.append(entry)
             continue
         below = storage.walk(entry.url)
+        _refuse_icechunk(below)
         groups = {e.url.rpartition("/")[0] for e in below if e.url.endswith(_ZARR_MARKERS)}
         inside = [e for e in below if not _lies_in(e.url, groups) and not _NOT_DATA.search(e.url[len(entry.url) :])]
         inside += [Entry(group, 0, "", is_folder=True) for group in groups if not _lies_in(group, groups)]
@@ -50,6 +54,17 @@ def expand(storage: Storage, found: Sequence[Entry]) -> list[Entry]:
 
 def file_name(url: str) -> str:
     return urls.redact(url).partition("::")[0].rpartition("/")[2]
+
+
+def beside(url: str, path: str) -> str:
+    """The URL of a path that starts in a file's folder, which may lie in an archive."""
+    if urls.is_local(url):
+        return os.path.normpath(os.path.join(os.path.dirname(url), path))
+    inner, chained, archive = url.partition("::")
+    scheme, _, rest = inner.partition("://")
+    place, mark, query = rest.partition("?") if scheme in ("http", "https") else (rest, "", "")
+    place = posixpath.normpath(posixpath.join(posixpath.dirname(place), path))
+    return f"{scheme}://{place}{mark}{query}{chained}{archive}"
 
 
 def stem(name: str) -> str:
@@ -95,7 +110,15 @@ def naming(entry: Entry) -> Iterator[None]:
         raise DataError(f"{urls.redact(entry.url)} has gone since the run was planned", hint="run again") from error
 
 
-def _is_zarr(storage: Storage, url: str) -> bool:
+def _refuse_icechunk(below: Sequence[Entry]) -> None:
+    folders = {entry.url.rpartition("/")[0] for entry in below}
+    for root in [folder.removesuffix("/snapshots") for folder in folders if folder.endswith("/snapshots")]:
+        if {f"{root}/manifests", f"{root}/transactions"} & folders:
+            error = unread("an Icechunk repository", "copy it to plain zarr")
+            raise DataError(f"{urls.redact(root)}: {error.message}", hint=error.hint, field="url")
+
+
+def is_zarr(storage: Storage, url: str) -> bool:
     return any(storage.read_if_present(f"{url}/{name}") for name in _ZARR_MARKERS)
 
 

@@ -18,6 +18,8 @@ Version = tuple[int, int, str]
 
 SAMPLE = "sample"
 """The name of an axis of independent samples."""
+POINTERS = ("coordinates", "bounds", "grid_mapping", "cell_measures")
+"""The attributes by which an array names others."""
 UNNAMED = ""
 """The name of an axis that the file does not name, or of an array that is to be named after its file."""
 
@@ -34,6 +36,16 @@ class Contents:
     """For a folder whose rows change separately; it is given each array's row axis."""
     doubts: Sequence[str] = ()
     """What a user should be warned of, such as parts of the file that are left out."""
+    corrections: Sequence[str] = ()
+    """Traits of the file that an earlier release read otherwise. They enter its key, so their words must stay."""
+    groups: Sequence[str] = ()
+    """Other groups in the file that hold variables, for a hint."""
+    periods: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """For sums and means over time that have no bounds: the shortest and the longest period, in seconds."""
+    sources: Callable[[Sequence[str]], Mapping[str, Entry]] | None = None
+    """For a file that points at others: those behind some arrays, by their paths from its folder."""
+    keys: Sequence[str] | None = None
+    """For a table: the columns that may turn out to hold the names of other files."""
 
     @classmethod
     def of(cls, arrays: Mapping[str, NDArray[Any]], dims: Mapping[str, Sequence[str]] | None = None) -> Self:
@@ -83,6 +95,15 @@ def meaning(attrs: Mapping[str, Any]) -> str:
 
 def damaged(cause: str) -> DataError:
     return DataError(cause, hint="download or write the file again")
+
+
+def unread(form: str, remedy: str = "convert it to netCDF, zarr or .npy") -> DataError:
+    """For a sound file in a format that has no reader."""
+    return DataError(
+        f"it is {form}, a format that there is no reader for",
+        hint=f"{remedy}; or add a reader: derive from stages.Reader, and name it in `format` "
+        '("Your own format" in docs/sources.md)',
+    )
 
 
 class Undeclared(DataError):

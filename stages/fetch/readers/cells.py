@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from pipeline import DataError
@@ -16,6 +17,13 @@ BLANKS = {"", "na", "n/a", "nan", "null", "#n/a"}
 WHOLE = re.compile(r"[-+]?\d{1,18}", re.ASCII)
 NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?)", re.ASCII | re.IGNORECASE)
 _FORMATTED_NUMBER = re.compile(r"[-+(\u2212]?[$\u20ac\u00a3]?\s?\d[\d.,'\s]*[%)\u20ac-]?")
+_PADDED = re.compile(r"0\d+", re.ASCII)
+_OF_CODES = re.compile(r"class|label|categor|code|version", re.I)
+_DATE = re.compile(
+    r"\d{4}-(0[1-9]|1[0-2])(-\d\d([T ]\d\d(:\d\d(:\d\d(\.\d+)?)?)? ?(Z|[-+]\d\d(:?\d\d)?)?)?)?", re.ASCII
+)
+Codes = Literal["never", "padded", "any"]
+"""Which numbers may be codes: none; those with leading zeros, or under a name such as `label`; any, as in quotes."""
 _SWAP_MARKS = str.maketrans(",.", ".,")
 
 
@@ -23,13 +31,24 @@ def is_word(cell: str) -> bool:
     return cell.lower() not in BLANKS and not NUMBER.fullmatch(cell)
 
 
-def typed(name: str, cells: Sequence[str], lines: Sequence[int], doubts: list[str], decimal: str = ".") -> NDArray[Any]:
-    """A column as whole numbers, numbers with NaN for blanks, flags or text. A mixture is refused."""
+def typed(
+    name: str,
+    cells: Sequence[str],
+    lines: Sequence[int],
+    doubts: list[str],
+    decimal: str = ".",
+    codes: Codes = "padded",
+) -> NDArray[Any]:
+    """A column as whole numbers, numbers with NaN for blanks, flags, dates or text. A mixture is refused."""
     distinct = set(cells)
     filled = [cell for cell in distinct if cell.lower() not in BLANKS]
     complete = len(filled) == len(distinct)
     if complete and all(cell.lower() in ("true", "false") for cell in filled):
         return np.array([cell.lower() == "true" for cell in cells])
+    if filled and all(map(_DATE.fullmatch, filled)):
+        return _dates(name, cells, lines, filled)
+    if codes != "never" and _are_codes(filled, codes == "any" or bool(_OF_CODES.search(name))):
+        return np.array(["" if cell.lower() in BLANKS else cell for cell in cells])
     if complete and all(map(WHOLE.fullmatch, filled)):
         whole_numbers = {cell: int(cell) for cell in distinct}
         return np.fromiter(map(whole_numbers.__getitem__, cells), np.int64, len(cells))
@@ -48,6 +67,27 @@ def typed(name: str, cells: Sequence[str], lines: Sequence[int], doubts: list[st
     if "," in cell and decimal == ".":
         hint += "; if the comma is the decimal mark, add `format: {use: csv, decimal: ','}` on fetch"
     raise DataError(f"line {line}: '{cell}' in the column '{name}' is not a number", hint=hint)
+
+
+def _are_codes(cells: Sequence[str], likely: bool) -> bool:
+    """Whether reading cells as numbers would lose something: the zeros of `001`, or what tells `1.1` from `1.10`."""
+    if any(map(_PADDED.fullmatch, cells)):
+        return all(WHOLE.fullmatch(cell) or not NUMBER.fullmatch(cell) or likely for cell in cells)
+    fractions = [float(cell) for cell in cells if NUMBER.fullmatch(cell)] if likely else []
+    fractions = [number for number in fractions if number % 1 > 0]
+    return len(set(fractions)) < len(fractions)
+
+
+def _dates(name: str, cells: Sequence[str], lines: Sequence[int], distinct: Sequence[str]) -> NDArray[Any]:
+    """ISO dates, in UTC where they name a zone. A blank is NaT."""
+    parsed = pd.to_datetime(list(distinct), format="ISO8601", utc=True, errors="coerce").tz_localize(None)
+    dates = dict(zip(distinct, parsed.to_numpy().astype("M8[us]"), strict=True))
+    if parsed.hasnans:
+        line, cell = next((line, c) for line, c in zip(lines, cells, strict=True) if c in dates and np.isnat(dates[c]))
+        raise DataError(
+            f"line {line}: '{cell}' in the column '{name}' is not a date of the calendar", hint="correct it"
+        )
+    return np.array([dates.get(cell, "NaT") for cell in cells], "M8[us]")
 
 
 def _rounded(name: str, numbers: dict[str, float]) -> list[str]:

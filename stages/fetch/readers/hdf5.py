@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import math
-from collections.abc import Iterator, Mapping
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pipeline import ArrayInfo, DataError, Entry, Storage, suggest, urls
+from stages.fetch.readers.hdf5_links import Links
 from stages.sources.hdf5 import SIGNATURE, calling_hdf5, opened
-from stages.sources.reader import UNNAMED, Box, Contents, Reader, meaning
+from stages.sources.reader import POINTERS, UNNAMED, Box, Contents, Reader, meaning
 
 _GROUP = "group"
-_PAGE, _ALIGNED_BYTES = 4096, 1 << 20
+_DEEPEST = 8
 
 
 class HDF5(Reader):
@@ -26,16 +29,21 @@ class HDF5(Reader):
 
     @contextlib.contextmanager
     def open(self, storage: Storage, entry: Entry) -> Iterator[Contents]:
-        with opened(storage, entry) as file:
+        with opened(storage, entry) as file, contextlib.ExitStack() as stack:
+            links = Links(storage, entry, stack)
             with calling_hdf5():
-                contents = _plain(self._root(file, lambda group: [k for k in group if _is_group(group, k)]))
+                contents = self._contents(file, self._root(file, links), links)
             yield contents
 
-    def _root(self, group: Any, subgroups: Any) -> Any:
+    def _contents(self, file: Any, root: Any, links: Links) -> Contents:
+        return _plain(root, links)
+
+    def _root(self, group: Any, links: Links) -> Any:
         for name in filter(None, (self.group or "").split("/")):
-            if name not in subgroups(group):
-                raise DataError(f"it has no group '{name}'", hint=suggest(name, subgroups(group), "groups"))
-            group = group[name]
+            subgroups = [key for key in group if links.is_group(group, key)]
+            if name not in subgroups:
+                raise DataError(f"it has no group '{name}'", hint=suggest(name, subgroups, "groups"))
+            group = links.get(group, name)
         return group
 
 
@@ -46,71 +54,100 @@ class NetCDF4(HDF5):
     def recognises(cls, head: bytes, name: str) -> bool:
         return any(head[start : start + 8] == SIGNATURE for start in (0, 512, 1024, 2048))
 
-    @contextlib.contextmanager
-    def open(self, storage: Storage, entry: Entry) -> Iterator[Contents]:
+    def _contents(self, file: Any, root: Any, links: Links) -> Contents:
         import h5netcdf
 
-        with opened(storage, entry) as file:
-            with calling_hdf5():
-                root = self._root(file, lambda group: [key for key in group if _is_group(group, key)])
-                named = "_NCProperties" in file.attrs or any(
-                    "DIMENSION_LIST" in root[key].attrs for key in root if not _is_group(root, key)
-                )
-                if named:
-                    view = h5netcdf.File(file, "r", decode_vlen_strings=True, phony_dims="sort")
-                    contents = _named(self._root(view, lambda group: list(group.groups)), root)
-                else:
-                    contents = _plain(root)
-            yield contents
+        items = (links.get(root, key) for key in root if not links.is_group(root, key))
+        if "_NCProperties" not in file.attrs and not any(i is not None and "DIMENSION_LIST" in i.attrs for i in items):
+            return _plain(root, links)
+        group = view = h5netcdf.File(file, "r", decode_vlen_strings=True, phony_dims="sort")
+        links.keep(view)  # its groups refer to it only weakly
+        for name in filter(None, (self.group or "").split("/")):
+            group = group.groups[name]
+        return _named(group, root, links)
 
 
-def _named(group: Any, datasets: Any) -> Contents:
+def _named(group: Any, datasets: Any, links: Links) -> Contents:
     """One group, as h5netcdf and as h5py present it."""
     variables = {name: group.variables[name] for name in group.variables}
     if not any(variable.ndim for variable in variables.values()) and group.groups:
         raise DataError(
             f"its variables lie in groups ({', '.join(list(group.groups)[:5])}), not at its root",
-            hint=f"on fetch, add `format: {{use: netcdf4, group: {next(iter(group.groups))}}}`",
+            hint=f"on fetch, add `format: {{use: netcdf4, group: {next(_groups_below(group), '...')}}}`",
         )
     arrays = {name: _describe(item, item.dimensions) for name, item in variables.items()}
+    own = set(arrays)
+    if group.parent is not None or group.groups:
+        _inherit(group, variables, arrays)
 
     def read(name: str, box: Box) -> NDArray[Any]:
         with calling_hdf5():
             # netCDF pads a variable that is shorter than its unlimited axis, and may rename one named after an axis.
-            if arrays[name].dtype.kind in "iuf" and name not in group.dimensions:
+            if arrays[name].dtype.kind in "iuf" and name in own and name not in group.dimensions:
                 dataset = datasets.get(name)
                 if getattr(dataset, "shape", None) == arrays[name].shape:
-                    return _values(dataset, box)
+                    return links.read(dataset, box)
             return np.asarray(variables[name][box or ...])
 
-    return Contents(arrays, read, _attrs(group))
+    def sources(names: Sequence[str]) -> Mapping[str, Entry]:
+        with calling_hdf5():
+            return links.sources([datasets.get(name) for name in names if name in own])
+
+    return Contents(
+        arrays, read, _attrs(group), doubts=links.doubts, groups=list(_groups_below(group)), sources=sources
+    )
 
 
-def _values(dataset: Any, box: Box) -> NDArray[Any]:
-    """Many numbers are read into memory that starts on a page.
-
-    numpy's starts 16 bytes into one, and from a file's aligned data to there AMD's processors copy five times slower.
-    """
-    shape = [len(range(*part.indices(length))) for part, length in zip(box, dataset.shape, strict=False)]
-    size = math.prod(shape) * dataset.dtype.itemsize
-    if dataset.dtype.kind not in "iuf" or size < _ALIGNED_BYTES:
-        return np.asarray(dataset[box or ...])
-    memory = np.empty(size + _PAGE, np.uint8)
-    out: NDArray[Any] = memory[-memory.ctypes.data % _PAGE :][:size].view(dataset.dtype).reshape(shape)
-    dataset.read_direct(out, box)
-    return out
+def _groups_below(group: Any, depth: int = 0) -> Iterator[str]:
+    """The paths of those that hold variables."""
+    for inner in group.groups.values() if depth < _DEEPEST else ():
+        if inner.variables:
+            yield inner.name.strip("/")
+        yield from _groups_below(inner, depth + 1)
 
 
-def _plain(root: Any) -> Contents:
+def _inherit(group: Any, variables: dict[str, Any], arrays: dict[str, ArrayInfo]) -> None:
+    """Add what the variables refer to in other groups: by a path, or by a name that one of the group's parents has."""
+    sizes = {dim: n for info in arrays.values() for dim, n in zip(info.dims, info.shape, strict=True)}
+    waiting = list(arrays)
+    while waiting:
+        info = arrays[name := waiting.pop()]
+        pointers = {key: str(info.attrs[key]) for key in POINTERS if key in info.attrs}
+        for path in [*filter(None, info.dims), *" ".join(pointers.values()).replace(":", " ").split()]:
+            bare = path.rpartition("/")[2]
+            if bare not in arrays and (item := _find(group, path)) is not None:
+                found = _describe(item, item.dimensions)
+                if all(sizes.get(dim, n) == n for dim, n in zip(found.dims, found.shape, strict=True)):
+                    variables[bare], arrays[bare] = item, found
+                    waiting.append(bare)
+        bare_pointers = {key: re.sub(r"\S*/", "", text) for key, text in pointers.items()}
+        arrays[name] = replace(info, attrs={**info.attrs, **bare_pointers})
+
+
+def _find(group: Any, path: str) -> Any:
+    *folders, name = path.split("/")
+    if not folders:  # the search ends at the group that defines an axis of that name
+        while name not in group.variables and name not in group.dimensions and group.parent is not None:
+            group = group.parent
+        return group.variables.get(name)
+    while not folders[0] and group.parent is not None:
+        group = group.parent
+    for folder in [folder for folder in folders if folder not in ("", ".")]:
+        if (group := group.parent if folder == ".." else group.groups.get(folder)) is None:
+            return None
+    return group.variables.get(name)
+
+
+def _plain(root: Any, links: Links) -> Contents:
     keys = sorted(root, key=urls.natural_key)
-    samples = [key for key in keys if _is_group(root, key)]
+    samples = [key for key in keys if links.is_group(root, key)]
     # Numbered groups, as 0000, 0001 or run_1, run_2. A group that differs from the first fails as it is read.
     if not samples or len({key.rstrip("0123456789") for key in samples}) > 1 or not samples[0][-1].isdigit():
         samples = []
     others = set(keys) - set(samples)
-    fixed = {path: item for key in keys if key in others for path, item in _walk(root, key)}
-    first = root[samples[0]] if samples else {}
-    stacked = {path: item for key in first for path, item in _walk(first, key)}
+    fixed = {path: item for key in keys if key in others for path, item in _walk(root, key, links)}
+    first = links.get(root, samples[0]) if samples else {}
+    stacked = {path: item for key in first for path, item in _walk(first, key, links)}
     taken = {*stacked, _GROUP} if samples else set()
     fixed = {f"root/{name}" if name in taken else name: item for name, item in fixed.items()}
     arrays = {name: _describe(item, [UNNAMED] * item.ndim) for name, item in fixed.items()}
@@ -126,38 +163,38 @@ def _plain(root: Any) -> Contents:
             return np.array(samples[box[0]])
         with calling_hdf5():
             if name not in stacked:
-                return _values(fixed[name], box)
+                return links.read(fixed[name], box)
             out = np.empty([part.stop - part.start for part in box], arrays[name].dtype)
             model = _kind(stacked[name])
             for row, key in enumerate(samples[box[0]]):
-                item = root[key].get(name)
+                item = links.get(root, f"{key}/{name}")
                 if _kind(item) != model:
                     raise DataError(
                         f"'{name}' is {model} in group {samples[0]}, but {_kind(item)} in group {key}",
                         hint=f"on fetch, read one group with `format: {{use: hdf5, group: '{key}'}}`",
                     )
-                out[row] = item[box[1:] or ...]
+                out[row] = links.read(item, box[1:])
             return out
 
-    return Contents(arrays, read, {**_attrs(root), **({"coordinates": _GROUP} if samples else {})})
+    def sources(names: Sequence[str]) -> Mapping[str, Entry]:
+        with calling_hdf5():
+            rows = (links.get(root, f"{key}/{name}") for name in names if name in stacked for key in samples)
+            return links.sources(itertools.chain((fixed[name] for name in names if name in fixed), rows))
+
+    attrs = {**_attrs(root), **({"coordinates": _GROUP} if samples else {})}
+    return Contents(arrays, read, attrs, doubts=links.doubts, sources=sources)
 
 
 def _kind(item: Any) -> str:
     return "absent" if item is None else f"{item.dtype} {item.shape} {meaning(_attrs(item))}".strip()
 
 
-def _is_group(parent: Any, key: str) -> bool:
-    import h5py
-
-    return parent.get(key, getclass=True) is h5py.Group
-
-
-def _walk(parent: Any, key: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
+def _walk(parent: Any, key: str, links: Links, depth: int = 0) -> Iterator[tuple[str, Any]]:
     """The datasets at or below a key. The depth is bounded, as hard links may form a cycle."""
-    item = parent.get(key)
-    if _is_group(parent, key) and depth < 8:
+    item = links.get(parent, key)
+    if links.is_group(parent, key) and depth < _DEEPEST:
         for inner in item:
-            yield from ((f"{key}/{path}", dataset) for path, dataset in _walk(item, inner, depth + 1))
+            yield from ((f"{key}/{path}", dataset) for path, dataset in _walk(item, inner, links, depth + 1))
     elif getattr(item, "shape", None) is not None:
         yield key, item
 

@@ -19,10 +19,10 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from pipeline import DataError, Entry, Storage, suggest
-from stages.fetch.readers.cells import BLANKS, NUMBER, WHOLE, is_word, typed
+from stages.fetch.readers.cells import BLANKS, NUMBER, WHOLE, Codes, is_word, typed
 from stages.fetch.readers.delimited import Delimited, find_table
 from stages.sources.ranges import GZIP
-from stages.sources.reader import SAMPLE, UNNAMED, Contents, Reader, Undeclared, damaged
+from stages.sources.reader import SAMPLE, UNNAMED, Contents, Reader, Undeclared, damaged, unread
 from stages.sources.text import decode
 
 _LABEL = "label"
@@ -182,12 +182,14 @@ class Csv(Table):
             raise DataError(f"'{name}' is given columns {first} to {last}, but they run from 0 to {len(columns) - 1}")
         if isinstance(place, int) and name == SAMPLE:
             return np.array(list(map(_sample_name, columns[place])))
-        arrays = [typed(name, self.emptied(cells), lines, doubts, self.decimal) for cells in columns[first : last + 1]]
+        codes: Codes = "padded" if isinstance(place, int) else "never"
+        chosen = columns[first : last + 1]
+        arrays = [typed(name, self.emptied(cells), lines, doubts, self.decimal, codes) for cells in chosen]
         if isinstance(place, int):
             return arrays[0]
         block = np.stack(arrays, axis=1)
         shape = self.shapes.get(name, block.shape[1:])
-        if block.dtype.kind == "U" or np.prod(shape) != block.shape[1]:
+        if block.dtype.kind in "UM" or np.prod(shape) != block.shape[1]:
             raise DataError(f"the {block.shape[1]} columns of '{name}' are not numbers of the shape {shape}")
         return block.reshape(-1, *shape)
 
@@ -197,6 +199,8 @@ class Json(Table):
 
     @classmethod
     def recognises(cls, head: bytes, name: str) -> bool:
+        if re.match(rb'\s*{\s*"version":\s*1,\s*"(refs|templates|gen)"|\s*{\s*"\.z(group|attrs)"', head):
+            raise unread("a set of kerchunk references", "fetch the files that it refers to")
         named = name.lower().removesuffix(".gz").endswith((".json", ".jsonl"))
         return named or head.decode("utf-8-sig", "backslashreplace").lstrip(string.whitespace).startswith(("[", "{"))
 
@@ -234,7 +238,13 @@ def _parsed(reader: Table, storage: Storage, entry: Entry) -> Contents:
     if reader.blanks is None:
         doubts += _classes_like_blanks(reader, arrays)
     dims = {name: [SAMPLE, *[UNNAMED] * (array.ndim - 1)] for name, array in arrays.items()}
-    return replace(Contents.of(arrays, dims), doubts=doubts)
+    columns = {name: array for name, array in arrays.items() if name != SAMPLE}
+    keys = [name for name, array in columns.items() if array.ndim == 1 and array.dtype.kind in "iUM"]
+    # A column of classes may hold the same small numbers as the files' names, and a table's only column is no key.
+    keys = [name for name in keys if columns[name].dtype.kind != "i" or not _OF_CLASSES.search(name)]
+    return replace(
+        Contents.of(arrays, dims), doubts=doubts, keys=keys if reader.key is None and columns.keys() - keys[:1] else []
+    )
 
 
 def _text(reader: Table, data: bytes) -> str:
@@ -351,7 +361,8 @@ def _from_json(name: str, values: Sequence[Any], doubts: list[str]) -> NDArray[A
     if not any(isinstance(value, list | dict) for value in values):
         cells = ["" if value is None or value != value else str(value).strip() for value in values]
         try:
-            return typed(name, cells, range(1, len(cells) + 1), doubts)
+            quoted = all(isinstance(value, str) for value in values if value is not None)
+            return typed(name, cells, range(1, len(cells) + 1), doubts, codes="any" if quoted else "padded")
         except DataError as error:
             raise DataError(error.message.replace("line", "row", 1), hint="write a plain number, or null") from None
     try:

@@ -1,0 +1,64 @@
+"""What `fetch` has understood of a source besides its numbers, as sentences for `pipeline inspect`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import xarray as xr
+
+from pipeline import axes, grids, quantities, times
+from stages.coordinates import meshes
+from stages.coordinates.indexes import PERIOD_LENGTH, known_values
+from stages.fetch.survey import Survey
+
+_KINDS = {
+    "class": "holds class codes or a mask, which are never averaged, interpolated or scaled",
+    "index": "holds indices, which are never averaged, interpolated or scaled",
+    "direction": "is a direction, which is averaged as an angle",
+}
+
+
+def traits(survey: Survey) -> list[str]:
+    headers = [file.header for file in survey.files]
+    data = survey.schema.empty()
+    found = [remark for header in headers for remark in (*header.remarks, *header.corrections)]
+    found += [*survey.reading.joined.remarks, *_of_time(survey, data), *_of_space(data), *_of_variables(data)]
+    if sources := {name for header in headers for name in header.sources}:
+        found.append(f"some values lie in {len(sources)} other files, such as {min(sources)}, which are tracked too")
+    return list(dict.fromkeys(found))
+
+
+def _of_time(survey: Survey, data: xr.Dataset) -> Iterator[str]:
+    if late := [str(name) for name, array in data.data_vars.items() if array.attrs.get(times.STAMP) == "end"]:
+        yield f"by its time bounds, each step of {', '.join(late)} covers the period that ends at its time"
+    elif any(file.header.periods for file in survey.files):
+        yield "time has bounds, and each step covers a period"
+    if PERIOD_LENGTH in known_values(survey.schema.index):
+        yield "the periods are of unequal length, by which a mean over them is weighted"
+
+
+def _of_space(data: xr.Dataset) -> Iterator[str]:
+    for name, mapping in grids.mappings(data).items():
+        yield f"the grid mapping '{name}' is {mapping.attrs.get('grid_mapping_name', 'given as text')}"
+    for name, weights in grids.areas(data).items():
+        yield f"points count by their areas, '{name}', {weights.attrs.get('long_name', '')}"
+    if tables := [str(name) for name, coord in data.coords.items() if meshes.COUNTS in coord.attrs]:
+        yield f"the mesh keeps its connectivity: {', '.join(tables)}"
+    for dim in [str(dim) for dim in data.dims if dim in data.coords and data[dim].dtype.kind in "iuf"]:
+        steps = abs(data[dim].diff(dim).values.astype(float) + 180) % 360 - 180 if data.sizes[dim] > 3 else None
+        if (
+            axes.is_longitude(dim, data[dim].attrs)
+            and steps is not None
+            and abs(steps).max() > 2.5 * sorted(abs(steps))[-2]
+        ):
+            yield f"'{dim}' is stored in two pieces, and nothing is interpolated between them"
+
+
+def _of_variables(data: xr.Dataset) -> Iterator[str]:
+    for name, array in data.data_vars.items():
+        if meaning := _KINDS.get(quantities.kind_of(array.attrs)):
+            yield f"'{name}' {meaning}"
+        if product := array.attrs.get("GRIB_product"):
+            yield f"'{name}' is a derived product: {product}"
+        if array.attrs.get("GRIB_uvRelativeToGrid"):
+            yield f"'{name}' runs along an axis of the grid, not eastwards or northwards"
