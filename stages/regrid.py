@@ -211,7 +211,8 @@ def _with_poles(variable: xr.Variable, labels: NDArray[Any], lat: str, lon: str,
     for pole in poles:
         row = variable.isel({lat: [int(np.abs(labels - pole).argmin())]})
         rows.append(row.mean(lon).set_dims(dict(row.sizes)) if lon in row.dims and row.size else row)
-    return xr.Variable.concat([variable, *rows], lat)
+    longer: xr.Variable = xr.Variable.concat([variable, *rows], lat)
+    return longer
 
 
 def _weights(method: str, dim: str, data: xr.Dataset, target: Floats, poles: list[float]) -> Floats:

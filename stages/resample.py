@@ -173,7 +173,8 @@ class Resample(DataStage):
         plain = late = self._cut(times.within_periods(time.values, time.attrs))
         if stamp == "mixed" and _parse(self.every)[1] != "step":
             late = self._cut(times.within_periods(time.values, {times.STAMP: "end"}))
-        _, ours, theirs = np.intersect1d(*(matching.comparable(c[2])[0] for c in (plain, late)), return_indices=True)
+        begins = [matching.comparable(cut[2])[0] for cut in (plain, late)]
+        _, ours, theirs = np.intersect1d(begins[0], begins[1], return_indices=True)
         starts, stops, names, wholes = (np.stack([a[ours], b[theirs]]) for a, b in zip(plain, late, strict=True))
         names, whole = time.values[stops[0] - 1] if self._keeps_stamp(time) else names[0], wholes.all(axis=0)
         if self.partial == "keep" or (whole.size and whole.all()):
@@ -271,4 +272,4 @@ def _mode(values: NDArray[Any]) -> NDArray[Any]:
     starts_a_run = np.concatenate([np.ones_like(ordered[:1], bool), ordered[1:] != ordered[:-1]])
     run_lengths = places - np.maximum.accumulate(np.where(starts_a_run, places, 0), axis=0)
     commonest = np.take_along_axis(ordered, run_lengths.argmax(axis=0, keepdims=True), axis=0)[0]
-    return np.where(ordered[-1] != ordered[-1], ordered[-1], commonest)  # NaN sorts last
+    return np.asarray(np.where(ordered[-1] != ordered[-1], ordered[-1], commonest))  # NaN sorts last

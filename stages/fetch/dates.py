@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import cftime
 import numpy as np
@@ -76,7 +78,8 @@ def _as_dates(name: str, array: Array, calendar: str) -> Array | None:
     if not all(parts):
         return None
     try:
-        dates = [cftime.datetime(*(int(n or 0) for n in part.groups()), calendar=calendar) for part in parts if part]
+        numbers: list[Any] = [[int(number or 0) for number in part.groups()] for part in parts if part]
+        dates = list(itertools.starmap(functools.partial(cftime.datetime, calendar=cast("Any", calendar)), numbers))
     except ValueError:  # a file of static fields is dated 0000-00-00
         return None
     ticks = times.to_ticks(np.array(dates, object))[0]

@@ -72,7 +72,7 @@ def typed(
 def _are_codes(cells: Sequence[str], likely: bool) -> bool:
     """Whether reading cells as numbers would lose something: the zeros of `001`, or what tells `1.1` from `1.10`."""
     if any(map(_PADDED.fullmatch, cells)):
-        return all(WHOLE.fullmatch(cell) or not NUMBER.fullmatch(cell) or likely for cell in cells)
+        return all(cell.isdecimal() or not NUMBER.fullmatch(cell) or likely for cell in cells)
     fractions = [float(cell) for cell in cells if NUMBER.fullmatch(cell)] if likely else []
     fractions = [number for number in fractions if number % 1 > 0]
     return len(set(fractions)) < len(fractions)

@@ -104,10 +104,10 @@ class Links:
         for own, other in zip(ours, theirs, strict=True) if is_alike else ():
             steps[other] = steps[other][inside[own]]
         box = tuple(slice(int(own[0]), int(own[-1]) + 1) for own in steps)
-        block = self.read(source, box, depth + 1)[_product([own - own[0] for own in steps])]
+        block: NDArray[Any] = self.read(source, box, depth + 1)[_product([own - own[0] for own in steps])]
         if is_alike:
             return block.reshape([len(own) for own in inside])
-        return block.reshape([len(own) for own in part.steps])[_product(inside)]
+        return np.asarray(block.reshape([len(own) for own in part.steps])[_product(inside)])
 
     def _check(self, dataset: Any, depth: int) -> None:
         if not getattr(dataset, "is_virtual", False):
