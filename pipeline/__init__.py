@@ -45,11 +45,13 @@ if TYPE_CHECKING:
     from pipeline.exports import lazy_exports as lazy_exports
     from pipeline.graph.chain import Chain as Chain
     from pipeline.graph.chain import replay as replay
+    from pipeline.graph.chain import row_for_row as row_for_row
     from pipeline.graph.component import Component as Component
     from pipeline.graph.component import Role as Role
     from pipeline.graph.component import Url as Url
     from pipeline.graph.data import Context as Context
     from pipeline.graph.data import DataStage as DataStage
+    from pipeline.graph.data import GivesRows as GivesRows
     from pipeline.graph.data import Surveyor as Surveyor
     from pipeline.graph.job import Job as Job
     from pipeline.graph.job import JobContext as JobContext
@@ -66,6 +68,7 @@ if TYPE_CHECKING:
     from pipeline.hooks.function_evaluator import FunctionEvaluator as FunctionEvaluator
     from pipeline.hooks.lightning_evaluator import LightningEvaluator as LightningEvaluator
     from pipeline.hooks.refinement import Refinement as Refinement
+    from pipeline.inference.identities import Identities as Identities
     from pipeline.inference.labelling import Labeller as Labeller
     from pipeline.inference.loaded import load_model as load_model
     from pipeline.inference.metric import Comparison as Comparison
@@ -100,8 +103,10 @@ if TYPE_CHECKING:
     from pipeline.training.tracking import Tracker as Tracker
     from pipeline.training.training import Trained as Trained
     from pipeline.training.training import Training as Training
+    from pipeline.zarr import files as files
     from pipeline.zarr.group import ZarrGroup as ZarrGroup
     from pipeline.zarr.shards import ShardFormat as ShardFormat
+    from pipeline.zarr.store import open_store as open_store
     from pipeline.zarr.writer import GroupWriter as GroupWriter
 else:
     from pipeline.exports import lazy_exports

@@ -42,5 +42,6 @@ if TYPE_CHECKING:
     from stages.tensors.tokens import to_tokens as to_tokens
     from stages.tokenize import Tokenize as Tokenize
     from stages.train import Train as Train
+    from stages.write import Write as Write
 else:
     __all__, __getattr__ = lazy_exports(__name__, __file__)

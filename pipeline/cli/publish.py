@@ -12,13 +12,15 @@ from pipeline.errors import ConfigError
 from pipeline.storage import urls
 from pipeline.units import format_bytes
 
-_FILE_SUFFIXES = (".nc", ".nc4", ".h5", ".hdf5", ".csv", ".npy", ".npz", ".pt", ".pt2", ".safetensors", ".zip")
+_REPLACE = click.Option(["--replace"], is_flag=True, help="Put a .nc or .zarr in place of the one there, in one step.")
+_FILE_SUFFIXES = (".h5", ".hdf5", ".csv", ".npy", ".npz", ".pt", ".pt2", ".safetensors", ".zip")
 
 
-@click.command(params=[CATALOG, STAGE, click.Argument(["url"]), *COMMON])
-def publish(url: str, **options: Any) -> None:
-    """Copy a store or a model to a URL that gc never touches."""
+@click.command(params=[CATALOG, STAGE, click.Argument(["url"]), _REPLACE, *COMMON])
+def publish(url: str, replace: bool, **options: Any) -> None:
+    """Copy a store or a model to a URL that gc never touches. A name that ends in .nc gets netCDF."""
     from pipeline.cache.publish import publish as copy_out
+    from pipeline.zarr import files
 
     request = Request(**options)
     with replying(request.as_json, request.debug) as report:
@@ -26,9 +28,14 @@ def publish(url: str, **options: Any) -> None:
         node = only_target(plan)
         destination = urls.absolute(url)
         if destination.lower().endswith(_FILE_SUFFIXES):
-            hint = "name a folder, such as out.zarr; for netCDF, then call xarray.open_zarr(folder).to_netcdf(file)"
+            hint = "name a folder, such as out.zarr; or for netCDF, a file that ends in .nc"
             raise ConfigError(f"{urls.redact(url)} names a file, but a result is a folder", hint=hint)
-        size = copy_out(plan.cache, node.folder, require_stored(node, plan), destination)
+        manifest, storage = require_stored(node, plan), plan.cache.storage
+        if replace or destination.lower().endswith(files.NETCDF):
+            files.write_dataset(plan.results[node].open(), destination, storage, replace)
+            size = sum(entry.size for entry in storage.walk(destination) or [storage.stat(destination)])
+        else:
+            size = copy_out(plan.cache, node.folder, manifest, destination)
         report |= {"stage": node.name, "key": node.key, "url": urls.redact(destination), "bytes": size}
     if not request.as_json:
         print(f"Published '{node.name}' ({format_bytes(size)}) to {report['url']}")

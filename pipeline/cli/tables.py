@@ -82,6 +82,9 @@ def _summary(result: Result) -> str:
     figures = [f"{name} {format_number(value)}" for name, value in result.metrics.items()]
     shown = ", ".join([*figures[:_MOST_FIGURES], *(["..."] if figures[_MOST_FIGURES:] else [])])
     work = "partitions: " + _partitions(result, "computed") if result.partitions else ""
+    if isinstance(counts := result.details.get("samples"), dict) and counts.get("reused") and result.status == "ran":
+        shown += f" ({counts['computed']:,} computed, {counts['reused']:,} reused)"
+    shown += f"wrote {result.details['written']}" if "written" in result.details else ""
     return "; ".join(filter(None, [work, shown]))
 
 

@@ -22,6 +22,7 @@ from pipeline.storage.access import Entry, Storage
 
 _READ_BYTES = 1 << 25
 _READERS = 8
+_EARLIER_RESULTS = 3
 
 
 def run_job(node: JobNode, resolver: Resolver, run: Callable[[JobContext], Outcome]) -> None:
@@ -37,6 +38,9 @@ def run_job(node: JobNode, resolver: Resolver, run: Callable[[JobContext], Outco
     context = JobContext(
         node.name, node.recipe, cache.storage, data, folders, folder, f"{cache.url}/{series}", cache.url
     )
+    earlier = earlier_results(node)
+    usable = [] if node.generation else [f"{cache.url}/{path}" for path in earlier]
+    context = replace(context, keys={name: source.key for name, source in node.inputs.items()}, earlier=usable)
     started = time.perf_counter()
     node.stage.before_run(context)
     outcome = run(context)
@@ -62,7 +66,20 @@ def run_job(node: JobNode, resolver: Resolver, run: Callable[[JobContext], Outco
     node.look_again()
     if not node.manifest and node.lost:  # or the result that has lost a file would stand in this one's way
         cache.delete(f"{node.folder}/manifest.json")
-    node.publish(cache.commit(node.folder, manifest))
+    node.publish(manifest := cache.commit(node.folder, manifest))
+    if node.stage.builds_on_earlier:
+        kept = [] if node.generation else earlier[: _EARLIER_RESULTS - 1]  # those are what it was forced to replace
+        cache.put(earlier_name(node), [f"{node.folder}/{manifest['path']}", *kept])
+
+
+def earlier_name(node: JobNode) -> str:
+    """The record of the latest results of a settled job, on whatever data."""
+    return f"notes/{serial.digest([node.row_recipe, node.input_digests({}, exact=True)])}.json"
+
+
+def earlier_results(node: JobNode) -> list[str]:
+    """Their folders within the cache, with that of the attempt."""
+    return list(node.cache.get(earlier_name(node)) or []) if node.stage.builds_on_earlier else []
 
 
 def checkpoint_folder(node: JobNode) -> str:

@@ -8,7 +8,7 @@ from pipeline.cache import contents
 from pipeline.cache.cache import marker_name
 from pipeline.cache.collect import Needs
 from pipeline.execution.history import failure_name
-from pipeline.execution.jobs import checkpoint_folder
+from pipeline.execution.jobs import checkpoint_folder, earlier_name, earlier_results
 from pipeline.execution.node import DataNode, JobNode
 from pipeline.execution.plan import Plan
 from pipeline.zarr.chunking import partitions
@@ -28,6 +28,9 @@ def needs_of(plans: Iterable[Plan]) -> Needs:
             needs.folders.add(node.folder)
             if isinstance(node, JobNode):
                 needs.folders.add(checkpoint_folder(node))
+                needs.records.add(earlier_name(node))
+                if not node.manifest:
+                    needs.folders |= {path.rpartition("/")[0] for path in earlier_results(node)}
             elif isinstance(node, DataNode):
                 needs.records |= {plan.resolver.fit_name(node), plan.resolver.template_name(node)}
                 if node in plan.stored and not node.manifest:

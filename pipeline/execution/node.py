@@ -146,6 +146,8 @@ class JobNode(Node):
     def _find_manifest(self) -> Record | None:
         manifest = super()._find_manifest()
         self.lost = first_lost(self.cache, self.folder, manifest) if manifest else None
+        if manifest and not self.stage.outputs_stand(self.cache.storage, manifest["details"]):
+            self.lost = Damage(self.folder, "what it wrote has been changed or removed")
         return None if self.lost else manifest
 
     @property

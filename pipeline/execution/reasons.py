@@ -41,6 +41,8 @@ def explain(node: Node, forced: Collection[Node]) -> str:
         return "forced"
     if isinstance(node, JobNode) and node.lost and node.lost.item:
         return f"its {node.lost.item.name.partition('/')[2]} {node.lost.problem}"
+    if isinstance(node, JobNode) and node.lost:
+        return node.lost.problem
     last, before = _last_run(node)
     if not before:
         return "not in the cache"

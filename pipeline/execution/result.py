@@ -15,8 +15,7 @@ from pipeline.execution.resolver import Resolver
 from pipeline.graph.chain import Chain
 from pipeline.storage import urls
 from pipeline.storage.access import Storage
-from pipeline.storage.direct import RangeReader
-from pipeline.zarr.marks import is_written, without_marks
+from pipeline.zarr.marks import is_written
 
 Status = Literal["run", "ran", "cached", "fused", "failed", "skipped"]
 
@@ -57,7 +56,7 @@ class Result:
 
     def open(self, **options: Any) -> xr.Dataset:
         """The stored data, lazily. `options` go to `xarray.open_zarr`. Reading an object that is lost is an error."""
-        from pipeline.zarr.store import ReadOnlyStore
+        from pipeline.zarr.store import open_store
 
         if (store := self.details.get("store")) is None:  # a job may have one, as `predict` does
             self._require_store()
@@ -65,10 +64,7 @@ class Result:
         # A job of the user's may leave out chunks on purpose, so only those that it did write are missed.
         written = {name.removeprefix(inside) for name in self._files or () if name.startswith(inside)}
         was_written = is_written if self._files is None else written.__contains__
-        group = ReadOnlyStore(RangeReader(self.storage), f"{self.url}/{inside}".removesuffix("/"), was_written)
-        data: xr.Dataset = xr.open_zarr(group, **options)
-        data.attrs = without_marks(data.attrs)
-        return data
+        return open_store(self.storage, f"{self.url}/{inside}".removesuffix("/"), was_written, **options)
 
     def invert(self, data: xr.Dataset | xr.DataArray) -> xr.Dataset:
         """Take some of this stage's data back towards its source: detokenised, in physical units."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -45,6 +45,10 @@ class JobContext:
     checkpoints: str
     """The URL below which every attempt at this job, of any length, keeps a folder of checkpoints."""
     cache: str
+    keys: Mapping[str, str] = field(default_factory=dict)
+    """The key of each input."""
+    earlier: Sequence[str] = ()
+    """For a job that `builds_on_earlier`: the folders of its latest results from other data, the newest first."""
 
     @property
     def attempt(self) -> str:
@@ -74,6 +78,8 @@ class Job(Stage):
 
     length_fields: ClassVar[tuple[str, ...]] = ()
     """Fields that only say how long it runs. Jobs that differ in nothing else see each other's checkpoints."""
+    builds_on_earlier: ClassVar[bool] = False
+    """Whether it is told of its results from the same fields and the same input jobs, to take over what it can."""
 
     @property
     def used_resources(self) -> Resources | None:
@@ -83,6 +89,10 @@ class Job(Stage):
     def without_failed(self, inputs: Collection[str]) -> Job | None:
         """The job to run instead where these of its inputs have failed. None if it cannot do without them."""
         return None
+
+    def outputs_stand(self, storage: Storage, details: Mapping[str, Any]) -> bool:
+        """Whether what it wrote outside the cache is still as its `details` say. If not, it runs again."""
+        return True
 
     def identify_sources(self, storage: Storage) -> Any:
         """Whatever decides the result besides the fields, the code and the inputs, such as a file's version."""

@@ -78,7 +78,8 @@ class Refinement(Trained):
 
     def before_run(self, context: JobContext) -> None:
         own, data = self.training, context.data["data"]
-        records.save_description(self, own.task, own.model, own.seed, own.held_out_batch, context, data)
+        split = own.splits(data.schema.index)[0]
+        records.save_description(self, own.task, own.model, own.seed, own.held_out_batch, context, data, split)
 
     def run(self, context: JobContext, emit: Listener) -> Outcome:
         return launch(partial(_refine, self, context), self.used_resources, emit)

@@ -13,12 +13,14 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline.arrays.boxes import BoxReader, Fetched
+from pipeline.arrays.sampling import Sampling
 from pipeline.arrays.schema import Index, Schema
 from pipeline.conventions import axes, times
 from pipeline.conventions.axes import SPLIT, TIME
 from pipeline.errors import ConfigError
 from pipeline.graph import conformity
 from pipeline.graph.chain import Chain
+from pipeline.inference.identities import Identities
 from pipeline.inference.predictor import Predictor
 from pipeline.inference.saved import SavedModel
 from pipeline.models.folder import Parts
@@ -82,9 +84,13 @@ class LoadedModel:
             return Fetched(values.__getitem__, values.dtype)
 
         used = type(self.task)(**{**{name: getattr(self.task, name) for name in self.task.model_fields_set}, **task})
-        step = Step(used.serving(self.spec, schema, self._any_resolution), self._parts.seed)
+        labels = Identities(schema, Sampling.of(used.inference_sampling(schema)))
+        step = Step(used.serving(self.spec, schema, self._any_resolution), self._parts.seed, identify=labels.of)
         group, time_step = schema.group(rows_of), self._parts.time_step
-        predictor = Predictor(self.module, used, step, schema, self.chain, group, time_step, self._device)
+        unknown = self._parts.never_known_in(schema.template)
+        predictor = Predictor(
+            self.module, used, step, schema, self.chain, group, time_step, self._device, None, unknown
+        )
         rows, steps = predictor.starts(range(schema.index.size))
         blank = predictor.blank(rows, steps, by_lead=False)
         pairs = (rows, None) if steps is None else (rows.repeat(len(steps)), np.tile(steps, len(rows)))

@@ -56,11 +56,14 @@ class Predictor:
         time_step: float | None,
         device: str | torch.device,
         truth: Truth | None = None,
+        never_known: Mapping[str, xr.Variable] | None = None,
     ) -> None:
         """`read` has the schema's values: `schema.group(...)`, or a function that gives them.
 
         With `truth`, only samples that have one are predicted, and it is given beside them as `air_truth`.
+        The points that were `never_known` in training are missing.
         """
+        self._never_known = never_known or {}
         self._module, self._task, self._step, self._chain, self._device = module, task, step, chain, device
         group = read if isinstance(read, ArrayGroup) else schema.group(partial(_reader_of, read, schema))
         self._windows = Windows(schema, Sampling.of(task.inference_sampling(schema)), group, time_step)
@@ -69,12 +72,12 @@ class Predictor:
         if geometry and geometry.along and isinstance(task, GridTask):
             self._bands = Bands(module, task, step, schema.index, partial(self._batch, steps=None))
 
-    def starts(self, rows: Rows) -> tuple[Ints, Ints | None]:
-        """The grid of all samples within some rows."""
+    def starts(self, rows: Rows, complete: bool = True) -> tuple[Ints, Ints | None]:
+        """The grid of all samples within some rows. Unless `complete`, they may lack what is needed at their leads."""
         along, variables = self._windows.along, self._windows.schema.template.variables
         # What never changes is known beyond the data's end too.
         changing = [name for name in self._task.known_ahead() if name not in variables or along in variables[name].dims]
-        return self._windows.starts(rows, complete=bool(self._truth or changing))
+        return self._windows.starts(rows, complete=complete and bool(self._truth or changing))
 
     def predictions(self, rows: Ints, steps: Ints | None) -> Iterator[Prediction]:
         """One batch, in the model's space."""
@@ -99,6 +102,7 @@ class Predictor:
                 prediction = next(predictions, None)
             if prediction is None:
                 return
+            prediction = self._masked(prediction)
             found = self._labeller(rows, steps, prediction.frame).predicted(prediction)
             samples = Labeller(self._windows.schema, self._chain, rows, steps)
             truth = self._truth(samples, prediction, list(found)) if self._truth else {}
@@ -111,13 +115,13 @@ class Predictor:
             yield Predicted(outputs, prediction.frame, prediction.initial)
 
     def blank(self, rows: Ints, steps: Ints | None, by_lead: bool) -> xr.Dataset:
-        """The whole output, labelled, with values that take no memory. The first sample is run to learn its form.
+        """The whole output, labelled, with values that take no memory. The last row is run to learn its form.
 
         Its axes are the rows (if they are not steps of time), `init_time`, `lead`, and each variable's own.
         Without `by_lead`, or leads, a single frame lies along the time that it is for instead.
         """
         windows, axis, frames = self._windows, self._windows.schema.axis, []
-        for last in self.run(rows[:1], None if steps is None else steps[:1]):
+        for last in self.run(rows[-1:], None if steps is None else steps[:1]):
             frames.append(last.frame)
         labels = {n: xr.Variable(axis, v.values, v.attrs) for n, v in windows.schema.index.labels(rows).items()}
         places, attrs = rows if steps is None else steps, windows.labels.attrs
@@ -150,6 +154,16 @@ class Predictor:
         }
         stale = [name for name, coord in data.coords.items() if coord.attrs.get("standard_name") in meanings]
         return data.drop_vars([name for name in stale if name not in (*ours, *data.dims)]).drop_encoding()
+
+    def _masked(self, prediction: Prediction) -> Prediction:
+        import torch
+
+        predicted = dict(prediction.predicted)
+        for name in predicted.keys() & self._never_known.keys() - prediction.classes.keys():
+            mask, values = torch.tensor(self._never_known[name].values), predicted[name]
+            if values.shape[1 + prediction.members :] == mask.shape:
+                predicted[name] = values.masked_fill(mask.to(values.device), torch.nan)
+        return replace(prediction, predicted=predicted)
 
     def _labeller(self, rows: Ints, steps: Ints | None, frame: int) -> Labeller:
         """For one frame, over a schema of just its places, since those beyond the data's end have none in it."""

@@ -16,6 +16,7 @@ from pipeline.conventions.axes import AxisRole
 from pipeline.errors import ConfigError, DataError
 from pipeline.graph.chain import Chain
 from pipeline.graph.stage import Stage
+from pipeline.models import coverage
 from pipeline.models.belongings import CODE, FILES
 from pipeline.models.checkpoints import CHECKPOINT, detached, read_state
 from pipeline.models.parts import Model
@@ -63,6 +64,13 @@ class Parts:
     """How many samples are known to fit in memory at once."""
     belongings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """The record of the user's code and files that the folder carries."""
+    never_known: xr.Dataset | None = None
+    """By target, the points of a frame that had no truth in any row of training."""
+
+    def never_known_in(self, template: xr.Dataset) -> dict[str, xr.Variable]:
+        """Those points, if some data has the same grid."""
+        masks = {str(name): mask.variable for name, mask in (self.never_known or {}).items()}
+        return coverage.on_grid(masks, self.template, template)
 
 
 @dataclasses.dataclass(frozen=True)

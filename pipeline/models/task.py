@@ -72,13 +72,19 @@ class Step:
     """The learning rate as a share of the configured one, for a loss whose weights follow the schedule."""
     optimizer: str = MAIN
     """Whose loss is asked for, among the names that `Task.parameters` gave."""
+    identify: Callable[[NDArray[np.int64], NDArray[np.int64] | None], NDArray[np.uint64]] | None = None
+    """In predicting: what stands for samples in their draws, given their `index` and any `offset`."""
 
     def generators(self, batch: Batch, stream: int = 0) -> list[np.random.Generator]:
         """One for each sample, for masks and augmentation. Neither the ranks nor the batch change its draws.
 
         They differ from epoch to epoch in training, and never in evaluation. Other `stream`s are independent.
         """
-        columns = [batch[name].cpu().numpy() for name in ("index", "offset", "origin") if name in batch]
+        places = {name: batch[name].cpu().numpy() for name in ("index", "offset", "origin") if name in batch}
+        if self.identify:
+            numbers = self.identify(places["index"], places.pop("offset", None))
+            places["index"] = (numbers >> np.uint64(1)).astype(np.int64)
+        columns = list(places.values())
         head = [self.seed, self.epoch + 1 if self.training else 0, stream]
         return [np.random.default_rng([*head, *sample]) for sample in np.column_stack(columns).tolist()]
 
@@ -122,6 +128,8 @@ class Task(Component):
     """Whether evaluation differentiates too, as forces do."""
     exportable: ClassVar[bool] = True
     """Whether `predict` can be traced into a program, which shapes that depend on the values rule out."""
+    has_fixed_points: ClassVar[bool] = True
+    """Whether a point is the same place in every sample. One that never had a truth is then not predicted."""
 
     def sampling(self, schema: Schema) -> Mapping[str, Any]:
         """The arguments of `ShardedDataset` that define a sample: `variables`, `window`, `crop`, ..."""

@@ -19,7 +19,7 @@ from pipeline.graph.description import describe
 from pipeline.graph.job import JobContext, StoredData
 from pipeline.graph.recipe import recipe
 from pipeline.graph.stage import Stage
-from pipeline.models import belongings
+from pipeline.models import belongings, coverage
 from pipeline.models.folder import ModelFolder, Parts
 from pipeline.models.parts import Model
 from pipeline.models.task import Task
@@ -33,7 +33,14 @@ _SLURM = ("JOB_ID", "JOB_NAME", "JOB_NODELIST", "JOB_PARTITION", "CLUSTER_NAME",
 
 
 def save_description(
-    stage: Stage, task: Task, model: Model, seed: int, batch_size: int, context: JobContext, data: StoredData
+    stage: Stage,
+    task: Task,
+    model: Model,
+    seed: int,
+    batch_size: int,
+    context: JobContext,
+    data: StoredData,
+    split: str | None,
 ) -> None:
     """Write what rebuilds a model without its catalog. Not from a rank, where users' classes may have no file."""
     import yaml
@@ -42,6 +49,7 @@ def save_description(
     described, named = [describe(part, to_rebuild=True) for part in components], list[str]()
     codes = [recipe(part, files=named)["code"] for part in components]
     label = schema.index.labels(range(1)).get(schema.axis)
+    unknown = coverage.never_known(task, schema, data.open(context.storage), schema.index.rows_of(split))
     parts = Parts(
         task=described[0],
         model=described[1],
@@ -55,6 +63,7 @@ def save_description(
         source=data.chain.source,
         first_label=None if label is None else xr.Dataset(coords={schema.axis: label}),
         batch_size=batch_size,
+        never_known=xr.Dataset(unknown) if unknown else None,
         belongings=belongings.pack(context.storage, context.folder, described, named, context.cache),
     )
     folder = ModelFolder(context.storage, context.folder)

@@ -215,7 +215,8 @@ class Training(Trained):
 
     def before_run(self, context: JobContext) -> None:
         batch_size, data = self.held_out_batch, context.data["input"]
-        records.save_description(self, self.task, self.model, self.seed, batch_size, context, data)
+        split = self.splits(data.schema.index)[0]
+        records.save_description(self, self.task, self.model, self.seed, batch_size, context, data, split)
 
     def run(self, context: JobContext, emit: Listener) -> Outcome:
         with tracking(self.trackers, self, context, emit) as listener:

@@ -8,13 +8,16 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import xarray as xr
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
 
 from pipeline.storage import urls
+from pipeline.storage.access import Storage
 from pipeline.storage.direct import RangeReader
 from pipeline.zarr.marks import damaged
 from pipeline.zarr.versions import Versions
+from pipeline.zarr.marks import damaged, is_written, without_marks
 
 
 class ReadOnlyStore(Store):
@@ -110,3 +113,12 @@ async def _blocking(function: Any, *arguments: Any) -> Any:
         return await asyncio.wrap_future(pool.submit(function, *arguments))
     finally:
         pool.shutdown(wait=False)
+
+
+def open_store(
+    storage: Storage, url: str, was_written: Callable[[str], bool] = is_written, **options: Any
+) -> xr.Dataset:
+    """One of our groups, lazily. `options` go to `xarray.open_zarr`. Reading an object that is lost is an error."""
+    data: xr.Dataset = xr.open_zarr(ReadOnlyStore(RangeReader(storage), url, was_written), **options)
+    data.attrs = without_marks(data.attrs)
+    return data

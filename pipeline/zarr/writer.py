@@ -79,11 +79,16 @@ class GroupWriter:
         for name in self.formats:
             self.storage.write(f"{self.url}/{name}/{_METADATA}", self._array_metadata(name))
 
-    def take_over(self, url: str, corner: Sequence[int]) -> bool:
-        """Copy every shard whose first axes start at `corner` from a group like this one, if it has all, undamaged."""
+    def take_over(self, url: str, corner: Sequence[int], any_length: bool = False) -> bool:
+        """Copy every shard whose first axes start at `corner` from a group like this one, if it has all, undamaged.
+
+        With `any_length`, that group may have more or fewer rows.
+        """
         keys = []
         for name, form in self.formats.items():
-            if self.storage.read_if_present(f"{url}/{name}/{_METADATA}") != self._array_metadata(name):
+            theirs = self.storage.read_if_present(f"{url}/{name}/{_METADATA}")
+            is_alike = any_length and theirs is not None and ShardFormat.parse(json.loads(theirs)) == form
+            if not is_alike and theirs != self._array_metadata(name):
                 return False
             starts = [range(0, length, step) for length, step in zip(self.data[name].shape, form.shard, strict=True)]
             for rest in itertools.product(*starts[len(corner) :]):

@@ -31,6 +31,7 @@ class AtomicTask(Task):
     """What both tasks share. `spec.extras` has `type_map`, the lists' descriptions, and the widths of parameters."""
 
     exportable: ClassVar[bool] = False
+    has_fixed_points: ClassVar[bool] = False
     name: ClassVar[str]
     labels: ClassVar[tuple[str, ...]]
 

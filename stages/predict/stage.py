@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
-from pydantic import model_validator
+from pydantic import NonNegativeInt, model_validator
 
 from pipeline import (
     ConfigError,
+    DataStage,
+    GivesRows,
     Index,
     JobContext,
     Outcome,
@@ -19,23 +21,33 @@ from pipeline import (
     Trained,
     events,
     launch,
+    row_for_row,
 )
+from stages.predict.known import Completed
+from stages.predict.rows import Predictions
 from stages.trained.job import Inference
 
 if TYPE_CHECKING:
     from pipeline import World
 
 
-class Predict(Inference):
+class Predict(Inference, GivesRows):
     """Its folder is a CF zarr group in physical units: a forecast along `init_time` and `lead`, else by row.
 
-    No truth is needed, so the last forecasts reach beyond the data's end, and targets may be absent.
+    No truth is needed, so the last forecasts reach beyond the data's end, and targets may be absent. Any stage
+    that takes data takes it. Rows that an earlier result of the same model has are not computed again.
     """
+
+    builds_on_earlier: ClassVar[bool] = True
 
     input: Trained
     """The train stage, or another that leaves a model. Its `resources` are the default ones."""
     members: bool = True
     """Write an ensemble's members beside their mean."""
+    seed: NonNegativeInt | None = None
+    """With a row's own labels, such as its initial time, it decides that row's random draws. By default the model's."""
+    known: DataStage | None = None
+    """The task's `known` variables beyond the data's end, named and gridded as in the model's source."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -44,10 +56,19 @@ class Predict(Inference):
         return self
 
     def inputs(self) -> Mapping[str, Stage]:
-        return {"input": self.input, "data": self.prepared}
+        found: dict[str, Stage] = {"input": self.input, "data": self.prepared}
+        if self.known is None:
+            return found
+        if not self.used_task.known_ahead():
+            raise ConfigError("the task has no variables that are known in advance", hint="remove it", field="known")
+        completed = Completed(input=self.known, like=row_for_row(self.training.input)[0])
+        return {**found, "known": self.input.prepare_data(completed)}
+
+    def as_data_stage(self) -> DataStage:
+        return Predictions(job=self, cache=False)
 
     def rows_used(self, indexes: Mapping[str, Index]) -> Mapping[str, Rows]:
-        return {"data": indexes["data"].rows_of(self.used_split(indexes["data"]))}
+        return {**super().rows_used(indexes), "data": indexes["data"].rows_of(self.used_split(indexes["data"]))}
 
     def check(self, schemas: Mapping[str, Schema]) -> None:
         schema = schemas["data"]
@@ -62,4 +83,5 @@ class Predict(Inference):
 def _predict(stage: Predict, context: JobContext, world: World) -> Outcome:
     from stages.predict.writing import write
 
-    return Outcome({"samples": write(stage, context, world, "", stage.members)}, {"store": "."})
+    counts = write(stage, context, world, "", stage.members, seed=stage.seed)
+    return Outcome({"samples": sum(counts.values())}, {"store": ".", "samples": counts})

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import math
+import pickle
+import random
+import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +19,12 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline import (
+    ArrayGroup,
     BoxReader,
     Fetched,
+    DataError,
     GroupWriter,
+    Identities,
     JobContext,
     Predictor,
     Schema,
@@ -27,6 +34,10 @@ from pipeline import (
     __version__,
     events,
 )
+from stages.coordinates.matching import show
+from stages.predict.earlier import Earlier, row_digests
+from stages.predict.known import Spliced, continued
+from stages.predict.rows import digests_url
 from stages.trained.job import Inference, Truth
 from stages.trained.stores import Ints
 
@@ -36,55 +47,175 @@ _FEWEST_PARTITIONS = 16
 
 
 def write(
-    inference: Inference, context: JobContext, world: World, path: str, members: bool = True, truth: Truth | None = None
-) -> int:
-    """Write the predictions for a job's `data` at `path` in its folder, on all ranks. Returns the count of samples.
+    inference: Inference,
+    context: JobContext,
+    world: World,
+    path: str,
+    members: bool = True,
+    truth: Truth | None = None,
+    seed: int | None = None,
+) -> dict[str, int]:
+    """Write the predictions for a job's `data` at `path` in its folder, on all ranks.
 
-    The partitions that an interrupted attempt has finished are taken over.
+    Returns how many samples were `computed`, and how many `reused`: from an earlier result, or from the partitions
+    that an interrupted attempt has finished.
     """
     folder, stored = inference.model_folder(context), context.data["data"]
-    trained, group = folder.parts(), stored.open(context.storage)
-    schema = _with_targets(stored.schema, trained.template, folder.spec().variables)
-
-    def rows_of(name: str) -> BoxReader:
-        return group.reader(name) if name in stored.schema.row_variables else Fetched(_nothing, np.dtype(np.float32))
-
+    trained, task = folder.parts(), inference.used_task
+    schema, values = _input(context, trained.template, folder.spec().variables, task.known_ahead())
     module, spec = inference.restore(context, world.device, schema)
-    task, step = inference.used_task, Step(spec, inference.training.seed)
-    values = schema.group(rows_of)
-    predictor = Predictor(module, task, step, schema, stored.chain, values, trained.time_step, world.device, truth)
-    rows, steps = predictor.starts(schema.index.rows_of(inference.used_split(schema.index)))
-    blank = predictor.blank(rows, steps, by_lead=True)
+    sampling = inference.used_sampling(schema)
+    seed = inference.training.seed if seed is None else seed
+    labels = Identities(schema, sampling)
+    identify = None if truth else labels.of  # beside the truth, the draws are those that were scored
+    step, never_known = Step(spec, seed, identify=identify), trained.never_known_in(schema.template)
+    predictor = Predictor(
+        module, task, step, schema, stored.chain, values, trained.time_step, world.device, truth, never_known
+    )
+    rows, steps = _starts(predictor, inference, context, schema, world, has_truth=truth is not None)
+    runner = _Runner(predictor, labels, seed, -(-inference.used_batch_size(schema) // world.size))
+    blank = runner.blank(rows, steps)
     if not members and "member" in blank.dims:
         blank = blank.drop_dims("member")
-    blank.attrs = {
-        "Conventions": "CF-1.11",
-        "source": f"chunkline {__version__}",
-        "space": stored.chain.space,
-    }
+    identity = world.share({} if world.rank else _identity(inference, context, seed))
+    blank.attrs = {"Conventions": "CF-1.11", "source": f"chunkline {__version__}", "space": stored.chain.space}
+    blank.attrs |= identity
+    # A model of bands of rows looks beyond each sample's own.
+    reach = context.folder if schema.axis in task.free_axes() else None
+    common = [context.recipe, identity, list(stored.chain.records), stored.chain.folders, schema.template, reach]
+    identities = labels.of(rows, None if steps is None else np.zeros_like(rows))
+    digests = row_digests(common, schema, values, sampling, task.known_ahead(), rows, identities, world)
+    earlier = Earlier(context, blank, digests)
     grid = [rows] if steps is None else [rows, steps]
     partitions = _Partitions.of(blank, tuple(map(len, grid)))
     formats = {str(name): partitions.format_of(array) for name, array in blank.items()}
-    writer = GroupWriter(context.storage, context.folder + path, _encoded(blank), formats)
+    writer = GroupWriter(context.storage, context.folder + path, _encoded(blank), formats, str(partitions.axis))
     if world.rank == 0:
         writer.begin()
     corners = list(
         itertools.product(*(range(0, n, size) for n, size in zip(partitions.grid, partitions.box, strict=True)))
     )
-    batch_size = -(-inference.used_batch_size(schema) // world.size)
-    earlier = world.share([] if world.rank else _earlier_attempts(context))
+    attempts = world.share([] if world.rank else _earlier_attempts(context))
     for number in range(world.rank, len(corners), world.size):
-        if not any(writer.take_over(attempt + path, corners[number]) for attempt in earlier):
-            torch.manual_seed(step.seed + number)  # for a model that draws its members
-            own = [
-                places[at : at + size] for places, at, size in zip(grid, corners[number], partitions.box, strict=True)
-            ]
-            _write_partition(predictor, writer, blank, partitions, corners[number], own, batch_size)
+        corner = corners[number]
+        own = [places[at : at + size] for places, at, size in zip(grid, corner, partitions.box, strict=True)]
+        before = earlier.places[corner[0] : corner[0] + partitions.box[0]]
+        is_same_shard = np.array_equal(before, corner[0] + np.arange(partitions.box[0]))
+        is_taken = is_same_shard and writer.take_over(earlier.url, corner, any_length=True)
+        if not is_taken and not any(writer.take_over(attempt + path, corner) for attempt in attempts):
+            _write_partition(runner, writer, partitions, corner, own, earlier, before)
         world.emit(events.Progress(context.name, "partitions", min(number + world.size, len(corners)), len(corners)))
-    world.gather(None)
+    computed = sum(world.gather(runner.computed))
     if world.rank == 0:
+        if truth is None:
+            context.storage.write(digests_url(writer.url, blank), digests.tobytes())
         writer.finish()
-    return math.prod(partitions.grid)
+    return {"computed": computed, "reused": math.prod(partitions.grid) - computed}
+
+
+def _input(
+    context: JobContext, trained: xr.Dataset, seen: Sequence[str], known: Sequence[str]
+) -> tuple[Schema, ArrayGroup]:
+    """The data with blanks for the targets that it lacks, and with the `known` source's rows after its own."""
+    stored, group = context.data["data"], context.data["data"].open(context.storage)
+    schema = _with_targets(stored.schema, trained, seen)
+
+    def rows_of(name: str) -> BoxReader:
+        return group.reader(name) if name in stored.schema.row_variables else _Absent()
+
+    if "known" not in context.data:
+        return schema, schema.group(rows_of)
+    longer, first = continued(schema, context.data["known"].schema)
+    ahead, later = (
+        context.data["known"].open(context.storage),
+        np.arange(first, context.data["known"].schema.index.size),
+    )
+    for name in known if len(later) else ():
+        if not np.isfinite(ahead.take(name, {schema.axis: later[:1]})).any():
+            hint = "give `known` every variable that the task knows in advance"
+            raise DataError(f"`known` has no values of '{name}' after the data's end", hint=hint, field="known")
+
+    def all_rows_of(name: str) -> BoxReader:
+        return Spliced(rows_of(name), schema.index.size, ahead.reader(name) if name in known else _Absent(), first)
+
+    return longer, longer.group(all_rows_of)
+
+
+def _starts(
+    predictor: Predictor, inference: Inference, context: JobContext, schema: Schema, world: World, has_truth: bool
+) -> tuple[Ints, Ints | None]:
+    """The samples. One that lacks a known variable at some lead is left out, or refused where `known` was given."""
+    index, sampling = context.data["data"].schema.index, inference.used_sampling(schema)
+    split, known = inference.used_split(index), inference.used_task.known_ahead()
+    if has_truth or not known or not sampling.ahead or schema.window_axis != schema.axis:
+        return predictor.starts(schema.index.rows_of(split))
+    wanted = predictor.starts(index.rows_of(split), complete=False)[0]
+    try:
+        rows = np.intersect1d(wanted, predictor.starts(schema.index.rows_of(split))[0])
+    except DataError:
+        rows = wanted[:0]
+    if not len(lacking := np.setdiff1d(wanted, rows)):
+        return rows, None
+    labels = schema.index.coords[schema.axis].values if schema.axis in index.coords else np.arange(index.size)
+    count = sampling.ahead[-1] - sampling.seen[-1]
+    message = (
+        f"{len(lacking):,} of {len(wanted):,} initial times, the last at {show(labels[lacking[-1] + sampling.seen[-1]])}, "
+        f"lack {', '.join(map(repr, known))} for some of the {count} steps ahead"
+    )
+    if "known" in context.data and lacking[-1] + sampling.span > index.size:
+        hint = f"`known` must go on from the data's end without a gap; with it, the times end at {show(labels[-1])}"
+        raise DataError(message, hint=hint, field="known")
+    hint = "give `known` a stage that has them beyond the data's end"
+    if not len(rows):
+        raise DataError(message, hint=hint, field="data")
+    if world.rank == 0:
+        warnings.warn(f"{message}, and are left out; {hint}", stacklevel=1)
+    return rows, None
+
+
+def _identity(inference: Inference, context: JobContext, seed: int) -> dict[str, Any]:
+    """What tells a reader of the predictions which model made them."""
+    weights = context.storage.read(inference.model_folder(context).weights_url)
+    return {
+        "model": inference.training.model.definition()[0].__name__,
+        "model_key": context.keys["input"],
+        "model_weights_sha256": hashlib.sha256(weights).hexdigest(),
+        "seed": seed,
+    }
+
+
+class _Runner:
+    """Runs samples so that none depends on which others it is run with.
+
+    A model that draws from the generator of torch, numpy or Python cannot be given one for each sample of a batch. Its
+    samples are run one at a time, each after seeding those from its labels.
+    """
+
+    def __init__(self, predictor: Predictor, labels: Identities, seed: int, batch_size: int) -> None:
+        self._predictor, self._labels, self._seed = predictor, labels, seed
+        self.batch_size, self.computed = batch_size, 0
+
+    def blank(self, rows: Ints, steps: Ints | None) -> xr.Dataset:
+        before = _random_state()
+        blank = self._predictor.blank(rows, steps, by_lead=True)
+        self._draws = _random_state() != before
+        self.batch_size = 1 if self._draws else self.batch_size
+        return blank
+
+    def run(self, rows: Ints, steps: Ints | None) -> Iterator[Mapping[str, xr.DataArray]]:
+        if self._draws:
+            words = np.random.SeedSequence([self._seed, int(self._labels.of(rows, steps)[0])]).generate_state(4)
+            torch.manual_seed(int(words.view(np.uint64)[0]))
+            np.random.seed(words)
+            random.seed(words.tobytes())
+        self.computed += len(rows)
+        return (predicted.arrays for predicted in self._predictor.run(rows, steps))
+
+
+def _random_state() -> bytes:
+    on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+    of_torch = [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_gpu)]
+    return pickle.dumps([of_torch, np.random.get_state(), random.getstate()])
 
 
 def _earlier_attempts(context: JobContext) -> list[str]:
@@ -96,6 +227,8 @@ def _earlier_attempts(context: JobContext) -> list[str]:
 
 @dataclass(frozen=True)
 class _Partitions:
+    axis: Hashable
+    """The first of every variable."""
     grid: tuple[int, ...]
     """The samples: rows, and any first steps within each."""
     box: tuple[int, ...]
@@ -109,11 +242,12 @@ class _Partitions:
     def of(cls, blank: xr.Dataset, grid: tuple[int, ...]) -> _Partitions:
         count, leads = math.prod(grid), blank.sizes["lead"] if "init_time" in blank.dims else 0
         sizes = [array.nbytes // count for array in blank.values()]
-        most = min(_PARTITION_BYTES // max(sum(sizes), 1), -(-count // _FEWEST_PARTITIONS))
+        share = 1 << (-(-count // _FEWEST_PARTITIONS) - 1).bit_length()  # a power of two, which a new day seldom moves
+        most = min(_PARTITION_BYTES // max(sum(sizes), 1), share)
         last = min(max(most, 1), grid[-1])
         chunk = min(max(_CHUNK_BYTES * max(leads, 1) // max(*sizes, 1), 1), last)
         box = (*(max(most // last, 1) for _ in grid[:-1]), -(-last // chunk) * chunk)
-        return cls(grid, box, chunk, leads if most else min(leads, 1))
+        return cls(next(iter(blank.values())).dims[0], grid, box, chunk, leads if most else min(leads, 1))
 
     def format_of(self, array: xr.DataArray) -> ShardFormat:
         lead = (self.leads,) if self.leads else ()
@@ -125,27 +259,48 @@ class _Partitions:
 
 
 def _write_partition(
-    predictor: Predictor,
+    runner: _Runner,
     writer: GroupWriter,
-    blank: xr.Dataset,
     partitions: _Partitions,
     corner: tuple[int, ...],
     own: list[Ints],
-    batch_size: int,
+    earlier: Earlier,
+    before: Ints,
 ) -> None:
-    places = [grid.ravel() for grid in np.meshgrid(*own, indexing="ij")]
-    count, held, shape = len(places[0]), max(partitions.leads, 1), tuple(map(len, own))
+    """`own` has its rows and any steps. `before` says where the earlier result has each of those rows."""
+    blank, held, shape = writer.data, max(partitions.leads, 1), tuple(map(len, own))
     rest = {str(name): array.shape[len(shape) + bool(partitions.leads) :] for name, array in blank.items()}
-    buffers = {name: np.empty((count, held, *rest[name]), blank[name].dtype) for name in rest}
-    for first in range(0, count, batch_size):
-        rows, *steps = (column[first : first + batch_size] for column in places)
-        for lead, predicted in enumerate(predictor.run(rows, steps[0] if steps else None)):
+    buffers = {name: np.empty((*shape, held, *rest[name]), blank[name].dtype) for name in rest}
+
+    def copy(first_lead: int) -> None:
+        inner = [slice(at, at + size) for at, size in zip(corner[1:], shape[1:], strict=True)]
+        inner += [slice(first_lead, first_lead + held)] if partitions.leads else []
+        for row, (name, buffer) in itertools.product(np.flatnonzero(before >= 0), buffers.items()):
+            buffer[row] = earlier.read(name, int(before[row]), inner).reshape(buffer.shape[1:])
+
+    def flush(first_lead: int) -> None:
+        start, length = ([first_lead], [held]) if partitions.leads else ([], [])
+        for name, buffer in buffers.items():
+            writer.write(name, [*corner, *start, *[0] * len(rest[name])], buffer.reshape(*shape, *length, *rest[name]))
+
+    try:
+        if (before >= 0).all():
+            for first_lead in range(0, blank.sizes["lead"] if partitions.leads else 1, held):
+                copy(first_lead)
+                flush(first_lead)
+            return
+        copy(0)  # where there are several rows, all leads are held
+    except (DataError, FileNotFoundError):  # the earlier result is damaged, or is being removed
+        before = np.full_like(before, -1)
+    fresh = np.nonzero(np.broadcast_to((before < 0).reshape(-1, *[1] * len(shape[1:])), shape))
+    for first in range(0, len(fresh[0]), runner.batch_size):
+        chosen = tuple(along[first : first + runner.batch_size] for along in fresh)
+        rows, *steps = (places[along] for places, along in zip(own, chosen, strict=True))
+        for lead, arrays in enumerate(runner.run(rows, steps[0] if steps else None)):
             for name, buffer in buffers.items():
-                buffer[first : first + batch_size, lead % held] = predicted.arrays[name].values
-                if first + batch_size >= count and (lead + 1) % held == 0:
-                    start, length = ([lead + 1 - held], [held]) if partitions.leads else ([], [])
-                    values = buffer.reshape(*shape, *length, *rest[name])
-                    writer.write(name, [*corner, *start, *[0] * len(rest[name])], values)
+                buffer[(*chosen, lead % held)] = arrays[name].values
+            if first + runner.batch_size >= len(fresh[0]) and (lead + 1) % held == 0:
+                flush(lead + 1 - held)
 
 
 def _nothing(box: tuple[slice, ...]) -> NDArray[Any]:

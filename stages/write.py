@@ -1,0 +1,80 @@
+"""`write`: puts data or predictions at a path of your choice, as netCDF or zarr."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+import xarray as xr
+from pydantic import Field, model_validator
+
+from pipeline import (
+    ArrayGroup,
+    ConfigError,
+    DataStage,
+    Job,
+    JobContext,
+    Outcome,
+    Role,
+    Schema,
+    Storage,
+    Url,
+    events,
+    files,
+    urls,
+)
+from stages.predict.rows import with_valid_time
+
+
+class Write(Job):
+    """No reader of `url` ever sees half a result. It is written again if it has since been changed or removed."""
+
+    input: DataStage
+    url: Annotated[Url, Role.OPERATIONAL]
+    """It ends in `.nc` or `.zarr`."""
+    replace: Annotated[bool, Role.OPERATIONAL] = False
+    """Put the result in place of whatever is there, in one step."""
+    attrs: dict[str, str | int | float] = Field(default_factory=dict)
+    """Further attributes of the file, such as `institution`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        files.check_destination(self.url, self.replace)
+        return self
+
+    def identify_sources(self, storage: Storage) -> Any:
+        return urls.identity(self.url)  # as an ordinary field, its key would hold the version of its own output
+
+    def outputs_stand(self, storage: Storage, details: Mapping[str, Any]) -> bool:
+        return self._version(storage) == details.get("version")
+
+    def run(self, context: JobContext, emit: events.Listener) -> Outcome:
+        if urls.contains(context.cache, self.url) or urls.contains(self.url, context.cache):
+            raise ConfigError("it would write into the cache", hint="give a place outside it", field="url")
+        stored = context.data["input"]
+        data = with_valid_time(_lazy(stored.schema, stored.open(context.storage)))
+        files.write_dataset(data.assign_attrs(self.attrs), self.url, context.storage, self.replace)
+        return Outcome(details={"written": urls.redact(self.url), "version": self._version(context.storage)})
+
+    def _version(self, storage: Storage) -> str | None:
+        url = self.url if self.url.lower().endswith(files.NETCDF) else f"{self.url}/zarr.json"
+        if not storage.exists(url):
+            return None
+        entry = storage.stat(url)
+        return f"{entry.size} {entry.version}"
+
+
+def _lazy(schema: Schema, group: ArrayGroup) -> xr.Dataset:
+    """The whole dataset, read a partition at a time as it is written."""
+    import dask.array
+
+    def rows_of(name: str, like: xr.Variable) -> Any:
+        def read(block_info: Any) -> Any:
+            return group.read(name, tuple(slice(*span) for span in block_info[None]["array-location"]))
+
+        shape = (schema.index.size, *like.shape[1:])
+        chunks = dask.array.core.normalize_chunks((schema.partition_rows, *like.shape[1:]), shape)
+        return dask.array.map_blocks(read, chunks=chunks, meta=like.values, name=f"read-{name}-{id(group)}")
+
+    values = {name: rows_of(name, like) for name, like in schema.row_variables.items()}
+    return schema.assemble(range(schema.index.size), values)
