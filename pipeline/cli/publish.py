@@ -33,7 +33,8 @@ def publish(url: str, replace: bool, **options: Any) -> None:
         manifest, storage = require_stored(node, plan), plan.cache.storage
         if replace or destination.lower().endswith(files.NETCDF):
             files.write_dataset(plan.results[node].open(), destination, storage, replace)
-            size = sum(entry.size for entry in storage.walk(destination) or [storage.stat(destination)])
+            is_file = destination.lower().endswith(files.NETCDF)
+            size = sum(entry.size for entry in ([storage.stat(destination)] if is_file else storage.walk(destination)))
         else:
             size = copy_out(plan.cache, node.folder, manifest, destination)
         report |= {"stage": node.name, "key": node.key, "url": urls.redact(destination), "bytes": size}

@@ -20,7 +20,7 @@ class Identities:
     def __init__(self, schema: Schema, sampling: Sampling) -> None:
         labels = {name: _plain(label.values) for name, label in sorted(schema.index.coords.items()) if name != SPLIT}
         main = [labels[name] for name in dict.fromkeys([schema.axis, TIME]) if name in labels]
-        choices = [main, list(labels.values()), [list(range(schema.index.size))]]
+        choices: list[list[list[object]]] = [main, list(labels.values()), [list(range(schema.index.size))]]
         self._rows = next(
             rows for own in choices if len(set(rows := list(zip(*own, strict=True)))) == schema.index.size
         )

@@ -1,4 +1,4 @@
-"""The points at which a model never had a truth to learn from, such as the sea. Whatever it says there means nothing."""
+"""The points at which a model never had a truth to learn from, such as the sea. What it says there means nothing."""
 
 from __future__ import annotations
 

@@ -80,8 +80,8 @@ def write(
     identity = world.share({} if world.rank else _identity(inference, context, seed))
     blank.attrs = {"Conventions": "CF-1.11", "source": f"chunkline {__version__}", "space": stored.chain.space}
     blank.attrs |= identity
-    # A model of bands of rows looks beyond each sample's own.
-    reach = context.folder if schema.axis in task.free_axes() else None
+    # A model that was trained on crops of several rows looks beyond each sample's own, so none is taken over.
+    reach = context.keys["data"] if schema.axis in (getattr(task, "crop", None) or ()) else None
     common = [context.recipe, identity, list(stored.chain.records), stored.chain.folders, schema.template, reach]
     identities = labels.of(rows, None if steps is None else np.zeros_like(rows))
     digests = row_digests(common, schema, values, sampling, task.known_ahead(), rows, identities, world)
@@ -158,8 +158,9 @@ def _starts(
         return rows, None
     labels = schema.index.coords[schema.axis].values if schema.axis in index.coords else np.arange(index.size)
     count = sampling.ahead[-1] - sampling.seen[-1]
+    last = show(labels[lacking[-1] + sampling.seen[-1]])
     message = (
-        f"{len(lacking):,} of {len(wanted):,} initial times, the last at {show(labels[lacking[-1] + sampling.seen[-1]])}, "
+        f"{len(lacking):,} of {len(wanted):,} initial times, the last at {last}, "
         f"lack {', '.join(map(repr, known))} for some of the {count} steps ahead"
     )
     if "known" in context.data and lacking[-1] + sampling.span > index.size:
@@ -294,11 +295,11 @@ def _write_partition(
         before = np.full_like(before, -1)
     fresh = np.nonzero(np.broadcast_to((before < 0).reshape(-1, *[1] * len(shape[1:])), shape))
     for first in range(0, len(fresh[0]), runner.batch_size):
-        chosen = tuple(along[first : first + runner.batch_size] for along in fresh)
+        chosen: tuple[Any, ...] = tuple(along[first : first + runner.batch_size] for along in fresh)
         rows, *steps = (places[along] for places, along in zip(own, chosen, strict=True))
         for lead, arrays in enumerate(runner.run(rows, steps[0] if steps else None)):
             for name, buffer in buffers.items():
-                buffer[(*chosen, lead % held)] = arrays[name].values
+                np.moveaxis(buffer, len(shape), 0)[lead % held][chosen] = arrays[name].values
             if first + runner.batch_size >= len(fresh[0]) and (lead + 1) % held == 0:
                 flush(lead + 1 - held)
 

@@ -187,8 +187,8 @@ def test_a_jobs_own_meaning_of_scores_is_left_alone(capsys):
 
 
 def test_publish_does_not_give_a_folder_the_name_of_a_file(catalog):
-    reply = cli("publish", catalog, "raw", catalog.parent / "out.nc")
-    assert (reply.status, "to_netcdf" in reply.err, (catalog.parent / "out.nc").exists()) == (2, True, False)
+    reply = cli("publish", catalog, "raw", catalog.parent / "out.h5")
+    assert (reply.status, "ends in .nc" in reply.err, (catalog.parent / "out.h5").exists()) == (2, True, False)
 
 
 def test_baselines_that_differ_are_named_with_their_stages(capsys):
