@@ -15,9 +15,8 @@ from zarr.core.buffer import Buffer, BufferPrototype
 from pipeline.storage import urls
 from pipeline.storage.access import Storage
 from pipeline.storage.direct import RangeReader
-from pipeline.zarr.marks import damaged
-from pipeline.zarr.versions import Versions
 from pipeline.zarr.marks import damaged, is_written, without_marks
+from pipeline.zarr.versions import Versions
 
 
 class ReadOnlyStore(Store):

@@ -87,8 +87,8 @@ class GroupWriter:
         keys = []
         for name, form in self.formats.items():
             theirs = self.storage.read_if_present(f"{url}/{name}/{_METADATA}")
-            is_alike = any_length and theirs is not None and ShardFormat.parse(json.loads(theirs)) == form
-            if not is_alike and theirs != self._array_metadata(name):
+            ignored = {"shape": None} if any_length else {}
+            if theirs is None or json.loads(theirs) | ignored != json.loads(self._array_metadata(name)) | ignored:
                 return False
             starts = [range(0, length, step) for length, step in zip(self.data[name].shape, form.shard, strict=True)]
             for rest in itertools.product(*starts[len(corner) :]):

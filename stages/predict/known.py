@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline import BoxReader, ConfigError, Context, DataStage, Rows, Schema, axes, suggest
+from pipeline import BoxReader, ConfigError, Context, DataStage, Fetched, Rows, Schema, axes, suggest
 from stages.coordinates.matching import comparable
 
 
@@ -68,16 +68,15 @@ def continued(schema: Schema, known: Schema) -> tuple[Schema, int]:
     return Schema(replace(index, size=len(rows), coords=coords), schema.template), first
 
 
-class Spliced(BoxReader):
+def spliced(ours: BoxReader, size: int, theirs: BoxReader, first: int) -> BoxReader:
     """The `size` rows of one array, and then those of another from its row `first` on."""
 
-    def __init__(self, ours: BoxReader, size: int, theirs: BoxReader, first: int) -> None:
-        self._parts: Sequence[tuple[BoxReader, int]] = (ours, 0), (theirs, first - size)
-        self._size, self.dtype = size, ours.dtype
+    def fetch(box: tuple[slice, ...]) -> NDArray[Any]:
+        start, stop, shift = box[0].start, box[0].stop, first - size
+        parts = [ours.read((slice(start, min(stop, size)), *box[1:]))] if start < size else []
+        if stop > size:
+            later = theirs.read((slice(max(start, size) + shift, stop + shift), *box[1:]))
+            parts.append((later if ours.dtype.kind == "f" else np.nan_to_num(later)).astype(ours.dtype))
+        return np.concatenate(parts)
 
-    def read_into(self, box: tuple[slice, ...], out: NDArray[Any], wait: Callable[[], object] = lambda: None) -> None:
-        start, stop = box[0].start, box[0].stop
-        seam = min(max(self._size, start), stop)
-        for (reader, shift), low, high in zip(self._parts, (start, seam), (seam, stop), strict=True):
-            if low < high:
-                reader.read_into((slice(low + shift, high + shift), *box[1:]), out[low - start : high - start], wait)
+    return Fetched(fetch, ours.dtype)

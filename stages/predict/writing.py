@@ -9,7 +9,7 @@ import pickle
 import random
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,8 +21,8 @@ from numpy.typing import NDArray
 from pipeline import (
     ArrayGroup,
     BoxReader,
-    Fetched,
     DataError,
+    Fetched,
     GroupWriter,
     Identities,
     JobContext,
@@ -36,7 +36,7 @@ from pipeline import (
 )
 from stages.coordinates.matching import show
 from stages.predict.earlier import Earlier, row_digests
-from stages.predict.known import Spliced, continued
+from stages.predict.known import continued, spliced
 from stages.predict.rows import digests_url
 from stages.trained.job import Inference, Truth
 from stages.trained.stores import Ints
@@ -121,7 +121,7 @@ def _input(
     schema = _with_targets(stored.schema, trained, seen)
 
     def rows_of(name: str) -> BoxReader:
-        return group.reader(name) if name in stored.schema.row_variables else _Absent()
+        return group.reader(name) if name in stored.schema.row_variables else _ABSENT
 
     if "known" not in context.data:
         return schema, schema.group(rows_of)
@@ -136,7 +136,7 @@ def _input(
             raise DataError(f"`known` has no values of '{name}' after the data's end", hint=hint, field="known")
 
     def all_rows_of(name: str) -> BoxReader:
-        return Spliced(rows_of(name), schema.index.size, ahead.reader(name) if name in known else _Absent(), first)
+        return spliced(rows_of(name), schema.index.size, ahead.reader(name) if name in known else _ABSENT, first)
 
     return longer, longer.group(all_rows_of)
 
@@ -306,6 +306,9 @@ def _write_partition(
 
 def _nothing(box: tuple[slice, ...]) -> NDArray[Any]:
     return np.full([part.stop - part.start for part in box], np.nan, np.float32)
+
+
+_ABSENT = Fetched(_nothing, np.dtype(np.float32))
 
 
 def _with_targets(schema: Schema, trained: xr.Dataset, seen: Sequence[str]) -> Schema:
