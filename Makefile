@@ -1,10 +1,11 @@
 PYTHON ?= python3
 PEER_PYTHON ?= python3.12
+PEER_VENV ?= .venv-peers
 VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml constraints.txt hatch_build.py $(wildcard pipeline/core/*.[ch])
 
-.PHONY: install demo test lint wheel fuzz format bench stress
+.PHONY: install demo test lint wheel fuzz format bench bench-loader stress
 
 install: $(VENV)/.installed
 
@@ -45,10 +46,16 @@ wheel: install
 fuzz: install
 	$(BIN)/python .ci/fuzz.py $(ARGS)
 
-# It writes tens of GB of temporary files, and needs `minio` on the PATH.
-bench: install .venv-insitubatch/.installed .venv-deepmd/.installed
+$(VENV)/.bench: $(VENV)/.installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
-	$(BIN)/python -m benchmarks.loader.speed
+	touch $@
+
+# It keeps about 30 GB in .bench, and needs `minio` on the PATH and Debian's nginx and libnginx-mod-http-echo.
+bench-loader: $(VENV)/.bench $(PEER_VENV)/.installed
+	$(BIN)/python -m benchmarks.loader.speed --peer-python $(PEER_VENV)/bin/python $(ARGS)
+
+# It writes tens of GB of temporary files, and needs `minio` on the PATH.
+bench: bench-loader .venv-deepmd/.installed
 	$(BIN)/python -m benchmarks.loader.memory
 	$(BIN)/python -m benchmarks.loader.quality
 	$(BIN)/python -m benchmarks.preprocess
@@ -65,10 +72,10 @@ bench: install .venv-insitubatch/.installed .venv-deepmd/.installed
 stress: install
 	$(BIN)/python -m stress $(ARGS)
 
-# This peer needs a newer Python than chunkline does.
-.venv-insitubatch/.installed:
-	$(PEER_PYTHON) -m venv .venv-insitubatch
-	.venv-insitubatch/bin/pip install --quiet insitubatch==0.2.0
+# These peers need a newer Python than chunkline does.
+$(PEER_VENV)/.installed: benchmarks/loader/peers.txt
+	$(PEER_PYTHON) -m venv $(PEER_VENV)
+	$(PEER_VENV)/bin/pip install --quiet --requirement $<
 	touch $@
 
 # This peer pins its own torch, a CUDA build of about 6 GB.

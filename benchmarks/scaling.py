@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -16,7 +17,7 @@ import re
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -38,7 +39,7 @@ from pipeline.execution.needs import needs_of
 from pipeline.execution.node import DataNode
 from pipeline.execution.plan import Plan, make_plan
 from pipeline.execution.schedulers import make_executor
-from pipeline.storage.direct import RangeReader
+from pipeline.storage.web import Client
 from pipeline.zarr.chunking import Layout, partitions
 from stages import Fetch, Normalize, Split
 
@@ -270,15 +271,17 @@ def _lay_out(stage: Any, folder: str) -> Figures:
 
 def _rank(options: Mapping[str, Any]) -> Figures:
     """Some steps of an epoch. Each row is asked for by its own URL, and answered with the first row's shard."""
-    filesystem, from_socket, sizes = Storage.filesystem, RangeReader._from_socket, list[int]()
+    filesystem, get, sizes = Storage.filesystem, Client.get, list[int]()
 
     def first_row(storage: Storage, url: str) -> tuple[Any, str]:
         system, path = filesystem(storage, url)
         return system, re.sub(r"/c/\d+/", "/c/0/", path)
 
-    def counted(reader: RangeReader, url: str, start: int, wanted: Sequence[int]) -> Any:
-        sizes.append(sum(wanted))
-        return from_socket(reader, url, start, wanted)
+    @contextlib.contextmanager
+    def counted(client: Client, url: str, start: int, stop: int | None) -> Iterator[Any]:
+        with get(client, url, start, stop) as reply:
+            sizes.append(reply.stop - reply.start)
+            yield reply
 
     def take(steps: range) -> Any:
         started = time.process_time()
@@ -287,7 +290,7 @@ def _rank(options: Mapping[str, Any]) -> Figures:
         return np.array([1e3 * (time.process_time() - started), len(sizes), sum(sizes) / 1e6])
 
     started, url = time.process_time(), f"s3://cache/store/{GROUP}"
-    with mock.patch.object(Storage, "filesystem", first_row), mock.patch.object(RangeReader, "_from_socket", counted):
+    with mock.patch.object(Storage, "filesystem", first_row), mock.patch.object(Client, "get", counted):
         data = ShardedDataset(url, split="train", batch_size=RANKS, rank=0, world_size=RANKS, **options)
         with mock.patch.object(data, "_order", return_value=data._order(0)):
             figures = {"CPU ms to plan": 1e3 * (time.process_time() - started), "steps an epoch": len(data)}

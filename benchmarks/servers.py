@@ -1,20 +1,50 @@
-"""MinIO on loopback, and a proxy that adds a delay to each request."""
+"""Object stores on loopback: MinIO, and nginx, which serves files at a small part of MinIO's cost."""
 
 from __future__ import annotations
 
 import contextlib
-import multiprocessing
 import os
 import shutil
 import socket
 import subprocess
-import threading
+import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 
 KEY, SECRET = "throwaway-key", "throwaway-secret"
+BUCKET = "bench"
+
+_ECHO_MODULE = "/usr/lib/nginx/modules/ngx_http_echo_module.so"
+_NGINX = """
+load_module {echo_module};
+daemon off;
+master_process off;
+pid nginx.pid;
+events {{ worker_connections 4096; }}
+http {{
+    access_log off;
+    client_body_temp_path body;
+    proxy_temp_path proxy;
+    fastcgi_temp_path fastcgi;
+    uwsgi_temp_path uwsgi;
+    scgi_temp_path scgi;
+    default_type application/octet-stream;
+    sendfile on;
+    tcp_nopush on;
+    keepalive_requests 100000000;
+    keepalive_timeout 600;
+    server {{
+        listen {address} backlog=4096;
+        auth_request {before_each};
+        location = /delay {{ internal; echo_sleep {delay}; echo; }}
+        location ~ ^/{bucket}/?$ {{ proxy_pass {minio}; proxy_set_header Host $http_host; }}
+        location ~ ^/{bucket}(/.+)$ {{ root "{folder}"; try_files $1 =404; }}
+        location / {{ return 404; }}
+    }}
+}}
+"""
 
 
 @contextlib.contextmanager
@@ -22,8 +52,7 @@ def minio(folder: Path) -> Iterator[str]:
     """Yields its endpoint. This process and its children get throw-away keys."""
     if not shutil.which("minio"):
         raise SystemExit("this benchmark needs `minio` on the PATH: conda-forge has it as minio-server")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = _free_address()
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
     os.environ.update(AWS_ACCESS_KEY_ID=KEY, AWS_SECRET_ACCESS_KEY=SECRET, AWS_DEFAULT_REGION="us-east-1")
@@ -48,52 +77,32 @@ def minio(folder: Path) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def delayed(endpoint: str, seconds: float) -> Iterator[str]:
-    """Yields an endpoint that holds each request back. Replies pass through the kernel alone (Linux)."""
-    with socket.create_server(("127.0.0.1", 0), backlog=512) as listener:
-        target = int(endpoint.rpartition(":")[2])
-        proxy = multiprocessing.get_context("spawn").Process(
-            target=_serve, args=(listener, target, seconds), daemon=True
-        )
-        proxy.start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            proxy.kill()
+def nginx(folder: Path, minio: str, delay: float = 0.0) -> Iterator[str]:
+    """Yields an endpoint whose `BUCKET` is this folder, to read. It holds each request back for `delay` seconds.
+
+    It checks no signatures, and passes listings on to MinIO, which must hold the same objects.
+    """
+    program = shutil.which("nginx") or shutil.which("/usr/sbin/nginx")
+    if not program or not os.path.exists(_ECHO_MODULE):
+        raise SystemExit("this benchmark needs Debian's nginx: apt-get install nginx libnginx-mod-http-echo")
+    address = _free_address()
+    settings = {"echo_module": _ECHO_MODULE, "address": address, "bucket": BUCKET, "folder": folder, "minio": minio}
+    with tempfile.TemporaryDirectory() as home:
+        config = Path(home, "nginx.conf")
+        config.write_text(_NGINX.format(**settings, delay=delay, before_each="/delay" if delay else "off"))
+        with subprocess.Popen([program, "-p", home, "-c", config, "-e", "stderr"]) as server:
+            try:
+                for _ in range(100):
+                    if server.poll() is not None or Path(home, "nginx.pid").exists():  # written once it listens
+                        break
+                    time.sleep(0.05)
+                if server.poll() is not None:
+                    raise SystemExit("nginx did not start")
+                yield f"http://{address}"
+            finally:
+                server.kill()
 
 
-def _serve(listener: socket.socket, port: int, seconds: float) -> None:
-    while True:
-        client, _ = listener.accept()
-        threading.Thread(target=_relay, args=(client, port, seconds), daemon=True).start()
-
-
-def _relay(client: socket.socket, port: int, seconds: float) -> None:
-    with client, socket.create_connection(("127.0.0.1", port)) as server:
-        for side in (client, server):
-            side.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        replies = threading.Thread(target=_splice, args=(server, client), daemon=True)
-        replies.start()
-        with contextlib.suppress(OSError):
-            while request := client.recv(1 << 16):
-                time.sleep(seconds)
-                server.sendall(request)
-        with contextlib.suppress(OSError):
-            server.shutdown(socket.SHUT_RDWR)
-        replies.join()
-
-
-def _splice(source: socket.socket, target: socket.socket) -> None:
-    import fcntl
-
-    out, into = os.pipe()
-    with contextlib.suppress(OSError):
-        fcntl.fcntl(into, fcntl.F_SETPIPE_SZ, 1 << 20)
-    with contextlib.suppress(OSError):
-        while left := os.splice(source.fileno(), into, 1 << 20):
-            while left:
-                left -= os.splice(out, target.fileno(), left)
-    with contextlib.suppress(OSError):
-        target.shutdown(socket.SHUT_RDWR)
-    os.close(out)
-    os.close(into)
+def _free_address() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"

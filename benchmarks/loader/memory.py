@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
 import math
 import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import servers
-from benchmarks.loader.speed import upload
-from benchmarks.loader.workloads import BUFFER, WORKLOADS, Stores
+from benchmarks.loader.meter import ROOT
+from benchmarks.loader.stores import Stores, upload
+from benchmarks.loader.workloads import WORKLOADS
 
 
 def _resident(field: str) -> int:
@@ -38,7 +38,7 @@ def measure(name: str, url: str) -> None:
     print(json.dumps([_resident("VmHWM") - idle, first]))
 
 
-def repeated(store: Path, copy: Path, times: int) -> Path:
+def repeated(store: Path, copy: Path, times: int, variables: Sequence[str]) -> Path:
     """A store with its rows several times over, as hard links."""
     from pipeline import Storage, ZarrGroup
     from pipeline.zarr.marks import seal_group
@@ -46,7 +46,7 @@ def repeated(store: Path, copy: Path, times: int) -> Path:
     shutil.rmtree(copy, ignore_errors=True)
     shutil.copytree(store, copy, copy_function=os.link)
     group = json.loads((copy / "zarr.json").read_text())
-    for name in {"x", "label"} & set(group["consolidated_metadata"]["metadata"]):
+    for name in {*variables, "label"} & set(group["consolidated_metadata"]["metadata"]):
         group["consolidated_metadata"]["metadata"][name]["shape"][0] *= times
         shards = len(list((copy / name / "c").iterdir()))
         for number in range(shards, shards * times):
@@ -61,21 +61,25 @@ def repeated(store: Path, copy: Path, times: int) -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, help="keep the stores here, for the next run")
+    parser.add_argument("--data", type=Path, default=ROOT / ".bench", help="the folder of the stores, as for `speed`")
     options = parser.parse_args()
     heads = ["Added (MB)", "At 10x the rows", "On MinIO", "Allowed", "First batch (s)", "At 10x the rows", "On MinIO"]
     print(f"| | {' | '.join(heads)} |\n|---" + "|--:" * len(heads) + "|")
-    with contextlib.ExitStack() as stack:
-        folder = (options.data or Path(stack.enter_context(tempfile.TemporaryDirectory()))).resolve()
-        endpoint = stack.enter_context(servers.minio(folder / "minio"))
+    folder = options.data.resolve() / "full"
+    with servers.minio(folder / "minio") as endpoint:
         for name, workload in WORKLOADS.items():
-            store, figures = Stores(folder, workload).ours("lz4"), []
-            for url in (store, repeated(store, folder / f"{name}-tenfold.zarr", 10), upload(store, folder, endpoint)):
+            if workload.in_place:
+                continue
+            store, figures = Stores(folder, workload).ours, []
+            tenfold = repeated(store, folder / f"{name}-tenfold.zarr", 10, workload.variables)
+            for url in (store, tenfold, upload(store, folder, endpoint)):
                 script = f"from benchmarks.loader.memory import measure; measure({name!r}, {str(url)!r})"
                 figures.append(json.loads(subprocess.check_output([sys.executable, "-c", script])))
-            batch = 4 * workload.batch * math.prod(workload.sample_shape)
+            batch = 4 * len(workload.variables) * workload.batch * math.prod(workload.sample_shape)
             in_flight = 4 * batch * max(4_000_000 // batch, 1)
-            sizes = [f"{size / 1e6:.0f}" for size in (*(added for added, _ in figures), 1.25 * BUFFER + in_flight)]
+            sizes = [
+                f"{size / 1e6:.0f}" for size in (*(added for added, _ in figures), 1.25 * workload.budget + in_flight)
+            ]
             print(f"| {name} | {' | '.join([*sizes, *(f'{first:.2f}' for _, first in figures)])} |")
 
 

@@ -1,200 +1,142 @@
-"""Samples a second, against peers that are each tuned first. `python -m benchmarks.loader.speed --help`"""
+"""`ShardedDataset` against other loaders, in the same memory.
+
+It writes the stores, tunes the peers, and times them all. The data folder keeps the stores and the tuning.
+"""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import datetime
+import io
 import itertools
 import json
-import statistics
+import math
+import os
 import subprocess
 import sys
-import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import tarfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from benchmarks import servers
-from benchmarks.loader.workloads import WORKLOADS, Stores
+from benchmarks.loader import tables
+from benchmarks.loader.contenders import CONTENDERS, PEERS, RELEASED
+from benchmarks.loader.contest import PLACES, Arena, Contest, Figures
+from benchmarks.loader.meter import ROOT, ContenderError
+from benchmarks.loader.stores import Stores
+from benchmarks.loader.tuning import TUNED_IN, OutOfTime, Tuner, choices
+from benchmarks.loader.values import REAL_VALUES
+from benchmarks.loader.workloads import WORKLOADS
 
-ROOT = Path(__file__).resolve().parents[2]
-PLACES = ("local", "uncompressed", "minio", "minio+25ms")
-PEERS = ("tensorstore", "insitubatch", "zarr", "xbatcher")
-# The server shares our cores, so a download's time adds to the rest. Latency need cost nothing.
-_REMOTE_PARTS = ("download", "decode", "gather")
-LIMIT_PARTS = dict(zip(PLACES, (("decode", "gather"), (), _REMOTE_PARTS, _REMOTE_PARTS), strict=True))
-Chunking = tuple[tuple[int, ...], int | None]
-
-# The chunk shape, and the rows of a shard. The first suits a read a sample best.
-CHUNKINGS: dict[str, list[Chunking]] = {
-    "windows": [((4, 8, 64, 128), None), ((1, 8, 64, 128), None), ((1, 8, 64, 128), 256)],
-    "small": [((32, 1, 28, 28), None), ((1, 1, 28, 28), 4096), ((8, 1, 28, 28), 4096)],
-    "crops": [((6, 4, 72, 72), None), ((3, 4, 24, 48), 24), ((2, 4, 36, 72), 24)],
-}
+_PLACES_IN_PLACE = ("disk", "nginx+25ms")
+_STEPS = ("stores", "tuning", "timing")
 
 
-def candidates(peer: str, workload: str, remote: bool) -> Iterator[tuple[Chunking, dict[str, Any]]]:
-    """The chunkings and settings that a peer is tried with."""
-    chunkings = CHUNKINGS[workload]
-    if peer == "tensorstore":
-        methods = {
-            "windows": ["stacked"] if remote else ["stacked", "indexed"],
-            "small": ["indexed"],
-            "crops": ["stacked"],
-        }[workload]
-        for chunking, method, cache in itertools.product(chunkings, methods, (True, False)):
-            yield chunking, {"method": method, "cache": cache, "ahead": 8 if remote else 2}
-        for chunking in [] if remote else chunkings:
-            yield chunking, {"method": methods[0], "cache": False, "ahead": 2, "mapped": True}
-    elif peer == "insitubatch" and workload != "crops":
-        settings = [(32, 2)] if remote else list(itertools.product((8, 32), (2, 4)))
-        for rows, (inflight, blocks) in itertools.product(
-            {"windows": (4, 16), "small": (512, 2048)}[workload], settings
-        ):
-            yield ((rows, *WORKLOADS[workload].shape[1:]), None), {"inflight": inflight, "blocks": blocks}
-    elif peer in ("zarr", "xbatcher"):
-        for chunking in chunkings[: 2 if workload == "windows" and not remote else 1]:
-            yield chunking, {"workers": 8 if remote and workload != "small" else 2}
-
-
-@dataclass
-class Contender:
-    process: subprocess.Popen[str]
-    request: dict[str, Any]
-    warm: Callable[[], None]
-
-    def rate(self, seconds: float) -> float:
-        self.warm()
-        print(json.dumps({**self.request, "seconds": seconds}), file=self.process.stdin, flush=True)
-        return float(self.process.stdout.readline())
-
-
-class Contest:
-    """One workload in one place."""
-
-    def __init__(self, options: argparse.Namespace, workload: str, place: str, endpoints: dict[str, str]) -> None:
-        self.options, self.workload, self.place = options, workload, place
-        self.stores, self.codec = (
-            Stores(options.data, WORKLOADS[workload]),
-            "none" if place == "uncompressed" else "lz4",
-        )
-        self.endpoints = endpoints
-        self.processes = contextlib.ExitStack()
-
-    def run(self) -> dict[str, Any]:
-        with self.processes:
-            ours = self.stores.ours(self.codec)
-            field = {"chunkline": self._contender(self._start("chunkline"), "chunkline", ours, {})}
-            for part in (parts := LIMIT_PARTS[self.place]):
-                field[part] = self._contender(self._start("limit"), "limit", ours, {"part": part})
-            for peer in [peer for peer in self.options.peers if self.codec != "none" or peer == "tensorstore"]:
-                field.update(self._tuned(peer))
-            rounds = [
-                {name: one.rate(self.options.seconds) for name, one in field.items()}
-                for _ in range(self.options.rounds)
-            ]
-        rates = {name: statistics.median(one[name] for one in rounds) for name in field}
-        if parts:
-            rates["limit"] = 1 / sum(1 / rates.pop(part) for part in parts)
-        chosen = {
-            name: {**one.request, "url": Path(one.request["url"]).name} for name, one in field.items() if name in PEERS
-        }
-        return {"workload": self.workload, "place": self.place, "rates": rates, "rounds": rounds, "settings": chosen}
-
-    def _tuned(self, peer: str) -> dict[str, Contender]:
-        tried = list(candidates(peer, self.workload, self.place in self.endpoints))
-        if not tried:
-            return {}
-        process = self._start(peer)
-        field = [
-            self._contender(process, peer, self.stores.peer(self.codec, *chunking), settings)
-            for chunking, settings in tried
-        ]
-        rates = [one.rate(self.options.seconds / 2) for one in field] if field[1:] else [0.0]
-        for (chunking, settings), rate in zip(tried, rates, strict=True):
-            print(f"  {self.workload}, {self.place}: {peer} {chunking} {settings}: {rate:,.0f}", file=sys.stderr)
-        return {peer: field[rates.index(max(rates))]}
-
-    def _start(self, name: str) -> subprocess.Popen[str]:
-        python = self.options.insitubatch if name == "insitubatch" else sys.executable
-        command = [python, "-W", "ignore", "-m", "benchmarks.loader.worker"]
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        return self.processes.enter_context(subprocess.Popen(command, cwd=ROOT, **pipes))
-
-    def _contender(self, process: subprocess.Popen[str], name: str, path: Path, settings: dict[str, Any]) -> Contender:
-        url, files = str(path), path
-        if self.place in self.endpoints and settings.get("part", "download") == "download":
-            url = upload(path, self.options.data, self.endpoints["minio"])
-            files = self.options.data / "minio/data" / url.removeprefix("s3://")
-        request = {"contender": name, "workload": self.workload, "url": url, "endpoint": self.endpoints.get(self.place)}
-        return Contender(process, {**request, **settings}, lambda: _warm(files))
-
-
-def upload(path: Path, root: Path, endpoint: str) -> str:
-    import s3fs
-
-    system, url = (
-        s3fs.S3FileSystem(endpoint_url=endpoint, use_listings_cache=False),
-        f"s3://bench/{path.relative_to(root)}",
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add, rivals = parser.add_argument, [RELEASED, *PEERS]
+    add("--workloads", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
+    add("--places", nargs="+", choices=PLACES, help=f"by default all, and in place {' and '.join(_PLACES_IN_PLACE)}")
+    add("--peers", nargs="*", default=rivals, choices=rivals)
+    add("--data", type=Path, default=ROOT / ".bench", help="the folder of the stores (about 30 GB) and the tuning")
+    add("--peer-python", default=str(ROOT / ".venv-peers/bin/python"), help="has benchmarks/loader/peers.txt installed")
+    add("--real-values", type=Path, default=REAL_VALUES, help="a file with a variable (time, y, x), for `real`")
+    add(
+        "--scale", type=float, default=1.0, help="the share of the full size: 0.01 tries everything, and proves nothing"
     )
-    if not system.exists(f"{url}/zarr.json"):
-        system.makedirs("bench", exist_ok=True)
-        files = [file for file in path.rglob("*") if file.is_file() and file != path / "zarr.json"]
-        system.put([str(file) for file in files], [f"{url}/{file.relative_to(path)}" for file in files], batch_size=8)
-        system.put_file(str(path / "zarr.json"), f"{url}/zarr.json")
-    return url
+    add("--until", choices=_STEPS, default="timing", help="the last step to take")
+    add(
+        "--tune-for", type=float, default=math.inf, metavar="SECONDS", help="stop then; the next run goes on from there"
+    )
+    add("--seconds", type=float, default=1.5, help="the length of one timing")
+    add("--rounds", type=int, default=3)
+    add("--json", type=Path, help="append each result to this file as a line; by default results.jsonl in the folder")
+    options = parser.parse_args()
+    if not (0 < options.scale <= 1 and options.seconds > 0 and options.rounds > 0):
+        parser.error("--seconds and --rounds must be positive, and --scale between 0 and 1")
+    needs_peer_python = any(CONTENDERS[name].newer_python for name in options.peers) and options.until != "stores"
+    if needs_peer_python and not os.path.exists(options.peer_python):
+        parser.error(f"there is no {options.peer_python}: `make bench-loader` installs it")
+    return options
 
 
-def _warm(folder: Path) -> None:
-    """Some machines evict idle page cache, so a store is read through before each timing."""
-    scratch = bytearray(1 << 20)
-    for path in folder.rglob("*"):
-        with contextlib.suppress(IsADirectoryError), open(path, "rb", buffering=0) as file:
-            while file.readinto(scratch):
-                pass
+@contextlib.contextmanager
+def open_arena(options: argparse.Namespace) -> Iterator[Arena]:
+    data = options.data.resolve() / ("full" if options.scale == 1 else f"scale-{options.scale}")
+    data.mkdir(parents=True, exist_ok=True)
+    arena = Arena(data, {}, os.path.abspath(options.peer_python))
+    if RELEASED in options.peers and not arena.released.exists():
+        archive = subprocess.check_output(["git", "archive", RELEASED, "pipeline", "stages"], cwd=ROOT)
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(arena.released, filter="data")
+    with contextlib.ExitStack() as stack:
+        if options.places != ["disk"]:
+            minio = arena.endpoints["minio"] = stack.enter_context(servers.minio(data / "minio"))
+            arena.endpoints["nginx"] = stack.enter_context(servers.nginx(data, minio))
+            arena.endpoints["nginx+25ms"] = stack.enter_context(servers.nginx(data, minio, delay=0.025))
+        yield arena
 
 
-def table(results: list[dict[str, Any]]) -> str:
-    names = ["chunkline", *PEERS]
-    lines = [
-        f"| Samples/s | {' | '.join(names)} | Against the best | Of the limit |",
-        "|---" + "|--:" * (len(names) + 2) + "|",
-    ]
-    for result in results:
-        rates = result["rates"]
-        best = max((rates[peer] for peer in PEERS if peer in rates), default=None)
-        cells = [f"{rates[name]:,.0f}" if name in rates else "" for name in names]
-        cells.append(f"{rates['chunkline'] / best:.1f}x" if best else "")
-        cells.append(f"{rates['chunkline'] / rates['limit']:.0%} of {rates['limit']:,.0f}" if "limit" in rates else "")
-        lines.append(f"| {result['workload']}, {result['place']} | {' | '.join(cells)} |")
-    return "\n".join(lines)
+def write_stores(contest: Contest, rivals: list[str]) -> None:
+    """All that tuning may try. Those that win are uploaded to MinIO later."""
+    contest.store_for("chunkline", {})
+    for name in rivals:
+        for settings in itertools.chain(*choices(name, contest.workload, contest.place != "disk")):
+            if "layout" in settings:
+                contest.stores.plain(settings["layout"])
+
+
+def tune(contest: Contest, rivals: list[str], deadline: float) -> tuple[dict[str, Figures], dict[str, str]]:
+    """The best trial of each rival that takes part, and the errors of those that always failed."""
+    tuner = Tuner(Contest(contest.arena, contest.stores, TUNED_IN[contest.place]), deadline)
+    tuned, failures = {}, {}
+    for name in rivals:
+        try:
+            if best := tuner.best(name):
+                tuned[name] = best
+        except ContenderError as error:
+            failures[name] = str(error)
+    return tuned, failures
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
-    parser.add_argument("--places", nargs="+", default=PLACES, choices=PLACES)
-    parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
-    parser.add_argument("--seconds", type=float, default=2.0, help="the length of one timing")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--data", type=Path, help="keep the stores (about 30 GB) here, for the next run")
-    parser.add_argument("--insitubatch", default=str(ROOT / ".venv-insitubatch/bin/python"), help="its Python")
-    parser.add_argument("--json", type=Path, help="append each result to this file, as a line")
-    options, results = parser.parse_args(), []
-    with contextlib.ExitStack() as stack:
-        options.data = (options.data or Path(stack.enter_context(tempfile.TemporaryDirectory()))).resolve()
-        endpoints = {}
-        if any(place.startswith("minio") for place in options.places):
-            endpoints["minio"] = stack.enter_context(servers.minio(options.data / "minio"))
-            endpoints["minio+25ms"] = stack.enter_context(servers.delayed(endpoints["minio"], 0.025))
-        for place, workload in itertools.product(options.places, options.workloads):
-            if (place, workload) != ("uncompressed", "small"):
-                results.append(Contest(options, workload, place, endpoints).run())
-                if options.json:
-                    with options.json.open("a") as file:
-                        print(json.dumps(results[-1]), file=file)
-    print(table(results))
+    options = parse()
+    with open_arena(options) as arena:
+        contests = []
+        for name in options.workloads:
+            workload = WORKLOADS[name].scaled(options.scale)
+            places = options.places or (_PLACES_IN_PLACE if workload.in_place else PLACES)
+            stores = Stores(arena.data, workload, options.real_values.resolve())
+            contests += [Contest(arena, stores, place) for place in places]
+        for contest in contests:
+            write_stores(contest, options.peers)
+        if options.until == "stores":
+            return
+        try:
+            deadline = time.monotonic() + options.tune_for
+            tunings = [tune(contest, options.peers, deadline) for contest in contests]
+        except OutOfTime:
+            raise SystemExit("the tuning is not finished: run the same command again to go on") from None
+        for contest, (tuned, _) in zip(contests, tunings, strict=True):
+            for name, best in tuned.items():
+                contest.store_for(name, best["settings"])
+        if options.until == "tuning":
+            return
+        commit = subprocess.check_output(["git", "describe", "--always", "--dirty"], cwd=ROOT, text=True).strip()
+        results = []
+        for contest, (tuned, failures) in zip(contests, tunings, strict=True):
+            started = time.monotonic()
+            result = contest.run(tuned, options.seconds, options.rounds)
+            result["failures"] |= failures
+            results.append({"commit": commit, "date": datetime.datetime.now(datetime.UTC).isoformat(), **result})
+            with (options.json or arena.data / "results.jsonl").open("a") as file:
+                print(json.dumps(results[-1]), file=file)
+            print(f"{contest.workload.name}, {contest.place}: {time.monotonic() - started:.0f} s", file=sys.stderr)
+    print(tables.report(results))
+    if any(result["failures"] for result in results):
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

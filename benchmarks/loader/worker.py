@@ -1,42 +1,103 @@
-"""A contender in a process of its own. It reads a request a line, and answers with samples a second."""
+"""A contender in a process of its own. It reads a request a line, as JSON, and answers in the same way."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
+import importlib.metadata
 import json
+import math
+import os
 import sys
 import time
+from typing import Any
 
-from benchmarks.loader import contenders
-from benchmarks.loader.workloads import WORKLOADS
+import numpy as np
 
+from benchmarks.loader.contenders import CONTENDERS, Batch, Location
+from benchmarks.loader.workloads import Workload
 
-def rate(stream: contenders.Stream, seconds: float) -> float:
-    """Timed from the start of a pass to its close, so that what is read ahead is both paid for and counted."""
-    started, samples = time.perf_counter(), 0
-    with contextlib.closing(stream()) as batches:
-        for count in batches:
-            samples += count
-            if time.perf_counter() - started >= seconds:
-                break
-    return samples / (time.perf_counter() - started)
+_FEWEST_BATCHES = 4
+_PROBES, _POINTS = 12, 64
 
 
-def main() -> None:
-    current, stream = None, None
+class Worker:
+    def __init__(self, name: str, workload: Workload) -> None:
+        self._contender, self._workload = CONTENDERS[name], workload
+        self._rng = np.random.default_rng(0)
+        self._rate = 0.0
+        self._last: Batch | None = None
+
+    def load(self, modules: list[str]) -> str:
+        """Imports the libraries, and returns the contender's version."""
+        for module in [*self._contender.modules, *modules]:
+            importlib.import_module(module)
+        return importlib.metadata.version(self._contender.package)
+
+    def open(self, location: list[Any], settings: dict[str, Any]) -> None:
+        self._serve = self._contender.open(self._workload, Location(*location), **settings)
+
+    def warm_up(self, seconds: float) -> None:
+        """Workers start, connections open, and pools and caches fill."""
+        if self._contender.whole_epochs:
+            with contextlib.closing(self._serve(self._workload.draw(self._rng, 0))) as batches:
+                next(batches)
+        else:
+            self.time(seconds)
+
+    def time(self, seconds: float) -> dict[str, float]:
+        """Whole passes, for about this long."""
+        self._last, samples, elapsed = None, 0, 0.0
+        while elapsed < 0.7 * seconds:
+            wanted = math.ceil(self._rate * (seconds - elapsed) / self._workload.batch)
+            count = 0 if self._contender.whole_epochs else max(wanted, _FEWEST_BATCHES)
+            starts = self._workload.draw(self._rng, count)
+            delivered, started = 0, time.perf_counter()
+            for batch in self._serve(starts):
+                delivered += len(batch.rows)
+                self._last = batch
+            spent = time.perf_counter() - started
+            expected = count * self._workload.batch or self._workload.samples
+            if delivered != expected:
+                raise ValueError(f"a pass delivered {delivered} samples, not {expected}")
+            self._rate = delivered / spent
+            samples += delivered
+            elapsed += spent
+        return {"samples": samples, "seconds": elapsed}
+
+    def probe(self) -> list[dict[str, Any]]:
+        """Random points of random fields of the last batch, for `values.check`."""
+        workload, batch, rng, probes = self._workload, self._last, self._rng, []
+        assert batch is not None
+        height, width = workload.sample_shape[-2:]
+        for number in range(_PROBES):
+            variable = workload.variables[number % len(workload.variables)]
+            sizes = [len(batch.rows), workload.frames, len(workload.wanted_levels)]
+            sample, step, level = rng.integers(0, sizes).tolist()
+            frame = np.asarray(batch.frame(variable, sample, step))
+            ys, xs = rng.integers(0, height, _POINTS), rng.integers(0, width, _POINTS)
+            corner = (0, 0) if batch.corners is None else batch.corners[sample]
+            probes.append(
+                {"variable": variable, "frame": step, "level": level, "ys": ys.tolist(), "xs": xs.tolist()}
+                | {"start": [int(batch.rows[sample]), *map(int, corner)]}
+                | {"label": None if batch.labels is None else int(batch.labels[sample])}
+                | {"dtype": frame.dtype.name, "shape": frame.shape}
+                | {"values": frame.reshape(-1, height, width)[level, ys, xs].tolist()}
+            )
+        return probes
+
+
+def main(name: str, workload: str, *paths: str) -> None:
+    """`paths` come first on the import path, which is how an older commit is run."""
+    sys.path[:0] = paths
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # so that a library that prints cannot garble an answer
+    fields = {key: tuple(value) if isinstance(value, list) else value for key, value in json.loads(workload).items()}
+    worker = Worker(name, Workload(**fields))
     for line in sys.stdin:
-        request = json.loads(line)
-        seconds = request.pop("seconds")
-        if request != current:
-            current, stream = dict(request), None
-            name = request.pop("contender")
-            make = getattr(importlib.import_module("benchmarks.loader.limit") if name == "limit" else contenders, name)
-            stream = make(WORKLOADS[request.pop("workload")], **request)
-            if name not in ("chunkline", "insitubatch"):  # which are timed over whole epochs
-                rate(stream, 0.5)  # workers start, connections open and caches fill
-        print(rate(stream, seconds), flush=True)
+        method, arguments = json.loads(line)
+        print(json.dumps(getattr(worker, method)(*arguments)), file=answers, flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

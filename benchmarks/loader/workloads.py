@@ -1,119 +1,128 @@
-"""The three workloads, and the stores that each contender reads them from."""
+"""What the loaders are asked to deliver.
+
+A *stored* workload is read from a copy, which each loader may chunk as suits it. An *in place* workload is read by all
+of them from one store in a public dataset's layout, and is normalized on the way.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from pathlib import Path
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-BUFFER = 256_000_000
-DIMS = ("time", "level", "lat", "lon")
+BUDGET = 256_000_000
+TOLERANCE = 1.5
+"""How many times its budget a loader may add to its idle process."""
+PRESSURES = (50, 100, 150, 200, 250, 300, 400, 500, 600, 700, 850, 925, 1000)
+THREE_LEVELS = tuple(PRESSURES.index(pressure) for pressure in (250, 500, 850))
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
-    shape: tuple[int, int, int, int]
+    source: str
+    """Names the values. Workloads with one source share their stores."""
+    dims: tuple[str, ...]
+    shape: tuple[int, ...]
+    """Of each variable: rows, perhaps levels, and the two axes of a field."""
     batch: int
+    variables: tuple[str, ...] = ("x",)
     window: int | None = None
     crop: int | None = None
     labels: bool = False
+    chunk_rows: int | None = None
+    """The rows in a chunk of the public store, for a workload that is read in place."""
+    levels: tuple[int, ...] | None = None
+    """Positions of the wanted levels, if not all."""
+    budget: int = BUDGET
+    scale: float = 1.0
+
+    @property
+    def in_place(self) -> bool:
+        return self.chunk_rows is not None
+
+    @property
+    def frames(self) -> int:
+        return self.window or 1
+
+    @property
+    def level_count(self) -> int:
+        return math.prod(self.shape[1:-2])
+
+    @property
+    def wanted_levels(self) -> list[int]:
+        return list(self.levels or range(self.level_count))
 
     @property
     def sample_shape(self) -> tuple[int, ...]:
-        return (self.window or 1, self.shape[1], *((self.crop, self.crop) if self.crop else self.shape[2:]))
+        """Of one variable."""
+        levels = [len(self.wanted_levels)] if len(self.shape) == 4 else []
+        field = (self.crop, self.crop) if self.crop else self.shape[-2:]
+        return (self.frames, *levels, *field)
+
+    @property
+    def samples(self) -> int:
+        """In an epoch, which has each window of each tile once."""
+        tiles = math.prod(size // self.crop for size in self.shape[-2:]) if self.crop else 1
+        return (self.shape[0] - self.frames + 1) * tiles
+
+    @property
+    def wanted_bytes(self) -> int:
+        """Of all the values that an epoch draws on, decoded."""
+        return 4 * len(self.variables) * self.shape[0] * len(self.wanted_levels) * math.prod(self.shape[-2:])
+
+    @property
+    def memory_limit(self) -> int:
+        return round(TOLERANCE * self.budget)
 
     @property
     def arguments(self) -> dict[str, Any]:
         """Those of `ShardedDataset`."""
-        crop = {"lat": self.crop, "lon": self.crop} if self.crop else None
-        return {"window": self.window, "crop": crop, "batch_size": self.batch, "buffer": BUFFER}
+        crop = dict.fromkeys(self.dims[-2:], self.crop) if self.crop else None
+        return {"window": self.window, "crop": crop, "batch_size": self.batch, "buffer": self.budget}
 
-    def draw(self, rng: np.random.Generator, count: int) -> list[tuple[slice, ...]]:
-        """The boxes of some samples, from anywhere."""
-        sizes = self.sample_shape
-        starts = rng.integers(0, np.subtract(self.shape, sizes) + 1, (count, 4)).tolist()
-        return [tuple(slice(at, at + size) for at, size in zip(start, sizes, strict=True)) for start in starts]
+    def draw(self, rng: np.random.Generator, batches: int) -> NDArray[np.int64]:
+        """Samples from anywhere, as `(batches, batch, 3)`: the first row, and the field's first point."""
+        choices = [self.shape[axis] - self.sample_shape[axis] + 1 for axis in (0, -2, -1)]
+        return rng.integers(0, choices, (batches, self.batch, 3))
 
+    def box(self, row: int, y: int, x: int) -> tuple[slice | list[int], ...]:
+        """The index of the sample that starts there."""
+        levels = [list(self.levels) if self.levels else slice(None)] if len(self.shape) == 4 else []
+        height, width = self.sample_shape[-2:]
+        return (slice(row, row + self.frames), *levels, slice(y, y + height), slice(x, x + width))
+
+    def scaled(self, scale: float) -> Workload:
+        """With about this share of the bytes, and the same budget: a public layout's fields shrink, others' rows."""
+        if self.in_place:
+            shape = (*self.shape[:-1], max(round(self.shape[-1] * scale), 2))
+        else:
+            shape = (max(round(self.shape[0] * scale), 24), *self.shape[1:])
+        return replace(self, shape=shape, scale=scale)
+
+
+_GRID = ("time", "level", "latitude", "longitude")
+_COARSE = Workload(
+    "1.5deg", "1.5deg", ("time", "level", "longitude", "latitude"), (1200, 13, 240, 121), 8, window=3, chunk_rows=8
+)
+# One sample of all its levels is 162 MB, and one chunk 54 MB, so it needs a larger budget.
+_FINE = Workload("0.25deg", "0.25deg", _GRID, (48, 13, 721, 1440), 1, window=3, chunk_rows=1, budget=4 * BUDGET)
+_ANEMOI = Workload("anemoi", "anemoi", ("time", "variable", "ensemble", "cell"), (80, 101, 1, 40_320), 1, ("data",))
 
 WORKLOADS = {
-    "windows": Workload("windows", (4096, 8, 64, 128), batch=16, window=4),
-    "small": Workload("small", (327_680, 1, 28, 28), batch=256, labels=True),
-    "crops": Workload("crops", (240, 4, 360, 720), batch=16, window=6, crop=72),
+    workload.name: workload
+    for workload in (
+        Workload("windows", "windows", _GRID, (4096, 8, 64, 128), 16, window=4),
+        Workload("real", "real", ("time", *_GRID[2:]), (3000, 96, 144), 16, tuple("abcdef"), window=4),
+        Workload("small", "small", ("sample", *_GRID[1:]), (327_680, 1, 28, 28), 256, labels=True),
+        Workload("crops", "crops", _GRID, (240, 4, 360, 720), 16, window=6, crop=72),
+        replace(_COARSE, name="1.5deg-3", levels=THREE_LEVELS),
+        replace(_COARSE, name="1.5deg-all"),
+        replace(_FINE, name="0.25deg-3", levels=THREE_LEVELS, budget=3 * BUDGET // 2),
+        replace(_FINE, name="0.25deg-all"),
+        replace(_ANEMOI, window=3, chunk_rows=1, budget=2 * BUDGET),
+    )
 }
-
-
-def fields(workload: Workload) -> np.ndarray:
-    """Smooth float32 fields: noise with a red spectrum."""
-    rng, (rows, levels, height, width) = np.random.default_rng(0), workload.shape
-    wave = np.hypot(np.fft.fftfreq(height)[:, None] * height, np.fft.rfftfreq(width) * width)
-    amplitude = (1 + wave).astype(np.float32) ** -2
-    out, step = np.empty(workload.shape, np.float32), max(4_000_000 // (levels * height * width), 1)
-    for start in range(0, rows, step):
-        noise = rng.standard_normal((len(out[start : start + step]), levels, *wave.shape, 2), np.float32)
-        spectrum = noise.view(np.complex64)[..., 0] * amplitude
-        out[start : start + step] = 15 + 10 * np.fft.irfft2(spectrum, (height, width), norm="forward")
-    return out
-
-
-class Stores:
-    """Writes each store on first use. All hold the same values."""
-
-    def __init__(self, folder: Path, workload: Workload) -> None:
-        self._folder, self._workload = folder / workload.name, workload
-
-    def ours(self, codec: str) -> Path:
-        """What `fetch` writes by default, with this codec."""
-        from pipeline import run
-        from stages import Fetch
-
-        return Path(run(Fetch(url=self._source(), codec=codec), cache=self._folder / "cache").url)
-
-    def peer(self, codec: str, chunks: tuple[int, ...], shard_rows: int | None) -> Path:
-        """A plain zarr 3 group in a peer's own chunking, with our codec and without checksums."""
-        import tensorstore
-        import xarray as xr
-
-        path = self._folder / f"{codec}-{'x'.join(map(str, chunks))}-{shard_rows}.zarr"
-        if (path / "zarr.json").exists():
-            return path
-        for name, array in xr.open_dataset(self._source()).data_vars.items():
-            blosc = {"cname": "lz4", "clevel": 5, "shuffle": "shuffle", "typesize": array.dtype.itemsize}
-            codecs = [{"name": "bytes", "configuration": {"endian": "little"}}]
-            codecs += [{"name": "blosc", "configuration": blosc}] if codec != "none" else []
-            grid = list(chunks) if name == "x" else [max(chunks[0], 32_768)]
-            if shard_rows and name == "x":
-                codecs = [{"name": "sharding_indexed", "configuration": {"chunk_shape": grid, "codecs": codecs}}]
-                grid = [shard_rows, *array.shape[1:]]
-            metadata = {
-                "shape": array.shape,
-                "data_type": array.dtype.name,
-                "dimension_names": array.dims,
-                "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": grid}},
-                "codecs": codecs,
-            }
-            spec = {"driver": "zarr3", "kvstore": f"file://{path}/{name}", "metadata": metadata}
-            context = tensorstore.Context({"file_io_sync": False})
-            tensorstore.open(spec, create=True, delete_existing=True, context=context).result().write(
-                array.values
-            ).result()
-        (path / "zarr.json").write_text('{"zarr_format": 3, "node_type": "group"}')
-        return path
-
-    def _source(self) -> Path:
-        import xarray as xr
-
-        path, workload = self._folder / "source.nc", self._workload
-        if not path.exists():
-            self._folder.mkdir(parents=True, exist_ok=True)
-            dims = ("sample", *DIMS[1:]) if workload.labels else DIMS
-            data = xr.Dataset(
-                {"x": (dims, fields(workload))}, {"lon": np.arange(workload.shape[3]) * 360 / workload.shape[3]}
-            )
-            if workload.labels:
-                data["label"] = ("sample", np.arange(workload.shape[0]) % 10)
-            data.to_netcdf(path.with_suffix(".tmp"), engine="h5netcdf")
-            path.with_suffix(".tmp").rename(path)
-        return path

@@ -1,0 +1,222 @@
+"""One workload in one place: the contenders take turns, and each is held to the same memory and the same values."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import sys
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from benchmarks.loader import stores
+from benchmarks.loader.contenders import CONTENDERS, PEERS, RELEASED
+from benchmarks.loader.meter import ContenderError, Metered
+from benchmarks.loader.values import check
+from benchmarks.loader.workloads import Workload
+
+Settings = dict[str, Any]
+Figures = dict[str, Any]
+
+PLACES = ("disk", "minio", "nginx", "nginx+25ms")
+_WARM_UP_SECONDS = 0.4
+_BUFFER_SHARES = (1.0, 0.85, 0.7, 0.5)
+
+
+@dataclass(frozen=True)
+class Arena:
+    """What all contests share."""
+
+    data: Path
+    endpoints: dict[str, str]
+    peer_python: str
+
+    @property
+    def released(self) -> Path:
+        return self.data / RELEASED
+
+
+class Entry:
+    """A contender with its settings, and its timings so far."""
+
+    def __init__(self, contest: Contest, name: str, settings: Settings, workload: Workload | None = None) -> None:
+        self.contest, self.name, self.settings = contest, name, settings
+        self.workload = workload or contest.workload
+        self.timings: list[dict[str, float]] = []
+        self.first_epoch_only = False
+        self.added_bytes = self.peak_bytes = 0
+        self.worker: Metered | None = None
+        self._cleanup = contextlib.ExitStack()
+        self.store = contest.store_for(name, settings)
+
+    def close(self) -> None:
+        self._cleanup.close()
+        self.worker = None
+
+    def start(self) -> None:
+        """Does not wait, so that several contenders can import their libraries at once."""
+        arena = self.contest.arena
+        python = arena.peer_python if CONTENDERS[self.name].newer_python else sys.executable
+        self._scratch = self._cleanup.enter_context(tempfile.TemporaryDirectory())
+        self.worker = Metered(python, self.name, self.workload, [arena.released] if self.name == RELEASED else [])
+        self._cleanup.callback(self.worker.close)
+        plans = self.name == "chunkline" and self.workload.in_place
+        self.worker.send("load", ["stages.fetch.stage", "stages.normalize", "pipeline.execution.plan"] if plans else [])
+        self._idle_bytes: int | None = None
+
+    def wait(self) -> None:
+        """Until it has imported its libraries, which gives the size of its idle process."""
+        if self._idle_bytes is None:
+            self.version = self.worker.receive()
+            self._idle_bytes = self.worker.memory()
+            self._is_open = False
+
+    def time(self, seconds: float) -> None:
+        if self.worker is None:
+            self.start()
+        self.wait()
+        stores.warm(self.contest.files_behind(self.store))
+        if not self._is_open:
+            settings = {key: value for key, value in self.settings.items() if key != "layout"}
+            self.worker.ask("open", [*self.contest.address_of(self.store), self._scratch], settings)
+            self._is_open = True
+            if not self.first_epoch_only:
+                self.worker.ask("warm_up", _WARM_UP_SECONDS)
+        single_pass = self.first_epoch_only and CONTENDERS[self.name].whole_epochs
+        self.timings.append(self.worker.time(1e-9 if single_pass else seconds))
+        self.peak_bytes = max(self.peak_bytes, self.worker.peak)
+        self.added_bytes = max(self.added_bytes, self.worker.peak - self._idle_bytes)
+        try:
+            check(self.workload, self.contest.stores.values, self.worker.ask("probe", watch=False))
+        except ValueError as error:
+            raise ContenderError(str(error)) from error
+        if self.first_epoch_only:
+            self.close()
+
+    def total(self, counter: str) -> float:
+        return sum(timing[counter] for timing in self.timings)
+
+    @property
+    def rate(self) -> float:
+        return statistics.median(timing["samples"] / timing["seconds"] for timing in self.timings)
+
+    def figures(self) -> Figures:
+        """Bytes and CPU seconds are for an epoch's worth of samples."""
+        workload, stored = self.workload, stores.stored_bytes(self.store)
+        epochs = self.total("samples") / workload.samples
+        figures = {name: self.total(name) / epochs for name in ("cpu_seconds", "disk_bytes", "network_bytes")}
+        # What does not fit in its memory must come from the store in every epoch, at the store's compression.
+        all_bytes = workload.wanted_bytes * workload.level_count / len(workload.wanted_levels)
+        least = (workload.wanted_bytes - workload.memory_limit) * stored / all_bytes
+        read = figures["disk_bytes" if self.contest.place == "disk" else "network_bytes"]
+        return figures | {
+            "rate": self.rate,
+            "samples_per_cpu_second": workload.samples / figures["cpu_seconds"],
+            "added_bytes": self.added_bytes,
+            "peak_bytes": self.peak_bytes,
+            "stored_bytes": stored,
+            "over_memory": self.added_bytes > workload.memory_limit,
+            "reads_too_little": read < least and not self.settings.get("mapped"),  # a map's reads cannot be counted
+            "first_epoch_only": self.first_epoch_only,
+            "settings": self.settings,
+            "version": RELEASED if self.name == RELEASED else self.version,
+            "timings": self.timings,
+        }
+
+
+def keeps_the_rules(figures: Figures) -> bool:
+    return not (figures["over_memory"] or figures["reads_too_little"])
+
+
+class Contest:
+    def __init__(self, arena: Arena, own_stores: stores.Stores, place: str) -> None:
+        self.arena, self.stores, self.place = arena, own_stores, place
+        self.workload = own_stores.workload
+
+    def store_for(self, name: str, settings: Settings) -> Path:
+        """Writes and uploads it if need be. nginx needs only those in MinIO that are listed."""
+        is_ours = name not in PEERS or self.workload.in_place
+        store = self.stores.ours if is_ours else self.stores.plain(settings["layout"])
+        if self.place == "minio" or (self.place != "disk" and is_ours):
+            stores.upload(store, self.arena.data, self.arena.endpoints["minio"])
+        return store
+
+    def address_of(self, store: Path) -> tuple[str, str | None]:
+        if self.place == "disk":
+            return str(store), None
+        return stores.url_of(store, self.arena.data), self.arena.endpoints[self.place]
+
+    def files_behind(self, store: Path) -> Path:
+        if self.place == "minio":
+            return self.arena.data / "minio/data" / stores.url_of(store, self.arena.data).removeprefix("s3://")
+        return store
+
+    def trial(self, name: str, settings: Settings, seconds: float, workload: Workload | None = None) -> Figures:
+        """One timing in a new process."""
+        with contextlib.closing(Entry(self, name, settings, workload)) as entry:
+            entry.time(seconds)
+            return entry.figures()
+
+    def run(self, tuned: dict[str, Figures], seconds: float, rounds: int) -> Figures:
+        """`tuned` has the best trial of each rival of chunkline."""
+        entries = {"chunkline": Entry(self, "chunkline", {})}
+        for name, best in tuned.items():
+            entries[name] = Entry(self, name, best["settings"])
+            entries[name].first_epoch_only = not keeps_the_rules(best)
+        result: Figures = {"workload": self.workload.name, "place": self.place, "scale": self.workload.scale}
+        result |= {"budget": self.workload.budget, "failures": {}}
+        with contextlib.ExitStack() as stack:
+            for entry in entries.values():
+                stack.callback(entry.close)
+                entry.start()
+            self._take_turns(entries, result["failures"], seconds, rounds)
+            result["contenders"] = {name: entry.figures() for name, entry in entries.items()}
+            if "chunkline" in entries and self.place != "minio":
+                result["gil_share"] = entries["chunkline"].worker.gil_share()
+        if "chunkline" in entries and self.workload.levels:
+            result["moved_share"] = self._moved_share()
+        return result
+
+    def _take_turns(self, entries: dict[str, Entry], failures: dict[str, str], seconds: float, rounds: int) -> None:
+        """A contender that fails moves from `entries` to `failures`."""
+
+        def attempt(entry: Entry, action: Any, *arguments: Any) -> None:
+            try:
+                action(*arguments)
+            except ContenderError as error:
+                failures[entry.name] = str(error)
+                entries.pop(entry.name).close()
+
+        for entry in list(entries.values()):
+            attempt(entry, entry.wait)
+        if "chunkline" in entries:
+            attempt(entries["chunkline"], self._first_turn_of_ours, entries["chunkline"], seconds)
+        for turn in range(rounds):
+            for entry in list(entries.values()):
+                if len(entry.timings) == turn and _needs_a_turn(entry, entries, seconds * rounds):
+                    attempt(entry, entry.time, seconds)
+
+    def _first_turn_of_ours(self, entry: Entry, seconds: float) -> None:
+        """chunkline is not tuned. It only gives up some of its buffer if it is over the limit."""
+        for share in _BUFFER_SHARES:
+            entry.settings, entry.timings, entry.added_bytes, entry.peak_bytes = {"share": share}, [], 0, 0
+            entry.time(seconds)
+            if entry.added_bytes <= self.workload.memory_limit or share == _BUFFER_SHARES[-1]:
+                return
+            entry.close()
+
+    def _moved_share(self) -> float:
+        """The bytes that chunkline reads for the wanted levels of each row, as a share of the rows' whole chunks."""
+        figures = self.trial("chunkline", {}, 1e-9, replace(self.workload, window=None))
+        return figures["disk_bytes" if self.place == "disk" else "network_bytes"] / figures["stored_bytes"]
+
+
+def _needs_a_turn(entry: Entry, entries: dict[str, Entry], allowance: float) -> bool:
+    """One is enough for a peer that is under half as fast as the best. Long epochs use up the allowance sooner."""
+    if not entry.timings:
+        return True
+    if entry.total("seconds") > 1.5 * allowance:
+        return False
+    rates = [other.rate for name, other in entries.items() if name in PEERS]
+    return entry.name not in PEERS or entry.rate >= max(rates) / 2
