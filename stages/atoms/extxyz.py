@@ -6,10 +6,11 @@ import contextlib
 import functools
 import io
 import itertools
+import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -20,13 +21,17 @@ from pipeline import ConfigError, DataError, Entry, Role, Storage, suggest, urls
 from stages.atoms.table import MIXED_TYPES, AtomReader, Frames, System, is_atomic
 from stages.sources import ranges
 from stages.sources.files import expand, match
-from stages.sources.reader import damaged
+from stages.sources.reader import Contents, damaged
 from stages.sources.text import lines
 
 _ENDINGS = (".xyz", ".extxyz", ".xyz.gz", ".extxyz.gz")
 _USUAL_KEYS = {"energy": ("energy",), "force": ("forces", "force"), "virial": ("virial",), "stress": ("stress",)}
 _USUAL_KEYS |= {"dipole": ("dipole",), "atom_ener": ("energies",), "fparam": ("fparam",), "aparam": ("aparam",)}
 _STRUCTURE = {"species", "pos", "Z", "Lattice", "Properties", "pbc"}
+_SPELLINGS = {key.lower(): key for key in ("Lattice", "Properties", "pbc")}
+_KEY = re.compile(r'"[^"]*"|(?<!\S)(\w+)(?=\s*=)')
+_SIX_COMPONENTS = re.compile(r'(?<!\S)(stress|virial)(\s*=\s*"\s*(?:[^\s"]+\s+){5}[^\s"]+\s*")', re.IGNORECASE)
+_FROM_VOIGT = [0, 5, 4, 5, 1, 3, 4, 3, 2]
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,8 @@ class _Kind:
     """The values that a frame has of each numeric key."""
     columns: frozenset[str]
     """The keys that have values for each atom."""
+    respelt: bool = False
+    """Whether its cell or its columns are under a key in other letters, such as `lattice`."""
 
 
 class ExtXYZ(AtomReader):
@@ -84,6 +91,14 @@ class ExtXYZ(AtomReader):
 
             yield [self._system(urls.redact(entry.url), kind, frames, parsed) for kind, frames in runs]
 
+    @contextlib.contextmanager
+    def open(self, storage: Storage, entry: Entry) -> Iterator[Contents]:
+        with super().open(storage, entry) as contents:
+            kinds = {kind for kind, _ in _survey(storage, entry)[1]}
+            read = {key for kind in kinds for key in self._sources({key for key, _ in kind.widths}).values()}
+            respelt = any(key != key.lower() for key in read - set(self.keys.values())) or any(k.respelt for k in kinds)
+            yield replace(contents, corrections=["some keys are read though they are in other letters"] * respelt)
+
     def _require(self, names: Sequence[str], present: set[str]) -> None:
         for name, key in self.keys.items():
             if key not in present and name in names:
@@ -104,8 +119,9 @@ class ExtXYZ(AtomReader):
     def _sources(self, present: set[str]) -> dict[str, str]:
         """The key that each quantity comes from. A key that was named beats a usual one."""
         usual = {name: keys for name, keys in _USUAL_KEYS.items() if name != "virial" or "stress" not in self.keys}
-        options = {**usual, **{name: (key,) for name, key in self.keys.items()}}
-        return {name: key for name, keys in options.items() for key in reversed(keys) if key in present}
+        spelt = {name: [_respelt(present, key) for key in keys] for name, keys in usual.items()}
+        options = {**spelt, **{name: [key] for name, key in self.keys.items()}}
+        return {name: key for name, keys in options.items() for key in reversed(keys) if key and key in present}
 
     def _system(self, file: str, kind: _Kind, frames: range, parsed: Any) -> System:
         elements, widths = [element for element, _ in kind.formula], dict(kind.widths)
@@ -143,7 +159,7 @@ def _virial(key: str, frame: Mapping[str, Any]) -> NDArray[np.float64]:
     stress = _flat(key, frame)
     if len(stress) not in (6, 9):
         raise DataError(f"'{key}' has {len(stress)} values, and a stress has 6 or 9")
-    full = stress[[0, 5, 4, 5, 1, 3, 4, 3, 2]] if len(stress) == 6 else stress  # from Voigt's order
+    full = stress[_FROM_VOIGT] if len(stress) == 6 else stress
     return np.asarray(-abs(np.linalg.det(frame["Lattice"])) * full)
 
 
@@ -185,9 +201,27 @@ def _survey(storage: Storage, entry: Entry) -> tuple[NDArray[np.int64], list[tup
     return np.array([*starts, end]), [(kinds[start], range(start, stop)) for start, stop in itertools.pairwise(cuts)]
 
 
+def _comment(line: str) -> dict[str, Any]:
+    """A frame's second line. Its usual keys count in any case of letters, and a stress may have six components."""
+    if not line:
+        return {}
+    # ASE insists on nine components under these names, and knows the others in one spelling only.
+    line = _SIX_COMPONENTS.sub(r"\1_voigt\2", line)
+    line = _KEY.sub(lambda key: _SPELLINGS.get(key[1].lower(), key[1]) if key[1] else key[0], line)
+    info: dict[str, Any] = _ase().io.extxyz.key_val_str_to_dict(line)
+    for key in [key for key in info if key.lower() in ("stress_voigt", "virial_voigt")]:
+        info[key.lower().removesuffix("_voigt")] = info.pop(key)[_FROM_VOIGT].reshape(3, 3)
+    return info
+
+
+def _respelt(present: Collection[str], usual: str) -> str | None:
+    """The key that is a usual one, though it may be `Energy` for `energy`."""
+    return usual if usual in present else min((key for key in present if key.lower() == usual), default=None)
+
+
 def _kind(comment: str, atoms: Sequence[bytes]) -> _Kind:
     ase = _ase()
-    info = ase.io.extxyz.key_val_str_to_dict(comment) if comment else {}
+    info = _comment(comment)
     words = str(info.get("Properties", "species:S:1:pos:R:3")).split(":")
     columns = {name: (form, int(width)) for name, form, width in zip(*[iter(words)] * 3, strict=True)}
     places = dict(zip(columns, itertools.accumulate((width for _, width in columns.values()), initial=0), strict=False))
@@ -204,13 +238,14 @@ def _kind(comment: str, atoms: Sequence[bytes]) -> _Kind:
     x, y, z = np.broadcast_to(info.get("pbc", "Lattice" in info), 3).astype(bool).tolist()
     if (x or y or z) and "Lattice" not in info:
         raise ValueError("it is periodic, but has no Lattice")
+    respelt = any(_SPELLINGS.get(key.lower(), key) != key for key in _KEY.findall(comment))
     labels = tuple((key, width) for key, width in widths.items() if key not in _STRUCTURE)
-    return _Kind(tuple(counts.items()), (x, y, z), labels, frozenset(columns))
+    return _Kind(tuple(counts.items()), (x, y, z), labels, frozenset(columns), respelt)
 
 
 def _parse(text: bytes, number: int) -> dict[str, Any]:
     with _in_frame(number):
-        atoms = _ase().io.read(io.StringIO(_text(text), newline=None), 0, "extxyz")
+        atoms = _ase().io.read(io.StringIO(_text(text), newline=None), 0, "extxyz", properties_parser=_comment)
     values = {**atoms.info, **atoms.arrays, **(atoms.calc.results if atoms.calc else {})}
     in_file = {key: values[name] for name, key in _ase().io.extxyz.PROPERTY_NAME_MAP.items() if name in values}
     return {**in_file, **values, "species": atoms.get_chemical_symbols(), "Lattice": atoms.cell.array}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -14,18 +13,28 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field as Default
 
-from pipeline import ArrayInfo, ConfigError, DataError, Entry, Storage
-from stages.fetch.readers import grib_messages
+from pipeline import ArrayInfo, DataError, Entry, Storage, times
+from stages.fetch.readers import grib_codes, grib_messages
+from stages.fetch.readers.grib_codes import decoding
 from stages.fetch.readers.grib_messages import Field
 from stages.sources import ranges
 from stages.sources.reader import Box, Contents, Reader, damaged
 
-_lock = threading.Lock()
 _KEYS = ("cfVarName", "shortName", "paramId", "name", "units", "gridType", "typeOfLevel", "stepType", "md5GridSection")
 _PRODUCT = ("discipline", "parameterCategory", "parameterNumber", "indicatorOfParameter")
 _SECONDS = {"units": "seconds since 1970-01-01", "standard_name": "time"}
 _PLACES = {"latitude": "degrees_north", "longitude": "degrees_east"}
-_MISSING = 1e36
+_TIME_UNIT_KEYS = ("indicatorOfUnitOfTimeRange", "indicatorOfUnitForTimeRange")
+_OVER_A_PERIOD = ("accum", "avg", "max", "min")
+_TELLING = """
+    scaledValueOfSecondFixedSurface bottomLevel scaledValueOfFirstFixedSurface topLevel typeOfSecondFixedSurface
+    stepRange dataDate dataTime hdate dataType expver constituentType aerosolType directionNumber frequencyNumber
+    scaledValueOfFirstSize scaledValueOfFirstWavelength scaledValueOfCentralWaveNumber channel tileIndex
+    typeOfStatisticalProcessing typeOfEnsembleForecast derivedForecast clusterIdentifier quantile forecastMonth
+    productDefinitionTemplateNumber typeOfGeneratingProcess generatingProcessIdentifier centre subCentre discipline
+    parameterCategory parameterNumber
+"""
+"""Keys in which messages of one name, time, member and level may differ."""
 
 
 @dataclass(frozen=True)
@@ -36,21 +45,15 @@ class _Message:
     valid: int
     level: float
     number: int
-    hours: float
-    """How long an accumulation ran; else 0."""
-
-
-@dataclass(frozen=True)
-class _Grid:
-    dims: tuple[str, ...]
-    shape: tuple[int, ...]
-    coords: dict[str, tuple[tuple[str, ...], NDArray[Any]]]
+    period: float
+    """The seconds that a sum, a mean or an extreme covers; else 0."""
+    along_grid: bool
 
 
 class Grib(Reader):
     """Variables are `(time, [step], [number], [level], *grid)`, named as cfgrib names them.
 
-    A name that stands for several kinds of level, step or grid gets each as a suffix.
+    A name that stands for several kinds of level, step, grid or product gets each as a suffix.
     """
 
     where: dict[str, tuple[str, ...]] = Default(default_factory=dict)
@@ -81,28 +84,37 @@ def _contents(reader: Grib, storage: Storage, entry: Entry) -> Contents:
             raise DataError(f"no message has {reader.where}" if reader.where else "it holds no GRIB message")
         examples = {message.keys["md5GridSection"]: message.field for message in reversed(messages)}
         order = list(dict.fromkeys(message.keys["md5GridSection"] for message in messages))
-        grids = {key: _grid(examples[key].message(source), f"_{i}" if i else "") for i, key in enumerate(order)}
+        grids = {
+            key: grib_codes.grid_of(examples[key].message(source), f"_{i}" if i else "") for i, key in enumerate(order)
+        }
     variables = _variables(messages, order)
     cube = _Cube(reader, variables, grids, ranges.of_file(storage, entry))
+    stamped = [name for name in variables if times.STAMP in cube.arrays[name].attrs]
+    lengths = {name: [message.period for message in variables[name]] for name in stamped}
+    periods = {name: (min(own), max(own)) for name, own in lengths.items()}
     doubts = [
-        f"'{name}' is accumulated over {min(hours):g} to {max(hours):g} hours, so its steps of time are not alike; "
-        "keep one length with `where`, or add the axis `step` with `format: {use: grib, time: reference}`"
+        f"'{name}' is not the quantity itself, but its {product}"
         for name, own in variables.items()
-        if len(hours := {m.hours for m in own}) > 1 and not cube.arrays[name].dims[1].startswith("step")
+        if (product := cube.arrays[name].attrs.get("GRIB_product")) and own[0].keys["product"] not in name
     ]
-    return Contents(cube.arrays, cube.read, {"coordinates": " ".join(cube.coords)}, doubts=doubts)
+    return Contents(cube.arrays, cube.read, {"coordinates": " ".join(cube.coords)}, doubts=doubts, periods=periods)
 
 
 class _Cube:
     """Messages laid out along axes."""
 
     def __init__(
-        self, reader: Grib, variables: dict[str, list[_Message]], grids: dict[str, _Grid], source: ranges.Bytes
+        self,
+        reader: Grib,
+        variables: dict[str, list[_Message]],
+        grids: dict[str, grib_codes.Grid],
+        source: ranges.Bytes,
     ) -> None:
         self._holes, self._source = reader.holes, source
         self.arrays: dict[str, ArrayInfo] = {}
         self.coords: dict[str, NDArray[Any]] = {}
         self._cells: dict[str, dict[tuple[Any, ...], list[Field]]] = {}
+        self._grids = {name: grids[own[0].keys["md5GridSection"]] for name, own in variables.items()}
         shared = any(
             len({(m.valid, m.number, m.level) for m in own})
             < len({(m.valid, m.number, m.level, m.reference) for m in own})
@@ -121,6 +133,9 @@ class _Cube:
             attrs |= {
                 f"GRIB_{key}": keys[key] for key in ("shortName", "paramId", "typeOfLevel", "stepType", "gridType")
             }
+            attrs |= grib_codes.product_attrs(keys["product"], keys["name"], keys["units"])
+            attrs |= {times.STAMP: "end"} if keys["stepType"] in _OVER_A_PERIOD and not by_reference else {}
+            attrs |= {"GRIB_uvRelativeToGrid": 1} if own[0].along_grid else {}
             extra: dict[str, list[float]] = {
                 "number": [m.number for m in own],
                 keys["typeOfLevel"]: [m.level for m in own],
@@ -143,7 +158,9 @@ class _Cube:
             dim, info = own[0].keys["typeOfLevel"], self.arrays[name]
             if len({m.level for m in own}) == 1 and (dim not in self.coords or self.coords[dim].ndim):
                 self.arrays[name] = replace(info, attrs={**info.attrs, "GRIB_level": own[0].level})
-        for grid in grids.values():
+        for number, grid in enumerate(grids.values()):
+            if grid.mapping:
+                self._add(f"crs_{number}" if number else "crs", (), np.array(0, np.int32), dict(grid.mapping))
             for name, (dims, points) in grid.coords.items():
                 self._add(name, dims, points, {"units": _PLACES[name.partition("_")[0]]})
 
@@ -154,15 +171,18 @@ class _Cube:
         out = np.full([part.stop - part.start for part in box], np.nan, np.float32)
         for position in np.ndindex(out.shape[:depth]):
             place = tuple(self.coords[d][p.start + i].item() for d, p, i in zip(info.dims, box, position, strict=False))
-            decoded = [_values(field.message(self._source)) for field in self._cells[name].get(place, [])]
+            messages = [field.message(self._source) for field in self._cells[name].get(place, [])]
+            decoded = list(map(grib_codes.values_of, messages))
             if decoded and all(np.array_equal(decoded[0], other, equal_nan=True) for other in decoded[1:]):
-                out[position] = decoded[0].reshape(info.shape[depth:])[box[depth:]]
+                out[position] = self._grids[name].arrange(decoded[0])[box[depth:]]
             elif decoded or self._holes == "refuse":
                 shown = (np.datetime64(place[0], "s"), *place[1:])
                 at = ", ".join(f"{dim} {value}" for dim, value in zip(info.dims, shown, strict=False))
                 choose = "choose messages with `format: {use: grib, where: {KEY: VALUE}}`"
                 if decoded:
-                    raise DataError(f"{len(decoded)} messages differ on '{name}' at {at}", hint=f"on fetch, {choose}")
+                    raise DataError(
+                        f"{len(decoded)} messages differ on '{name}' at {at}", hint=_choice_between(messages)
+                    )
                 hint = f"on fetch, accept NaN with `format: {{use: grib, holes: missing}}`, or {choose}"
                 raise DataError(f"no message holds '{name}' at {at}", hint=hint)
         return out
@@ -185,38 +205,28 @@ def _variables(messages: Sequence[_Message], grids: Sequence[str]) -> dict[str, 
         keys = message.keys
         name = next((keys[key] for key in ("cfVarName", "shortName") if keys[key] not in ("unknown", "~", "")), None)
         name = name or "_".join(["parameter", *filter(None, (keys[key] for key in _PRODUCT))])
-        kind = (keys["typeOfLevel"], keys["stepType"], f"grid{grids.index(keys['md5GridSection'])}", keys["paramId"])
+        kind = (
+            keys["typeOfLevel"],
+            keys["stepType"],
+            f"grid{grids.index(keys['md5GridSection'])}",
+            keys["paramId"],
+            keys["product"],
+        )
         kinds.setdefault(name, {}).setdefault(kind, []).append(message)
     return {
-        "_".join([name, *(part for i, part in enumerate(kind) if len({other[i] for other in own}) > 1)]): found
+        "_".join([name, *(part for i, part in enumerate(kind) if part and len({other[i] for other in own}) > 1)]): found
         for name, own in kinds.items()
         for kind, found in own.items()
     }
 
 
-@contextlib.contextmanager
-def _decoding(message: bytes) -> Iterator[tuple[Any, Any]]:
-    try:
-        import eccodes
-    except (ImportError, RuntimeError) as error:
-        raise ConfigError("GRIB needs ecCodes", hint="pip install 'chunkline[grib]'") from error
-    with _lock:  # not every build of ecCodes is safe for threads
-        handle = None
-        try:
-            handle = eccodes.codes_new_from_message(message)
-            yield eccodes, handle
-        except eccodes.CodesInternalError as error:
-            raise damaged(f"ecCodes cannot decode a message: {error}") from error
-        finally:
-            if handle is not None:
-                eccodes.codes_release(handle)
-
-
 def _describe(field: Field, source: ranges.Bytes, reader: Grib) -> _Message | None:
-    with _decoding(field.message(source, values=False)) as (eccodes, handle):
-
-        def get(key: str, kind: type = str) -> Any:
-            return eccodes.codes_get(handle, key, kind) if eccodes.codes_is_defined(handle, key) else kind()
+    with decoding(field.message(source, values=False)) as message:
+        get = message.get
+        if any(get(key, int) not in grib_messages.TIME_UNITS for key in _TIME_UNIT_KEYS):
+            raise damaged(
+                f"the message at byte {field.parts[0][0]:,} has a damaged header: its unit of time is not one"
+            )
 
         def seconds(date: str, time: str) -> int:
             day, clock = f"{get(date, int):08}", get(time, int)
@@ -225,50 +235,25 @@ def _describe(field: Field, source: ranges.Bytes, reader: Grib) -> _Message | No
 
         if any(get(key) not in wanted for key, wanted in reader.where.items()):
             return None
-        keys = {key: get(key) for key in (*_KEYS, *_PRODUCT)}
+        keys = {key: get(key) for key in (*_KEYS, *_PRODUCT)} | {"product": grib_codes.product_of(message)}
         instants = seconds("dataDate", "dataTime"), seconds("validityDate", "validityTime")
-        level, number, hours = get("level", float), get("number", int), 0.0
-        if keys["stepType"] == "accum" and (end := get("endStep", float)):  # steps come in a unit of the file's choice
-            hours = round((instants[1] - instants[0]) / 3600 * (1 - get("startStep", float) / end), 6)
-        return _Message(field, keys, *instants, level, number, hours)
+        level, number, period = grib_codes.level_of(message, keys["typeOfLevel"]), get("number", int), 0.0
+        if keys["stepType"] in _OVER_A_PERIOD and (end := get("endStep", float)):  # steps are in the file's own unit
+            period = round((instants[1] - instants[0]) * (1 - get("startStep", float) / end), 3)
+        along_grid = grib_codes.runs_along_grid(message, keys["name"], keys["gridType"])
+        return _Message(field, keys, *instants, level, number, period, along_grid)
 
 
-def _grid(message: bytes, suffix: str) -> _Grid:
-    with _decoding(message) as (eccodes, handle):
-        kind = eccodes.codes_get(handle, "gridType")
-        if kind == "sh":
-            hint = (
-                "convert it to a grid, or on fetch choose other messages: `format: {use: grib, where: {gridType: ...}}`"
-            )
-            raise DataError("it holds spherical harmonics, which are not values on a grid", hint=hint)
-        shape = _shape(eccodes, handle)
-        located = kind != "unstructured_grid"
-        points = {name + suffix: eccodes.codes_get_array(handle, f"{name}s") for name in _PLACES if located}
-    if len(shape) == 1:
-        return _Grid((f"values{suffix}",), shape, {name: ((f"values{suffix}",), v) for name, v in points.items()})
-    (lat_name, lat), (lon_name, lon) = ((name, values.reshape(shape)) for name, values in points.items())
-    if (lat == lat[:, :1]).all() and (lon == lon[:1]).all():
-        return _Grid((lat_name, lon_name), shape, {lat_name: ((lat_name,), lat[:, 0]), lon_name: ((lon_name,), lon[0])})
-    dims = (f"y{suffix}", f"x{suffix}")
-    return _Grid(dims, shape, {lat_name: (dims, lat), lon_name: (dims, lon)})
-
-
-def _shape(eccodes: Any, handle: Any) -> tuple[int, ...]:
-    """Rows and columns where the points lie in plain rows; else they stay a list, each with its place."""
-
-    def get(key: str) -> int:
-        return int(eccodes.codes_get(handle, key, int)) if eccodes.codes_is_defined(handle, key) else 0
-
-    if get("alternativeRowScanning"):
-        raise DataError(
-            "its rows run in alternate directions", hint="rewrite it: grib_set -s swapScanningAlternativeRows=1"
-        )
-    count, shape = get("numberOfPoints"), (get("Nj"), get("Ni"))
-    return shape if shape[0] * shape[1] == count and not get("jPointsAreConsecutive") else (count,)
-
-
-def _values(message: bytes) -> NDArray[Any]:
-    with _decoding(message) as (eccodes, handle):
-        eccodes.codes_set(handle, "missingValue", _MISSING)  # the default, 9999, is a plausible height
-        values = eccodes.codes_get_values(handle)
-    return np.where(values == _MISSING, np.nan, values)
+def _choice_between(messages: Sequence[bytes]) -> str:
+    """How to choose one of several messages that have the same place, by the keys in which they differ."""
+    found: dict[str, list[str]] = {key: [] for key in _TELLING.split()}
+    for message in messages:
+        with decoding(message) as keys:
+            for key, values in found.items():
+                values.append(keys.get(key))
+    differing = {key: list(dict.fromkeys(values)) for key, values in found.items() if len(set(values)) > 1}
+    if not differing:
+        return "their keys agree, so remove one; or on fetch, choose with `format: {use: grib, where: {KEY: VALUE}}`"
+    told = "; ".join(f"{key} is {' or '.join(values[:4])}" for key, values in list(differing.items())[:3])
+    key, values = next(iter(differing.items()))
+    return f"{told}. On fetch, choose messages with `format: {{use: grib, where: {{{key}: [{values[0]}]}}}}`"

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from stages.sources.ranges import Bytes
 from stages.sources.reader import damaged
 
+TIME_UNITS = {*range(8), *range(10, 16), 254}
+"""Those that the code tables define. With any other, ecCodes divides by zero or never returns."""
+_ECMWF, _LEAST_LOCAL_LENGTHS = 98, {16: 80, 30: 106, 191: 62}
 _END = b"7777"
 _DATA_HEAD = 64  # of the data section: where edition 1 keeps its packing
 _MOST_PADDING = 4096
@@ -60,12 +63,24 @@ def _number(source: Bytes, start: int, width: int) -> int:
 def _edition_1(source: Bytes, start: int, size: int) -> tuple[list[Field], int]:
     length, flags = _number(source, start + 4, 3), _number(source, start + 15, 1)
     data = start + 8
+    _check_product(source(data, data + 41), start)
     for present in (True, flags & 0x80, flags & 0x40):  # the product, grid and bitmap sections
         data += _number(source, data, 3) if present else 0
     if length & 0x800000 and (remainder := _number(source, data, 3)) < 120:  # ECMWF's lengths beyond 8 MB
         length = (length & 0x7FFFFF) * 120 - remainder + 4
     end = start + max(length, 12)
     return [Field(1, ((start, data), (data, end - 4)))] if data < end - 4 else [], end
+
+
+def _check_product(section: bytes, start: int) -> None:
+    """Refuse the kinds of damage to edition 1's first section that would make ecCodes end the process."""
+    if len(section) < 41:  # the message is truncated, which is found next
+        return
+    length, is_ecmwf = int.from_bytes(section[:3], "big"), _ECMWF in (section[4], section[25])
+    if section[17] not in TIME_UNITS:
+        raise damaged(f"the message at byte {start:,} has a damaged header: there is no unit of time {section[17]}")
+    if length < 28 or (is_ecmwf and 40 < length < _LEAST_LOCAL_LENGTHS.get(section[40], 0)):
+        raise damaged(f"the message at byte {start:,} has a damaged header: its first section is too short")
 
 
 def _edition_2(source: Bytes, start: int, size: int) -> tuple[list[Field], int]:
