@@ -44,7 +44,9 @@ for point in importlib.metadata.distribution("chunkline").entry_points:
 NEEDS = {
     "ase": "pipeline inspect one.xyz --set format=extxyz",
     "atoms": "pipeline run atoms.yaml",
+    "finetune": "pipeline run catalog.yaml --set stages.model.lora.layers=[head]",
     "gcs": "pipeline inspect gs://bucket/a.zarr --storage token=anon --storage endpoint_url=http://127.0.0.1:1",
+    "graph": "python stations.py",
     "grib": "pipeline inspect one.grib",
     "lightning": "python evaluator.py",
     "matlab": "pipeline inspect one.mat",
@@ -59,6 +61,12 @@ INPUTS = {
     "one.grib": b"GRIB\0\0\x34\x01" + b"\0\0\x1c".ljust(28, b"\0") + b"\0\0\x0c".ljust(12, b"\0") + b"7777",
     "one.mat": b"MATLAB 5.0 MAT-file".ljust(124) + b"\0\x01IM",
     "evaluator.py": b"import pipeline; pipeline.LightningEvaluator(None, None, {})",
+    "stations.py": b"""
+import numpy as np, pipeline, stages, xarray as xr
+places = {"lat": ("station", np.arange(8.0)), "lon": ("station", np.arange(8.0))}
+data = xr.Dataset({"u": (("time", "station"), np.eye(8))}, places)
+pipeline.run(stages.Train(input=data, task="forecast", model="graph_network", steps=1))
+""",
     "pair/type.raw": b"0 0",
     "pair/type_map.raw": b"H",
     "pair/coord.raw": b"0 0 0 1 0 0",
