@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml constraints.txt hatch_build.py $(wildcard pipeline/core/*.[ch])
 
-.PHONY: install demo test lint wheel fuzz format bench bench-loader stress
+.PHONY: install demo quick test lint wheel fuzz format bench bench-loader stress
 
 install: $(VENV)/.installed
 
@@ -28,7 +28,10 @@ demo: $(VENV)/.core
 # Tests start many processes, each of which would compile the source again where Python may not write bytecode.
 test: install
 	$(BIN)/python -m compileall -q pipeline stages
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+quick:
+	$(MAKE) test ARGS="-m 'not slow' $(ARGS)"
 
 lint: install
 	$(BIN)/ruff check .

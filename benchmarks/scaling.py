@@ -40,7 +40,7 @@ from pipeline.execution.node import DataNode
 from pipeline.execution.plan import Plan, make_plan
 from pipeline.execution.schedulers import make_executor
 from pipeline.storage.web import Client
-from pipeline.zarr.chunking import Layout, partitions
+from pipeline.zarr.chunking import Chunking, partitions
 from stages import Fetch, Normalize, Split
 
 UPPER, SURFACE = ["z", "q", "t", "u", "v"], ["msl", "u10", "v10", "t2m"]
@@ -262,9 +262,8 @@ def _lay_out(stage: Any, folder: str) -> Figures:
     node = plan.targets[0]
     assert isinstance(node, DataNode)
     schema = plan.resolver.final_schema(node)
-    store = Store(Cache("s3://cache", Storage()), "store", node.family, schema, Layout.of(schema))
-    for key, data in store._metadata_objects().items():
-        store.cache.storage.write(f"{store.url}/{key}", data)
+    store = Store(Cache("s3://cache", Storage()), "store", node.family, schema, Chunking.of(schema))
+    store._writer.finish()
     shards = store.write_partition(0, "", era5(range(1), GRID, noise))["objects"]
     return {"stored MB a row": sum(size for size, _ in shards.values()) / 1e6}
 
