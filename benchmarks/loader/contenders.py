@@ -166,7 +166,9 @@ def insitubatch(workload: Workload, at: Location, share: float, inflight: int) -
     data.shuffle, data.reread_spill = True, workload.window is not None
     data.block_chunks = max(data.block_chunks, int(share * workload.budget // (held * chunk_bytes)))
     label_bytes = 8 * workload.shape[0] if workload.labels else 0
-    data._pool._budget = max(round(share * workload.budget), held * data.block_chunks * chunk_bytes) + label_bytes
+    pool_bytes = max(round(share * workload.budget), held * data.block_chunks * chunk_bytes) + label_bytes
+    # It charges a chunk for all its levels, even where it keeps only some.
+    data._pool._budget = pool_bytes * workload.level_count // len(workload.wanted_levels)
     epochs = itertools.count()
 
     def frame(batch: Any, variable: str, sample: int, step: int) -> Any:

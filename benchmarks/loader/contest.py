@@ -172,6 +172,8 @@ class Contest:
                 entry.start()
             self._take_turns(entries, result["failures"], seconds, rounds)
             result["contenders"] = {name: entry.figures() for name, entry in entries.items()}
+            if "chunkline" in entries:
+                result["warnings"] = entries["chunkline"].worker.last_words()
             if "chunkline" in entries and self.place != "minio":
                 result["gil_share"] = entries["chunkline"].worker.gil_share()
         if "chunkline" in entries and self.workload.levels:

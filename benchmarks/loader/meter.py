@@ -32,9 +32,10 @@ class ContenderError(Exception):
 
 class Metered:
     def __init__(self, python: str, name: str, workload: Workload, paths: Sequence[Path] = ()) -> None:
-        command = [python, "-W", "ignore", "-m", "benchmarks.loader.worker", name]
+        quiet = [] if name == "chunkline" else ["-W", "ignore"]  # chunkline warns when it takes a slower way
+        command = [python, *quiet, "-m", "benchmarks.loader.worker", name]
         command += [json.dumps(dataclasses.asdict(workload)), *map(str, paths)]
-        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
         self._process = subprocess.Popen(command, cwd=ROOT, text=True, **pipes)
         self._pids: list[int] = []
@@ -63,9 +64,13 @@ class Metered:
                 self.peak = max(self.peak, self.memory())
             pause = max(50 * (time.thread_time() - started), 0.02)
         if self._process.poll() is not None or not (line := self._process.stdout.readline()):
-            self._log.seek(0)
-            raise ContenderError("\n".join(self._log.read().splitlines()[-12:]) or "it ended without a word")
+            raise ContenderError(self.last_words() or "it ended without a word")
         return json.loads(line)
+
+    def last_words(self) -> str:
+        """The end of what it has printed."""
+        self._log.seek(0)
+        return "\n".join(self._log.read().splitlines()[-12:])
 
     def ask(self, method: str, *arguments: Any, watch: bool = True) -> Any:
         self.send(method, *arguments)

@@ -36,6 +36,8 @@ def report(results: Sequence[Result]) -> str:
     parts.append(_costs(results))
     for result in results:
         parts += [f"{_title(result)}: {name} failed: {error}" for name, error in result["failures"].items()]
+        if result.get("warnings"):
+            parts.append(f"{_title(result)}: chunkline warned: {result['warnings']}")
     return "\n\n".join(parts)
 
 
