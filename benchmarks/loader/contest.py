@@ -20,7 +20,7 @@ Settings = dict[str, Any]
 Figures = dict[str, Any]
 
 PLACES = ("disk", "minio", "nginx", "nginx+25ms")
-_WARM_UP_SECONDS = 0.4
+_WARM_UP_SECONDS, _TICK_SECONDS = 0.4, 0.01
 _BUFFER_SHARES = (1.0, 0.85, 0.7, 0.5)
 
 
@@ -112,7 +112,7 @@ class Entry:
         read = figures["disk_bytes" if self.contest.place == "disk" else "network_bytes"]
         return figures | {
             "rate": self.rate,
-            "samples_per_cpu_second": workload.samples / figures["cpu_seconds"],
+            "samples_per_cpu_second": self.total("samples") / max(self.total("cpu_seconds"), _TICK_SECONDS),
             "added_bytes": self.added_bytes,
             "peak_bytes": self.peak_bytes,
             "stored_bytes": stored,
