@@ -243,6 +243,12 @@ class Forecast(GridTask):
             frame = initial + (done + 1) * self.lead
             yield Prediction(found, channels.unstack(truth, outputs), frame, initial, ensemble, bounds=bounds)
 
+    def first_lead(self, batch: Batch, spec: Spec) -> tuple[Tensor, Tensor | None, Tensor]:
+        """The history and the context that the model is given for it, and its truth."""
+        frames = self._frames(batch, spec)
+        context = self._context(batch, spec, 0, frames.shape[3:]) if spec.extras["context"] else None
+        return frames[:, : self.history, : spec.shape[1]].nan_to_num(0.0, 0.0, 0.0), context, frames[:, self.history]
+
     def _frames(self, batch: Batch, spec: Spec) -> Tensor:
         """`(batch, frame, channel, *grid)`, with the diagnostic channels last."""
         valid = None if spec.extras["valid"] is None else self._on_grid(spec.extras["valid"], batch, spec)[:, None]

@@ -9,7 +9,7 @@ from pydantic import PositiveInt, model_validator
 
 from pipeline import ConfigError, Geometry, Mesh, Spec
 from stages.arguments.options import ShareBelowOne, check_heads
-from stages.tensors.ports import ChannelModel, FieldModel, Ports
+from stages.tensors.ports import FieldModel, Forecaster, Ports
 from stages.tokenize import PATCH
 from stages.trained.outputs import Outputs
 
@@ -19,10 +19,10 @@ if TYPE_CHECKING:
 _MOST_UNTOKENIZED_POINTS = 1024
 
 
-class TokenTransformer(ChannelModel):
+class TokenTransformer(Forecaster):
     """A transformer over a grid's tokens. For `forecast`, it predicts the change from the last step.
 
-    On a small grid that was not tokenized, each point is a token.
+    On a small grid that was not tokenized, each point is a token; give it `linear: true` there.
     """
 
     width: PositiveInt = 64
@@ -42,8 +42,8 @@ class TokenTransformer(ChannelModel):
         return ("members",) if self.members > 1 else ()
 
     def check(self, spec: Spec) -> None:
+        super().check(spec)
         ports = Ports.of(spec)
-        ports.check(spec)
         if self.members > 1 and ports.form != "steps":
             raise ConfigError("only `forecast` takes an ensemble", hint="remove it", field="model.members")
         points = math.prod(ports.sides.values())
@@ -51,7 +51,7 @@ class TokenTransformer(ChannelModel):
             message = f"token_transformer would attend over all {points:,} points of the grid"
             raise ConfigError(message, hint="put a `tokenize` stage before this one", field="input")
 
-    def build(self, spec: Spec) -> torch.nn.Module:
+    def build_network(self, spec: Spec) -> torch.nn.Module:
         from stages.tensors.transformer import ChangeTransformer, FieldTransformer
 
         ports = Ports.of(spec)
@@ -73,7 +73,6 @@ class GraphNetwork(FieldModel):
     without cells, such as stations or a reduced Gaussian grid, are joined to their nearest neighbours on the sphere.
     """
 
-    gives: ClassVar[Outputs] = ()
     needs_mesh: ClassVar[bool] = True
 
     width: PositiveInt = 32

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
@@ -15,7 +15,7 @@ from pipeline.arrays.schema import Schema
 from pipeline.errors import ConfigError
 from pipeline.graph.adapter import Adaptable, Adapter
 from pipeline.models.mesh import MESH, Mesh, with_mesh
-from pipeline.models.task import Spec
+from pipeline.models.task import Spec, Task
 from pipeline.storage.access import Storage
 
 if TYPE_CHECKING:
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Interval = Literal["step", "epoch", "manual"]
+Splits = Callable[[Literal["training", "validation"]], Iterator[Mapping[str, "Tensor"]]]
+"""Gives all the batches of a split, on the model's device and as a validation gets them. There may be none."""
 
 
 class Model(Adaptable):
@@ -64,6 +66,13 @@ class Model(Adaptable):
 
     def build(self, spec: Spec) -> torch.nn.Module:
         raise NotImplementedError
+
+    def before_training(self, module: torch.nn.Module, task: Task, spec: Spec, splits: Splits) -> None:
+        """Fit whatever has a closed form. Every rank does so alike; a resumed run does not."""
+
+    def after_training(self, module: torch.nn.Module, task: Task, spec: Spec, splits: Splits) -> Mapping[str, float]:
+        """Adjust the trained module before it is saved, and return figures to report."""
+        return {}
 
     @property
     def takes_any_resolution(self) -> bool:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from pipeline.arrays.schema import Index
 from pipeline.batch_sizes import BatchSize
@@ -69,6 +69,13 @@ class Feed:
         if sampler and overrides(sampler, Sampler, "groups") and changes.get("shuffle", True):
             changes = {"sampler": InTurn(of=sampler), **changes}
         return self._dataset(self._split, "task", **{**_ALONE, "batch_size": batch_size, **changes})
+
+    def whole(self, split: Literal["training", "validation"], batch_size: int) -> Iterable[Batch]:
+        """Every sample of a split, shuffled, on each rank."""
+        if split == "training":
+            return self.sample(batch_size)
+        alone = {**_ALONE, "batch_size": batch_size}
+        return self._dataset(self._validation, "validation", **alone) if self._validation else ()
 
     @cached_property
     def logged_batches(self) -> list[Batch]:

@@ -6,7 +6,7 @@ import random
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -72,6 +72,12 @@ def fit(settings: FitSettings, context: JobContext, world: World) -> Outcome:
     if any(map(torch.nn.parameter.is_lazy, module.parameters())):  # they get their shapes from a first batch
         step = Step(spec, settings.seed)
         settings.task.training_step(module.eval(), settings.task.training_batch(feed.filler, step), step)
+
+    def splits(split: Literal["training", "validation"]) -> Iterator[Batch]:
+        return _batches(settings, spec, map(world.place, feed.whole(split, _CALIBRATION_BATCH)))
+
+    if not checkpoint:
+        settings.model.before_training(module, settings.task, spec, splits)
     merge_adapters = tuning.add_adapters(module, settings.lora, left.not_loaded) if settings.lora else None
     tuning.freeze(module, settings.freeze or ())
     tuning.matching(settings.loop.optimizing.parameter_groups or (), tuning.parameters_of(module), "parameter_groups")
@@ -90,6 +96,7 @@ def fit(settings: FitSettings, context: JobContext, world: World) -> Outcome:
             saver.write_log(loop)
         if merge_adapters:
             merge_adapters()
+        adjusted = settings.model.after_training(module, settings.task, spec, splits)
         if world.rank == 0:
             folder.save_model(module.state_dict(), spec, context.recipe)
         waiting = max(world.gather(loop.data_wait))
@@ -98,6 +105,7 @@ def fit(settings: FitSettings, context: JobContext, world: World) -> Outcome:
         "steps": state.step,
         **(state.best_figures if best else state.figures),
         **({"best_step": state.best_step or 0} if best else {}),
+        **adjusted,
         "parameters": sum(parameter.numel() for parameter in module.parameters()),
         **({"trained_parameters": trained} if settings.freeze or settings.lora else {}),
         "data_wait": waiting,

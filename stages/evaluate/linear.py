@@ -2,8 +2,8 @@
 
 A sample's inputs are one long vector: every variable at every frame that the model sees, at every point. Each target
 at each lead is regressed on that vector directly, as its change from the last frame seen. So a large penalty leads
-to persistence, and to the mean for a target that is never seen. One eigendecomposition serves all penalties, and
-each target and lead gets the one that is best on the validation split.
+to persistence, and to the mean for a target that is never seen. Each target and lead gets the penalty that is best on
+the validation split.
 """
 
 from __future__ import annotations
@@ -18,19 +18,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline import ArrayGroup, ConfigError, Prediction, Sampling, Schema, Spec, Task, axes
-from stages.tensors import forcings
+from stages.tensors import forcings, ridge
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 LINEAR = "linear"
-MOST_VALUES = 1 << 28
-"""Of all the samples that it is fitted on. They are held in float32, and for a moment twice."""
-_LARGEST_MATRIX = 8192
 _FEWEST_SAMPLES = 128
-_PENALTIES = np.logspace(-7, 2, 37)  # as shares of the largest eigenvalue
 _STAND_IN_SHARE = 0.2
-_COLUMNS_AT_ONCE = 4096
 _BATCH = 16
 
 Batch = Mapping[str, "Tensor"]
@@ -62,12 +57,10 @@ class Design:
         self.width = sum(size(name) * (self._frames_of(name) if name in self._framed else 1) for name in self._inputs)
         if sky := spec.extras.get("forcings"):
             self.width += forcings.count(sky["names"]) * math.prod(sky["shape"])
-        values = self.width + sum(size(name) for name, _ in self.targets)
-        self.most_samples = MOST_VALUES // values
-        if self.width > _LARGEST_MATRIX:
-            self.most_samples = min(self.most_samples, _LARGEST_MATRIX)
+        targets = sum(size(name) for name, _ in self.targets)
+        values, self.most_samples = self.width + targets, ridge.most_samples(self.width, targets)
         if self.most_samples < _FEWEST_SAMPLES:
-            limit = f"{MOST_VALUES // _FEWEST_SAMPLES:,}"
+            limit = f"{ridge.MOST_VALUES // _FEWEST_SAMPLES:,}"
             raise _refusal(f"a sample has {values:,} values with its leads, and it takes at most {limit}")
 
     def inputs(self, batch: Batch) -> list[Floats]:
@@ -106,16 +99,17 @@ class Linear:
             inputs, changes = ([part[:cut] for part in parts] for parts in (inputs, changes))
         if len(inputs[0]) < 2:
             raise _refusal("there are too few training samples to fit it on")
-        self._means = [_column_means(part) for part in inputs]
-        self._scales = [_spread(part - mean) for part, mean in zip(inputs, self._means, strict=True)]
+        self._means = [ridge.column_means(part) for part in inputs]
+        self._scales = [ridge.spread(part - mean) for part, mean in zip(inputs, self._means, strict=True)]
         features = self._features(inputs)
         del inputs
-        self._basis = _Basis(features)
-        held = self._basis.scores(self._features(held_inputs))
+        self._ridge = ridge.Ridge(features)
+        held = self._ridge.scores(self._features(held_inputs))
         self._fits: dict[Target, tuple[Floats, Floats]] = {}
         self.penalties: dict[Target, float] = {}
         for target, change, held_change in zip(design.targets, changes, held_changes, strict=True):
-            self._fit(target, change, held, held_change)
+            mean, weights, self.penalties[target] = self._ridge.fit(change, held, held_change)
+            self._fits[target] = mean, weights
         self._latest: tuple[Batch | None, Floats] = None, held
 
     def predict(self, batch: Batch, prediction: Prediction) -> dict[str, Tensor]:
@@ -123,7 +117,7 @@ class Linear:
         import torch
 
         if self._latest[0] is not batch:  # all leads of a batch share these
-            self._latest = batch, self._basis.scores(self._features(self._design.inputs(batch)))
+            self._latest = batch, self._ridge.scores(self._features(self._design.inputs(batch)))
         found = {}
         for name, truth in prediction.truth.items():
             if (name, prediction.frame) in self._fits and name not in prediction.classes:
@@ -132,47 +126,12 @@ class Linear:
                 found[name] = torch.from_numpy(last + mean + self._latest[1] @ weights).reshape(truth.shape)
         return found
 
-    def _fit(self, target: Target, change: Floats, held: Floats, held_change: Floats) -> None:
-        mean, eigenvalues = _column_means(change), self._basis.eigenvalues
-        products = self._basis.training_scores.T @ np.nan_to_num(change - mean)
-        penalties = _PENALTIES * eigenvalues.max(initial=0)
-        errors = [
-            np.nansum(np.square(mean + (held / (eigenvalues + penalty)).astype(np.float32) @ products - held_change))
-            for penalty in penalties
-        ]
-        self.penalties[target] = best = float(penalties[np.argmin(errors)])
-        self._fits[target] = mean, (products / (eigenvalues + best)[:, None]).astype(np.float32)
-
     def _features(self, inputs: list[Floats]) -> Floats:
         """Centred at each point, and scaled by variable, so that units do not decide which input matters."""
         if [part.shape[1] for part in inputs] != [len(mean) for mean in self._means]:
             raise _refusal("the data has another grid than the one that it is fitted on")
         parts = zip(inputs, self._means, self._scales, strict=True)
         return np.concatenate([np.nan_to_num((part - mean) / scale, copy=False) for part, mean, scale in parts], axis=1)
-
-
-class _Basis:
-    """The principal directions of the training features X, from the smaller of X'X and XX'."""
-
-    def __init__(self, features: Floats) -> None:
-        self._wide = features if features.shape[1] > len(features) else None
-        thin = features if self._wide is not None else features.T
-        gram = np.zeros((len(thin), len(thin)))
-        for first in range(0, thin.shape[1], _COLUMNS_AT_ONCE):
-            part = thin[:, first : first + _COLUMNS_AT_ONCE].astype(np.float64)
-            gram += part @ part.T
-        eigenvalues, vectors = np.linalg.eigh(gram)
-        kept = eigenvalues > eigenvalues[-1] * 1e-9  # the others are rounding
-        self.eigenvalues: Floats = eigenvalues[kept]
-        self._vectors = vectors[:, kept].astype(np.float32)
-        self._lengths = np.sqrt(self.eigenvalues).astype(np.float32)
-        self.training_scores = features @ self._vectors if self._wide is None else self._vectors * self._lengths
-
-    def scores(self, features: Floats) -> Floats:
-        """Some samples' coordinates along the directions."""
-        if self._wide is None:
-            return features @ self._vectors
-        return np.asarray((features @ self._wide.T) @ self._vectors / self._lengths)
 
 
 def _read(design: Design, group: ArrayGroup, split: str | None) -> tuple[list[Floats], list[Floats]]:
@@ -203,15 +162,6 @@ def _flat(values: Tensor) -> Floats:
     """A copy, since the loader uses its batches again. Whatever is not finite is NaN."""
     array = values.detach().cpu().float().numpy().reshape(len(values), -1)
     return np.where(np.isfinite(array), array, np.float32(np.nan))
-
-
-def _column_means(values: Floats) -> Floats:
-    counts = np.maximum(np.isfinite(values).sum(axis=0), 1)
-    return np.asarray(np.nansum(values, axis=0, dtype=np.float64) / counts, np.float32)
-
-
-def _spread(centred: Floats) -> float:
-    return math.sqrt(np.nansum(np.square(centred), dtype=np.float64) / max(np.isfinite(centred).sum(), 1)) or 1.0
 
 
 def _refusal(cause: str) -> ConfigError:

@@ -10,7 +10,6 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from pipeline import ConfigError, Geometry, Model, Spec, suggest
 from stages.tensors.ports import FieldModel, Ports
-from stages.trained.outputs import Outputs
 
 if TYPE_CHECKING:
     import torch
@@ -39,8 +38,6 @@ class _GridModel(Model):
 
 
 class _Surrogate(_GridModel, FieldModel):
-    gives: ClassVar[Outputs] = ()
-
     def check(self, spec: Spec) -> None:
         ports = Ports.of(spec)
         ports.check_plain_grid(type(self).__name__)

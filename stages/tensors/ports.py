@@ -13,9 +13,11 @@ The spec says which of three forms the task has:
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from itertools import repeat
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import NonNegativeInt
 
@@ -25,6 +27,8 @@ from stages.tokenize import TOKEN
 
 if TYPE_CHECKING:
     import torch
+
+_MOST_LINEAR_WEIGHTS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,12 @@ class Ports:
     @property
     def wanted(self) -> int:
         return sum(channels_of(layout, list(self.sides)) for layout in self.outputs)
+
+    @property
+    def values(self) -> tuple[int, int]:
+        """How many numbers a sample has going in, and coming out."""
+        points = math.prod(self.sides.values())
+        return self.given * points, self.wanted * points
 
     @property
     def wants_fields(self) -> bool:
@@ -108,7 +118,59 @@ class ChannelModel(Model):
         return super().describe_data(spec, schema)
 
 
-class FieldModel(ChannelModel):
+class Forecaster(ChannelModel):
+    """One that can step fields on. Define `build_network` in place of `build`."""
+
+    gives: ClassVar[Any] = ()
+
+    linear: bool = False
+    """In a forecast, add a ridge regression from all points, and learn only what that leaves. Use it on a grid of up
+    to a few hundred points, where a network alone loses to the baseline `linear`. It needs a validation split."""
+
+    def build_network(self, spec: Spec) -> torch.nn.Module:
+        raise NotImplementedError
+
+    @property
+    def takes_any_resolution(self) -> bool:
+        return super().takes_any_resolution and not self.linear
+
+    def check(self, spec: Spec) -> None:
+        ports = Ports.of(spec)
+        ports.check(spec)
+        if not self.linear:
+            return
+        if ports.form != "steps" or "others" not in spec.extras or Geometry.of(spec):
+            message = "`linear` serves the task `forecast`, without `crop` or `augment`"
+            raise ConfigError(message, hint="remove it", field="model.linear")
+        if (weights := math.prod(ports.values)) > _MOST_LINEAR_WEIGHTS:
+            message = (
+                f"a regression from all points would have {weights:,} weights, of at most {_MOST_LINEAR_WEIGHTS:,}"
+            )
+            raise ConfigError(message, hint="remove it: it is for small grids", field="model.linear")
+
+    def build(self, spec: Spec) -> torch.nn.Module:
+        from stages.tensors.linear_path import LinearPath
+
+        network = self.build_network(spec)
+        return LinearPath(network, *Ports.of(spec).values) if self.linear else network
+
+    def before_training(self, module: Any, task: Any, spec: Spec, splits: Callable[..., Iterator[Any]]) -> None:
+        if not self.linear:
+            return
+        if next(splits("validation"), None) is None:
+            message = "`linear` chooses its penalty on the validation split, and there is none"
+            raise ConfigError(message, hint="add a split named `val`", field="model.linear")
+        module.fit(*(map(task.first_lead, splits(name), repeat(spec)) for name in ("training", "validation")))
+
+    def after_training(
+        self, module: Any, task: Any, spec: Spec, splits: Callable[..., Iterator[Any]]
+    ) -> Mapping[str, float]:
+        if not self.linear:
+            return {}
+        return {"network_share": module.eval().weigh_network(map(task.first_lead, splits("validation"), repeat(spec)))}
+
+
+class FieldModel(Forecaster):
     """Define `network`, from `(batch, channel, *grid)` to the like."""
 
     positions: NonNegativeInt = 0
@@ -128,13 +190,13 @@ class FieldModel(ChannelModel):
         return False
 
     def check(self, spec: Spec) -> None:
-        Ports.of(spec).check(spec)
+        super().check(spec)
         if self.positions and (geometry := Geometry.of(spec)):
             change = "`crop`" if geometry.crop else "`augment`"
             message = f"learnt `positions` stay where they are, and {change} moves the data"
             raise ConfigError(message, hint="remove one of them", field="model.positions")
 
-    def build(self, spec: Spec) -> torch.nn.Module:
+    def build_network(self, spec: Spec) -> torch.nn.Module:
         from stages.tensors import wiring
 
         ports = Ports.of(spec)

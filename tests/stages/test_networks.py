@@ -10,7 +10,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from pipeline import ConfigError, Mesh, Spec, Task, load_model, run
-from stages import Normalize, Train
+from stages import Evaluate, Normalize, Split, Train
 from stages.pde import FNO, UNet
 from stages.tensors.graphs import Graphs, neighbor_pairs
 
@@ -79,6 +79,25 @@ def test_a_unet_of_crops_is_not_resampled_and_one_of_the_whole_grid_is_not_tiled
     whole = load_model(run(Train(input=data, task="forecast", model=unet, steps=1), cache=cache).url)
     with pytest.raises(ConfigError, match="only the size that it was trained on"):
         whole(data, crop={"lat": 32})
+
+
+@pytest.mark.parametrize("model", [FIELD_NETWORKS[0], {**FIELD_NETWORKS[2], "members": 2}], ids=lambda own: own["use"])
+def test_with_a_linear_path_a_network_that_learns_nonsense_falls_back_on_the_regression(model, cache):
+    """The field moves one point east at each step. Nothing but that can be predicted."""
+    random = np.random.default_rng(0)
+    values = random.normal(size=(160, 2, 4))
+    for step in range(1, len(values)):
+        values[step] = np.roll(values[step - 1], 1, axis=1) * 0.9 + 0.2 * values[step]
+    data = xr.Dataset({"u": (("time", "y", "x"), values.astype("float32"))}, {"time": weather(160).time})
+    parts = Split(input=data, fractions={"train": 0.6, "val": 0.2, "test": 0.2})
+    wild = {"use": "sgd", "lr": 30}
+    trained = Train(input=parts, task="forecast", model={**model, "linear": True}, optimizer=wild, steps=2)
+    scores = run(Evaluate(input=trained, baselines=["linear"]), cache=cache).metrics
+    assert run(trained, cache=cache).metrics["network_share"] < 0.1
+    assert scores["u/rmse"] == pytest.approx(scores["linear/u/rmse"], rel=0.01)
+    assert scores["u/rmse"] == pytest.approx(0.2, rel=0.15)
+    with pytest.raises(ConfigError, match="validation split, and there is none"):
+        run(Train(input=data, task="forecast", model={**model, "linear": True}, steps=1), cache=cache)
 
 
 def bay():
