@@ -74,7 +74,9 @@ def row_for_row(stage: DataStage) -> list[DataStage]:
     return list(walk(stage))[::-1]
 
 
-def replay(prepared: DataStage, data: DataStage, any_resolution: bool = False) -> DataStage:
+def replay(
+    prepared: DataStage, data: DataStage, any_resolution: bool = False, free_axes: Sequence[str] = ()
+) -> DataStage:
     """`data`, taken through the transforms that led to `prepared`, with their state and never refitted.
 
     Transforms that `data` has had already are not repeated. Where it has its own version of one, such
@@ -98,7 +100,9 @@ def replay(prepared: DataStage, data: DataStage, any_resolution: bool = False) -
                 field="data",
             )
     if row_for_row(source)[0] != steps[0]:
-        start = Conforming(input=start, source=source, like=steps[0], any_resolution=any_resolution)
+        start = Conforming(
+            input=start, source=source, like=steps[0], any_resolution=any_resolution, free_axes=tuple(free_axes)
+        )
     for step in missing:
         start = _rewired(step, input=start, fit_on=(step.fit_on or step.input) if step.has_fit else None)
     return start

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -28,12 +28,13 @@ class Conforming(DataStage):
     source: DataStage
     like: DataStage
     any_resolution: bool = False
+    free_axes: tuple[str, ...] = ()
 
     def output_template(self, context: Context) -> xr.Dataset:
         given, wanted = context.templates["source"], context.templates["like"]
         check_units(given, wanted)
         _check_order(given, wanted)
-        check_grid(given, wanted, context.indexes["like"].axis, self.any_resolution)
+        check_grid(given, wanted, context.indexes["like"].axis, self.any_resolution, self.free_axes)
         check_step(step_of(Schema(context.indexes["source"], given)), step_of(Schema(context.indexes["like"], wanted)))
         return in_order_of(wanted, context.templates["input"])
 
@@ -69,15 +70,21 @@ def check_units(given: xr.Dataset, wanted: xr.Dataset) -> None:
             raise _unlike(f"'{name}' is in {theirs}, but the model was trained on {ours}", hint)
 
 
-def check_grid(given: xr.Dataset, wanted: xr.Dataset, axis: str, any_resolution: bool = False) -> None:
-    if difference := grids.mapping_difference(given, wanted):
+def check_grid(
+    given: xr.Dataset, wanted: xr.Dataset, axis: str, any_resolution: bool = False, free_axes: Collection[str] = ()
+) -> None:
+    """Along the `free_axes` of a model of crops, the data may lie anywhere, in steps of the same size."""
+    if not free_axes and (difference := grids.mapping_difference(given, wanted)):
         message = f"the grid mapping has {difference[0]}, but the model was trained on {difference[1]}"
         raise _unlike(message, "reproject it first")
     for name in sorted(map(str, wanted.coords.keys() & given.coords.keys() - grids.areas(wanted).keys())):
         theirs, ours = given.variables[name], wanted.variables[name]
         if not ours.ndim or {axis, time_axis(attrs_by_axis(wanted))} & set(ours.dims):
             continue
-        resized = any_resolution and theirs.shape != ours.shape and not is_level(name, ours.attrs)
+        if set(ours.dims) & set(free_axes):
+            _check_spacing(name, theirs, ours)
+            continue
+        resized = any_resolution and not free_axes and theirs.shape != ours.shape and not is_level(name, ours.attrs)
         if not (_same_extent if resized else _close)(theirs.values, ours.values):
             hint = f"select the same {'extent' if resized else 'points'}, in the same order"
             raise _unlike(
@@ -98,6 +105,14 @@ def _check_order(given: xr.Dataset, wanted: xr.Dataset) -> None:
         if theirs != ours and sorted(theirs) == sorted(ours):
             hint = "check `dims` on fetch; if it is stored so, `transpose` it in a transform of your own"
             raise _unlike(f"'{name}' has the axes {theirs}, but the model was trained on {ours}", hint)
+
+
+def _check_spacing(name: str, given: xr.Variable, wanted: xr.Variable) -> None:
+    if all(own.dims == (name,) and own.size > 1 and own.dtype.kind in "iuf" for own in (given, wanted)):
+        theirs, ours = (float(np.median(np.diff(own.values.astype(np.float64)))) for own in (given, wanted))
+        if not np.isclose(theirs, ours, rtol=0.05, atol=0):
+            message = f"'{name}' runs in steps of {theirs:g}, but the model was trained on steps of {ours:g}"
+            raise _unlike(message, "`regrid` it to those")
 
 
 def _same_extent(a: Any, b: Any) -> bool:

@@ -130,7 +130,7 @@ class LoadedModel:
         data = _with_roles(data, self._parts.roles)
         conformity.check_step(conformity.step_of(Schema(Index.of(data, axis), data)), self._parts.time_step)
         prepared = self.chain.apply(data.drop_vars(SPLIT, errors="ignore").compute().copy(deep=True))
-        conformity.check_grid(prepared, template, axis, self._any_resolution)
+        conformity.check_grid(prepared, template, axis, self._any_resolution, self.task.free_axes())
         return conformity.in_order_of(template, prepared)
 
 

@@ -107,12 +107,14 @@ class SavedModel(SavedFolder, Trained):
         if saved.chain.start:
             message = f"the model's folder has only the stages after '{saved.chain.start}'"
             warnings.warn(f"{message}, so its data must be like that stage's, scaled alike", stacklevel=1)
-        any_resolution = saved.model.takes_any_resolution
-        prepared = replay(self._steps(), data, any_resolution)
+        any_resolution, free_axes = saved.model.takes_any_resolution, tuple(saved.task.free_axes())
+        prepared = replay(self._steps(), data, any_resolution, free_axes)
         if _source(saved) is not None:
             return prepared
         like = Placeholder.like(saved.parts.template, saved.parts.axis, _labels(saved))
-        return Conforming(input=prepared, source=prepared, like=like, any_resolution=any_resolution)
+        return Conforming(
+            input=prepared, source=prepared, like=like, any_resolution=any_resolution, free_axes=free_axes
+        )
 
     @property
     def rebuilt(self) -> Rebuilt:

@@ -18,7 +18,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from pipeline.arrays.sampling import Sampling
 from pipeline.arrays.schema import Index, Schema
-from pipeline.conventions import axes
+from pipeline.conventions import axes, quantities
 from pipeline.errors import ConfigError, suggest
 from pipeline.models.augment import Augment, Draws
 from pipeline.models.task import Prediction, Spec, Step, Task
@@ -86,7 +86,7 @@ class GridTask(Task):
 
     def label_variables(self, schema: Schema) -> Sequence[str]:
         """Those that hold classes as floats, and so must not be interpolated. Whole numbers never are."""
-        return [str(name) for name, own in schema.template.variables.items() if "flag_values" in own.attrs]
+        return [str(name) for name, own in schema.template.variables.items() if quantities.is_code(own.attrs)]
 
     def model_spec(self, schema: Schema) -> Spec:
         crop = self._crop(schema)

@@ -63,7 +63,8 @@ class Trained(Job):
 
     def prepare_data(self, data: DataStage) -> DataStage:
         """Other data, taken through the transforms that the model's own had."""
-        return replay(self.training.input, data, self.training.model.takes_any_resolution)
+        training = self.training
+        return replay(training.input, data, training.model.takes_any_resolution, training.task.free_axes())
 
 
 class Training(Trained):

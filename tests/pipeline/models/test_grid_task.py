@@ -10,7 +10,7 @@ from helpers import weather
 from learners import FROZEN
 
 from pipeline import ConfigError, GridTask, Prediction, Tiling, load_model, run
-from stages import Evaluate, Export, Fetch, Predict, Split, Train
+from stages import Evaluate, Export, Fetch, Normalize, Predict, Split, Train
 
 SEEN = []
 REACH = 2
@@ -93,6 +93,27 @@ def test_a_users_task_trains_on_crops_and_its_tiles_equal_the_whole_grid(cache):
     np.testing.assert_allclose(run(Predict(input=trained, split=None), cache=cache).open().y, whole, atol=1e-6)
     scores = run(Evaluate(input=trained, split=None), cache=cache).metrics
     assert scores["y/rmse"] == pytest.approx(np.sqrt(np.mean((whole - data.y.values) ** 2)), rel=1e-5)
+
+
+def test_a_model_of_crops_takes_a_grid_of_any_size_anywhere_at_its_own_resolution(cache):
+    def scene(height, width, west, step=10.0):
+        return images(2, height, width).assign_coords(
+            row=step * np.arange(height), column=west + step * np.arange(width)
+        )
+
+    task = {"use": "supervised", "inputs": ["x"], "targets": ["z"], "crop": {"row": 8, "column": 8}, "overlap": REACH}
+    trained = Train(
+        input=Normalize(input=scene(9, 9, 0).assign(z=lambda own: own.x)), task=task, model=Stencil, steps=1
+    )
+    model, elsewhere = load_model(run(trained, cache=cache).url, classes=[Stencil]), scene(19, 12, 5000)[["x"]]
+    scaled = torch.tensor(model.chain.apply(elsewhere).x.values)
+    whole = model.chain.invert(elsewhere.rename(x="z").copy(data={"z": model.module(scaled).detach().numpy()}))
+    for found in (model(elsewhere), run(Predict(input=trained, data=elsewhere), cache=cache).open()):
+        np.testing.assert_allclose(found.z, whole.z, atol=1e-6)
+        np.testing.assert_array_equal(found.column, elsewhere.column)
+    assert model(scene(5, 12, 0)).z.notnull().sum() == 2 * 5 * 12
+    with pytest.raises(ConfigError, match="runs in steps of 20"):
+        model(scene(9, 9, 0, step=20.0))
 
 
 def test_an_exported_program_tiles_too(cache):
