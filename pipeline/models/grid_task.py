@@ -408,10 +408,11 @@ def _check_augment(augment: Augment, geometry: Geometry, spec: Spec) -> None:
         if augment.turns and len(plane & set(own)) == 1:
             message = f"'{name}' lies along only one of {sorted(plane)}, so it cannot be turned"
             raise ConfigError(message, hint="spread it over the grid, or only flip", field="task.augment")
-    both = set(spec.variables) & set(spec.targets if "layouts" in spec.extras else spec.extras.get("targets", ()))
+    both = set(spec.variables) & set(spec.targets)
     if (augment.noise or augment.erase) and both and geometry.history is None:
         message = f"'{min(both)}' is both seen and predicted, so noise or erasing would spoil its target too"
-        raise ConfigError(message, hint="remove `noise` and `erase`", field="task.augment")
+        hint = "remove `noise` and `erase`; or tell them apart, in the spec's `variables` and `extras['targets']`"
+        raise ConfigError(message, hint=hint, field="task.augment")
 
 
 def _augmented(batch: Batch, augment: Augment, geometry: Geometry, step: Step) -> Batch:

@@ -50,6 +50,7 @@ def with_mesh(spec: Spec, schema: Schema) -> Spec:
     others = {schema.axis, *axes.level_axes(template)}
     own_axes = spec.axes if set(spec.axes) <= set(template.dims) else template[spec.variables[0]].dims
     grid = [str(axis) for axis in spec.extras.get("grid", [axis for axis in own_axes if axis not in others])]
+    grid = [axis for axis in grid if template.sizes[axis] > 1]
     if not grid:
         raise _refusal("the task names no axis of space", "list those axes in `spec.extras['grid']`")
     sizes = {axis: template.sizes[axis] for axis in grid}
@@ -115,8 +116,13 @@ def _coordinate_names(static: Mapping[str, xr.Variable], grid: Sequence[str]) ->
         return [name for name, own in on_grid.items() if fits(name.removesuffix("s"), own.attrs)][:1]
 
     geographic = [*first(axes.is_latitude), *first(axes.is_longitude)]
-    if len(geographic) == 2 and len(grid) <= 2:
+    spanned = {axis for name in geographic for axis in on_grid[name].dims}
+    if len(geographic) == 2 and spanned == set(grid):
         return geographic, True
+    if len(geographic) == 2 and len(spanned) == 1:
+        other = min(set(grid) - spanned)
+        hint = f"if its steps are quantities, add `roles: {{{other}: level}}` on fetch"
+        raise _refusal(f"the task's grid has the axis '{other}' beside its points", hint)
     if len(grid) > 1:
         return [], False
     planar = [name for kind in _PLANAR_NAMES for name, own in on_grid.items() if own.attrs.get("standard_name") == kind]

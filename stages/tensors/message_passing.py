@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Self
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -10,22 +13,24 @@ from stages.tensors.graphs import Edges, Graphs
 
 
 class Graph(nn.Module):
-    """Edges on a module's device. They are made again from the saved mesh, and so are not among the weights."""
-
-    senders: Tensor
-    receivers: Tensor
-    features: Tensor
-    shares: Tensor
+    """Edges on a module's device. They are no buffers, which DDP would send to every rank at every step."""
 
     def __init__(self, edges: Edges) -> None:
         super().__init__()
-        # A receiver's sum is as large however many senders it has.
-        shares = np.bincount(edges.receivers)[edges.receivers, None] ** -0.5
-        self.register_buffer("senders", torch.as_tensor(edges.senders.copy()), persistent=False)
-        self.register_buffer("receivers", torch.as_tensor(edges.receivers.copy()), persistent=False)
-        self.register_buffer("features", torch.as_tensor(edges.features).float(), persistent=False)
-        self.register_buffer("shares", torch.as_tensor(shares).float(), persistent=False)
-        self.count = edges.count
+        self.senders, self.receivers, self.count = (
+            torch.tensor(edges.senders),
+            torch.tensor(edges.receivers),
+            edges.count,
+        )
+        self.features = torch.tensor(edges.features).float()
+        # With these, a receiver's sum is as large however many senders it has.
+        self.shares = torch.tensor(np.bincount(edges.receivers)[edges.receivers, None] ** -0.5).float()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """What `to` calls."""
+        self.senders, self.receivers = fn(self.senders), fn(self.receivers)
+        self.features, self.shares = fn(self.features), fn(self.shares)
+        return self
 
 
 class Exchange(nn.Module):

@@ -197,7 +197,7 @@ def test_augmentation_moves_targets_alike_spares_them_noise_and_follows_the_seed
     class SeesX(Mine):
         def spec(self, schema):
             spec = super().spec(schema)
-            return type(spec)(["x"], spec.axes, spec.sizes)
+            return type(spec)(["x"], spec.axes, spec.sizes, {"targets": ["y"]})
 
     def seen(augment, batch_size=6, **fields):
         SEEN.clear()
@@ -215,6 +215,14 @@ def test_augmentation_moves_targets_alike_spares_them_noise_and_follows_the_seed
     np.testing.assert_array_equal(noisy["y"], moved["y"])
     assert (noisy["x"] - moved["x"]).std() == pytest.approx(0.5, rel=0.15)
     assert not torch.equal(seen(moves, seed=1)["x"], moved["x"])
+
+
+def test_a_classifier_of_crops_averages_its_tiles(cache):
+    data = images(4, 4, 8)[["x"]].assign(label=("sample", [0, 1, 0, 1]))
+    task = {"use": "classify", "crop": {"column": 4}, "overlap": 0}
+    model = load_model(run(Train(input=data, task=task, model="small_cnn", steps=1), cache=cache).url)
+    left, right = (model.module(half).softmax(1).detach() for half in torch.tensor(data.x.values[:, None]).chunk(2, -1))
+    np.testing.assert_allclose(model(data).label_probability, (left + right) / 2, atol=1e-6)
 
 
 def test_a_volume_is_flipped_along_any_axis_and_warped_with_its_target(cache):
