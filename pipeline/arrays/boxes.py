@@ -46,6 +46,9 @@ class Cost:
     def __add__(self, other: Cost) -> Cost:
         return Cost(self.bytes + other.bytes, self.requests + other.requests, self.decoded + other.decoded)
 
+    def __mul__(self, times: float) -> Cost:
+        return Cost(self.bytes * times, self.requests * times, self.decoded * times)
+
 
 def at_once() -> None:
     """The `Wait` for memory that is free already."""

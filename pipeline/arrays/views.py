@@ -67,10 +67,8 @@ class Rearranged(BoxReader):
         for axis, steps in self._sources:
             runs = [Run(0, 1, 1, 0, 0)] if axis is None else transfer.axes[axis]
             axes.append([part for run in runs for part in steps.of(run)] if steps else runs)
-        further = [runs for axis, runs in enumerate(transfer.axes) if axis not in self._used]
-        for places in itertools.product(
-            *([_after(run, i) for run in runs for i in range(run.count)] for runs in further)
-        ):
+        further = [_singly(runs) for axis, runs in enumerate(transfer.axes) if axis not in self._used]
+        for places in itertools.product(*further):
             first = axes[0]
             for place in places:
                 first = [run._replace(out=run.out + place.out, figure=run.figure + place.figure) for run in first]
@@ -94,6 +92,31 @@ class Joined(BoxReader):
         for number, runs in by_array.items():
             axes = [*transfer.axes[: self._axis], runs, *transfer.axes[self._axis + 1 :]]
             self._arrays[number].ask(Transfer(axes, transfer.out, transfer.arithmetic), errand)
+
+
+class Tiled(BoxReader):
+    """An array with one axis cut into two: the tile, and the step within a tile of `size` steps."""
+
+    def __init__(self, array: BoxReader, axis: int, size: int) -> None:
+        self._array, self._axis, self._size, self.dtype = array, axis, size, array.dtype
+
+    def ask(self, transfer: Transfer, errand: Errand) -> None:
+        tiles, steps = transfer.axes[self._axis : self._axis + 2]
+        runs = [
+            Run(
+                tile.start * self._size + start,
+                count,
+                step,
+                tile.out + out,
+                out_step,
+                tile.figure + figure,
+                figure_step,
+            )
+            for tile in _singly(tiles)
+            for start, count, step, out, out_step, figure, figure_step in steps
+        ]
+        axes = [*transfer.axes[: self._axis], runs, *transfer.axes[self._axis + 2 :]]
+        self._array.ask(Transfer(axes, transfer.out, transfer.arithmetic), errand)
 
 
 class Mapped(BoxReader):
@@ -217,6 +240,11 @@ def _after(run: Run, count: int) -> Run:
         figure + count * figure_step,
         figure_step,
     )
+
+
+def _singly(runs: Sequence[Run]) -> list[Run]:
+    """For each step of some runs, a run that starts with it."""
+    return [_after(run, i) for run in runs for i in range(run.count)]
 
 
 def _cut(run: Run, edge: int) -> tuple[Run, Run]:

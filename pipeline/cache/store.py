@@ -17,8 +17,9 @@ from pipeline.arrays.boxes import whole_box
 from pipeline.arrays.schema import Index, Schema
 from pipeline.cache.cache import Cache, Record, marker_name
 from pipeline.cache.inventory import INVENTORY, Inventory
-from pipeline.storage.access import Entry
+from pipeline.storage.access import Entry, Storage
 from pipeline.storage.direct import RangeReader
+from pipeline.storage.mirror import range_reader
 from pipeline.zarr.chunked import ChunkedArray
 from pipeline.zarr.chunking import Chunking
 from pipeline.zarr.shards import ShardFormat, checksum
@@ -54,6 +55,10 @@ class Store:
         for name, variable in self.schema.row_variables.items():
             values[name] = self._arrays[name].read((slice(rows.start, rows.stop), *whole_box(variable.shape[1:])))
         return self.schema.assemble(rows, values)
+
+    def array(self, name: str, storage: Storage) -> ChunkedArray:
+        """A reader of one of its row variables."""
+        return ChunkedArray(range_reader(storage), f"{self.url}/{name}", self.chunking.formats[name].encoding)
 
     def write_partition(self, number: int, fingerprint: str, data: xr.Dataset) -> Record:
         """Write the shards, then the marker that vouches for them."""

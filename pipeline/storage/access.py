@@ -16,6 +16,7 @@ from pipeline import secrets
 from pipeline.errors import ConfigError, StorageError
 from pipeline.storage import local, s3, urls
 from pipeline.storage.failures import CONNECT_SECONDS, STALL_SECONDS, attempt
+from pipeline.storage.quota import DiskCache
 
 Options = Mapping[str, Mapping[str, Any]]
 
@@ -51,11 +52,20 @@ class Storage:
                 )
             self._options[urls.absolute(prefix)] = dict(values)
             secrets.register(values)
+        self.disk_cache: DiskCache | None = options.disk_cache if isinstance(options, Storage) else None
+        """Where the chunks of remote arrays are kept once they are read."""
         self._systems: dict[tuple[int, str], Any] = {}
         self._lock = threading.Lock()
 
-    def __reduce__(self) -> tuple[type[Storage], tuple[Options]]:
-        return Storage, (self._options,)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Storage, (self._options,), {"disk_cache": self.disk_cache}
+
+    def with_disk_cache(self, cache: str | DiskCache | None) -> Storage:
+        if not cache:
+            return self
+        other = Storage(self)
+        other.disk_cache = DiskCache(cache) if isinstance(cache, str) else cache
+        return other
 
     def __repr__(self) -> str:
         return f"Storage(prefixes={list(self._options)})"  # the values may be secrets
@@ -158,6 +168,15 @@ class Storage:
             return attempt("read", url, lambda: _stat_local(url))
         system, path = self.filesystem(url)
         return _entry(url, attempt("read", url, lambda: system.info(path)))
+
+    def listed_version(self, url: str) -> str | None:
+        """An object's version as `scan` gives it, which a proxy may word otherwise than a reply's. None if it is gone."""
+        if urls.is_s3(url):
+            return s3.listed_etag(self.filesystem(url)[0], url)
+        try:
+            return self.stat(url).version
+        except FileNotFoundError:
+            return None
 
     def exists(self, url: str) -> bool:
         try:

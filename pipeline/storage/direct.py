@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.storage import descriptors, urls, web
-from pipeline.storage.access import Storage
+from pipeline.storage.access import Entry, Storage
 from pipeline.storage.descriptors import OpenFile
 from pipeline.storage.failures import attempt
 
@@ -43,6 +44,20 @@ class RangeReader:
     def read(self, url: str, start: int | None = None, stop: int | None = None) -> bytes:
         """As `Storage.read`: for metadata, and whatever else is not read often."""
         return self.storage.read(url, start, stop)
+
+    def scan(self, folder: str) -> Iterator[Entry]:
+        """As `Storage.scan`. A subclass whose objects are not where their URLs say overrides this and `names`."""
+        return self.storage.scan(folder)
+
+    def names(self, folder: str) -> list[str]:
+        """Those of the objects and folders directly in a folder."""
+        path, chained, rest = folder.partition("::")
+        pattern = f"{glob.escape(path).removesuffix('/')}/*{chained}{rest}"
+        return [entry.url.partition("::")[0].rpartition("/")[2] for entry in self.storage.glob(pattern)]
+
+    def listed_version(self, url: str) -> str | None:
+        """The version that a listing gives an object now; None if it is gone."""
+        return self.storage.listed_version(url)
 
     def part(self, url: str, start: int, stop: int | None) -> Part:
         """Bytes `start:stop`, or with a negative `start` the object's last."""

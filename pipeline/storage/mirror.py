@@ -82,6 +82,10 @@ class Mirror(RangeReader):
         return known
 
 
+def range_reader(storage: Storage) -> RangeReader:
+    return Mirror(storage, storage.disk_cache) if storage.disk_cache else RangeReader(storage)
+
+
 def _recall(descriptor: int, extents: Extents, have_checksums: bool) -> bytearray | None:
     """The object's bytes from the first extent to the last; None unless every extent is there."""
     first, data = int(extents[0, 0]), bytearray()

@@ -65,6 +65,12 @@ def pages(system: Any, folder: str, delimiter: str = "") -> Iterator[Mapping[str
         query["ContinuationToken"] = page["NextContinuationToken"]
 
 
+def listed_etag(system: Any, url: str) -> str | None:
+    bucket, key = _split(url)
+    page = attempt("list", url, partial(system.call_s3, "list_objects_v2", Bucket=bucket, Prefix=key, MaxKeys=1))
+    return next((str(item["ETag"]).strip('"') for item in page.get("Contents", ()) if item["Key"] == key), None)
+
+
 def copy(system: Any, source: str, url: str) -> str | None:
     """The copy's ETag; None if `url` exists already. It takes two requests, where s3fs would take four."""
     place = dict(zip(("Bucket", "Key"), _split(url), strict=True))

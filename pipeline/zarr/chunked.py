@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -26,12 +27,13 @@ from pipeline.zarr import frames
 from pipeline.zarr.encoding import Encoding
 from pipeline.zarr.frames import Spans
 from pipeline.zarr.marks import damaged
-from pipeline.zarr.versions import Versions
+from pipeline.zarr.versions import Versions, box_of
 
 _GAP_BYTES = 1 << 19  # are downloaded sooner than another request is made
 _REQUEST_BYTES = 1 << 23  # more is quicker over several connections, or on several cores
 _GROUP_BYTES = 1 << 20  # of a reply, that are held and decoded at once
 _KEPT_TABLE_BYTES = 16_000_000
+_SAMPLED_OBJECTS = 4
 
 Place = tuple[int, ...]
 """An object's number along each axis."""
@@ -46,7 +48,7 @@ class _Visit:
     chunks: NDArray[np.int64]
     wanted: Sequence[Footprint]
     targets: tuple[Target, ...]
-    costs: list[Cost] | None = field(default=None)
+    costs: list[Cost] | None = None
     """Where this is a list, what would be decoded is only noted in it."""
 
 
@@ -71,13 +73,24 @@ class ChunkedArray(Provider):
         return [functools.partial(self._step, self._visit, visit) for visit in self._visits(transfers, targets)]
 
     def cost(self, transfers: Sequence[Transfer]) -> Cost:
-        costs: list[Cost] = []
-        for visit in self._visits(transfers, ()):
+        """From the tables of a few objects, which stand for all."""
+        costs, visits = list[Cost](), self._visits(transfers, ())
+        for visit in (sample := visits[:: -(-len(visits) // _SAMPLED_OBJECTS)]):
             visit.costs = costs
             reads = list(self._step(self._visit, visit, at_once))
             while reads:
                 reads += reads.pop()(at_once)
-        return sum(costs, Cost())
+        return sum(costs, Cost()) * (sum(len(v.chunks) for v in visits) / sum(len(v.chunks) for v in sample))
+
+    def has_any(self, transfers: Sequence[Transfer]) -> bool:
+        """Whether any of the wanted chunks was written."""
+        for visit in self._visits(transfers, ()):
+            with contextlib.suppress(FileNotFoundError):
+                if self.encoding.index_at is None:
+                    return bool(self._part(visit, 0, 1))
+                if (self._table(visit, -1, self._index)[visit.chunks] >= 0).any():
+                    return True
+        return False
 
     def _visits(self, transfers: Sequence[Transfer], targets: tuple[Target, ...]) -> list[_Visit]:
         encoding, wanted = self.encoding, footprints(transfers)
@@ -127,7 +140,7 @@ class ChunkedArray(Provider):
 
     def _read_whole(self, visit: _Visit, wait: Wait) -> Sequence[Read]:
         """An object that is one small chunk."""
-        part = self._part(visit, 0, self.encoding.longest + 1)
+        part = self._part(visit, 0, self.encoding.longest + 1 if visit.costs is None else 1)
         spans = np.array([[0, part.size, 0, self.encoding.codec, 0, self.encoding.chunk_bytes]], np.int64)
         if visit.costs is not None:
             visit.costs.append(Cost(part.size, 1, self.encoding.chunk_bytes))
@@ -145,8 +158,7 @@ class ChunkedArray(Provider):
                 head = self._part(visit, offset, offset + needed)
             return frames.blocks_of(encoding, head.data, offset, length or head.size, chunk)
 
-        inside = np.unravel_index(chunk, encoding.grid)
-        corner = ((np.multiply(visit.place, encoding.grid) + inside) * encoding.chunk).tolist()
+        corner = list(map(operator.mul, self._chunk_place(visit, chunk), encoding.chunk))
         spans = frames.wanted_blocks(self._table(visit, chunk, read_table), encoding, corner, visit.wanted)
         return self._read_spans(visit, spans[spans[:, tables.OFFSET].argsort()], wait)
 
@@ -175,16 +187,27 @@ class ChunkedArray(Provider):
         return ()
 
     def _fill(self, visit: _Visit, chunks: NDArray[np.int64], wait: Wait) -> Sequence[Read]:
-        spans = np.zeros((len(chunks), 6), np.int64)
-        spans[:, tables.CHUNK], spans[:, tables.CODEC], spans[:, tables.SIZE] = (
-            chunks,
-            tables.ABSENT,
-            self.encoding.chunk_bytes,
-        )
-        if visit.targets:
-            wait()
-            self._decode(visit, b"", 0, spans)
+        """Chunks that are absent."""
+        encoding, size = self.encoding, self.encoding.chunk_bytes
+        if visit.costs is not None:  # as if they were there, so that a store can be planned on its metadata
+            visit.costs.append(Cost(len(chunks) * size, 1, len(chunks) * size))
+            return ()
+        if self._versions and self._versions.on_absent:
+            for chunk in chunks.tolist():
+                box = box_of(self._chunk_place(visit, chunk), encoding.chunk)
+                self._versions.on_absent([box[encoding.order.index(axis)] for axis in range(len(box))])
+        spans = np.array([[0, 0, chunk, tables.ABSENT, 0, size] for chunk in chunks.tolist()], np.int64)
+        wait()
+        self._decode(visit, b"", 0, spans)
         return ()
+
+    def _chunk_place(self, visit: _Visit, chunk: int) -> list[int]:
+        """The numbers that a chunk of an object has in the whole array."""
+        place = []
+        for number, count in zip(visit.place[::-1], self.encoding.grid[::-1], strict=True):
+            chunk, inside = divmod(chunk, count)
+            place.append(number * count + inside)
+        return place[::-1]
 
     def _decode(self, visit: _Visit, source: Any, base: int, spans: Spans) -> None:
         encoding, axes = self.encoding, list[int]()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import functools
+import itertools
 import json
 import struct
 import warnings
@@ -12,15 +13,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeline.arrays.boxes import Box, BoxReader, Fetched
+from pipeline.arrays.boxes import Box, BoxReader, Errand, Fetched
 from pipeline.arrays.groups import ArrayGroup, ArrayInfo
+from pipeline.arrays.transfers import Transfer
 from pipeline.arrays.views import Rearranged
+from pipeline.core.tables import Run
 from pipeline.errors import DataError, PipelineError
 from pipeline.storage import urls
-from pipeline.storage.access import Storage
+from pipeline.storage.access import Entry, Storage
 from pipeline.storage.direct import RangeReader
 from pipeline.storage.failures import attempt
-from pipeline.storage.mirror import Mirror
+from pipeline.storage.mirror import range_reader
 from pipeline.storage.quota import DiskCache
 from pipeline.zarr.chunked import ChunkedArray
 from pipeline.zarr.encoding import Encoding, Unsupported
@@ -34,7 +37,7 @@ from pipeline.zarr.marks import (
     seal_holds,
     without_marks,
 )
-from pipeline.zarr.versions import Versions, place_of
+from pipeline.zarr.versions import Marks, Versions, box_of, place_of
 
 if TYPE_CHECKING:
     import zarr
@@ -46,7 +49,7 @@ class ZarrGroup(ArrayGroup):
     def __init__(self, storage: Storage, url: str, disk_cache: str | DiskCache | None = None) -> None:
         self.url = url
         self._arguments = storage, url, disk_cache
-        reader = range_reader(storage, disk_cache)
+        reader = self.objects(storage.with_disk_cache(disk_cache))
         group, self.ours = _open(reader, url)
         marked: dict[str, Any] = dict(group.attrs)
         self.attrs = without_marks(marked)
@@ -65,7 +68,11 @@ class ZarrGroup(ArrayGroup):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy opens the group for itself."""
-        return ZarrGroup, self._arguments
+        return type(self), self._arguments
+
+    def objects(self, storage: Storage) -> RangeReader:
+        """What reads and lists the objects below `url`. A subclass may serve them from elsewhere."""
+        return range_reader(storage)
 
     def metadata(self, name: str) -> dict[str, Any]:
         """An array's zarr metadata, as JSON types."""
@@ -77,16 +84,36 @@ class ZarrGroup(ArrayGroup):
         array = self._arrays[name]
         if (place := place_of(key, array.ndim)) is None:
             return None
-        steps = array.shards or array.chunks
-        return tuple(range(i * step, (i + 1) * step) for i, step in zip(place, steps, strict=True))
+        return box_of(place, array.shards or array.chunks)
+
+    def listing(self, name: str) -> Iterator[tuple[str, Entry]]:
+        """Every object below an array, with its key."""
+        folder = f"{self.url}/{name}"
+        return ((entry.url[len(folder) + 1 :], entry) for entry in self._reader.scan(folder))
 
     def versions(self, name: str) -> Versions:
         """What holds the objects of another tool's array to the versions that they had when they were first read."""
         if name not in self._versions:
             array = self._arrays[name]
-            counts = [-(-size // step) for size, step in zip(array.shape, array.shards or array.chunks, strict=True)]
-            self._versions.setdefault(name, Versions(f"{self.url}/{name}", counts))
+            self._versions.setdefault(name, Versions(f"{self.url}/{name}", array.shape, array.shards or array.chunks))
         return self._versions[name]
+
+    def expect(self, name: str, listed: Marks) -> None:
+        """From now on, an object of an array that is not as it was listed is an error."""
+        self.versions(name).expect(listed, self._reader.listed_version)
+
+    def has_any(self, name: str, axis: int, step: int) -> bool:
+        """Whether any chunk is there that holds one step of an array's axis."""
+        reader, errand, array = self.reader(name), Errand(), self._arrays[name]
+        runs = [[Run(step, 1, 1, 0, 0) if a == axis else Run(0, n, 1, 0, 0)] for a, n in enumerate(array.shape)]
+        reader.ask(Transfer(runs, np.empty(0)), errand)
+        ((provider, transfers),) = errand.transfers.items()
+        if isinstance(provider, ChunkedArray):
+            return provider.has_any(transfers)
+        versions = self.versions(name)
+        along = [[step // versions.object_shape[a]] if a == axis else range(n) for a, n in enumerate(versions.counts)]
+        keys = map(array.metadata.encode_chunk_key, itertools.product(*along))
+        return any(self._reader.listed_version(f"{self.url}/{name}/{key}") is not None for key in keys)
 
     def reader(self, name: str) -> BoxReader:
         if name not in self._readers:
@@ -145,12 +172,6 @@ class ZarrGroup(ArrayGroup):
             marker = "_FillValue" if array.fill_value != 0 else "zero_fill"
             attrs.setdefault(marker, array.fill_value)
         return ArrayInfo(dims, array.shape, np.dtype(array.dtype), attrs, array.chunks)
-
-
-def range_reader(storage: Storage, disk_cache: str | DiskCache | None) -> RangeReader:
-    if not disk_cache:
-        return RangeReader(storage)
-    return Mirror(storage, DiskCache(disk_cache) if isinstance(disk_cache, str) else disk_cache)
 
 
 class _Members(Mapping[str, "zarr.Array[Any]"]):

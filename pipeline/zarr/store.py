@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import glob
 from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -58,7 +57,7 @@ class ReadOnlyStore(Store):
             return prototype.buffer.from_bytes(bytes(part.data))
         except FileNotFoundError:
             if versions:
-                versions.check(url, None)
+                await in_thread(versions.found_absent, url)
             if self.was_written and self.was_written(key):
                 raise damaged(url, "it is missing") from None
             return None
@@ -85,10 +84,8 @@ class ReadOnlyStore(Store):
             yield _path(entry.url)[len(_path(self._url)) :].lstrip("/")
 
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:
-        folder = _join(self._url, prefix)
-        pattern = _join(glob.escape(_path(folder)) + folder[len(_path(folder)) :], "*")
-        for entry in await _blocking(self._reader.storage.glob, pattern):
-            yield _path(entry.url).rpartition("/")[2]
+        for name in await _blocking(self._reader.names, _join(self._url, prefix)):
+            yield name
 
 
 def _path(url: str) -> str:

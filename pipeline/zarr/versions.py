@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import zlib
 from collections.abc import Callable, Sequence
 
@@ -28,12 +27,20 @@ def place_of(key: str, axes: int) -> tuple[int, ...] | None:
     return tuple(map(int, numbers)) if len(numbers) == axes and all(map(str.isdecimal, numbers)) else None
 
 
+def box_of(place: Sequence[int], shape: Sequence[int]) -> tuple[range, ...]:
+    """The steps of the cell with these numbers, in a grid of cells of one shape."""
+    return tuple(range(number * step, (number + 1) * step) for number, step in zip(place, shape, strict=True))
+
+
 class Versions:
     """Holds each object of an array to the version that it had when it was first read, or when it was listed."""
 
-    def __init__(self, url: str, counts: Sequence[int]) -> None:
-        self._url, self._counts = url, counts
-        self._seen = np.zeros(math.prod(counts), np.uint32).reshape(counts)  # it takes memory only where it is written
+    def __init__(self, url: str, shape: Sequence[int], object_shape: Sequence[int]) -> None:
+        self._url, self.object_shape = url, object_shape
+        self.counts = [-(-size // step) for size, step in zip(shape, object_shape, strict=True)]
+        self.on_absent: Callable[[Sequence[range]], None] | None = None
+        """Is told the box of each chunk that is wanted and is not there."""
+        self._seen = np.zeros(self.counts, np.uint32)  # it takes memory only where it is written
         self._listed: Marks | None = None
         self._list_again: Callable[[str], str | None] | None = None
 
@@ -42,7 +49,7 @@ class Versions:
         self._listed, self._list_again = listed, list_again
 
     def check(self, url: str, version: str | None) -> None:
-        place, found = place_of(url[len(self._url) + 1 :], len(self._counts)), mark(version)
+        place, found = place_of(url[len(self._url) + 1 :], len(self.counts)), mark(version)
         if place is None or (seen := self._seen[place]) == found:
             return
         if seen != UNKNOWN or self._differs_from_listing(url, place, found):
@@ -51,6 +58,11 @@ class Versions:
                 hint="run again once the source is complete; what depends on the changed rows is then computed anew",
             )
         self._seen[place] = found
+
+    def found_absent(self, url: str) -> None:
+        self.check(url, None)
+        if self.on_absent and (place := place_of(url[len(self._url) + 1 :], len(self.counts))):
+            self.on_absent(box_of(place, self.object_shape))
 
     def _differs_from_listing(self, url: str, place: tuple[int, ...], found: int) -> bool:
         if self._listed is None or any(map(int.__ge__, place, self._listed.shape)):
