@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from pipeline.arrays.groups import ArrayGroup as ArrayGroup
     from pipeline.arrays.groups import ArrayInfo as ArrayInfo
     from pipeline.arrays.groups import coordinate_names as coordinate_names
+    from pipeline.arrays.named import View as View
     from pipeline.arrays.sampling import Sampling as Sampling
     from pipeline.arrays.schema import Codec as Codec
     from pipeline.arrays.schema import Index as Index
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
     from pipeline.graph.data import DataStage as DataStage
     from pipeline.graph.data import GivesRows as GivesRows
     from pipeline.graph.data import Surveyor as Surveyor
+    from pipeline.graph.data import Views as Views
     from pipeline.graph.job import Job as Job
     from pipeline.graph.job import JobContext as JobContext
     from pipeline.graph.job import Outcome as Outcome
@@ -107,6 +109,8 @@ if TYPE_CHECKING:
     from pipeline.zarr.group import ZarrGroup as ZarrGroup
     from pipeline.zarr.shards import ShardFormat as ShardFormat
     from pipeline.zarr.store import open_store as open_store
+    from pipeline.zarr.unwritten import UnwrittenRows as UnwrittenRows
+    from pipeline.zarr.versions import Listing as Listing
     from pipeline.zarr.writer import GroupWriter as GroupWriter
 else:
     from pipeline.exports import lazy_exports

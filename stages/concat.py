@@ -13,7 +13,21 @@ import xarray as xr
 from numpy.typing import NDArray
 from pydantic import Field
 
-from pipeline import ConfigError, Context, DataError, DataStage, Index, Role, Rows, axes, quantities, same_unit, times
+from pipeline import (
+    ConfigError,
+    Context,
+    DataError,
+    DataStage,
+    Index,
+    Role,
+    Rows,
+    View,
+    Views,
+    axes,
+    quantities,
+    same_unit,
+    times,
+)
 from stages.coordinates import matching
 from stages.coordinates.indexes import known_values, with_known
 from stages.coordinates.matching import comparable, show
@@ -23,6 +37,7 @@ class Concat(DataStage):
     """The rows of each stage in turn. They must agree on variables, units and grid, and time must go on."""
 
     cheap = True
+    applies_as_read = True
 
     of: Annotated[tuple[DataStage, ...], Field(min_length=2)] | Annotated[dict[str, DataStage], Field(min_length=2)]
     """Stages, or stages by the name of the split that each becomes: `{train: past, test: future}`."""
@@ -64,6 +79,13 @@ class Concat(DataStage):
     def compute(self, rows: range, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
         shares = self._shares(rows, context)
         return self._stacked({n: inputs[n] if own else context.templates[n] for n, own in shares.items()}, context)
+
+    def view(self, name: str, inputs: Views, template: xr.Dataset, context: Context) -> View | None:
+        axis, parts = next(iter(context.indexes.values())).axis, []
+        for field, given in context.templates.items():
+            steps = matching.steps_on_grid(template, given, axis, field)
+            parts.append(inputs[field](name).take(steps).astype(template[name].dtype))
+        return View.concat(parts, [index.size for index in context.indexes.values()], axis)
 
     def _shares(self, rows: range, context: Context) -> dict[str, range]:
         shares, start = {}, 0

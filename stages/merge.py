@@ -11,7 +11,21 @@ import xarray as xr
 from numpy.typing import NDArray
 from pydantic import Field
 
-from pipeline import ConfigError, Context, DataError, DataStage, Index, Role, Rows, Surveyor, axes, grids, times
+from pipeline import (
+    ConfigError,
+    Context,
+    DataError,
+    DataStage,
+    Index,
+    Role,
+    Rows,
+    Surveyor,
+    View,
+    Views,
+    axes,
+    grids,
+    times,
+)
 from stages.coordinates import matching
 from stages.coordinates.indexes import as_ranges, take_rows, with_known
 from stages.coordinates.matching import comparable, show
@@ -22,6 +36,7 @@ class Merge(DataStage):
     """The variables of all its stages, on the first one's grid. A stage with another sample axis is static."""
 
     cheap = True
+    applies_as_read = True
 
     of: Annotated[tuple[DataStage, ...], Field(min_length=2)]
     join: Annotated[Literal["exact", "inner"], Role.PICKS_ROWS] = "exact"
@@ -61,6 +76,12 @@ class Merge(DataStage):
 
     def compute(self, rows: range, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
         return self._merged(inputs, context)
+
+    def view(self, name: str, inputs: Views, template: xr.Dataset, context: Context) -> View | None:
+        rows, axis = self._rows(context), context.indexes["of.0"].axis
+        field = next(field for field in rows if name in context.templates[field].variables)
+        steps = matching.steps_on_grid(template, context.templates[field], axis, field)
+        return inputs[field](name).take({**steps, axis: rows[field]})
 
     def _rows(self, context: Context) -> dict[str, NDArray[np.int64]]:
         """For each input that shares the sample axis, its row behind each row of the output."""

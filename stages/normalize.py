@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -18,6 +19,8 @@ from pipeline import (
     Role,
     Rows,
     Transform,
+    View,
+    Views,
     axes,
     moments,
     quantities,
@@ -184,6 +187,16 @@ class Normalize(Transform):
             values = _standardize(self._warp(name, array.values), centre, scale, _dtype(array))
             changed[name] = xr.Variable(array.dims, values, attrs)
         return data.assign(changed)
+
+    def view(self, name: str, inputs: Views, template: xr.Dataset, context: Context) -> View | None:
+        given, view = context.templates["input"], inputs["input"](name)
+        if name not in self._chosen(given) or context.state is None:  # before the fit, only its cost is asked for
+            return view
+        if self._is_monthly(given, name) or name not in context.state:
+            return None
+        if "log" in self._method(name):
+            view = view.map(functools.partial(self._warp, name), np.dtype(np.float64))
+        return view.standardized(*self.bound(context)._statistics(given, name), _dtype(given[name]))
 
     def invert(self, data: xr.Dataset) -> xr.Dataset:
         changed = {}

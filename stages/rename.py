@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import xarray as xr
 from pydantic import Field
 
-from pipeline import ConfigError, Context, Index, Role, Transform, axes, suggest
+from pipeline import ConfigError, Context, Index, Role, Transform, View, Views, axes, suggest
 from stages.coordinates import meshes
 from stages.coordinates.indexes import known_values, with_known
 
@@ -44,6 +44,11 @@ class Rename(Transform):
 
     def compute(self, rows: range, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
         return self.apply(inputs["input"])  # Transform would look for the sample axis by its old name
+
+    def view(self, name: str, inputs: Views, template: xr.Dataset, context: Context) -> View | None:
+        given = context.templates["input"].variables
+        view = inputs["input"](next(old for old in map(str, given) if self.names.get(old, old) == name))
+        return View(view.reader, [self.names.get(str(dim), dim) for dim in view.dims])
 
     def apply(self, data: xr.Dataset) -> xr.Dataset:
         return _renamed(data, self.names)

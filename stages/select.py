@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 from pydantic import Field
 
-from pipeline import Context, DataError, DataStage, Index, Role, Rows, Surveyor, axes
+from pipeline import Context, DataError, DataStage, Index, Role, Rows, Surveyor, View, Views, axes
 from stages.arguments.variables import check_variables
 from stages.coordinates import meshes, picks
 from stages.coordinates.indexes import as_ranges, known_values, take_rows
@@ -19,6 +19,7 @@ class Select(DataStage):
     """Keeps the steps that `where` names. The same on `fetch`, as `select`, spares reading the rest."""
 
     cheap = True
+    applies_as_read = True
 
     input: DataStage
     where: Annotated[dict[str, picks.Pick], Role.PICKS_ROWS] = Field(default_factory=dict)
@@ -46,6 +47,13 @@ class Select(DataStage):
     def compute(self, rows: range, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
         self._check_labels(rows, inputs["input"], context)
         return self._cut(inputs["input"], context)
+
+    def view(self, name: str, inputs: Views, template: xr.Dataset, context: Context) -> View | None:
+        index, given = context.indexes["input"], context.templates["input"]
+        if self.where.keys() & known_values(index).keys() & given.data_vars.keys():
+            return None  # `compute` checks those labels
+        steps = picks.cut(given, self._parts(index)[1], "where", also=[index.axis])[1]
+        return inputs["input"](name).take({**steps, index.axis: self._rows(context)})
 
     def _check_labels(self, rows: range, data: xr.Dataset, context: Context) -> None:
         """Rows are picked while planning, by the source's values, which a stage since then may have replaced."""

@@ -13,7 +13,7 @@ import xarray as xr
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
-from pipeline import ConfigError, Context, DataStage, Index, Role, Transform, axes, suggest, times
+from pipeline import ConfigError, Context, DataStage, Index, Role, Transform, View, Views, axes, suggest, times
 from stages.coordinates.indexes import known_values, take_rows
 from stages.coordinates.matching import show
 from stages.coordinates.periods import Period
@@ -28,6 +28,7 @@ class Split(DataStage):
     """
 
     cheap = True
+    applies_as_read = True
     keeps_values = True
 
     input: DataStage
@@ -103,6 +104,9 @@ class Split(DataStage):
 
     def compute(self, rows: range, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
         return inputs["input"].drop_vars(axes.SPLIT, errors="ignore")  # the engine adds the index's labels
+
+    def view(self, name: str, inputs: Views, template: xr.Dataset, context: Context) -> View | None:
+        return inputs["input"](name)
 
     def _cuts(self, size: int) -> list[int]:
         shares = list(itertools.accumulate((self.fractions or {}).values()))

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 from pydantic import Field, PositiveInt
 
-from pipeline import ConfigError, Context, DataError, Role, Schema, Transform, suggest
+from pipeline import ConfigError, Context, DataError, Role, Schema, Transform, View, Views, suggest
 from stages.tensors.tokens import dividing_sizes, from_tokens, to_tokens
 
 TOKEN, PATCH, VALID = "_token", "_patch", "_valid"
@@ -57,6 +57,14 @@ class Tokenize(Transform):
             coords[dim + VALID] = xr.Variable((dim + TOKEN, dim + PATCH), steps < data.sizes[dim])
         data_vars = {name: self._cut(data.variables[name], order, is_label=False) for name in data.data_vars}
         return xr.Dataset(data_vars, coords, data.attrs)
+
+    def view(self, name: str, inputs: Views, template: xr.Dataset, context: Context) -> View | None:
+        view, sizes = inputs["input"](name), context.templates["input"].sizes
+        for dim in [dim for dim in self.size if dim in view.dims]:
+            if self._length(dim, sizes[dim]) > sizes[dim]:
+                return None  # it is padded
+            view = view.tiled(dim, self.size[dim], (dim + TOKEN, dim + PATCH))
+        return view
 
     def invert(self, data: xr.Dataset) -> xr.Dataset:
         """Exact, but for what `edge: trim` has cut off."""

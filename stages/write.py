@@ -5,18 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-import xarray as xr
 from pydantic import Field, model_validator
 
 from pipeline import (
-    ArrayGroup,
     ConfigError,
     DataStage,
     Job,
     JobContext,
     Outcome,
     Role,
-    Schema,
     Storage,
     Url,
     events,
@@ -28,6 +25,8 @@ from stages.predict.rows import with_valid_time
 
 class Write(Job):
     """No reader of `url` ever sees half a result. It is written again if it has since been changed or removed."""
+
+    reads_in_place = True
 
     input: DataStage
     url: Annotated[Url, Role.OPERATIONAL]
@@ -52,7 +51,7 @@ class Write(Job):
         if urls.contains(context.cache, self.url) or urls.contains(self.url, context.cache):
             raise ConfigError("it would write into the cache", hint="give a place outside it", field="url")
         stored = context.data["input"]
-        data = with_valid_time(_lazy(stored.schema, stored.open(context.storage)))
+        data = with_valid_time(stored.schema.lazy(stored.open(context.storage)))
         files.write_dataset(data.assign_attrs(self.attrs), self.url, context.storage, self.replace)
         return Outcome(details={"written": urls.redact(self.url), "version": self._version(context.storage)})
 
@@ -62,19 +61,3 @@ class Write(Job):
             return None
         entry = storage.stat(url)
         return f"{entry.size} {entry.version}"
-
-
-def _lazy(schema: Schema, group: ArrayGroup) -> xr.Dataset:
-    """The whole dataset, read a partition at a time as it is written."""
-    import dask.array
-
-    def rows_of(name: str, like: xr.Variable) -> Any:
-        def read(block_info: Any) -> Any:
-            return group.read(name, tuple(slice(*span) for span in block_info[None]["array-location"]))
-
-        shape = (schema.index.size, *like.shape[1:])
-        chunks = dask.array.core.normalize_chunks((schema.partition_rows, *like.shape[1:]), shape)
-        return dask.array.map_blocks(read, chunks=chunks, meta=like.values, name=f"read-{name}-{id(group)}")
-
-    values = {name: rows_of(name, like) for name, like in schema.row_variables.items()}
-    return schema.assemble(range(schema.index.size), values)

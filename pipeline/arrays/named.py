@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.arrays import views
-from pipeline.arrays.boxes import BoxReader, Ints
+from pipeline.arrays.boxes import BoxReader, Errand, Ints, whole_box
+from pipeline.arrays.transfers import Transfer
 from pipeline.conventions.packing import Packing
 
 
@@ -27,6 +28,15 @@ class View:
         dims = parts[0].dims
         readers = [part.transposed(dims).reader for part in parts]
         return View(views.Joined(readers, lengths, list(dims).index(dim)), dims) if parts[1:] else parts[0]
+
+    @staticmethod
+    def read_together(wanted: Sequence[tuple[View, Sequence[int]]]) -> list[NDArray[Any]]:
+        """All of some views, which have these shapes. What several of them take from one chunk is decoded once."""
+        errand, arrays = Errand(), [np.empty(shape, view.reader.dtype) for view, shape in wanted]
+        for (view, _), out in zip(wanted, arrays, strict=True):
+            view.reader.ask(Transfer.of(whole_box(out.shape), out), errand)
+        errand.run()
+        return arrays
 
     def take(self, steps: Mapping[str, Ints]) -> View:
         """Some steps of the axes that it has, among those given."""

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import hashlib
 import math
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -201,6 +202,18 @@ class Schema:
         """The dataset as arrays. `rows` reads each of the `row_variables`; without it only the others can be read."""
         return _SchemaGroup(self, rows)
 
+    def lazy(self, group: ArrayGroup) -> xr.Dataset:
+        """The whole dataset, whose values Dask reads from a group of this schema, a partition at a time."""
+        import dask.array
+
+        values = {}
+        for name, like in self.row_variables.items():
+            shape = (self.index.size, *like.shape[1:])
+            chunks = dask.array.core.normalize_chunks((self.partition_rows, *shape[1:]), shape)
+            read, meta = partial(_read_block, group, name), np.empty([0] * len(shape), like.dtype)
+            values[name] = dask.array.map_blocks(read, chunks=chunks, meta=meta, name=f"{name}-{uuid.uuid4().hex}")
+        return self.assemble(range(self.index.size), values)
+
     @property
     def row_bytes(self) -> int:
         return sum(math.prod(var.shape[1:]) * var.dtype.itemsize for var in self.row_variables.values())
@@ -231,6 +244,10 @@ class Schema:
             elif self.axis not in variable.dims:
                 target[name] = variable.copy()  # a stage may change what it is given
         return xr.Dataset(data_vars, coords, dict(self.template.attrs))
+
+
+def _read_block(group: ArrayGroup, name: str, block_info: Any) -> NDArray[Any]:
+    return group.read(name, tuple(slice(*limits) for limits in block_info[None]["array-location"]))
 
 
 class _SchemaGroup(ArrayGroup):

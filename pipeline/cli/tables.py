@@ -57,6 +57,13 @@ def print_run(results: Mapping[str, Result], seconds: float) -> None:
 
 def _print_advice(results: Mapping[str, Result]) -> None:
     for name, result in results.items():
+        if "stored_because" in result.details:
+            print(f"'{name}' needs a store, because {result.details['stored_because']}.")
+        if epoch := result.details.get("epoch_reads"):
+            when = "once, since the data fit in the buffer" if epoch["once"] else "each epoch"
+            print(
+                f"'{name}' reads about {format_bytes(epoch['bytes'])} in {plural(epoch['requests'], 'request')}, {when}."
+            )
         if "advice" in result.details:
             print(f"advice on '{name}': {result.details['advice']}")
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from pipeline.arrays.groups import ArrayGroup
 from pipeline.cache.cache import Cache
 from pipeline.errors import ConfigError
 from pipeline.events import Event, Listener
@@ -15,9 +16,11 @@ from pipeline.execution.plan import Plan, make_plan
 from pipeline.execution.result import Result
 from pipeline.execution.runner import Runner
 from pipeline.execution.schedulers import make_executor
+from pipeline.graph.data import DataStage, GivesRows
 from pipeline.graph.stage import Settings, Stage
 from pipeline.ranks.cluster import current_leader, together
 from pipeline.storage.access import Options, Storage
+from pipeline.storage.quota import DiskCache
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -69,6 +72,22 @@ def plan(
     return _plan(stage, cache, storage, force).expected
 
 
+def open_stage(
+    stage: Any, cache: str | os.PathLike[str] | None, storage: Options | Storage | None, disk_cache: DiskCache | None
+) -> ArrayGroup:
+    """A data stage's arrays, after storing and fitting whatever they cannot be read without."""
+    stage = stage.as_data_stage() if isinstance(stage, GivesRows) else stage
+    if not isinstance(stage, DataStage):
+        hint = "give a data stage, or the URL of a zarr group"
+        raise ConfigError(f"a {type(stage).__name__} is not a URL or a data stage", hint=hint)
+    settings = _settings(stage)
+    with together():
+        planned = make_plan([stage], _cache(settings, cache, storage), for_a_loader=True)
+        with running(planned, settings.scheduler, settings.workers, [], 1) as runner:
+            runner.run()
+    return runner.data_of(stage).open(planned.cache.storage, disk_cache)
+
+
 @contextlib.contextmanager
 def running(
     planned: Plan, scheduler: str | Client | None, workers: int | None, listeners: Sequence[Listener], jobs: int
@@ -99,11 +118,14 @@ def _plan(
     storage: Options | None,
     force: Stage | Collection[Stage],
 ) -> Plan:
-    settings = _settings(stage)
-    url = os.fspath(cache or settings.cache or DEFAULT_CACHE)
     forced: list[Any] = list(force) if isinstance(force, Collection) and not isinstance(force, str) else [force]
     if not all(isinstance(item, Stage) for item in forced):
         raise ConfigError(
             "`force` takes stages, not names or flags", hint='pass force=catalog["raw"], or a list of stages'
         )
-    return make_plan([stage], Cache(url, Storage({**settings.storage, **(storage or {})})), force=forced)
+    return make_plan([stage], _cache(_settings(stage), cache, storage), force=forced)
+
+
+def _cache(settings: Settings, cache: str | os.PathLike[str] | None, storage: Options | Storage | None) -> Cache:
+    storage = storage if isinstance(storage, Storage) else Storage({**settings.storage, **(storage or {})})
+    return Cache(os.fspath(cache or settings.cache or DEFAULT_CACHE), storage)

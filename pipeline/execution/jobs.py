@@ -12,6 +12,7 @@ from typing import Any
 
 from pipeline.arrays import serial
 from pipeline.cache.cache import unique_name
+from pipeline.execution import storing
 from pipeline.execution.history import provenance
 from pipeline.execution.node import DataNode, JobNode
 from pipeline.execution.resolver import Resolver, chain_nodes
@@ -26,9 +27,9 @@ _EARLIER_RESULTS = 3
 
 
 def run_job(node: JobNode, resolver: Resolver, run: Callable[[JobContext], Outcome]) -> None:
-    """Its inputs must be stored, and the transforms before them fitted."""
+    """Its inputs must be stored or ready to be read, and the transforms before them fitted."""
     data = {
-        name: StoredData(source.url or "", resolver.final_schema(source), _chain(source, resolver))
+        name: data_of(source, resolver, storing.goes_unstored(source, node.stage))
         for name, source in node.data_inputs.items()
     }
     cache, attempt = node.cache, unique_name()
@@ -80,6 +81,13 @@ def earlier_name(node: JobNode) -> str:
 def earlier_results(node: JobNode) -> list[str]:
     """Their folders within the cache, with that of the attempt."""
     return list(node.cache.get(earlier_name(node)) or []) if node.stage.builds_on_earlier else []
+
+
+def data_of(node: DataNode, resolver: Resolver, may_be_unstored: bool) -> StoredData:
+    """Data in place is read in its source's order even where a store of it happens to exist."""
+    is_unstored = may_be_unstored and (node.rows_in_place or not node.manifest)
+    unstored = resolver.unstored(node) if is_unstored else None
+    return StoredData(node.url or "", resolver.final_schema(node), _chain(node, resolver), unstored)
 
 
 def checkpoint_folder(node: JobNode) -> str:

@@ -157,6 +157,12 @@ class JobNode(Node):
     def rows_used(self) -> Mapping[str, Rows]:
         return self.stage.rows_used({name: node.index for name, node in self.data_inputs.items()})
 
+    def input_digests(self, needs: Mapping[str, Rows], exact: bool) -> dict[str, Any]:
+        # The order of samples follows the chunks of a source that is read in place.
+        chunks = {name: node.rows_in_place for name, node in self.data_inputs.items() if self.stage.reads_in_place}
+        digests = super().input_digests(needs, exact)
+        return {name: [own, chunks[name]] if chunks.get(name) else own for name, own in digests.items()}
+
     def _identify(self, exact: bool) -> str:
         inputs = self.input_digests(self.rows_used(), exact)
         sources = self.stage.identify_sources(self.cache.storage)
@@ -194,6 +200,26 @@ class DataNode(Node):
 
     def rows_used(self) -> Mapping[str, Rows]:
         return self.stage.rows_needed(range(self.index.size), self.context)
+
+    @cached_property
+    def rows_in_place(self) -> int:
+        """If it is a source in place, or is applied to one as that is read, the rows in a chunk there. Else 0."""
+        if self.stage.cache or self.obstacle:
+            return 0
+        inputs = [self.data_inputs[name] for name in self.rows_used()]
+        along_rows = [node.rows_in_place for node in inputs if node.index.axis == inputs[0].index.axis]
+        return max([self.stage.rows_in_place(self.context), *along_rows])
+
+    @cached_property
+    def obstacle(self) -> str | None:
+        """Why the loader cannot give its rows without a store of them."""
+        if self.stage.rows_in_place(self.context):
+            return None
+        if self.job_inputs:
+            return f"it is computed from the result of '{next(iter(self.job_inputs.values())).name}'"
+        if not self.data_inputs:
+            return "it is a source that is not read in place"
+        return None if self.stage.applies_as_read else "it does not work row for row"
 
     def fingerprint(self, rows: range, exact: bool = True) -> str:
         """Equal fingerprints mean equal rows, in whichever store and at whichever place they lie."""

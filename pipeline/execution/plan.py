@@ -6,21 +6,25 @@ What reads a job's store, such as predictions, learns its rows from that store. 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline.arrays.schema import Schema
 from pipeline.cache.cache import Cache, unique_name
 from pipeline.errors import ConfigError
-from pipeline.execution import reasons
+from pipeline.execution import reasons, storing
 from pipeline.execution.node import DataNode, JobNode, Node, blaming
 from pipeline.execution.resolver import Resolver
 from pipeline.execution.result import Result
+from pipeline.graph.chain import Chain
 from pipeline.graph.data import DataStage
-from pipeline.graph.job import Job
+from pipeline.graph.job import Job, StoredData
 from pipeline.graph.stage import Stage, name_of
+from pipeline.units import format_bytes
 from pipeline.zarr.chunking import Chunking, partitions
+
+_WORTH_SPARING_BYTES = 10**9
 
 
 @dataclass(frozen=True)
@@ -29,8 +33,8 @@ class Plan:
 
     cache: Cache
     nodes: list[Node]
-    stored: set[Node]
-    """Those that have or will get a result of their own. The others are fused."""
+    stored: Mapping[Node, str | None]
+    """Those that have or will get a result of their own, with the cause if that is a surprise. The others are fused."""
     forced: set[Node]
     targets: list[Node]
     resolver: Resolver
@@ -78,14 +82,17 @@ def make_plan(
     force: Collection[Stage] = (),
     complete: bool = False,
     failed: Collection[str] = (),
+    for_a_loader: bool = False,
 ) -> Plan:
     """Plan to store `targets`. With `complete`, also every stage before them that is not fused.
 
     It lists sources and reads their headers, and raises for any mistake that those reveal. A job that can do without
-    some of its inputs is planned without those whose keys have `failed`.
+    some of its inputs is planned without those whose keys have `failed`. Targets that are `for_a_loader` are stored
+    only if they cannot be read otherwise.
     """
     cache.check_format()
     graph = _Graph(list(targets), complete, cache, force, failed)
+    graph.is_for_a_loader = for_a_loader
     plan = _plan(graph)
     if missed := [stage for stage in force if not graph.has(stage)]:
         raise ConfigError(
@@ -99,8 +106,11 @@ def _plan(graph: _Graph) -> Plan:
     wanted = [node for node in dict.fromkeys(map(graph.add, graph.targets)) if isinstance(node, Node)]
     nodes, deferred = list(graph.nodes), list(graph.deferred)
     known: list[Node | Deferred] = [*nodes, *deferred]
-    feeding = {source for job in known if isinstance(job.stage, Job) for source in job.inputs.values()}
-    stored = {node for node in nodes if node in wanted or node in feeding or node.manifest or not _fuses(node)}
+    jobs = [job for job in known if isinstance(job.stage, Job)]
+    feeds = [
+        (source, job.stage, job.name) for job in jobs for source in job.inputs.values() if isinstance(source, Node)
+    ]
+    stored = storing.choose_stored(nodes, wanted, feeds, wanted if graph.is_for_a_loader else ())
     awaited = [source for item in deferred for source in item.inputs.values() if isinstance(source, Node)]
     needed = {*wanted, *graph.forced, *awaited, *(stored if graph.complete else ())}
     for node in reversed(nodes):
@@ -109,7 +119,7 @@ def _plan(graph: _Graph) -> Plan:
     # A store that is gone is not rebuilt for the sake of results that are still there.
     nodes = [node for node in nodes if node in needed or node.manifest or node not in stored]
     plan = Plan(graph.cache, nodes, stored, set(graph.forced), wanted, Resolver(), {}, deferred, graph)
-    return replace(plan, results={node: _expect(plan, node, node in needed) for node in nodes})
+    return replace(plan, results={node: _expect(plan, node, node in needed, feeds) for node in nodes})
 
 
 class _Graph:
@@ -117,6 +127,7 @@ class _Graph:
         self, targets: list[Stage], complete: bool, cache: Cache, force: Collection[Stage], failed: Collection[str]
     ) -> None:
         self.targets, self.complete, self.cache = targets, complete, cache
+        self.is_for_a_loader = False
         self.nodes: list[Node] = []
         self.deferred: list[Deferred] = []
         self.by_stage: dict[int, Node | Deferred] = {}
@@ -183,13 +194,7 @@ class _Graph:
         return node
 
 
-def _fuses(node: Node) -> bool:
-    if not isinstance(node, DataNode):
-        return False
-    return node.stage.cheap if node.stage.cache is None else not node.stage.cache
-
-
-def _expect(plan: Plan, node: Node, needed: bool) -> Result:
+def _expect(plan: Plan, node: Node, needed: bool, feeds: Sequence[storing.Feed]) -> Result:
     if node.manifest:
         return Result.of(node, "cached", plan.resolver)
     if isinstance(node, JobNode):
@@ -197,14 +202,36 @@ def _expect(plan: Plan, node: Node, needed: bool) -> Result:
     schema = plan.resolver.schema(node) if isinstance(node, DataNode) and needed else None
     details: dict[str, Any] = {"advice": advice} if needed and (advice := reasons.advise(node)) else {}
     if node not in plan.stored:
-        refit = needed and isinstance(node, DataNode) and plan.resolver.needs_fit(node)
-        reason = reasons.explain(node, plan.forced) if refit else None
+        assert isinstance(node, DataNode)
+        is_unready = plan.resolver.needs_fit(node) or (node in plan.targets and not plan.resolver.is_final(node))
+        reason = reasons.explain(node, plan.forced) if needed and is_unready else None
         return Result.of(node, "fused", plan.resolver, reason=reason, details=details)
     details |= reasons.changed_sources(node)
+    details |= {"stored_because": cause} if (cause := plan.stored[node]) else {}
+    if isinstance(node, JobNode):
+        details |= _reading(node, plan.resolver)
     result = Result.of(node, "run", plan.resolver, reason=reasons.explain(node, plan.forced), details=details)
     if not isinstance(node, DataNode):
         return result
-    return _estimate(node, schema, result) if schema else _guess(node, plan.resolver, result)
+    result = _estimate(node, schema, result) if schema else _guess(node, plan.resolver, result)
+    size = sum(result.details.get("estimated_bytes", {}).values())
+    if size < _WORTH_SPARING_BYTES or not storing.could_go_unstored(node, plan.stored, feeds):
+        return result
+    advice = f"with `cache: false` it is applied as the loader reads, which spares a store of {format_bytes(size)}"
+    return replace(result, details={"advice": advice, **result.details})
+
+
+def _reading(node: JobNode, resolver: Resolver) -> Mapping[str, Any]:
+    """An input whose template is yet to be learnt is taken to be read as its own input would be."""
+    data = {}
+    for name, source in node.data_inputs.items():
+        while source.rows_in_place and not resolver.schema(source):
+            source = next(iter(source.data_inputs.values()))
+        if source.rows_in_place and node.stage.reads_in_place:
+            unstored = resolver.unstored(source)
+            data[name] = StoredData("", unstored.rows.schema, Chain([], []), unstored)
+    with node.blame():
+        return node.stage.reading(data, node.cache.storage) if data else {}
 
 
 def check_job(node: JobNode, resolver: Resolver) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from pipeline.arrays.schema import Schema
 from pipeline.cache.store import Store
 from pipeline.execution.node import DataNode
 from pipeline.execution.readers import Computation, Computed, RowReader
+from pipeline.execution.views import Unstored
 from pipeline.graph.chain import Chain
 from pipeline.graph.data import Context
 from pipeline.graph.transform import Transform
@@ -29,11 +31,13 @@ class Resolver:
         self._drafts: dict[DataNode, Schema | None] = {}
         self._stores: dict[DataNode, Store] = {}
         self._computed: dict[DataNode, Computed] = {}
+        self._draft_readers: dict[DataNode, Computed] = {}
 
     def refresh(self) -> None:
         """Forget the drafts, after something was added to the cache."""
         self._drafts.clear()
         self._computed.clear()
+        self._draft_readers.clear()
         self._records = {name: record for name, record in self._records.items() if record is not None}
 
     def fit_name(self, node: DataNode) -> str:
@@ -85,8 +89,25 @@ class Resolver:
             self._computed[node] = Computed(self.computation(node), self.final_schema(node))
         return self._computed[node]
 
+    def unstored(self, node: DataNode) -> Unstored:
+        """A node's data, for reading without a store of it."""
+        return Unstored(f"'{node.name}' ({node.key[:12]})", self.draft_reader(node), node.rows_in_place)
+
+    def draft_reader(self, node: DataNode) -> RowReader:
+        """One that is good for estimates alone, since it may lack fits. The node must have a schema."""
+        if self.is_final(node):
+            return self.reader(node)
+        if node not in self._draft_readers:
+            schema = self.schema(node)
+            assert schema is not None
+            self._draft_readers[node] = Computed(self._computation(node, self.draft_reader), schema)
+        return self._draft_readers[node]
+
     def computation(self, node: DataNode) -> Computation:
-        inputs = {name: self.reader(node.data_inputs[name]) for name in node.rows_used()}
+        return self._computation(node, self.reader)
+
+    def _computation(self, node: DataNode, reader: Callable[[DataNode], RowReader]) -> Computation:
+        inputs = {name: reader(node.data_inputs[name]) for name in node.rows_used()}
         context = self._context(node)
         assert context is not None
         return Computation(node.name, node.stage, node.index, context, inputs)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import xarray as xr
 
 from pipeline.errors import ConfigError
 from pipeline.execution.node import DataNode, Node
 from pipeline.execution.resolver import Resolver
+from pipeline.execution.views import Unstored
 from pipeline.graph.chain import Chain
 from pipeline.storage import urls
 from pipeline.storage.access import Storage
@@ -39,6 +40,7 @@ class Result:
     stages: Mapping[str, Result] = field(default_factory=dict, repr=False, compare=False)
     """On the result that `run` returns: every stage of that run, by name."""
     _chain: Callable[[], Chain] | None = field(default=None, repr=False, compare=False)
+    _in_place: Callable[[], Unstored] | None = field(default=None, repr=False, compare=False)
     _files: Collection[str] | None = field(default=None, repr=False, compare=False)
     """Those of a job, within its folder."""
 
@@ -50,6 +52,8 @@ class Result:
             if not manifest and (state := resolver.state(node)) is not None:
                 metrics = node.stage.fit_metrics(state)
             facts["_chain"] = lambda: resolver.chain(node)
+            if node.rows_in_place and not manifest:
+                facts["_in_place"] = lambda: resolver.unstored(node) if resolver.is_final(node) else _not_run(node)
         facts["_files"] = manifest.get("files")
         facts = {"details": manifest.get("details", {}), "stored_bytes": manifest.get("bytes"), **facts}
         return cls(node.name, status, node.key, node.url or "", metrics, storage=node.cache.storage, **facts)
@@ -58,6 +62,9 @@ class Result:
         """The stored data, lazily. `options` go to `xarray.open_zarr`. Reading an object that is lost is an error."""
         from pipeline.zarr.store import open_store
 
+        if self._in_place:
+            unstored = self._in_place()
+            return unstored.rows.schema.lazy(unstored(self.storage))
         if (store := self.details.get("store")) is None:  # a job may have one, as `predict` does
             self._require_store()
         inside = "" if store in (None, ".") else f"{store}/"
@@ -90,5 +97,9 @@ class Result:
     def _require_store(self) -> None:
         if self._chain is None:
             raise ConfigError(f"'{self.name}' is not a data stage", hint=f"its files are in {urls.redact(self.url)}")
-        if not self.url:
+        if not self.url and not self._in_place:
             raise ConfigError(f"'{self.name}' is not stored", hint="run it by name, or give it `cache: true`")
+
+
+def _not_run(node: DataNode) -> NoReturn:
+    raise ConfigError(f"'{node.name}' is not ready to be read", hint="run it first, which takes its statistics")

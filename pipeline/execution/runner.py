@@ -17,7 +17,7 @@ from pipeline.errors import PipelineError, StorageError
 from pipeline.events import Listener, StageFinished, StageStarted
 from pipeline.execution import history, reasons
 from pipeline.execution.fitting import run_fit
-from pipeline.execution.jobs import run_job
+from pipeline.execution.jobs import data_of, run_job
 from pipeline.execution.node import DataNode, JobNode, Node
 from pipeline.execution.plan import Plan, check_job, is_blocked
 from pipeline.execution.readers import Computation
@@ -26,6 +26,7 @@ from pipeline.execution.result import Result
 from pipeline.execution.schedulers import Executor
 from pipeline.execution.side_by_side import SideBySide
 from pipeline.execution.writing import write_store
+from pipeline.graph.job import StoredData
 from pipeline.graph.stage import Stage
 from pipeline.ranks.launch import DEBUGGING
 from pipeline.storage import urls
@@ -61,6 +62,12 @@ class Runner:
 
     def name_of(self, stage: Stage) -> str:
         return self._plan.graph.by_stage[id(stage)].name
+
+    def data_of(self, stage: Stage) -> StoredData:
+        """A data stage that has been run, for a loader to read."""
+        node = self._plan.graph.by_stage[id(stage)]
+        assert isinstance(node, DataNode)
+        return data_of(node, self._resolver, may_be_unstored=True)
 
     @property
     def _resolver(self) -> Resolver:
@@ -172,6 +179,7 @@ class Runner:
 
     def _run_job(self, node: JobNode) -> None:
         for source in node.data_inputs.values():
+            self._prepare(source)
             for link in chain_nodes(source):
                 self._prepare_fit(link)
         check_job(node, self._resolver)

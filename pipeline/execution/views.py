@@ -190,20 +190,3 @@ def _leaves(reader: RowReader, rows: range) -> list[Errand]:
         elif isinstance(reader, _ViewedRows):
             errands.append(reader.errand(rows)[0])
     return errands
-
-
-def lazy_dataset(unstored: Unstored, storage: Storage) -> xr.Dataset:
-    """Its values as Dask arrays, a partition a chunk."""
-    import dask.array
-
-    schema, group, values = unstored.rows.schema, unstored(storage), {}
-    for name, like in schema.row_variables.items():
-        shape = group.arrays[name].shape
-        chunks = dask.array.core.normalize_chunks((schema.partition_rows, *shape[1:]), shape)
-        read, meta = functools.partial(_read_block, group, name), np.empty([0] * len(shape), like.dtype)
-        values[name] = dask.array.map_blocks(read, chunks=chunks, meta=meta, name=f"{unstored.title}/{name}")
-    return schema.assemble(range(schema.index.size), values)
-
-
-def _read_block(group: ArrayGroup, name: str, block_info: Any) -> NDArray[Any]:
-    return group.read(name, tuple(slice(*limits) for limits in block_info[None]["array-location"]))

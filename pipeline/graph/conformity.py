@@ -8,12 +8,13 @@ from typing import Any, ClassVar
 import numpy as np
 import xarray as xr
 
+from pipeline.arrays.named import View
 from pipeline.arrays.schema import Rows, Schema
 from pipeline.conventions import grids, times
 from pipeline.conventions.axes import attrs_by_axis, is_level, time_axis
 from pipeline.conventions.spellings import same_unit
 from pipeline.errors import ConfigError
-from pipeline.graph.data import Context, DataStage
+from pipeline.graph.data import Context, DataStage, Views
 
 _MONTH_SLACK = 1.15  # months of 28 to 31 days are one step
 
@@ -21,6 +22,7 @@ _MONTH_SLACK = 1.15  # months of 28 to 31 days are one step
 class Conforming(DataStage):
     """`input`, with its variables in the order of `like`, once `source` is found to be like that."""
 
+    applies_as_read = True
     cheap: ClassVar[bool] = True
     keeps_values: ClassVar[bool] = True
 
@@ -47,6 +49,9 @@ class Conforming(DataStage):
 
     def compute(self, rows: range, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
         return inputs["input"]
+
+    def view(self, name: str, inputs: Views, template: xr.Dataset, context: Context) -> View | None:
+        return inputs["input"](name)
 
 
 def in_order_of(wanted: xr.Dataset, given: xr.Dataset) -> xr.Dataset:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Self
 
@@ -13,6 +13,7 @@ import xarray as xr
 
 from pipeline.arrays import serial
 from pipeline.arrays.moments import Moments
+from pipeline.arrays.named import View
 from pipeline.arrays.schema import Index, Rows, Schema
 from pipeline.conventions import grids
 from pipeline.conventions.axes import sample_axis
@@ -22,6 +23,9 @@ from pipeline.graph.stage import Stage
 from pipeline.storage.access import Storage
 
 _BLOCK_BYTES = 1 << 22
+
+Views = Mapping[str, Callable[[str], View]]
+"""For each data input, what gives a view of one of its variables along the sample axis."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,8 @@ class DataStage(Stage):
     """Whether to fuse it into its consumers by default, rather than store it."""
     keeps_values: ClassVar[bool] = False
     """Whether it only labels the rows of `input`, so that values and their moments pass through."""
+    applies_as_read: ClassVar[bool] = False
+    """Whether each row rests on about one row of its inputs, so that the loader can apply it to data in place."""
     planned_after_jobs: ClassVar[bool] = False
     """Whether only the files of its input jobs tell its rows. It and all after it are then planned once those have run.
 
@@ -125,6 +131,17 @@ class DataStage(Stage):
     def compute(self, rows: range, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
         """These output rows, from the input rows that `rows_needed` asked for."""
         raise NotImplementedError(f"{type(self).__name__} must define compute")
+
+    def rows_in_place(self, context: Context) -> int:
+        """For a source that is read where it lies, the rows in one of its chunks. For any other stage 0."""
+        return 0
+
+    def view(self, name: str, inputs: Views, template: xr.Dataset, context: Context) -> View | None:
+        """What `compute` gives for a variable of `template`, as a view, which is faster to read. None if it has none.
+
+        A subclass does not inherit it, since it may compute otherwise.
+        """
+        return None
 
     def fit_rows(self, context: Context) -> tuple[str, Rows] | None:
         """The input and the rows to fit on; None for a stage without a fit."""

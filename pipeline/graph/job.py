@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -12,6 +12,7 @@ from pipeline.events import Listener
 from pipeline.graph.chain import Chain
 from pipeline.graph.stage import Resources, Stage
 from pipeline.storage.access import Storage
+from pipeline.storage.quota import DiskCache
 from pipeline.zarr.group import ZarrGroup
 
 
@@ -20,13 +21,16 @@ class StoredData:
     """A data input of a job."""
 
     url: str
+    """Empty where it is stored nowhere."""
     schema: Schema
     chain: Chain
     """The transforms that led to it from its source."""
+    unstored: Callable[[Storage], ArrayGroup] | None = None
 
-    def open(self, storage: Storage, disk_cache: str | None = None) -> ArrayGroup:
+    def open(self, storage: Storage, disk_cache: str | DiskCache | None = None) -> ArrayGroup:
         """Its arrays, to read boxes of or to give to `ShardedDataset`."""
-        return ZarrGroup(storage, self.url, disk_cache)
+        storage = storage.with_disk_cache(disk_cache)
+        return self.unstored(storage) if self.unstored else ZarrGroup(storage, self.url)
 
 
 @dataclass(frozen=True)
@@ -74,8 +78,10 @@ class Outcome:
 
 
 class Job(Stage):
-    """A stage that runs as a whole. Its data inputs are always stored, so that a loader can read them."""
+    """A stage that runs as a whole."""
 
+    reads_in_place: ClassVar[bool] = False
+    """Whether it reads its data only through `StoredData.open`. Otherwise its data inputs are always stored."""
     length_fields: ClassVar[tuple[str, ...]] = ()
     """Fields that only say how long it runs. Jobs that differ in nothing else see each other's checkpoints."""
     builds_on_earlier: ClassVar[bool] = False
@@ -104,6 +110,10 @@ class Job(Stage):
 
     def check(self, schemas: Mapping[str, Schema]) -> None:
         """Raise `ConfigError` if the job cannot work on these inputs. Called as soon as they are known."""
+
+    def reading(self, data: Mapping[str, StoredData], storage: Storage) -> Mapping[str, Any]:
+        """What it will read of the inputs that lie in place, as entries for a plan to show."""
+        return {}
 
     def before_run(self, context: JobContext) -> None:
         """Write what only the process that planned the run can. With `--jobs`, `run` has a process of its own."""

@@ -35,6 +35,7 @@ class Transform(DataStage):
     split: str | None = "train"
     """The rows to fit on, if the stage has a fit; null for all. Data that was never split is used whole."""
 
+    applies_as_read = True
     halo: ClassVar[int] = 0
     """Rows that `apply` needs on either side of those it answers for, as for a rolling mean.
 

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 class Refinement(Trained):
     """Define `refine`. The result is a model like any other, for `evaluate`, `export` or `init_from`."""
 
+    reads_in_place = True
+
     input: Trained
     """Its data, task, optimizer and length are the evaluator's, and its `resources` the default ones."""
     epochs: PositiveInt | None = None

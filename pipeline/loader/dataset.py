@@ -25,6 +25,7 @@ from pipeline.core.tables import BFLOAT16
 from pipeline.errors import ConfigError, suggest
 from pipeline.loader.epochs import Batch, Epochs
 from pipeline.loader.mixture import Mixable, Mixture
+from pipeline.loader.opening import open_group
 from pipeline.loader.order.blocks import Blocks
 from pipeline.loader.order.lanes import BlockShuffle, Order, ResidentOrder, SampleShuffle, SequentialOrder
 from pipeline.loader.order.samples import find_samples
@@ -34,13 +35,12 @@ from pipeline.loader.pool.rolling import Copy, Pool
 from pipeline.loader.pool.shared import shared_name
 from pipeline.loader.pool.slots import Slots
 from pipeline.loader.variables import GROUP, Variables
-from pipeline.storage import urls
 from pipeline.storage.access import Options, Storage
 from pipeline.storage.quota import DiskCache
 from pipeline.units import cores, parse_bytes
-from pipeline.zarr.group import ZarrGroup
 
 if TYPE_CHECKING:
+    from pipeline.graph.data import DataStage
     from pipeline.loader.order.sampled import Sampled
     from pipeline.loader.sampler import Sampler
 
@@ -75,7 +75,9 @@ class ShardedDataset(Mixable):
     `origin` its crop's first point, one column for each axis of `crop`.
 
     Args:
-        url: Any zarr group; in a job, also what `StoredData.open` gives.
+        url: Any zarr group, or a data stage; in a job, also what `StoredData.open` gives. A stage is applied as it
+            is read, and only what it cannot do without is stored.
+        cache: Where a stage keeps that, and its statistics; by default as for `run`.
         split: Use only the rows with this `split` coordinate.
         variables: By default, all data along the sample axis. Static variables and coordinates may be
             named too; dates arrive as int64 seconds since 1970.
@@ -102,8 +104,9 @@ class ShardedDataset(Mixable):
 
     def __init__(
         self,
-        url: str | os.PathLike[str] | ArrayGroup,
+        url: str | os.PathLike[str] | ArrayGroup | DataStage,
         *,
+        cache: str | os.PathLike[str] | None = None,
         split: str | None = None,
         variables: Sequence[str] | None = None,
         window: int | None = None,
@@ -142,8 +145,6 @@ class ShardedDataset(Mixable):
         elif drop_last or not shuffle:
             other = "drop_last" if drop_last else "shuffle=False"
             raise ConfigError(f"a sampler decides the batches, so {other} cannot apply", hint="leave one of them out")
-        if not isinstance(url, str | os.PathLike | ArrayGroup):
-            raise ConfigError(f"a {type(url).__name__} is not a URL", hint="give the store's: run(stage).url")
         self.batch_size = 1 if self.sampler else check_plain(asked)
         """With a sampler, the largest of the first epoch."""
         self.seed, self.drop_last = seed, drop_last
@@ -155,8 +156,7 @@ class ShardedDataset(Mixable):
             {"variables": variables, "window": window, "stride": stride, "step": step, "lead": lead, "crop": crop}
             | {"along": along}
         )
-        mirror = DiskCache.of(disk_cache, disk_cache_size)
-        group = url if isinstance(url, ArrayGroup) else ZarrGroup(Storage(storage), urls.absolute(url), mirror)
+        group = open_group(url, cache, storage, DiskCache.of(disk_cache, disk_cache_size))
         self._variables = Variables(group, sampling, _float_type(dtype))
         self._samples = find_samples(self._variables, split, sampling)
         if not len(self):
@@ -174,9 +174,8 @@ class ShardedDataset(Mixable):
                 f"are read: set buffer to {ample}MB, which the ranks share",
                 stacklevel=2,
             )
-        for caveat in dict.fromkeys(provider.caveat for provider in self._variables.providers()):
-            if caveat and not self.rank:
-                warnings.warn(caveat, stacklevel=2)
+        for caveat in [] if self.rank else self._variables.caveats():
+            warnings.warn(caveat, stacklevel=2)
         self._held = {variable.name: self._variables.read_whole(variable) for variable in self._variables.held}
         self._idle: list[_Workspace] = []
         self._shared_as = shared_name(f"{group.url} {self.layout} {self.signature()}", self.rank, self.world_size)

@@ -122,7 +122,11 @@ class Variables:
         values = variable.decode(self.group.read(variable.name, variable.stored.whole))
         return np.require(values.transpose([dims.index(dim) for dim in variable.sizes]), requirements="C")
 
-    def providers(self) -> list[Provider]:
+    def caveats(self) -> list[str]:
+        """Why any of them are slow to read."""
+        return list(dict.fromkeys(provider.caveat for provider in self._providers() if provider.caveat))
+
+    def _providers(self) -> list[Provider]:
         """Where the values of the pooled variables come from."""
         errand = Errand()
         for variable in self.pooled:
@@ -132,7 +136,7 @@ class Variables:
 
     @functools.cached_property
     def is_remote(self) -> bool:
-        return any(provider.is_remote for provider in self.providers())
+        return any(provider.is_remote for provider in self._providers())
 
     def timeline(self, rows: Ints, step: float | None = None) -> Timeline:
         """That of the windows of some rows. Its step is theirs, so that rows of other splits change nothing here."""

@@ -45,6 +45,9 @@ class RangeReader:
         """As `Storage.read`: for metadata, and whatever else is not read often."""
         return self.storage.read(url, start, stop)
 
+    def can_list(self, url: str) -> bool:
+        return urls.scheme(url) not in ("http", "https")
+
     def scan(self, folder: str) -> Iterator[Entry]:
         """As `Storage.scan`. A subclass whose objects are not where their URLs say overrides this and `names`."""
         return self.storage.scan(folder)

@@ -19,6 +19,7 @@ from pipeline.loader.sampler import InTurn, Sampler
 from pipeline.models.task import Task
 from pipeline.ranks.world import World
 from pipeline.storage.access import Storage
+from pipeline.storage.quota import DiskCache
 
 _ALONE: dict[str, Any] = {"rank": 0, "world_size": 1, "buffer": 1, "device": None}
 
@@ -34,6 +35,7 @@ class FeedSettings:
     seed: int
     buffer: int
     disk_cache: str | None
+    disk_cache_size: int | None
     epochs: int | None
     steps: int | None
     log_validation: int
@@ -42,7 +44,7 @@ class FeedSettings:
 class Feed:
     def __init__(self, settings: FeedSettings, stored: StoredData, storage: Storage, world: World) -> None:
         self._settings, self._world, self.schema = settings, world, stored.schema
-        self._group = stored.open(storage, settings.disk_cache)
+        self._group = stored.open(storage, DiskCache.of(settings.disk_cache, settings.disk_cache_size))
         self._split, self._validation = settings.splits(stored.schema.index)
         self.batches = self._dataset(self._split, "task", drop_last=settings.drop_last, sampler=settings.drawn_by)
         self.held_out: ShardedDataset | None = None

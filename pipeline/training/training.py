@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from pipeline.arrays.sampling import Sampling
 from pipeline.arrays.schema import Index, Rows, Schema
 from pipeline.batch_sizes import check_batch_size, check_plain
 from pipeline.errors import ConfigError
@@ -24,7 +25,7 @@ from pipeline.events import Listener
 from pipeline.graph.chain import replay
 from pipeline.graph.component import Role, Url
 from pipeline.graph.data import DataStage
-from pipeline.graph.job import Job, JobContext, Outcome
+from pipeline.graph.job import Job, JobContext, Outcome, StoredData
 from pipeline.loader.sampler import Population, Sampler
 from pipeline.models import pretrained
 from pipeline.models.parts import Model, Optimizer, Scheduler
@@ -32,7 +33,9 @@ from pipeline.models.task import Task
 from pipeline.ranks.launch import launch
 from pipeline.ranks.placement import find_placement
 from pipeline.storage.access import Storage
+from pipeline.storage.quota import DiskCache
 from pipeline.training import records
+from pipeline.training.reading import reading_entries
 from pipeline.training.settings import Checkpointing, EarlyStopping, settings_from
 from pipeline.training.tracking import Tracker, tracking
 from pipeline.training.tuning import Groups, Init, LoRA, Patterns
@@ -70,6 +73,7 @@ class Trained(Job):
 class Training(Trained):
     """Trains `model` for `task` on the training split of `input`."""
 
+    reads_in_place = True
     length_fields: ClassVar[tuple[str, ...]] = ("epochs", "steps")
 
     input: DataStage
@@ -127,6 +131,8 @@ class Training(Trained):
     """The split that is evaluated after each epoch; the default one need not exist."""
     disk_cache: Annotated[Url | None, Role.OPERATIONAL] = None
     """A local folder that keeps what is read from a remote cache, for later epochs and runs."""
+    disk_cache_size: Annotated[Annotated[int, BeforeValidator(parse_bytes)] | None, Role.OPERATIONAL] = None
+    """The most that it may hold, such as `200GB`. What does not fit is downloaded each epoch."""
     compile: Annotated[bool | str, Role.OPERATIONAL] = False
     """Run the model through `torch.compile`; text names a backend."""
     checkpoint: Annotated[Checkpointing, Role.OPERATIONAL] = Field(default_factory=Checkpointing)
@@ -138,6 +144,7 @@ class Training(Trained):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        DiskCache.of(self.disk_cache, self.disk_cache_size)
         if self.epochs and self.steps:
             raise ConfigError("both `epochs` and `steps` are given", hint="keep one of them", field="steps")
         if not (self.epochs or self.steps):
@@ -213,6 +220,16 @@ class Training(Trained):
             self.check_ranks(place.size)
         for tracker in self.trackers:
             tracker.check()
+
+    def reading(self, data: Mapping[str, StoredData], storage: Storage) -> Mapping[str, Any]:
+        if (source := data.get("input")) is None:
+            return {}
+        group, (split, _) = source.open(storage), self.splits(source.schema.index)
+        try:
+            sampling = Sampling.of(self.task.sampling(source.schema))
+            return reading_entries(group, sampling, split, self.held_out_batch, self.buffer)
+        except ConfigError:  # the task is for variables that a stage has yet to make; else the run will say so
+            return {}
 
     def before_run(self, context: JobContext) -> None:
         batch_size, data = self.held_out_batch, context.data["input"]

@@ -37,7 +37,7 @@ from pipeline.zarr.marks import (
     seal_holds,
     without_marks,
 )
-from pipeline.zarr.versions import Marks, Versions, box_of, place_of
+from pipeline.zarr.versions import Listing, Versions, box_of, place_of
 
 if TYPE_CHECKING:
     import zarr
@@ -86,7 +86,15 @@ class ZarrGroup(ArrayGroup):
             return None
         return box_of(place, array.shards or array.chunks)
 
-    def listing(self, name: str) -> Iterator[tuple[str, Entry]]:
+    @property
+    def can_be_listed(self) -> bool:
+        return self._reader.can_list(self.url)
+
+    def empty_listing(self, name: str) -> Listing:
+        array = self._arrays[name]
+        return Listing(array.shape, array.shards or array.chunks)
+
+    def objects_of(self, name: str) -> Iterator[tuple[str, Entry]]:
         """Every object below an array, with its key."""
         folder = f"{self.url}/{name}"
         return ((entry.url[len(folder) + 1 :], entry) for entry in self._reader.scan(folder))
@@ -98,9 +106,9 @@ class ZarrGroup(ArrayGroup):
             self._versions.setdefault(name, Versions(f"{self.url}/{name}", array.shape, array.shards or array.chunks))
         return self._versions[name]
 
-    def expect(self, name: str, listed: Marks) -> None:
+    def expect(self, name: str, listing: Listing) -> None:
         """From now on, an object of an array that is not as it was listed is an error."""
-        self.versions(name).expect(listed, self._reader.listed_version)
+        self.versions(name).expect(listing, self._reader.listed_version)
 
     def has_any(self, name: str, axis: int, step: int) -> bool:
         """Whether any chunk is there that holds one step of an array's axis."""
@@ -238,7 +246,7 @@ def _open(reader: RangeReader, url: str) -> tuple[zarr.Group, bool]:
         if _is_ours(reader, url, group):
             store.was_written = is_written
             return group, True
-        if urls.scheme(url).startswith("http"):  # it cannot be listed
+        if not reader.can_list(url):
             return group, False
         # Consolidated metadata goes stale when rows are appended; each array's own is the truth.
         return zarr.open_group(store, mode="r", use_consolidated=False), False

@@ -100,3 +100,11 @@ def on_grid(model: xr.Dataset, data: xr.Dataset, axis: str, field: str) -> xr.Da
         if set(other.dims) != set(coord.dims) or not close(other.values, coord.transpose(*other.dims).values):
             raise DataError(f"the stages disagree on the coordinate '{name}'", hint=hint, field=field)
     return data
+
+
+def steps_on_grid(model: xr.Dataset, data: xr.Dataset, axis: str, field: str) -> dict[str, NDArray[np.int64]]:
+    """The steps of each axis that `on_grid` takes."""
+    dims = [str(dim) for dim in data.dims if dim != axis]
+    numbered = data.assign({f"step of {dim}": (dim, np.arange(data.sizes[dim])) for dim in dims})
+    ordered = on_grid(model, numbered, axis, field)
+    return {dim: ordered[f"step of {dim}"].values for dim in dims}

@@ -50,6 +50,8 @@ class Climatology(Job):
     Its axis `period` has the coordinates `month` and `hour`. The last period, with -1 for both, is all times.
     """
 
+    reads_in_place = True
+
     input: DataStage
     split: str | None = "train"
     """The rows to average; null for all. Data that was never split is used whole."""

@@ -15,6 +15,8 @@ class Export(Job):
     after the batch, and returns a dict of the predicted ones, with several leads after the batch.
     """
 
+    reads_in_place = True
+
     input: Trained
     units: Literal["physical", "prepared"] = "physical"
     """`physical` builds the transforms before the model, and their inverses, into the program."""

@@ -14,7 +14,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline import ArrayInfo, ConfigError, DataError, axes, quantities, suggest
+from pipeline import ArrayInfo, ConfigError, DataError, View, axes, quantities, suggest
 from stages.sources.files import SPLIT_ORDER, file_name, split_in, stem, variable_of
 from stages.sources.reader import SAMPLE, UNNAMED, Box, Contents, Undeclared, meaning
 
@@ -54,6 +54,8 @@ class Array:
     read: Callable[[Box], NDArray[Any]]
     origin: str = ""
     """Its name in the file."""
+    view: Callable[[], View] | None = None
+    """Where the file is a chunked store. The names of its axes mean nothing."""
 
     @classmethod
     def of(cls, dim: str, values: NDArray[Any]) -> Array:
@@ -74,18 +76,20 @@ class Array:
         def read(box: Box) -> NDArray[Any]:
             return self.read((*box[:axis], slice(step, step + 1), *box[axis:])).squeeze(axis)
 
-        old = self.info
+        old, view = self.info, self.view
         return Array(
             replace(old, dims=without(old.dims), shape=without(old.shape), chunks=without(old.chunks)),
             read,
             self.origin,
+            view and (lambda: view().at(axis, step)),
         )
 
     def under(self, dim: str) -> Array:
         """With a new first axis of one step."""
-        old = self.info
+        old, view = self.info, self.view
         info = replace(old, dims=(dim, *old.dims), shape=(1, *old.shape), chunks=old.chunks and (1, *old.chunks))
-        return Array(info, lambda box: self.read(box[1:])[None], self.origin)
+        widened = view and (lambda: View(view().reader, old.dims).transposed(info.dims))
+        return Array(info, lambda box: self.read(box[1:])[None], self.origin, widened)
 
     def squeezed(self, rank: int) -> Array:
         """Without axes of one step, last first, while it has more than `rank`."""
@@ -101,7 +105,9 @@ def flat(name: str) -> str:
 def declare(contents: Contents, choices: Choices, url: str, samples_first: bool) -> dict[str, Array]:
     """The file's arrays, with a name for every axis."""
     arrays = {
-        flat(name) or variable_of(url, choices.stack): Array(info, partial(contents.read, name), name)
+        flat(name) or variable_of(url, choices.stack): Array(
+            info, partial(contents.read, name), name, _view(contents, name)
+        )
         for name, info in contents.arrays.items()
     }
     if len(arrays) < len(contents.arrays):
@@ -135,6 +141,13 @@ def declare(contents: Contents, choices: Choices, url: str, samples_first: bool)
         name: array.with_attrs({**choices.attrs.get(flat(array.origin), {}), **choices.attrs.get(name, {})})
         for name, array in data.items()
     }
+
+
+def _view(contents: Contents, name: str) -> Callable[[], View] | None:
+    store, info = contents.store, contents.arrays[name]
+    if store is None or not info.dims or info.dtype.kind not in "biufc":
+        return None
+    return lambda: View(store.reader(name), info.dims)
 
 
 def _name_axes(arrays: Mapping[str, Array], choices: Choices, samples_first: bool, stack: bool) -> dict[str, Array]:

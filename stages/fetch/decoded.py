@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline import (
@@ -15,6 +17,7 @@ from pipeline import (
     DataError,
     Entry,
     Storage,
+    View,
     axes,
     coordinate_names,
     linear_conversion,
@@ -119,6 +122,11 @@ class DecodedFile:
             return array.origin, array.info.dims.index(dim)
         return array.origin, stored.dims.index(dim) if dim in stored.dims else -1
 
+    def row_axes(self, axis: str, template: xr.Dataset, labels: Collection[str]) -> dict[str, int]:
+        """`stored_axis` of every variable in its template that has values along `axis`."""
+        names = [str(name) for name, own in template.variables.items() if axis in own.dims and name not in labels]
+        return dict(self.stored_axis(name, axis) for name in names)
+
     def attrs(self, name: str) -> dict[str, Any]:
         attrs = {k: v for k, v in serial.plain_attrs(self.info(name).attrs).items() if k not in _SPENT_ATTRS}
         return {**attrs, "units": self._units[name]} if name in self._units else attrs
@@ -134,10 +142,25 @@ class DecodedFile:
         for other in others:
             if values.dtype.kind == "f" and (holes := np.isnan(values)).any():
                 values = np.where(holes, self._decode(name, other, box, tally), values)
-        scale, offset = self.conversion(name)
-        if (scale, offset) == (1, 0):
-            return values
-        return np.asarray(values * np.float64(scale) + offset, np.result_type(values.dtype, np.float32))
+        return self._converted(name, values)
+
+    def stored_view(self, name: str) -> View | None:
+        """A variable's stored numbers, where the file is a chunked store and they lie in one array."""
+        array = self._arrays[name]
+        return View(array.view().reader, array.info.dims) if array.view and name not in self._steps else None
+
+    def physical(self, name: str, raw: NDArray[Any], tally: Counter[str] | None = None) -> NDArray[Any]:
+        """What `read` gives for some of those numbers."""
+        return self._converted(name, self._unpacked(name, raw, tally))
+
+    def view(self, name: str) -> View | None:
+        """What `read` gives, as a view."""
+        if (stored := self.stored_view(name)) is None:
+            return None
+        if self._zeros_are_doubtful(name) or "dtype" in self.info(name).attrs or self.conversion(name) != (1, 0):
+            physical = functools.partial(self.physical, name)
+            return stored.map(physical, physical(np.empty(0, stored.reader.dtype)).dtype)
+        return stored.unpacked(self.packing(name))
 
     def read_whole(self, name: str, tally: Counter[str]) -> NDArray[Any]:
         """All the values of a variable that lacks the sample axis."""
@@ -192,14 +215,25 @@ class DecodedFile:
 
     def _decode(self, name: str, array: Array, box: Box, tally: Counter[str] | None) -> NDArray[Any]:
         shape = [part.stop - part.start for part in box]
-        raw = array.read(box) if all(shape) else np.empty(shape, array.info.dtype)
-        if "zero_fill" in array.info.attrs and self.choices.fill_value is None and not raw.all():
+        return self._unpacked(name, array.read(box) if all(shape) else np.empty(shape, array.info.dtype), tally)
+
+    def _converted(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
+        scale, offset = self.conversion(name)
+        if (scale, offset) == (1, 0):
+            return values
+        return np.asarray(values * np.float64(scale) + offset, np.result_type(values.dtype, np.float32))
+
+    def _zeros_are_doubtful(self, name: str) -> bool:
+        return "zero_fill" in self.info(name).attrs and self.choices.fill_value is None
+
+    def _unpacked(self, name: str, raw: NDArray[Any], tally: Counter[str] | None) -> NDArray[Any]:
+        if self._zeros_are_doubtful(name) and not raw.all():
             raise Undeclared(
                 f"'{name}' holds zeros, and this zarr 2 array has fill_value 0: they may be data or missing",
                 hint="on fetch, add `fill_value: none` if zero is data, or `fill_value: 0` if it means missing",
                 fields={"fill_value": "none"},
             )
-        if array.info.attrs.get("dtype") == "bool":  # how xarray writes flags to netCDF
+        if self.info(name).attrs.get("dtype") == "bool":  # how xarray writes flags to netCDF
             return raw.astype(bool)
         return self.packing(name).decode(raw, tally)
 

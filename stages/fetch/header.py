@@ -65,6 +65,8 @@ class Header:
     """The columns of a table that may hold the names of other files."""
     sources: Mapping[str, str] = field(default_factory=dict)
     """The versions of the files that it points at, by their paths from its folder."""
+    missing_rows: Sequence[int] = ()
+    """Those that it says have no values."""
 
 
 def read_header(decoded: DecodedFile, form: str, along: str | None) -> tuple[Header, xr.Dataset]:
@@ -165,6 +167,7 @@ def read_header(decoded: DecodedFile, form: str, along: str | None) -> tuple[Hea
         doubts=list(dict.fromkeys([*decoded.contents.doubts, *doubts])),
         chunk_rows=_chunk_rows([decoded.info(name) for name in data], axis),
         unused_attrs=decoded.unused_attrs,
+        missing_rows=list(decoded.contents.missing_rows),
         remarks=decoded.remarks + [f"'{name}' is the same at every time, and is kept once" for name in fixed],
         corrections=corrections,
         groups=decoded.contents.groups,

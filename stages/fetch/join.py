@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pipeline import ConfigError, DataError, axes, grids, quantities, suggest
 from stages.coordinates import meshes, picks
 from stages.coordinates.periods import stamp_of
-from stages.fetch import reconcile
+from stages.fetch import reconcile, unwritten
 from stages.fetch.declare import Choices, flat
 from stages.fetch.grid import Grid, Lane, Positions, join_grids
 from stages.fetch.rows import JoinedRows, Overlap, Track, check_complete, check_gaps, in_order, join_rows
@@ -43,7 +43,12 @@ class Joined:
 
 
 def join(
-    files: Sequence[File], choices: Choices, where: Mapping[str, picks.Pick], overlap: Overlap, allow_gaps: bool
+    files: Sequence[File],
+    choices: Choices,
+    where: Mapping[str, picks.Pick],
+    overlap: Overlap,
+    allow_gaps: bool,
+    in_place: bool = False,
 ) -> Joined:
     _check_names(files, choices)
     files = reconcile.with_moving_grids([file for file in files if file.template.data_vars])
@@ -88,7 +93,8 @@ def join(
     chosen = picks.rows(axis, rows.size, rows.labels, outer, "select")
     if not allow_gaps and not picks.is_list(outer.get(axis)):
         check_gaps(rows, np.arange(chosen.min(), chosen.max() + 1))
-    rows = rows.take(chosen) if outer else rows
+    chosen = unwritten.with_values(rows, chosen, in_place, allow_gaps)
+    rows = rows.take(chosen) if outer or len(chosen) < rows.size else rows
     check_complete(rows)
     template, known = _known(template, rows, list(groups.values()))
     lanes = [[lane for lane in own if lane.name not in known] for own in groups.values()]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
+import os
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,14 +16,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline import ArrayInfo, DataError, Entry, Storage, axes
+from pipeline import ArrayInfo, DataError, Fetched, Storage, UnwrittenRows, View, axes
+from stages.fetch import unwritten
 from stages.fetch.declare import Choices
 from stages.fetch.decoded import DecodedFile, opened
 from stages.fetch.grid import Lane, Positions
 from stages.fetch.join import Joined
-from stages.fetch.readers.zarr_group import Zarr
 from stages.fetch.rows import Track
 from stages.fetch.scan import File, reader_of, unchanged
+from stages.sources.chunked import ChunkedStore
 from stages.sources.files import naming
 from stages.sources.ranges import CHEAP_GAP
 from stages.sources.reader import Reader, Undeclared
@@ -36,8 +39,9 @@ class Reading:
     joined: Joined
     choices: Choices
     reader: Reader | None
+    in_place: bool = False
     warned: Counter[tuple[str, str]] = field(default_factory=Counter)
-    _groups: dict[Entry, DecodedFile] = field(default_factory=dict)
+    _groups: dict[tuple[Any, ...], DecodedFile] = field(default_factory=dict)
 
     def parts(self, rows: range) -> Iterator[tuple[File, Positions, Positions]]:
         """Every file that these rows depend on, with their places among `rows` and their numbers in the file."""
@@ -72,6 +76,35 @@ class Reading:
                         raise self._conflict(track, file, lane, rows[differing[0]])
         return values
 
+    def view(self, storage: Storage, name: str) -> View | None:
+        """What `read` gives of a variable. None where that takes more than picking values and unpacking them."""
+        model = self.joined.template.variables[name]
+        if (column := self.joined.known.get(name)) is not None:
+            return View(Fetched(column.__getitem__, column.dtype), model.dims)
+        pairs = zip(self.joined.rows.tracks, self.joined.lanes, strict=True)
+        (track, lane), *others = [(track, lane) for track, lanes in pairs for lane in lanes if lane.name == name]
+        if others or lane.part or track.repeats.size:
+            return None
+        numbers, file_rows = track.locate(track.places)
+        edges = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(numbers)]
+        parts = []
+        for start, stop in itertools.pairwise(edges):
+            file = track.files[numbers[start]]
+            if not reader_of(file.header.format, self.reader).in_place:
+                return None
+            with self._open(storage, file) as decoded:
+                if (whole := decoded.view(name)) is None:
+                    return None
+            part = whole.take(self._steps(file, lane, file_rows[start:stop]))
+            parts.append(part.transposed(model.dims).astype(model.dtype))
+        return View.concat(parts, np.diff(edges).tolist(), self.joined.rows.axis)
+
+    def _steps(self, file: File, lane: Lane, rows: Positions) -> dict[str, Positions]:
+        """By axis, the file's own steps of a lane."""
+        places = self.joined.places[file.header.template]
+        steps = {dim: at[lane.part[dim]] if dim in lane.part else at for dim, at in places.items()}
+        return {**steps, self.joined.rows.axis: rows}
+
     def _blocks(
         self, storage: Storage, file: File, lanes: Sequence[Lane], rows: Positions
     ) -> list[tuple[Lane, NDArray[Any], float]]:
@@ -79,11 +112,14 @@ class Reading:
         blocks = []
         try:
             with self._open(storage, file) as decoded:
-                for lane in lanes:
-                    places = self.joined.places[file.header.template]
-                    wanted = {dim: at[lane.part[dim]] if dim in lane.part else at for dim, at in places.items()}
+                wanted = [self._steps(file, lane, rows) for lane in lanes]
+                together = _read_together(decoded, [lane.name for lane in lanes], wanted)
+                for number, (lane, steps) in enumerate(zip(lanes, wanted, strict=True)):
                     tally: Counter[str] = Counter()
-                    block = _gather(decoded, lane.name, {**wanted, self.joined.rows.axis: rows}, tally)
+                    if number in together:
+                        block = decoded.physical(lane.name, together.pop(number), tally)
+                    else:
+                        block = _gather(decoded, lane.name, steps, tally)
                     stored, dims = decoded.info(lane.name).dims, self.joined.template[lane.name].dims
                     block = block.transpose([stored.index(str(dim)) for dim in dims if dim in stored])
                     block = np.expand_dims(block, tuple(i for i, dim in enumerate(dims) if dim not in stored))
@@ -102,16 +138,31 @@ class Reading:
 
     @contextlib.contextmanager
     def _open(self, storage: Storage, file: File) -> Iterator[DecodedFile]:
-        """A zarr group stays open for the run: it holds no handle, and its metadata may take hundreds of requests."""
-        if kept := self._groups.get(file.entry):
+        """A chunked store stays open for the run: it holds no handle, and its metadata may take hundreds of requests."""
+        key = file.entry, os.getpid(), storage.disk_cache
+        if kept := self._groups.get(key):
             with naming(file.entry):
                 yield kept
             return
         reader = reader_of(file.header.format, self.reader)
         with opened(reader, storage, file.entry, self.choices, file.header.axis) as decoded:
-            if isinstance(reader, Zarr) and len(self._groups) < _MOST_OPEN:
-                self._groups[file.entry] = decoded
+            if decoded.contents.store:
+                self._watch(file, decoded, decoded.contents.store)
+                if self.in_place or len(self._groups) < _MOST_OPEN:
+                    self._groups[key] = decoded
             yield decoded
+
+    def _watch(self, file: File, decoded: DecodedFile, store: ChunkedStore) -> None:
+        """Make it an error to read a chunk that is not the one that was planned with, or a row that has no chunk."""
+        for name, listing in file.listings.items():
+            store.group.expect(name, listing)
+        if self.in_place:
+            everything = range(self.joined.rows.size)
+            rows = np.unique(
+                np.concatenate([own for other, _, own in self.parts(everything) if other.entry == file.entry])
+            )
+            arrays = store.with_values(decoded.row_axes(file.header.axis, file.template, file.header.labels))
+            UnwrittenRows(store.group, arrays, rows, functools.partial(unwritten.refuse, file))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_groups": {}}
@@ -165,6 +216,18 @@ def _by_file(track: Track, rows: Positions, places: Positions) -> Iterator[tuple
     edges = [0, *(np.flatnonzero(np.diff(numbers[order])) + 1).tolist(), len(order)]
     for start, stop in itertools.pairwise(edges):
         yield track.files[numbers[order[start]]], rows[order[start:stop]], file_rows[order[start:stop]]
+
+
+def _read_together(
+    decoded: DecodedFile, names: Sequence[str], wanted: Sequence[Mapping[str, Positions]]
+) -> dict[int, NDArray[Any]]:
+    """By their place in `names`, the stored numbers of the variables that have views. Of those no more is fetched."""
+    views = {
+        number: (view.take(steps), [len(steps[str(dim)]) for dim in view.dims])
+        for number, (name, steps) in enumerate(zip(names, wanted, strict=True))
+        if (view := decoded.stored_view(name))
+    }
+    return dict(zip(views, View.read_together(list(views.values())), strict=True))
 
 
 def _gather(decoded: DecodedFile, name: str, wanted: Mapping[str, Positions], tally: Counter[str]) -> NDArray[Any]:

@@ -6,7 +6,7 @@ import contextlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline import DataError, Entry, Storage, StorageError, Surveyor, axes, serial, urls
+from pipeline import DataError, Entry, Listing, Storage, StorageError, Surveyor, axes, serial, urls
 from stages.fetch import formats
 from stages.fetch.declare import Choices
 from stages.fetch.decoded import INDEPENDENT_AXES, DecodedFile, opened
@@ -34,6 +34,10 @@ class File:
     versions: Sequence[Version]
     split: str = ""
     """The split that `url` puts it in."""
+    listings: Mapping[str, Listing] = field(default_factory=dict)
+    """Of the arrays of a chunked store."""
+    written: NDArray[np.bool_] | None = None
+    """For each row of such a store, whether any chunk of it is there."""
 
     @cached_property
     def name(self) -> str:
@@ -161,7 +165,11 @@ class Scanner:
             form = form if other_kind else ""
         with opened(reader_of(form, self.reader), storage, entry, self.choices, along) as decoded:
             header, template = read_header(decoded, form, along)
-            return File(entry, header, template, self._versions(entry, decoded, header, template))
+            file = File(entry, header, template, self._versions(entry, decoded, header, template))
+            if (store := decoded.contents.store) is None:
+                return file
+            written = store.written_rows(decoded.row_axes(header.axis, template, header.labels), header.rows)
+            return replace(file, listings=store.listings, written=written)
 
     def _versions(self, entry: Entry, decoded: DecodedFile, header: Header, template: xr.Dataset) -> Sequence[Version]:
         if self._is_versioned(entry):
@@ -169,8 +177,7 @@ class Scanner:
         if self.immutable:  # a public archive may have millions of chunks
             return [(0, header.rows, "immutable")]
         if decoded.contents.versions:
-            names = [str(n) for n, v in template.variables.items() if header.axis in v.dims and n not in header.labels]
-            return decoded.contents.versions(dict(decoded.stored_axis(name, header.axis) for name in names))
+            return decoded.contents.versions(decoded.row_axes(header.axis, template, header.labels))
         below = [[e.url[len(entry.url) :], version_of(e)] for e in self.surveyor.storage.walk(entry.url)]
         return [(0, header.rows, serial.digest(below))]
 

@@ -10,7 +10,22 @@ import numpy as np
 import xarray as xr
 from pydantic import Field, PositiveInt
 
-from pipeline import Codec, Context, DataStage, Role, Schema, Storage, Surveyor, Url, axes, quantities, serial
+from pipeline import (
+    Codec,
+    ConfigError,
+    Context,
+    DataStage,
+    Role,
+    Schema,
+    Storage,
+    Surveyor,
+    Url,
+    View,
+    Views,
+    axes,
+    quantities,
+    serial,
+)
 from stages.arguments.variables import check_variables
 from stages.coordinates import picks
 from stages.coordinates.indexes import PERIOD_LENGTH, SourceIndex
@@ -19,7 +34,7 @@ from stages.fetch.join import join
 from stages.fetch.reading import Reading
 from stages.fetch.reconcile import period_lengths
 from stages.fetch.rows import Overlap
-from stages.fetch.scan import File, Scanner
+from stages.fetch.scan import File, Scanner, reader_of
 from stages.fetch.survey import Survey
 from stages.sources.reader import Reader
 
@@ -66,6 +81,8 @@ class Fetch(DataStage):
     """A static variable that says how much each point counts in scores and losses, in place of its area."""
     float64: Annotated[tuple[str, ...], Role.UNORDERED] = ()
     """Variables that must stay float64 all the way into batches, such as energies."""
+    in_place: bool = False
+    """Store nothing, and read a chunked store where it lies. Later stages are applied as it is read."""
     immutable: Annotated[bool, Role.OPERATIONAL] = False
     """Promises that the source never changes: it is listed once, and later plans do not touch it."""
     partition_rows: PositiveInt | None = None
@@ -85,7 +102,9 @@ class Fetch(DataStage):
         patterns = {split: [own] if isinstance(own, str) else own for split, own in by_split.items()}
         choices = Choices.of(self)
         files, reader = Scanner(surveyor, choices, self.format, self.immutable).scan(patterns)
-        joined = join(files, choices, self.select, self.overlap, self.gaps == "allow")
+        if self.in_place:
+            self._check_in_place(files, reader)
+        joined = join(files, choices, self.select, self.overlap, self.gaps == "allow", self.in_place)
         template, rows = joined.template.copy(), joined.rows
         check_variables(self.float64, template, "float64")
         for name in self.float64:
@@ -100,8 +119,27 @@ class Fetch(DataStage):
         schema = Schema(index, template).with_roles(self.roles)
         if declared := schema.declared_roles:  # a role that was guessed anyway is in no key
             layout = serial.digest([layout, sorted(declared.items())])
-        _warn_of_long_chunks(files, schema)
-        return Survey(files, Reading(joined, choices, reader), schema, layout)
+        if not self.in_place:
+            _warn_of_long_chunks(files, schema)
+        return Survey(files, Reading(joined, choices, reader, self.in_place), schema, layout)
+
+    def _check_in_place(self, files: Sequence[File], reader: Reader | None) -> None:
+        if self.cache:
+            raise ConfigError("`in_place` stores nothing, but `cache` is true", hint="keep one of them", field="cache")
+        for file in files:
+            if file.header.rows and not (own := reader_of(file.header.format, reader)).in_place:
+                raise ConfigError(
+                    f"{file.name} cannot be read in place: {type(own).__name__} files have no index of their chunks "
+                    "that the loader could use",
+                    hint="leave out `in_place` to make a copy; or, for netCDF and HDF5, fetch kerchunk references to them",
+                    field="in_place",
+                )
+
+    def rows_in_place(self, context: Context) -> int:
+        return max(file.header.chunk_rows for file in _found(context).files if file.header.rows) * self.in_place
+
+    def view(self, name: str, inputs: Views, template: xr.Dataset, context: Context) -> View | None:
+        return _found(context).reading.view(context.storage, name)
 
     def output_index(self, context: Context) -> SourceIndex:
         index = _found(context).schema.index

@@ -20,6 +20,8 @@ class WritePDEBench(Job):
     The stage's JSON has the file's URL as `file`. One trajectory at a time is in memory.
     """
 
+    reads_in_place = True
+
     input: DataStage
     """A stage with `data(sample, time, *space, channel)`, such as `simulate`."""
     name: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] = "2D_diff-react_NA_NA.h5"

@@ -17,6 +17,7 @@ from stages.coordinates.matching import comparable
 class Completed(DataStage):
     """`input`, with blanks for the other variables of `like`, so that the same transforms take it."""
 
+    applies_as_read = True
     cheap: ClassVar[bool] = True
 
     input: DataStage

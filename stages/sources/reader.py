@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline import ArrayInfo, Component, DataError, Entry, Storage, packing
+from stages.sources.chunked import ChunkedStore
+from stages.sources.chunked import Version as Version
 
 Box = tuple[slice, ...]
-Version = tuple[int, int, str]
-"""A range of rows, and a name that changes whenever their values may have."""
 
 SAMPLE = "sample"
 """The name of an axis of independent samples."""
@@ -46,6 +46,10 @@ class Contents:
     """For a file that points at others: those behind some arrays, by their paths from its folder."""
     keys: Sequence[str] | None = None
     """For a table: the columns that may turn out to hold the names of other files."""
+    store: ChunkedStore | None = None
+    """For a format whose chunks can be read one by one, wherever they lie."""
+    missing_rows: Sequence[int] = ()
+    """Those that the file itself says have no values. They are left out, and leave gaps."""
 
     @classmethod
     def of(cls, arrays: Mapping[str, NDArray[Any]], dims: Mapping[str, Sequence[str]] | None = None) -> Self:
@@ -64,6 +68,8 @@ class Reader(Component):
     entry_points: ClassVar[str] = "readers"
     samples_first: ClassVar[bool] = False
     """Whether, by the format's custom, the first of an array's unnamed axes counts samples."""
+    in_place: ClassVar[bool] = False
+    """Whether its `Contents` have a `store`, hold no handle, and so can be read in place."""
 
     def open(self, storage: Storage, entry: Entry) -> AbstractContextManager[Contents]:
         """Open a file, reading as little as will describe it. Raise `DataError` for a damaged one."""

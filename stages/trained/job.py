@@ -37,6 +37,8 @@ if TYPE_CHECKING:
 class Inference(Job):
     """A job that runs a trained model over some data."""
 
+    reads_in_place = True
+
     input: Trained | DataStage
     data: DataStage | None = None
     """By default the train stage's input. Other data is prepared as that was, with the same statistics."""

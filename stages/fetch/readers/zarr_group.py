@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import warnings
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from pipeline import Entry, Storage, ZarrGroup, serial, urls
+from pipeline import Entry, Storage, ZarrGroup, urls
+from stages.sources.chunked import ChunkedStore
 from stages.sources.files import is_zarr
-from stages.sources.reader import POINTERS, Contents, Reader, Version
-
-_ALL_ROWS = (0, 2**62)
+from stages.sources.reader import POINTERS, Contents, Reader
 
 
 class Zarr(Reader):
     """A zarr group."""
+
+    in_place = True
 
     @contextlib.contextmanager
     def open(self, storage: Storage, entry: Entry) -> Iterator[Contents]:
         group = ZarrGroup(storage, entry.url)
         inherited = _inherited(storage, group)
         arrays = {**group.arrays, **{n: own.arrays[n] for n, own in inherited.items()}} if inherited else group.arrays
-        versions = functools.partial(_versions, storage, group)
-        yield Contents(arrays, lambda name, box: inherited.get(name, group).read(name, box), group.attrs, versions)
+        store = ChunkedStore(group, lambda name: inherited.get(name, group).reader(name))
+        yield Contents(arrays, lambda name, box: store.reader(name).read(box), group.attrs, store.versions, store=store)
 
 
 def _inherited(storage: Storage, group: ZarrGroup) -> dict[str, ZarrGroup]:
@@ -46,29 +44,3 @@ def _inherited(storage: Storage, group: ZarrGroup) -> dict[str, ZarrGroup]:
                     bounds = info.attrs.get("bounds", "")
                     found |= {bounds: parent} if bounds in parent.arrays and bounds not in group.arrays else {}
     return found
-
-
-def _versions(storage: Storage, group: ZarrGroup, axes: Mapping[str, int]) -> list[Version]:
-    """Ranges of rows, each with a digest of the objects that hold it.
-
-    The shape is left out, so that appending changes nothing for the rows that were there.
-    """
-    if urls.scheme(group.url) in ("http", "https"):
-        warnings.warn(
-            f"{urls.redact(group.url)} cannot be listed, so a changed chunk will go unnoticed; "
-            "`immutable: true` on fetch accepts that",
-            stacklevel=1,
-        )
-        return [(*_ALL_ROWS, "unlisted")]
-    # Sums of digests, so that millions of chunks are neither held nor sorted.
-    sums = Counter[tuple[int, int]]()
-    for name, axis in [(name, axis) for name, axis in axes.items() if name in group.arrays]:
-        metadata = {key: value for key, value in group.metadata(name).items() if key != "shape"}
-        sums[_ALL_ROWS] += int(serial.digest([name, metadata]), 16)
-        folder = f"{group.url}/{name}"
-        for entry in storage.scan(folder):
-            key = entry.url[len(folder) + 1 :]
-            if box := group.object_of(name, key):
-                rows = (box[axis].start, box[axis].stop) if axis >= 0 else _ALL_ROWS
-                sums[rows] += int(serial.digest(f"{name} {key} {entry.size} {entry.version}"), 16)
-    return [(start, stop, f"{total:x}") for (start, stop), total in sorted(sums.items())]

@@ -2,24 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Mapping
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pipeline.arrays.boxes import Ints
 from pipeline.zarr.group import ZarrGroup
-from pipeline.zarr.versions import ABSENT, Marks
 
 
-def listed_rows(marks: Marks, axis: int, object_rows: int, size: int) -> NDArray[np.bool_]:
-    """For each row of an array, whether a listing found any object of it."""
-    others = tuple(other for other in range(marks.ndim) if other != axis)
-    return np.repeat((marks != ABSENT).any(axis=others), object_rows)[:size]
-
-
-class UnfilledRows:
+class UnwrittenRows:
     """Whenever a chunk turns out to be absent, it looks whether any array has anything of that row.
 
     That finds what no listing has: a store need not be listed, and a shard that is there may be half empty.
@@ -40,6 +31,6 @@ class UnfilledRows:
         first = int(np.searchsorted(self._rows, absent.start))
         if first == len(self._rows) or (row := int(self._rows[first])) not in absent or row in self._filled:
             return
-        if not any(itertools.starmap(lambda name, axis: self._group.has_any(name, axis, row), self._axes.items())):
+        if not any(self._group.has_any(name, axis, row) for name, axis in self._axes.items()):
             self._complain(row)
         self._filled.add(row)

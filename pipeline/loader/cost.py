@@ -1,0 +1,47 @@
+"""What an epoch will take from storage, estimated from the chunks behind a few of its blocks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.arrays.boxes import Cost, Errand
+from pipeline.arrays.groups import ArrayGroup
+from pipeline.arrays.sampling import Sampling
+from pipeline.loader.order.blocks import Blocks
+from pipeline.loader.order.samples import find_samples
+from pipeline.loader.order.shuffle import mix
+from pipeline.loader.pool.columns import Column
+from pipeline.loader.variables import Variables
+
+_SAMPLED_BLOCKS = 5
+
+
+@dataclass(frozen=True)
+class EpochCost:
+    cost: Cost
+    wanted: float
+    """The bytes that the blocks hold, which is about what an epoch would decode of a copy."""
+    is_once: bool
+    """Whether the data fit in the buffer, so that later epochs read nothing."""
+    caveats: list[str]
+
+
+def epoch_cost(group: ArrayGroup, sampling: Sampling, split: str | None, batch_size: int, buffer: int) -> EpochCost:
+    variables = Variables(group, sampling)
+    blocks = Blocks(find_samples(variables, split, sampling), variables.pooled, batch_size, buffer, shuffle=True)
+    columns = [(variables.reader(variable), Column(variable, blocks, 1)) for variable in variables.pooled]
+    count = min(len(blocks.counts), _SAMPLED_BLOCKS)
+    chosen = (2 * np.arange(count) + 1) * len(blocks.counts) // (2 * count)
+    boxes = blocks.boxes(chosen, np.zeros_like(chosen), blocks.counts[chosen], mix(0))
+    cost, wanted = Cost(), 0
+    for number in range(count):
+        box, errand = {dim: slice(int(a[number]), int(b[number])) for dim, (a, b) in boxes.items()}, Errand()
+        for reader, column in columns:
+            reader.ask(column.transfer(0, box), errand)
+        cost += errand.cost()
+        extents = {dim: min(part.stop - part.start, blocks.extents[dim]) for dim, part in box.items()}
+        wanted += sum(variable.bytes_of(extents) for variable in variables.pooled)
+    times = len(blocks.counts) / (blocks.blocks_per_cell if blocks.resident else 1) / count
+    return EpochCost(cost * times, wanted * times, blocks.resident, variables.caveats())
