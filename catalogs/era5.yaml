@@ -1,6 +1,7 @@
 # A global ensemble for wind and temperature, trained on crops of WeatherBench 2's public copy of ERA5 at 0.25 degrees.
-# It needs `pip install 'chunkline[gcs]'` and a cluster: these four years read about 1 TB, and cache 240 GB twice over.
-#   pipeline plan catalogs/era5.yaml --cache /scratch/cache
+# The store is read where it lies, and only the chosen levels are fetched. It needs `pip install 'chunkline[gcs]'`, and
+# GPUs near the bucket. The plan says what an epoch will read:
+#   pipeline plan catalogs/era5.yaml
 # `data` may be any store of the same layout. This catalog has run on a small local one, never on the bucket itself.
 vars:
   data: gs://weatherbench2/datasets/era5/1959-2023_01_10-wb13-6h-1440x721_with_derived_variables.zarr
@@ -15,6 +16,7 @@ stages:
     variables: [u_component_of_wind, v_component_of_wind, temperature, 2m_temperature,
                 land_sea_mask, geopotential_at_surface]
     select: {time: {start: 2017, end: 2020}, level: [500, 700, 850]}
+    in_place: true
     immutable: true
   parts:
     use: split

@@ -61,9 +61,8 @@ def _print_advice(results: Mapping[str, Result]) -> None:
             print(f"'{name}' needs a store, because {result.details['stored_because']}.")
         if epoch := result.details.get("epoch_reads"):
             when = "once, since the data fit in the buffer" if epoch["once"] else "each epoch"
-            print(
-                f"'{name}' reads about {format_bytes(epoch['bytes'])} in {plural(epoch['requests'], 'request')}, {when}."
-            )
+            amount = f"{format_bytes(epoch['bytes'])} in {plural(epoch['requests'], 'request')}"
+            print(f"'{name}' reads about {amount}, {when}.")
         if "advice" in result.details:
             print(f"advice on '{name}': {result.details['advice']}")
 

@@ -159,6 +159,7 @@ class ShardedDataset(Mixable):
         group = open_group(url, cache, storage, DiskCache.of(disk_cache, disk_cache_size))
         self._variables = Variables(group, sampling, _float_type(dtype))
         self._samples = find_samples(self._variables, split, sampling)
+        self._variables.watch_rows(self._samples.rows)
         if not len(self):
             raise ConfigError(f"drop_last leaves no batch: there are {self.samples} samples", hint="lower batch_size")
         self._blocks = Blocks(self._samples, self._variables.pooled, self.batch_size, self._buffer, shuffle)

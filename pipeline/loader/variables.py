@@ -6,6 +6,7 @@ import copy
 import functools
 import math
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,8 @@ from pipeline.conventions import axes, times
 from pipeline.conventions.packing import Packing
 from pipeline.errors import ConfigError, DataError, suggest
 from pipeline.storage import urls
+from pipeline.zarr.group import ZarrGroup
+from pipeline.zarr.unwritten import UnwrittenRows
 
 BATCH_KEYS = ("index", "offset", "origin")
 GROUP = "group"
@@ -68,7 +71,7 @@ class Variables:
 
     def __init__(self, group: ArrayGroup, sampling: Sampling, floats: np.dtype[Any] | None = None) -> None:
         """`floats` is the type to deliver float32 data in. Coordinates keep their own."""
-        self._groups = {os.getpid(): group}
+        self._groups, self._watched = {os.getpid(): group}, range(0)
         arrays, names, url = dict(group.arrays), sampling.variables, urls.redact(group.url)
         if not arrays:
             raise DataError(f"{url} holds no arrays", hint="give the URL of the group that does")
@@ -103,7 +106,16 @@ class Variables:
         """A forked process gets a copy, which opens connections of its own."""
         if os.getpid() not in self._groups:
             self._groups[os.getpid()] = copy.copy(next(iter(self._groups.values())))
+            self.watch_rows(self._watched)
         return self._groups[os.getpid()]
+
+    def watch_rows(self, rows: range) -> None:
+        """Warn if one of these rows of another tool's store turns out never to have been written."""
+        self._watched = rows
+        if isinstance(group := self.group, ZarrGroup) and not group.ours:
+            fields = [variable for variable in self.pooled if len(variable.sizes) > 1] or self.pooled
+            along = {variable.name: variable.stored.dims.index(self.axis) for variable in fields}
+            UnwrittenRows(group, along, np.arange(rows.start, rows.stop), functools.partial(_warn_of_fill, group.url))
 
     @property
     def inside(self) -> bool:
@@ -166,6 +178,14 @@ class Variables:
         dtype = _batch_type(info, packing).newbyteorder("=")
         delivered = floats if floats is not None and dtype == np.float32 else dtype
         return Variable(name, sizes, dtype, info, chunks, packing, delivered)
+
+
+def _warn_of_fill(url: str, row: int) -> None:
+    warnings.warn(
+        f"{urls.redact(url)} has rows of which no chunk was written, and they are read as its fill value; "
+        "to leave them out, give ShardedDataset the stage Fetch(url=..., in_place=True, gaps='allow')",
+        stacklevel=1,
+    )
 
 
 def _seconds(attrs: Mapping[str, Any], stored: NDArray[Any]) -> NDArray[Any]:

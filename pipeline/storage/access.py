@@ -170,7 +170,7 @@ class Storage:
         return _entry(url, attempt("read", url, lambda: system.info(path)))
 
     def listed_version(self, url: str) -> str | None:
-        """An object's version as `scan` gives it, which a proxy may word otherwise than a reply's. None if it is gone."""
+        """An object's version as `scan` gives it; a proxy may word a reply's otherwise. None if it is gone."""
         if urls.is_s3(url):
             return s3.listed_etag(self.filesystem(url)[0], url)
         try:

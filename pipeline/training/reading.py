@@ -25,9 +25,9 @@ def reading_entries(
     }
     advice = list(found.caveats)
     if waste >= _NOTABLE_WASTE:
+        decoded, wanted = format_bytes(round(cost.decoded)), format_bytes(round(found.wanted))
         advice.append(
-            f"the source's chunks do not suit these samples: an epoch decodes {format_bytes(round(cost.decoded))} to use "
-            f"{format_bytes(round(found.wanted))}, which is {waste:,.0f} times as much; a copy would spare that, "
-            "so leave out `in_place` on fetch"
+            f"the source's chunks do not suit these samples: an epoch decodes {decoded} to use {wanted}, which is "
+            f"{waste:,.0f} times as much; a copy would spare that, so leave out `in_place` on fetch"
         )
     return {"epoch_reads": epoch, **({"advice": "; ".join(advice)} if advice else {})}

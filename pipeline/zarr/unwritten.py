@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -25,12 +26,13 @@ class UnwrittenRows:
         self._group, self._axes, self._rows, self._complain = group, axes, rows, complain
         self._filled: set[int] = set()
         for name, axis in axes.items():
-            group.versions(name).on_absent = lambda box, axis=axis: self._check(box[axis])  # type: ignore[misc]
+            group.versions(name).on_absent = functools.partial(self._check, axis)
 
-    def _check(self, absent: range) -> None:
+    def _check(self, axis: int, box: Sequence[range]) -> None:
+        absent = box[axis]
         first = int(np.searchsorted(self._rows, absent.start))
         if first == len(self._rows) or (row := int(self._rows[first])) not in absent or row in self._filled:
             return
-        if not any(self._group.has_any(name, axis, row) for name, axis in self._axes.items()):
+        if not any(self._group.has_any(name, own, row) for name, own in self._axes.items()):
             self._complain(row)
         self._filled.add(row)

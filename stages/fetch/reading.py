@@ -138,7 +138,7 @@ class Reading:
 
     @contextlib.contextmanager
     def _open(self, storage: Storage, file: File) -> Iterator[DecodedFile]:
-        """A chunked store stays open for the run: it holds no handle, and its metadata may take hundreds of requests."""
+        """A chunked store stays open for the run: it holds no handle, and its metadata may take many requests."""
         key = file.entry, os.getpid(), storage.disk_cache
         if kept := self._groups.get(key):
             with naming(file.entry):

@@ -131,7 +131,7 @@ class Fetch(DataStage):
                 raise ConfigError(
                     f"{file.name} cannot be read in place: {type(own).__name__} files have no index of their chunks "
                     "that the loader could use",
-                    hint="leave out `in_place` to make a copy; or, for netCDF and HDF5, fetch kerchunk references to them",
+                    hint="leave out `in_place` to copy it; or, for netCDF and HDF5, fetch kerchunk references to it",
                     field="in_place",
                 )
 

@@ -42,7 +42,7 @@ def with_values(rows: JoinedRows, chosen: Positions, in_place: bool, allow_gaps:
             return chosen[~declared]
         if not allow_gaps:
             start, end = (rows.show(row) for row in chosen[~unwritten][[0, -1]])
-            hint = f"on fetch, `select` the others, which lie from {start} to {end}, or add `gaps: allow` to leave them out"
+            hint = f"on fetch, `select` the others, from {start} to {end}, or add `gaps: allow` to leave them out"
             raise Undeclared(found, hint=hint, fields={"gaps": "allow"})
         warnings.warn(f"{found}; they are left out", stacklevel=1)
     return chosen[~declared & ~unwritten]
