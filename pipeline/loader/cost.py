@@ -1,4 +1,4 @@
-"""What an epoch will take from storage, estimated from the chunks behind a few of its blocks."""
+"""What an epoch will take from storage, estimated from the chunks behind a few of its pieces."""
 
 from __future__ import annotations
 
@@ -10,19 +10,20 @@ from pipeline.arrays.boxes import Cost, Errand
 from pipeline.arrays.groups import ArrayGroup
 from pipeline.arrays.sampling import Sampling
 from pipeline.loader.order.blocks import Blocks
+from pipeline.loader.order.lanes import shuffled
 from pipeline.loader.order.samples import find_samples
-from pipeline.loader.order.shuffle import mix
 from pipeline.loader.pool.columns import Column
 from pipeline.loader.variables import Variables
 
-_SAMPLED_BLOCKS = 5
+_COMPARED_PIECES = 100_000
+_SAMPLED_PIECES = 10
 
 
 @dataclass(frozen=True)
 class EpochCost:
     cost: Cost
     wanted: float
-    """The bytes that the blocks hold, which is about what an epoch would decode of a copy."""
+    """The bytes that the pieces hold, which is about what an epoch would decode of a copy."""
     is_once: bool
     """Whether the data fit in the buffer, so that later epochs read nothing."""
     caveats: list[str]
@@ -32,9 +33,12 @@ def epoch_cost(group: ArrayGroup, sampling: Sampling, split: str | None, batch_s
     variables = Variables(group, sampling)
     blocks = Blocks(find_samples(variables, split, sampling), variables.pooled, batch_size, buffer, shuffle=True)
     columns = [(variables.reader(variable), Column(variable, blocks, 1)) for variable in variables.pooled]
-    count = min(len(blocks.counts), _SAMPLED_BLOCKS)
-    chosen = (2 * np.arange(count) + 1) * len(blocks.counts) // (2 * count)
-    boxes = blocks.boxes(chosen, np.zeros_like(chosen), blocks.counts[chosen], mix(0))
+    order = shuffled(blocks, batch_size, 0, 0, lanes := range(batch_size))
+    pieces = order.pieces(np.arange(min(order.piece_count, _COMPARED_PIECES)), lanes)
+    count = min(order.piece_count, _SAMPLED_PIECES)
+    by_size = np.argsort(pieces.stop - pieces.start, kind="stable")
+    chosen = by_size[(2 * np.arange(count) + 1) * len(by_size) // (2 * count)]
+    boxes = blocks.boxes(pieces.block[chosen], pieces.start[chosen], pieces.stop[chosen], order.key)
     cost, wanted = Cost(), 0
     for number in range(count):
         box, errand = {dim: slice(int(a[number]), int(b[number])) for dim, (a, b) in boxes.items()}, Errand()
@@ -43,5 +47,5 @@ def epoch_cost(group: ArrayGroup, sampling: Sampling, split: str | None, batch_s
         cost += errand.cost()
         extents = {dim: min(part.stop - part.start, blocks.extents[dim]) for dim, part in box.items()}
         wanted += sum(variable.bytes_of(extents) for variable in variables.pooled)
-    times = len(blocks.counts) / (blocks.blocks_per_cell if blocks.resident else 1) / count
+    times = order.piece_count / count
     return EpochCost(cost * times, wanted * times, blocks.resident, variables.caveats())

@@ -27,7 +27,7 @@ from pipeline.loader.epochs import Batch, Epochs
 from pipeline.loader.mixture import Mixable, Mixture
 from pipeline.loader.opening import open_group
 from pipeline.loader.order.blocks import Blocks
-from pipeline.loader.order.lanes import BlockShuffle, Order, ResidentOrder, SampleShuffle, SequentialOrder
+from pipeline.loader.order.lanes import Order, ResidentOrder, SequentialOrder, shuffled
 from pipeline.loader.order.samples import find_samples
 from pipeline.loader.order.schedule import Bundle, schedule
 from pipeline.loader.pool.assembly import Assembler, place_entries, uploader
@@ -50,7 +50,6 @@ ORDER_VERSION = 1
 """Raised whenever the same arguments would give another order."""
 _FEWEST_SPARE_SLOTS = 3
 _NOTABLE_WASTE = 3
-_MOST_SORTED_SAMPLES = 1 << 22  # sorting them takes about a second an epoch, on every rank
 _SAMPLED_STEPS_AHEAD = 64
 _DISK_THREADS, _REMOTE_THREADS = 8, 24
 _FLOATS: dict[str, np.dtype[Any]] = {"float32": np.dtype("f4"), "float16": np.dtype("f2"), "bfloat16": BFLOAT16}
@@ -283,13 +282,10 @@ class ShardedDataset(Mixable):
 
     def _order(self, epoch: int) -> Order:
         blocks, share = self._blocks, self.batch_size // self.world_size
-        if blocks.resident:
-            return ResidentOrder(blocks, self.batch_size, self.seed, epoch, self.shuffle)
         if self.shuffle:
-            many_single = len(blocks.counts) == self.samples > _MOST_SORTED_SAMPLES
-            return (SampleShuffle if many_single else BlockShuffle)(
-                blocks, self.batch_size, self.seed, epoch, self._lanes
-            )
+            return shuffled(blocks, self.batch_size, self.seed, epoch, self._lanes)
+        if blocks.resident:
+            return ResidentOrder(blocks, self.batch_size, self.seed, epoch, shuffle=False)
         # Reading only its own few samples pays unless their edges and chunks outweigh the other ranks' shares.
         widest = max(self._variables.pooled, key=lambda variable: variable.bytes_of({}))
         edges = self._samples.span + widest.chunks.get(self._variables.window_axis, 1) - 2

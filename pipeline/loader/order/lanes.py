@@ -18,6 +18,7 @@ from pipeline.loader.order.blocks import Blocks, Located
 from pipeline.loader.order.shuffle import SmallPermutations, mix, permute
 
 NEVER = np.iinfo(np.int64).max
+_MOST_SORTED_SAMPLES = 1 << 22  # sorting them takes about a second an epoch, on every rank
 _GOLDEN_RATIO = 0.6180339887498949
 
 
@@ -224,6 +225,14 @@ class BlockShuffle(Order):
         ends = bounds[np.minimum(np.searchsorted(bounds, firsts + wanted), len(bounds) - 1)]
         turns = ends - wanted - firsts
         return np.where((turns > 0) & (turns < self._lengths), turns, 0)
+
+
+def shuffled(blocks: Blocks, batch_size: int, seed: int, epoch: int, lanes: range) -> Order:
+    """The default order."""
+    if blocks.resident:
+        return ResidentOrder(blocks, batch_size, seed, epoch, shuffle=True)
+    many_single = len(blocks.counts) == len(blocks.samples) > _MOST_SORTED_SAMPLES
+    return (SampleShuffle if many_single else BlockShuffle)(blocks, batch_size, seed, epoch, lanes)
 
 
 def _dealt(deals: Ints, width: int) -> Ints:

@@ -162,9 +162,7 @@ def test_a_catalog_trains_scores_and_predicts_as_on_a_copy_and_reruns_after_a_ch
     assert not (tmp_path / ".pipeline/stores").exists()
     assert stages["scores"]["metrics"] == pytest.approx(copied["scores"]["metrics"], rel=1e-4)
     assert stages["model"]["epoch_reads"]["once"]
-    one, other = (
-        load_model(own["model"]["url"]).predict(weather()[["air"]].isel(time=[0, 1])) for own in (stages, copied)
-    )
+    one, other = (load_model(own["model"]["url"])(weather()[["air"]].isel(time=[0, 1])) for own in (stages, copied))
     xr.testing.assert_allclose(one, other, rtol=1e-4)
 
     def statuses():

@@ -167,7 +167,7 @@ def test_global_batches_and_resumption_do_not_depend_on_the_ranks(stores, order,
 
 
 def test_millions_of_single_samples_are_shuffled_without_a_table(stores, monkeypatch):
-    monkeypatch.setattr(dataset, "_MOST_SORTED_SAMPLES", 0)
+    monkeypatch.setattr("pipeline.loader.order.lanes._MOST_SORTED_SAMPLES", 0)
     monkeypatch.delattr(dataset, "BlockShuffle")
     url, arguments = stores["series"], {"split": "test", "window": 2, "batch_size": 12, "buffer": 1}
     whole = global_batches(url, 1, **arguments)
