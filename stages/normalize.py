@@ -98,6 +98,9 @@ class Normalize(Transform):
         """Whether any statistics may come from the data."""
         return self.variables is None or not set(self.variables) <= set(self.statistics)
 
+    def input_labels(self, own: frozenset[Any]) -> list[Any]:
+        return [*own, *((name, "scaled") for name, _ in own if self.variables is None)]
+
     def fit_rows(self, context: Context) -> tuple[str, Rows]:
         # Given statistics need only the units and the levels, which one row shows.
         return super().fit_rows(context) or ("input" if self.fit_on is None else "fit_on", range(1))

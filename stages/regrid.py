@@ -64,6 +64,9 @@ class Regrid(Transform):
     def has_fit(self) -> bool:
         return False  # the fit below learns nothing from `input`
 
+    def input_labels(self, own: frozenset[Any]) -> list[Any]:
+        return [(name, "averaged") for name, _ in own]
+
     def fit_rows(self, context: Context) -> tuple[str, Rows] | None:
         """The grid of `like` is kept as fitted state, so that a model's folder has it too."""
         return ("like", range(1)) if self.like else None

@@ -23,6 +23,10 @@ class Rename(Transform):
     names: Annotated[dict[str, str], Field(min_length=1), Role.UNORDERED]
     """New names by old: `{t2m: air, latitude: lat}`."""
 
+    def input_labels(self, own: frozenset[Any]) -> list[Any]:
+        before = {new: old for old, new in self.names.items()}
+        return [(before.get(name, name), harm) for name, harm in own]
+
     def output_index(self, context: Context) -> Index:
         index = context.indexes["input"]
         axis = self.names.get(index.axis, index.axis)

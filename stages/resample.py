@@ -68,6 +68,9 @@ class Resample(DataStage):
         count, unit = _parse(text)
         return f"{count} {unit}"
 
+    def input_labels(self, own: frozenset[Any]) -> list[Any]:
+        return [(name, "averaged") for name, _ in own]
+
     def survey(self, surveyor: Surveyor) -> dict[str, _Bins]:
         return {}  # a place for the periods, which last as long as the plan
 

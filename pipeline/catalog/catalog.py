@@ -16,7 +16,7 @@ from pipeline.catalog.convert import Converter, Invalid, StageNames
 from pipeline.catalog.tree import Scalar, Table, Tree
 from pipeline.errors import CatalogError, ConfigError, Location, suggest
 from pipeline.graph.component import Url
-from pipeline.graph.stage import Origin, Settings, Stage, named_inputs
+from pipeline.graph.stage import Origin, Settings, Stage, announce_labels, named_inputs
 from pipeline.storage import urls
 
 _TEXT_OPTIONS = {"key", "secret", "token", "password", "username", "profile"}
@@ -121,6 +121,7 @@ def _read(source: bytes, file: Path, overrides: Mapping[str, Any], problems: lis
     builder = _Builder(entries, stages.lines, folder, settings, problems)
     for name in entries:
         builder.build(name)
+    announce_labels(list(builder.stages.values()))
     return Catalog(builder.stages, settings)
 
 

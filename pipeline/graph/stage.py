@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -56,6 +56,10 @@ class Origin:
         return self.lines[path]
 
 
+Label = tuple[str, Literal["", "scaled", "averaged"]]
+"""A variable that a task takes for class labels, and what a stage on its way there would do to a measurement."""
+
+
 class Stage(Component):
     """A step whose result is cached. Derive from `Transform`, `DataStage` or `Job`."""
 
@@ -66,12 +70,17 @@ class Stage(Component):
     resources: Resources | None = None
 
     _origin: Origin | None = PrivateAttr(default=None)
+    _labels: frozenset[Label] = PrivateAttr(default=frozenset())
 
     def inputs(self) -> Mapping[str, Stage]:
         """The stages that this one consumes, by field: `input`, or `inputs.0` for an item of a list."""
         return {
             f"{name}.{key}" if key else name: stage for name, value in self for key, stage in stages_in(value).items()
         }
+
+    def input_labels(self, own: frozenset[Label]) -> Iterable[Label]:
+        """The variables of its inputs that are labels, given those of its output. A catalog tells the sources."""
+        return own
 
     def upstream(self) -> Iterator[Stage]:
         """Every stage that this one depends on, nearest first."""
@@ -96,6 +105,14 @@ def named_inputs(stage: Stage) -> list[Stage]:
     """The stages of its catalog that a stage's fields name. One that only reads a job's store stands for that job."""
     sources = Stage.inputs(stage).values()
     return [found for source in sources for found in ([source] if source._origin else named_inputs(source))]
+
+
+def announce_labels(stages: Sequence[Stage]) -> None:
+    """Tell each stage which of its variables a task takes for labels. Every stage comes after its inputs."""
+    for stage in reversed(stages):
+        if labels := frozenset(stage.input_labels(stage._labels)):
+            for source in named_inputs(stage):
+                source._labels |= labels
 
 
 def stages_in(value: Any) -> dict[str, Stage]:

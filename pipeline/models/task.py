@@ -135,6 +135,10 @@ class Task(Component):
         """The arguments of `ShardedDataset` that define a sample: `variables`, `window`, `crop`, ..."""
         return {}
 
+    def labels(self) -> Sequence[str]:
+        """The variables that it takes for classes. In a catalog, no stage before it then scales or averages them."""
+        return ()
+
     def sampler(self) -> Sampler | None:
         """What draws the training batches, unless the train stage names its own. None is the loader's shuffle."""
         return None

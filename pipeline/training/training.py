@@ -26,6 +26,7 @@ from pipeline.graph.chain import replay
 from pipeline.graph.component import Role, Url
 from pipeline.graph.data import DataStage
 from pipeline.graph.job import Job, JobContext, Outcome, StoredData
+from pipeline.graph.stage import Label
 from pipeline.loader.sampler import Population, Sampler
 from pipeline.models import pretrained
 from pipeline.models.parts import Model, Optimizer, Scheduler
@@ -177,6 +178,9 @@ class Training(Trained):
     @property
     def drawn_by(self) -> Sampler | None:
         return self.sampler or self.task.sampler()
+
+    def input_labels(self, own: frozenset[Label]) -> list[Label]:
+        return [(name, "") for name in self.task.labels()]
 
     def check_ranks(self, ranks: int) -> None:
         """Refuse a batch that so many ranks cannot share. A sampler's may be shared unequally."""

@@ -27,9 +27,9 @@ from pipeline import (
     Storage,
     ZarrGroup,
     axes,
-    canonical_unit,
     events,
     launch,
+    same_unit,
     times,
 )
 from stages.arguments.variables import check_variables, row_data
@@ -153,7 +153,7 @@ class Normals:
             if name not in self._group.arrays:
                 continue
             ours, theirs = self._group.arrays[name].attrs.get("units"), array.attrs.get("units")
-            if ours and theirs and canonical_unit(ours) != canonical_unit(theirs):
+            if ours and theirs and not same_unit(ours, theirs):
                 message = f"the climatology of '{name}' is in {ours}, and the truth in {theirs}"
                 raise ConfigError(message, hint="give `climatology` a stage in those units", field="climatology")
             periods = periods_of(array.coords.variables, len(array)).tolist()
@@ -213,8 +213,8 @@ def periods_of(coords: Mapping[Any, xr.Variable], count: int) -> Ints:
     time = coords.get(axes.TIME)
     if time is None or time.dims != ("sample",) or not times.is_time(time.values):
         return np.full(count, _ALL)
-    dates = xr.DataArray(time).dt
-    return np.asarray(np.nan_to_num(dates.month.values * 24 + dates.hour.values, nan=_ALL), np.int64)
+    months = xr.DataArray(times.within_periods(time.values, time.attrs)).dt.month.values
+    return np.asarray(np.nan_to_num(months * 24 + xr.DataArray(time).dt.hour.values, nan=_ALL), np.int64)
 
 
 def _frames(reader: FrameReader, rows: Rows, by_step: bool) -> Labeller:

@@ -109,6 +109,9 @@ class Fetch(DataStage):
         check_variables(self.float64, template, "float64")
         for name in self.float64:
             template[name] = template[name].astype(np.float64).assign_attrs({axes.FLOAT64: 1})
+        for name, harm in self._labels:  # only where it changes a result, and so belongs in the key
+            if name in template.data_vars and name not in choices.kinds and _would_suffer(template[name], harm):
+                template[name] = template[name].assign_attrs({quantities.KIND: "class"})
         lengths = period_lengths(rows)
         known = {**joined.known, **({} if lengths is None else {PERIOD_LENGTH: lengths})}
         index = SourceIndex(rows.axis, rows.size, rows.labels, self.partition_rows, self.codec, known, _grid(template))
@@ -167,6 +170,11 @@ class Fetch(DataStage):
         found = _found(context)
         values, model = found.reading.read(context.storage, rows), found.schema.row_variables
         return found.schema.assemble(rows, {n: v.astype(model[n].dtype, copy=False) for n, v in values.items()})
+
+
+def _would_suffer(label: xr.DataArray, harm: str) -> bool:
+    is_scaled = label.dtype.kind == "f" or (label.dtype.kind in "iu" and label.ndim > 1)
+    return not quantities.is_code(label.attrs) and (harm == "averaged" or (harm == "scaled" and is_scaled))
 
 
 def _grid(template: xr.Dataset) -> dict[str, Any]:

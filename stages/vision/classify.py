@@ -64,6 +64,9 @@ class Classify(GridTask):
     def sampling(self, schema: Schema) -> Mapping[str, Any]:
         return {"variables": [*self._inputs(schema), self.label]}
 
+    def labels(self) -> Sequence[str]:
+        return [self.label]
+
     def spec(self, schema: Schema) -> Spec:
         names = labels.names_of(schema, self.label)
         if names and (given := [field for field in ("classes", "unlabeled") if getattr(self, field) is not None]):

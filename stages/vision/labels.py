@@ -31,7 +31,7 @@ def names_of(schema: Schema, label: str) -> list[str] | None:
         hint = "a label is one number or name a sample; `dims` on fetch drops axes of length 1"
         raise ConfigError(f"'{label}' has {found}", hint=hint, field="task.label")
     if "physical_units" in variable.attrs:
-        hint = "on normalize, list the `variables` to scale, without it"
+        hint = f"on normalize, list the `variables` to scale, without it; or add `kinds: {{{label}: class}}` on fetch"
         raise ConfigError(f"the label '{label}' has been normalised", hint=hint, field="task.label")
     names = variable.attrs.get("classes")
     return None if names is None else [str(name) for name in np.atleast_1d(names)]
