@@ -111,6 +111,8 @@ class Concat(DataStage):
             if late[0] <= early[-1]:
                 raise DataError(seam, hint="list the stages in order, and `select` the overlap out of one", field=name)
             step = max(times.usual_step(early), times.usual_step(late))
+            if self.gaps == "refuse" and 1.25 * (late[0] - early[-1]) < min(map(times.usual_step, (early, late))):
+                warnings.warn(f"concat: the steps of time are uneven at '{name}': {seam}", stacklevel=1)
             if self.gaps == "refuse" and not isinstance(self.of, dict) and 0 < 1.5 * step <= late[0] - early[-1]:
                 raise DataError(seam, hint="add `gaps: allow`; no window will span the gap", field=name)
 

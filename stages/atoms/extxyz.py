@@ -30,7 +30,7 @@ _USUAL_KEYS |= {"dipole": ("dipole",), "atom_ener": ("energies",), "fparam": ("f
 _STRUCTURE = {"species", "pos", "Z", "Lattice", "Properties", "pbc"}
 _SPELLINGS = {key.lower(): key for key in ("Lattice", "Properties", "pbc")}
 _KEY = re.compile(r'"[^"]*"|(?<!\S)(\w+)(?=\s*=)')
-_SIX_COMPONENTS = re.compile(r'(?<!\S)(stress|virial)(\s*=\s*"\s*(?:[^\s"]+\s+){5}[^\s"]+\s*")', re.IGNORECASE)
+_SIX_COMPONENTS = re.compile(r'(?<!\S)(stress)(\s*=\s*"\s*(?:[^\s"]+\s+){5}[^\s"]+\s*")', re.IGNORECASE)
 _FROM_VOIGT = [0, 5, 4, 5, 1, 3, 4, 3, 2]
 
 
@@ -205,12 +205,12 @@ def _comment(line: str) -> dict[str, Any]:
     """A frame's second line. Its usual keys count in any case of letters, and a stress may have six components."""
     if not line:
         return {}
-    # ASE insists on nine components under these names, and knows the others in one spelling only.
+    # ASE insists on nine components under this name, and knows the others in one spelling only.
     line = _SIX_COMPONENTS.sub(r"\1_voigt\2", line)
     line = _KEY.sub(lambda key: _SPELLINGS.get(key[1].lower(), key[1]) if key[1] else key[0], line)
     info: dict[str, Any] = _ase().io.extxyz.key_val_str_to_dict(line)
-    for key in [key for key in info if key.lower() in ("stress_voigt", "virial_voigt")]:
-        info[key.lower().removesuffix("_voigt")] = info.pop(key)[_FROM_VOIGT].reshape(3, 3)
+    for key in [key for key in info if key.lower() == "stress_voigt"]:
+        info[key.removesuffix("_voigt")] = info.pop(key)[_FROM_VOIGT].reshape(3, 3)
     return info
 
 

@@ -69,6 +69,8 @@ def matching_points(labels: xr.DataArray, wanted: NDArray[Any]) -> NDArray[np.in
         rounding = 0
     elif len(spacings := np.diff(np.unique(ours))):
         rounding = min(rounding, spacings.min() / 10)  # metres of a projection are large, and lie close together
+    if ours.shape == theirs.shape and (np.abs(ours - theirs) <= rounding).all():
+        return np.arange(len(ours))  # also where a meridian is there twice
     if axes.is_longitude(str(labels.name), labels.attrs):
         ours, theirs = (((degrees + rounding) % 360 - rounding) for degrees in (ours, theirs))
     order = np.argsort(ours, kind="stable")

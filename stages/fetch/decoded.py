@@ -56,7 +56,7 @@ class DecodedFile:
         """What has been made of it, for `inspect`."""
         infos = {name: array.info for name, array in arrays.items()}
         self.coords = coordinate_names(infos, contents.attrs) | (set(arrays) & {axes.SPLIT})
-        texts = labels.from_characters(arrays, self.coords)
+        texts = labels.from_characters(arrays)
         self._arrays = arrays | texts
         self.coords |= set(texts)
         helpers = _helpers(infos)

@@ -31,7 +31,7 @@ def as_text(array: Array) -> Array | None:
     return Array(ArrayInfo(info.dims[:1], info.shape[:1], np.dtype(object), info.attrs), read, array.origin)
 
 
-def from_characters(arrays: Mapping[str, Array], coords: Collection[str]) -> dict[str, Array]:
+def from_characters(arrays: Mapping[str, Array]) -> dict[str, Array]:
     """The arrays of characters that label an axis other than time, as text."""
     found = {}
     for name, array in arrays.items():
@@ -39,8 +39,7 @@ def from_characters(arrays: Mapping[str, Array], coords: Collection[str]) -> dic
             continue
         (dim,) = text.info.dims
         is_time = dim.lower() == axes.TIME or (dim in arrays and times.is_cf_time(arrays[dim].info.attrs))
-        is_label = name in coords or _identifies(name, array.info)
-        if not is_time and (name == dim or (is_label and len(array.info.dims) == 2)):
+        if not is_time and (name == dim or len(array.info.dims) == 2):
             found[name] = text
     return found
 

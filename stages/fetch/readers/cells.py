@@ -47,7 +47,7 @@ def typed(
         return np.array([cell.lower() == "true" for cell in cells])
     if filled and all(map(_DATE.fullmatch, filled)):
         return _dates(name, cells, lines, filled)
-    if codes != "never" and _are_codes(filled, codes == "any" or bool(_OF_CODES.search(name))):
+    if codes != "never" and _are_codes(filled, codes == "any", bool(_OF_CODES.search(name))):
         return np.array(["" if cell.lower() in BLANKS else cell for cell in cells])
     if complete and all(map(WHOLE.fullmatch, filled)):
         whole_numbers = {cell: int(cell) for cell in distinct}
@@ -69,13 +69,14 @@ def typed(
     raise DataError(f"line {line}: '{cell}' in the column '{name}' is not a number", hint=hint)
 
 
-def _are_codes(cells: Sequence[str], likely: bool) -> bool:
+def _are_codes(cells: Sequence[str], quoted: bool, named_so: bool) -> bool:
     """Whether reading cells as numbers would lose something: the zeros of `001`, or what tells `1.1` from `1.10`."""
     if any(map(_PADDED.fullmatch, cells)):
-        return all(cell.isdecimal() or not NUMBER.fullmatch(cell) or likely for cell in cells)
-    fractions = [float(cell) for cell in cells if NUMBER.fullmatch(cell)] if likely else []
-    fractions = [number for number in fractions if number % 1 > 0]
-    return len(set(fractions)) < len(fractions)
+        numeric = [cell for cell in cells if NUMBER.fullmatch(cell) or _FORMATTED_NUMBER.fullmatch(cell)]
+        return quoted or named_so or all(map(str.isdecimal, numeric))
+    numbers = [float(cell) for cell in cells if NUMBER.fullmatch(cell)] if quoted or named_so else []
+    numbers = [number for number in numbers if quoted or number % 1 > 0]  # a table may write one class 1 and 1.0
+    return len(set(numbers)) < len(numbers)
 
 
 def _dates(name: str, cells: Sequence[str], lines: Sequence[int], distinct: Sequence[str]) -> NDArray[Any]:

@@ -23,7 +23,8 @@ from stages.sources.reader import Box, Contents, Reader, damaged
 _KEYS = ("cfVarName", "shortName", "paramId", "name", "units", "gridType", "typeOfLevel", "stepType", "md5GridSection")
 _PRODUCT = ("discipline", "parameterCategory", "parameterNumber", "indicatorOfParameter")
 _SECONDS = {"units": "seconds since 1970-01-01", "standard_name": "time"}
-_PLACES = {"latitude": "degrees_north", "longitude": "degrees_east"}
+_PLACES = {"latitude": {"units": "degrees_north"}, "longitude": {"units": "degrees_east"}}
+_PLACES |= {"area": {"long_name": "from the lengths of the grid's rows"}}
 _TIME_UNIT_KEYS = ("indicatorOfUnitOfTimeRange", "indicatorOfUnitForTimeRange")
 _OVER_A_PERIOD = ("accum", "avg", "max", "min")
 _TELLING = """
@@ -162,7 +163,7 @@ class _Cube:
             if grid.mapping:
                 self._add(f"crs_{number}" if number else "crs", (), np.array(0, np.int32), dict(grid.mapping))
             for name, (dims, points) in grid.coords.items():
-                self._add(name, dims, points, {"units": _PLACES[name.partition("_")[0]]})
+                self._add(name, dims, points, dict(_PLACES[name.partition("_")[0]]))
 
     def read(self, name: str, box: Box) -> NDArray[Any]:
         if name in self.coords:
@@ -203,8 +204,6 @@ def _variables(messages: Sequence[_Message], grids: Sequence[str]) -> dict[str, 
     kinds: dict[str, dict[tuple[str, ...], list[_Message]]] = {}
     for message in messages:
         keys = message.keys
-        name = next((keys[key] for key in ("cfVarName", "shortName") if keys[key] not in ("unknown", "~", "")), None)
-        name = name or "_".join(["parameter", *filter(None, (keys[key] for key in _PRODUCT))])
         kind = (
             keys["typeOfLevel"],
             keys["stepType"],
@@ -212,7 +211,7 @@ def _variables(messages: Sequence[_Message], grids: Sequence[str]) -> dict[str, 
             keys["paramId"],
             keys["product"],
         )
-        kinds.setdefault(name, {}).setdefault(kind, []).append(message)
+        kinds.setdefault(keys["variable"], {}).setdefault(kind, []).append(message)
     return {
         "_".join([name, *(part for i, part in enumerate(kind) if part and len({other[i] for other in own}) > 1)]): found
         for name, own in kinds.items()
@@ -223,7 +222,7 @@ def _variables(messages: Sequence[_Message], grids: Sequence[str]) -> dict[str, 
 def _describe(field: Field, source: ranges.Bytes, reader: Grib) -> _Message | None:
     with decoding(field.message(source, values=False)) as message:
         get = message.get
-        if any(get(key, int) not in grib_messages.TIME_UNITS for key in _TIME_UNIT_KEYS):
+        if field.edition == 2 and any(get(key, int) not in grib_messages.TIME_UNITS for key in _TIME_UNIT_KEYS):
             raise damaged(
                 f"the message at byte {field.parts[0][0]:,} has a damaged header: its unit of time is not one"
             )
@@ -235,9 +234,15 @@ def _describe(field: Field, source: ranges.Bytes, reader: Grib) -> _Message | No
 
         if any(get(key) not in wanted for key, wanted in reader.where.items()):
             return None
-        keys = {key: get(key) for key in (*_KEYS, *_PRODUCT)} | {"product": grib_codes.product_of(message)}
+        keys = {key: get(key) for key in _KEYS} | {"product": grib_codes.product_of(message, field.edition)}
+        names = (keys[key] for key in ("cfVarName", "shortName") if keys[key] not in ("unknown", "~", ""))
+        keys["variable"] = next(names, None) or "_".join(["parameter", *filter(None, map(get, _PRODUCT))])
         instants = seconds("dataDate", "dataTime"), seconds("validityDate", "validityTime")
-        level, number, period = grib_codes.level_of(message, keys["typeOfLevel"]), get("number", int), 0.0
+        level, number, period = (
+            grib_codes.level_of(message, keys["typeOfLevel"], field.edition),
+            get("number", int),
+            0.0,
+        )
         if keys["stepType"] in _OVER_A_PERIOD and (end := get("endStep", float)):  # steps are in the file's own unit
             period = round((instants[1] - instants[0]) * (1 - get("startStep", float) / end), 3)
         along_grid = grib_codes.runs_along_grid(message, keys["name"], keys["gridType"])

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline import ConfigError, DataError
+from pipeline import ConfigError, DataError, grids
 from stages.sources.reader import damaged
 
 _lock = threading.Lock()
@@ -30,17 +30,21 @@ _COMPONENT = re.compile(r"\b[uv][- ](wind )?component|\b[uv][- ]wind\b|eastward|
 _DERIVED = {0: ("mean", 1), 1: ("mean", 1), 2: ("spread", 1), 3: ("normalised_spread", 0), 4: ("spread", 1)}
 _DERIVED |= {5: ("anomaly_index", 0), 6: ("mean", 1), 7: ("interquartile_range", 1), 8: ("minimum", 1)}
 _DERIVED |= {9: ("maximum", 1), 10: ("variance", 2)}
+_PLAIN_TEMPLATES = (0, 1, 8, 11)  # asking ecCodes for a key that a message lacks is slow
 _DIFFERENCES = ("spread", "interquartile_range", "error")
 
 
 class Keys:
-    """A message's keys. One that it lacks, or that it marks as missing, is empty or 0."""
+    """A message's keys. One that it lacks is empty or 0."""
 
     def __init__(self, eccodes: Any, handle: Any) -> None:
         self.eccodes, self.handle = eccodes, handle
 
     def get(self, key: str, kind: type = str) -> Any:
-        return self.eccodes.codes_get(self.handle, key, kind) if self.has(key) else kind()
+        try:
+            return self.eccodes.codes_get(self.handle, key, kind)
+        except self.eccodes.KeyValueNotFoundError:
+            return kind()
 
     def has(self, key: str) -> bool:
         return bool(self.eccodes.codes_is_defined(self.handle, key))
@@ -71,17 +75,18 @@ def decoding(message: bytes) -> Iterator[Keys]:
                 eccodes.codes_release(handle)
 
 
-def level_of(keys: Keys, kind: str) -> float:
+def level_of(keys: Keys, kind: str, edition: int) -> float:
     """ecCodes' own `level` is cut to a whole number on some kinds of level, and is in hectopascals for pressure."""
-    level, exact = keys.get("level", float), keys.scaled("FirstFixedSurface")
+    level, exact = keys.get("level", float), keys.scaled("FirstFixedSurface") if edition == 2 else None
     if exact is not None and kind in ("isobaricInhPa", "isobaricLayer", "pressureFromGroundLayer"):
         exact = exact / 100 if abs(exact / 100 - level) < 1 else exact
     return float(exact if exact is not None and 1e-9 * abs(exact) < abs(exact - level) < 1 else level)
 
 
-def product_of(keys: Keys) -> str:
+def product_of(keys: Keys, edition: int) -> str:
     """What the values are, where that is not the quantity itself: `spread`, `probability_below_273`."""
-    if keys.has("probabilityType") and keys.get("edition", int) == 2:
+    is_plain = edition == 1 or keys.get("productDefinitionTemplateNumber", int) in _PLAIN_TEMPLATES
+    if not is_plain and keys.has("probabilityType"):
         lower, upper = (
             f"{keys.scaled(limit) or 0:g}".replace(".", "p").replace("-", "minus")
             for limit in ("LowerLimit", "UpperLimit")
@@ -90,12 +95,12 @@ def product_of(keys: Keys) -> str:
         events |= {4: f"below_{upper}", 5: f"of_{lower}"}
         kind = keys.get("probabilityType", int)
         return f"probability_{events.get(kind, f'type{kind}_{lower}_{upper}')}"
-    if keys.has("derivedForecast"):
+    if not is_plain and keys.has("derivedForecast"):
         code = keys.get("derivedForecast", int)
         return _DERIVED.get(code, (f"derived{code}", 1))[0]
-    if keys.has("percentileValue"):
+    if not is_plain and keys.has("percentileValue"):
         return f"percentile_{keys.get('percentileValue', int)}"
-    if keys.get("typeOfGeneratingProcess", int) in (6, 7):
+    if edition == 2 and keys.get("typeOfGeneratingProcess", int) in (6, 7):
         return "error"
     return {"es": "spread", "ses": "spread", "taes": "spread"}.get(keys.get("dataType"), "")
 
@@ -159,7 +164,14 @@ def grid_of(message: bytes, suffix: str) -> Grid:
                 )
             dims = (f"values{suffix}",)
             places = () if kind == "unstructured_grid" else zip(("latitude", "longitude"), _places(keys), strict=True)
-            return Grid(dims, (count,), {name + suffix: (dims, own) for name, own in places})
+            listed = {name + suffix: (dims, own) for name, own in places}
+            if kind.startswith("reduced_") and keys.get("global", int):  # a row's points share its band of the globe
+                _, row, points = np.unique(
+                    lat := listed[f"latitude{suffix}"][1], return_inverse=True, return_counts=True
+                )
+                areas = np.cos(np.radians(lat)) / points[row]
+                listed[grids.AREA + suffix] = dims, (areas / areas.max()).astype(np.float32)
+            return Grid(dims, (count,), dict(listed))
         mapping = (
             {"grid_mapping_name": _PROJECTIONS[kind], "proj4": keys.get("projString")} if kind in _PROJECTIONS else {}
         )

@@ -8,7 +8,7 @@ import xarray as xr
 from helpers import shared
 from sources import EAST, NORTH, characters, hours, netcdf, on_a_map, opened, put
 
-from pipeline import DataError, plan, run
+from pipeline import Context, DataError, Storage, Surveyor, run
 from stages import Concat, Derive, Evaluate, Fetch, Merge, Normalize, Regrid, Select
 
 
@@ -155,13 +155,13 @@ def test_a_mesh_keeps_its_triangles_where_part_of_it_is_selected(cache):
     np.testing.assert_array_equal(data.node_x.values[data.face_node_connectivity.values], expected)
 
 
-def test_a_regrid_runs_again_only_where_poles_or_pieces_change_it(tmp_path, cache):
+def test_a_regrid_runs_again_only_where_poles_or_pieces_change_it(tmp_path):
     """The released `identify_rows` gave 0 for every grid."""
 
     def identity(lat, lon, to):
         stage = Regrid(input=on_a_map(tmp_path / "a.nc", np.ones((len(lat), len(lon))), lat, lon), to=to)
-        node = list(plan(stage, cache=cache).values())[-1].node
-        return stage.identify_rows(range(1), node.context)
+        index = stage.input.survey(Surveyor(Storage(), str(tmp_path / "notes.json"), forced=True)).schema.index
+        return stage.identify_rows(range(1), Context(Storage(), {"input": index}, {}, {}))
 
     globe = [0, 90, 180, 270]
     assert identity([-60, 0, 60], globe, {"lat": [-30, 30]}) == identity([-90, 0, 90], globe, {"lat": [0, 90]}) == 0

@@ -126,8 +126,8 @@ def test_a_difference_of_temperatures_takes_no_offset(tmp_path, cache, attrs, ex
         (np.int16([5000, 20000]), {"scale_factor": 0.01, "valid_range": [0.0, 10000.0]}, [50, np.nan]),
         (
             np.int16([-30000, 30000]),
-            {"scale_factor": 7.3e-4, "add_offset": 40, "valid_range": [0.0, 1e4]},
-            [18.1, 61.9],
+            {"scale_factor": 7.312e-4, "add_offset": 40, "valid_range": [0.0, 1e4]},
+            [18.064, 61.936],
         ),
         (np.int16([-999, 7]), {"missing_value": "-999s", "scale_factor": "0.5f"}, [np.nan, 3.5]),
         (np.int16([-6, 7]), {"valid_range": "[-5 to 100]", "missing_value": "none"}, [np.nan, 7]),
