@@ -28,6 +28,7 @@ import dask.array
 import numpy as np
 import xarray as xr
 from aiobotocore.client import AioBaseClient
+from s3fs import S3FileSystem
 
 from benchmarks import servers
 from pipeline import ShardedDataset, Storage, run
@@ -270,11 +271,10 @@ def _lay_out(stage: Any, folder: str) -> Figures:
 
 def _rank(options: Mapping[str, Any]) -> Figures:
     """Some steps of an epoch. Each row is asked for by its own URL, and answered with the first row's shard."""
-    filesystem, get, sizes = Storage.filesystem, Client.get, list[int]()
+    sign, get, sizes = S3FileSystem.sign, Client.get, list[int]()
 
-    def first_row(storage: Storage, url: str) -> tuple[Any, str]:
-        system, path = filesystem(storage, url)
-        return system, re.sub(r"/c/\d+/", "/c/0/", path)
+    def first_row(system: S3FileSystem, url: str, **settings: Any) -> Any:
+        return sign(system, re.sub(r"/c/\d+/", "/c/0/", url), **settings)
 
     @contextlib.contextmanager
     def counted(client: Client, url: str, start: int, stop: int | None) -> Iterator[Any]:
@@ -289,7 +289,7 @@ def _rank(options: Mapping[str, Any]) -> Figures:
         return np.array([1e3 * (time.process_time() - started), len(sizes), sum(sizes) / 1e6])
 
     started, url = time.process_time(), f"s3://cache/store/{GROUP}"
-    with mock.patch.object(Storage, "filesystem", first_row), mock.patch.object(Client, "get", counted):
+    with mock.patch.object(S3FileSystem, "sign", first_row), mock.patch.object(Client, "get", counted):
         data = ShardedDataset(url, split="train", batch_size=RANKS, rank=0, world_size=RANKS, **options)
         with mock.patch.object(data, "_order", return_value=data._order(0)):
             figures = {"CPU ms to plan": 1e3 * (time.process_time() - started), "steps an epoch": len(data)}

@@ -52,7 +52,7 @@ def choices(name: str, workload: Workload, remote: bool) -> list[list[Settings]]
         mapped = [] if remote else [False, True]
         return [with_cache, *_each(cache=[0.0, 0.5], ahead=ahead, method=methods, mapped=mapped)]
     if name == "insitubatch" and not workload.crop:
-        inflight = [2, 4] if huge else [4, 8] if workload.in_place else [16, 64] if remote else [8, 32]
+        inflight = [2, 4] if huge else [4, 2, 8] if workload.in_place else [16, 64] if remote else [8, 32]
         shares = [0.2, 0.1] if workload.levels and not huge else [0.4, 0.7]  # whole chunks queue for its transform
         return _each(layout=_LAYOUTS_FOR_POOLS.get(workload.source, []), share=shares, inflight=inflight)
     if name == "beluga" and workload.source in ("windows", "real", "1.5deg", "0.25deg"):  # whole fields along time
