@@ -1,47 +1,68 @@
-"""The task `autoencode`: a frame in, the same frame out."""
+"""The task `autoencode`: a frame or a clip in, the same out."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
+import numpy as np
 from pydantic import Field
 
-from pipeline import ConfigError, GridTask, Loss, Prediction, Schema, Spec, Step
+from pipeline import Chain, ConfigError, GridTask, Loss, Prediction, Schema, Spec, Step
 from stages import losses
+from stages.arguments.options import StepCount
 from stages.arguments.variables import check_variables, moving_variables, stepped_axes
 from stages.pde.metrics import PDEBENCH
-from stages.tensors import channels
+from stages.tensors import bounds, channels
 from stages.trained.outputs import Outputs
 
 if TYPE_CHECKING:
-    import numpy as np
     import torch
     from torch import Tensor
+
+FRAMES = "frames"
+_RESCALING = "rescaling"
 
 
 class Autoencode(GridTask):
     """A sample is one step of time, or a row of data without time. The model maps `(batch, channel, *grid)` to itself.
 
+    With `frames`, a sample is a clip, `(batch, channel, frames, *grid)`.
     It also has the two halves, `encode` and `decode`. NaN reaches it as 0, and never enters the loss. The baselines
     keep as many numbers as its latents have: `resampled` a coarser grid, down and up by cubic
     interpolation, and `band_limited` the longest cosine waves.
     """
 
     gives: ClassVar[Outputs] = ()
+    whole_grid: ClassVar[tuple[str, ...]] = (_RESCALING,)
 
     variables: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """By default, all that have a grid and change from sample to sample, by name."""
     loss: Loss = losses.SquaredError()
     mirror: bool = False
     """Flip each training frame at random, and swap its axes if all are equally long. Not for vectors' components."""
+    frames: StepCount | None = None
+    """Take clips of this many steps, one after another. Steps that do not fill a clip are left out."""
+    loss_units: Literal["prepared", "physical"] = "prepared"
+    """`physical` undoes `normalize` on the output and the target before the loss and `val/mse` are taken."""
 
     def sampling(self, schema: Schema) -> Mapping[str, Any]:
-        window = {"window": 1} if schema.time_axis in schema.template.dims else {}
+        has_time = schema.time_axis in schema.template.dims
+        if self.frames and not has_time:
+            raise ConfigError("the data has no steps of time to make clips of", hint="remove it", field="task.frames")
+        window = {"window": self.frames, "stride": self.frames} if self.frames else {"window": 1} if has_time else {}
         return {"variables": self._variables(schema), **window}
 
     def spec(self, schema: Schema) -> Spec:
+        spec = self.frame_spec(schema)
+        if not self.frames:
+            return spec
+        channel, *grid = spec.axes
+        return replace(spec, axes=[channel, FRAMES, *grid], sizes={**spec.sizes, FRAMES: self.frames})
+
+    def frame_spec(self, schema: Schema) -> Spec:
         names = self._variables(schema)
         spec = channels.describe(schema, names, {}, schema.time_axis)
         losses.check(self.loss, has_latitude=False)
@@ -49,40 +70,63 @@ class Autoencode(GridTask):
             raise ConfigError(f"'{names[0]}' has no axis of space to compress", field="task.variables")
         return spec
 
+    def convert_units(self, spec: Spec, schema: Schema, chain: Chain) -> Spec:
+        if self.loss_units == "prepared":
+            return spec
+        layouts, grid = self.frame_spec(schema).extras["layouts"], spec.extras["grid"]
+        tables = [bounds.rescaling(name, own, grid, schema, chain, _no_units) for name, own in layouts.items()]
+        sides = np.broadcast_shapes(*(table.shape[2:] for table in tables))
+        joined = np.concatenate([np.broadcast_to(table, (*table.shape[:2], *sides)) for table in tables], axis=1)
+        return replace(spec, extras={**spec.extras, _RESCALING: joined})
+
     def training_step(
         self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step
     ) -> tuple[Tensor, Tensor | float]:
-        frames = stacked(batch, step.spec)
+        given, rescaling = self._input(batch, step.spec), self._rescaling(batch, step.spec)
         if self.mirror and step.training:
-            frames = _mirrored(frames, step.generators(batch))
-        return self.loss.with_spec(step.spec).total(_like(frames, model(frames.nan_to_num(0.0, 0.0, 0.0))), frames)
+            dimensions = len(step.spec.extras["grid"])
+            # Each gets the same draws, since a sample's generator starts afresh.
+            rescaling = [_mirrored(own.expand_as(given), dimensions, step.generators(batch)) for own in rescaling]
+            given = _mirrored(given, dimensions, step.generators(batch))
+        restored = _like(given, model(given.nan_to_num(0.0, 0.0, 0.0)))
+        return self.loss.with_spec(step.spec).total(*(self._compared(own, rescaling) for own in (restored, given)))
 
     def evaluation_step(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> Mapping[str, Any]:
-        frames = stacked(batch, step.spec)
-        restored, compression = _round_trip(model, frames)
-        mse = losses.SquaredError().total(restored, frames)
-        return {"loss": self.loss.with_spec(step.spec).total(restored, frames), "mse": mse, "compression": compression}
+        given, rescaling = self._input(batch, step.spec), self._rescaling(batch, step.spec)
+        restored, compression = _round_trip(model, given)
+        pair = [self._compared(own, rescaling) for own in (restored, given)]
+        loss, mse = self.loss.with_spec(step.spec).total(*pair), losses.SquaredError().total(*pair)
+        return {"loss": loss, "mse": mse, "compression": compression}
 
-    def predict(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> Prediction:
-        from stages.pde.networks.layers import long_waves, resize
-
-        frames = stacked(batch, step.spec)
-        restored, compression = _round_trip(model, frames)
-        known, grid = frames.nan_to_num(0.0, 0.0, 0.0), tuple(frames.shape[2:])
-        # Rounded up, so that a baseline never has fewer numbers than the model.
-        coarse = tuple(min(math.ceil(n / compression ** (1 / len(grid)) - 1e-9), n) for n in grid)
-        baselines = {"resampled": resize(resize(known, coarse), grid), "band_limited": long_waves(known, coarse)}
-        return Prediction(
-            channels.unstack(restored, step.spec),
-            channels.unstack(frames, step.spec),
-            baselines={name: channels.unstack(values, step.spec) for name, values in baselines.items()},
-        )
+    def predict(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> Prediction | list[Prediction]:
+        given = self._input(batch, step.spec)
+        restored, compression = _round_trip(model, given)
+        if not self.frames:
+            return _prediction(restored, given, compression, step.spec, 0)
+        return [_prediction(restored[:, :, i], given[:, :, i], compression, step.spec, i) for i in range(self.frames)]
 
     def baseline_names(self) -> Sequence[str]:
         return "resampled", "band_limited"
 
     def scoring(self) -> Mapping[str, Any]:
         return {"metrics": PDEBENCH, "baselines": self.baseline_names()}
+
+    def _input(self, batch: Mapping[str, Tensor], spec: Spec) -> Tensor:
+        return channels.stack(batch, spec).transpose(1, 2) if self.frames else stacked(batch, spec)
+
+    def _rescaling(self, batch: Mapping[str, Tensor], spec: Spec) -> list[Tensor]:
+        """The scale and the shift that give the input physical units; nothing if the loss is taken without."""
+        if _RESCALING not in spec.extras:
+            return []
+        along = [channels.CHANNEL, *spec.extras["grid"]]
+        tables = [self.at_points(table, along, batch, spec) for table in spec.extras[_RESCALING]]
+        return [table.unsqueeze(2) if self.frames else table for table in tables]
+
+    def _compared(self, fields: Tensor, rescaling: Sequence[Tensor]) -> Tensor:
+        """As the loss takes them: in its units, and with a clip's frames as samples of their own."""
+        if rescaling:
+            fields = fields.float() * rescaling[0] + rescaling[1]
+        return fields.transpose(1, 2).flatten(0, 1) if self.frames else fields
 
     def _variables(self, schema: Schema) -> list[str]:
         stepped = stepped_axes(schema, schema.time_axis)
@@ -110,12 +154,36 @@ def halves(model: torch.nn.Module) -> tuple[Any, Any]:
     return model.encode, model.decode
 
 
-def _mirrored(frames: Tensor, generators: Sequence[np.random.Generator]) -> Tensor:
-    output, space = frames.clone(), list(range(1, frames.ndim - 1))
+def _no_units(name: str, reason: str) -> ConfigError:
+    hint = "leave `loss_units` out; or let the last stage be a `normalize` that does not change with time"
+    message = f"the loss of '{name}' cannot be taken in physical units: {reason}"
+    return ConfigError(message, hint=hint, field="task.loss_units")
+
+
+def _mirrored(samples: Tensor, dimensions: int, generators: Sequence[np.random.Generator]) -> Tensor:
+    """Along the last `dimensions` axes."""
+    first = samples.ndim - 1 - dimensions
+    output, space = samples.clone(), list(range(first, first + dimensions))
     for i, generator in enumerate(generators):
-        order = generator.permutation(space).tolist() if len(set(frames.shape[2:])) == 1 else space
-        output[i] = frames[i].flip([axis for axis in space if generator.random() < 0.5]).permute(0, *order)
+        order = generator.permutation(space).tolist() if len(set(samples.shape[-dimensions:])) == 1 else space
+        flipped = samples[i].flip([axis for axis in space if generator.random() < 0.5])
+        output[i] = flipped.permute(*range(first), *order)
     return output
+
+
+def _prediction(restored: Tensor, frames: Tensor, compression: float, spec: Spec, frame: int) -> Prediction:
+    from stages.pde.networks.layers import long_waves, resize
+
+    known, grid = frames.nan_to_num(0.0, 0.0, 0.0), tuple(frames.shape[2:])
+    # Rounded up, so that a baseline never has fewer numbers than the model.
+    coarse = tuple(min(math.ceil(n / compression ** (1 / len(grid)) - 1e-9), n) for n in grid)
+    baselines = {"resampled": resize(resize(known, coarse), grid), "band_limited": long_waves(known, coarse)}
+    return Prediction(
+        channels.unstack(restored, spec),
+        channels.unstack(frames, spec),
+        frame=frame,
+        baselines={name: channels.unstack(values, spec) for name, values in baselines.items()},
+    )
 
 
 def _round_trip(model: torch.nn.Module, frames: Tensor) -> tuple[Tensor, float]:
@@ -129,5 +197,5 @@ def _like(frames: Tensor, restored: Tensor) -> Tensor:
     if getattr(restored, "shape", None) != frames.shape:
         found = tuple(restored.shape) if hasattr(restored, "shape") else f"a {type(restored).__name__}"
         message = f"the model returned {found} for an input of {tuple(frames.shape)}"
-        raise ConfigError(message, hint="return the input's shape, (batch, channel, *grid)", field="model")
+        raise ConfigError(message, hint="return the input's shape", field="model")
     return restored

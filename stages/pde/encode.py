@@ -56,6 +56,9 @@ class Encode(ModelTransform):
         if not isinstance(task := self.model.training.task, Autoencode):
             message = f"the model was trained for {type(task).__name__}, and is no autoencoder"
             raise ConfigError(message, hint="name a train stage whose task is `autoencode`", field="model")
+        if task.frames and not isinstance(self.model.training.model, Autoencoder):
+            message = "the model was trained on clips, and may mix their frames; `encode` takes one frame at a time"
+            raise ConfigError(message, hint="train it without `frames`", field="model")
         return self
 
     def inputs(self) -> Mapping[str, Stage]:
@@ -127,7 +130,9 @@ class Encode(ModelTransform):
 
     def _spec(self) -> Spec:
         """Of this stage's own input, which may have another resolution than the model's had."""
-        return self.model.training.task.spec(Schema(Index(self.sample_axis, 0), self.state))
+        task = self.model.training.task
+        assert isinstance(task, Autoencode)
+        return task.frame_spec(Schema(Index(self.sample_axis, 0), self.state))
 
     @property
     def _time(self) -> str:

@@ -126,13 +126,16 @@ class Autoencoder(_GridModel):
 
     def latent_shape(self, spec: Spec) -> tuple[int, ...]:
         """`(channel, *grid)` of one frame's latents."""
-        return self.latent_channels or self.width * 2**self.depth, *(n // 2**self.depth for n in spec.shape[1:])
+        return self.latent_channels or self.width * 2**self.depth, *(
+            n // 2**self.depth for n in Ports.of(spec).sides.values()
+        )
 
     def build(self, spec: Spec) -> torch.nn.Module:
         from stages.pde.networks.autoencoder import ConvolutionalAutoencoder
         from stages.pde.networks.layers import Layers
 
-        layers = Layers(len(spec.shape) - 1, self._wraps(spec.axes[1:]))
+        grid = spec.extras["grid"]
+        layers = Layers(len(grid), self._wraps(grid))
         return ConvolutionalAutoencoder(
             layers, spec.shape[0], self.width, self.depth, self.blocks, self.latent_channels, self.shortcut
         )

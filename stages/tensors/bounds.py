@@ -1,4 +1,4 @@
-"""Bounds in physical units, as limits in the space that a model works in.
+"""Bounds in physical units, as limits in the space that a model works in; and the way back from that space.
 
 They are found by sending fields of the bounds' values through the transforms before the model. So they hold for any
 transform that changes each value by itself: by level, by point, by month, or through a logarithm.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -19,12 +19,16 @@ from numpy.typing import NDArray
 
 from pipeline import Chain, ConfigError, DataError, Schema, axes, times
 from stages.tensors.channels import Layout
+from stages.tokenize import TOKEN
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Floats = NDArray[np.float64]
+Refusal = Callable[[str, str], ConfigError]
+"""Makes the error for a variable and a reason."""
 _MOST_NUDGES = 8
+_FAR = 1024.0  # so far from 0 that the rounding of a shift does not blur the scale
 
 
 def representable(low: float | None, high: float | None) -> tuple[float, float]:
@@ -45,7 +49,7 @@ def limits(
 
     An axis along which the table does not vary has the length 1.
     """
-    probes = [_Probe(name, schema, chain, place) for place in _places(schema)]
+    probes = [_Probe(name, schema, chain, place, _refusal) for place in _places(schema)]
     months = [probe.month for probe in probes]
     answers = [probe.at_one for probe in probes]
     if all(np.array_equal(answer, answers[0], equal_nan=True) for answer in answers):
@@ -57,14 +61,42 @@ def limits(
                 raise _refusal(name, "a stage before the model changes it differently from one step to another")
         for month in set(months):
             table[month] = probes[months.index(month)].limits(bounds)
+    table = _by_channel(table, layout, grid)
+    unlimited = np.array([-np.inf, np.inf], np.float32).reshape(2, *[1] * (table.ndim - 2))
+    return {"physical_name": probes[0].physical_name, "table": np.where(np.isnan(table), unlimited, table)}
+
+
+def rescaling(
+    name: str, layout: Layout, grid: Sequence[str], schema: Schema, chain: Chain, refusal: Refusal
+) -> NDArray[np.float32]:
+    """`(2, channel, *grid)`: the scale and the shift that take a variable from the model's space to physical units.
+
+    An axis of the grid along which they do not vary has the length 1.
+    """
+    probes = [_Probe(name, schema, chain, place, refusal) for place in _places(schema)]
+    if not all(np.array_equal(probe.at_one, probes[0].at_one, equal_nan=True) for probe in probes):
+        raise refusal(name, "a stage before the model changes it differently from one step to another")
+    with np.errstate(all="ignore"):
+        shift = probes[0].physical(0.0).astype(np.float64)
+        scale = (probes[0].physical(_FAR) - shift) / _FAR
+        missed = np.abs(probes[0].physical(-1.0) - (shift - scale))
+    if np.isinf(scale).any() or (missed > 1e-5 * (np.abs(shift) + np.abs(scale))).any():
+        raise refusal(name, "a stage before the model does more than scale and shift it")
+    if any(dim.endswith(TOKEN) for dim in layout):
+        raise refusal(name, "it is cut into tokens")
+    table = np.stack([scale, shift]).reshape(1, 2, *layout.values()).astype(np.float32)
+    return np.nan_to_num(_by_channel(table, layout, grid)).squeeze(0)
+
+
+def _by_channel(table: NDArray[Any], layout: Layout, grid: Sequence[str]) -> NDArray[Any]:
+    """From `(month, 2, *layout)` to `(month, 2, channel, *grid)`, with one point along the axes that change nothing."""
     order = [*(dim for dim in layout if dim not in grid), *grid]
     table = table.transpose(0, 1, *(2 + list(layout).index(dim) for dim in order))
     table = table.reshape(len(table), 2, -1, *(layout[dim] for dim in grid))
     for axis in range(3, table.ndim):  # padding is NaN, and does not count
         least, greatest = (extreme.reduce(table, axis, keepdims=True) for extreme in (np.fmin, np.fmax))
         table = least if np.array_equal(least, greatest, equal_nan=True) else table
-    unlimited = np.array([-np.inf, np.inf], np.float32).reshape(2, *[1] * (table.ndim - 2))
-    return {"physical_name": probes[0].physical_name, "table": np.where(np.isnan(table), unlimited, table)}
+    return table
 
 
 def clamped(values: Tensor, low: Tensor, high: Tensor) -> Tensor:
@@ -81,7 +113,7 @@ def months_of(seconds: Tensor, calendar: str) -> list[int]:
 class _Probe:
     """One frame of the data, in which one variable is set to what is to be converted."""
 
-    def __init__(self, name: str, schema: Schema, chain: Chain, place: int) -> None:
+    def __init__(self, name: str, schema: Schema, chain: Chain, place: int, refusal: Refusal) -> None:
         along, row = schema.window_axis, place
         if along != schema.axis:
             schema, row = Schema(schema.index, schema.template.isel({along: [place]})), 0
@@ -92,10 +124,10 @@ class _Probe:
         inverted = self._chain.invert(self._dataset({name: 1.0}))
         found = [str(own) for own, array in inverted.data_vars.items() if schema.axis in array.dims]
         if len(found) != 1 or any(step.lossy for _, step in undone):
-            raise _refusal(name, "the model does not predict it value by value")
+            raise refusal(name, "the model does not predict it value by value")
         self.physical_name, self.at_one = found[0], inverted[found[0]].values
         if "physical_units" in inverted[found[0]].attrs:
-            raise _refusal(name, f"its scaling cannot be undone, since '{chain.stops_at}' comes after it")
+            raise refusal(name, f"its scaling cannot be undone, since '{chain.stops_at}' comes after it")
         dates = inverted[axes.TIME].values.ravel() if axes.TIME in inverted.coords else np.zeros(1)
         self.month = int(inverted[axes.TIME].dt.month.values.ravel()[0]) - 1 if times.is_time(dates) else None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,10 @@ from stages.pde.networks.layers import Layers, cosines
 
 
 class ConvolutionalAutoencoder(nn.Module):
-    """A stem and blocks that halve the grid; residual blocks; blocks that double it, and a linear output."""
+    """A stem and blocks that halve the grid; residual blocks; blocks that double it, and a linear output.
+
+    A clip, `(batch, channel, frames, *grid)`, goes through it frame by frame, and its latents keep that axis.
+    """
 
     def __init__(
         self, layers: Layers, channels: int, width: int, depth: int, blocks: int, latent: int | None, shortcut: bool
@@ -40,7 +44,7 @@ class ConvolutionalAutoencoder(nn.Module):
             ),
             layers.conv(width, channels, 7),
         )
-        self.linear = None
+        self.linear, self.dimensions = None, layers.dimensions
         if shortcut:
             self.linear = _Linear(layers, channels, latent or widths[-1], self.factor)
             # Training starts from the linear maps, and the deep path learns what those leave.
@@ -49,6 +53,8 @@ class ConvolutionalAutoencoder(nn.Module):
                     nn.init.zeros_(parameter)
 
     def encode(self, fields: Tensor) -> Tensor:
+        if fields.ndim == 3 + self.dimensions:
+            return _by_frame(self.encode, fields)
         if any(n % self.factor for n in fields.shape[2:]):
             message = f"the autoencoder cannot shrink a grid of {tuple(fields.shape[2:])} by {self.factor}"
             raise ConfigError(message, hint=f"give a grid whose sides are multiples of {self.factor}")
@@ -56,11 +62,18 @@ class ConvolutionalAutoencoder(nn.Module):
         return latents + self.linear.down(fields) if self.linear else latents
 
     def decode(self, latents: Tensor) -> Tensor:
+        if latents.ndim == 3 + self.dimensions:
+            return _by_frame(self.decode, latents)
         fields: Tensor = self.decoder(latents)
         return fields + self.linear.up(latents) if self.linear else fields
 
     def forward(self, fields: Tensor) -> Tensor:
         return self.decode(self.encode(fields))
+
+
+def _by_frame(function: Callable[[Tensor], Tensor], clips: Tensor) -> Tensor:
+    frames = function(clips.transpose(1, 2).flatten(0, 1))
+    return frames.reshape(-1, clips.shape[2], *frames.shape[1:]).transpose(1, 2)
 
 
 class _Residual(nn.Module):

@@ -312,3 +312,62 @@ def test_mistakes_around_encode_show_before_anything_is_trained(cache):
         plan(Encode(input=Simulate(samples=1, cells=10, frames=3), model=model), cache=cache)
     with pytest.raises(ConfigError, match="there is no such variable"):
         plan(WritePDEBench(input=APART), cache=cache)
+
+
+def two_fields():
+    values = np.random.default_rng(0).normal(size=(2, 4, 7, 4, 4)).astype("f4")
+    dims, spread = ("sample", "time", "x", "y"), np.arange(1, 17, dtype="f4").reshape(4, 4)
+    data = xr.Dataset({"p": (dims, 1e3 + 50 * spread * values[0]), "u": (dims, values[1])}, {"time": np.arange(7.0)})
+    return Split(input=data, fractions={"train": 0.5, "val": 0.5}), data
+
+
+class Halving(torch.nn.Module):
+    """Gives back half of each clip's first frame, for all its frames."""
+
+    def __init__(self, spec):
+        super().__init__()
+        self.shape, self.gain = spec.shape, torch.nn.Parameter(torch.tensor(0.5))
+
+    def encode(self, clips):
+        assert clips.shape[1:] == self.shape == (2, 3, 4, 4)
+        return clips[:, :, :1] * self.gain
+
+    def decode(self, latents):
+        return latents.expand(-1, -1, 3, -1, -1)
+
+    def forward(self, clips):
+        return self.decode(self.encode(clips))
+
+
+@pytest.mark.parametrize("per", [(), ("x", "y")])
+def test_clips_and_a_loss_in_physical_units(cache, per):
+    parts, data = two_fields()
+    task = {"use": "autoencode", "frames": 3, "loss_units": "physical", "mirror": True}
+    fields = {"optimizer": {"use": "sgd", "lr": 0}, "batch_size": 4, "epochs": 1}
+    model = Train(input=Normalize(input=parts, per=per), task=task, model=Halving, **fields)
+    fields = data.to_dataarray().values.astype(float)
+    mean = fields[:, :2].mean((1, 2) if per else (1, 2, 3, 4), keepdims=True)
+    errors = (mean + (fields[:, :, [0, 0, 0, 3, 3, 3]] - mean) / 2 - fields[:, :, :6]) ** 2
+    found = run(model, cache=cache).metrics
+    assert [found["train/loss"], found["val/mse"]] == pytest.approx([errors[:, :2].mean(), errors[:, 2:].mean()], 1e-5)
+    assert found["val/compression"] == 3
+    scores = run(Evaluate(input=model, split="val", metrics=["rmse"], baselines=[]), cache=cache).metrics
+    assert scores["p/rmse"] == pytest.approx(errors[0, 2:].mean() ** 0.5, rel=1e-5)
+    with pytest.raises(ConfigError, match="trained on clips"):
+        Encode(input=parts, model=model)
+
+
+def test_the_built_in_autoencoder_takes_a_clip_frame_by_frame(cache):
+    parts, _ = two_fields()
+    model = Train(
+        input=parts,
+        task={"use": "autoencode", "frames": 3, "loss": {"use": "pyramid", "scales": [1, 0.5]}},
+        model=AUTOENCODER,
+        steps=1,
+    )
+    latents = run(Encode(input=parts, model=model), cache=cache)
+    module = load_model(latents.stages["train"].url).module
+    clips = torch.tensor(latents.stages["split"].open()[["p", "u"]].to_dataarray().values).transpose(0, 1)
+    with torch.no_grad():
+        np.testing.assert_allclose(module.encode(clips).transpose(1, 2), latents.open().latent, rtol=1e-4, atol=1e-3)
+        torch.testing.assert_close(module(clips)[:, :, 5], module(clips[:, :, 5]), rtol=1e-4, atol=1e-3)
