@@ -7,6 +7,7 @@ import datetime
 import functools
 import importlib.metadata
 import platform
+import re
 import uuid
 from collections.abc import Callable
 from typing import Any
@@ -114,3 +115,7 @@ def marker_name(family: str, fingerprint: str) -> str:
 
 def unique_name() -> str:
     return uuid.uuid4().hex[:12]
+
+
+def is_unique_name(text: str) -> bool:
+    return re.fullmatch("[0-9a-f]{12}", text) is not None

@@ -87,6 +87,18 @@ def results(cache: Cache, areas: Iterable[str] = ("stores", "jobs")) -> list[Hel
     return [held for held in in_parallel(cache, look, folders) if held]
 
 
+def folder_of_run(cache: Cache, run: str) -> str:
+    """The URL of a finished training's model. A run that was made longer keeps its id, and the longest counts."""
+    require_cache(cache)
+    finished = [(held.folder, held.manifest) for held in results(cache, ["jobs"]) if held.manifest]
+    found = [(folder, manifest) for folder, manifest in finished if manifest["details"].get("run") == run]
+    if not found:
+        hint = "give the `cache` that it ran with; of a run that has not finished there are only checkpoints"
+        raise ConfigError(f"no finished run in {urls.redact(cache.url)} has the id {run}", hint=hint)
+    folder, manifest = max(found, key=lambda own: own[1]["metrics"].get("steps", 0))
+    return f"{cache.url}/{folder}/{manifest['path']}"
+
+
 def files(cache: Cache, folder: str) -> Iterator[tuple[str, Entry]]:
     """A result's files and drafts, with their names within its folder."""
     root, owned = f"{cache.url}/{folder}", _OWNED[folder.partition("/")[0]]

@@ -15,9 +15,12 @@ from numpy.typing import NDArray
 from pipeline.arrays.boxes import BoxReader, Fetched
 from pipeline.arrays.sampling import Sampling
 from pipeline.arrays.schema import Index, Schema
+from pipeline.cache.cache import Cache, is_unique_name
+from pipeline.cache.contents import folder_of_run
 from pipeline.conventions import axes, times
 from pipeline.conventions.axes import SPLIT, TIME
 from pipeline.errors import ConfigError
+from pipeline.execution.api import DEFAULT_CACHE
 from pipeline.graph import conformity
 from pipeline.graph.chain import Chain
 from pipeline.inference.identities import Identities
@@ -36,18 +39,24 @@ def load_model(
     device: str | torch.device = "cpu",
     classes: Iterable[Any] = (),
     trust_code: bool = False,
+    cache: str | os.PathLike[str] | None = None,
 ) -> LoadedModel:
     """The model in a train stage's folder. It imports the code that the folder names, so load only what you trust.
 
     Args:
+        url: That folder, or a `.dp` file. Or the id of the run that trained it, as trackers and the JSON show it.
+        cache: Where a run's id is looked for; by default `.pipeline` in the working directory.
         storage: fsspec options by URL prefix.
         classes: Your own classes and functions, where they were defined in a notebook.
         trust_code: Run the Python files that came in the folder, where the originals are gone or have changed.
     """
     if not isinstance(url, str | os.PathLike):
         raise ConfigError(f"load_model takes a path or URL, not a {type(url).__name__}", hint="pass result.url")
+    access = Storage(storage)
+    if isinstance(url, str) and is_unique_name(url) and (cache or not os.path.exists(url)):
+        url = folder_of_run(Cache(os.fspath(cache or DEFAULT_CACHE), access), url)
     stage = SavedModel(url=urls.absolute(url), trust_code=trust_code)
-    stage._storage, stage._classes = Storage(storage), {own.__name__: own for own in classes}
+    stage._storage, stage._classes = access, {own.__name__: own for own in classes}
     saved = stage.rebuilt
     with torch.random.fork_rng([]):
         module, spec = saved.folder.restore(saved.model)
@@ -124,6 +133,9 @@ class LoadedModel:
                 raise ConfigError(f"the data has no variable '{missing[0]}'", hint=f"give {list(self.spec.variables)}")
             # The order of axes decides that of tokens, and a transform expects the targets too.
             data = data.transpose(*(dim for dim in _dims(source) if dim in data.dims), ...)
+            for name, like in source.data_vars.items():  # no one order may suit all, as for positions and a cell
+                if name in data and set(like.dims) == set(data[name].dims):
+                    data = data.assign({name: data.variables[name].transpose(*like.dims)})
             for name in source.data_vars.keys() - data.data_vars.keys():
                 shape = [data.sizes.get(dim, size) for dim, size in source[name].sizes.items()]
                 data = data.assign({name: (source[name].dims, np.full(shape, np.nan, np.float32), source[name].attrs)})

@@ -107,7 +107,9 @@ def test_a_model_of_crops_forecasts_the_whole_grid_beyond_the_datas_end(cache):
     assert dict(store.air_members.sizes) == {"init_time": 4, "lead": 1, "member": 3, "lat": 5, "lon": 12}
     assert store.time[-1, 0] == data.time[-1] + np.timedelta64(6, "h") and store.air.units == "K"
     np.testing.assert_allclose(store.air[:, 0], data.air[16:], atol=0.7)  # untrained, it is persistence
-    loaded = load_model(run(model, cache=cache).url)
+    with pytest.raises(ConfigError, match="has the id 0123456789ab"):
+        load_model("0123456789ab", cache=cache)
+    loaded = load_model(run(model, cache=cache).details["run"], cache=cache)
     np.testing.assert_allclose(loaded(data.isel(time=[16, 17])).air_members, store.air_members[1], rtol=1e-6)
     between = loaded(data.isel(time=[3, 4, 5]), mask="interpolation")
     assert between.time == data.time[4]
