@@ -71,6 +71,7 @@ bench: bench-loader .venv-deepmd/.installed
 	$(BIN)/python -m benchmarks.pde
 	$(BIN)/python -m benchmarks.vision
 	$(BIN)/python -m benchmarks.atoms
+	$(BIN)/python -m benchmarks.kit.exchange
 
 # It needs 30 GB of free disk, and `minio` on the PATH.
 stress: install
@@ -85,7 +86,7 @@ $(PEER_VENV)/.installed: benchmarks/loader/peers.txt
 # This peer pins its own torch, a CUDA build of about 6 GB.
 .venv-deepmd/.installed:
 	$(PYTHON) -m venv .venv-deepmd
-	.venv-deepmd/bin/pip install --quiet 'deepmd-kit[cpu,torch]==3.2.0'
+	.venv-deepmd/bin/pip install --quiet 'deepmd-kit[cpu,torch,lmp]==3.2.0'
 	touch $@
 
 format: install

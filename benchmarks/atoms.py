@@ -27,8 +27,9 @@ from pipeline import Catalog, Storage, events, run
 ROOT = Path(__file__).resolve().parents[1]
 CATALOG = ROOT / "catalogs/water.yaml"
 PARTS = ("statistics", "step", "accuracy", "compression")
-SEEDS, STRETCH, STRETCHES = (0, 1, 2), 4, 4
-RECORDED_CPU_SECONDS = 0.70
+SEEDS = (0, 1, 2)
+STEPS, STRETCH = 1000, 10
+"""The length of the timed run, and the steps between two readings of the clock."""
 BACKENDS = {
     "torch": ("--pt", {}),
     "TensorFlow": ("--tf", {}),
@@ -50,7 +51,7 @@ def reference(water: Path, steps: int, **changes: Any) -> Catalog:
     return Catalog.load(CATALOG, {"data": str(water), "stages.stats.sel": [46, 92], **settings})
 
 
-def peer_input(water: Path) -> dict[str, Any]:
+def peer_input(water: Path, steps: int) -> dict[str, Any]:
     descriptor = {"type": "se_e2_a", "sel": [46, 92], "rcut_smth": 0.5, "rcut": 6.0, "neuron": [25, 50, 100]}
     descriptor |= {"axis_neuron": 16, "type_one_side": True, "precision": "float64"}
     fitting = {"neuron": [240, 240, 240], "resnet_dt": True, "precision": "float64"}
@@ -59,7 +60,7 @@ def peer_input(water: Path) -> dict[str, Any]:
         "model": {"type_map": ["O", "H"], "descriptor": descriptor, "fitting_net": fitting, "data_stat_nbatch": 1},
         "learning_rate": {"type": "exp", "start_lr": 1e-3, "stop_lr": 9e-4},
         "loss": {"type": "ener", "start_pref_e": 0.02, "limit_pref_e": 1, "start_pref_f": 1000, "limit_pref_f": 1},
-        "training": {"training_data": data, "numb_steps": STRETCH * STRETCHES, "disp_freq": STRETCH, "seed": 1},
+        "training": {"training_data": data, "numb_steps": steps, "disp_freq": STRETCH, "seed": 1},
     }
 
 
@@ -93,26 +94,26 @@ def pinned(cores: int) -> Iterator[None]:
         allow(before)
 
 
-def our_step(water: Path, cores: int, cache: str) -> float:
-    """Seconds, with the loader, the optimizer and the log. As for the peer, the first stretch is a warm-up."""
+def our_steps(water: Path, cores: int, cache: str) -> list[float]:
+    """The seconds of a step in each stretch of a whole run, with the loader, the optimizer and the log."""
     marks = []
 
     def listen(event: events.Event) -> None:
-        if isinstance(event, events.StepsLogged):
+        if isinstance(event, events.TrainingStarted | events.StepsLogged):
             marks.append(time.perf_counter())
 
     changes = {"log_every": STRETCH, "resources.threads": cores, "validation": None, "seed": 100 + cores}
-    run(reference(water, STRETCH * STRETCHES, **changes)["model"], cache=cache, listeners=[listen])
-    return statistics.median(b - a for a, b in itertools.pairwise(marks)) / STRETCH
+    run(reference(water, STEPS, **changes)["model"], cache=cache, listeners=[listen])
+    return [(b - a) / STRETCH for a, b in itertools.pairwise(marks)]
 
 
-def peer_step(water: Path, cores: int, peer: Path, backend: str) -> float | None:
-    """Seconds, by its own log."""
+def peer_step(water: Path, cores: int, peer: Path, backend: str, steps: int) -> float | None:
+    """Seconds, by its own log. Its first stretch, in which it compiles, is left out."""
     flag, variables = BACKENDS[backend]
     threads = ("OMP_NUM_THREADS", "DP_INTRA_OP_PARALLELISM_THREADS", "DP_INTER_OP_PARALLELISM_THREADS")
     environment = {**os.environ, **dict.fromkeys(threads, str(cores)), **variables, "CUDA_VISIBLE_DEVICES": ""}
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "input.json").write_text(json.dumps(peer_input(water)))
+        Path(folder, "input.json").write_text(json.dumps(peer_input(water, steps)))
         command = [str(peer / "bin/dp"), flag, "train", "input.json", "--skip-neighbor-stat"]
         try:
             log = subprocess.run(
@@ -125,17 +126,16 @@ def peer_step(water: Path, cores: int, peer: Path, backend: str) -> float | None
     return statistics.median(float(seconds) for step, seconds in stretches if int(step) > STRETCH) / STRETCH
 
 
-def measure_step(water: Path, cores: int, peer: Path, backends: list[str], cache: str) -> None:
-    def compare(name: str, seconds: float | None) -> bool:
-        if seconds:
-            print(f"| ... over deepmd-kit's {seconds * 1e3:.0f} ms ({name}) | {ours / seconds:.2f} | at most 0.5 |")
-        return seconds is not None
-
+def measure_step(water: Path, cores: int, options: argparse.Namespace, cache: str) -> None:
     with pinned(cores):
-        ours = our_step(water, cores, cache)
-        print(f"| A step on {cores} core(s), ms | {ours * 1e3:.0f} | |")
-        if not sum(compare(name, peer_step(water, cores, peer, name)) for name in backends):
-            compare("a recorded CPU time, since it could not run here", RECORDED_CPU_SECONDS / cores)
+        stretches = our_steps(water, cores, cache)
+        ours, tenth = statistics.mean(stretches), len(stretches) // 10
+        first, last = (statistics.mean(part) * 1e3 for part in (stretches[:tenth], stretches[-tenth:]))
+        found = f"{ours * 1e3:.0f} ({first:.0f}, {last:.0f})"
+        print(f"| A step on {cores} core(s), ms: mean of {STEPS:,} (of the first and last tenth) | {found} | |")
+        for name in options.backends:
+            if seconds := peer_step(water, cores, options.peer.absolute(), name, options.peer_steps):
+                print(f"| ... over deepmd-kit's {seconds * 1e3:.0f} ms ({name}) | {ours / seconds:.2f} | at most 0.3 |")
 
 
 def measure_accuracy(water: Path, cache: str) -> None:
@@ -187,6 +187,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--cores", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=list(BACKENDS))
+    parser.add_argument("--peer-steps", type=int, default=STEPS, help="its steps all cost the same, so fewer will do")
     parser.add_argument("--cache", help="keeps the trained models; by default a temporary one")
     parser.add_argument("--curve", action="store_true", help="instead, train for 10,000 steps")
     options = parser.parse_args()
@@ -201,7 +202,7 @@ def main() -> None:
         if "statistics" in options.parts:
             measure_statistics(water)
         for cores in options.cores if "step" in options.parts else ():
-            measure_step(water, cores, options.peer.absolute(), options.backends, fresh)
+            measure_step(water, cores, options, fresh)
         if "accuracy" in options.parts:
             measure_accuracy(water, cache)
         if "compression" in options.parts:

@@ -29,3 +29,4 @@ stages:
   frozen: {use: freeze, input: model}
   compressed: {use: compress, input: frozen}
   scores: {use: evaluate, input: model, split: val}
+  lammps: {use: export, input: model, format: deepmd}      # model.dp, for `dp convert-backend`

@@ -83,6 +83,8 @@ if TYPE_CHECKING:
     from pipeline.models.augment import Augment as Augment
     from pipeline.models.folder import ModelFolder as ModelFolder
     from pipeline.models.folder import restore_model as restore_model
+    from pipeline.models.formats import ForeignModel as ForeignModel
+    from pipeline.models.formats import ModelFormat as ModelFormat
     from pipeline.models.grid_task import Geometry as Geometry
     from pipeline.models.grid_task import GridTask as GridTask
     from pipeline.models.mesh import Mesh as Mesh

@@ -38,6 +38,13 @@ class PartitionWritten(Event):
 
 
 @dataclass(frozen=True)
+class Tabulated(Event):
+    """A few rows for the user to see before a long computation, such as what a training draws its batches from."""
+
+    table: Table
+
+
+@dataclass(frozen=True)
 class TrainingStarted(Event):
     run: str
     """The run's id, which resuming keeps."""

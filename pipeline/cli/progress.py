@@ -8,7 +8,17 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 
-from pipeline.events import EpochFinished, Event, Listener, Progress, StageFinished, StageStarted, TrainingStarted
+from pipeline.events import (
+    EpochFinished,
+    Event,
+    Listener,
+    Progress,
+    StageFinished,
+    StageStarted,
+    Table,
+    Tabulated,
+    TrainingStarted,
+)
 
 _LINE_SECONDS = 10.0
 
@@ -27,12 +37,25 @@ def _figures(figures: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
 
 
+def _columns(table: Table) -> str:
+    """Text is set to the left, and numbers to the right."""
+    columns = []
+    for title, values in table.items():
+        cells = [title, *(f"{value:.4g}" if isinstance(value, float) else str(value) for value in values)]
+        align = str.ljust if any(isinstance(value, str) for value in values) else str.rjust
+        width = max(map(len, cells))
+        columns.append([align(cell, width) for cell in cells])
+    return "\n".join("  " + "  ".join(row) for row in zip(*columns, strict=True))
+
+
 def _line(event: Event) -> str | None:
     match event:
         case StageStarted():
             return f"{event.stage}: started ({event.reason})"
         case TrainingStarted(resumed_from=int(step)):
             return f"{event.stage}: resuming from step {step:,} of {event.steps:,}"
+        case Tabulated():
+            return f"{event.stage}:\n{_columns(event.table)}"
         case EpochFinished():
             return f"{event.stage}: epoch {event.epoch}: {_figures(event.figures)}"
         case StageFinished(result=result) if result.seconds is not None:

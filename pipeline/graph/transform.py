@@ -89,6 +89,10 @@ class Transform(DataStage):
         bound._state, bound._axis = context.state, context.indexes["input"].axis
         return bound
 
+    def settled_fields(self) -> Mapping[str, Any]:
+        """For a model's resolved catalog: the values that its `state` gives to fields that were left to the fit."""
+        return {}
+
     def halo_stops(self, index: Index) -> NDArray[np.int64]:
         """The rows of the input that the halo of no earlier row reaches."""
         return index.seams

@@ -30,6 +30,7 @@ from pipeline.graph.stage import Stage, name_of
 from pipeline.graph.transform import Transform
 from pipeline.models.belongings import Belongings
 from pipeline.models.folder import ModelFolder, Parts
+from pipeline.models.formats import ModelFormat
 from pipeline.models.parts import Model, Optimizer
 from pipeline.models.task import Task
 from pipeline.storage import urls
@@ -52,9 +53,13 @@ class SavedFolder(Job):
     url: Url
 
     def run(self, context: JobContext, emit: Listener) -> Outcome:
-        for entry in context.storage.walk(self.url):
-            context.write(entry.url[len(self.url) + 1 :], context.storage.read(entry.url))
+        source = self._folder(context.storage).url
+        for entry in context.storage.walk(source):
+            context.write(entry.url[len(source) + 1 :], context.storage.read(entry.url))
         return Outcome()
+
+    def _folder(self, storage: Storage) -> ModelFolder:
+        return ModelFormat.opened(storage, self.url) or ModelFolder(storage, self.url)
 
 
 class SavedModel(SavedFolder, Trained):
@@ -63,7 +68,7 @@ class SavedModel(SavedFolder, Trained):
     reads_when_planned: ClassVar[bool] = True
 
     url: Url
-    """A folder that `pipeline publish` wrote, or the `url` of a train stage."""
+    """A folder that `pipeline publish` wrote, the `url` of a train stage, or a `.dp` file of deepmd-kit."""
     trust_code: Annotated[bool, Role.OPERATIONAL] = False
     """Run the Python files that came in the folder. A model that is not built in needs them on another machine."""
     data: DataStage | None = None
@@ -132,7 +137,7 @@ class SavedModel(SavedFolder, Trained):
 
     def _rebuild(self) -> Rebuilt:
         storage = self._storage or Storage(self._origin.settings.storage if self._origin else None)
-        folder = ModelFolder(storage, self.url)
+        folder = self._folder(storage)
         if not folder.holds_model():
             hint = "give a folder that `pipeline publish` wrote, or the `url` that a run reported for a train stage"
             raise ConfigError(f"{urls.redact(folder.url)} holds no trained model", hint=hint, field="url")

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from pipeline.arrays.boxes import Ints
 from pipeline.batch_sizes import BatchSize, check_plain
 from pipeline.errors import ConfigError
+from pipeline.events import Table
 from pipeline.graph.component import Component
 from pipeline.loader.order.shuffle import interleave, mix, permute
 
@@ -118,6 +119,10 @@ class Sampler(Component):
     def check(self, population: Population) -> None:
         """Raise `ConfigError` for unfit data or `batch_size`. In a plan, only coordinates are known as labels."""
         check_plain(population.batch_size)
+
+    def summary(self, population: Population) -> Table | None:
+        """What it draws from, to be shown before training. It knows the same labels as `check`."""
+        return None
 
 
 class InTurn(Sampler):

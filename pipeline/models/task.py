@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     Losses = tuple[Tensor, Tensor | float] | tuple[Tensor, Tensor | float, Mapping[str, Figure]]
 
 Reducer = Literal["mean", "sum", "min", "max"] | Callable[[NDArray[Any]], float]
+Arrays = Mapping[str, NDArray[Any]]
 MAIN = "main"
 
 
@@ -170,6 +171,9 @@ class Task(Component):
         """Add to the spec what the task has in physical units, as the transforms before the model change it."""
         return spec
 
+    def check_training(self, spec: Spec) -> None:
+        """Raise `ConfigError` if such data can be predicted but not trained on. Called when a run is planned."""
+
     def calibration(self, schema: Schema) -> Mapping[str, Any]:
         """The arguments of `ShardedDataset` that differ for `calibrate`, such as one small variable, in order."""
         return {}
@@ -222,6 +226,10 @@ class Task(Component):
         """What a sample is for `predict`, where that differs: a whole grid, say, which the task tiles."""
         return self.sampling(schema)
 
+    def least_batch(self, schema: Schema) -> int:
+        """The samples that are scored or predicted at once, even where a batch of training has fewer."""
+        return 1
+
     def known_ahead(self) -> Sequence[str]:
         """Variables that `predict` reads at the leads too. In a true forecast, all others are NaN there."""
         return ()
@@ -229,6 +237,10 @@ class Task(Component):
     def scoring(self) -> Mapping[str, Any]:
         """Defaults for the fields `metrics`, `baselines`, `by` and `save` of `evaluate`."""
         return {}
+
+    def detail_files(self, predicted: Arrays, truth: Arrays, labels: Arrays) -> Mapping[str, str]:
+        """For `evaluate` with `detail`: text files by name, from every sample's predictions and its row's labels."""
+        raise NotImplementedError(f"{type(self).__name__} must define detail_files")
 
     def baseline_names(self) -> Sequence[str]:
         """The baselines that its predictions carry."""

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import xarray as xr
 
+from pipeline.graph.chain import Chain
 from pipeline.graph.conformity import step_of
 from pipeline.graph.description import describe
 from pipeline.graph.job import JobContext, StoredData
@@ -67,7 +68,7 @@ def save_description(
         belongings=belongings.pack(context.storage, context.folder, described, named, context.cache),
     )
     folder = ModelFolder(context.storage, context.folder)
-    folder.save_parts(parts, yaml.safe_dump({"stages": _stages(stage, context.name)}, sort_keys=False))
+    folder.save_parts(parts, yaml.safe_dump({"stages": _stages(stage, context.name, data.chain)}, sort_keys=False))
     folder.save_chain(data.chain)
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     folder.add_to_run({"started": now, "git": _commit(stage)})
@@ -87,7 +88,7 @@ def save_surroundings(folder: ModelFolder, world: World, facts: dict[str, Any]) 
         folder.add_to_run({**facts, "versions": versions, "hardware": hardware, "slurm": slurm or None})
 
 
-def _stages(last: Stage, last_name: str) -> dict[str, Any]:
+def _stages(last: Stage, last_name: str, chain: Chain) -> dict[str, Any]:
     stages: dict[str, Any] = {}
     names: dict[int, str] = {}
 
@@ -100,6 +101,9 @@ def _stages(last: Stage, last_name: str) -> dict[str, Any]:
                 n for n in (base, *(f"{base}_{i + 2}" for i in range(len(taken)))) if n not in taken
             )
             stages[names[id(stage)]] = describe(stage, add)
+            for _, step in chain.steps:  # each is a copy of its stage
+                if step.input is getattr(stage, "input", None) and type(step) is type(stage):
+                    stages[names[id(stage)]] |= step.settled_fields() if recipe(step) == recipe(stage) else {}
         return names[id(stage)]
 
     add(last)

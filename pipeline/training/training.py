@@ -21,7 +21,7 @@ from pipeline.arrays.sampling import Sampling
 from pipeline.arrays.schema import Index, Rows, Schema
 from pipeline.batch_sizes import check_batch_size, check_plain
 from pipeline.errors import ConfigError
-from pipeline.events import Listener
+from pipeline.events import Listener, Tabulated
 from pipeline.graph.chain import replay
 from pipeline.graph.component import Role, Url
 from pipeline.graph.data import DataStage
@@ -204,12 +204,12 @@ class Training(Trained):
     def check(self, schemas: Mapping[str, Schema]) -> None:
         schema = schemas["input"]
         split, validation = self.splits(schema.index)
-        self.model.check(self.model.describe_data(self.task.model_spec(schema), schema))
+        spec = self.model.describe_data(self.task.model_spec(schema), schema)
+        self.model.check(spec)
+        self.task.check_training(spec)
         self.task.check_split(schema, split, "task")
         if sampler := self.drawn_by:
-            rows = np.concatenate([np.arange(part.start, part.stop) for part in schema.index.rows_of(split)])
-            labels = {name: label.values for name, label in schema.index.coords.items()}
-            sampler.check(Population(rows, self.batch_size, self.seed, labels.get))
+            sampler.check(self._population(schema))
         if validation:
             self.task.check_split(schema, validation, "validation")
         elif self.monitor.startswith("val/") and (self.saves_best or self.early_stopping):
@@ -241,8 +241,17 @@ class Training(Trained):
         records.save_description(self, self.task, self.model, self.seed, batch_size, context, data, split)
 
     def run(self, context: JobContext, emit: Listener) -> Outcome:
+        if (sampler := self.drawn_by) and (table := sampler.summary(self._population(context.data["input"].schema))):
+            emit(Tabulated(context.name, table))
         with tracking(self.trackers, self, context, emit) as listener:
             return launch(partial(_train, self, context), self.resources, listener)
+
+    def _population(self, schema: Schema) -> Population:
+        """The training rows, as far as they are known without reading them."""
+        parts = schema.index.rows_of(self.splits(schema.index)[0])
+        rows = np.concatenate([np.arange(part.start, part.stop) for part in parts])
+        labels = {name: label.values for name, label in schema.index.coords.items()}
+        return Population(rows, self.batch_size, self.seed, labels.get)
 
 
 def _train(training: Training, context: JobContext, world: World) -> Outcome:

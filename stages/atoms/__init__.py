@@ -6,13 +6,17 @@ from pipeline import lazy_exports
 
 if TYPE_CHECKING:
     from stages.atoms.calculator import Calculator as Calculator
+    from stages.atoms.calculator import DeviationLog as DeviationLog
     from stages.atoms.deepmd import DeePMD as DeePMD
     from stages.atoms.descriptors import Hybrid as Hybrid
+    from stages.atoms.descriptors import LocFrame as LocFrame
     from stages.atoms.descriptors import SeA as SeA
     from stages.atoms.descriptors import SeAtten as SeAtten
     from stages.atoms.descriptors import SeAttenV2 as SeAttenV2
     from stages.atoms.descriptors import SeR as SeR
+    from stages.atoms.exploration import ModelDeviation as ModelDeviation
     from stages.atoms.extxyz import ExtXYZ as ExtXYZ
+    from stages.atoms.kit.format import DeePMDFile as DeePMDFile
     from stages.atoms.lifecycle import Compress as Compress
     from stages.atoms.lifecycle import Freeze as Freeze
     from stages.atoms.models import DeepDipole as DeepDipole

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pipeline import ConfigError, DataError, Storage, urls
+from stages.atoms import deviation
 from stages.atoms.frozen import Configuration, Frozen
 from stages.atoms.models import DeepPotential
 
@@ -18,13 +19,16 @@ try:
 except ImportError as error:
     raise ConfigError("ASE is not installed", hint="pip install 'chunkline[ase]'") from error
 
+Path = str | os.PathLike[str]
+
 
 class Calculator(calculator.Calculator):
     """Energies, forces and stress; or, of a dipole model, `dipole` and each atom's, `dipoles`.
 
     Args:
-        url: A frozen file, or the folder of a `train`, `freeze` or `compress` stage. It imports the code
-            that the model names, so load only what you trust.
+        url: A frozen file, a `.dp` file, or the folder of a `train`, `freeze` or `compress` stage. It imports the
+            code that the model names, so load only what you trust. Of a list, as in LAMMPS, the first gives the
+            results, and all together give `get_deviation`.
         storage: fsspec options by URL prefix.
         fparam: The model's frame parameters. `calculator.set(fparam=...)` changes them.
         aparam: Its atom parameters, `(atom, value)`.
@@ -34,7 +38,7 @@ class Calculator(calculator.Calculator):
 
     def __init__(
         self,
-        url: str | os.PathLike[str],
+        url: Path | Sequence[Path],
         *,
         storage: Mapping[str, Mapping[str, Any]] | None = None,
         device: str = "cpu",
@@ -42,9 +46,11 @@ class Calculator(calculator.Calculator):
         aparam: ArrayLike | None = None,
     ) -> None:
         super().__init__(fparam=fparam, aparam=aparam)  # type: ignore[no-untyped-call]
-        self.model = Frozen.read(Storage(storage), urls.absolute(url))
-        for frozen in (self.model, *([self.model.modifier.dipoles] if self.model.modifier else [])):
-            frozen.module.to(device).requires_grad_(False)
+        given = [url] if isinstance(url, str | os.PathLike) else list(url)
+        self.models = [Frozen.read(Storage(storage), urls.absolute(own)).on(device) for own in given]
+        if len(given) != 1:
+            deviation.check_models(self.models)
+        self.model = self.models[0]
         self.implemented_properties = ["dipole", "dipoles"]
         if isinstance(self.model.recipe, DeepPotential):
             # The long-range energy belongs to no one atom.
@@ -59,12 +65,7 @@ class Calculator(calculator.Calculator):
     ) -> None:
         super().calculate(atoms, properties, system_changes)  # type: ignore[no-untyped-call]
         own: Any = self.atoms
-        if not len(own):
-            raise DataError("there are no atoms")
-        box = np.array(own.cell) if own.pbc.any() else None
-        found = self.model(
-            Configuration(own.positions, own.get_chemical_symbols(), box, own.pbc, self._given(len(own)))
-        )
+        found = self.model(self._configuration(own))
         if "energy" not in found:
             self.results = {"dipole": found["dipole"], "dipoles": found["atomic_dipole"]}
             return
@@ -74,9 +75,23 @@ class Calculator(calculator.Calculator):
             results["stress"] = (-found["virial"] / own.get_volume()).flat[[0, 4, 8, 5, 2, 1]]
         self.results = {name: value for name, value in results.items() if name in self.implemented_properties}
 
+    def get_deviation(self, atoms: Any, relative: float | None = None) -> dict[str, float]:
+        """How far the models disagree on these atoms, by the columns of `model_devi.out`, such as `max_devi_f`.
+
+        With `relative`, each atom's deviation is divided by the length of its mean force plus this.
+        """
+        deviation.check_models(self.models)
+        configuration = self._configuration(atoms)
+        return deviation.deviation([model(configuration) for model in self.models], relative)
+
+    def _configuration(self, atoms: Any) -> Configuration:
+        if not len(atoms):
+            raise DataError("there are no atoms")
+        box = np.array(atoms.cell) if atoms.pbc.any() else None
+        return Configuration(atoms.positions, atoms.get_chemical_symbols(), box, atoms.pbc, self._given(len(atoms)))
+
     def _given(self, atoms: int) -> dict[str, NDArray[np.float64]]:
-        recipe, found = self.model.recipe, {}
-        wanted = recipe.parameters if isinstance(recipe, DeepPotential) else {}
+        wanted, found = self.model.recipe.parameters, {}
         for name in ("fparam", "aparam"):
             given, count = self.parameters[name], wanted.get(name, 0)
             shape = (count,) if name == "fparam" else (atoms, count)
@@ -86,3 +101,41 @@ class Calculator(calculator.Calculator):
             if count:
                 found[name] = np.asarray(given, np.float64).reshape(shape)
         return found
+
+
+class DeviationLog:
+    """Attach it to ASE's dynamics, and it writes a line of `model_devi.out` each time that it is called.
+
+    Args:
+        dynamics: Its atoms have a `Calculator` of several models.
+        file: It is started afresh, unless the dynamics have taken steps already.
+        trust: Two thresholds in eV/Å. `candidates` gets a copy of each frame whose `max_devi_f` lies between them.
+        relative: As for `get_deviation`.
+    """
+
+    def __init__(
+        self,
+        dynamics: Any,
+        file: Path = deviation.NAME,
+        *,
+        trust: Sequence[float] | None = None,
+        relative: float | None = None,
+    ) -> None:
+        deviation.check_models(getattr(dynamics.atoms.calc, "models", ()))
+        if trust is not None:
+            deviation.check_trust(trust)
+        self._dynamics, self._file, self._trust, self._relative = dynamics, file, trust, relative
+        self.candidates: list[Any] = []
+        self._write(deviation.HEADER, "a" if dynamics.nsteps else "w")
+
+    def __call__(self) -> None:
+        atoms, step = self._dynamics.atoms, self._dynamics.nsteps
+        figures = atoms.calc.get_deviation(atoms, self._relative)
+        self._write(deviation.line(step, figures), "a")
+        if self._trust is not None and deviation.is_candidate(figures["max_devi_f"], self._trust):
+            self.candidates.append(atoms.copy())
+            self.candidates[-1].info |= {"step": step, "max_devi_f": figures["max_devi_f"]}
+
+    def _write(self, text: str, mode: str) -> None:
+        with open(self._file, mode, encoding="utf-8") as file:
+            file.write(text)

@@ -27,6 +27,8 @@ _HDF5, _PARTS = (".hdf5", ".h5"), (".raw", ".npy")
 _GROUP = re.compile(r"(.*\.(?:hdf5|h5))#(.*)", re.IGNORECASE)
 _SPELLINGS = {"atom_dipole": "atomic_dipole", "atomic_ener": "atom_ener", "atomic_pref": "atom_pref"}
 _SPELLINGS |= {"atom_polarizability": "atomic_polarizability"}
+_ALWAYS_WANTED = ("coord", "box", MIXED_TYPES)
+_USUAL_LABELS = ("energy", "force", "virial")
 _REMEMBERED_FILES = 1 << 16
 
 
@@ -35,6 +37,8 @@ class DeePMD(AtomReader):
 
     set_prefix: str = "set"
     """The folders of a system's frames are `<set_prefix>.*`."""
+    ignore: tuple[str, ...] = ()
+    """Quantities that are not read, such as `hessian`."""
 
     @classmethod
     def recognises(cls, head: bytes, name: str) -> bool:
@@ -115,12 +119,12 @@ class DeePMD(AtomReader):
             others = sorted({path.partition(".")[0] for path in paths if path.endswith("/coord.npy")})
             hint = [f"add `set_prefix: {others[0]}` to the format"] if others else []
             raise invalid(f"has neither {self.set_prefix}.*/coord.npy nor coord.raw", *hint)
-        for label in ("energy", "force", "virial"):
+        for label in filter(self._wants, _USUAL_LABELS):
             stray = next((path for path in (f"{label}.raw", f"{label}.npy") if path in paths), None)
             if stray and not any(label in quantities for quantities in files.values()):
                 warnings.warn(f"the system {name} has {stray}, which is not read: no set has {label}.npy", stacklevel=1)
         periodic = "nopbc" not in paths or list(words("nopbc")) in (["False"], ["0"])
-        sets = []
+        sets, unfit = [], {}
         for folder, quantities in files.items():
             if "coord" not in quantities:
                 raise invalid(f"has no coord{folder}")
@@ -128,17 +132,30 @@ class DeePMD(AtomReader):
                 raise invalid(f"has no box{folder}, and no nopbc file")
             if MIXED_TYPES in quantities and not type_map:
                 raise invalid(f"has {MIXED_TYPES}, but no {_TYPE_MAP}")
-            arrays = {key: frames(path) for key, path in quantities.items() if periodic or key != "box"}
-            count, rest = divmod(arrays["coord"].count * arrays["coord"].width, 3 * len(types))
-            for key, stored in sorted(arrays.items(), key=lambda item: item[0] != "coord"):
-                if count == 1 and stored.count > 1:  # one frame, saved without an axis of frames
-                    arrays[key] = Frames(1, stored.count * stored.width, functools.partial(_whole, stored))
-                wrong_width = key == MIXED_TYPES and arrays[key].width != len(types)
-                if rest or not count or arrays[key].count != count or wrong_width:
-                    fit = f"{len(types)} atoms" if key == "coord" else f"{count} frames of {len(types)} atoms"
-                    raise invalid(f"has {stored.count} rows of {stored.width} in {quantities[key]}, which is not {fit}")
+            arrays: dict[str, Frames] = {}
+            for key in sorted(filter(self._wants, quantities), key=lambda key: key != "coord"):
+                if key == "box" and not periodic:
+                    continue
+                try:
+                    stored = frames(quantities[key])
+                    count = arrays["coord"].count if arrays else None
+                    if (fitted := _by_frame(stored, key, count, len(types))) is None:
+                        fit = f"{count} frames of {len(types)} atoms" if count else f"{len(types)} atoms"
+                        raise invalid(
+                            f"has {stored.count} rows of {stored.width} in {quantities[key]}, which is not {fit}"
+                        )
+                    arrays[key] = fitted
+                except DataError as error:
+                    if self.quantities or key in (*_ALWAYS_WANTED, *_USUAL_LABELS):
+                        raise
+                    unfit[key] = error.message  # nobody has asked for it
             sets.append(arrays)
-        return System(name, types, type_map, (periodic,) * 3, sets)
+        return System(name, types, type_map, (periodic,) * 3, sets, unfit=unfit)
+
+    def _wants(self, quantity: str) -> bool:
+        return quantity in _ALWAYS_WANTED or (
+            quantity in (self.quantities or [quantity]) and quantity not in self.ignore
+        )
 
     def _sets(self, paths: Sequence[str]) -> dict[str, dict[str, str]]:
         """The file of each quantity, by where it lies. Raw text counts only where it has not been converted."""
@@ -214,8 +231,31 @@ def _changed() -> DataError:
     return DataError("it has changed since the run was planned", hint=hint)
 
 
-def _whole(frames: Frames, rows: slice) -> NDArray[Any]:
-    return frames.read(slice(0, frames.count))
+def _by_frame(stored: Frames, key: str, count: int | None, atoms: int) -> Frames | None:
+    """An array with a row for each of `count` frames, or None if it does not fit. Positions give that count.
+
+    As in DeePMD, only the number of its values matters: they may lie in one flat row, or in a row for each atom.
+    """
+    size = stored.count * stored.width
+    if count is None:
+        count = size // (3 * atoms)
+        if size % (3 * atoms) or count not in (1, stored.count):
+            return None
+    if not size or size % count or (key == MIXED_TYPES and size != count * atoms):
+        return None
+    width = size // count
+    if stored.count == count:
+        return stored
+    if count == stored.width and count not in (1, 3) and width > 1:  # DeePMD would misread a frame in each column
+        return None
+
+    def read(rows: slice) -> NDArray[Any]:
+        start, stop = rows.start * width, rows.stop * width
+        first, skipped = divmod(start, stored.width)
+        values = stored.read(slice(first, -(-stop // stored.width)))
+        return np.ravel(values)[skipped : skipped + stop - start].reshape(-1, width)
+
+    return Frames(count, width, read)
 
 
 @functools.lru_cache(_REMEMBERED_FILES)

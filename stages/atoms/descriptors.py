@@ -16,6 +16,9 @@ from stages.atoms.neighbors import Neighborhood
 if TYPE_CHECKING:
     import torch
 
+    from stages.atoms.networks.local import LocalFrames
+    from stages.atoms.networks.statistics import Moments
+
 Activation = Literal["tanh", "gelu", "gelu_tf", "relu", "relu6", "softplus", "sigmoid", "silu"]
 
 
@@ -35,12 +38,12 @@ class Descriptor(Component):
     entry_points: ClassVar[str] = "descriptors"
 
     @property
-    def parts(self) -> Sequence[Single]:
+    def parts(self) -> Sequence[Part]:
         """The descriptors that it is made of, each with one neighbour list."""
         raise NotImplementedError
 
 
-class Single(Descriptor):
+class Part(Descriptor):
     """A descriptor on one neighbour list."""
 
     mixes_types: ClassVar[bool] = False
@@ -48,20 +51,9 @@ class Single(Descriptor):
 
     neighbors: str = "neighbors"
     """The `name` of the `neighbor_stats` stage whose list it uses."""
-    rcut_smth: NonNegativeFloat = 0.5
-    """The distance from which a neighbour fades, to nothing at the list's `rcut`."""
-    neuron: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (10, 20, 40)
-    """The widths of the embedding network."""
-    activation_function: Activation = "tanh"
-    resnet_dt: bool = False
-    """Scale the layers that have a skip connection by learned vectors."""
-    type_one_side: bool = False
-    """Let the embedding depend on the neighbour's type alone, not on the centre's too."""
-    set_davg_zero: bool = False
-    """Leave the mean in when standardising."""
 
     @property
-    def parts(self) -> Sequence[Single]:
+    def parts(self) -> Sequence[Part]:
         return [self]
 
     @property
@@ -84,13 +76,41 @@ class Single(Descriptor):
                 hint=f"set `by_type: {str(not lists.by_type).lower()}` on the `neighbor_stats` of '{lists.name}'",
                 field="model.descriptor",
             )
-        if self.rcut_smth >= lists.rcut:
-            message = f"`rcut_smth` is {self.rcut_smth}, but the list ends at {lists.rcut}"
-            raise ConfigError(message, hint="lower it", field="model.descriptor.rcut_smth")
+
+    def measuring(self, spec: Spec) -> Moments:
+        """What takes its statistics from the training frames."""
+        raise NotImplementedError
 
     def build(self, spec: Spec, statistics: Mapping[str, Any]) -> torch.nn.Module:
-        """`statistics` has the environment matrix's `mean` and `std`, by type and column."""
+        """`statistics` has the `mean` and `std` of what it sees, by the centre's type and column."""
         raise NotImplementedError
+
+
+class Single(Part):
+    """A descriptor that embeds each neighbour's distance, which fades at the cutoff."""
+
+    rcut_smth: NonNegativeFloat = 0.5
+    """The distance from which a neighbour fades, to nothing at the list's `rcut`."""
+    neuron: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (10, 20, 40)
+    """The widths of the embedding network."""
+    activation_function: Activation = "tanh"
+    resnet_dt: bool = False
+    """Scale the layers that have a skip connection by learned vectors."""
+    type_one_side: bool = False
+    """Let the embedding depend on the neighbour's type alone, not on the centre's too."""
+    set_davg_zero: bool = False
+    """Leave the mean in when standardising."""
+
+    def check(self, spec: Spec) -> None:
+        super().check(spec)
+        if self.rcut_smth >= (rcut := self.lists(spec).rcut):
+            message = f"`rcut_smth` is {self.rcut_smth}, but the list ends at {rcut}"
+            raise ConfigError(message, hint="lower it", field="model.descriptor.rcut_smth")
+
+    def measuring(self, spec: Spec) -> Moments:
+        from stages.atoms.networks.statistics import MatrixMoments
+
+        return MatrixMoments(self.lists(spec), self.rcut_smth)
 
     def _moments(self, statistics: Mapping[str, Any], columns: int) -> tuple[torch.Tensor, torch.Tensor]:
         import torch
@@ -161,7 +181,6 @@ class SeAtten(Angular):
     """
 
     mixes_types: ClassVar[bool] = True
-    smooth: ClassVar[bool] = False
 
     set_davg_zero: bool = True
     tebd_dim: PositiveInt = 8
@@ -173,6 +192,12 @@ class SeAtten(Angular):
     """Multiply the attention between two neighbours by the cosine of their angle."""
     temperature: PositiveFloat | None = 1.0
     """The factor of the logits; null for one over the root of `attn`."""
+    ln_eps: PositiveFloat = 1e-5
+    """What layer normalisation adds to the variance. deepmd-kit has 1e-3 on TensorFlow."""
+    tebd_input_mode: Literal["concat", "strip"] = "concat"
+    """Whether types go into the embedding network beside the distance, or through a network of their own."""
+    smooth_type_embedding: bool = False
+    """Let the attention, and what that network gives, fade at the cutoff."""
 
     @property
     def sizes(self) -> tuple[int, int]:
@@ -191,22 +216,108 @@ class SeAtten(Angular):
             width=self.neuron[-1],
             axis_neuron=self.axis_neuron,
             type_one_side=self.type_one_side,
-            smooth=self.smooth,
+            strip=self.tebd_input_mode == "strip",
+            smooth=self.smooth_type_embedding,
             tebd_dim=self.tebd_dim,
             attn=self.attn,
             attn_layer=self.attn_layer,
             attn_dotr=self.attn_dotr,
             temperature=self.temperature or self.attn**-0.5,
+            ln_eps=self.ln_eps,
         )
 
 
 class SeAttenV2(SeAtten):
     """`se_atten_v2`: types have a network of their own, and they and the attention fade at the cutoff."""
 
-    smooth: ClassVar[bool] = True
-
     set_davg_zero: bool = False
     temperature: PositiveFloat | None = None
+    tebd_input_mode: Literal["strip"] = "strip"
+    smooth_type_embedding: Literal[True] = True
+
+
+class LocFrame(Part):
+    """`loc_frame`, DeePMD's first descriptor: the neighbours, nearest first, in axes that two of them define.
+
+    Its energy jumps whenever two neighbours change places. The list's `sel` is `sel_a` plus `sel_r`.
+    """
+
+    sel_a: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
+    """For each element, how many of the nearest neighbours are seen with their directions."""
+    sel_r: tuple[NonNegativeInt, ...]
+    """How many after those are seen by their distances alone."""
+    axis_rule: tuple[int, ...]
+    """Six numbers for each element, three for each of its two axes: 0 for a neighbour among `sel_a` or 1 among
+    `sel_r`, that neighbour's type, and its place from 0. As in DeePMD, a negative type stands for all but one."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        count = len(self.sel_a)
+        for field, length in (("sel_r", count), ("axis_rule", 6 * count)):
+            if len(getattr(self, field)) != length:
+                message = f"`{field}` has {len(getattr(self, field))} numbers, and `sel_a` is for {count} elements"
+                raise ConfigError(message, hint=f"give {length}", field=field)
+        for number, rules in enumerate(self._axes):
+            for slots, place in rules:
+                if not 0 <= place < len(slots):
+                    message = f"`axis_rule` {list(self.axis_rule[6 * number : 6 * number + 6])} names no neighbour"
+                    hint = "each axis is 0 or 1, a type, and a place below that type's `sel_a` or `sel_r`"
+                    raise ConfigError(message, hint=hint, field="axis_rule")
+            if rules[0] == rules[1]:
+                message = f"`axis_rule` gives type {number} the same neighbour for both axes"
+                raise ConfigError(message, hint="name two different ones", field="axis_rule")
+        return self
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return 4 * sum(self.sel_a) + sum(self.sel_r), 0
+
+    def check(self, spec: Spec) -> None:
+        super().check(spec)
+        lists, wanted = self.lists(spec), [a + r for a, r in zip(self.sel_a, self.sel_r, strict=True)]
+        if list(lists.sel) != wanted:
+            message = f"`sel_a` and `sel_r` add up to {wanted}, for the elements {list(lists.type_map)}"
+            hint = f"give a number for each element, and set `sel: {wanted}` on the `neighbor_stats` of '{lists.name}'"
+            raise ConfigError(message, hint=hint, field="model.descriptor")
+
+    def measuring(self, spec: Spec) -> Moments:
+        from stages.atoms.networks.statistics import FeatureMoments
+
+        count, size = len(self.sel_a), self.sizes[0]
+        unscaled = self.build(spec, {"mean": [[0.0] * size] * count, "std": [[1.0] * size] * count})
+        return FeatureMoments(unscaled, count, size)
+
+    def build(self, spec: Spec, statistics: Mapping[str, Any]) -> LocalFrames:
+        import torch
+
+        from stages.atoms.networks.local import LocalFrames
+
+        mean, std = (torch.tensor(statistics[name], dtype=torch.float64) for name in ("mean", "std"))
+        return LocalFrames(self.lists(spec), mean, std, self._slots(radial=0), self._slots(radial=1), self._axes)
+
+    def _slots(self, radial: int, kinds: Sequence[int] | None = None, most: int | None = None) -> list[int]:
+        """The list's slots that belong to `sel_a`, or with `radial` to `sel_r`: up to `most` for each of `kinds`."""
+        slots: list[int] = []
+        for kind in range(len(self.sel_a)) if kinds is None else kinds:
+            start = sum(self.sel_a[:kind]) + sum(self.sel_r[:kind]) + radial * self.sel_a[kind]
+            slots += range(start, start + (self.sel_r if radial else self.sel_a)[kind])[:most]
+        return slots
+
+    @property
+    def _axes(self) -> list[list[tuple[list[int], int]]]:
+        """For each type and axis, the slots that its neighbour is chosen from, and its place by distance there."""
+        count, found = len(self.sel_a), []
+        for start in range(0, len(self.axis_rule), 3):
+            radial, kind, place = self.axis_rule[start : start + 3]
+            if radial not in (0, 1) or kind >= count:
+                slots = []
+            elif kind >= 0:
+                slots = self._slots(radial, [kind])
+            else:  # DeePMD leaves out one type, which it counts differently for the two kinds of neighbour
+                left_out = -kind if radial else -kind - 1
+                slots = self._slots(radial, [other for other in range(count) if other != left_out], most=3)
+            found.append((slots, place))
+        return [found[start : start + 2] for start in range(0, len(found), 2)]
 
 
 class Hybrid(Descriptor):
@@ -215,5 +326,5 @@ class Hybrid(Descriptor):
     descriptors: Annotated[tuple[Descriptor, ...], Field(min_length=1)]
 
     @property
-    def parts(self) -> Sequence[Single]:
+    def parts(self) -> Sequence[Part]:
         return [part for descriptor in self.descriptors for part in descriptor.parts]

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pipeline import ConfigError, DataError, Model, ModelFolder, Spec, Storage, load_model, serial, urls
+from pipeline import ConfigError, DataError, Model, ModelFolder, ModelFormat, Spec, Storage, load_model, serial, urls
 from stages.atoms.charges import Charges
 from stages.atoms.models import AtomicModel
 from stages.atoms.networks.ewald import reciprocal_energy
@@ -51,8 +51,8 @@ class Frozen:
 
     @classmethod
     def read(cls, storage: Storage, url: str) -> Frozen:
-        """From a frozen file, or from the folder of a stage that left a model."""
-        folder = ModelFolder(storage, url)
+        """From a frozen file, from the folder of a stage that left a model, or from deepmd-kit's file."""
+        folder = ModelFormat.opened(storage, url) or ModelFolder(storage, url)
         file = folder.weights_url
         try:
             data = storage.read(file)
@@ -69,13 +69,20 @@ class Frozen:
             hint = "give its folder, or freeze it with a stage `{use: freeze}`"
             raise ConfigError(f"{urls.redact(url)} holds weights alone", hint=hint)
         with building():
-            loaded = load_model(url, storage=storage)
+            loaded = load_model(folder.url, storage=storage)
         description = folder.parts().model
         model_steps = [step for _, step in loaded.chain.steps if isinstance(step, ModelTransform)]
         modifiers = [Modifier.of(step) for step in model_steps if isinstance(step, Charges)]
         recipe, catalog = _recipe(description), folder.catalog()
         assert isinstance(loaded.module, Fitted)
         return cls(description, recipe, loaded.spec, loaded.module, catalog, modifiers[0] if modifiers else None)
+
+    def on(self, device: str | torch.device) -> Frozen:
+        """Move it to a device, for inference alone."""
+        self.module.to(device).requires_grad_(False)
+        if self.modifier:
+            self.modifier.dipoles.on(device)
+        return self
 
     def dumps(self) -> bytes:
         metadata, weights = self._pack()
@@ -87,6 +94,9 @@ class Frozen:
         if unknown := sorted(set(atoms.elements) - numbers.keys()):
             raise DataError(f"there is an atom of {unknown[0]}, and the model knows only {', '.join(numbers)}")
         types = np.array([numbers[name] for name in atoms.elements])
+        for name, count in self.recipe.parameters.items():
+            if (given := np.shape(atoms.parameters.get(name, ()))[-1]) != count:
+                raise DataError(f"the model takes {count} values of `{name}`, and the frame has {given}")
         arrays = {"coord": atoms.coord, "type": types, **atoms.parameters}
         if atoms.box is not None:
             arrays["box"] = atoms.box

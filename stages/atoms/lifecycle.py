@@ -11,6 +11,7 @@ from pipeline import (
     ConfigError,
     JobContext,
     ModelFolder,
+    ModelFormat,
     Outcome,
     Storage,
     Trained,
@@ -19,13 +20,14 @@ from pipeline import (
     events,
     urls,
 )
-from stages.atoms.descriptors import ByType
+from stages.atoms.descriptors import ByType, SeAtten
 from stages.atoms.models import AtomicModel
 
 if TYPE_CHECKING:
     from stages.atoms.frozen import Frozen
 
 _KINKED = ("relu", "relu6")
+_INSTEAD = "use `freeze`; se_e2_a, se_e2_r, and se_atten_v2 with `attn_layer: 0` can be compressed"
 
 
 class Freeze(Trained):
@@ -35,14 +37,14 @@ class Freeze(Trained):
     """
 
     input: Trained | Url
-    """A stage that left a model; or such a stage's folder, or a frozen file."""
+    """A stage that left a model; or such a stage's folder, a frozen file, or a `.dp` file."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         stage: Any = self.input
         while isinstance(stage, Freeze):
             stage = stage.input
-        if isinstance(stage, Trained):
+        if isinstance(stage, Trained) and not stage.reads_when_planned:
             self._check_model(stage.training.model)
         return self
 
@@ -54,7 +56,10 @@ class Freeze(Trained):
         return self.input.training
 
     def identify_sources(self, storage: Storage) -> Any:
-        return ModelFolder(storage, self.input).version("input") if isinstance(self.input, str) else None
+        if not isinstance(self.input, str):
+            return None
+        converted = ModelFormat.opened(storage, self.input)  # its URL is a digest of the file
+        return converted.url if converted else ModelFolder(storage, self.input).version("input")
 
     def run(self, context: JobContext, emit: events.Listener) -> Outcome:
         from stages.atoms.frozen import Frozen
@@ -62,7 +67,7 @@ class Freeze(Trained):
         source = self.input if isinstance(self.input, str) else context.folders["input"]
         frozen, metrics = self._changed(Frozen.read(context.storage, source))
         folder, weights = ModelFolder(context.storage, context.folder), frozen.dumps()
-        folder.copy_parts(ModelFolder(context.storage, source))
+        folder.copy_parts(ModelFormat.opened(context.storage, source) or ModelFolder(context.storage, source))
         folder.save_model(weights, frozen.spec, context.recipe)
         return Outcome({**metrics, "bytes": len(weights)})
 
@@ -92,9 +97,14 @@ class Compress(Freeze):
     def _check_model(self, model: Any) -> None:
         super()._check_model(model)
         for part in model.descriptor.parts:
-            if not isinstance(part, ByType):
+            if not isinstance(part, ByType | SeAtten):
+                raise ConfigError(f"{type(part).__name__} has no embedding to tabulate", hint=_INSTEAD, field="input")
+            if isinstance(part, SeAtten) and part.attn_layer:
                 message = "attention mixes an atom's neighbours, so it cannot be tabulated"
-                raise ConfigError(message, hint="use `freeze`; se_e2_a and se_e2_r can be compressed", field="input")
+                raise ConfigError(message, hint=_INSTEAD, field="input")
+            if isinstance(part, SeAtten) and part.tebd_input_mode == "concat":
+                message = "the embedding of se_atten takes the types too, so it cannot be tabulated"
+                raise ConfigError(message, hint=_INSTEAD, field="input")
             if part.activation_function in _KINKED:
                 message = f"polynomials cannot follow the kinks of {part.activation_function}"
                 raise ConfigError(message, hint="use `freeze`, or train the descriptor with tanh", field="input")

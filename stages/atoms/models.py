@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
+import json
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from pydantic import Field, FiniteFloat, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from pipeline import ConfigError, Model, Role, Spec
+from pipeline import ConfigError, Model, ModelFormat, Role, Spec, Storage
 from stages.arguments.options import Options
 from stages.atoms.descriptors import Activation, Descriptor, SeA, type_numbers
 
@@ -20,6 +23,9 @@ if TYPE_CHECKING:
 
     Batch = Mapping[str, torch.Tensor]
 
+Skips = Literal["equal", "torch", "tensorflow"]
+SKIPS: tuple[Skips, ...] = get_args(Skips)
+
 
 class Fitting(Options):
     """The networks that turn an atom's features into its energy or dipole."""
@@ -28,6 +34,16 @@ class Fitting(Options):
     activation_function: Activation = "tanh"
     resnet_dt: bool = True
     """Scale the layers that have a skip connection by learned vectors."""
+    skips: Skips = "equal"
+    """Which layers have a skip connection: all that are as wide as their input. In deepmd-kit, `torch` has one also
+    where a layer is twice as wide, and `tensorflow` never in the first layer."""
+
+    def copies(self, inputs: int, skips: Skips | None = None) -> list[int]:
+        """How many copies of its input each hidden layer adds to its output; with `skips`, by that rule instead."""
+        skips = skips or self.skips
+        allowed = (1, 2) if skips == "torch" else (1,)
+        copies = [b // a if b / a in allowed else 0 for a, b in itertools.pairwise([inputs, *self.neuron])]
+        return [0, *copies[1:]] if copies and skips == "tensorflow" else copies
 
 
 class AtomicModel(Model):
@@ -47,9 +63,9 @@ class AtomicModel(Model):
             part.check(spec)
 
     def calibrate(self, spec: Spec, batches: Iterator[Batch]) -> Spec:
-        from stages.atoms.networks.statistics import MatrixMoments, first_frames
+        from stages.atoms.networks.statistics import first_frames
 
-        matrices = [MatrixMoments(part.lists(spec), part.rcut_smth) for part in self.descriptor.parts]
+        matrices = [part.measuring(spec) for part in self.descriptor.parts]
 
         def noted() -> Iterator[Batch]:
             for batch in first_frames(batches, self.stat_frames):
@@ -74,6 +90,36 @@ class AtomicModel(Model):
                     stacklevel=1,
                 )
 
+    def read_weights(self, storage: Storage, url: str) -> tuple[Batch, Spec | None] | None:
+        if (folder := ModelFormat.opened(storage, url)) is None:
+            return None
+        theirs = Model.model_validate(folder.parts().model)
+        assert isinstance(theirs, AtomicModel)
+        spec = folder.spec()
+        ours, stored = self._settings(spec), theirs._settings(spec)
+        if changed := [name for name in stored if _differ(ours.get(name), stored[name])]:
+            raise ConfigError(
+                f"the model in {url.rpartition('/')[2]} is built otherwise, so its weights would mean something else",
+                hint="give `model` " + ", ".join(f"`{name}: {json.dumps(stored[name])}`" for name in changed),
+                field="init_from",
+            )
+        return folder.weights(), spec
+
+    def _settings(self, spec: Spec) -> dict[str, Any]:
+        """Those that decide what a set of weights computes, by their paths."""
+        found: dict[str, Any] = {f"numb_{name}": self.parameters.get(name, 0) for name in ("fparam", "aparam")}
+        found |= {f"fitting.{name}": value for name, value in self.fitting.model_dump(mode="json").items()}
+        parts = self.descriptor.parts
+        for number, part in enumerate(parts):
+            path = f"descriptor.descriptors.{number}" if parts[1:] else "descriptor"
+            fields = part.model_dump(mode="json", exclude={"neighbors"})
+            if "exclude_types" in fields:
+                fields["exclude_types"] = sorted(map(sorted, fields["exclude_types"]))
+            found |= {f"{path}.{name}": value for name, value in fields.items()}
+        # Several rules may give the same skip connections.
+        copies = {rule: self.fitting.copies(self.fitting_inputs, rule) for rule in SKIPS}
+        return {**found, "fitting.skips": next(rule for rule in SKIPS if copies[rule] == copies[self.fitting.skips])}
+
     def build(self, spec: Spec) -> torch.nn.Module:
         import torch
 
@@ -97,6 +143,19 @@ class AtomicModel(Model):
         return module.to(getattr(torch, self.precision))
 
     @property
+    def parameters(self) -> dict[str, int]:
+        """How many values of `fparam` and of `aparam` it takes, where it takes any."""
+        return {}
+
+    @property
+    def fitting_inputs(self) -> int:
+        return sum(part.sizes[0] for part in self.descriptor.parts) + sum(self.parameters.values())
+
+    @property
+    def shares_fitting(self) -> bool:
+        return any(part.mixes_types for part in self.descriptor.parts)
+
+    @property
     def _task(self) -> str:
         raise NotImplementedError
 
@@ -113,14 +172,14 @@ class AtomicModel(Model):
     def _assemble(self, spec: Spec, descriptor: torch.nn.Module) -> Fitted:
         raise NotImplementedError
 
-    def _networks(self, types: Sequence[int], more: int, outputs: int) -> tuple[dict[int, torch.nn.Module], bool]:
-        """A network for each type, with `more` inputs than the descriptor has features; and whether it is shared."""
+    def networks(self, types: Sequence[int], outputs: int) -> tuple[dict[int, torch.nn.Module], bool]:
+        """A fitting network for each type, and whether all have the same one."""
         from stages.atoms.networks.layers import fitting_network
 
-        parts, fitting = self.descriptor.parts, self.fitting
-        shared, inputs = any(part.mixes_types for part in parts), sum(part.sizes[0] for part in parts) + more
+        fitting, inputs, shared = self.fitting, self.fitting_inputs, self.shares_fitting
+        layers = fitting.neuron, fitting.copies(inputs)
         built = [
-            fitting_network(inputs, fitting.neuron, outputs, fitting.activation_function, fitting.resnet_dt)
+            fitting_network(inputs, *layers, outputs, fitting.activation_function, fitting.resnet_dt)
             for _ in types[: 1 if shared else None]
         ]
         return {kind: built[0 if shared else i] for i, kind in enumerate(types)}, shared
@@ -174,7 +233,7 @@ class DeepPotential(AtomicModel):
     def _assemble(self, spec: Spec, descriptor: torch.nn.Module) -> Fitted:
         from stages.atoms.networks.heads import EnergyModel
 
-        networks = self._networks(range(len(spec.extras["type_map"])), sum(self.parameters.values()), 1)
+        networks = self.networks(range(len(spec.extras["type_map"])), 1)
         return EnergyModel(descriptor, *networks, spec.extras["statistics"])
 
 
@@ -195,6 +254,9 @@ class DeepDipole(AtomicModel):
         """The numbers of `elements`, in the order of the type map."""
         return sorted(set(type_numbers(self.elements or spec.extras["type_map"], spec, "model.elements")))
 
+    def _settings(self, spec: Spec) -> dict[str, Any]:
+        return {**super()._settings(spec), "elements": [spec.extras["type_map"][kind] for kind in self.types(spec)]}
+
     @property
     def _task(self) -> str:
         return "dipole"
@@ -203,4 +265,9 @@ class DeepDipole(AtomicModel):
         from stages.atoms.networks.heads import DipoleModel
 
         vectors = sum(part.sizes[1] for part in self.descriptor.parts)
-        return DipoleModel(descriptor, *self._networks(self.types(spec), 0, vectors))
+        return DipoleModel(descriptor, *self.networks(self.types(spec), vectors))
+
+
+def _differ(a: Any, b: Any) -> bool:
+    """A catalog may have rounded a number."""
+    return not math.isclose(a, b) if isinstance(a, float) and isinstance(b, float) else bool(a != b)

@@ -104,8 +104,14 @@ class NeighborStats(Transform):
             zip([f"sel/{name}" for name in names] if self.by_type else ["sel"], found.sel, strict=True)
         )
 
-    def output_template(self, context: Context) -> xr.Dataset:
+    def settled_fields(self) -> Mapping[str, Any]:
+        sel = self._neighborhood(self.state).sel
+        return {"sel": list(sel) if self.by_type else sel[0]}
+
+    def output_template(self, context: Context) -> xr.Dataset | None:
         data = context.templates["input"]
+        if context.state is None and "coord" not in context.templates.get("fit_on", data) and "coord" in data:
+            return None  # a loaded model has the result of the fit, and none of its frames
         earlier = data.attrs.get(ATTRIBUTE, {})
         if self.name in earlier or self.name in data.variables:
             hint = "give each neighbor_stats a `name` of its own, and put one neighbor_list after them all"

@@ -99,3 +99,8 @@ def neighborhoods(data: xr.Dataset) -> dict[str, Neighborhood]:
         hint = "put `{use: neighbor_stats, rcut: 6.0}` and then `{use: neighbor_list}` before the train stage"
         raise ConfigError("the data has no neighbour statistics", hint=hint, field="input")
     return {name: Neighborhood.from_dict(fields) for name, fields in described.items()}
+
+
+def list_name(number: int) -> str:
+    """What the lists of a model from DeePMD are called, in the order that its descriptors need them."""
+    return f"neighbors_{number + 1}" if number else "neighbors"

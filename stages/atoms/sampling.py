@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import Field, PositiveInt, model_validator
 
-from pipeline import ConfigError, Population, Sampler
+from pipeline import ConfigError, Population, Sampler, events
 from stages.atoms.table import ATOMS, SET, SYSTEM
 
 AUTO_BATCH = re.compile(r"auto(:[1-9]\d*)?")
@@ -70,6 +70,19 @@ class Systems(Sampler):
         sizes, counts, probabilities = self.plan(population, population.groups)
         steps = self.steps or int(counts.sum())
         return population.draw(probabilities, sizes, range(number * steps, (number + 1) * steps))
+
+    def summary(self, population: Population) -> events.Table:
+        groups = self.groups(population)
+        sizes, counts, probabilities = self.plan(population, groups)
+        firsts = np.unique(groups, return_index=True)[1]
+        return {
+            "system": population.label(SYSTEM)[firsts].tolist(),
+            "atoms": population.label(ATOMS)[firsts].tolist(),
+            "frames": np.bincount(groups).tolist(),
+            "batch": sizes.tolist(),
+            "batches": counts.tolist(),
+            "probability": probabilities.tolist(),
+        }
 
     def plan(
         self, population: Population, groups: NDArray[np.int64]

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -57,6 +57,8 @@ class System:
     sets: Sequence[Mapping[str, Frames]]
     first: int = 0
     """The number of its first frame in its file."""
+    unfit: Mapping[str, str] = field(default_factory=dict)
+    """Quantities that it has but that cannot be read, with the cause."""
 
 
 class AtomReader(Reader):
@@ -245,6 +247,9 @@ def _widths(systems: Sequence[System]) -> dict[str, int]:
             )
     widths = {}
     found.pop(MIXED_TYPES, None)
+    for name, cause in {name: cause for system in systems for name, cause in system.unfit.items()}.items():
+        found.pop(name, None)
+        warnings.warn(f"'{name}' is left out: {cause}", stacklevel=1)
     for name, seen in found.items():
         width = next(iter(seen))
         if len(seen) == 1 and width == int(width) > 0 and name not in _MADE:
@@ -257,6 +262,7 @@ def _widths(systems: Sequence[System]) -> dict[str, int]:
             else f"its values for each {ATOM if is_atomic(name) else FRAME} are {sizes}"
         )
         if name in ("fparam", "aparam"):
-            raise DataError(f"'{name}' cannot be read: {cause}", hint="give every system as many", field="url")
+            hint = f"give every system as many; or, if the model does not take it, add `ignore: [{name}]` to the format"
+            raise DataError(f"'{name}' cannot be read: {cause}", hint=hint, field="url")
         warnings.warn(f"'{name}' is left out: {cause}", stacklevel=1)
     return widths

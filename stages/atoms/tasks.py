@@ -6,13 +6,14 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
 from pydantic import NonNegativeFloat, PositiveFloat
 
 from pipeline import ConfigError, Prediction, Schema, Spec, Step, Task
-from stages.atoms import lcurve
+from stages.atoms import details, lcurve
 from stages.atoms.neighbors import neighborhoods
 from stages.atoms.sampling import Systems
-from stages.atoms.table import UNITS
+from stages.atoms.table import ATOM, SYSTEM, UNITS
 from stages.trained.outputs import Outputs
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 MODIFIED = {name: f"modifier_{name}" for name in ("energy", "force", "virial")}
 """The labels that a modifier explains a part of, and the variables that hold that part."""
 _PARAMETERS = ("fparam", "aparam")
+_ATOMS_AT_ONCE = 512
 
 
 class AtomicTask(Task):
@@ -58,14 +60,21 @@ class AtomicTask(Task):
         }
         return Spec(["coord", "type"], [], {}, extras)  # no sizes, since a model takes any number of atoms
 
+    def check_training(self, spec: Spec) -> None:
+        self._require(spec.extras["labels"], "the data has")
+
+    def calibration(self, schema: Schema) -> Mapping[str, Any]:
+        return {"variables": ["type", *(name for name in self.labels if name in schema.template)]}
+
     def calibrate(self, spec: Spec, batches: Iterator[Batch]) -> Spec:
-        # Not in `spec`, which also describes data without labels that is only to be predicted.
-        if not set(self._fitted()) & set(spec.extras["labels"]):
-            raise ConfigError(
-                f"the loss needs one of the labels {self._fitted()}, and the data has {spec.extras['labels']}",
-                hint="give a prefactor above 0 to a label that the data has",
-                field="task",
-            )
+        """A label may be in the data although only held-out systems have it, or although it is NaN throughout."""
+        labels, found = spec.extras["labels"], set[str]()
+        for batch in batches:
+            found |= {name for name in labels if batch[name].isfinite().any()}
+            if found >= set(labels) & set(self._fitted()):
+                break
+        self._require(sorted(found), "the training frames have")
+        self._note_absent([name for name in self._fitted() if name not in found])
         return spec
 
     def check_data(self, trained: Spec, given: Spec) -> None:
@@ -76,12 +85,33 @@ class AtomicTask(Task):
     def scoring(self) -> Mapping[str, Any]:
         return {"metrics": ["rmse", "mae", "parity"], "by": ["system"]}
 
+    def least_batch(self, schema: Schema) -> int:
+        return max(_ATOMS_AT_ONCE // schema.template.sizes[ATOM], 1)
+
+    def detail_files(
+        self, predicted: details.Arrays, truth: details.Arrays, labels: details.Arrays
+    ) -> Mapping[str, str]:
+        frames = len(next(iter(predicted.values())))
+        return details.render(predicted, truth, labels.get(SYSTEM, np.full(frames, "frames")))
+
     def log_files(self, log: Sequence[Mapping[str, float]]) -> Mapping[str, str]:
         return {lcurve.NAME: lcurve.render(log)}
 
     def _fitted(self) -> list[str]:
         """The labels that the loss has a term for."""
         raise NotImplementedError
+
+    def _require(self, labels: Sequence[str], holder: str) -> None:
+        usable = set(labels) - (set() if "force" in labels else {"atom_pref"})  # it only weighs the forces
+        if not usable & set(self._fitted()):
+            raise ConfigError(
+                f"the loss needs one of the labels {self._fitted()}, and {holder} {list(labels) or 'none'}",
+                hint="train on labelled systems, or give a prefactor above 0 to a label that they have",
+                field="task",
+            )
+
+    def _note_absent(self, labels: Sequence[str]) -> None:
+        """Called with the labels of the loss that no training frame has."""
 
 
 class Potential(AtomicTask):
@@ -108,16 +138,6 @@ class Potential(AtomicTask):
     limit_pref_pf: NonNegativeFloat = 0.0
     relative_f: PositiveFloat | None = None
     """Divide the error of each force by the label's length plus this."""
-
-    def calibrate(self, spec: Spec, batches: Iterator[Batch]) -> Spec:
-        spec = super().calibrate(spec, batches)
-        if absent := [name for name in self._fitted() if name not in spec.extras["labels"]]:
-            warnings.warn(
-                f"no system has {' or '.join(absent)}, so the loss has no term for it; if that is meant, "
-                "set its prefactors to 0",
-                stacklevel=1,
-            )
-        return spec
 
     def training_step(self, model: torch.nn.Module, batch: Batch, step: Step) -> Losses:
         terms = {name: ends for name, ends in self._prefactors().items() if name in batch}
@@ -158,6 +178,14 @@ class Potential(AtomicTask):
 
     def _fitted(self) -> list[str]:
         return list(self._prefactors())
+
+    def _note_absent(self, labels: Sequence[str]) -> None:
+        if labels:
+            warnings.warn(
+                f"no system has {' or '.join(labels)}, so the loss has no term for it; if that is meant, "
+                "set its prefactors to 0",
+                stacklevel=1,
+            )
 
     def _mean_squares(self, term: str, found: Batch, batch: Batch) -> tuple[Tensor, Tensor]:
         name = "force" if term == "atom_pref" else term

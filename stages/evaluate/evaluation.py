@@ -64,6 +64,8 @@ class Evaluation(Inference):
     """By default the training split's is computed here."""
     save: bool | None = None
     """Also write every sample's prediction and truth, as `predict` does."""
+    detail: bool = False
+    """Also write them as text, in files that the task has for it: for atoms, those of `dp test --detail-file`."""
     variables: dict[str, str] | None = None
     """For stored forecasts: the variable of the truth that each is scored on. By default, those named alike."""
     align: Literal["exact", "start"] = "exact"
@@ -72,7 +74,7 @@ class Evaluation(Inference):
     @model_validator(mode="after")
     def _check(self) -> Self:
         stored = isinstance(self.input, DataStage)
-        for field in ("task", "save", "batch_size") if stored else ("variables", "align"):
+        for field in ("task", "save", "detail", "batch_size") if stored else ("variables", "align"):
             if getattr(self, field) != type(self).model_fields[field].default:
                 kind = "a trained model" if stored else "stored forecasts"
                 raise ConfigError(f"`{field}` applies only where `input` is {kind}", hint="remove it", field=field)
@@ -161,6 +163,9 @@ class Evaluation(Inference):
         task.check_split(schema, self.used_split(schema.index), "split", task.inference_sampling(schema))
         if self.fits_linear:
             Design(task, task.spec(schemas["fit"]), schemas["fit"])
+        if self.detail and not task.defines("detail_files"):
+            hint = "`save: true` keeps every prediction beside its truth"
+            raise ConfigError(f"{type(task).__name__} has no files of details", hint=hint, field="detail")
         if self.scoring.save:
             self.check_whole(schema, "save")
         asked = [name for name in (*Scoring.model_fields, "regions") if getattr(self, name)]

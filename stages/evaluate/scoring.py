@@ -29,6 +29,7 @@ from pipeline import (
 )
 from stages.evaluate import results
 from stages.evaluate.climatology import Normals, average
+from stages.evaluate.details import Details
 from stages.evaluate.drawing import Examples, draw
 from stages.evaluate.evaluation import CLIMATOLOGY, PERSISTENCE, Evaluation
 from stages.evaluate.foreign import ForeignFrames, Pairing, as_it_is
@@ -56,6 +57,7 @@ def score(stage: Evaluation, context: JobContext, world: World) -> Outcome:
     geometry = Geometry.of(spec)
     cropped = bool(geometry and geometry.crop)
     predict = _predicting(module, task, step, context, world)
+    details = Details() if stage.detail else None
     torch.manual_seed(stage.training.seed + world.rank)
     if has_figures and cropped:  # the task's step takes crops, as in a validation
         with torch.set_grad_enabled(task.needs_gradients):
@@ -68,6 +70,8 @@ def score(stage: Evaluation, context: JobContext, world: World) -> Outcome:
             if count and has_figures and not cropped:
                 own.add(task.evaluation_step(module, world.place(batch), step), count)
             for prediction in predict(batch) if count and predicts else ():
+                if details:
+                    details.add(batch["index"], prediction)
                 if linear:
                     baselines = {**prediction.baselines, LINEAR: linear.predict(batch, prediction)}
                     prediction = replace(prediction, baselines=baselines)
@@ -80,6 +84,8 @@ def score(stage: Evaluation, context: JobContext, world: World) -> Outcome:
         world.emit(events.Progress(context.name, "batches", number, len(data)))
     if normals:
         normals.warn_of_unseen(world)
+    if details:
+        details.write(task, context, world)
     if scoring.save:
         write(stage, context, world, "/predictions.zarr", truth=Truth(context))
     space = stored.chain.space

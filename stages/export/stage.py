@@ -1,11 +1,26 @@
-"""`export`: writes a `torch.export` program."""
+"""`export`: writes a `torch.export` program, or another program's file."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, Self
 
-from pipeline import ConfigError, Index, Job, JobContext, Outcome, Rows, Schema, Stage, Trained, events
+from pydantic import model_validator
+
+from pipeline import (
+    ConfigError,
+    Index,
+    Job,
+    JobContext,
+    ModelFolder,
+    ModelFormat,
+    Outcome,
+    Rows,
+    Schema,
+    Stage,
+    Trained,
+    events,
+)
 
 
 class Export(Job):
@@ -20,22 +35,39 @@ class Export(Job):
     input: Trained
     units: Literal["physical", "prepared"] = "physical"
     """`physical` builds the transforms before the model, and their inverses, into the program."""
+    format: ModelFormat | None = None
+    """Write another program's file instead: `deepmd` gives `model.dp`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.format and self.units != "physical":
+            raise ConfigError("`units` is for a torch program", hint="remove it, or `format`", field="units")
+        return self
 
     def inputs(self) -> Mapping[str, Stage]:
+        if self.format:
+            return {"input": self.input}
         return {"input": self.input, "data": self.input.training.input}
 
     def rows_used(self, indexes: Mapping[str, Index]) -> Mapping[str, Rows]:
+        if self.format:
+            return {}
         training = self.input.training
         return {"data": indexes["data"].rows_of(training.splits(indexes["data"])[0])}
 
     def check(self, schemas: Mapping[str, Schema]) -> None:
+        if self.format:
+            self.format.check(self.input.training.model)
+            return
         if not (task := self.input.training.task).defines("predict"):
             raise ConfigError(f"{type(task).__name__} makes no predictions", hint="define its `predict`", field="input")
         if not task.exportable:
-            hint = "use pipeline.load_model, or the stage that its field has for this"
+            hint = "for a model of atoms, add `format: deepmd`; for any other, use pipeline.load_model"
             raise ConfigError(f"{type(task).__name__} cannot be traced into a program", hint=hint, field="input")
 
     def run(self, context: JobContext, emit: events.Listener) -> Outcome:
+        if self.format:
+            return self.format.write(ModelFolder(context.storage, context.folders["input"]), context)
         from stages.export.program import export
 
         return export(self.input.training, self.units, context)

@@ -116,7 +116,7 @@ class Inference(Job):
         crop = {} if used.crop else trained.crop
         share = math.prod(size / schema.template.sizes[dim] for dim, size in crop.items())
         share *= 1 if used.frames else trained.stride  # a crop along the sample axis has about so many rows
-        return max(int(self.training.held_out_batch * share), 1)
+        return max(int(self.training.held_out_batch * share), self.used_task.least_batch(schema))
 
     def check_whole(self, schema: Schema, field: str) -> None:
         """Refuse to store predictions that would cover only random parts of the grid."""

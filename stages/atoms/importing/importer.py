@@ -12,13 +12,14 @@ from typing import Any
 
 from pipeline import ConfigError, Imported, Importer, Url, urls
 from stages.atoms.importing.keys import Findings, read_input
+from stages.atoms.importing.model import Backend
 from stages.atoms.importing.run import RunImport
 
 _CHARGES = ("model_charge_map", "sys_charge_map")
 
 
 class DeePMDInput(Importer):
-    """A JSON or YAML input of DeePMD-kit, of version 0, 1 or 2.
+    """A JSON or YAML input of DeePMD-kit, of version 0, 1, 2 or 3.
 
     The folder that all its systems lie in becomes the var `data`. With `ranks`, the batch and the learning
     rate are those that DeePMD has on that many workers, and stay so on any number of ranks.
@@ -26,17 +27,22 @@ class DeePMDInput(Importer):
 
     dipole: Url | None = None
     """The input that the modifier's dipole model was trained from. By default it is looked for beside the input."""
+    backend: Backend | None = None
+    """The backend of deepmd-kit whose defaults are followed. By default TensorFlow, unless the input has keys that
+    only torch takes."""
 
     def convert(self, file: Path) -> Imported:
         findings = Findings()
-        main = RunImport(Path(os.path.abspath(file)), "", findings)
+        main = RunImport(Path(os.path.abspath(file)), "", findings, self.backend)
         dipole, charges = self._modifier(main)
         runs = [main, *([dipole] if dipole else [])]
         root = _common_root([url for run in runs for own in run.systems.values() for url in own])
         for run in runs:
             run.place(root, self.data or root)
+        wanted = {name for run in runs for name in run.model.reads(run.task)}
         for run in runs:
             run.label((dipole or main).model.fields.get("elements", ()))
+            run.ignore_all_but(wanted | ({"atomic_dipole", "dipole"} if charges else set()))
         stages = {"frames": main.frames()}
         if dipole:
             own = "frames" if dipole.frames() == main.frames() else "dipole_frames"
@@ -47,8 +53,15 @@ class DeePMDInput(Importer):
             stages["charged"] = {"use": "dipole_charge", "input": "frames", "model": "dipole", **charges}
         stages |= trained
         stages["scores"] = {"use": "evaluate", "input": "model", "split": "val" if main.systems["val"] else "train"}
+        stages["frozen"] = {"use": "freeze", "input": "model"}
         for run in runs:
             run.close()
+            if run.model.depends_on_backend:
+                other = "torch" if run.backend == "tensorflow" else "tensorflow"
+                findings.notes.append(
+                    f"{run.file.name} is built as deepmd-kit builds it on {run.backend}; on {other} it is another "
+                    f"model, which --set backend={other} gives"
+                )
         if findings.refused:
             lines = [f"{key}: {reason}" for key, reason in findings.refused.items()]
             lines += [f"not honoured: {key}: {reason}" for key, reason in findings.not_honoured.items()]
@@ -57,7 +70,7 @@ class DeePMDInput(Importer):
         every = [url.partition("#")[0] for run in runs for own in run.systems.values() for url in own]
         if lost := [url for url in every if urls.is_local(url) and not (os.path.exists(url) or glob.glob(url))]:
             remedy = "name the folder that holds the systems with --data here, or with --set data=... when you run"
-            findings.notes.append(f"there is no {lost[0]}: {remedy}")
+            findings.notes.insert(0, f"there is no {lost[0]}: {remedy}")
         files = {name: text for run in runs for name, text in run.files.items()}
         return Imported({"data": self.data or root}, stages, findings.not_honoured, findings.notes, files)
 
@@ -84,7 +97,7 @@ class DeePMDInput(Importer):
         keys.findings.notes.append(
             f"{frozen} is not read: the stage `dipole` trains that model again, from {file.name}"
         )
-        return RunImport(file, f"{file.name}: ", keys.findings), charges
+        return RunImport(file, f"{file.name}: ", keys.findings, self.backend), charges
 
 
 def _dipole_input(folder: Path, stem: str) -> Path | None:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
-from pipeline import Component
+from pipeline import Component, ConfigError, Model
 from stages.atoms.descriptors import SeA, SeAtten, SeAttenV2, SeR
 from stages.atoms.importing.keys import Keys
+from stages.atoms.models import SKIPS, AtomicModel
+from stages.atoms.neighbors import list_name
 from stages.atoms.tasks import Potential
 
 _DESCRIPTORS: dict[str, type[Component]] = {"se_e2_a": SeA, "se_e2_r": SeR}
@@ -17,13 +20,29 @@ _ALIASES = {"se_a": "se_e2_a", "se_r": "se_e2_r", "dpa1": "se_atten"}
 _TITLES = {"dpa2": " (DPA-2)", "dpa3": " (DPA-3)"}
 _ONE_SEED = "the train stage's one `seed` draws all the weights"
 _TRAINED = "every weight is trained"
+_ONLY_ON_TORCH = ("tebd_dim", "scaling_factor", "normalize", "temperature", "concat_output_tebd", "use_econf_tebd")
+_TENSORFLOW_LN_EPS = 1e-3
+
+Backend = Literal["tensorflow", "torch"]
+
+
+def backend_of(model: Any) -> Backend:
+    """The one that an input's `model` is written for: TensorFlow, as for `dp train`, unless it has keys of torch's."""
+    if not isinstance(model, dict):
+        return "tensorflow"
+    inner = [model.get("descriptor"), *(model["list"] if isinstance(model.get("list"), list) else ())]
+    named = model.get("type") == "dpa1" or any(key in model for key in (*_ONLY_ON_TORCH, "atom_exclude_types"))
+    return "torch" if named or "torch" in map(backend_of, inner) else "tensorflow"
 
 
 class ModelImport:
     """`elements` gives the type map, for keys that name elements by number; it is empty if that is not known."""
 
-    def __init__(self, keys: Keys, seed: int, elements: Callable[[], Sequence[str]]) -> None:
+    def __init__(self, keys: Keys, seed: int, elements: Callable[[], Sequence[str]], backend: Backend) -> None:
         self._keys, self._seed, self._elements = keys, seed, elements
+        self._backend = backend
+        self.depends_on_backend = False
+        """Whether the other backend would make another model of the same input."""
         self._precisions: list[tuple[Keys, str]] = []
         self.lists: list[dict[str, Any]] = []
         """The fields of each `neighbor_stats`."""
@@ -32,6 +51,10 @@ class ModelImport:
             "descriptor": self._descriptor(keys.section("descriptor")),
         }
         self._fitting(keys.section("fitting_net"))
+        self._skips()
+        if self.is_dipole and (excluded := keys.items("atom_exclude_types")):
+            without = self._named(keys, "atom_exclude_types", excluded)
+            self.fields["elements"] = [name for name in self.fields.get("elements", elements()) if name not in without]
         if (kind := keys.typed("standard", "type")) != "standard":
             keys.refuse("type", f"only the standard model is built here, not `{kind}`")
         keys.expect("data_stat_protect", 0.01, "standard deviations are kept above 0.01")
@@ -45,6 +68,20 @@ class ModelImport:
     @property
     def is_dipole(self) -> bool:
         return bool(self.fields["use"] == "deep_dipole")
+
+    def reads(self, task: Mapping[str, Any]) -> set[str]:
+        """The quantities of a system that this model needs, to be trained on a task and scored."""
+        if self.is_dipole:
+            return {"atomic_dipole", "dipole"}
+        keys = {"atom_ener": "ae", "atom_pref": "pf"}
+        labels = {name for name, key in keys.items() if task.get(f"start_pref_{key}") or task.get(f"limit_pref_{key}")}
+        return {
+            "energy",
+            "force",
+            "virial",
+            *labels,
+            *(n for n in ("fparam", "aparam") if self.fields.get(f"numb_{n}")),
+        }
 
     def task(self, keys: Keys) -> dict[str, Any]:
         wanted = "tensor" if self.is_dipole else "ener"
@@ -71,13 +108,15 @@ class ModelImport:
                 keys.refuse("list", "it must be a list of descriptors")
             parts = [keys.within(f"list.{i}", item) for i, item in enumerate(items) if isinstance(item, dict)]
             return {"use": "hybrid", "descriptors": list(map(self._descriptor, parts))}
+        if kind == "loc_frame":
+            return self._local_frame(keys)
         if kind not in _DESCRIPTORS:
             found = f"`{given}`{_TITLES.get(given, '')} is not built here" if given else "it is missing"
-            keys.refuse("type", f"{found}; the descriptors are {', '.join(_DESCRIPTORS)} and hybrid")
+            keys.refuse("type", f"{found}; the descriptors are {', '.join(_DESCRIPTORS)}, loc_frame and hybrid")
             keys.close(f"it belongs to `{given}`" if given else "it belongs to a descriptor without a type")
             return {}
         attends, known = kind.startswith("se_atten"), _DESCRIPTORS[kind].model_fields.keys() - {"neighbors"}
-        fields = {"use": kind, **self._list(keys, attends)}
+        fields = {"use": kind, **self._list(keys, keys.take("sel"), attends)}
         if "axis_neuron" in known and (axis := keys.take("axis_neuron", "n_axis_neuron")) is not None:
             fields["axis_neuron"] = axis
         if pairs := keys.items("exclude_types"):
@@ -85,15 +124,65 @@ class ModelImport:
                 keys.drop("exclude_types", "with attention, all elements see each other")
             else:
                 fields["exclude_types"] = [self._named(keys, "exclude_types", pair) for pair in pairs]
-        if attends:
-            keys.expect("attn_mask", False, "a neighbour attends to itself too")
-            fields |= self._type_embedding
+        fields |= self._attention(keys, kind) if attends else {}
         self._network(keys)
-        return fields | keys.pick(known)
+        fields |= keys.pick(known)
+        if kind == "se_e2_r" and not fields.get("type_one_side"):
+            self.depends_on_backend = True
+            fields |= {"type_one_side": True} if self._backend == "torch" else {}  # it has no other, whatever the key
+        return fields
 
-    def _list(self, keys: Keys, attends: bool) -> dict[str, Any]:
+    def _attention(self, keys: Keys, kind: str) -> dict[str, Any]:
+        """The fields that the keys of the same names do not settle."""
+        self.depends_on_backend = True
+        keys.expect("attn_mask", False, "a neighbour attends to itself too")
+        keys.expect("normalize", True, "queries, keys and values have unit length")
+        fields, scaling = dict(self._type_embedding), keys.typed(1.0, "scaling_factor")
+        if (stripped := keys.take("stripped_type_embedding")) is not None:
+            fields["tebd_input_mode"] = "strip" if stripped else "concat"
+        if (smooth := keys.take("smooth_type_embedding", "smooth_type_embdding")) is not None:
+            fields["smooth_type_embedding"] = smooth
+        if self._backend == "tensorflow":
+            fields |= {"ln_eps": _TENSORFLOW_LN_EPS, "temperature": 1.0}
+            if kind == "se_atten_v2" or smooth:
+                keys.findings.notes.append(
+                    "the attention fades at the cutoff as it does on torch; on TensorFlow it does so slightly otherwise"
+                )
+            return fields
+        fields |= keys.pick(["attn"])
+        width = fields.get("attn", SeAtten().attn)
+        is_scaled = scaling != 1 and isinstance(width, int) and width * scaling > 0
+        return {**fields, "temperature": (width * scaling) ** -0.5 if is_scaled else None}
+
+    def _local_frame(self, keys: Keys) -> dict[str, Any]:
+        near, far, rule = (keys.items(name) for name in ("sel_a", "sel_r", "axis_rule"))
+        if not near or len(near) != len(far) or not all(type(count) is int for count in (*near, *far)):
+            keys.refuse("sel_a", "it and `sel_r` must each list a number for every element")
+            return {}
+        lists = self._list(keys, [a + r for a, r in zip(near, far, strict=True)], attends=False)
+        # Without a rule, DeePMD takes the first two slots.
+        return {
+            "use": "loc_frame",
+            **lists,
+            "sel_a": near,
+            "sel_r": far,
+            "axis_rule": rule or [0, 0, 0, 0, 0, 1] * len(near),
+        }
+
+    def _skips(self) -> None:
+        """The backends give other layers of a fitting net a skip connection, though with usual widths they agree."""
+        if self._keys.findings.refused:
+            return
+        with contextlib.suppress(ConfigError, ValueError):  # the catalog's own check names a wrong value
+            model = Model.model_validate(self.fields)
+            assert isinstance(model, AtomicModel)
+            copies = {skips: model.fitting.copies(model.fitting_inputs, skips) for skips in SKIPS}
+            self.depends_on_backend |= copies["tensorflow"] != copies["torch"]
+            if copies[self._backend] != copies["equal"]:
+                self.fields.setdefault("fitting", {})["skips"] = self._backend
+
+    def _list(self, keys: Keys, sel: Any, attends: bool) -> dict[str, Any]:
         """Descriptors with one cutoff and `sel` share their list."""
-        sel = keys.take("sel")
         if attends and isinstance(sel, list) and all(isinstance(count, int) for count in sel):
             sel = sum(sel)
         fields = {"rcut": keys.typed(6.0, "rcut"), "sel": "auto" if sel is None else sel}
@@ -121,12 +210,17 @@ class ModelImport:
         if kind == "dipole":
             self.fields["use"] = "deep_dipole"
             if (chosen := keys.take("sel_type", "dipole_type")) is not None:
+                if self._backend == "torch":
+                    keys.findings.notes.append("`sel_type` is followed, although deepmd-kit passes it over on torch")
                 self.fields["elements"] = self._named(
                     keys, "sel_type", chosen if isinstance(chosen, list) else [chosen]
                 )
             return
         self.fields |= keys.pick(["numb_fparam", "numb_aparam", "rcond"])
         if fixed := {i: value for i, value in enumerate(keys.items("atom_ener")) if value is not None}:
+            keys.findings.notes.append(
+                "`atom_ener` fixes the energy bias; deepmd-kit also takes away what the fitting net gives a lone atom"
+            )
             self.fields["atom_ener"] = dict(
                 zip(self._named(keys, "atom_ener", list(fixed)), fixed.values(), strict=False)
             )
@@ -148,7 +242,3 @@ class ModelImport:
         else:
             return [elements[number] for number in numbers]
         return []
-
-
-def list_name(number: int) -> str:
-    return f"neighbors_{number + 1}" if number else "neighbors"

@@ -15,9 +15,10 @@ from pipeline import PipelineError, Storage, urls
 from stages.atoms.deepmd import DeePMD
 from stages.atoms.importing import versions
 from stages.atoms.importing.keys import Findings, Keys, read_input
-from stages.atoms.importing.model import ModelImport, list_name
+from stages.atoms.importing.model import Backend, ModelImport, backend_of
+from stages.atoms.neighbors import list_name
 from stages.atoms.sampling import AUTO_BATCH, auto_batch
-from stages.atoms.table import System
+from stages.atoms.table import MIXED_TYPES, System
 
 _SCALES = {"linear": 1.0, "sqrt": 0.5, "none": 0.0}
 _IN_FOLDER = "checkpoints lie in the cache, and a run resumes from them by itself"
@@ -36,10 +37,11 @@ _NO_FIELD: dict[str, tuple[Any, str]] = {
 class RunImport:
     """Reads an input. Once `place` has said where its systems lie, `stages` gives the catalog's entries."""
 
-    def __init__(self, file: Path, label: str, findings: Findings) -> None:
-        """`label` goes before the input's keys in messages."""
+    def __init__(self, file: Path, label: str, findings: Findings, backend: Backend | None) -> None:
+        """`label` goes before the input's keys in messages. Without a `backend`, the input's keys tell it."""
         self.file, given = file, read_input(file)
         entries, had_tests = versions.upgrade(given)
+        self.backend = backend or backend_of(entries.get("model"))
         self._keys = keys = Keys(entries, label, findings)
         self._model, self._training = keys.section("model"), keys.section("training")
         self._data, self._held_out = (self._training.section(f"{name}_data") for name in ("training", "validation"))
@@ -47,6 +49,8 @@ class RunImport:
         if (version := versions.version_of(given)) < 2:
             self.files[name := f"{file.stem}_v2.json"] = json.dumps(entries, indent=2, default=str) + "\n"
             findings.notes.append(f"{file.name} is an input of version {version}; {name} is the same as version 2")
+        if version == 0 and given.get("use_smooth") and "rcut_smth" not in given:
+            findings.notes.append("without `rcut_smth`, neighbours fade from 0.5 Å here, and not at all in version 0")
         if had_tests:
             self._training.drop("numb_test", "every set is trained on; to validate, give `url` a `val` entry")
         self.systems = {"train": self._systems(self._data, needed=True), "val": self._systems(self._held_out, False)}
@@ -79,11 +83,21 @@ class RunImport:
     @functools.cached_property
     def model(self) -> ModelImport:
         """It may look at the systems, so `place` comes first."""
-        return ModelImport(self._model, self._seed, self.elements)
+        return ModelImport(self._model, self._seed, self.elements, self.backend)
 
     def label(self, elements: Sequence[str]) -> None:
         """Say which elements `atomic_dipole` is about, since their count may not tell."""
         self._format |= {"labeled": list(elements)} if elements else {}
+
+    @functools.cached_property
+    def task(self) -> dict[str, Any]:
+        return self.model.task(self._keys.section("loss"))
+
+    def ignore_all_but(self, wanted: set[str]) -> None:
+        """As in DeePMD, what the input does not use is not read, and so cannot be at fault."""
+        found = {name for system in self._local_systems for own in (*system.sets, system.unfit) for name in own}
+        if unused := sorted(found - wanted - {"coord", "box", MIXED_TYPES}):
+            self._format["ignore"] = unused
 
     def frames(self) -> dict[str, Any]:
         by_split = {split: [self._spelt[url] for url in own] for split, own in self.systems.items() if own}
@@ -102,13 +116,15 @@ class RunImport:
         if (steps := training.typed(0, *versions.STEPS)) < 1:
             training.refuse("numb_steps", "it must give the length of the run")
         given = self._data.take("batch_size")
+        if _are_counts(given) and len(given) == len(self.systems["train"]) == 1:  # that folder may hold several
+            given = given[0]
         if (frames := self._stat_frames(given)) != 10:
             model.fields["stat_frames"] = frames
         drawn = self._batches("auto" if given is None else given, ranks)
         stages[name] = {
             "use": "train",
             "input": f"{prefix}lists",
-            "task": model.task(self._keys.section("loss")),
+            "task": self.task,
             "model": model.fields,
             **self._rate(self._keys.section("learning_rate"), ranks),
             **drawn,

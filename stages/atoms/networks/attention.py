@@ -28,10 +28,10 @@ def _unit(x: Tensor) -> Tensor:
 
 
 class AttentionLayer(nn.Module):
-    def __init__(self, width: int, hidden: int, temperature: float) -> None:
+    def __init__(self, width: int, hidden: int, temperature: float, ln_eps: float) -> None:
         super().__init__()
         self.inward, self.outward = Linear(width, 3 * hidden), Linear(hidden, width)
-        self.norm, self.temperature = nn.LayerNorm(width, dtype=torch.float64), temperature
+        self.norm, self.temperature = nn.LayerNorm(width, ln_eps, dtype=torch.float64), temperature
 
     def forward(self, x: Tensor, fade: Tensor | None, bias: Tensor, gate: Tensor) -> Tensor:
         """`x` is `(atom, slot, width)`. `fade` and `bias` change the logits, and `gate` the weights."""
@@ -57,25 +57,31 @@ class Attention(Standardized):
         width: int,
         axis_neuron: int,
         type_one_side: bool,
+        strip: bool,
         smooth: bool,
         tebd_dim: int,
         attn: int,
         attn_layer: int,
         attn_dotr: bool,
         temperature: float,
+        ln_eps: float,
     ) -> None:
         """`embed` makes an embedding network of `width` outputs, for a given number of inputs."""
         super().__init__(lists, rcut_smth, mean, std)
         self.axis_neuron, self.type_one_side, self.attn_dotr = axis_neuron, type_one_side, attn_dotr
+        self.width, self.smooth = width, smooth
         type_inputs = tebd_dim * (1 if type_one_side else 2)
         self.types = nn.Parameter(Linear(len(lists.type_map), tebd_dim).weight.data)
-        self.embedding = embed(1 if smooth else 1 + type_inputs)
-        self.type_embedding = embed(type_inputs) if smooth else None
-        self.layers = nn.ModuleList(AttentionLayer(width, attn, temperature) for _ in range(attn_layer))
+        self.embedding = embed(1 if strip else 1 + type_inputs)
+        self.type_embedding = embed(type_inputs) if strip else None
+        self.layers = nn.ModuleList(AttentionLayer(width, attn, temperature, ln_eps) for _ in range(attn_layer))
 
     def forward(self, atoms: Atoms) -> dict[int, Features]:
         found = {}
         for kind, rows in atoms.by_type.items():
+            if self.type_embedding is not None and not self.layers:
+                found[kind] = self.described(kind, self._sums_by_type(atoms, kind, self.type_embedding))
+                continue
             size = max(_MOST_PAIRS // sum(self.lists.sel), 1) if self.std.is_cpu else rows.stop
             groups = [slice(start, min(start + size, rows.stop)) for start in range(rows.start, rows.stop, size)]
             found[kind] = Features.joined([self._features(atoms, kind, group) for group in groups], 0)
@@ -86,25 +92,61 @@ class Attention(Standardized):
         atoms.start(matrix, environment, lambda gradient: self.pull(environment, kind, gradient))
         real, weights, radial = environment.real, environment.weights.to(matrix), matrix[0, :, :, None]
         others = atoms.all_types[environment.others].where(real, len(self.types))
-        pairs = functional.pad(self.types, (0, 0, 0, 1))  # an empty slot has no type
-        if not self.type_one_side:
-            pairs = torch.cat([pairs, self.types[kind].expand_as(pairs)], -1)
-        if self.type_embedding is None:
-            x = self.embedding(torch.cat([radial, functional.embedding(others, pairs)], -1))
+        if self.smooth:
+            switch = atoms.start(environment.switch.to(matrix, copy=True), environment, environment.pull_switch)
+            fade = gate = switch[:, :, None] * switch[:, None]
+            bias = weights.log()
+        else:
             fade, gate = None, real[:, :, None].to(matrix)
             # Not minus infinity, which would give NaN for an atom without neighbours.
             bias = (~real[:, None]).to(matrix) * (torch.finfo(matrix.dtype).min / 2)
+        if self.type_embedding is None:
+            x = self.embedding(torch.cat([radial, functional.embedding(others, self.pairs(kind))], -1))
         else:
-            switch = atoms.start(environment.switch.to(matrix, copy=True), environment, environment.pull_switch)
-            typed = functional.embedding(others, self.type_embedding(pairs))
-            x = self.embedding(radial) * (1 + typed * switch[:, :, None])
-            fade = gate = switch[:, :, None] * switch[:, None]
-            bias = weights.log()
+            typed = functional.embedding(others, self.type_embedding(self.pairs(kind)))
+            x = self.embedding(radial) * (1 + (typed * switch[:, :, None] if self.smooth else typed))
         if self.layers and self.attn_dotr:
             directions = _unit(matrix[1:].permute(1, 2, 0))
             gate = gate * (directions @ directions.mT)
         for layer in self.layers:
             x = layer(x, fade, bias, gate)
-        found = contract((matrix * weights).transpose(0, 1) @ x / sum(self.lists.sel), self.axis_neuron)
-        own = self.types[kind].expand(len(x), -1)
+        return self.described(kind, (matrix * weights).transpose(0, 1) @ x)
+
+    def _sums_by_type(self, atoms: Atoms, kind: int, type_embedding: nn.Module) -> Tensor:
+        """RᵀG without attention, where G = g(s) (1 + t) and only t depends on the neighbour's type.
+
+        The sums of g over all neighbours, and over those of each type, are as fast as those of `se_e2_a`.
+        """
+        environment, matrix = self.surroundings(atoms, kind, atoms.by_type[kind], slice(None))
+        others = atoms.all_types[environment.others].where(environment.real, len(self.types))
+        present = (others[environment.real] if self.smooth else others).unique()
+        of_type = (others == present[:, None, None]).to(matrix)
+        faded = of_type * environment.switch.to(matrix) if self.smooth else of_type
+        shares = torch.cat([torch.ones_like(matrix[:1]), faded])[:, None]
+
+        def pull(of_radial: Tensor, of_factors: Tensor) -> Tensor:
+            of_factors = of_factors.unflatten(0, (-1, 4))
+            first, rest = (of_factors * shares).sum(0).split([1, 3])
+            pairs = self.pull(environment, kind, torch.cat([first + of_radial, rest]))
+            if not self.smooth:
+                return pairs
+            return pairs + environment.pull_switch(((of_factors[1:] * matrix).sum(1) * of_type).sum(0))
+
+        sums = self.embedded_sums(atoms, environment, self.embedding, matrix[:1], (shares * matrix).flatten(0, 1), pull)
+        typed = functional.pad(type_embedding(self.pairs(kind))[present], (0, 0, 1, 0), value=1.0)
+        return (sums.reshape(len(sums), -1, 4, self.width) * typed[:, None]).sum(1)
+
+    @property
+    def attention_layers(self) -> list[AttentionLayer]:
+        return [layer for layer in self.layers if isinstance(layer, AttentionLayer)]
+
+    def pairs(self, kind: int) -> Tensor:
+        """What the networks are told of each type of neighbour, and last of an empty slot, which has no type."""
+        pairs = functional.pad(self.types, (0, 0, 0, 1))
+        return pairs if self.type_one_side else torch.cat([pairs, self.types[kind].expand_as(pairs)], -1)
+
+    def described(self, kind: int, sums: Tensor) -> Features:
+        """The features of atoms of one type, from the sums of RᵀG over their slots."""
+        found = contract(sums / sum(self.lists.sel), self.axis_neuron)
+        own = self.types[kind].expand(len(sums), -1)
         return Features(torch.cat([found.invariant, own], -1), found.equivariant)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
     "gelu": partial(functional.gelu, approximate="tanh"),  # DeePMD's two are both the approximation
     "gelu_tf": partial(functional.gelu, approximate="tanh"),
@@ -39,7 +39,7 @@ class Layer(Linear):
 
     def __init__(self, inputs: int, outputs: int, activation: str, copies: int, step: float | None) -> None:
         super().__init__(inputs, outputs)
-        self.activation, self.copies = _ACTIVATIONS[activation], copies
+        self.activation, self.copies = ACTIVATIONS[activation], copies
         noise = 0.001 * torch.randn(outputs, dtype=torch.float64)
         self.step = nn.Parameter(step + noise) if step and copies else None
 
@@ -72,8 +72,9 @@ def embedding_network(inputs: int, widths: Sequence[int], activation: str, resne
 
 
 def fitting_network(
-    inputs: int, widths: Sequence[int], outputs: int, activation: str, resnet_dt: bool
+    inputs: int, widths: Sequence[int], copies: Sequence[int], outputs: int, activation: str, resnet_dt: bool
 ) -> nn.Sequential:
-    sizes = [inputs, *widths]
-    hidden = [Layer(a, b, activation, int(a == b), 0.1 if resnet_dt else None) for a, b in itertools.pairwise(sizes)]
+    """Each hidden layer adds its number of `copies` of its input."""
+    sizes, step = [inputs, *widths], 0.1 if resnet_dt else None
+    hidden = [Layer(a, b, activation, n, step) for (a, b), n in zip(itertools.pairwise(sizes), copies, strict=True)]
     return nn.Sequential(*hidden, Linear(sizes[-1], outputs))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -39,6 +39,8 @@ class Standardized(nn.Module):
 
     mean: Tensor
     std: Tensor
+    noise = 0.0
+    """The relative error of the embeddings."""
 
     def __init__(self, lists: Neighborhood, smooth_from: float, mean: Tensor, std: Tensor) -> None:
         """`mean` and `std` are `(type, column)`, with the one column or the four that the descriptor sees."""
@@ -56,6 +58,35 @@ class Standardized(nn.Module):
     def pull(self, environment: Environment, kind: int, gradient: Tensor) -> Tensor:
         return environment.pull_matrix(gradient / self.std[kind, :, None, None])
 
+    def embedded_sums(
+        self,
+        atoms: Atoms,
+        environment: Environment,
+        embedding: nn.Module,
+        radial: Tensor,
+        factors: Tensor,
+        pull: Callable[[Tensor, Tensor], Tensor],
+    ) -> Tensor:
+        """The sums over an atom's slots of each of `factors` times the embedding of `radial`.
+
+        `radial` is `(1, atom, slot)`, `factors` `(factor, atom, slot)` and the result `(atom, factor, width)`.
+        `pull` turns the gradients of the two into that of the environment's vectors.
+        """
+        weighted = factors * environment.weights.to(factors)
+        expansion = series.expand(embedding, radial[0], self.noise)
+        if expansion is None:
+            both = atoms.start(torch.cat([radial, weighted]), environment, lambda own: pull(own[:1], own[1:]))
+            embedded: Tensor = embedding(both[0, :, :, None])
+            return both[1:].transpose(0, 1) @ embedded
+
+        def pull_moments(gradient: Tensor) -> Tensor:
+            values, slopes = (part.transpose(0, 1) for part in expansion.project(gradient))
+            return pull((slopes * weighted).sum(0, keepdim=True), values)
+
+        # Summing over the slots comes first, and involves no parameter.
+        moments = atoms.start(weighted.transpose(0, 1) @ expansion.basis, environment, pull_moments)
+        return moments @ expansion.coefficients
+
 
 def contract(sums: Tensor, axis_neuron: int) -> Features:
     """The descriptor A A[:axis_neuron]ᵀ, from Aᵀ as `(atom, 4, width)`."""
@@ -64,9 +95,6 @@ def contract(sums: Tensor, axis_neuron: int) -> Features:
 
 class Smooth(Standardized):
     """`se_e2_a`; or without `axis_neuron`, `se_e2_r`."""
-
-    noise = 0.0
-    """The relative error of the embeddings."""
 
     def __init__(
         self,
@@ -114,24 +142,15 @@ class Smooth(Standardized):
     def _sums(self, atoms: Atoms, kind: int, other: int) -> Tensor:
         """RᵀG over the slots of one type of neighbour. `se_e2_r` sums G itself."""
         environment, matrix = self.surroundings(atoms, kind, atoms.by_type[kind], self.slots[kind, other])
-        expansion = series.expand(self.embedding(kind, other), matrix[0], self.noise)
-        if expansion is None:
-            atoms.start(matrix, environment, lambda gradient: self.pull(environment, kind, gradient))
-        factors = (matrix if self.axis_neuron else torch.ones_like(matrix)) * environment.weights.to(matrix)
-        if expansion is None:
-            embedded: Tensor = self.embedding(kind, other)(matrix[0, :, :, None])
-            return factors.transpose(0, 1) @ embedded
 
-        def pull(gradient: Tensor) -> Tensor:
-            values, slopes = (part.transpose(0, 1) for part in expansion.project(gradient))
-            radial = (slopes * factors).sum(0, keepdim=True)
+        def pull(of_radial: Tensor, of_factors: Tensor) -> Tensor:
             if not self.axis_neuron:
-                return self.pull(environment, kind, radial)
-            first, rest = values.split([1, 3])
-            return self.pull(environment, kind, torch.cat([first + radial, rest]))
+                return self.pull(environment, kind, of_radial)
+            first, rest = of_factors.split([1, 3])
+            return self.pull(environment, kind, torch.cat([first + of_radial, rest]))
 
-        # Summing over the slots comes first, and involves no parameter.
-        return atoms.start(factors.transpose(0, 1) @ expansion.basis, environment, pull) @ expansion.coefficients
+        factors = matrix if self.axis_neuron else torch.ones_like(matrix)
+        return self.embedded_sums(atoms, environment, self.embedding(kind, other), matrix[:1], factors, pull)
 
 
 class Joined(nn.Module):
@@ -144,3 +163,7 @@ class Joined(nn.Module):
     def forward(self, atoms: Atoms) -> dict[int, Features]:
         found = [part(atoms) for part in self.parts]
         return {kind: Features.joined([part[kind] for part in found], -1) for kind in atoms.by_type}
+
+
+def parts_of(descriptor: nn.Module) -> list[nn.Module]:
+    return list(descriptor.parts) if isinstance(descriptor, Joined) else [descriptor]

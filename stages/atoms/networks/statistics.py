@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
@@ -32,6 +32,14 @@ def first_frames(batches: Iterator[Mapping[str, Tensor]], count: int) -> Iterato
         seen[system] += len(batch["type"])
 
 
+class Moments(Protocol):
+    """Takes a descriptor's `mean` and `std`, for each type of centre, from some batches."""
+
+    def add(self, batch: Mapping[str, Tensor]) -> None: ...
+
+    def result(self) -> dict[str, Any]: ...
+
+
 class MatrixMoments:
     """Of the environment matrix, for each type of centre. Empty slots count."""
 
@@ -55,6 +63,25 @@ class MatrixMoments:
         variance = np.stack([square - mean**2, *[square / 3] * 3], 1)
         std = np.where(count > 0, np.sqrt(np.maximum(variance, _LEAST_STD**2)), _STD_OF_ABSENT_TYPE)
         return {"mean": [[value, 0.0, 0.0, 0.0] for value in mean.tolist()], "std": std.tolist()}
+
+
+class FeatureMoments:
+    """Of each feature that a descriptor gives, for each type of centre."""
+
+    def __init__(self, descriptor: torch.nn.Module, types: int, features: int) -> None:
+        self._descriptor = descriptor
+        self._counts, self._sums = np.zeros((types, 1)), np.zeros((2, types, features))
+
+    def add(self, batch: Mapping[str, Tensor]) -> None:
+        for kind, features in self._descriptor(Atoms(batch, range(len(self._counts)))).items():
+            values = features.invariant.detach().numpy()
+            self._counts[kind] += len(values)
+            self._sums[:, kind] += values.sum(0), np.square(values).sum(0)
+
+    def result(self) -> dict[str, Any]:
+        mean, square = self._sums / np.maximum(self._counts, 1)
+        std = np.where(self._counts > 0, np.sqrt(np.maximum(square - mean**2, _LEAST_STD**2)), _STD_OF_ABSENT_TYPE)
+        return {"mean": mean.tolist(), "std": std.tolist()}
 
 
 class ParameterMoments:

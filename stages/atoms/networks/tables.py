@@ -2,6 +2,7 @@
 
 An embedding's columns are smooth functions of one number, and so span far fewer directions than there are columns.
 The tables hold those directions alone, and the fitting networks' first layers are rewritten to take them.
+`se_atten_v2` has one table for all types, and leaves its fitting network as it is.
 """
 
 from __future__ import annotations
@@ -13,9 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from pipeline import DataError
+from stages.atoms.networks.attention import Attention
 from stages.atoms.networks.heads import Fitted
 from stages.atoms.networks.layers import Layer
-from stages.atoms.networks.smooth import RADIAL_SCALE, Features, Joined, Smooth
+from stages.atoms.networks.smooth import RADIAL_SCALE, Features, Joined, Smooth, Standardized, parts_of
 
 _COARSE = 10
 """How much longer the pieces are beyond the least distance of the training frames."""
@@ -23,6 +25,7 @@ _NEGLIGIBLE = 1e-8
 """A direction is dropped if it adds less than this to any value of an embedding, or to any slope."""
 _NEGLIGIBLE_BEYOND = 1e-4
 """The same for the long pieces, which only a collision reaches."""
+_NOISE = 1e-11
 _HERMITE = [  # a quintic's coefficients, from its value and two derivatives at 0, and then at 1
     [1, 0, 0, 0, 0, 0],
     [0, 1, 0, 0, 0, 0],
@@ -65,7 +68,7 @@ class Table(nn.Module):
 class Tabulated(Smooth):
     """A smooth descriptor whose features are in the `directions` of each type of centre."""
 
-    noise = 1e-11
+    noise = _NOISE
 
     def __init__(self, original: Smooth) -> None:
         lists, moments = original.lists, (original.mean, original.std)
@@ -78,8 +81,10 @@ class Tabulated(Smooth):
     def _width(self, kind: int) -> int:
         return len(self.directions[kind])
 
-    def embedding(self, kind: int, other: int) -> nn.Module:
-        return self.tables[f"{kind}_{other}"]
+    def embedding(self, kind: int, other: int) -> Table:
+        table = self.tables[f"{kind}_{other}"]
+        assert isinstance(table, Table)
+        return table
 
     def _features(self, kind: int, sums: Tensor) -> Features:
         whole = sums @ self.directions[kind]
@@ -90,7 +95,11 @@ class Tabulated(Smooth):
 
 def install_tables(model: Fitted, shapes: Mapping[str, Sequence[int]]) -> None:
     """Give a model the form of its compressed self, whose tensors have these shapes, so that they can be loaded."""
-    _replace_descriptors(model, [Tabulated(part) for part in _descriptors(model)])
+    parts = [Tabulated(part) if isinstance(part, Smooth) else part for part in parts_of(model.descriptor)]
+    for part in parts:
+        if isinstance(part, Attention):
+            part.embedding, part.noise = Table(), _NOISE
+    _replace_descriptors(model, parts)
     for name, tensor in model.state_dict(keep_vars=True).items():
         tensor.data = torch.zeros(shapes[name], dtype=torch.float64)
 
@@ -98,60 +107,73 @@ def install_tables(model: Fitted, shapes: Mapping[str, Sequence[int]]) -> None:
 def tabulate(model: Fitted, step: float, extrapolate: float) -> dict[str, float]:
     """Compress a model in place. Returns the largest error of a table, between the knots of its fine pieces."""
     dtype = next(model.parameters()).dtype
-    originals = _descriptors(model.double())
-    parts, errors = [Tabulated(part) for part in originals], [0.0]
-    for kind in range(len(originals[0].lists.sel)):
-        # With a skip connection, the first layer must keep its input as it is.
-        first = model.network(kind).get_submodule("0") if kind in model.types else None
+    originals = parts_of(model.double().descriptor)
+    parts = [Tabulated(part) if isinstance(part, Smooth) else part for part in originals]
+    smooth = [
+        (a, b) for a, b in zip(originals, parts, strict=True) if isinstance(a, Smooth) and isinstance(b, Tabulated)
+    ]
+    errors = [0.0, *(_fill_shared(part, step, extrapolate) for part in parts if isinstance(part, Attention))]
+    for kind in range(len(smooth[0][0].lists.sel) if smooth else 0):
+        # With a skip connection, the first layer must keep its input as it is; and so must one that all types share.
+        first = model.network(kind).get_submodule("0") if kind in model.types and not model.shared else None
         narrow = first is not None and not (isinstance(first, Layer) and first.copies)
-        for original, part in zip(originals, parts, strict=True):
+        for original, part in smooth:
             errors += _fill(part, original, kind, step, extrapolate, narrow)
         if first is not None and narrow:
-            _fold(first.get_parameter("weight"), parts, kind)
+            _fold(first.get_parameter("weight"), [part for _, part in smooth], kind)
     _replace_descriptors(model, parts)
     model.to(dtype)
     return {"table_error": max(errors)}
 
 
-def _descriptors(model: Fitted) -> list[Smooth]:
-    parts = model.descriptor.parts if isinstance(model.descriptor, Joined) else [model.descriptor]
-    return [part for part in parts if isinstance(part, Smooth)]
-
-
-def _replace_descriptors(model: Fitted, parts: Sequence[Tabulated]) -> None:
+def _replace_descriptors(model: Fitted, parts: Sequence[nn.Module]) -> None:
     model.descriptor = Joined(parts) if len(parts) > 1 else parts[0]
+
+
+class _Samples:
+    """An embedding network at the knots that some types of centre need. The knots are in the standardised s."""
+
+    def __init__(
+        self, network: nn.Module, descriptor: Standardized, kinds: Sequence[int], step: float, extrapolate: float
+    ) -> None:
+        lists, mean, std = descriptor.lists, descriptor.mean[kinds, 0], descriptor.std[kinds, 0]
+        assert lists.min_distance is not None
+        u = min(max((lists.min_distance - descriptor.smooth_from) / (lists.rcut - descriptor.smooth_from), 0), 1)
+        most = (u**3 * (u * (15 - 6 * u) - 10) + 1) / lists.min_distance
+        low, high = math.floor((-mean / std).min()), max(math.ceil(((most - mean) / std).max()), 1)
+        fine, coarse = math.ceil((high - low) / step), math.ceil(high * (extrapolate - 1) / (_COARSE * step))
+        counts = torch.cat([torch.arange(fine), fine + _COARSE * torch.arange(coarse + 1)])
+        self._network, self._step, self._fine, self._knots = network, step, fine, low + step * counts.double()
+        self._values = _derivatives(network, self._knots)
+        importance = torch.where(counts <= fine, 1.0, _NEGLIGIBLE / _NEGLIGIBLE_BEYOND)[:, None, None]
+        self.watched = (self._values[:, :2] * importance).flatten(0, 1)
+        """Rows that the table's directions must span."""
+
+    def fill(self, table: Table, shared: Tensor) -> float:
+        """Make a table give the network's values along the directions `shared`. Returns its largest error."""
+        knots, own = self._knots, _directions(self.watched)
+        lengths = knots.diff()[:, None, None] ** torch.arange(3)[:, None]
+        ends = torch.cat([self._values[:-1] * lengths, self._values[1:] * lengths], 1)
+        table.grid = knots.new_tensor([knots[0], self._step, self._fine])
+        table.pieces, table.mixing = knots.new_tensor(_HERMITE) @ ends @ own.T, own @ shared.T
+        between = knots[: self._fine, None] + self._step / 2
+        return float((table(between) @ shared - self._network(between)).abs().max())
 
 
 @torch.no_grad()
 def _fill(part: Tabulated, original: Smooth, kind: int, step: float, extrapolate: float, narrow: bool) -> list[float]:
-    knots, fine = _knots(original, kind, step, extrapolate)
-    lengths = knots.diff()[:, None, None] ** torch.arange(3)[:, None]
-    importance = torch.where(torch.arange(len(knots)) <= fine, 1.0, _NEGLIGIBLE / _NEGLIGIBLE_BEYOND)[:, None, None]
     others = [other for centre, other in original.slots if centre == kind]
-    sampled = {other: _derivatives(original.embedding(kind, other), knots) for other in others}
-    watched = {other: (values[:, :2] * importance).flatten(0, 1) for other, values in sampled.items()}
-    shared = _directions(torch.cat(list(watched.values()))) if narrow and others else torch.eye(part.width).double()
-    part.directions[kind].data, errors = shared, []
-    for other, values in sampled.items():
-        table, own = part.tables[f"{kind}_{other}"], _directions(watched[other])
-        ends = torch.cat([values[:-1] * lengths, values[1:] * lengths], 1)
-        table.grid = knots.new_tensor([knots[0], step, fine])
-        table.pieces, table.mixing = knots.new_tensor(_HERMITE) @ ends @ own.T, own @ shared.T
-        between = knots[:fine, None] + step / 2
-        errors.append(float((table(between) @ shared - original.embedding(kind, other)(between)).abs().max()))
-    return errors
+    samples = [_Samples(original.embedding(kind, other), original, [kind], step, extrapolate) for other in others]
+    shared = _directions(torch.cat([own.watched for own in samples])) if narrow and others else torch.eye(part.width)
+    part.directions[kind].data = shared = shared.double()
+    return [own.fill(part.embedding(kind, other), shared) for other, own in zip(others, samples, strict=True)]
 
 
-def _knots(descriptor: Smooth, kind: int, step: float, extrapolate: float) -> tuple[Tensor, int]:
-    """In the standardised s, and how many of the pieces are fine ones."""
-    lists, mean, std = descriptor.lists, float(descriptor.mean[kind, 0]), float(descriptor.std[kind, 0])
-    assert lists.min_distance is not None
-    u = min(max((lists.min_distance - descriptor.smooth_from) / (lists.rcut - descriptor.smooth_from), 0), 1)
-    most = (u**3 * (u * (15 - 6 * u) - 10) + 1) / lists.min_distance
-    low, high = math.floor(-mean / std), max(math.ceil((most - mean) / std), 1)
-    fine, coarse = math.ceil((high - low) / step), math.ceil(high * (extrapolate - 1) / (_COARSE * step))
-    counts = torch.cat([torch.arange(fine), fine + _COARSE * torch.arange(coarse + 1)])
-    return low + step * counts.double(), fine
+@torch.no_grad()
+def _fill_shared(part: Attention, step: float, extrapolate: float) -> float:
+    samples, table = _Samples(part.embedding, part, list(range(len(part.types))), step, extrapolate), Table()
+    part.embedding, part.noise = table, _NOISE
+    return samples.fill(table, torch.eye(part.width).double())
 
 
 def _derivatives(network: nn.Module, x: Tensor) -> Tensor:

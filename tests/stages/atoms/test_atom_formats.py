@@ -260,3 +260,26 @@ def test_extended_xyz_with_byte_order_marks_and_keys_in_latin_1(tmp_path, cache)
     with pytest.warns(UserWarning, match="lacks `energy` or `forces`, but has .energy"):
         frames = fetched(cache, tmp_path / "a.xyz", format="extxyz")
     assert frames.energy.values.tolist() == [-1, -2] and frames.coord.values[:, 1, 2].tolist() == [1, 1]
+
+
+def test_arrays_are_cut_into_frames_as_deepmd_does_and_only_wanted_ones_count(tmp_path, cache):
+    values = np.arange(36.0)
+    flat = {
+        "aparam": values[None, :12],
+        "fparam": values[:8],
+        "force": values.reshape(12, 3),
+        "energy": values[None, :4],
+    }
+    folder = write_system(tmp_path / "a", ["O", "H"], [0, 1, 1], sets=[4], **flat)
+    found = run(Fetch(url=folder, format="deepmd", partition_rows=3), cache=cache).open()
+    for name, given in flat.items():
+        np.testing.assert_array_equal(found[name].values.reshape(4, -1), given.reshape(4, -1))
+    np.save(folder / "set.000/aparam.npy", values[:7])
+    with pytest.warns(UserWarning, match=r"'aparam' is left out: .* 7 rows of 1 in set.000/aparam.npy"):
+        assert "aparam" not in fetched(cache, folder)
+    with pytest.raises(PipelineError, match="7 rows of 1"):
+        fetched(cache, folder, format={"use": "deepmd", "quantities": {"coord": 3, "aparam": 1}})
+    np.save(folder / "set.000/force.npy", values.reshape(9, 4))  # a frame in each column
+    with pytest.raises(PipelineError, match=r"9 rows of 4 in set.000/force.npy, which is not 4 frames"):
+        fetched(cache, folder)
+    assert "force" not in fetched(cache, folder, format={"use": "deepmd", "ignore": ["force", "aparam"]})

@@ -166,7 +166,7 @@ def test_no_key_is_dropped_silently(folder):
     [
         (
             entries({"type": "loc_frame", "axis_rule": [0]}),
-            ["model.descriptor.type: `loc_frame`", "descriptor.axis_rule"],
+            ["model.descriptor.sel_a: it and `sel_r` must each list"],
         ),
         (
             entries({"type": "dpa2", "repinit": {}}, {"type": "polar"}),
@@ -175,7 +175,7 @@ def test_no_key_is_dropped_silently(folder):
         (entries(model={"modifier": {"type": "zbl"}}), ["model.modifier.type: `zbl`"]),
         (entries(fitting={"type": "dipole", "sel_type": [2]}), ["sel_type: [2] are not numbers"]),
         (entries(numb_steps="many", data={"systems": 3}), ['a whole number, not "many"', "training_data.systems"]),
-        ({"systems": ["data"], "stop_batch": 1, "sel_a": [1]}, ["`loc_frame`"]),
+        ({"systems": ["data"], "stop_batch": 1, "sel_a": [1]}, ["descriptor.sel_a"]),
         ('{"model": {}, "model": {}}', ["the key 'model' comes twice"]),
         ('{"model": ', ["line 1 column 11"]),
         ("[]", ["not a DeePMD input"]),
@@ -216,3 +216,19 @@ def test_a_modifier_refers_to_a_train_stage_and_trains(folder):
     stages = cli("run", folder / "catalog.yaml", "--json").stages
     assert stages["dipole"]["metrics"]["steps"] == stages["model"]["metrics"]["steps"] == 2
     assert math.isfinite(stages["scores"]["metrics"]["force/rmse"])
+
+
+@pytest.mark.parametrize(
+    ("keys", "options", "temperature", "ln_eps", "backend"),
+    [
+        ({}, (), 1, 1e-3, "tensorflow"),
+        ({"type": "dpa1"}, (), None, 1e-5, "torch"),
+        ({"scaling_factor": 4, "attn": 16}, (), 0.125, 1e-5, "torch"),
+        ({"type": "se_atten_v2"}, ("--set", "backend=torch"), None, 1e-5, "torch"),
+    ],
+)
+def test_attention_has_the_defaults_of_the_named_backend(folder, keys, options, temperature, ln_eps, backend):
+    catalog, report = imported(folder, entries({"type": "se_atten", "sel": 8, **keys}), *options)
+    descriptor = catalog["model"].model.descriptor
+    assert (descriptor.temperature, descriptor.ln_eps, report["not_honoured"]) == (temperature, ln_eps, {})
+    assert f"as deepmd-kit builds it on {backend};" in report["notes"][-1]

@@ -10,13 +10,15 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import yaml
 from ase.calculators.fd import calculate_numerical_stress
 from ase.calculators.morse import MorsePotential
 from ase.md.verlet import VelocityVerlet
 from helpers import ROOT, cli, shared, write
 
 from pipeline import Catalog, ConfigError, DataError, PipelineError, run
-from stages.atoms import Calculator, Compress
+from stages import Fetch
+from stages.atoms import Calculator, Compress, DeviationLog
 
 pytestmark = pytest.mark.slow
 
@@ -121,6 +123,89 @@ def test_it_learns_and_is_scored_by_system(trained):
     stresses = [calculator.get_stress(atoms) - atoms.get_stress() for atoms in frames["crystal"]]
     assert scores["virial/mae"] == pytest.approx(3.2**3 * np.mean(np.abs(stresses) @ [1, 1, 1, 2, 2, 2] / 9))
     assert '"parity":true' in Path(trained["scores"]["url"], "pictures.json").read_text().replace(" ", "")
+
+
+def test_details_list_each_label_beside_its_prediction_whatever_the_batch(catalog, trained):
+    stage = Catalog.load(catalog, {"stages.scores.detail": True})["scores"]
+    seen = []
+    url, calculator = run(stage, listeners=[seen.append]).url, Calculator(trained["model"]["url"])
+    assert [event.total for event in seen if getattr(event, "unit", "") == "batches"] == [1]
+    frames = [sample(periodic, seed) for periodic in (True, False) for seed in range(3)]
+    forces = [np.hstack([atoms.get_forces(), calculator.get_forces(atoms)]) for atoms in frames]
+    np.testing.assert_allclose(np.loadtxt(f"{url}/detail.f.out"), np.concatenate(forces), atol=1e-10)
+    energies = [[a.get_potential_energy() / len(a) - 100, calculator.get_potential_energy(a) / len(a)] for a in frames]
+    np.testing.assert_allclose(np.loadtxt(f"{url}/detail.e_peratom.out"), energies, atol=1e-10)
+    assert np.isnan(np.loadtxt(f"{url}/detail.v.out")).sum(1).tolist() == [0, 0, 0, 9, 9, 9]
+    headings = [line for line in Path(url, "detail.e.out").read_text().splitlines() if line.startswith("#")]
+    assert headings == [f"# {catalog.parent}/{name}_val: data_e pred_e" for name in ("crystal", "cluster")]
+
+
+def test_the_systems_are_shown_and_the_resolved_catalog_has_the_slots(catalog, trained):
+    reply = cli("run", catalog, "model", "--set", "stages.model.steps=1", "--set", "stages.model.batch_size=auto:16")
+    rows = [line.split() for line in reply.err.splitlines() if line.startswith("  ")]
+    assert rows == [
+        ["system", "atoms", "frames", "batch", "batches", "probability"],
+        [f"{catalog.parent}/crystal", "8", "12", "2", "6", "0.6667"],
+        [f"{catalog.parent}/cluster", "4", "12", "4", "3", "0.3333"],
+    ]
+    resolved = yaml.safe_load(Path(trained["model"]["url"], "catalog.yaml").read_text())["stages"]
+    assert resolved["stats"]["sel"] == [trained["stats"]["metrics"][f"sel/{name}"] for name in "OH"]
+
+
+def test_labels_that_only_held_out_systems_have_are_refused(catalog, trained):
+    task = {
+        "use": "potential",
+        "start_pref_v": 1,
+        **{f"{end}_pref_{of}": 0 for end in ("start", "limit") for of in "ef"},
+    }
+    url = {"train": str(catalog.parent / "cluster"), "val": str(catalog.parent / "crystal_val")}
+    with pytest.raises(ConfigError, match=r"labels \['virial'\], and the training frames have \['energy', 'force'\]"):
+        changed(catalog, {"stages.frames.url": url, "stages.model.task": task, "stages.stats.sel": [30, 30]})
+
+
+def test_the_deviation_of_a_sweep_picks_frames_to_label(catalog, trained, tmp_path):
+    more = """
+      held_out: {use: fetch, format: deepmd, url: [crystal_val, cluster_val]}
+      doubt: {use: model_deviation, input: held_out, models: ["model[*]"]}
+    """
+    text = CATALOG.replace("steps: 60", "steps: 2").replace("log_every", "sweep: {seed: [0, 1, 2]}\n    log_every")
+    file = write(catalog.with_name("swept.yaml"), text + more.replace("\n    ", "\n"))
+    result = run(Catalog.load(file)["doubt"])
+    models = [result.stages[f"model[seed={seed}]"].url for seed in range(3)]
+    frames, expected = [sample(periodic, seed) for periodic in (True, False) for seed in range(3)], []
+    calculators = list(map(Calculator, models))
+    for atoms in frames:
+        forces = np.array([own.get_forces(atoms) for own in calculators])
+        each = np.sqrt(np.square(forces - forces.mean(0)).sum(2).mean(0))
+        energy = np.std([own.get_potential_energy(atoms) for own in calculators]) / len(atoms)
+        virial = np.std([own.get_stress(atoms) for own in calculators], 0)
+        virial = virial[[0, 1, 2, 3, 3, 4, 4, 5, 5]] * atoms.get_volume() / len(atoms)
+        of_virial = [virial.max(), virial.min(), np.linalg.norm(virial) / 3]
+        expected.append([len(expected) % 3, *of_virial, each.max(), each.min(), each.mean(), energy])
+    np.testing.assert_allclose(np.loadtxt(f"{result.url}/model_devi.out"), expected, rtol=1e-5, atol=1e-12)
+
+    largest = np.array(expected)[:, 4]
+    order = np.argsort(largest)
+    trust = [largest[order[:2]].mean(), largest[order[-2:]].mean()]
+    picked = changed(file, {"stages.doubt.trust": trust}, "doubt")
+    assert [picked.metrics[name] for name in ("accurate", "candidates", "failed")] == [1, 4, 1]
+    written = run(Fetch(url=f"{picked.url}/candidates", format="deepmd"), cache=tmp_path).open()
+    for row, number in enumerate(sorted(order[1:-1])):
+        np.testing.assert_array_equal(written.coord[row, : len(frames[number])], frames[number].positions)
+        assert written.periodic[row] == (number < 3)
+    assert changed(file, {"stages.doubt.trust": trust, "stages.doubt.limit": 2}, "doubt").metrics["chosen"] == 2
+    with pytest.raises(PipelineError, match="at least two models"):
+        Catalog.load(file, {"stages.doubt.models": ["model[seed=0]"]})
+
+    atoms = sample(True, 0)
+    atoms.calc = Calculator(models)
+    np.testing.assert_array_equal(atoms.get_forces(), calculators[0].get_forces(atoms))
+    dynamics = VelocityVerlet(atoms, 0.2 * ase.units.fs)
+    dynamics.attach(log := DeviationLog(dynamics, tmp_path / "model_devi.out", trust=(0, 100)), interval=2)
+    dynamics.run(4)
+    table = np.genfromtxt(tmp_path / "model_devi.out", names=True)
+    assert table["step"].tolist() == [own.info["step"] for own in log.candidates] == [0, 2, 4]
+    assert list(table[0]) == pytest.approx(expected[0], rel=1e-5)
 
 
 def test_lcurve_has_deepmds_columns(trained):

@@ -1,0 +1,1 @@
+"""Models that go to deepmd-kit and LAMMPS, and come from there."""
