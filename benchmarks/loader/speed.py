@@ -50,7 +50,7 @@ def parse() -> argparse.Namespace:
     add(
         "--tune-for", type=float, default=math.inf, metavar="SECONDS", help="stop then; the next run goes on from there"
     )
-    add("--seconds", type=float, default=1.5, help="the length of one timing")
+    add("--seconds", type=float, default=1.0, help="the length of one timing")
     add("--rounds", type=int, default=3)
     add("--json", type=Path, help="append each result to this file as a line; by default results.jsonl in the folder")
     options = parser.parse_args()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import importlib.metadata
+import importlib.util
 import json
 import math
 import os
@@ -18,6 +19,7 @@ from benchmarks.loader.contenders import CONTENDERS, Batch, Location
 from benchmarks.loader.workloads import Workload
 
 _FEWEST_BATCHES = 4
+_POOL_SECONDS = 1.2  # to touch all of a pool's pages, which can halve the speed of a first epoch
 _PROBES, _POINTS = 12, 64
 
 
@@ -40,8 +42,11 @@ class Worker:
     def warm_up(self, seconds: float) -> None:
         """Workers start, connections open, and pools and caches fill."""
         if self._contender.whole_epochs:
+            deadline = time.perf_counter() + _POOL_SECONDS
             with contextlib.closing(self._serve(self._workload.draw(self._rng, 0))) as batches:
-                next(batches)
+                for _ in batches:
+                    if time.perf_counter() > deadline:
+                        break
         else:
             self.time(seconds)
 
@@ -90,6 +95,8 @@ class Worker:
 def main(name: str, workload: str, *paths: str) -> None:
     """`paths` come first on the import path, which is how an older commit is run."""
     sys.path[:0] = paths
+    if paths and not importlib.util.find_spec("pipeline").origin.startswith(paths):
+        raise SystemExit(f"`pipeline` would not be imported from {paths[0]}: delete that folder, and run again")
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # so that a library that prints cannot garble an answer
     fields = {key: tuple(value) if isinstance(value, list) else value for key, value in json.loads(workload).items()}
