@@ -14,6 +14,7 @@ from pydantic import Field, PositiveFloat, model_validator
 
 from pipeline import ConfigError, Context, DataError, DataStage, Role, Rows, Transform, axes, grids, quantities, suggest
 from stages.arguments.options import Options, Share
+from stages.coordinates import globe
 from stages.coordinates.indexes import source_grid
 from stages.coordinates.picks import longitude_box
 
@@ -29,7 +30,7 @@ class Steps(Options):
 
     def over(self, label: xr.DataArray) -> Floats:
         source, longitude = label.values.astype(np.float64), axes.is_longitude(str(label.name), label.attrs)
-        source = _unwrapped(source) if longitude else source
+        source = globe.unwrapped(source) if longitude else source
         start, end = source[0] if self.start is None else self.start, source[-1] if self.end is None else self.end
         if longitude and self.start is not None and self.end is not None:
             start, end = longitude_box(start, end)
@@ -85,9 +86,9 @@ class Regrid(Transform):
         """Released keys left a grid's shape out, so it enters just where it has come to change the result."""
         grid, shapes = source_grid(context.indexes["input"]), []
         lat, lon = grid.get("latitude"), grid.get("longitude")
-        if lon is not None and len(_pieces(lon)[0]) > 1:
+        if lon is not None and len(globe.pieces(lon)[0]) > 1:
             shapes.append("pieces")
-        if lat is not None and lon is not None and _open_poles(lat, lon):
+        if lat is not None and lon is not None and globe.open_poles(lat, lon):
             wanted = [source_grid(context.indexes["like"]).get("latitude", np.zeros(0))] if self.like else []
             for dim, given in self.to.items():
                 if not axes.is_longitude(dim, {}):
@@ -103,7 +104,7 @@ class Regrid(Transform):
             next((str(d) for d in data.dims if d in data.coords and test(str(d), data[d].attrs)), "")
             for test in (axes.is_latitude, axes.is_longitude)
         )
-        poles = _open_poles(data[lat].values, data[lon].values) if lat in targets and lon else []
+        poles = globe.open_poles(data[lat].values, data[lon].values) if lat in targets and lon else []
 
         @functools.cache
         def weights(method: str) -> dict[str, Floats]:
@@ -161,53 +162,6 @@ class Regrid(Transform):
         return targets
 
 
-def _unwrapped(longitudes: NDArray[Any]) -> Floats:
-    """Without jumps of a turn. Those of a grid in several pieces come from west to east."""
-    pieces = _pieces(longitudes)[0]
-    if len(pieces) == 1:
-        return np.unwrap(longitudes.astype(np.float64), period=360)
-    eastwards = np.concatenate([points for points, _ in pieces])
-    return eastwards - 360 if eastwards[-1] > 360 else eastwards
-
-
-def _pieces(longitudes: NDArray[Any]) -> tuple[list[tuple[Floats, NDArray[np.intp]]], bool]:
-    """The stretches that longitudes cover, each with its rising points and their columns; and whether it is the globe.
-
-    A step that is far longer than those on either side of it is a hole, which nothing is interpolated across.
-    """
-    _, columns = np.unique(np.round(longitudes.astype(np.float64) % 360, 6) % 360, return_index=True)
-    points = longitudes[columns].astype(np.float64) % 360
-    points = np.where(points > 360 - 1e-6, 0, points)
-    steps = np.diff(points, append=points[0] + 360)
-    holes = steps > 2.5 * np.maximum(np.roll(steps, 1), np.roll(steps, -1))
-    widest = int(steps.argmax())
-    holes[widest] |= len(steps) < 2 or (
-        steps[widest] >= 1.5 * np.delete(steps, widest).max() and _is_seam(columns, widest)
-    )
-    if not holes.any():
-        return [(points, columns)], True
-    first = (widest + 1) % len(points)
-    points = np.concatenate([points[first:], points[:first] + 360])
-    cuts = np.flatnonzero(np.roll(holes, -first))[:-1] + 1
-    return list(zip(np.split(points, cuts), np.split(np.roll(columns, -first), cuts), strict=True)), False
-
-
-def _is_seam(columns: NDArray[np.intp], step: int) -> bool:
-    """Whether a step on the circle leads from one end of the stored axis to the other."""
-    return abs(int(columns[step]) - int(columns[(step + 1) % len(columns)])) == len(columns) - 1
-
-
-def _open_poles(lat: NDArray[Any], lon: NDArray[Any]) -> list[float]:
-    """The poles that a global grid stops less than a row short of, as a Gaussian one does."""
-    if len(lat) < 2 or len(lon) < 2 or lat.dtype.kind not in "iuf" or not _pieces(lon)[1]:
-        return []
-    rows = np.sort(lat.astype(np.float64))
-    ends = {-90.0: rows[:2], 90.0: rows[:-3:-1]}
-    return [
-        pole for pole, (outer, inner) in ends.items() if 1e-4 < 90 - np.sign(pole) * outer < 0.9 * abs(outer - inner)
-    ]
-
-
 def _with_poles(variable: xr.Variable, labels: NDArray[Any], lat: str, lon: str, poles: list[float]) -> xr.Variable:
     """With a further row for each pole, which has the mean of the row around it."""
     rows = []
@@ -231,7 +185,7 @@ def _weights(method: str, dim: str, data: xr.Dataset, target: Floats, poles: lis
         if len(points) < least or not ((np.diff(points) > 0).all() or (np.diff(points) < 0).all()):
             raise DataError(f"{whose} '{dim}' must have at least {least} points, which all rise or all fall")
     source = np.append(source, poles) if method == "bilinear" else source
-    pieces, circular = _pieces(source) if longitude else ([(np.sort(source), np.argsort(source))], False)
+    pieces, circular = globe.pieces(source) if longitude else ([(np.sort(source), np.argsort(source))], False)
     out = np.zeros((len(target), len(source)))
     for points, columns in [piece for piece in pieces if len(piece[0]) > 1]:
         # Copies a turn to either side serve a global grid's seam, and any other numbering of degrees.

@@ -109,7 +109,7 @@ def named_inputs(stage: Stage) -> list[Stage]:
 
 def announce_labels(stages: Sequence[Stage]) -> None:
     """Tell each stage which of its variables a task takes for labels. Every stage comes after its inputs."""
-    for stage in reversed(stages):
+    for stage in [*reversed(stages)] * 2:  # a job that uses a model learns its labels in the first pass
         if labels := frozenset(stage.input_labels(stage._labels)):
             for source in named_inputs(stage):
                 source._labels |= labels

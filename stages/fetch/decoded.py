@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -52,13 +53,14 @@ class DecodedFile:
     def __init__(self, contents: Contents, choices: Choices, arrays: dict[str, Array], axis: str | None) -> None:
         self.contents = contents
         self.choices = choices
-        self.remarks: list[str] = []
+        self.remarks = list(contents.remarks)
         """What has been made of it, for `inspect`."""
         infos = {name: array.info for name, array in arrays.items()}
         self.coords = coordinate_names(infos, contents.attrs) | (set(arrays) & {axes.SPLIT})
         texts = labels.from_characters(arrays)
         self._arrays = arrays | texts
         self.coords |= set(texts)
+        self.remarks += [f"'{name}' is text that is stored as characters" for name in texts]
         helpers = _helpers(infos)
         self.offered = [
             name
@@ -208,6 +210,8 @@ class DecodedFile:
             ) from error
         if name != axes.TIME or ticks.ndim != 1:
             return ticks, calendar
+        if zone := re.search(r"(?:UTC|GMT|:\d\d(?:\.\d*)?| ) ?([-+][\d:]*[1-9][\d:]*)$", str(attrs["units"])):
+            self.remarks.append(f"the origin of time is in the zone {zone[1]}, and the times come out in UTC")
         tidy = times.tidied(ticks, _blur(values, attrs))
         if (tidy != ticks).any():
             self.remarks.append("times that are slightly off are put on the round times that they miss")

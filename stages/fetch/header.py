@@ -170,7 +170,7 @@ def read_header(decoded: DecodedFile, form: str, along: str | None) -> tuple[Hea
         missing_rows=list(decoded.contents.missing_rows),
         remarks=decoded.remarks + [f"'{name}' is the same at every time, and is kept once" for name in fixed],
         corrections=corrections,
-        groups=decoded.contents.groups,
+        groups=() if names and len(names) >= len(decoded.choices.variables or ()) else decoded.contents.groups(),
         periods=spans,
         lengths=periods.seconds if periods and axis == axes.TIME else None,
         fixed=fixed,

@@ -139,9 +139,10 @@ def _check_names(files: Sequence[File], choices: Choices) -> None:
     elsewhere = None
     if groups := files[0].header.groups:
         option = f"`format: {{use: netcdf4, group: {groups[0]}}}`"
+        option = f"a `url` that ends in /{groups[0]}" if files[0].entry.is_folder else option
         elsewhere = f"it has variables in the groups {', '.join(groups[:5])}; on fetch, choose one with {option}"
     if not offered:
-        fields = {"format": {"use": "netcdf4", "group": groups[0]}} if groups else {}
+        fields = {"format": {"use": "netcdf4", "group": groups[0]}} if groups and not files[0].entry.is_folder else {}
         where = " outside its groups" if groups else ""
         raise Undeclared(
             f"{files[0].name} holds no numeric variable with an axis{where}", hint=elsewhere or "", fields=fields

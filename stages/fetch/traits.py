@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import numpy as np
 import xarray as xr
 
-from pipeline import axes, grids, quantities, times
-from stages.coordinates import meshes
-from stages.coordinates.indexes import PERIOD_LENGTH, known_values
+from pipeline import canonical_unit, grids, quantities, times
+from stages.coordinates import globe, meshes
+from stages.coordinates.indexes import PERIOD_LENGTH, known_values, source_grid
 from stages.fetch.survey import Survey
 
 _KINDS = {
@@ -22,7 +23,7 @@ def traits(survey: Survey) -> list[str]:
     headers = [file.header for file in survey.files]
     data = survey.schema.empty()
     found = [remark for header in headers for remark in (*header.remarks, *header.corrections)]
-    found += [*survey.reading.joined.remarks, *_of_time(survey, data), *_of_space(data), *_of_variables(data)]
+    found += [*survey.reading.joined.remarks, *_of_time(survey, data), *_of_space(survey, data), *_of_variables(data)]
     if sources := {name for header in headers for name in header.sources}:
         found.append(f"some values lie in {len(sources)} other files, such as {min(sources)}, which are tracked too")
     return list(dict.fromkeys(found))
@@ -37,27 +38,31 @@ def _of_time(survey: Survey, data: xr.Dataset) -> Iterator[str]:
         yield "the periods are of unequal length, by which a mean over them is weighted"
 
 
-def _of_space(data: xr.Dataset) -> Iterator[str]:
+def _of_space(survey: Survey, data: xr.Dataset) -> Iterator[str]:
     for name, mapping in grids.mappings(data).items():
         yield f"the grid mapping '{name}' is {mapping.attrs.get('grid_mapping_name', 'given as text')}"
     for name, weights in grids.areas(data).items():
         yield f"points count by their areas, '{name}', {weights.attrs.get('long_name', '')}"
     if tables := [str(name) for name, coord in data.coords.items() if meshes.COUNTS in coord.attrs]:
         yield f"the mesh keeps its connectivity: {', '.join(tables)}"
-    for dim in [str(dim) for dim in data.dims if dim in data.coords and data[dim].dtype.kind in "iuf"]:
-        steps = abs(data[dim].diff(dim).values.astype(float) + 180) % 360 - 180 if data.sizes[dim] > 3 else None
-        if (
-            axes.is_longitude(dim, data[dim].attrs)
-            and steps is not None
-            and abs(steps).max() > 2.5 * sorted(abs(steps))[-2]
-        ):
-            yield f"'{dim}' is stored in two pieces, and nothing is interpolated between them"
+    grid = source_grid(survey.schema.index)
+    lat, lon = grid.get("latitude"), grid.get("longitude")
+    if lon is not None and len(pieces := globe.pieces(lon)[0]) > 1:
+        yield f"the longitudes lie in {len(pieces)} pieces, and nothing is interpolated between them"
+    elif lon is not None and not globe.pieces(lon)[1] and np.abs(np.diff(lon.astype(float))).max(initial=0) > 180:
+        yield "the longitudes are a box that is stored in two pieces"
+    if lat is not None and lon is not None and globe.open_poles(lat, lon):
+        yield "the grid is global but has no row at a pole, where `regrid` takes the mean of the row around it"
 
 
 def _of_variables(data: xr.Dataset) -> Iterator[str]:
     for name, array in data.data_vars.items():
         if meaning := _KINDS.get(quantities.kind_of(array.attrs)):
             yield f"'{name}' {meaning}"
+        if canonical_unit(str(array.attrs.get("units", ""))) in ("K", "degC", "degF") and quantities.is_difference(
+            array.attrs
+        ):
+            yield f"'{name}' is a difference of temperatures, whose unit changes without an offset"
         if product := array.attrs.get("GRIB_product"):
             yield f"'{name}' is a derived product: {product}"
         if array.attrs.get("GRIB_uvRelativeToGrid"):

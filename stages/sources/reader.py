@@ -36,10 +36,12 @@ class Contents:
     """For a folder whose rows change separately; it is given each array's row axis."""
     doubts: Sequence[str] = ()
     """What a user should be warned of, such as parts of the file that are left out."""
+    remarks: Sequence[str] = ()
+    """What has been made of the file, for `inspect`."""
     corrections: Sequence[str] = ()
     """Traits of the file that an earlier release read otherwise. They enter its key, so their words must stay."""
-    groups: Sequence[str] = ()
-    """Other groups in the file that hold variables, for a hint."""
+    groups: Callable[[], Sequence[str]] = tuple
+    """Lists other groups in the file, for a hint where the variables that are asked for are not in this one."""
     periods: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     """For sums and means over time that have no bounds: the shortest and the longest period, in seconds."""
     sources: Callable[[Sequence[str]], Mapping[str, Entry]] | None = None

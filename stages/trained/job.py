@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import PositiveInt, model_validator
 
@@ -65,6 +65,10 @@ class Inference(Job):
     def training(self) -> Training:
         assert isinstance(self.input, Trained)
         return self.input.training
+
+    def input_labels(self, own: frozenset[Any]) -> list[Any]:
+        """Other data goes through the stages that the model's did, so its labels must be known as those were."""
+        return [label for stage in self.upstream() for label in stage._labels]
 
     @property
     def used_task(self) -> Task:

@@ -98,7 +98,10 @@ def _contents(reader: Grib, storage: Storage, entry: Entry) -> Contents:
         for name, own in variables.items()
         if (product := cube.arrays[name].attrs.get("GRIB_product")) and own[0].keys["product"] not in name
     ]
-    return Contents(cube.arrays, cube.read, {"coordinates": " ".join(cube.coords)}, doubts=doubts, periods=periods)
+    is_reordered = any(grid.by_columns or grid.alternating for grid in grids.values())
+    remarks = ["the points are scanned by columns or in alternate directions, and come out in rows"] * is_reordered
+    attrs = {"coordinates": " ".join(cube.coords)}
+    return Contents(cube.arrays, cube.read, attrs, doubts=doubts, remarks=remarks, periods=periods)
 
 
 class _Cube:

@@ -93,9 +93,9 @@ def _named(group: Any, datasets: Any, links: Links) -> Contents:
         with calling_hdf5():
             return links.sources([datasets.get(name) for name in names if name in own])
 
-    return Contents(
-        arrays, read, _attrs(group), doubts=links.doubts, groups=list(_groups_below(group)), sources=sources
-    )
+    remarks = [f"'{name}' comes from another group" for name in arrays if name not in own]
+    attrs, below = _attrs(group), list(_groups_below(group))
+    return Contents(arrays, read, attrs, doubts=links.doubts, remarks=remarks, groups=below.copy, sources=sources)
 
 
 def _groups_below(group: Any, depth: int = 0) -> Iterator[str]:

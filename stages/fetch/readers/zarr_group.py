@@ -22,7 +22,22 @@ class Zarr(Reader):
         inherited = _inherited(storage, group)
         arrays = {**group.arrays, **{n: own.arrays[n] for n, own in inherited.items()}} if inherited else group.arrays
         store = ChunkedStore(group, lambda name: inherited.get(name, group).reader(name))
-        yield Contents(arrays, lambda name, box: store.reader(name).read(box), group.attrs, store.versions, store=store)
+        yield Contents(
+            arrays,
+            lambda name, box: store.reader(name).read(box),
+            group.attrs,
+            store.versions,
+            store=store,
+            groups=lambda: _groups_below(storage, entry.url),
+        )
+
+
+def _groups_below(storage: Storage, url: str) -> list[str]:
+    if urls.scheme(url) in ("http", "https"):  # it cannot be listed
+        return []
+    markers = [entry.url for name in (".zgroup", "zarr.json") for entry in storage.glob(f"{url}/*/{name}")]
+    groups = [own for own in markers if own.endswith(".zgroup") or b'"group"' in storage.read(own)]
+    return sorted(own.split("/")[-2] for own in groups)
 
 
 def _inherited(storage: Storage, group: ZarrGroup) -> dict[str, ZarrGroup]:

@@ -52,9 +52,12 @@ def test_a_tasks_labels_are_not_scaled_and_cost_no_other_catalog_its_key(tmp_pat
           named: {use: rename, input: raw, names: {y: label}}
           scaled: {use: normalize, input: named}
           model: {use: train, input: %s, task: classify, model: small_cnn, epochs: 1}
+          new: {use: fetch, url: a.npz, variables: [y, image]}
+          scores: {use: evaluate, input: model, data: new}
     """
     catalog = Catalog.load(write(tmp_path / "a.yaml", text % "scaled"))
     assert run(catalog["scaled"]).open().label.values.tolist() == [0, 1, 2, 1]
+    assert run(catalog["new"]).open().y.attrs["quantity_kind"] == "class"
     unscaled = Catalog.load(write(tmp_path / "b.yaml", text % "named"))["raw"]
     alone = Fetch(url=str(tmp_path / "a.npz"))
     assert len({next(iter(plan(raw, cache=tmp_path / "c").values())).key for raw in (unscaled, alone)}) == 1
@@ -188,7 +191,7 @@ def test_inspect_says_what_it_has_understood(tmp_path):
     time = {"time": hours([6], bounds="b"), "b": ("time two", [[0, 6]])}
     raw = on_a_map(tmp_path / "a.nc", np.full((2, 7), 13, "i1"), [0, 1], lon, COVER, **time)
     said = cli("inspect", raw.url).out
-    for trait in ("'v' holds class codes", "covers the period that ends at its time", "'lon' is stored in two pieces"):
+    for trait in ("'v' holds class codes", "covers the period that ends at its time", "stored in two pieces"):
         assert trait in said
 
 
