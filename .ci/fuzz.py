@@ -47,7 +47,7 @@ def fuzz_plan(engine, seed, rng, outcomes):
     import numpy as np
     from plans import random_gathering, random_plan
 
-    plan = random_plan(seed)
+    plan = random_plan(seed, wants_all=seed % 2)
     target = plan.transfer.target(plan.values.dtype)
     for offset, length in plan.spans[:12, :2].tolist():
         stored = (
@@ -55,7 +55,7 @@ def fuzz_plan(engine, seed, rng, outcomes):
         )
         with contextlib.suppress(OverflowError):
             outcomes["chunks reported" if plan.run(engine, stored) else "chunks decoded"] += 1
-    (pool, shape, origins, first), samples = random_gathering(seed)
+    pool, shape, origins, out = random_gathering(seed)[0]
     far = [None if along is None else np.frombuffer(unsound(along, rng), np.int64) for along in origins]
     for call in (
         lambda: engine.decode(plan.stored, 0, unsound(plan.spans, rng), plan.layout, (target,)),
@@ -65,7 +65,8 @@ def fuzz_plan(engine, seed, rng, outcomes):
         lambda: engine.decode(
             plan.stored, 0, plan.spans, plan.layout, (target._replace(runs=unsound(target.runs, rng)),)
         ),
-        lambda: engine.gather(pool, unsound(shape, rng), far, first, samples, True),
+        lambda: engine.gather(((pool, unsound(shape, rng), far, out),), 0, len(out) + int(rng.integers(-1, 2))),
+        lambda: engine.select(unsound(plan.spans, rng), plan.layout, (target,)),
     ) * 4:
         try:
             call()

@@ -18,7 +18,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.arrays.transfers import Transfer, core_casts, covering, footprints
+from pipeline.arrays.transfers import Transfer, core_casts, covering
 
 Ints = NDArray[np.int64]
 Box = tuple[slice, ...]
@@ -124,11 +124,14 @@ class Errand:
     def run(self, wait: Wait = at_once) -> None:
         reads = self.reads()
         while reads:
-            if len(reads) == 1 or not self.is_remote:
-                reads = [further for read in reads for further in read(wait)]
-                continue
-            with ThreadPoolExecutor(_REQUESTS) as pool:
-                reads = list(itertools.chain(*pool.map(lambda read: read(wait), reads)))
+            further: list[Read] = []
+            if len(reads) > 1 and self.is_remote:
+                with ThreadPoolExecutor(_REQUESTS) as pool:
+                    further += itertools.chain(*pool.map(lambda read: read(wait), reads))
+            else:
+                for read in reads:
+                    further += read(wait)
+            reads = further
 
     def _finish(self, wait: Wait) -> Sequence[Read]:
         wait()
@@ -187,11 +190,10 @@ class Fetched(Provider):
 
     def _boxes(self, transfers: Sequence[Transfer]) -> list[Box]:
         cells = self._chunks or itertools.repeat(_ENDLESS)
-        return [
-            tuple(itertools.starmap(slice, ranges))
-            for footprint in footprints(transfers)
-            for ranges in itertools.product(*map(covering, footprint, cells))
+        by_axis = [
+            list(itertools.chain(*runs)) for runs in zip(*(transfer.axes for transfer in transfers), strict=True)
         ]
+        return [tuple(itertools.starmap(slice, ranges)) for ranges in itertools.product(*map(covering, by_axis, cells))]
 
     def _deliver(self, box: Box, transfers: Sequence[Transfer], wait: Wait) -> Sequence[Read]:
         values = self.read(box)

@@ -15,11 +15,6 @@ from pipeline import core
 from pipeline.core import tables
 from pipeline.core.tables import Layout, Run, Target
 
-Stretches = tuple[tuple[int, int, int], ...]
-"""Some steps of one axis, as triples of start, count and step."""
-Footprint = tuple[Stretches, ...]
-"""Every combination of some steps of each axis."""
-
 _CODES = {dtype: code for code, dtype in enumerate(tables.TYPES)} | {np.dtype(bool): tables.TYPES.index(np.dtype("u1"))}
 _F4, _F8 = np.dtype("f4"), np.dtype("f8")
 
@@ -110,21 +105,10 @@ def core_casts(stored: np.dtype[Any], out: np.dtype[Any]) -> bool:
     )
 
 
-def footprints(transfers: Sequence[Transfer]) -> list[Footprint]:
-    """What some transfers want of one array. Those that differ along one axis alone are taken together."""
-    found = list(dict.fromkeys(tuple([tuple([run[:3] for run in runs]) for runs in one.axes]) for one in transfers))
-    if len(found) == 1:
-        return found
-    choices = [list(dict.fromkeys(along)) for along in zip(*found, strict=True)]
-    if sum(len(along) > 1 for along in choices) > 1:
-        return found
-    return [tuple(tuple(itertools.chain(*along)) for along in choices)]
-
-
-def covering(stretches: Stretches, cell: int) -> list[tuple[int, int]]:
+def covering(runs: Sequence[Run], cell: int) -> list[tuple[int, int]]:
     """Ascending ranges that hold the steps, if an axis is cut into cells. They skip the cells that hold none."""
     ranges = []
-    for start, count, step in stretches:
+    for start, count, step, *_ in runs:
         stop = start + (count - 1) * step + 1
         ranges += [(start, stop)] if step <= cell else [(at, at + 1) for at in range(start, stop, step)]
     ranges.sort()
@@ -135,3 +119,10 @@ def covering(stretches: Stretches, cell: int) -> list[tuple[int, int]]:
         else:
             joined.append((start, stop))
     return joined
+
+
+def cells(runs: Sequence[Run], cell: int) -> Sequence[int]:
+    """The numbers of the cells that hold the steps."""
+    if len(runs) == 1 and runs[0].step == 1:
+        return range(runs[0].start // cell, (runs[0].start + runs[0].count - 1) // cell + 1)
+    return [number for start, stop in covering(runs, cell) for number in range(start // cell, -(-stop // cell))]

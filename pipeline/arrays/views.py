@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.arrays.boxes import BoxReader, Errand, Ints, Provider, Read, Wait, whole_box
-from pipeline.arrays.transfers import Arithmetic, Transfer, core_casts, covering, footprints
+from pipeline.arrays.transfers import Arithmetic, Transfer, cells, core_casts
 from pipeline.conventions.packing import Packing
 from pipeline.core.tables import Run
 
@@ -209,9 +209,9 @@ class Kept(Provider):
         return [functools.partial(self._deliver, transfers)]
 
     def _deliver(self, transfers: Sequence[Transfer], wait: Wait) -> Sequence[Read]:
-        for footprint in footprints(transfers):
-            for start, stop in covering(footprint[0], self._step):
-                for cell in range(start // self._step, -(-stop // self._step)):
+        for transfer in transfers:
+            for cell in cells(transfer.axes[0], self._step):
+                if cell not in self._known:
                     self._learn(cell)
         wait()
         for transfer in transfers:

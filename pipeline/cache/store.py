@@ -17,9 +17,8 @@ from pipeline.arrays.boxes import whole_box
 from pipeline.arrays.schema import Index, Schema
 from pipeline.cache.cache import Cache, Record, marker_name
 from pipeline.cache.inventory import INVENTORY, Inventory
-from pipeline.storage.access import Entry, Storage
+from pipeline.storage.access import Entry
 from pipeline.storage.direct import RangeReader
-from pipeline.storage.mirror import range_reader
 from pipeline.zarr.chunked import ChunkedArray
 from pipeline.zarr.chunking import Chunking
 from pipeline.zarr.shards import ShardFormat, checksum
@@ -56,9 +55,10 @@ class Store:
             values[name] = self._arrays[name].read((slice(rows.start, rows.stop), *whole_box(variable.shape[1:])))
         return self.schema.assemble(rows, values)
 
-    def array(self, name: str, storage: Storage) -> ChunkedArray:
+    def array(self, name: str, reader: RangeReader) -> ChunkedArray:
         """A reader of one of its row variables."""
-        return ChunkedArray(range_reader(storage), f"{self.url}/{name}", self.chunking.formats[name].encoding)
+        shape = (self.schema.index.size, *self.schema.row_variables[name].shape[1:])
+        return ChunkedArray(reader, f"{self.url}/{name}", self.chunking.formats[name].encoding, shape)
 
     def write_partition(self, number: int, fingerprint: str, data: xr.Dataset) -> Record:
         """Write the shards, then the marker that vouches for them."""
@@ -144,8 +144,7 @@ class Store:
     @cached_property
     def _arrays(self) -> dict[str, ChunkedArray]:
         reader = RangeReader(self.cache.storage)
-        formats = self.chunking.formats.items()
-        return {name: ChunkedArray(reader, f"{self.url}/{name}", form.encoding) for name, form in formats}
+        return {name: self.array(name, reader) for name in self.chunking.formats}
 
     @cached_property
     def _formats(self) -> dict[str, list[Any]]:

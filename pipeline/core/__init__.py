@@ -8,7 +8,7 @@ from types import ModuleType
 
 @functools.cache
 def engine() -> ModuleType:
-    """The module whose `decode` and `gather` carry out the tables: the compiled one, or else the interpreter."""
+    """The module whose `select`, `decode` and `gather` carry out the tables: compiled, or else interpreted."""
     try:
         return importlib.import_module("pipeline.core._compiled")
     except ImportError as error:

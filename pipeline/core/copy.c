@@ -2,6 +2,8 @@
 #include "core.h"
 
 #define LONG_STRETCH 1024 /* bytes; shorter ones are slower when they bypass the caches */
+#define SHORT_SAMPLE 16384
+#define AHEAD 2 /* samples */
 
 /* Part of a chunk that is being scattered, and the steps of each axis that the current runs take from it. */
 typedef struct {
@@ -55,12 +57,13 @@ static void move_box(const Part *part, int64_t from, int64_t to, int64_t figure)
     move_lines(conversion, axes, count - 1, line, target->out_is_large && stretch >= LONG_STRETCH);
 }
 
-static void take_runs(Part *part, int axis, int64_t from, int64_t to, int64_t figure) {
+static bool take_runs(Part *part, int axis, int64_t from, int64_t to, int64_t figure) {
     const Target *target = part->target;
     if (axis == part->layout->axis_count) {
-        move_box(part, from, to, figure);
-        return;
+        if (part->values) move_box(part, from, to, figure);
+        return true;
     }
+    bool is_wanted = false;
     int64_t low = part->low[axis], high = part->high[axis];
     for (int64_t r = 0; r < target->run_counts[axis]; r++) {
         const Run *run = &target->runs[axis][r];
@@ -76,13 +79,18 @@ static void take_runs(Part *part, int axis, int64_t from, int64_t to, int64_t fi
             .figure_step = run->figure_step,
         };
         int64_t in_chunk = run->start + first * run->step - part->corner[axis];
-        take_runs(part, axis + 1, from + in_chunk * part->stride[axis], to + run->out + first * run->out_step,
-                  figure + run->figure + first * run->figure_step);
+        is_wanted = take_runs(part, axis + 1, from + in_chunk * part->stride[axis], to + run->out + first * run->out_step,
+                              figure + run->figure + first * run->figure_step);
+        if (!is_wanted || !part->values) break; /* the later axes are the same for every run of this one */
     }
+    return is_wanted;
 }
 
-/* A span is a stretch of a chunk's bytes. It is cut into boxes: the rest of a line, the rest of a plane, and so on. */
-void scatter(const Layout *layout, const Target *target, const Span *span, const char *values) {
+/* A span is a stretch of a chunk's bytes. It is cut into boxes: the rest of a line, the rest of a plane, and so on.
+ * Returns whether the target wants any of it. Without `values` that is all that it does. */
+bool scatter(const Layout *layout, const Target *target, const Span *span, const char *values) {
+    if (span->chunk < target->first_chunk || span->chunk > target->last_chunk) return false;
+    bool is_wanted = false;
     Part part;
     part.layout = layout;
     part.target = target;
@@ -105,9 +113,10 @@ void scatter(const Layout *layout, const Target *target, const Span *span, const
             part.low[axis] = part.corner[axis] + place;
             part.high[axis] = part.low[axis] + count;
         }
-        take_runs(&part, 0, -span->first, 0, 0);
+        is_wanted |= take_runs(&part, 0, -span->first, 0, 0);
         at += (part.high[cut] - part.low[cut]) * part.stride[cut];
     }
+    return is_wanted;
 }
 
 typedef struct {
@@ -139,13 +148,27 @@ static char *gather_axis(const Sample *sample, int axis, const char *from, char 
     return to;
 }
 
+/* Short samples end before the processor sees that it is reading a stretch, so it is told of the next ones. */
+static void announce(const Sample *sample, int64_t number, int64_t length) {
+    const Samples *samples = sample->samples;
+    uint64_t start = (uintptr_t)samples->pool;
+    for (int axis = 0; axis < samples->axis_count; axis++)
+        if (samples->origins[axis]) start += (uint64_t)samples->origins[axis][number] * (uint64_t)sample->stride[axis];
+    for (int64_t at = 0; at < length; at += 64) __builtin_prefetch((const void *)(start + at), 0, 2);
+}
+
 /* Every axis wraps round, so no origin leads outside the pool. */
-void gather(const char *pool, const Samples *samples, int64_t count, char *out, bool out_is_large) {
+void gather(const Samples *samples, bool out_is_large) {
     Sample sample = {samples, 0, {0}, out_is_large};
-    int64_t stride = samples->item_size;
+    int64_t stride = samples->item_size, length = 0;
     for (int axis = samples->axis_count - 1; axis >= 0; axis--) {
         sample.stride[axis] = stride;
         stride *= samples->lengths[axis];
     }
-    for (; sample.number < count; sample.number++) out = gather_axis(&sample, 0, pool, out);
+    for (char *out = samples->out; sample.number < samples->count; sample.number++) {
+        if (length <= SHORT_SAMPLE && sample.number + AHEAD < samples->count) announce(&sample, sample.number + AHEAD, length);
+        char *end = gather_axis(&sample, 0, samples->pool, out);
+        length = end - out;
+        out = end;
+    }
 }

@@ -57,6 +57,7 @@ typedef struct {
     Conversion conversion;
     char *out;
     bool out_is_large;
+    int64_t first_chunk, last_chunk; /* it wants nothing of a chunk with a number outside these */
 } Target;
 
 /* Samples to copy out of a pool. An axis without origins starts at 0 in every sample. */
@@ -64,6 +65,9 @@ typedef struct {
     int axis_count;
     int64_t item_size, lengths[MOST_AXES], run_counts[MOST_AXES];
     const int64_t *runs[MOST_AXES], *origins[MOST_AXES];
+    const char *pool;
+    char *out;
+    int64_t count;
 } Samples;
 
 /* A file if `bytes` is NULL. Else the `length` bytes of an object from its byte `base`. */
@@ -91,8 +95,8 @@ void finish_copies(void);
 extern void (*convert_line)(const Conversion *conversion, Line line, bool bypass_cache);
 
 /* copy.c */
-void scatter(const Layout *layout, const Target *target, const Span *span, const char *values);
-void gather(const char *pool, const Samples *samples, int64_t count, char *out, bool out_is_large);
+bool scatter(const Layout *layout, const Target *target, const Span *span, const char *values);
+void gather(const Samples *samples, bool out_is_large);
 
 /* decode.c */
 typedef struct Workspace Workspace;

@@ -17,46 +17,62 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from pipeline.core import tables
-from pipeline.core.tables import Layout, Run, Target
+from pipeline.core.tables import Copy, Layout, Run, Target
 
 
-def decode(
-    source: Any, base: int, spans: NDArray[np.int64], layout: Layout, targets: Sequence[Target]
-) -> tuple[int, str] | None:
-    """Decode spans into the targets. `source` is a file's descriptor, or the bytes of an object from its byte `base`.
+def select(spans: Any, layout: Layout, targets: Sequence[Target]) -> bytes:
+    """The spans that the targets want any value of."""
+    rows = np.frombuffer(spans, np.int64).reshape(-1, 6)
+    return rows[[number for number, _ in _wanted(rows, layout, targets)]].tobytes()
+
+
+def decode(source: Any, base: int, spans: Any, layout: Layout, targets: Sequence[Target]) -> tuple[int, str] | None:
+    """Decode those spans into the targets. `source` is a descriptor, or the bytes of an object from its byte `base`.
 
     Returns the number of the first damaged span, and what is wrong with it.
     """
-    chunk, grid, origin = np.frombuffer(layout.axes, np.int64).reshape(-1, 3).T
-    item = np.dtype(f"V{len(layout.fill)}")
-    for number, span in enumerate(spans.tolist()):
+    rows = np.frombuffer(spans, np.int64).reshape(-1, 6)
+    for number, moves in _wanted(rows, layout, targets):
         try:
-            values = np.frombuffer(_decoded(source, base, span, layout), item)
+            values = np.frombuffer(_decoded(source, base, rows[number].tolist(), layout), f"V{len(layout.fill)}")
         except ValueError as error:
             return number, str(error)
-        corner = origin + chunk * np.unravel_index(span[tables.CHUNK], grid)
-        for inside, box in _boxes(values, span[tables.FIRST] // item.itemsize, chunk.tolist()):
-            for target in targets:
-                _scatter(box, (corner + inside).tolist(), target)
+        for first, shape, runs, target in moves:
+            _move(values[first : first + math.prod(shape)].reshape(shape), runs, target)
     return None
 
 
-def gather(
-    pool: NDArray[Any], shape: bytes, origins: list[Any], first: int, out: NDArray[Any], out_is_large: bool
-) -> None:
-    """Fill `out` with samples from the pool, from the sample numbered `first`.
+def gather(copies: Sequence[Copy], first: int, stop: int) -> None:
+    """Copy samples `first:stop` out of some pools."""
+    for pool, shape, origins, out in copies:
+        pairs = np.frombuffer(shape, np.int64).reshape(-1, 2).tolist()
+        runs, keys = iter(pairs[len(origins) :]), []
+        for axis, ((length, count), origin) in enumerate(zip(pairs, origins, strict=False)):
+            steps = np.concatenate([at + np.arange(n) for at, n in itertools.islice(runs, count)])
+            starts = np.zeros(stop - first, np.int64) if origin is None else origin[first:stop]
+            others = [other + 1 for other in range(len(origins)) if other != axis]
+            keys.append(np.expand_dims((starts[:, None] + steps) % length, others))
+        items = pool.view(out.dtype).reshape(*(length for length, _ in pairs[: len(origins)]), -1)
+        out[first:stop] = items[tuple(keys)].reshape(out[first:stop].shape)
 
-    `shape` has the length and the number of runs of each leading axis of the pool, and then each run's distance from
-    a sample's origin and its length. `origins` has each axis's origins, or None for 0. Every axis wraps round.
-    """
-    pairs = np.frombuffer(shape, np.int64).reshape(-1, 2).tolist()
-    runs, keys = iter(pairs[len(origins) :]), []
-    for axis, ((length, count), origin) in enumerate(zip(pairs, origins, strict=False)):
-        steps = np.concatenate([at + np.arange(n) for at, n in itertools.islice(runs, count)])
-        starts = np.zeros(len(out), np.int64) if origin is None else origin[first : first + len(out)]
-        others = [other + 1 for other in range(len(origins)) if other != axis]
-        keys.append(np.expand_dims((starts[:, None] + steps) % length, others))
-    out[...] = pool.reshape(*(length for length, _ in pairs[: len(origins)]), -1)[tuple(keys)].reshape(out.shape)
+
+def _wanted(spans: NDArray[np.int64], layout: Layout, targets: Sequence[Target]) -> Iterator[tuple[int, list[Any]]]:
+    """The number of each wanted span, and its moves: a box's first item and shape, a run an axis, and their target."""
+    chunk, grid, origin = np.frombuffer(layout.axes, np.int64).reshape(-1, 3).T
+    corners = origin + chunk * np.stack(np.unravel_index(spans[:, tables.CHUNK], grid), axis=-1)
+    target_runs = [(target, _runs_of(target, len(chunk))) for target in targets]
+    every = [run for _, axes in target_runs for run in axes[0]]
+    low, high = min(run.start for run in every), max(run.start + run.count * run.step for run in every)
+    for number in np.flatnonzero((corners[:, 0] < high) & (corners[:, 0] + chunk[0] > low)).tolist():
+        first, size = (spans[number, tables.FIRST :] // len(layout.fill)).tolist()
+        moves = [
+            (start - first, shape, runs, target)
+            for start, inside, shape in _boxes(first, first + size, chunk.tolist())
+            for target, axes in target_runs
+            for runs in itertools.product(*map(_clipped, axes, (corners[number] + inside).tolist(), shape))
+        ]
+        if moves:
+            yield number, moves
 
 
 def _decoded(source: Any, base: int, span: Sequence[int], layout: Layout) -> bytes:
@@ -101,44 +117,40 @@ def _decompressed(data: bytes, codec: int, size: int) -> bytes:
     return data
 
 
-def _boxes(values: NDArray[Any], first: int, chunk: list[int]) -> Iterator[tuple[Any, NDArray[Any]]]:
-    """A stretch of a chunk as boxes, each with its corner: the rest of a line, the rest of a plane, and so on."""
+def _boxes(first: int, stop: int, chunk: list[int]) -> Iterator[tuple[int, Any, list[int]]]:
+    """A stretch of a chunk as boxes, each with its first item, corner and shape: the rest of a line, of a plane..."""
     strides = [math.prod(chunk[axis + 1 :]) for axis in range(len(chunk))]
-    while len(values):
+    while first < stop:
         corner = np.unravel_index(first, chunk)
-        axis = next(axis for axis, stride in enumerate(strides) if first % stride == 0 and stride <= len(values))
-        count = min(chunk[axis] - int(corner[axis]), len(values) // strides[axis]) * strides[axis]
-        yield corner, values[:count].reshape(*[1] * axis, -1, *chunk[axis + 1 :])
-        values, first = values[count:], first + count
+        axis = next(axis for axis, stride in enumerate(strides) if first % stride == 0 and first + stride <= stop)
+        count = min(chunk[axis] - int(corner[axis]), (stop - first) // strides[axis])
+        yield first, corner, [*[1] * axis, count, *chunk[axis + 1 :]]
+        first += count * strides[axis]
 
 
-def _scatter(box: NDArray[Any], corner: list[int], target: Target) -> None:
+def _runs_of(target: Target, axes: int) -> list[list[Run]]:
     numbers = np.frombuffer(target.runs, np.int64)
-    runs = itertools.starmap(Run, numbers[box.ndim :].reshape(-1, 7).tolist())
-    clipped = [
-        [part for run in itertools.islice(runs, count) if (part := _clipped(run, low, length)).count > 0]
-        for count, low, length in zip(numbers.tolist(), corner, box.shape, strict=False)
-    ]
+    runs = itertools.starmap(Run, numbers[axes:].reshape(-1, 7).tolist())
+    return [list(itertools.islice(runs, count)) for count in numbers[:axes]]
+
+
+def _clipped(runs: Sequence[Run], low: int, length: int) -> Iterator[Run]:
+    """The parts of some runs that lie in a box, counted from the box's start."""
+    for start, count, step, out, out_step, figure, figure_step in runs:
+        first, end = max(-((start - low) // step), 0), min(-((start - low - length) // step), count)
+        if first < end:
+            out, figure = out + first * out_step, figure + first * figure_step
+            yield Run(start + first * step - low, end - first, step, out, out_step, figure, figure_step)
+
+
+def _move(box: NDArray[Any], runs: Sequence[Run], target: Target) -> None:
     out = target.out.view(f"V{target.out.itemsize}")
-    for parts in itertools.product(*clipped):
-        values = box[tuple(slice(run.start, run.start + run.count * run.step, run.step) for run in parts)]
-        if target.work != tables.BYTES:
-            rows = sum(np.ix_(*(run.figure + run.figure_step * np.arange(n) for run, n in _varying(parts))))
-            values = _converted(values, rows, target).view(out.dtype)
-        strides = sum(run.out for run in parts), *(run.out_step for run in parts)
-        as_strided(out, (2, *values.shape), strides)[1] = values
-
-
-def _varying(runs: Sequence[Run]) -> list[tuple[Run, int]]:
-    """Each run with its number of different rows of figures."""
-    return [(run, run.count if run.figure_step else 1) for run in runs]
-
-
-def _clipped(run: Run, low: int, length: int) -> Run:
-    """The part of a run that lies in a box, counted from the box's start."""
-    first, end = max(-((run.start - low) // run.step), 0), min(-((run.start - low - length) // run.step), run.count)
-    out, figure = run.out + first * run.out_step, run.figure + first * run.figure_step
-    return run._replace(start=run.start + first * run.step - low, count=end - first, out=out, figure=figure)
+    values = box[tuple(slice(run.start, run.start + run.count * run.step, run.step) for run in runs)]
+    if target.work != tables.BYTES:
+        steps = [run.figure + run.figure_step * np.arange(run.count if run.figure_step else 1) for run in runs]
+        values = _converted(values, sum(np.ix_(*steps)), target).view(out.dtype)
+    strides = sum(run.out for run in runs), *(run.out_step for run in runs)
+    as_strided(out, (2, *values.shape), strides)[1] = values
 
 
 @np.errstate(all="ignore")

@@ -64,6 +64,19 @@ static bool runs_are_sound(Target *target, int axis_count, const Py_buffer *runs
     return has_figures && out->len && begin <= out_low && out_high + target->conversion.out_size <= end;
 }
 
+/* From the runs of the first axis alone, which is enough to pass over most chunks of a shard at a glance. */
+static void bound_chunks(Target *target, const Layout *layout) {
+    int64_t low = INT64_MAX, high = INT64_MIN, inner = 1;
+    const Axis *first = &layout->axes[0];
+    for (const Run *run = target->runs[0]; run < target->runs[0] + target->run_counts[0]; run++)
+        reach(run->start, run->step, run->count, &low, &high);
+    for (int axis = 1; axis < layout->axis_count; axis++) inner *= layout->axes[axis].grid;
+    low -= first->origin, high -= first->origin;
+    low = low < 0 ? 0 : low / first->chunk, high = high < 0 ? 0 : high / first->chunk;
+    target->first_chunk = (low < first->grid ? low : first->grid) * inner;
+    target->last_chunk = (high < first->grid ? high + 1 : first->grid) * inner - 1;
+}
+
 static bool spans_are_sound(const Layout *layout, const Span *spans, int64_t count) {
     int64_t item_size = layout->item_size, chunk_bytes = item_size, chunks = 1;
     for (int axis = 0; axis < layout->axis_count; axis++) {
@@ -75,9 +88,9 @@ static bool spans_are_sound(const Layout *layout, const Span *spans, int64_t cou
     }
     for (const Span *span = spans; span < spans + count; span++)
         if (!within(span->chunk, 0, chunks - 1) || !within(span->first, 0, chunk_bytes) ||
-            !within(span->size, 1, chunk_bytes - span->first) || span->first % item_size || span->size % item_size)
+            !within(span->size, 1, chunk_bytes - span->first) || (span->first | span->size) & (item_size - 1))
             return false;
-    return true;
+    return !(item_size & (item_size - 1));
 }
 
 static PyObject *refuse(void) {
@@ -106,9 +119,28 @@ static bool parse_target(PyObject *given, const Layout *layout, Target *target, 
     c->figures = held[FIGURES].len ? held[FIGURES].buf : NULL;
     target->out = held[OUT].buf, target->out_is_large = held[OUT].len > LARGE_BYTES;
     int64_t figure_rows = held[FIGURES].len / (c->work == F4 ? 12 : 24);
-    return (is_aligned(&held[RUNS]) && is_aligned(&held[MARKERS]) && is_aligned(&held[FIGURES]) && conversion_is_sound(c) &&
-            runs_are_sound(target, layout->axis_count, &held[RUNS], &held[OUT], figure_rows)) ||
-           refuse();
+    if (!is_aligned(&held[RUNS]) || !is_aligned(&held[MARKERS]) || !is_aligned(&held[FIGURES]) || !conversion_is_sound(c) ||
+        !runs_are_sound(target, layout->axis_count, &held[RUNS], &held[OUT], figure_rows))
+        return refuse();
+    bound_chunks(target, layout);
+    return true;
+}
+
+static bool is_wanted(const Layout *layout, const Span *span, const Target *targets, Py_ssize_t target_count) {
+    for (Py_ssize_t t = 0; t < target_count; t++)
+        if (scatter(layout, &targets[t], span, NULL)) return true;
+    return false;
+}
+
+static PyObject *select_spans(const Layout *layout, const Span *spans, int64_t count, Target *targets, Py_ssize_t target_count) {
+    PyObject *result = PyByteArray_FromStringAndSize(NULL, count * sizeof(Span));
+    if (!result) return NULL;
+    Span *wanted = (Span *)PyByteArray_AsString(result);
+    int64_t found = 0;
+    for (const Span *span = spans; span < spans + count; span++)
+        if (is_wanted(layout, span, targets, target_count)) wanted[found++] = *span;
+    if (PyByteArray_Resize(result, found * sizeof(Span))) Py_CLEAR(result);
+    return result;
 }
 
 static PyObject *decode_spans(const Layout *layout, const Source *source, const Span *spans, int64_t count, Target *targets,
@@ -120,8 +152,11 @@ static PyObject *decode_spans(const Layout *layout, const Source *source, const 
     PyThreadState *thread = is_brief ? NULL : PyEval_SaveThread();
     const char *problem = NULL, *values;
     int64_t done = 0;
-    for (; done < count && !(problem = decode(workspace, layout, source, &spans[done], &values)); done++)
+    for (; done < count; done++) {
+        if (!is_wanted(layout, &spans[done], targets, target_count)) continue;
+        if ((problem = decode(workspace, layout, source, &spans[done], &values))) break;
         for (Py_ssize_t t = 0; t < target_count; t++) scatter(layout, &targets[t], &spans[done], values);
+    }
     int cause = errno;
     finish_copies();
     if (thread) PyEval_RestoreThread(thread);
@@ -132,103 +167,131 @@ static PyObject *decode_spans(const Layout *layout, const Source *source, const 
     return overflowed ? PyErr_Format(PyExc_OverflowError, "a value is too large for float16") : Py_NewRef(Py_None);
 }
 
-static PyObject *decode_for(PyObject *given, const Layout *layout, const Source *source, const Py_buffer *spans) {
-    Py_ssize_t count = PyTuple_Size(given), parsed = 0;
+/* Decodes the spans that the targets want; or, without a source, returns those spans. */
+static PyObject *carry_out(const Source *source, const Py_buffer *table, PyObject *given_layout, PyObject *given_targets) {
+    enum { AXES, FILL, BUFFERS };
+    Py_buffer own[BUFFERS] = {0};
+    Layout layout;
+    if (!PyArg_Parse(given_layout, "(y*iy*)", &own[AXES], &layout.flags, &own[FILL])) return NULL;
+    const Span *spans = table->buf;
+    int64_t axis_count = own[AXES].len / sizeof(Axis), span_count = table->len / sizeof(Span);
+    layout.axes = own[AXES].buf, layout.axis_count = (int)axis_count;
+    layout.fill = own[FILL].buf, layout.item_size = own[FILL].len;
+    Py_ssize_t count = PyTuple_Size(given_targets), parsed = 0;
     Target *targets = PyMem_Calloc(count, sizeof *targets);
     Py_buffer *held = PyMem_Calloc(count * BUFFERS_A_TARGET, sizeof *held);
     PyObject *result = NULL;
-    if (targets && held) {
-        while (parsed < count &&
-               parse_target(PyTuple_GetItem(given, parsed), layout, &targets[parsed], &held[parsed * BUFFERS_A_TARGET]))
-            parsed++;
-        if (parsed == count) result = decode_spans(layout, source, spans->buf, spans->len / sizeof(Span), targets, count);
-        release(held, count * BUFFERS_A_TARGET);
-    } else {
+    if (!targets || !held) {
         PyErr_NoMemory();
+    } else if (!is_aligned(table) || !is_aligned(&own[AXES]) || !within(axis_count, 1, MOST_AXES) ||
+               !within(layout.item_size, 1, 16) || !spans_are_sound(&layout, spans, span_count)) {
+        refuse();
+    } else {
+        while (parsed < count &&
+               parse_target(PyTuple_GetItem(given_targets, parsed), &layout, &targets[parsed], &held[parsed * BUFFERS_A_TARGET]))
+            parsed++;
+        if (parsed == count && source) result = decode_spans(&layout, source, spans, span_count, targets, count);
+        if (parsed == count && !source) result = select_spans(&layout, spans, span_count, targets, count);
+        release(held, count * BUFFERS_A_TARGET);
     }
     PyMem_Free(targets);
     PyMem_Free(held);
+    release(own, BUFFERS);
+    return result;
+}
+
+static PyObject *module_select(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_buffer spans;
+    PyObject *layout, *targets;
+    if (!PyArg_ParseTuple(arguments, "y*OO!", &spans, &layout, &PyTuple_Type, &targets)) return NULL;
+    PyObject *result = carry_out(NULL, &spans, layout, targets);
+    PyBuffer_Release(&spans);
     return result;
 }
 
 static PyObject *module_decode(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    enum { SPANS, AXES, FILL, STORED, BUFFERS };
-    Py_buffer held[BUFFERS] = {0};
-    PyObject *stored, *targets, *result = NULL;
+    Py_buffer spans, bytes = {0};
+    PyObject *stored, *layout, *targets, *result = NULL;
     long long base;
-    Layout layout;
-    if (!PyArg_ParseTuple(arguments, "OLy*(y*iy*)O!", &stored, &base, &held[SPANS], &held[AXES], &layout.flags, &held[FILL],
-                          &PyTuple_Type, &targets))
-        return NULL;
+    if (!PyArg_ParseTuple(arguments, "OLy*OO!", &stored, &base, &spans, &layout, &PyTuple_Type, &targets)) return NULL;
     Source source = {.length = LIMIT};
     if (PyLong_Check(stored))
         source.descriptor = (int)PyLong_AsLong(stored);
-    else if (!PyObject_GetBuffer(stored, &held[STORED], PyBUF_SIMPLE))
-        source = (Source){.bytes = held[STORED].len ? held[STORED].buf : "", .base = base, .length = held[STORED].len};
-    if (!PyErr_Occurred()) {
-        int64_t axis_count = held[AXES].len / sizeof(Axis);
-        layout.axes = held[AXES].buf, layout.axis_count = (int)axis_count;
-        layout.fill = held[FILL].buf, layout.item_size = held[FILL].len;
-        bool is_sound = is_aligned(&held[SPANS]) && is_aligned(&held[AXES]) && within(base, 0, LIMIT) &&
-                        within(axis_count, 1, MOST_AXES) && within(layout.item_size, 1, 16) &&
-                        spans_are_sound(&layout, held[SPANS].buf, held[SPANS].len / sizeof(Span));
-        result = is_sound ? decode_for(targets, &layout, &source, &held[SPANS]) : refuse();
-    }
-    release(held, BUFFERS);
+    else if (!PyObject_GetBuffer(stored, &bytes, PyBUF_SIMPLE))
+        source = (Source){.bytes = bytes.len ? bytes.buf : "", .base = base, .length = bytes.len};
+    if (!PyErr_Occurred()) result = within(base, 0, LIMIT) ? carry_out(&source, &spans, layout, targets) : refuse();
+    PyBuffer_Release(&spans);
+    PyBuffer_Release(&bytes);
     return result;
 }
 
+enum { POOL, SHAPE, BATCH, ORIGINS, BUFFERS_A_COPY = ORIGINS + MOST_AXES };
+
 /* `shape` has each axis's length and number of runs, and then all the runs. */
-static PyObject *gather_samples(Samples *samples, const Py_buffer *pool, const Py_buffer *shape, const Py_buffer *origins,
-                                int64_t first, const Py_buffer *out, bool out_is_large) {
-    int64_t left = shape->len / 16 - samples->axis_count, items = 1, sample_bytes = 1;
-    if (!is_aligned(shape) || left < 1 || !within(first, 0, LIMIT)) return refuse();
-    const int64_t *described = shape->buf, *run = described + 2 * samples->axis_count;
+static bool samples_are_sound(Samples *samples, const Py_buffer *held, int64_t first, int64_t stop) {
+    int64_t left = held[SHAPE].len / 16 - samples->axis_count, items = 1, sample_bytes = 1;
+    if (!is_aligned(&held[SHAPE]) || left < 1 || !within(stop, 0, LIMIT) || !within(first, 0, stop)) return false;
+    const int64_t *described = held[SHAPE].buf, *run = described + 2 * samples->axis_count;
     for (int axis = 0; axis < samples->axis_count; axis++) {
+        const Py_buffer *origins = &held[ORIGINS + axis];
         int64_t length = described[2 * axis], run_count = described[2 * axis + 1], steps = 0;
         samples->lengths[axis] = length, samples->run_counts[axis] = run_count, samples->runs[axis] = run;
-        if (length < 1 || !multiply(&items, length) || !within(run_count, 1, left)) return refuse();
+        if (length < 1 || !multiply(&items, length) || !within(run_count, 1, left)) return false;
         for (; run_count--; run += 2, left--)
-            if (!within(run[1], 1, LIMIT) || (steps += run[1]) > LIMIT) return refuse();
-        if (!multiply(&sample_bytes, steps)) return refuse();
+            if (!within(run[1], 1, LIMIT) || (steps += run[1]) > LIMIT) return false;
+        if (!multiply(&sample_bytes, steps) || (origins->obj && (!is_aligned(origins) || origins->len / 8 < stop))) return false;
+        samples->origins[axis] = origins->obj ? (const int64_t *)origins->buf + first : NULL;
     }
-    samples->item_size = pool->len / items;
-    if (!samples->item_size || !multiply(&sample_bytes, samples->item_size) || out->len % sample_bytes) return refuse();
-    int64_t count = out->len / sample_bytes;
-    for (int axis = 0; axis < samples->axis_count; axis++) {
-        if (origins[axis].obj && (!is_aligned(&origins[axis]) || origins[axis].len / 8 < first + count)) return refuse();
-        samples->origins[axis] = origins[axis].obj ? (const int64_t *)origins[axis].buf + first : NULL;
+    samples->item_size = held[POOL].len / items;
+    if (!samples->item_size || !multiply(&sample_bytes, samples->item_size) || held[BATCH].len / sample_bytes < stop) return false;
+    samples->pool = held[POOL].buf, samples->out = (char *)held[BATCH].buf + first * sample_bytes, samples->count = stop - first;
+    return true;
+}
+
+/* Returns false with an exception set. The caller releases `held` either way, as far as `*used` says. */
+static bool parse_copy(PyObject *given, int64_t first, int64_t stop, Samples *samples, Py_buffer *held, Py_ssize_t *used) {
+    PyObject *origins;
+    if (!PyArg_Parse(given, "(y*y*O!w*)", &held[POOL], &held[SHAPE], &PyList_Type, &origins, &held[BATCH])) return false;
+    *used += ORIGINS;
+    if (!within(PyList_Size(origins), 1, MOST_AXES)) return refuse();
+    samples->axis_count = (int)PyList_Size(origins);
+    for (int axis = 0; axis < samples->axis_count; axis++, ++*used) {
+        PyObject *along = PyList_GetItem(origins, axis);
+        held[ORIGINS + axis].obj = NULL;
+        if (!along || (along != Py_None && PyObject_GetBuffer(along, &held[ORIGINS + axis], PyBUF_SIMPLE))) return false;
     }
-    PyThreadState *thread = out->len < BRIEF_BYTES ? NULL : PyEval_SaveThread();
-    gather(pool->buf, samples, count, out->buf, out_is_large);
-    finish_copies();
-    if (thread) PyEval_RestoreThread(thread);
-    return Py_NewRef(Py_None);
+    return samples_are_sound(samples, held, first, stop) || refuse();
 }
 
 static PyObject *module_gather(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    enum { POOL, SHAPE, BATCH, ORIGINS };
-    Py_buffer held[ORIGINS + MOST_AXES] = {0};
-    PyObject *origins, *result = NULL;
-    long long first;
-    int out_is_large;
-    if (!PyArg_ParseTuple(arguments, "y*y*O!Lw*p", &held[POOL], &held[SHAPE], &PyList_Type, &origins, &first, &held[BATCH],
-                          &out_is_large))
-        return NULL;
-    Samples samples = {.axis_count = within(PyList_Size(origins), 1, MOST_AXES) ? (int)PyList_Size(origins) : 0};
-    if (!samples.axis_count) refuse();
-    for (int axis = 0; axis < samples.axis_count && !PyErr_Occurred(); axis++) {
-        PyObject *along = PyList_GetItem(origins, axis);
-        if (along && along != Py_None) PyObject_GetBuffer(along, &held[ORIGINS + axis], PyBUF_SIMPLE);
+    PyObject *copies, *result = NULL;
+    long long first, stop;
+    if (!PyArg_ParseTuple(arguments, "O!LL", &PyTuple_Type, &copies, &first, &stop)) return NULL;
+    Py_ssize_t count = PyTuple_Size(copies), parsed = 0, used = 0;
+    Samples *samples = PyMem_Malloc(count * sizeof *samples);
+    Py_buffer *held = PyMem_Malloc(count * BUFFERS_A_COPY * sizeof *held);
+    int64_t batch_bytes = 0;
+    if (!samples || !held) PyErr_NoMemory();
+    for (; !PyErr_Occurred() && parsed < count; parsed++) {
+        Py_buffer *own = held + used;
+        if (parse_copy(PyTuple_GetItem(copies, parsed), first, stop, &samples[parsed], own, &used)) batch_bytes += own[BATCH].len;
     }
-    if (!PyErr_Occurred())
-        result = gather_samples(&samples, &held[POOL], &held[SHAPE], &held[ORIGINS], first, &held[BATCH], out_is_large);
-    release(held, ORIGINS + samples.axis_count);
+    if (!PyErr_Occurred()) {
+        PyThreadState *thread = batch_bytes < BRIEF_BYTES ? NULL : PyEval_SaveThread();
+        for (Py_ssize_t i = 0; i < count; i++) gather(&samples[i], batch_bytes > LARGE_BYTES);
+        finish_copies();
+        if (thread) PyEval_RestoreThread(thread);
+        result = Py_NewRef(Py_None);
+    }
+    release(held, used);
+    PyMem_Free(samples);
+    PyMem_Free(held);
     return result;
 }
 
 static PyMethodDef methods[] = {
     {"decode", module_decode, METH_VARARGS, "As `decode` in interpreter.py."},
+    {"select", module_select, METH_VARARGS, "As `select` in interpreter.py."},
     {"gather", module_gather, METH_VARARGS, "As `gather` in interpreter.py."},
     {NULL, NULL, 0, NULL},
 };

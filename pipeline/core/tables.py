@@ -9,7 +9,8 @@ A span is a row of six numbers, and stands for a chunk or for one block of a chu
     codec            one of those below; for a block, the first four bytes of its frame follow, shifted by eight bits
     first, size      which bytes of the decoded chunk it holds
 
-A target has some `Run`s for each axis of the array, and wants every combination of their steps.
+A target has some `Run`s for each axis of the array, and wants every combination of their steps. A span that no
+target wants anything of is not read, so a plan may simply have all the spans of an object.
 """
 
 from __future__ import annotations
@@ -83,6 +84,17 @@ class Target(NamedTuple):
     """float64."""
     figures: NDArray[Any] | bytes = b""
     """Of the type `work`."""
+
+
+class Copy(NamedTuple):
+    """Samples to gather from a pool into `out`, whose first axis counts them. Every axis of the pool wraps round."""
+
+    pool: NDArray[Any]
+    shape: bytes
+    """For each leading axis of the pool, its length and number of runs. Then each run's distance and length."""
+    origins: list[NDArray[np.int64] | None]
+    """For each of those axes, where each sample starts; None for 0."""
+    out: NDArray[Any]
 
 
 def table(numbers: Iterable[int]) -> bytes:

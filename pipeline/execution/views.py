@@ -25,6 +25,7 @@ from pipeline.cache.store import Store
 from pipeline.execution.node import blaming
 from pipeline.execution.readers import Computed, RowReader
 from pipeline.storage.access import Storage
+from pipeline.storage.mirror import range_reader
 from pipeline.units import cores
 from pipeline.zarr.chunking import Chunking
 
@@ -68,7 +69,7 @@ class _Views:
     """The views of one process. Each is made once, so that what several variables want of an array is read once."""
 
     def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+        self._storage, self._reader = storage, range_reader(storage)
         self._lock = threading.RLock()
         self._views: dict[tuple[int, str], View] = {}
         self._computing: dict[int, _Computing] = {}
@@ -84,7 +85,7 @@ class _Views:
 
     def _own_view(self, rows: RowReader, name: str) -> View | None:
         if isinstance(rows, Store):
-            return View(rows.array(name, self._storage), rows.schema.row_variables[name].dims)
+            return View(rows.array(name, self._reader), rows.schema.row_variables[name].dims)
         assert isinstance(rows, Computed)
         work = rows.computation
         if "view" not in vars(type(work.stage)):  # a subclass may compute otherwise than the view that it inherits
@@ -151,7 +152,7 @@ class _Computing(Provider):
         return sum((part.cost() for rows in self._ranges(transfers) for part in _leaves(self._rows, rows)), Cost())
 
     def _ranges(self, transfers: Sequence[Transfer]) -> list[range]:
-        wanted = covering(tuple(run[:3] for transfer in transfers for run in transfer.axes[0]), 1)
+        wanted = covering([run for transfer in transfers for run in transfer.axes[0]], 1)
         step = self._rows.schema.partition_rows
         return [range(at, min(at + step, stop)) for start, stop in wanted for at in range(start, stop, step)]
 

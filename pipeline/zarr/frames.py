@@ -5,17 +5,12 @@ A blosc frame is a header of 16 bytes, the offset of each block, and the blocks,
 
 from __future__ import annotations
 
-import functools
-import itertools
-import math
 import struct
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.arrays.transfers import Footprint, covering
 from pipeline.core import tables
 from pipeline.zarr.encoding import Encoding
 
@@ -67,35 +62,6 @@ def blocks_of(encoding: Encoding, head: Any, offset: int, length: int, chunk: in
     if size % block:  # the short last block is never split by byte, and alone it must say so
         spans[-1, tables.CODEC] |= _NOT_SPLIT << 24
     return spans
-
-
-def wanted_blocks(blocks: Spans, encoding: Encoding, corner: Sequence[int], wanted: Sequence[Footprint]) -> Spans:
-    """Those that hold wanted values, of a chunk that starts at `corner`."""
-    block = int(blocks[0, tables.SIZE]) // encoding.dtype.itemsize
-    strides = [math.prod(encoding.chunk[axis + 1 :]) for axis in range(len(corner))]
-    found: set[int] = set()
-    for footprint in wanted:
-        ranges = []
-        for stretches, start, length, stride in zip(footprint, corner, encoding.chunk, strides, strict=True):
-            near = covering(stretches, max(block // stride // 2, 1))
-            ranges.append(tuple((max(a - start, 0), min(b - start, length)) for a, b in near if a - length < start < b))
-            if stride <= block:  # no block lies wholly within one step of this axis, so the later axes skip none
-                break
-        found.update(_blocks_holding(tuple(ranges), tuple(strides), block))
-    return blocks[sorted(found)]
-
-
-@functools.lru_cache(maxsize=1024)
-def _blocks_holding(ranges: tuple[tuple[tuple[int, int], ...], ...], strides: tuple[int, ...], block: int) -> set[int]:
-    *outer, inner = ranges
-    steps = [[i * stride for a, b in along for i in range(a, b)] for along, stride in zip(outer, strides, strict=False)]
-    stride = strides[len(outer)]
-    return {
-        number
-        for start in map(sum, itertools.product(*steps))
-        for a, b in inner
-        for number in range((start + a * stride) // block, (start + b * stride - 1) // block + 1)
-    }
 
 
 def _raw_blocks(size: int, offset: int, length: int, chunk: int) -> Spans:

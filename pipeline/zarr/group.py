@@ -114,7 +114,7 @@ class ZarrGroup(ArrayGroup):
         """Whether any chunk is there that holds one step of an array's axis."""
         reader, errand, array = self.reader(name), Errand(), self._arrays[name]
         runs = [[Run(step, 1, 1, 0, 0) if a == axis else Run(0, n, 1, 0, 0)] for a, n in enumerate(array.shape)]
-        reader.ask(Transfer(runs, np.empty(0)), errand)
+        reader.ask(Transfer(runs, np.empty(1, reader.dtype)), errand)
         ((provider, transfers),) = errand.transfers.items()
         if isinstance(provider, ChunkedArray):
             return provider.has_any(transfers)
@@ -148,7 +148,7 @@ class ZarrGroup(ArrayGroup):
                 "and several times more slowly; a copy made by `fetch` would be read at full speed"
             )
             return slow
-        array = ChunkedArray(self._reader, url, encoding, versions)
+        array = ChunkedArray(self._reader, url, encoding, info.shape, versions)
         return array if encoding.order == tuple(sorted(encoding.order)) else Rearranged(array, encoding.order)
 
     def _read_with_zarr(self, name: str, box: Box) -> Any:

@@ -10,7 +10,7 @@ from numcodecs import blosc, zstd
 
 from pipeline.arrays.transfers import Arithmetic, Transfer, core_casts
 from pipeline.core import tables
-from pipeline.core.tables import Layout, Run
+from pipeline.core.tables import Copy, Layout, Run
 
 COMPRESS = {
     tables.RAW: lambda data, size, rng: data,
@@ -39,7 +39,7 @@ class Plan:
         return engine.decode(self.stored if source is None else source, 0, self.spans, self.layout, targets)
 
 
-def random_plan(seed):
+def random_plan(seed, wants_all=False):
     rng = np.random.default_rng(seed)
     axes = int(rng.integers(1, 5))
     chunk, grid, origin = rng.integers(1, 6, axes), rng.integers(1, 3, axes), rng.integers(0, 9, axes)
@@ -67,7 +67,7 @@ def random_plan(seed):
     layout = Layout(
         tables.table(np.stack([chunk, grid, origin], axis=1).ravel().tolist()), flags, dtype.type(7).tobytes()
     )
-    return Plan(stored, rng.permutation(np.array(spans, np.int64)), layout, *_wanted(array, origin, rng))
+    return Plan(stored, rng.permutation(np.array(spans, np.int64)), layout, *_wanted(array, origin, rng, wants_all))
 
 
 def _encoded(values, codec, flags, rng):
@@ -77,8 +77,9 @@ def _encoded(values, codec, flags, rng):
     return data + (google_crc32c.value(data).to_bytes(4, "little") if flags & tables.CHECKSUM else b"")
 
 
-def _wanted(array, origin, rng):
+def _wanted(array, origin, rng, wants_all):
     stretches = [[_stretch(length, rng) for _ in range(rng.integers(1, 3))] for length in array.shape]
+    stretches = [[range(length)] for length in array.shape] if wants_all else stretches
     steps = [np.concatenate(along) for along in stretches]
     arithmetic, out_type = None, rng.choice([out for out in tables.TYPES if core_casts(array.dtype, out)])
     figure_shape = [length if rng.random() < 0.4 else 1 for length in array.shape]
@@ -112,7 +113,7 @@ def _stretch(length, rng):
 
 
 def random_gathering(seed):
-    """The arguments of `gather` but its last two, and the samples that it should give."""
+    """A `Copy`, and what it should give from its second sample on."""
     rng = np.random.default_rng(seed)
     pool = rng.integers(0, 99, [*rng.integers(1, 6, rng.integers(1, 5)), rng.choice([1, 3, 600])]).astype("i2")
     lengths, count = pool.shape[: rng.integers(1, pool.ndim + 1)], int(rng.integers(1, 5))
@@ -128,4 +129,6 @@ def random_gathering(seed):
             steps = np.array([at + i for at, n in own for i in range(n)]) + (0 if origin is None else origin[sample])
             values = values.take(steps, axis, mode="wrap")
         expected.append(values)
-    return (pool, tables.table(shape), origins, 1), np.stack(expected)
+    return Copy(pool, tables.table(shape), origins, np.zeros((count + 1, *values.shape), pool.dtype)), np.stack(
+        expected
+    )

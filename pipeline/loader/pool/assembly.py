@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from pipeline import core
 from pipeline.arrays.boxes import Ints
 from pipeline.loader.epochs import Batch
 from pipeline.loader.order.samples import Samples
@@ -62,20 +64,16 @@ class Assembler:
         if self._origin_columns:
             arrays["origin"][:] = bundle.origin[:, self._origin_columns]
 
-        def copy(nth: int) -> None:
-            part = slice(count * nth // self._parts, count * (nth + 1) // self._parts)
-            if part.start == part.stop:
-                return
-            for name, column in slots.columns.items():
-                column.gather(where, bundle, part, arrays[name])
-            for name, held in self._held.items():
-                held.gather(bundle, part, arrays[name])
+        copies = [column.copy(where, bundle, arrays[name]) for name, column in slots.columns.items()]
+        copies += [held.copy(bundle, arrays[name]) for name, held in self._held.items()]
+        edges = [count * nth // self._parts for nth in range(self._parts + 1)]
+        gather = functools.partial(core.engine().gather, tuple(copies))
 
         def batches() -> list[Batch]:
             tensors = [recycler.tensors(arrays[name], bundle.edges) for name, recycler in self._recyclers.items()]
             return [dict(zip(arrays, batch, strict=True)) for batch in zip(*tensors, strict=True)]
 
-        return [functools.partial(copy, nth) for nth in range(self._parts)], batches
+        return [functools.partial(gather, *part) for part in itertools.pairwise(edges)], batches
 
 
 def place_entries(samples: Samples) -> dict[str, tuple[int, ...]]:

@@ -9,34 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline import core
 from pipeline.arrays.boxes import Ints
 from pipeline.arrays.transfers import Transfer
 from pipeline.core import tables
-from pipeline.core.tables import Run
+from pipeline.core.tables import Copy, Run
 from pipeline.loader.order.blocks import Blocks
 from pipeline.loader.order.samples import Samples
 from pipeline.loader.order.schedule import Bundle
 from pipeline.loader.variables import Variable
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
-_UNCACHED_BYTES = 1 << 22  # a larger batch has left the processor's cache before it is used
-
-
-class Gatherer:
-    """Copies samples out of an array.
-
-    `runs` has, for each of its leading axes, the stretches that a sample holds: their distances and lengths.
-    """
-
-    def __init__(self, values: NDArray[Any], runs: Sequence[Sequence[tuple[int, int]]]) -> None:
-        self._values = values
-        axes = zip(values.shape, map(len, runs), strict=False)
-        self._shape = tables.table(itertools.chain(*axes, *itertools.chain(*runs)))
-        self._gather = core.engine().gather
-
-    def __call__(self, origins: list[Ints | None], part: slice, out: NDArray[Any]) -> None:
-        self._gather(self._values, self._shape, origins, part.start, out[part], out.nbytes > _UNCACHED_BYTES)
 
 
 class Column:
@@ -65,7 +47,7 @@ class Column:
         if self._segments:
             runs[samples.window_axis] = [(at, count) for _, count, at in self._segments]
         self._moving = list(runs)
-        self._gatherer = Gatherer(self._array, [[(0, 1)], [(0, 1)], *runs.values()])
+        self._shape = _shape_table(self._array, [[(0, 1)], [(0, 1)], *runs.values()])
 
     def transfer(self, slot: int, box: Mapping[str, slice]) -> Transfer:
         """What makes a slot hold a piece's box."""
@@ -77,12 +59,13 @@ class Column:
         axes[0] = [Run(first, count, 1, start + out, stride) for first, count, _, out, stride, _, _ in axes[0]]
         return Transfer(axes, self._array)
 
-    def gather(self, slots: Ints, bundle: Bundle, part: slice, out: NDArray[Any]) -> None:
+    def copy(self, slots: Ints, bundle: Bundle, out: NDArray[Any]) -> Copy:
+        """What gathers a bundle's samples, which lie in these slots."""
         within, crop = bundle.within, None
         if self._apart:
             within, crop = dict(within), within[self._apart.dim] // self._apart.size
             del within[self._apart.dim]
-        self._gatherer([slots, crop, *map(within.get, self._moving)], part, out)
+        return Copy(self._array, self._shape, [slots, crop, *map(within.get, self._moving)], out)
 
     def _runs(self, dim: str, wanted: slice, size: int, stride: int) -> list[Run]:
         first, last = wanted.start, wanted.stop
@@ -108,13 +91,20 @@ class Held:
     def __init__(self, variable: Variable, samples: Samples, values: NDArray[Any]) -> None:
         runs = _sample_runs(samples, variable)
         self._samples, self._moving = samples, list(runs)
-        self._gatherer = Gatherer(values[None], [[(0, 1)], *runs.values()])
+        self._array = values[None]
+        self._shape = _shape_table(self._array, [[(0, 1)], *runs.values()])
 
-    def gather(self, bundle: Bundle, part: slice, out: NDArray[Any]) -> None:
+    def copy(self, bundle: Bundle, out: NDArray[Any]) -> Copy:
         samples = self._samples
         places = {samples.window_axis: bundle.offset, samples.axis: bundle.row}
         places |= {axis.dim: np.ascontiguousarray(bundle.origin[:, i]) for i, axis in enumerate(samples.crop)}
-        self._gatherer([None, *map(places.get, self._moving)], part, out)
+        return Copy(self._array, self._shape, [None, *map(places.get, self._moving)], out)
+
+
+def _shape_table(array: NDArray[Any], runs: Sequence[Sequence[tuple[int, int]]]) -> bytes:
+    """`runs` has, for each of its leading axes, the stretches that a sample holds: their distances and lengths."""
+    axes = zip(array.shape, map(len, runs), strict=False)
+    return tables.table(itertools.chain(*axes, *itertools.chain(*runs)))
 
 
 def _sample_runs(samples: Samples, variable: Variable) -> dict[str, list[tuple[int, int]]]:

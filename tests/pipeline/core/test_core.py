@@ -43,6 +43,8 @@ def test_both_deliver_the_same_right_values(tmp_path):
             for engine in (_compiled, interpreter):
                 assert plan.run(engine, file.fileno() if seed % 2 else None) is None
                 found.append(as_float64(plan.transfer.out))
+        arguments = plan.spans, plan.layout, (plan.transfer.target(plan.values.dtype),)
+        assert _compiled.select(*arguments) == interpreter.select(*arguments)
         np.testing.assert_array_equal(*found, err_msg=f"seed {seed}")
         tolerance = 2**-8 if plan.transfer.out.itemsize == 2 else 1e-5
         np.testing.assert_allclose(found[0], expected(plan), rtol=tolerance, atol=1e-5, err_msg=f"seed {seed}")
@@ -51,9 +53,12 @@ def test_both_deliver_the_same_right_values(tmp_path):
 @ENGINES
 def test_gathering_wraps_every_axis(engine):
     for seed in range(200):
-        arguments, samples = random_gathering(seed)
-        engine.gather(*arguments, out := np.zeros_like(samples), bool(seed % 2))
-        np.testing.assert_array_equal(out, samples)
+        (one, ones), (other, others) = random_gathering(seed), random_gathering(seed + 1)
+        stop = min(len(one.out), len(other.out))
+        engine.gather((one, other), 1, stop)
+        for copy, samples in ((one, ones), (other, others)):
+            np.testing.assert_array_equal(copy.out[1:stop], samples[: stop - 1])
+            assert not copy.out[0].any() and not copy.out[stop:].any()
 
 
 @ENGINES
@@ -71,7 +76,11 @@ def test_16_bits_round_as_torch_does(engine, name, monkeypatch):
 
 @ENGINES
 def test_a_checksum_finds_any_changed_bit(engine):
-    plans = [plan for plan in map(random_plan, range(120)) if plan.layout.flags & tables.CHECKSUM and plan.stored]
+    plans = [
+        plan
+        for plan in map(random_plan, range(120), [True] * 120)
+        if plan.layout.flags & tables.CHECKSUM and plan.stored
+    ]
     assert len(plans) > 40
     for number, plan in enumerate(plans):
         damaged = bytearray(plan.stored)

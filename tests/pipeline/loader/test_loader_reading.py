@@ -20,7 +20,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from pipeline import ConfigError, DataError, ShardedDataset, Storage, run
+from pipeline import ConfigError, DataError, ShardedDataset, Storage, core, run
 from pipeline.loader.pool import rolling as pool
 from pipeline.storage.direct import RangeReader
 from stages import Fetch, Split
@@ -42,13 +42,15 @@ def stores(tmp_path_factory):
 
 @pytest.fixture
 def bytes_read(monkeypatch):
-    counts, parts = [], RangeReader.parts
+    counts, engine = [], core.engine()
 
-    def counting(self, url, groups, have_checksums):
-        counts.append(sum(int(extents[:, 1].sum()) for extents in groups))
-        return parts(self, url, groups, have_checksums)
+    def counting(source, base, spans, layout, targets):
+        wanted = np.frombuffer(engine.select(spans, layout, targets), np.int64)
+        counts.append(0 if isinstance(source, np.ndarray) else wanted[1::6].sum())
+        return decode(source, base, spans, layout, targets)
 
-    monkeypatch.setattr(RangeReader, "parts", counting)
+    decode = engine.decode
+    monkeypatch.setattr(engine, "decode", counting)
 
     def measure(*datasets):
         counts.clear()
@@ -194,7 +196,9 @@ def test_disk_cache_spares_later_epochs_the_download(stores, bucket, tmp_path, o
     assert_true_values(data)
 
 
-def test_a_full_disk_cache_drops_old_copies_and_keeps_its_own(stores, bucket, tmp_path, bytes_read):
+def test_a_full_disk_cache_drops_old_copies_and_keeps_its_own(stores, bucket, tmp_path, monkeypatch):
+    sizes, parts = [], RangeReader.parts
+    monkeypatch.setattr(RangeReader, "parts", lambda *a: sizes.extend(g[:, 1].sum() for g in a[2]) or parts(*a))
     url, limit = bucket.upload(Path(stores["none"])), FIELD.nbytes // 2
     old, other = tmp_path / "00" / ("0" * 30), tmp_path / "00" / "notes.txt"
     old.parent.mkdir()
@@ -202,12 +206,14 @@ def test_a_full_disk_cache_drops_old_copies_and_keeps_its_own(stores, bucket, tm
         path.write_bytes(bytes(4_000_000))
         os.utime(path, (0, 0))
     data = ShardedDataset(url, storage=bucket.storage, disk_cache=tmp_path, disk_cache_size=limit, **STREAMED)
-    assert bytes_read(data) >= FIELD.nbytes
+    assert_true_values(data)
+    assert sum(sizes) >= FIELD.nbytes
     assert other.exists() and not old.exists()
     assert 0.8 * limit < sum(path.stat().st_blocks * 512 for path in tmp_path.glob("*/*") if path != other) <= limit
     data.set_epoch(1)
-    assert bytes_read(data) < 0.75 * FIELD.nbytes
+    sizes.clear()
     assert_true_values(data)
+    assert sum(sizes) < 0.75 * FIELD.nbytes
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
