@@ -62,6 +62,7 @@ if TYPE_CHECKING:
     from pipeline.graph.stage import Resources as Resources
     from pipeline.graph.stage import Stage as Stage
     from pipeline.graph.stage import name_of as name_of
+    from pipeline.graph.stage import swept_values as swept_values
     from pipeline.graph.transform import Transform as Transform
     from pipeline.hooks.evaluator import BackwardHook as BackwardHook
     from pipeline.hooks.evaluator import Evaluator as Evaluator

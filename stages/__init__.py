@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from stages.concat import Concat as Concat
     from stages.derive import Derive as Derive
     from stages.evaluate.climatology import Climatology as Climatology
+    from stages.evaluate.scorecard import Scorecard as Scorecard
     from stages.evaluate.stage import Evaluate as Evaluate
     from stages.export.stage import Export as Export
     from stages.fetch.stage import Fetch as Fetch

@@ -58,7 +58,8 @@ class Merge(DataStage):
             stamps = {i.coords[axes.TIME].attrs.get(times.STAMP) for i in taken.values() if axes.TIME in i.coords}
             coords[axes.TIME] = _stamped(coords[axes.TIME], "mixed") if len(stamps) > 1 else coords[axes.TIME]
         known = {name: values for index in taken.values() for name, values in index.known.items()}
-        return with_known(replace(first, coords=coords), known)
+        classes = {name: own for index in taken.values() for name, own in index.classes.items()}
+        return with_known(replace(first, coords=coords), known, classes)
 
     def output_template(self, context: Context) -> xr.Dataset | None:
         static = len(self._rows(context)) < len(self.of)  # then its values are part of the template

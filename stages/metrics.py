@@ -21,6 +21,8 @@ _PARITY_POINTS = 2000
 class Bias(Metric):
     """The weighted mean of prediction minus truth."""
 
+    ideal = 0
+
     def sums(self, case: Comparison) -> Sums:
         return case.mean_of(case.error)
 
@@ -28,12 +30,16 @@ class Bias(Metric):
 class MAE(Metric):
     """The weighted mean absolute error."""
 
+    ideal = 0
+
     def sums(self, case: Comparison) -> Sums:
         return case.mean_of(np.abs(case.error))
 
 
 class RMSE(Metric):
     """The root of the weighted mean squared error."""
+
+    ideal = 0
 
     def sums(self, case: Comparison) -> Sums:
         return case.mean_of(np.square(case.error))

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from pipeline import ConfigError, Context, Index, Role, Transform, View, Views, axes, suggest
 from stages.coordinates import meshes
-from stages.coordinates.indexes import known_values, with_known
+from stages.coordinates.indexes import classes_of, known_values, with_known
 
 
 class Rename(Transform):
@@ -32,7 +32,8 @@ class Rename(Transform):
         axis = self.names.get(index.axis, index.axis)
         coords = {self.names.get(n, n): xr.Variable(axis, v.values, v.attrs) for n, v in index.coords.items()}
         known = {self.names.get(name, name): values for name, values in known_values(index).items()}
-        return with_known(replace(index, axis=axis, coords=coords), known)
+        classes = {self.names.get(name, name): own for name, own in classes_of(index).items()}
+        return with_known(replace(index, axis=axis, coords=coords), known, classes)
 
     def output_template(self, context: Context) -> xr.Dataset:
         template = context.templates["input"]

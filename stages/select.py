@@ -9,10 +9,10 @@ import numpy as np
 import xarray as xr
 from pydantic import Field
 
-from pipeline import Context, DataError, DataStage, Index, Role, Rows, Surveyor, View, Views, axes
+from pipeline import ConfigError, Context, DataError, DataStage, Index, Role, Rows, Surveyor, View, Views, axes, suggest
 from stages.arguments.variables import check_variables
 from stages.coordinates import meshes, picks
-from stages.coordinates.indexes import as_ranges, known_values, take_rows
+from stages.coordinates.indexes import as_ranges, classes_of, known_values, take_rows
 
 
 class Select(DataStage):
@@ -23,7 +23,8 @@ class Select(DataStage):
 
     input: DataStage
     where: Annotated[dict[str, picks.Pick], Role.PICKS_ROWS] = Field(default_factory=dict)
-    """By axis or coordinate: `{time: {start: 2000, end: 2009, every: 4}, lon: [-20, 40], level: [500, 850]}`."""
+    """By axis or coordinate: `{time: {start: 2000, end: 2009, every: 4}, lon: [-20, 40], level: [500, 850]}`.
+    `{time: {last: 8}}` takes the latest steps, and `{site: [oslo, lima]}` the rows of a table by their text."""
     variables: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
 
     def survey(self, surveyor: Surveyor) -> dict[str, Any]:
@@ -41,7 +42,8 @@ class Select(DataStage):
     def identify_rows(self, rows: range, context: Context) -> Any:
         inner = self._parts(context.indexes["input"])[1]
         return [
-            [name, pick.model_dump() if isinstance(pick, picks.Span) else pick] for name, pick in sorted(inner.items())
+            [name, pick.model_dump(exclude=set() if pick.last else {"last"}) if isinstance(pick, picks.Span) else pick]
+            for name, pick in sorted(inner.items())
         ]
 
     def compute(self, rows: range, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
@@ -77,7 +79,8 @@ class Select(DataStage):
             index = context.indexes["input"]
             known = {name: xr.Variable(index.axis, own) for name, own in known_values(index).items()}
             labels = {**known, **index.coords}
-            context.survey["rows"] = picks.rows(index.axis, index.size, labels, self._parts(index)[0], "where")
+            where = {name: _numbered(name, pick, index) for name, pick in self._parts(index)[0].items()}
+            context.survey["rows"] = picks.rows(index.axis, index.size, labels, where, "where")
         return np.asarray(context.survey["rows"])
 
     def _cut(self, data: xr.Dataset, context: Context) -> xr.Dataset:
@@ -88,3 +91,15 @@ class Select(DataStage):
             return data
         mesh = {name: coord for name, coord in data.coords.variables.items() if meshes.is_part(coord)}
         return data[list(self.variables)].assign_coords(mesh)
+
+
+def _numbered(name: str, pick: picks.Pick, index: Index) -> picks.Pick:
+    """A pick of a text column's values, as the numbers that stand for them. Those numbers may be given too."""
+    classes = list(classes_of(index).get(name, ()))
+    if not classes or isinstance(pick, picks.Span):
+        return pick
+    listed = [pick] if isinstance(pick, str) else pick
+    if unknown := [text for text in listed if text not in classes and not text.removeprefix("-").isdigit()]:
+        hint = suggest(unknown[0], classes, "values")
+        raise ConfigError(f"no row's '{name}' is '{unknown[0]}'", hint=hint, field=f"where.{name}")
+    return tuple(str(classes.index(text)) if text in classes else text for text in listed)

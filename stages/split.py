@@ -13,8 +13,8 @@ import xarray as xr
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
-from pipeline import ConfigError, Context, DataStage, Index, Role, Transform, View, Views, axes, suggest, times
-from stages.coordinates.indexes import known_values, take_rows
+from pipeline import ConfigError, Context, DataStage, Index, Role, Transform, View, Views, axes, times
+from stages.coordinates.indexes import row_labels, take_rows
 from stages.coordinates.matching import show
 from stages.coordinates.periods import Period
 
@@ -24,7 +24,7 @@ Name = Annotated[str, Field(min_length=1)]
 class Split(DataStage):
     """Adds the coordinate `split`. It cuts between rows, so a trajectory stays whole.
 
-    With neither `fractions` nor `ranges`, it keeps the splits that the files give.
+    Without `fractions`, `ranges` or `folds`, it keeps the splits that the files give.
     """
 
     cheap = True
@@ -43,23 +43,43 @@ class Split(DataStage):
     """A class label. Each split gets its share of every class, to within a row."""
     within: Annotated[str | None, Role.PICKS_ROWS] = None
     """Divide only this split of the input, and keep its others: validation rows out of the files' `train`."""
+    group: Annotated[str | None, Role.PICKS_ROWS] = None
+    """A label whose rows stay together: `patient`, `time.year`. The shares are then as near as whole groups allow."""
+    folds: Annotated[Annotated[int, Field(ge=2)] | None, Role.PICKS_ROWS] = None
+    """Cut the rows into so many parts, for cross-validation. Any `fractions` divide what is not held out."""
+    fold: Annotated[NonNegativeInt | None, Role.PICKS_ROWS] = None
+    """The part that is held out, from 0; sweep it. It is named `test`, or with `within`, `val`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.fractions and self.ranges:
             raise ConfigError("a split takes either `fractions` or `ranges`", hint="remove one of them")
-        if not self.fractions and (self.shuffle or self.stratify or (self.within and not self.ranges)):
+        if not (self.fractions or self.folds) and (
+            self.shuffle or self.stratify or ((self.within or self.group) and not self.ranges)
+        ):
             hint = "e.g. fractions: {train: 0.8, test: 0.2}"
-            raise ConfigError("`shuffle`, `stratify` and `within` need `fractions`", hint=hint)
+            raise ConfigError("`shuffle`, `stratify`, `group` and `within` need `fractions` or `folds`", hint=hint)
+        if (self.folds is None) != (self.fold is None) or (self.fold or 0) >= (self.folds or 1):
+            hint = "e.g. folds: 3, sweep: {fold: [0, 1, 2]}"
+            raise ConfigError("`folds` needs a `fold` from 0 to one less than it", hint=hint, field="fold")
+        if self.folds and (self.ranges or self._held_out in (self.fractions or ())):
+            hint = "`fractions` may divide the other rows, such as {train: 0.9, val: 0.1}"
+            raise ConfigError(f"with `folds`, the `fold` alone decides '{self._held_out}'", hint=hint, field="folds")
         if self.seed and not self.shuffle:
             raise ConfigError("`seed` does nothing without `shuffle`", hint="add shuffle: true", field="seed")
         if self.fractions and not math.isclose(total := sum(self.fractions.values()), 1, abs_tol=1e-6):
             raise ConfigError(f"the fractions add up to {total:g}", hint="make them add up to 1", field="fractions")
         return self
 
+    @property
+    def _held_out(self) -> str:
+        return "val" if self.within else "test"
+
     def output_index(self, context: Context) -> Index:
         index = context.indexes["input"]
         names = list(self.fractions or self.ranges or {})
+        if self.folds:
+            names = [*(names or [self.within or "train"]), self._held_out]
         if not names:
             if not index.splits:
                 hint = "add `fractions: {train: 0.8, test: 0.2}` or `ranges`, or give fetch a `url` for each split"
@@ -72,10 +92,11 @@ class Split(DataStage):
             raise ConfigError(message, hint="give the new part another name", field="within")
         rows = np.arange(index.size) if self.within is None else np.flatnonzero(before == self.within)
         part = index if self.within is None else take_rows(index, rows)
-        numbers = self._by_fractions(part) if self.fractions else self._by_ranges(part, names)
+        numbers = self._by_ranges(part, names) if self.ranges else self._by_shares(part)
         after = before.astype(object)
         after[rows] = np.array([*names, ""], object)[numbers]
         self._refuse_leak(before, after)
+        self._refuse_cut_group(part, after[rows].astype(str))
         if index.splits and self.within is None and not any(isinstance(s, Split) for s in self.upstream()):
             message = f"split replaces the files' own splits ({', '.join(index.splits)}); `within` divides just one"
             warnings.warn(message, stacklevel=1)
@@ -84,6 +105,8 @@ class Split(DataStage):
     def advise(self, context: Context, previous_rows: int) -> str | None:
         index = context.indexes["input"]
         if not self.fractions or index.size <= previous_rows or self.shuffle or self.stratify or self.within:
+            return None
+        if self.group or self.folds:
             return None
         labels, cuts = _labels(index), self._cuts(previous_rows)
         ranges = []
@@ -112,32 +135,71 @@ class Split(DataStage):
         shares = list(itertools.accumulate((self.fractions or {}).values()))
         return [0, *(round(share * size) for share in shares[:-1]), size]
 
-    def _by_fractions(self, index: Index) -> NDArray[np.int64]:
-        fractions, counts = self.fractions or {}, np.diff(self._cuts(index.size))
-        for name, count in zip(fractions, counts, strict=True):
-            if count < 1:
-                message = f"'{name}' gets none of the {index.size} rows along '{index.axis}'"
-                raise ConfigError(message, hint="give it a larger fraction", field=f"fractions.{name}")
-        numbers = np.empty(index.size, np.int64)
-        numbers[self._dealing_order(index)] = np.repeat(np.arange(len(counts)), counts)
-        return numbers
+    def _by_shares(self, index: Index) -> NDArray[np.int64]:
+        """The number of each row's split. Without `group`, each row is a group of its own."""
+        groups = self._groups(index)
+        order, sizes = self._dealing_order(index, groups), np.bincount(groups)
+        numbers = np.empty(len(sizes), np.int64)
+        if self.folds:
+            shares = {f"fold {number}": 1 / self.folds for number in range(self.folds)}
+            is_held_out = self._deal(shares, sizes[order], index, "folds") == self.fold
+            numbers[order[is_held_out]] = len(self.fractions or [None])
+            order = order[~is_held_out]
+        numbers[order] = self._deal(self.fractions or {"train": 1}, sizes[order], index, "fractions")
+        return numbers[groups]
 
-    def _dealing_order(self, index: Index) -> NDArray[np.int64]:
-        order = np.arange(index.size)
+    def _deal(self, shares: Mapping[str, float], sizes: NDArray[np.int64], index: Index, field: str) -> NDArray[Any]:
+        """The number of the share of each group, in their order. A cut lies at the boundary that is nearest to it."""
+        edges, count = np.append(0, np.cumsum(sizes)), len(sizes)
+        wanted = [round(share * edges[-1]) for share in itertools.accumulate(shares.values())][:-1]
+        cuts = [0]
+        for number, row in enumerate(wanted):
+            cut = int(np.abs(edges - row).argmin())
+            # However unequal the groups are, each share gets one.
+            cuts.append(min(max(cut, cuts[-1] + 1), count - len(wanted) + number) if self.group else cut)
+        counts = np.diff([*cuts, count])
+        for name, own in zip(shares, counts, strict=True):
+            if own < 1:
+                among = f"groups of '{self.group}'" if self.group else f"rows along '{index.axis}'"
+                hint = "give it a larger fraction" if field == "fractions" and not self.group else "make fewer parts"
+                raise ConfigError(f"'{name}' gets none of the {count} {among}", hint=hint, field=f"{field}.{name}")
+        return np.repeat(np.arange(len(counts)), counts)
+
+    def _groups(self, index: Index) -> NDArray[np.int64]:
+        """Each row's, numbered in the order in which they first appear."""
+        if self.group is None:
+            return np.arange(index.size)
+        labels = row_labels(index, self.group, "group")
+        if (blank := np.flatnonzero((labels == "") | (labels != labels))).size:
+            message = f"{blank.size:,} rows have no '{self.group}', the first being row {blank[0]}"
+            raise ConfigError(message, hint="give each its group, or `select` the others", field="group")
+        _, first, groups = np.unique(labels, return_index=True, return_inverse=True)
+        return np.argsort(np.argsort(first))[groups]
+
+    def _dealing_order(self, index: Index, groups: NDArray[np.int64]) -> NDArray[np.int64]:
+        order = np.arange(groups.max() + 1)
         if self.shuffle:  # numpy keeps a bit generator's stream from release to release, but not a permutation's
-            order = np.argsort(np.random.PCG64(self.seed).random_raw(index.size), kind="stable")
+            order = np.argsort(np.random.PCG64(self.seed).random_raw(len(order)), kind="stable")
         if self.stratify is None:
             return order
-        known = known_values(index)
-        if self.stratify not in known:
-            hint = (
-                suggest(self.stratify, known, "labels") + "; a label has one whole number or text a row, in the source"
-            )
-            raise ConfigError(f"there is no label '{self.stratify}'", hint=hint, field="stratify")
-        _, classes, sizes = np.unique(known[self.stratify][order], return_inverse=True, return_counts=True)
+        of_rows = np.unique(row_labels(index, self.stratify, "stratify"), return_inverse=True)[1]
+        # A group counts as the class that most of its rows have.
+        pairs, counts = np.unique(np.stack([groups, of_rows]), axis=1, return_counts=True)
+        pairs = pairs[:, np.lexsort((-counts, pairs[0]))]
+        of_groups = pairs[1, np.unique(pairs[0], return_index=True)[1]]
+        _, classes, sizes = np.unique(of_groups[order], return_inverse=True, return_counts=True)
         # Each class is spread evenly along the order, so that any cut takes its share of it.
         ranks = np.argsort(np.argsort(classes, kind="stable")) - (np.cumsum(sizes) - sizes)[classes]
         return order[np.argsort((ranks + 0.5) / sizes[classes], kind="stable")]
+
+    def _refuse_cut_group(self, index: Index, splits: NDArray[Any]) -> None:
+        if not (self.group and self.ranges):
+            return
+        seen: dict[Any, str] = {}
+        for group, split in zip(row_labels(index, self.group, "group").tolist(), splits.tolist(), strict=True):
+            if split and seen.setdefault(group, split) != split:
+                message = f"{self.group} {group} has rows in both '{seen[group]}' and '{split}'"
+                raise ConfigError(message, hint="move the ends of the ranges, or use `fractions`", field="ranges")
 
     def _by_ranges(self, index: Index, names: list[str]) -> NDArray[np.int64]:
         labels, numbers = _labels(index), np.full(index.size, -1)

@@ -23,6 +23,8 @@ _FEWEST_FOR_SPECTRUM = 4
 class ACC(Metric):
     """The weighted correlation of the predicted and the true anomalies from climatology."""
 
+    ideal = 1
+
     needs_climatology: ClassVar[bool] = True
 
     centered: bool = False
@@ -60,6 +62,8 @@ class ACC(Metric):
 class CRPS(Metric):
     """The continuous ranked probability score of the members. For a single forecast it is the MAE."""
 
+    ideal = 0
+
     fair: bool = False
     """Score the distribution that the members are drawn from, rather than the members as they are."""
 
@@ -79,6 +83,8 @@ class CRPS(Metric):
 
 class SpreadSkill(Metric):
     """The `spread`, which is the root of the members' mean variance, and its ratio to the RMSE of their mean."""
+
+    ideal = 1
 
     needs: ClassVar[Output] = "members"
 

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pipeline.execution.result import Result
-from pipeline.report.scores import MODEL, Score, scores_of, space_warning
+from pipeline.report.scores import MODEL, PointSets, Score, scores_of, space_warning, tables_of
 from pipeline.units import format_bytes, format_number, format_seconds, plural
 
 _STYLES = {"ran": "green", "run": "yellow", "cached": "cyan", "fused": "dim", "failed": "red", "current": "green"}
@@ -44,15 +44,25 @@ def print_run(results: Mapping[str, Result], seconds: float) -> None:
     print_table(["stage", "status", "time", "size", ""], rows, right={"time", "size"})
     _print_advice(results)
     scored = [result for result in results.values() if scores_of(result)]
-    _print_scores(scored)
+    print_scores(scored)
     if not any("[" in result.name for result in scored):
         _print_variants([result for result in results.values() if "[" in result.name and result.metrics])
+    for result in results.values():
+        print_tables(result)
     failures = sum(result.status == "failed" for result in results.values())
     ending = f"Finished in {format_seconds(seconds)}" + (
         f", but {plural(failures, 'stage')} failed" if failures else ""
     )
     stored = [f" '{result.name}' is in {result.to_json()['url']}" for result in results.values() if result.url]
     print(f"{ending}.{''.join(stored[-1:])}")
+
+
+def print_tables(result: Result) -> None:
+    for table in tables_of(result):
+        print(f"{result.name}: {table.title}")
+        print_table(table.columns, table.rows, right=set(table.columns[2:]))
+        if table.note:
+            print(f"{table.note}\n")
 
 
 def _print_advice(results: Mapping[str, Result]) -> None:
@@ -83,6 +93,8 @@ def _partitions(result: Result, verb: str) -> str:
 def _summary(result: Result) -> str:
     if result.status == "skipped":
         return "it needs a stage that failed"
+    if tables_of(result):
+        return ""
     if scores_of(result):
         return plural(int(result.metrics.get("samples", 0)), "sample")
     figures = [f"{name} {format_number(value)}" for name, value in result.metrics.items()]
@@ -94,23 +106,25 @@ def _summary(result: Result) -> str:
     return "; ".join(filter(None, [work, shown]))
 
 
-def _print_scores(results: Sequence[Result]) -> None:
+def print_scores(results: Sequence[Result]) -> None:
     """One table for all of them, so that a sweep's variants stand side by side."""
     entries = [(result, row) for result in results for row in scores_of(result)]
     columns = list(dict.fromkeys(name for _, row in entries for name in row.figures))
     leads = list(dict.fromkeys(lead for _, row in entries for lead in row.by_lead))
     count = min(len(leads), _MOST_LEADS)  # evenly spread, with the last among them
     leads = [leads[i * (len(leads) - 1) // max(count - 1, 1)] for i in range(count)]
-    overall, by_lead = [], []
+    overall, by_lead, sets = [], [], PointSets([row for _, row in entries])
     for result, row in sorted(entries, key=lambda entry: (entry[1].variable, entry[1].by != MODEL)):
-        who = _who(result, row, entries) if len(results) > 1 else row.by
-        overall.append((row.title, who, *(row.shown.get(name, "") for name in columns)))
+        who = (_who(result, row, entries) if len(results) > 1 else row.by) + sets.mark(row)
+        overall.append((row.title, who, *(row.shown.get(name, "") + row.reach(name) for name in columns)))
         if row.by_lead:
             figures = (format_number(row.by_lead[lead]) if lead in row.by_lead else "" for lead in leads)
             by_lead.append((f"{row.variable} {next(iter(row.figures))}", who, *figures))
     # The variants of a sweep share their baselines.
     print_table(["variable", "by", *columns], list(dict.fromkeys(overall)), right=set(columns))
     print_table(["by lead", "", *leads], list(dict.fromkeys(by_lead)), right=set(leads))
+    if sets.note:
+        print(f"{sets.note}\n")
     for result in results:
         if warning := space_warning(result):
             print(f"'{result.name}' is in {warning}")

@@ -101,6 +101,11 @@ def name_of(stage: Stage) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", stage.definition()[0].__name__).lower()
 
 
+def swept_values(stage: Stage) -> dict[str, str]:
+    """For a variant of a sweep, the value of each field that is swept there or before it, as its name has it."""
+    return {path: label for (_, path), label in stage._origin.choice.items()} if stage._origin else {}
+
+
 def named_inputs(stage: Stage) -> list[Stage]:
     """The stages of its catalog that a stage's fields name. One that only reads a job's store stands for that job."""
     sources = Stage.inputs(stage).values()

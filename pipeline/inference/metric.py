@@ -66,6 +66,8 @@ class Metric(Adaptable):
     entry_points: ClassVar[str] = "metrics"
     supplied: ClassVar[tuple[str, ...]] = ("predicted", "truth")
     needs_climatology: ClassVar[bool] = False
+    ideal: ClassVar[float | None] = None
+    """The score of a perfect forecast. By it, a scorecard tells better from worse."""
     averaged: ClassVar[bool] = False
     """Whether its figure for several leads or levels is the mean of theirs, and not that of their merged sums."""
 

@@ -15,7 +15,7 @@ from pipeline.report import charts, curves
 from pipeline.report.facts import Variant
 from pipeline.report.gallery import Gallery
 from pipeline.report.markup import Content, Markup, folded, left_out, note, number, table, tag
-from pipeline.report.scores import MODEL, Score, scores_of, space_warning
+from pipeline.report.scores import MODEL, PointSets, Score, scores_of, space_warning, tables_of
 from pipeline.units import plural
 
 MOST_ROWS = 200
@@ -32,6 +32,8 @@ def draw(variants: Sequence[Variant], gallery: Gallery) -> Content:
         for name in (f"{row.variable}/{figure}", f"{row.by}/{row.variable}/{figure}")
     }
     spaces = dict.fromkeys(space_warning(variant.result) for variant in variants)
+    if any(tables_of(variant.result) for variant in variants):  # its pictures have all that its figures tell
+        return _pictures(variants, gallery)
     return (
         _score_table(scores) if scores else None,
         [note(f"In {space}") for space in spaces if space],
@@ -48,9 +50,9 @@ def _score_table(scores: Sequence[tuple[Variant, Score]]) -> Content:
         # A sweep's variants share their baselines.
         if row.by == MODEL or all((row.by, row.shown) != (other.by, other.shown) for _, other in group):
             group.append((variant, row))
-    # Variables that are scored in other ways get a table of their is_model, rather than columns of blanks.
+    # Variables that are scored in other ways get a table of their own, rather than columns of blanks.
     tables: dict[tuple[str, ...], list[list[Content]]] = {}
-    room = MOST_ROWS
+    room, sets = MOST_ROWS, PointSets([row for _, row in scores])
     for variable, group in by_variable.items():
         columns = tuple(dict.fromkeys(name for _, row in group for name in row.figures))[:_MOST_COLUMNS]
         peers = {name: [_size(row.figures[name]) for _, row in group if name in row.figures] for name in columns}
@@ -60,23 +62,27 @@ def _score_table(scores: Sequence[tuple[Variant, Score]]) -> Content:
         for position, (variant, row) in enumerate(kept):
             is_model = row.by == MODEL
             shared = row.by if names.count(row.by) == 1 else f"{variant.label}: {row.by}"
-            who = tag("b", variant.label or MODEL) if is_model else shared
-            cells = [_measured(row.figures[c], peers[c], is_model) if c in row.figures else "" for c in columns]
+            who = tag("b", variant.label or MODEL) if is_model else shared, sets.mark(row)
+            cells = [
+                _measured(row.figures[c], row.reach(c), peers[c], is_model) if c in row.figures else "" for c in columns
+            ]
             tables.setdefault(columns, []).append(["" if position else variable, who, *cells])
         room -= len(group)
         if room <= 0:
             break
     drawn = [table(["variable", "", *columns], rows, range(2, 2 + len(columns))) for columns, rows in tables.items()]
-    return tag("div", drawn, class_="scores"), left_out(sum(map(len, by_variable.values())) - MOST_ROWS, "row")
+    more = left_out(sum(map(len, by_variable.values())) - MOST_ROWS, "row")
+    return tag("div", drawn, class_="scores"), note(sets.note), more
 
 
 def _size(value: float | None) -> float:
     return abs(value) if value is not None and math.isfinite(value) else 0.0
 
 
-def _measured(value: float | None, peers: Sequence[float], is_model: bool) -> Content:
+def _measured(value: float | None, reach: str, peers: Sequence[float], is_model: bool) -> Content:
     compared = len(peers) > 1 and max(peers) > 0
-    return number(value), meter(_size(value) / max(peers), not is_model) if compared else tag("i", class_="meter blank")
+    bar = meter(_size(value) / max(peers), not is_model) if compared else tag("i", class_="meter blank")
+    return number(value), reach, bar
 
 
 def meter(share: float, muted: bool = False) -> Markup:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from pipeline.execution.result import Result
@@ -20,6 +23,21 @@ class Score(BaseModel):
     figures: dict[str, float | None]
     by_lead: dict[str, float | None] = Field(default_factory=dict)
     """The first figure at each lead."""
+    intervals: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    points: int | None = None
+    squares: float | None = None
+    """The sum of the truth's squares at those points."""
+
+    def has_points_of(self, other: Score) -> bool:
+        """As far as both tell. Truths that have passed through different normalisations differ by rounding."""
+        squares = (
+            self.squares is None or other.squares is None or math.isclose(self.squares, other.squares, rel_tol=2e-6)
+        )
+        return squares and (self.points == other.points or None in (self.points, other.points))
+
+    def reach(self, name: str) -> str:
+        """Half the width of a figure's interval, as it follows the figure."""
+        return f" ± {(self.intervals[name][1] - self.intervals[name][0]) / 2:.2g}" if name in self.intervals else ""
 
     @property
     def title(self) -> str:
@@ -35,6 +53,44 @@ def scores_of(result: Result) -> list[Score]:
     try:
         return [Score.model_validate(row) for row in result.details.get("scores", [])]
     except (TypeError, ValidationError):  # a user's job may mean something else by the name
+        return []
+
+
+class PointSets:
+    """Marks the scores of a variable by the points that they were taken on, where those are not all the same."""
+
+    def __init__(self, rows: Sequence[Score]) -> None:
+        self._sets: dict[str, list[Score]] = {}
+        for row in rows:
+            known = self._sets.setdefault(row.variable, [])
+            known += [] if any(map(row.has_points_of, known)) else [row]
+
+    def mark(self, row: Score) -> str:
+        known = self._sets[row.variable]
+        return f" [{1 + list(map(row.has_points_of, known)).index(True)}]" if known[1:] else ""
+
+    @property
+    def note(self) -> str:
+        if all(len(known) < 2 for known in self._sets.values()):
+            return ""
+        return "Scores with different marks were taken on different points; a `scorecard` compares on those they share."
+
+
+class Shown(BaseModel):
+    """One of a job's `tables`, which a run prints at its end."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    title: str = ""
+    columns: list[str]
+    rows: list[list[str]]
+    note: str = ""
+
+
+def tables_of(result: Result) -> list[Shown]:
+    try:
+        return [Shown.model_validate(table) for table in result.details.get("tables", [])]
+    except (TypeError, ValidationError):
         return []
 
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline import Index
+from pipeline import ConfigError, Index, suggest, times
 
 PERIOD_LENGTH = "period_seconds"
 """The known value that says how long a period each row covers, where a source's bounds give unequal ones."""
@@ -22,6 +23,8 @@ class SourceIndex(Index):
     known: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     grid: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     """The source's axes `latitude` and `longitude`, for a stage whose key depends on their shape."""
+    classes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """For each of `known` that was text in its source, the text that each number stands for."""
 
 
 def known_values(index: Index) -> dict[str, NDArray[Any]]:
@@ -30,10 +33,43 @@ def known_values(index: Index) -> dict[str, NDArray[Any]]:
     return {**variables, **{name: label.values for name, label in index.coords.items()}}
 
 
-def with_known(index: Index, known: Mapping[str, NDArray[Any]]) -> SourceIndex:
+def classes_of(index: Index) -> Mapping[str, Sequence[str]]:
+    return index.classes if isinstance(index, SourceIndex) else {}
+
+
+def by_class(numbers: NDArray[Any], classes: Sequence[str] | None) -> NDArray[Any]:
+    """The text that some class numbers stand for, if they do. A negative one is a blank."""
+    if classes is None or numbers.dtype.kind not in "iu":
+        return numbers
+    return np.asarray(np.array([*classes, ""])[np.where(numbers < 0, -1, numbers)])
+
+
+def part_of(labels: NDArray[Any], part: str) -> NDArray[Any] | None:
+    """The `year`, `season` or other part of some dates; None if they are no dates, or have no such part."""
+    found = getattr(xr.DataArray(labels).dt, part, None) if times.is_time(labels) and part[:1].isalpha() else None
+    return found.values if isinstance(found, xr.DataArray) else None
+
+
+def row_labels(index: Index, name: str, field: str) -> NDArray[Any]:
+    """A label of every row, as its source spells it: a coordinate, a table's column, or `time.year`."""
+    known, (whole, _, part) = known_values(index), name.partition(".")
+    if name in known:
+        return by_class(known[name], classes_of(index).get(name))
+    if whole in known and (found := part_of(known[whole], part)) is not None:
+        return found
+    dated = [f"{label}.year" for label, values in known.items() if times.is_time(values)]
+    hint = suggest(name, [*known, *dated], "labels") + "; a label has one whole number or text a row, in the source"
+    raise ConfigError(f"there is no label '{name}'", hint=hint, field=field)
+
+
+def with_known(
+    index: Index, known: Mapping[str, NDArray[Any]], classes: Mapping[str, Sequence[str]] | None = None
+) -> SourceIndex:
     variables = {name: values for name, values in known.items() if name not in index.coords}
-    grid = source_grid(index)
-    return SourceIndex(index.axis, index.size, index.coords, index.partition_rows, index.codec, variables, grid)
+    grid, classes = source_grid(index), classes_of(index) if classes is None else classes
+    return SourceIndex(
+        index.axis, index.size, index.coords, index.partition_rows, index.codec, variables, grid, classes
+    )
 
 
 def source_grid(index: Index) -> Mapping[str, NDArray[Any]]:

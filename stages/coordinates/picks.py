@@ -25,6 +25,8 @@ class Span(Period):
 
     every: PositiveInt = 1
     """Keep every n-th step of the range, from its first."""
+    last: PositiveInt | None = None
+    """Of those, keep only so many at the end: on a time axis, the latest."""
 
 
 Pick = Span | tuple[Bound, ...] | Bound
@@ -101,7 +103,13 @@ def _steps(name: str, label: xr.Variable, pick: Pick, field: str) -> tuple[Steps
         if longitude and label.dims == (name,) and labels.dtype.kind in "iuf":  # a grid may have both 0 and 360
             again = np.flatnonzero(np.abs(np.diff(labels)) < 1e-4) + 1
             steps, labels = np.delete(steps, again), np.delete(labels, again)
-        return steps[:: pick.every], (labels if longitude else values[steps])[:: pick.every]
+        kept = np.arange(len(steps))[:: pick.every]
+        if pick.last and pick.last > len(kept):
+            raise ConfigError(
+                f"'{name}' has only {len(kept):,} steps there, and not {pick.last:,}", hint="lower `last`"
+            )
+        kept = kept[-(pick.last or len(kept)) :]
+        return steps[kept], (labels if longitude else values[steps])[kept]
     except ConfigError as error:
         error.field = f"{field}.{name}"
         raise

@@ -10,8 +10,10 @@ import numpy as np
 import xarray as xr
 
 from pipeline import axes, pictures
-from stages.evaluate.results import FORECASTER, LEAD, REGION, Scored, text_of
-from stages.evaluate.tally import CLASS, EVERYWHERE, MEMBER, MODEL, Frame
+from stages.evaluate.labels import REGION
+from stages.evaluate.ledger import EVERYWHERE
+from stages.evaluate.results import ENDS, FORECASTER, LEAD, Scored, is_end, text_of
+from stages.evaluate.tally import CLASS, MEMBER, MODEL, Frame
 
 _MOST_OF_A_KIND = 24
 _MOST_LEVELS = 3
@@ -67,7 +69,7 @@ def _against_baselines(result: Scored) -> Iterator[pictures.Picture]:
     data = result.arrays.sel({REGION: EVERYWHERE}, drop=True) if REGION in result.arrays.dims else result.arrays
     levels = [dim for dim, _ in next(iter(result.cells)).levels]
     for name, array in data.data_vars.items():
-        if set(array.dims) - {FORECASTER, LEAD, *levels}:
+        if set(array.dims) - {FORECASTER, LEAD, *levels} or is_end(str(name), data.data_vars):
             continue
         title, y = f"{name} of {result.variable}", with_units(str(name), result.units if _has_units(array) else "")
         if array.sizes.get(LEAD, 1) > 1:
@@ -75,7 +77,8 @@ def _against_baselines(result: Scored) -> Iterator[pictures.Picture]:
             for i in np.unique(np.linspace(0, len(places) - 1, _MOST_LEVELS).round().astype(int)):
                 chosen = dict(zip(levels, places[i], strict=True))
                 where = "".join(f", {dim} {text_of(label)}" for dim, label in chosen.items())
-                yield _by_lead(array.sel(chosen), title + where, y)
+                ends = [data[f"{name}{end}"].sel(chosen) for end in ENDS if f"{name}{end}" in data]
+                yield _by_lead(array.sel(chosen), ends, title + where, y)
         elif array.sizes[FORECASTER] > 1 or len(levels) == 1:
             array = array.isel({LEAD: 0}, missing_dims="ignore")
             if len(levels) == 1:
@@ -92,13 +95,16 @@ def _has_units(array: xr.DataArray) -> bool:
     return array.name in ("rmse", "mae", "bias", "crps", "crps_fair", "spread")
 
 
-def _by_lead(array: xr.DataArray, title: str, y: str) -> pictures.Lines:
+def _by_lead(array: xr.DataArray, ends: Sequence[xr.DataArray], title: str, y: str) -> pictures.Lines:
     leads, unit = array[LEAD].values, "steps"
     if leads.dtype.kind == "m":
         unit = "days" if leads.max() > np.timedelta64(5, "D") else "h"
         leads = leads / np.timedelta64(1, "D" if unit == "days" else "h")
+    band: dict[str, Any] = {
+        end: own.sel({FORECASTER: MODEL}).values for end, own in zip(("low", "high"), ends, strict=False)
+    }
     lines = [
-        pictures.Line(name=str(who), x=leads, y=own.values, baseline=who != MODEL)
+        pictures.Line(name=str(who), x=leads, y=own.values, baseline=who != MODEL, **(band if who == MODEL else {}))
         for who, own in zip(array[FORECASTER].values, array, strict=True)
         if np.isfinite(own.values).any()
     ]
@@ -116,22 +122,22 @@ def _by_lead(array: xr.DataArray, title: str, y: str) -> pictures.Lines:
 
 def _tables(results: Sequence[Scored]) -> Iterator[pictures.Table]:
     """The model's figures in each region, and in each group of samples."""
-    tables: dict[str, dict[Any, dict[str, float]]] = {}
+    tables: dict[tuple[str, ...], dict[tuple[str, ...], dict[str, float]]] = {}
     for result in results:
-        dims = {REGION, *(cell.group[0][0] for cell in result.cells if cell.group)}
+        groups = {cell.group or ((REGION, cell.region),) for cell in result.cells}
         for (who, place), scores in result.pooled.items():
-            if who == MODEL and len(place) == 1 and place[0][0] in dims:
-                row = tables.setdefault(place[0][0], {}).setdefault(place[0][1], {})
+            if who == MODEL and place in groups:
+                dims, labels = zip(*place, strict=True)
+                row = tables.setdefault(dims, {}).setdefault(tuple(map(text_of, labels)), {})
                 for name, value in scores.items():
                     if isinstance(value, float):
                         units = result.units if _has_units(result.arrays[name]) else ""
                         row[with_units(f"{result.variable} {name}", units)] = value
-    for dim, table in tables.items():
+    for dims, table in tables.items():
         if columns := list(dict.fromkeys(name for row in table.values() for name in row)):
-            rows: list[list[Any]] = [[text_of(label), *map(row.get, columns)] for label, row in table.items()]
-            yield pictures.Table(
-                title=f"Scores by {dim}", section="Scores by group", columns=[dim, *columns], rows=rows
-            )
+            rows: list[list[Any]] = [[*labels, *map(row.get, columns)] for labels, row in table.items()]
+            title = f"Scores by {' and '.join(dims)}"
+            yield pictures.Table(title=title, section="Scores by group", columns=[*dims, *columns], rows=rows)
 
 
 def _plane(array: xr.DataArray) -> dict[str, int] | None:

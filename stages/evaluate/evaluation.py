@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, FiniteFloat, model_validator
+from pydantic import BeforeValidator, Field, FiniteFloat, model_validator
 
 from pipeline import (
     ConfigError,
@@ -16,31 +16,56 @@ from pipeline import (
     Schema,
     Stage,
     Trained,
+    name_of,
     suggest,
 )
 from stages.arguments.options import Options
+from stages.arguments.variables import row_data
+from stages.evaluate.bootstrap import Confidence
 from stages.evaluate.climatology import Climatology
 from stages.evaluate.foreign import Pairing
+from stages.evaluate.given import PREFIX
+from stages.evaluate.labels import REGION, Grouping, check_labels, names_in
+from stages.evaluate.ledger import EVERYWHERE
 from stages.evaluate.linear import LINEAR, Design
-from stages.evaluate.tally import EVERYWHERE
+from stages.evaluate.stations import Interpolation
+from stages.evaluate.tally import MODEL
 from stages.metrics import RMSE
+from stages.predict.rows import Predictions
 from stages.trained import outputs
 from stages.trained.job import Inference, before_loss
 
 PERSISTENCE, CLIMATOLOGY = "persistence", "climatology"
+Baseline = Literal["persistence", "climatology", "linear"] | str | DataStage
+"""In a catalog, those three words keep their meaning even where a stage has such a name."""
 
 
 class Scoring(Options):
     """The fields for which a task may have defaults."""
 
     metrics: tuple[Metric, ...] = (RMSE(),)
-    baselines: tuple[str, ...] = ()
-    by: tuple[str, ...] = ()
+    baselines: tuple[Baseline, ...] = ()
+    by: tuple[Grouping, ...] = ()
     save: bool = False
+
+    @property
+    def baseline_names(self) -> list[str]:
+        return [own if isinstance(own, str) else _title(own) for own in self.baselines]
 
     @property
     def needs_climatology(self) -> bool:
         return CLIMATOLOGY in self.baselines or any(metric.needs_climatology for metric in self.metrics)
+
+
+def _title(stage: Stage) -> str:
+    """Predictions go by the name of their job."""
+    return name_of(stage.job if isinstance(stage, Predictions) else stage)
+
+
+def _confidence(value: Any) -> Any:
+    if str(value).lower() in ("true", "false"):
+        return {} if str(value).lower() == "true" else None
+    return {"level": value} if isinstance(value, str | float) else value
 
 
 class Evaluation(Inference):
@@ -54,12 +79,15 @@ class Evaluation(Inference):
     For stored forecasts, the truth."""
     metrics: Annotated[tuple[Metric, ...], Field(min_length=1)] | None = None
     """By default the task's, else `rmse`."""
-    baselines: tuple[str, ...] | None = None
-    """`persistence`, `climatology`, `linear`, and any that the task supplies."""
+    baselines: tuple[Baseline, ...] | None = None
+    """`persistence`, `climatology`, `linear`, any that the task supplies, a variable of the data, or a data stage."""
     regions: dict[str, dict[str, tuple[FiniteFloat, FiniteFloat]]] = Field(default_factory=dict)
     """Parts of the grid to score as well: `{tropics: {lat: [-20, 20]}}`."""
-    by: tuple[str, ...] | None = None
-    """Labels of the samples whose values are scored apart as well: `system`, `time.season`."""
+    by: tuple[Grouping, ...] | None = None
+    """Labels of the samples whose values are scored apart as well: `system`, `time.season`. A list among them
+    crosses its labels, and may hold `region`: `[[region, time.season]]`."""
+    confidence: Annotated[Confidence | None, BeforeValidator(_confidence)] = None
+    """Give each score an interval, by a block bootstrap. `true`, a level such as 0.9, or all the settings."""
     climatology: Climatology | None = None
     """By default the training split's is computed here."""
     save: bool | None = None
@@ -70,11 +98,13 @@ class Evaluation(Inference):
     """For stored forecasts: the variable of the truth that each is scored on. By default, those named alike."""
     align: Literal["exact", "start"] = "exact"
     """For stored forecasts: `start` if the truth holds means that are labelled by the start of their period."""
+    interpolation: Interpolation = "nearest"
+    """For stored forecasts whose truth is at stations: how the grid's value there is found."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         stored = isinstance(self.input, DataStage)
-        for field in ("task", "save", "detail", "batch_size") if stored else ("variables", "align"):
+        for field in ("task", "save", "detail", "batch_size") if stored else ("variables", "align", "interpolation"):
             if getattr(self, field) != type(self).model_fields[field].default:
                 kind = "a trained model" if stored else "stored forecasts"
                 raise ConfigError(f"`{field}` applies only where `input` is {kind}", hint="remove it", field=field)
@@ -90,15 +120,14 @@ class Evaluation(Inference):
 
     def _check_scoring(self) -> None:
         scoring, stored = self.scoring, isinstance(self.input, DataStage)
-        known = [PERSISTENCE, CLIMATOLOGY, *(() if stored else (LINEAR, *self.used_task.baseline_names()))]
-        if unknown := [name for name in scoring.baselines if name not in known]:
-            name = unknown[0]
-            hint = suggest(name, known, "baselines")
-            raise ConfigError(f"there is no baseline '{name}' for this task", hint=hint, field="baselines")
+        if not self.regions and any(not isinstance(own, str) and REGION in own for own in scoring.by):
+            raise ConfigError("there are no regions to cross", hint="add `regions`", field="by")
+        if MODEL in scoring.baseline_names:
+            raise ConfigError(f"a baseline cannot be called '{MODEL}'", hint="rename it", field="baselines")
         for field, names in (
             ("metrics", [m.name for m in scoring.metrics]),
-            ("baselines", scoring.baselines),
-            ("by", scoring.by),
+            ("baselines", scoring.baseline_names),
+            ("by", list(map(str, scoring.by))),
         ):
             if repeated := [name for name in names if names.count(name) > 1]:
                 raise ConfigError(f"'{repeated[0]}' is listed twice", hint="remove one", field=field)
@@ -122,6 +151,7 @@ class Evaluation(Inference):
 
     def inputs(self) -> Mapping[str, Stage]:
         found: dict[str, Stage] = {"input": self.input, **({CLIMATOLOGY: self.climatology} if self.climatology else {})}
+        found |= {PREFIX + _title(own): own for own in self.baselines or () if not isinstance(own, str)}
         if isinstance(self.input, DataStage) and self.data:
             return {**found, "data": self.data}
         if self.checked_when_planned:
@@ -139,6 +169,7 @@ class Evaluation(Inference):
         if isinstance(self.input, DataStage):
             return super().rows_used(indexes)
         used: dict[str, Rows] = {"data": indexes["data"].rows_of(self.used_split(indexes["data"]))}
+        used |= {name: range(index.size) for name, index in indexes.items() if name.startswith(PREFIX)}
         if "truth" in indexes:
             used["truth"] = used["data"]
         if not self.input.has_data and {"past", "fit"} & indexes.keys() and "train" not in indexes["data"].splits:
@@ -150,9 +181,21 @@ class Evaluation(Inference):
             used["fit"] = self.training.rows_used({"input": index})["input"]
         return used
 
+    def _check_names(self, schema: Schema) -> None:
+        scoring = self.scoring
+        of_model = (LINEAR, *self.used_task.baseline_names()) if isinstance(self.input, Trained) else ()
+        known = [PERSISTENCE, CLIMATOLOGY, *of_model, *row_data(schema)]
+        if unknown := [own for own in scoring.baselines if isinstance(own, str) and own not in known]:
+            hint = suggest(unknown[0], known, "baselines") + "; or name a data stage"
+            raise ConfigError(f"there is no baseline '{unknown[0]}' for this task", hint=hint, field="baselines")
+        check_labels(names_in(scoring.by), schema, "by")
+        if self.confidence and self.confidence.group:
+            check_labels([self.confidence.group], schema, "confidence.group", of_rows=True)
+
     def check(self, schemas: Mapping[str, Schema]) -> None:
+        self._check_names(schemas["data"])
         if isinstance(self.input, DataStage):
-            pairing = Pairing(schemas["input"], schemas["data"], self.variables)
+            pairing = Pairing(schemas["input"], schemas["data"], self.variables, self.interpolation)
             schemas["data"].index.rows_of(self.used_split(schemas["data"].index))
             outputs.check_needs(self.scoring.metrics, ("members",) if pairing.member else (), "the store of forecasts")
             if PERSISTENCE in self.scoring.baselines and not pairing.lead:
@@ -168,7 +211,7 @@ class Evaluation(Inference):
             raise ConfigError(f"{type(task).__name__} has no files of details", hint=hint, field="detail")
         if self.scoring.save:
             self.check_whole(schema, "save")
-        asked = [name for name in (*Scoring.model_fields, "regions") if getattr(self, name)]
+        asked = [name for name in (*Scoring.model_fields, "regions", "confidence") if getattr(self, name)]
         if asked and not task.defines("predict"):
             hint = f"define `predict` on the task, or remove `{asked[0]}` to get the figures of its evaluation step"
             raise ConfigError(f"{type(task).__name__} makes no predictions to score", hint=hint, field=asked[0])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,10 @@ from pipeline import ConfigError, DataError, JobContext, Labeller, Schema, Store
 from stages.arguments.variables import check_variables, row_data
 from stages.coordinates.matching import matching_points
 from stages.coordinates.periods import SECONDS
+from stages.evaluate.bootstrap import Confidence
 from stages.evaluate.climatology import Normals
+from stages.evaluate.labels import Grouping, Labelling
+from stages.evaluate.stations import AtStations, Interpolation
 from stages.evaluate.tally import MEMBER, MODEL, SAMPLE, Arrays, Frame, sample_ids
 from stages.trained.stores import FrameReader, Ints
 
@@ -29,16 +32,22 @@ _BATCH_BYTES = 1 << 26
 class Pairing:
     """Which axes of a forecast store are which, and the variable of the truth that each of its own is scored on."""
 
-    def __init__(self, forecasts: Schema, truth: Schema, variables: Mapping[str, str] | None) -> None:
+    def __init__(
+        self,
+        forecasts: Schema,
+        truth: Schema,
+        variables: Mapping[str, str] | None,
+        interpolation: Interpolation = "nearest",
+    ) -> None:
         self.initial, calendar = _ticks(forecasts, "input", "initial times")
         self.times, truth_calendar = _ticks(truth, "data", "times")
         if calendar != truth_calendar:
             raise ConfigError(
                 f"the forecasts have the calendar '{calendar}' and the truth '{truth_calendar}'", field="data"
             )
-        self.lead = _axis(forecasts, "forecast_period", _LEAD_NAMES)
+        self.lead = lead_axis(forecasts)
         self.member = _axis(forecasts, "realization", _MEMBER_NAMES)
-        self.leads = _durations(forecasts.template[self.lead]) if self.lead else np.zeros(1, np.int64)
+        self.leads = durations(forecasts.template[self.lead]) if self.lead else np.zeros(1, np.int64)
         ours, theirs = list(row_data(forecasts)), list(row_data(truth))
         # What `predict` writes has an ensemble's members beside their mean.
         alike = {f"{name}_members" if f"{name}_members" in ours else name: name for name in theirs if name in ours}
@@ -50,7 +59,8 @@ class Pairing:
             raise ConfigError(
                 "two forecasts are paired with one truth", hint="score each in a stage", field="variables"
             )
-        self.points = {}
+        self.points, self._interpolation = {}, interpolation
+        self.stations: dict[str, AtStations] = {}
         for own, true in self.variables.items():
             check_variables([own], ours, kind="among the forecasts")
             check_variables([true], theirs, kind="in the truth")
@@ -65,10 +75,16 @@ class Pairing:
         if self.lead and self.lead not in forecast.dims:
             raise ConfigError(f"'{forecast.name}' lacks the axis '{self.lead}'", hint="leave it out", field="variables")
         grid = [str(dim) for dim in forecast.dims[1:] if dim not in (self.lead, self.member)]
-        if set(grid) != set(truth.dims[1:]):
+        own_grid = set(grid)
+        if own_grid != set(truth.dims[1:]) and AtStations.applies(forecast, truth):
+            stations = self.stations[str(forecast.name)] = AtStations(forecast, truth, self._interpolation)
+            grid = [dim for dim in grid if dim not in stations.dims]
+            own_grid = {*grid, stations.axis}
+        if own_grid != set(truth.dims[1:]):
             raise ConfigError(
                 f"'{forecast.name}' lies on {grid}, and its truth on {list(truth.dims[1:])}",
-                hint="`rename` the axes alike; name that of leads `lead`, and that of members `member`",
+                hint="`rename` the axes alike; name that of leads `lead`, and that of members `member`; "
+                "stations need their latitude and longitude as coordinates",
                 field="data",
             )
         found = {}
@@ -99,9 +115,13 @@ class ForeignFrames:
         pairing: Pairing,
         split: str | None,
         averaged: bool,
-        baselines: tuple[str, ...],
+        baselines: Sequence[str],
         normals: Normals | None,
+        by: Sequence[Grouping],
+        confidence: Confidence | None,
+        given: Callable[[str, Arrays, Ints, Ints, Any], Arrays],
     ) -> None:
+        """`given` has a user's baseline, from the truth, its rows, those at the initial times, and the lead."""
         self._forecasts, self._truth = (
             FrameReader(as_it_is(context.data[n]), context.storage) for n in ("input", "data")
         )
@@ -121,6 +141,10 @@ class ForeignFrames:
         self._verified = np.array(verified) & (pairing.initial != times.MISSING)
         self.rows = np.flatnonzero(self._verified.any(axis=0))
         """The forecasts that have a truth at some lead."""
+        self._given, self._by_group = given, bool(confidence and confidence.group)
+        self._labels = Labelling(self._truth, by, confidence, len(self.rows), inside=False)
+        self._starts = Labelling(self._forecasts, (), confidence, len(self.rows), inside=False)
+        self.in_sequence = self._labels.in_sequence
         if not len(self.rows):
             hint = "check the periods and `split`; if the truth holds means labelled by their start, set `align: start`"
             raise DataError("no forecast is valid at a time that the truth has", hint=hint, field="data")
@@ -154,12 +178,14 @@ class ForeignFrames:
 
     def _frame(self, rows: Ints, number: int) -> Frame:
         pairing, template = self._pairing, self._forecasts.stored.schema.template
-        truth, predicted = self._true(self._rows(pairing.initial[rows] + pairing.leads[number])), {}
+        valid = self._rows(pairing.initial[rows] + pairing.leads[number])
+        truth, predicted = self._true(valid), {}
         for own, true in pairing.variables.items():
             leads = np.full(len(rows), number) if pairing.lead else None
             values = self._forecasts.read(own, rows, leads, pairing.lead).astype(np.float64)
             dims = [MEMBER if d == pairing.member else d for d in template[own].dims[1:] if d != pairing.lead]
             array = xr.DataArray(values, dims=(SAMPLE, *dims))
+            array = pairing.stations[own](array) if own in pairing.stations else array
             predicted[true] = array = array.transpose(
                 SAMPLE, *([MEMBER] if MEMBER in dims else []), *truth[true].dims[1:]
             )
@@ -168,10 +194,14 @@ class ForeignFrames:
             truth[true] = truth[true].copy(deep=False, data=np.where(whole, truth[true].values, np.nan))
         normal = self._normals.like(truth) if self._normals else {}
         forecasts: dict[str, Arrays] = {MODEL: predicted}
-        for who in self._baselines:
-            forecasts[who] = normal if who == "climatology" else self._persisted(rows)
         lead = np.timedelta64(int(pairing.leads[number]), "us").astype("m8[ns]") if pairing.lead else None
-        return Frame(truth, forecasts, sample_ids(rows, number), lead, normal)
+        for who in self._baselines:
+            if who in ("climatology", "persistence"):
+                forecasts[who] = normal if who == "climatology" else self._persisted(rows)
+            else:
+                forecasts[who] = self._given(who, truth, valid, self._rows(pairing.initial[rows]), lead)
+        units = self._labels.units(valid) if self._by_group else self._starts.units(rows)
+        return Frame(truth, forecasts, sample_ids(rows, number), lead, normal, {}, self._labels.columns(valid), units)
 
     def _persisted(self, rows: Ints) -> Arrays:
         """The truth at the initial time; of means, the last that was complete by then."""
@@ -194,6 +224,10 @@ def _ticks(schema: Schema, field: str, what: str) -> tuple[Ints, str]:
     return times.to_ticks(labels.values)
 
 
+def lead_axis(schema: Schema) -> str | None:
+    return _axis(schema, "forecast_period", _LEAD_NAMES)
+
+
 def _axis(schema: Schema, standard_name: str, names: tuple[str, ...]) -> str | None:
     template = schema.template
     dims = [str(dim) for dim in template.dims if dim != schema.axis]
@@ -201,7 +235,7 @@ def _axis(schema: Schema, standard_name: str, names: tuple[str, ...]) -> str | N
     return found[0] if found else None
 
 
-def _durations(leads: xr.DataArray) -> Ints:
+def durations(leads: xr.DataArray) -> Ints:
     """In microseconds."""
     values: Any = leads.values
     if values.dtype.kind == "m":

@@ -6,17 +6,22 @@ import functools
 import json
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from pipeline import ConfigError, DataError, GroupWriter, JobContext, Metric, Outcome
-from stages.evaluate.tally import CLASS, EVERYWHERE, MODEL, Cell, Labels, Sums
+from stages.evaluate.bootstrap import Bootstrap, Confidence, block_length
+from stages.evaluate.labels import REGION
+from stages.evaluate.ledger import EVERYWHERE, FILE, Cell, Labels, Page
+from stages.evaluate.tally import CLASS, MODEL, Sums
 
-FORECASTER, LEAD, REGION = "forecaster", "lead", "region"
+FORECASTER, LEAD = "forecaster", "lead"
+ENDS = ("_low", "_high")
+"""Follow a score's name, for the ends of its interval."""
 _MOST_IN_JSON = 100_000
 _MOST_FLAT_LABELS = 100
 Scores = dict[str, Any]
@@ -30,6 +35,8 @@ class Scored:
     units: str
     metric: Metric
     cells: Mapping[Cell, Mapping[str, Any]]
+    intervals: Callable[[Sequence[Cell]], Scores] = lambda cells: {}
+    """The ends of those of the scores of some cells together."""
 
     @functools.cached_property
     def arrays(self) -> xr.Dataset:
@@ -37,9 +44,13 @@ class Scored:
         return self._arrays(lambda cell: not cell.group)
 
     def grouped(self) -> Iterator[tuple[str, xr.Dataset]]:
-        """For each coordinate that samples are grouped by: by forecaster, lead, level and its values."""
-        for by in dict.fromkeys(cell.group[0][0] for cell in self.cells if cell.group):
-            yield by, self._arrays(lambda cell, by=by: bool(cell.group) and cell.group[0][0] == by)  # type: ignore[misc]
+        """For each grouping of the samples: by forecaster, lead, level and its labels."""
+
+        def name(cell: Cell) -> str:
+            return "_".join(label for label, _ in cell.group)
+
+        for by in dict.fromkeys(name(cell) for cell in self.cells if cell.group):
+            yield by, self._arrays(lambda cell, by=by: name(cell) == by)  # type: ignore[misc]
 
     @functools.cached_property
     def pooled(self) -> dict[tuple[str, Labels], Scores]:
@@ -63,9 +74,9 @@ class Scored:
 
     def _pool(self, cells: Sequence[Cell]) -> Scores:
         if not self.metric.averaged:
-            return self._score(self._merged(cells))
+            return self._score(self._merged(cells)) | self.intervals(cells)
         each = [self._score(self.cells[cell]) for cell in cells]
-        return {name: sum(own[name] for own in each) / len(each) for name in each[0]}
+        return {name: sum(own[name] for own in each) / len(each) for name in each[0]} | self.intervals(cells)
 
     def _score(self, sums: Mapping[str, Any]) -> Scores:
         with np.errstate(invalid="ignore", divide="ignore"):
@@ -92,7 +103,7 @@ class Scored:
         numbers = {dim: {label: i for i, label in enumerate(own)} for dim, own in labels.items()}
         found: dict[str, xr.DataArray] = {}
         for cell, place in zip(cells, places, strict=True):
-            for name, value in self._score(self.cells[cell]).items():
+            for name, value in self._pool([cell]).items():
                 if name not in found:
                     like = value if isinstance(value, xr.DataArray) else xr.DataArray(value)
                     blank = np.full((*map(len, labels.values()), *like.shape), np.nan)
@@ -102,15 +113,38 @@ class Scored:
         return xr.Dataset(found, attrs={"variable": self.variable, "units": self.units})
 
 
-def scored(sums: Sums, metrics: Sequence[Metric], asked: bool) -> list[Scored]:
+def scored(sums: Sums, metrics: Sequence[Metric], asked: bool, confidence: Confidence | None = None) -> list[Scored]:
     """In the order of the variables, then of the metrics."""
     if not any(count for (_, who), count in sums.points.items() if who == MODEL):
         raise DataError("no point of any sample has a truth, so there is nothing to score")
     applied = sums.applied(metrics, asked)
     keys = [(name, number) for name in sums.units for number in applied]
-    return [
+    found = [
         Scored(name, sums.units[name], metrics[i], sums.cells[name, i]) for name, i in keys if (name, i) in sums.cells
     ]
+    if confidence is None:
+        return found
+    ledger, units = sums.ledger, sums.ledger.units
+    if len(units) < 2:
+        hint = "score more samples, or name a `group` that has several values among them"
+        raise ConfigError("an interval needs at least two initial times, rows or groups", hint=hint, field="confidence")
+    series = (own for name in sums.units for own in ledger.series(name, MODEL, metrics))
+    block = confidence.block or (block_length(len(units), series) if ledger.in_sequence else 1)
+    bootstrap = Bootstrap(len(units), block, confidence)
+    counts = np.vstack([np.ones(len(units)), bootstrap.counts])  # the first resample is the sample itself
+
+    def intervals(result: Scored, cells: Sequence[Cell]) -> Scores:
+        pages = [Page(result.variable, metrics.index(result.metric), cell) for cell in cells]
+        resampled = ledger.scores(result.metric, pages, units, counts) if ledger.rows.keys() >= set(pages) else {}
+        ends = {name: bootstrap.interval(values[0], values[1:]) for name, values in resampled.items()}
+        return {name + end: float(own[i]) for name, own in ends.items() for i, end in enumerate(ENDS)}
+
+    return [replace(result, intervals=functools.partial(intervals, result)) for result in found]
+
+
+def is_end(name: str, names: Collection[Any]) -> bool:
+    """Whether a figure is one end of the interval of another among `names`."""
+    return any(name.endswith(end) and name.removesuffix(end) in names for end in ENDS)
 
 
 def publish(
@@ -131,6 +165,8 @@ def publish(
     arrays = {name: _json(array) for name, array in data.data_vars.items() if array.size <= _MOST_IN_JSON}
     record = {"metrics": _finite(outcome.metrics), **outcome.details, "arrays": arrays}
     context.write("scores.json", json.dumps(record, allow_nan=False).encode())
+    if sums.ledger.rows:
+        context.write(FILE, sums.ledger.dumps())
     data.attrs = {"space": space, "samples": sums.samples}
     GroupWriter(context.storage, f"{context.folder}/scores.zarr", data).finish()
     return outcome
@@ -164,8 +200,11 @@ def _flat(sums: Sums, results: Sequence[Scored]) -> tuple[dict[str, float], list
                 flat[key] = value
             if not place and (shown := {name: value for name, value in figures.items() if "/" not in name}):
                 row: dict[str, Any] = {"variable": result.variable, "units": result.units, "by": who, "figures": {}}
-                row = rows.setdefault((result.variable, who), {**row, "points": sums.points[result.variable, who]})
-                row["figures"] |= _finite(shown)
+                row |= {"points": sums.points[result.variable, who], "squares": sums.squares[result.variable, who]}
+                row = rows.setdefault((result.variable, who), row)
+                row["figures"] |= _finite({name: value for name, value in shown.items() if not is_end(name, shown)})
+                for name in [name for name in shown if math.isfinite(shown.get(name + ENDS[0], math.nan))]:
+                    row.setdefault("intervals", {})[name] = [shown[name + end] for end in ENDS]
             row = rows.get((result.variable, who), {})
             # The closing table shows one figure by lead: the first.
             if place and place[0][0] == LEAD and (first := next(iter(row.get("figures", ())), "")) in figures:

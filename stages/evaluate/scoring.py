@@ -33,6 +33,8 @@ from stages.evaluate.details import Details
 from stages.evaluate.drawing import Examples, draw
 from stages.evaluate.evaluation import CLIMATOLOGY, PERSISTENCE, Evaluation
 from stages.evaluate.foreign import ForeignFrames, Pairing, as_it_is
+from stages.evaluate.given import Given
+from stages.evaluate.labels import Labelling
 from stages.evaluate.linear import LINEAR, Design, Linear
 from stages.evaluate.tally import MODEL, Arrays, Frame, Sums, Tally, sample_ids
 from stages.predict.writing import write
@@ -51,6 +53,7 @@ def score(stage: Evaluation, context: JobContext, world: World) -> Outcome:
     normals = _normals(stage, context, world, spec.targets, sampling)
     frames = _Frames(stage, context, sampling, normals)
     tally, examples = Tally(scoring.metrics, stage.regions, scoring.by, bool(sampling.crop)), Examples()
+    tally.sums.ledger.in_sequence = frames.labels.in_sequence
     linear = _linear(stage, context, spec) if stage.fits_linear else None
     own, predicts = Figures(task.reducers()), task.defines("predict")
     has_figures = not predicts or (task.defines("evaluation_step") and not task.defines("scoring"))
@@ -94,15 +97,23 @@ def score(stage: Evaluation, context: JobContext, world: World) -> Outcome:
 
 def score_store(stage: Evaluation, context: JobContext, world: World) -> Outcome:
     scoring, truth = stage.scoring, context.data["data"]
-    pairing, index = Pairing(context.data["input"].schema, truth.schema, stage.variables), truth.schema.index
+    pairing, index = (
+        Pairing(context.data["input"].schema, truth.schema, stage.variables, stage.interpolation),
+        truth.schema.index,
+    )
     normals = Normals(context.storage, context.folders[CLIMATOLOGY]) if stage.climatology else None
     if scoring.needs_climatology and not normals:
         rows, names = index.rows_of("train" if "train" in index.splits else None), list(pairing.variables.values())
         average(FrameReader(as_it_is(truth), context.storage), rows, names, False, context, world)
         normals = Normals(context.storage, context.folder)
     split = stage.used_split(index)
-    frames = ForeignFrames(context, world, pairing, split, stage.align == "start", scoring.baselines, normals)
+    given = Given(context, FrameReader(as_it_is(truth), context.storage))
+    averaged, baselines = stage.align == "start", scoring.baseline_names
+    frames = ForeignFrames(
+        context, world, pairing, split, averaged, baselines, normals, scoring.by, stage.confidence, given.of_rows
+    )
     tally, examples = Tally(scoring.metrics, stage.regions, scoring.by), Examples()
+    tally.sums.ledger.in_sequence = frames.in_sequence
     tally.sums.samples = 0 if world.rank else len(frames.rows)
     for number, (frame, is_first) in enumerate(frames, start=1):
         tally.add(frame)
@@ -130,7 +141,9 @@ def _conclude(
     if world.rank:
         return Outcome()
     sums = Sums.merged(shares, stage.scoring.metrics)
-    scored = results.scored(sums, stage.scoring.metrics, stage.metrics is not None) if predicts else []
+    scored = (
+        results.scored(sums, stage.scoring.metrics, stage.metrics is not None, stage.confidence) if predicts else []
+    )
     outcome = results.publish(context, sums, scored, space, own)
     pictures.save(context, draw(scored, examples))
     return outcome
@@ -191,7 +204,11 @@ class _Frames:
     """Puts predictions beside their truth and the baselines, in physical units."""
 
     def __init__(self, stage: Evaluation, context: JobContext, sampling: Sampling, normals: Normals | None) -> None:
-        self._stored, self._baselines, self._normals = context.data["data"], stage.scoring.baselines, normals
+        self._stored, self._baselines, self._normals = context.data["data"], stage.scoring.baseline_names, normals
+        reader, schema = FrameReader(self._stored, context.storage), self._stored.schema
+        rows = sum(map(len, schema.index.rows_of(stage.used_split(schema.index))))
+        self.labels = Labelling(reader, stage.scoring.by, stage.confidence, rows, schema.window_axis != schema.axis)
+        self._given = Given(context, reader)
         self._truth = Truth(context)
         self._crop = sampling.crop
         self._unit = Labeller.lead_unit(self._stored.schema)
@@ -222,6 +239,8 @@ class _Frames:
         forecasts: dict[str, Arrays] = {MODEL: samples.predicted(prediction)}
         truth = self._truth(samples, prediction, list(forecasts[MODEL]))
         normal = self._normals.like(truth) if self._normals else {}
+        lead = None if prediction.initial is None else (prediction.frame - prediction.initial) * self._unit
+        initial = samples.places(prediction.frame if prediction.initial is None else prediction.initial)[0]
         for who in self._baselines:
             if who in prediction.baselines:
                 forecasts[who] = samples.predicted(
@@ -234,13 +253,15 @@ class _Frames:
                 if self._persisted[0] != (key := (sample_ids(*places, prediction.initial).tobytes(), names)):
                     self._persisted = key, self._truth.reader.labelled(samples, prediction.initial, names)
                 forecasts[who] = self._persisted[1]
+            elif self._given.has(who):
+                forecasts[who] = self._given.of_samples(who, truth, samples, prediction.frame, initial, lead)
             else:
                 cause = "last state to persist" if who == PERSISTENCE else f"baseline '{who}' in its predictions"
                 raise ConfigError(f"this task has no {cause}", hint=f"remove `{who}`", field="baselines")
             if not forecasts[who]:
                 raise ConfigError(f"{who} has nothing to say of {list(truth)}", hint="remove it", field="baselines")
-        lead = None if prediction.initial is None else (prediction.frame - prediction.initial) * self._unit
-        return Frame(truth, forecasts, sample_ids(*places, prediction.frame), lead, normal, batch)
+        columns, units = self.labels.columns(samples.places(prediction.frame)[0]), self.labels.units(initial)
+        return Frame(truth, forecasts, sample_ids(*places, prediction.frame), lead, normal, batch, columns, units)
 
 
 def _one(tensors: Batch, sample: int) -> Batch:

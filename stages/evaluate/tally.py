@@ -7,19 +7,20 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline import Comparison, ConfigError, DataError, Metric, axes, suggest
+from pipeline import Comparison, ConfigError, DataError, Metric, axes
 from stages.coordinates.areas import Region, area_weights, inside
+from stages.evaluate.labels import REGION, Grouping, names_in
+from stages.evaluate.ledger import EVERYWHERE, POINTS, Cell, Labels, Ledger, Page, Unit
 
-MODEL, EVERYWHERE = "model", "all"
+MODEL = "model"
 SAMPLE, MEMBER, CLASS = "sample", "member", "class"
 Arrays = Mapping[str, xr.DataArray]
-Labels = tuple[tuple[str, Any], ...]
 
 
 @dataclass(frozen=True)
@@ -33,17 +34,10 @@ class Frame:
     lead: Any = None
     climatology: Arrays = field(default_factory=dict)
     batch: Mapping[str, Any] = field(default_factory=dict)
-
-
-class Cell(NamedTuple):
-    """What a set of sums is about."""
-
-    who: str
-    lead: Any
-    levels: Labels
-    region: str
-    group: Labels
-    """No pair for all samples, else a coordinate and its value."""
+    columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """Labels of the samples that are not among the truth's coordinates."""
+    units: Sequence[Unit] | None = None
+    """Each sample's unit of the bootstrap, where intervals are wanted."""
 
 
 @dataclass
@@ -56,7 +50,10 @@ class Sums:
     level_attrs: dict[str, Mapping[Any, Any]] = field(default_factory=dict)
     classified: set[str] = field(default_factory=set)
     points: Counter[tuple[str, str]] = field(default_factory=Counter)
+    squares: dict[tuple[str, str], float] = field(default_factory=dict)
+    """Of the truth at those points, summed. With their count, it tells whether two scores were taken on the same."""
     samples: int = 0
+    ledger: Ledger = field(default_factory=Ledger)
 
     def put(self, variable: str, number: int, cell: Cell, sums: Mapping[str, Any], metric: Metric) -> None:
         cells = self.cells.setdefault((variable, number), {})
@@ -84,6 +81,8 @@ class Sums:
             whole.level_attrs |= share.level_attrs
             whole.classified |= share.classified
             whole.points.update(share.points)
+            whole.squares |= {key: whole.squares.get(key, 0) + own for key, own in share.squares.items()}
+            whole.ledger.absorb(share.ledger, short)
             whole.samples += share.samples
         return whole
 
@@ -92,7 +91,7 @@ class Tally:
     """Cuts frames into the pieces that metrics see."""
 
     def __init__(
-        self, metrics: Sequence[Metric], regions: Mapping[str, Region], by: Sequence[str], cropped: bool = False
+        self, metrics: Sequence[Metric], regions: Mapping[str, Region], by: Sequence[Grouping], cropped: bool = False
     ) -> None:
         self._metrics, self._regions, self._by = metrics, regions, by
         self._regions_checked = cropped  # a crop may well miss a region
@@ -121,7 +120,7 @@ class Tally:
         weights = np.where(truth.values >= 0 if classified else np.isfinite(truth.values), area_weights(truth), 0.0)
         normal = frame.climatology[name].isel(chosen) if name in frame.climatology else None
         areas = [(region, inside(truth, bounds)) for region, bounds in self._regions.items()]
-        groups = list(self._groups(truth))
+        groups = [(own, list(_groups(own, truth, frame))) for own in self._by]
         for who, forecasts in frame.forecasts.items():
             if name not in forecasts:
                 continue
@@ -135,22 +134,35 @@ class Tally:
                     f"the model predicts NaN or infinity at {skipped:,} points of '{name}' that have a truth"
                 )
             self.sums.points[name, who] += int(np.count_nonzero(known))
+            squares = float(np.square(truth.values[known]).sum())
+            self.sums.squares[name, who] = self.sums.squares.get((name, who), 0) + squares
             for region, area in [(EVERYWHERE, known), *((r, known & area) for r, area in areas if area is not None)]:
                 if not area.any():
                     continue
                 case = _comparison(frame, truth, forecast, np.where(area, weights, 0.0), normal)
-                self._measure(name, Cell(who, frame.lead, levels, region, ()), case)
-                for group, samples in groups if region == EVERYWHERE else ():
+                self._measure(name, Cell(who, frame.lead, levels, region, ()), case, frame.units)
+                for group, samples in _groups_in(region, groups):
                     if area[samples].any():
-                        self._measure(name, Cell(who, frame.lead, levels, region, group), _some(case, samples))
+                        units = frame.units and [frame.units[sample] for sample in samples]
+                        cell = Cell(who, frame.lead, levels, EVERYWHERE, group)
+                        self._measure(name, cell, _some(case, samples), units)
 
-    def _measure(self, name: str, cell: Cell, case: Comparison) -> None:
+    def _measure(self, name: str, cell: Cell, case: Comparison, units: Sequence[Unit] | None) -> None:
+        kept = []
         for number, metric in enumerate(self._metrics):
             if (sums := metric.sums(case)) is not None:
                 if not isinstance(sums, Mapping):
                     hint = 'return them by name: {"total": ..., "weight": ...}'
                     raise ConfigError(f"the sums of {metric.name} are no dict", hint=hint, field="metrics")
                 self.sums.put(name, number, cell, sums, metric)
+                kept += [number] if units and Ledger.takes(metric, sums) else []
+        for unit in dict.fromkeys(units or ()):
+            part = _some(case, np.flatnonzero([own == unit for own in units or ()]))
+            if part.weights.values.any():
+                self.sums.ledger.add(Page(name, POINTS, cell), unit, _points(part))
+                for number in kept:
+                    if (sums := self._metrics[number].sums(part)) is not None:
+                        self.sums.ledger.add(Page(name, number, cell), unit, sums)
 
     def _levels(self, truth: xr.DataArray) -> Iterator[tuple[Labels, dict[str, int]]]:
         found = axes.level_axes(truth.to_dataset(name="__truth__"))
@@ -159,22 +171,6 @@ class Tally:
         for place in itertools.product(*(range(truth.sizes[dim]) for dim in dims)):
             chosen = dict(zip(dims, place, strict=True))
             yield tuple((dim, _plain(truth[dim].values[i])) for dim, i in chosen.items()), chosen
-
-    def _groups(self, truth: xr.DataArray) -> Iterator[tuple[Labels, NDArray[np.intp]]]:
-        for name in self._by:
-            labels = [str(n) for n, coord in truth.coords.items() if coord.dims == (SAMPLE,)]
-            try:
-                values = truth[name].values if name.partition(".")[0] in labels else None
-            except (KeyError, AttributeError, TypeError):
-                values = None
-            if values is None:
-                hint = suggest(
-                    name, [*labels, *(["time.month", "time.season"] if axes.TIME in labels else [])], "labels"
-                )
-                raise ConfigError(f"the samples have no label '{name}'", hint=hint, field="by")
-            unique, places = np.unique(values, return_inverse=True)
-            for i, value in enumerate(unique):
-                yield ((name.rpartition(".")[2], _plain(value)),), np.flatnonzero(places == i)
 
     def _check_regions(self, truth: Arrays) -> None:
         for name, region in self._regions.items():
@@ -187,6 +183,33 @@ class Tally:
                 hint = f"the data has {spans or 'no numeric coordinates'}"
                 raise ConfigError(f"no point lies in the region '{name}'", hint=hint, field=f"regions.{name}")
         self._regions_checked = True
+
+
+Group = tuple[Labels, NDArray[np.intp]]
+"""Its labels, and its samples."""
+
+
+def _groups(by: Grouping, truth: xr.DataArray, frame: Frame) -> Iterator[Group]:
+    names = names_in([by])
+    columns = [frame.columns[name] if name in frame.columns else truth[name].values for name in names]
+    found: dict[Labels, list[int]] = {}
+    for sample in range(len(truth)):
+        labels = ((name.rpartition(".")[2], _plain(own[sample])) for name, own in zip(names, columns, strict=True))
+        found.setdefault(tuple(labels), []).append(sample)
+    return ((labels, np.array(samples)) for labels, samples in found.items())
+
+
+def _groups_in(region: str, groupings: Sequence[tuple[Grouping, list[Group]]]) -> Iterator[Group]:
+    """Only a grouping that is crossed with the regions is scored in each. The region is then its first label."""
+    for by, groups in groupings:
+        if not isinstance(by, str) and REGION in by:
+            yield from ((((REGION, region), *labels), samples) for labels, samples in groups)
+        elif region == EVERYWHERE:
+            yield from groups
+
+
+def _points(case: Comparison) -> dict[str, float]:
+    return {"weight": case.weights.values.sum(), "squares": (case.weights.values * case.truth.values**2).sum()}
 
 
 def sample_ids(*columns: Any) -> NDArray[np.uint64]:
@@ -202,13 +225,13 @@ def sample_ids(*columns: Any) -> NDArray[np.uint64]:
 def _shortened(groups: Collection[Labels]) -> dict[Labels, Labels]:
     """Labels that are paths lose the folder that they share, so that a score has one key on every machine."""
     paths = [pair for group in groups for pair in group if re.match(r"/|\w+://", str(pair[1]))]
-    found: dict[Labels, Labels] = {}
+    found: dict[tuple[str, Any], tuple[str, Any]] = {}
     for by in dict(paths):
         parts = [path.split("/") for own, path in paths if own == by]
         alike = [len(set(names)) == 1 for names in zip(*parts, strict=False)]
         shared = [*alike[:-1], False].index(False)
-        found |= {((by, "/".join(own)),): ((by, "/".join(own[shared:])),) for own in parts}
-    return found
+        found |= {(by, "/".join(own)): (by, "/".join(own[shared:])) for own in parts}
+    return {group: tuple(found.get(pair, pair) for pair in group) for group in groups}
 
 
 def _second_axes(forecast: xr.DataArray, truth: xr.DataArray) -> list[str]:
@@ -251,5 +274,7 @@ def _comparison(
 def _some(case: Comparison, samples: NDArray[np.intp]) -> Comparison:
     if len(samples) == len(case.ids):
         return case
-    arrays = {name: None if a is None else a[samples] for name, a in vars(case).items() if name != "batch"}
-    return Comparison(**arrays, batch={name: part[samples] for name, part in case.batch.items()})  # type: ignore[arg-type]
+    is_run = samples[-1] - samples[0] + 1 == len(samples)
+    taken = slice(int(samples[0]), int(samples[-1]) + 1) if is_run else samples  # which is quicker, and copies nothing
+    arrays = {name: None if a is None else a[taken] for name, a in vars(case).items() if name != "batch"}
+    return Comparison(**arrays, batch={name: part[taken] for name, part in case.batch.items()})  # type: ignore[arg-type]

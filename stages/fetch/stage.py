@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -115,6 +116,8 @@ class Fetch(DataStage):
         lengths = period_lengths(rows)
         known = {**joined.known, **({} if lengths is None else {PERIOD_LENGTH: lengths})}
         index = SourceIndex(rows.axis, rows.size, rows.labels, self.partition_rows, self.codec, known, _grid(template))
+        texts = {name: template[name].attrs.get(quantities.CLASSES) for name in known if name in template}
+        index = replace(index, classes={name: classes for name, classes in texts.items() if classes})
         # What is passed on must be in the digest, so a file's history is left out of both.
         template.attrs = dict(joined.attrs)
         layout = serial.digest([template, sorted(joined.steps.items())] if joined.steps else template)

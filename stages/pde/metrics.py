@@ -32,6 +32,8 @@ class _Frames(NamedTuple):
 class _ByStep(Metric):
     """By default, the mean over samples of `_of_samples`. The sums of a step are the count and then the totals."""
 
+    ideal = 0
+
     averaged: ClassVar[bool] = True
     _parts_trajectories: ClassVar[bool] = True
 

@@ -49,12 +49,16 @@ class _OfClasses(Metric):
 class Accuracy(_OfClasses):
     """The share of the samples whose likeliest class is their label, from 0 to 1."""
 
+    ideal = 1
+
     def score(self, sums: Sums) -> float:
         return float(_ratio(sums["right"].sum(), sums["true"].sum()))
 
 
 class Precision(_OfClasses):
     """For each class, the share of the samples taken for it that have it; and the mean over the classes."""
+
+    ideal = 1
 
     def score(self, sums: Sums) -> Mapping[str, Any]:
         values = _ratio(sums["right"], sums["taken"])
@@ -73,6 +77,8 @@ class Precision(_OfClasses):
 
 class Recall(_OfClasses):
     """For each class, the share of its samples that are taken for it; and the mean, the balanced accuracy."""
+
+    ideal = 1
 
     def score(self, sums: Sums) -> Mapping[str, Any]:
         values = _ratio(sums["right"], sums["true"])

@@ -1,0 +1,106 @@
+"""A grid's values at stations, which are points along one axis with a latitude and a longitude each."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, Literal
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from pipeline import ConfigError, axes
+
+Interpolation = Literal["nearest", "bilinear"]
+
+
+class AtStations:
+    """Each station is a weighted sum of some points of the grid. One that lies outside the grid has no value."""
+
+    def __init__(self, grid: xr.DataArray, stations: xr.DataArray, method: Interpolation) -> None:
+        (lat, lon), (their_lat, their_lon) = _position(grid), _position(stations)
+        self.axis, self.dims = str(their_lat.dims[0]), list(dict.fromkeys([*lat.dims, *lon.dims]))
+        places = their_lat.values.astype(np.float64), their_lon.values.astype(np.float64)
+        if method == "nearest":
+            self._points, self._weights = _nearest(
+                *(own.set_dims(_sizes(grid, self.dims)) for own in (lat, lon)), *places
+            )
+        elif lat.ndim == lon.ndim == 1 and lat.dims != lon.dims:
+            self._points, self._weights = _bilinear(lat.values, lon.values, *places)
+        else:
+            message = "bilinear interpolation needs latitude and longitude as the grid's own axes"
+            raise ConfigError(message, hint="take the `nearest` point", field="interpolation")
+        outside = np.isnan(self._weights).any(axis=1)
+        if outside.all():
+            raise ConfigError("none of the stations lies on the forecasts' grid", hint="check both", field="data")
+        if outside.any():
+            warnings.warn(f"{outside.sum()} of {len(outside)} stations lie outside the grid", stacklevel=1)
+
+    @staticmethod
+    def applies(grid: xr.DataArray, stations: xr.DataArray) -> bool:
+        if not (_position(grid) and _position(stations)):
+            return False
+        (lat, lon), (their_lat, their_lon) = _position(grid), _position(stations)
+        are_stations = their_lat.ndim == 1 and their_lat.dims == their_lon.dims
+        return are_stations and bool(lat.dims) and their_lat.dims[0] not in (*lat.dims, *lon.dims)
+
+    def __call__(self, array: xr.DataArray) -> xr.DataArray:
+        values = array.transpose(..., *self.dims).values
+        taken = values.reshape(*values.shape[: -len(self.dims)], -1)[..., self._points]
+        total = (np.where(self._weights == 0, 0, taken) * self._weights).sum(axis=-1)
+        return xr.DataArray(total, dims=(*(dim for dim in array.dims if dim not in self.dims), self.axis))
+
+
+def _position(array: xr.DataArray) -> list[xr.Variable]:
+    """Its latitude and its longitude; nothing unless it has both."""
+    coords, tests = array.coords.variables, (axes.is_latitude, axes.is_longitude)
+    found = [[coord for name, coord in coords.items() if is_it(str(name), coord.attrs)] for is_it in tests]
+    return [max(own, key=lambda coord: coord.ndim) for own in found] if all(found) else []
+
+
+def _sizes(array: xr.DataArray, dims: list[Any]) -> dict[Any, int]:
+    return {dim: array.sizes[dim] for dim in dims}
+
+
+def _on_sphere(lat: NDArray[Any], lon: NDArray[Any]) -> NDArray[np.float64]:
+    north, east = np.deg2rad(lat, dtype=np.float64), np.deg2rad(lon, dtype=np.float64)
+    return np.stack([np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)], axis=-1)
+
+
+def _nearest(
+    lat: xr.Variable, lon: xr.Variable, their_lat: NDArray[Any], their_lon: NDArray[Any]
+) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """A station is outside where it lies further from its point than half a cell's diagonal."""
+    grid = _on_sphere(lat.values, lon.values)
+    flat, points, weights = np.nan_to_num(grid.reshape(-1, 3)), [], []
+    for station in _on_sphere(their_lat, their_lon):
+        points.append(point := int(np.argmax(flat @ np.nan_to_num(station))))
+        if lat.ndim == 1:  # a list of cells has no neighbours but the nearest
+            sides = [np.sqrt(2) * np.partition(np.linalg.norm(flat - flat[point], axis=1), 1)[1]] * 2
+        else:
+            at = np.array(np.unravel_index(point, lat.shape))
+            beside = [at + step * (1 if at[i] == 0 else -1) for i, step in enumerate(np.eye(lat.ndim, dtype=int))]
+            sides = [np.linalg.norm(grid[tuple(own % lat.shape)] - flat[point]) for own in beside]
+        is_inside = np.linalg.norm(station - flat[point]) <= 0.525 * np.linalg.norm(sides)
+        weights.append(1.0 if is_inside else np.nan)
+    return np.array(points)[:, None], np.array(weights)[:, None]
+
+
+def _bilinear(
+    lat: NDArray[Any], lon: NDArray[Any], their_lat: NDArray[Any], their_lon: NDArray[Any]
+) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    east = np.unwrap(lon.astype(np.float64), period=360)
+    rows, up = _between(lat.astype(np.float64), their_lat)
+    around = np.append(east, east.min() + 360) if axes.closes_circle(lon) else east
+    columns, across = _between(around, (their_lon - east.min()) % 360 + east.min())
+    columns = np.where(columns == len(lon), east.argmin(), columns)
+    points = rows[:, :, None] * len(lon) + columns[:, None]
+    return points.reshape(-1, 4), (up[:, :, None] * across[:, None]).reshape(-1, 4)
+
+
+def _between(labels: NDArray[Any], wanted: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """The two steps around each wanted label, and their weights."""
+    order = np.argsort(labels)
+    place = np.interp(wanted, labels[order], np.arange(len(labels)), np.nan, np.nan)
+    low = np.nan_to_num(place).astype(np.int64).clip(max=len(labels) - 2)
+    return order[np.stack([low, low + 1], axis=1)], np.stack([1 + low - place, place - low], axis=1)
