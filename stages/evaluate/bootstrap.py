@@ -4,8 +4,8 @@ A *unit* is what is drawn: an initial time, a trajectory, a patient. Neighbourin
 drawn in blocks, around a circle. A resample is then just a count for each unit, by which that unit's sums are
 multiplied. Two forecasts that are given the same counts are compared in pairs.
 
-Few blocks make the resamples too alike, and their spread uncertain. The spread is therefore corrected as a sample's
-variance is, and the interval takes Student's t with the degrees of freedom that the blocks leave.
+Few blocks make the resamples too alike, short ones cut correlations off, and both leave the spread uncertain. The
+spread is corrected for the first two, and the interval takes Student's t with the degrees of freedom that are left.
 """
 
 from __future__ import annotations
@@ -39,8 +39,12 @@ class Confidence(Options):
 
 
 class Bootstrap:
-    def __init__(self, units: int, block: int, confidence: Confidence) -> None:
-        self.units, self.block, self._confidence = units, max(min(block, units // 2), 1), confidence
+    def __init__(self, units: int, confidence: Confidence, memory: float | None = None) -> None:
+        """`memory` is that of successive units' scores; None for units that are independent."""
+        # A block lies between the memory and the whole: it is two thirds of their geometric mean.
+        fitting = 1 if memory is None else min(round(math.sqrt(units * memory) * 2 / 3), units // _FEWEST_BLOCKS)
+        self.block = max(min(confidence.block or fitting, units // 2), 1)
+        self.units, self.memory, self._confidence = units, memory, confidence
         # Overlapping blocks tell half as much again as separate ones would.
         self._freedom = max((1.5 if self.block > 1 else 1) * (units / self.block - 1), 1)
 
@@ -71,7 +75,9 @@ class Bootstrap:
         known = resampled[np.isfinite(resampled)]
         if self.units < 2 or 2 * len(known) < len(resampled):
             return math.nan
-        return float(known.std(ddof=1)) * math.sqrt(self.units / (self.units - self.block))
+        # This share of the variance lies across the ends of blocks, where the memory fades evenly from step to step.
+        across = 0 if self.memory is None else min((self.memory - 1 / self.memory) / (2 * self.block), 0.5)
+        return float(known.std(ddof=1)) / math.sqrt((1 - self.block / self.units) * (1 - across))
 
     @cached_property
     def _student(self) -> tuple[Floats, Floats]:
@@ -81,10 +87,8 @@ class Bootstrap:
         return angles, within / within[-1]
 
 
-def block_length(units: int, series: Iterable[Floats]) -> int:
-    """Between the longest memory of some series of scores and their length: two thirds of their geometric mean."""
-    memory = max(map(_memory, series), default=1.0)
-    return max(min(round(math.sqrt(units * memory) * 2 / 3), units // _FEWEST_BLOCKS), 1)
+def longest_memory(series: Iterable[Floats]) -> float:
+    return max(map(_memory, series), default=1.0)
 
 
 def _memory(series: Floats) -> float:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from pipeline import ConfigError, Metric
-from stages.evaluate.bootstrap import Bootstrap, Confidence, Floats, block_length
+from stages.evaluate.bootstrap import Bootstrap, Confidence, Floats, longest_memory
 from stages.evaluate.ledger import POINTS, Cell, Labels, Ledger, Page
 from stages.evaluate.tally import MODEL
 
@@ -170,7 +170,8 @@ class Contest:
                 yield Row(variable, score, place, *facts, bootstrap.interval(mean[0], mean[1:]), spread, *compared)
 
     def _compare(self, ours: Floats, theirs: Floats, ideal: float | None, bootstrap: Bootstrap) -> tuple[Any, ...]:
-        difference = ours - theirs
+        # What is only rounding would be the same in every resample, and so seem significant.
+        difference = np.where(np.isclose(ours, theirs, 1e-6, 0), 0, ours - theirs)
         p, verdict = bootstrap.p_value(difference[0], difference[1:]), ""
         if p < 1 - self.confidence.level:
             is_nearer = ideal is not None and abs(ours[0] - ideal) < abs(theirs[0] - ideal)
@@ -199,16 +200,14 @@ class Contest:
         return found
 
     def _bootstrap(self, variable: str, units: int) -> Bootstrap:
-        """One length of block serves all of a variable's scores."""
+        """One estimate of the memory serves all of a variable's scores."""
         if variable not in self.blocks:
-            block = self.confidence.block or 1
-            if self._in_sequence and not self.confidence.block:
-                runs = [run for runs in self.contenders.values() for run in runs]
-                each = (run.entry.ledger.series(variable, run.who, run.entry.metrics) for run in runs)
-                block = block_length(units, (series for own in each for series in own))
-            self.blocks[variable] = Bootstrap(units, block, self.confidence)
+            runs = [run for runs in self.contenders.values() for run in runs]
+            each = (run.entry.ledger.series(variable, run.who, run.entry.metrics) for run in runs)
+            memory = longest_memory(series for own in each for series in own) if self._in_sequence else None
+            self.blocks[variable] = Bootstrap(units, self.confidence, memory)
         known = self.blocks[variable]
-        return known if known.units == units else Bootstrap(units, known.block, self.confidence)
+        return known if known.units == units else Bootstrap(units, self.confidence, known.memory)
 
 
 def _mean(runs: Floats) -> Floats:

@@ -14,7 +14,7 @@ import numpy as np
 import xarray as xr
 
 from pipeline import ConfigError, DataError, GroupWriter, JobContext, Metric, Outcome
-from stages.evaluate.bootstrap import Bootstrap, Confidence, block_length
+from stages.evaluate.bootstrap import Bootstrap, Confidence, longest_memory
 from stages.evaluate.labels import REGION
 from stages.evaluate.ledger import EVERYWHERE, FILE, Cell, Labels, Page
 from stages.evaluate.tally import CLASS, MODEL, Sums
@@ -129,8 +129,7 @@ def scored(sums: Sums, metrics: Sequence[Metric], asked: bool, confidence: Confi
         hint = "score more samples, or name a `group` that has several values among them"
         raise ConfigError("an interval needs at least two initial times, rows or groups", hint=hint, field="confidence")
     series = (own for name in sums.units for own in ledger.series(name, MODEL, metrics))
-    block = confidence.block or (block_length(len(units), series) if ledger.in_sequence else 1)
-    bootstrap = Bootstrap(len(units), block, confidence)
+    bootstrap = Bootstrap(len(units), confidence, longest_memory(series) if ledger.in_sequence else None)
     counts = np.vstack([np.ones(len(units)), bootstrap.counts])  # the first resample is the sample itself
 
     def intervals(result: Scored, cells: Sequence[Cell]) -> Scores:

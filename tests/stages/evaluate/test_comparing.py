@@ -8,31 +8,34 @@ import pytest
 import scipy.signal
 import scipy.stats
 import scores
+import scores.spatial
 import xarray as xr
 from helpers import cli, shared, weather, write
 from learners import frozen
 
 from pipeline import Comparison, ConfigError, plan, run
 from stages import Derive, Evaluate, Fetch, Predict, Regrid, Resample, Scorecard, Select, Split
-from stages.evaluate.bootstrap import Bootstrap, Confidence, block_length
+from stages.evaluate.bootstrap import Bootstrap, Confidence, longest_memory
 from stages.thresholds import ETS, FSS, Brier
 
 
 @pytest.mark.parametrize(("memory", "length"), [(0.0, 20), (0.5, 200), (0.9, 400)])
 def test_intervals_cover_the_true_mean_of_a_correlated_series(memory, length):
-    random, trials, covered, bootstraps = np.random.default_rng(1), 500, 0, {}
+    random, trials, covered = np.random.default_rng(1), 800, 0
     series = scipy.signal.lfilter([1], [1, -memory], random.normal(size=(trials, length + 100)))[:, 100:]
+    counts = {}
     for own in series:
-        block = block_length(length, [own])
-        bootstrap = bootstraps.setdefault(block, Bootstrap(length, block, Confidence(resamples=200)))
-        low, high = bootstrap.interval(own.mean(), bootstrap.counts @ own / length)
+        bootstrap = Bootstrap(length, Confidence(), longest_memory([own]))
+        if bootstrap.block not in counts:
+            counts[bootstrap.block] = bootstrap.counts
+        low, high = bootstrap.interval(own.mean(), counts[bootstrap.block] @ own / length)
         covered += low < 0 < high
-    assert 0.915 < covered / trials < 0.975  # 500 trials have a standard error of 0.01
+    assert 0.915 < covered / trials < 0.975  # so many trials have a standard error of 0.008
 
 
 def test_independent_units_get_students_interval_and_p_value():
     values = np.random.default_rng(0).normal(0.5, size=12)
-    bootstrap, expected = Bootstrap(12, 1, Confidence(resamples=20_000)), scipy.stats.ttest_1samp(values, 0)
+    bootstrap, expected = Bootstrap(12, Confidence(resamples=20_000)), scipy.stats.ttest_1samp(values, 0)
     resampled = bootstrap.counts @ values / 12
     assert bootstrap.interval(values.mean(), resampled) == pytest.approx(
         tuple(expected.confidence_interval()), abs=0.01
@@ -52,7 +55,7 @@ def test_a_scorecard_pairs_models_on_the_initial_times_that_they_share(cache):
     result = run(Scorecard(of=stages, against="model_2"), cache=cache)
     card = pd.read_csv(f"{result.url}/scorecard.csv").set_index(["forecaster", "lead"])
     change = data.air[2:28].astype("float64") - data.air[4:].values  # from the third step on, which both start from
-    ours, theirs = weighted_rmse(change + 3), weighted_rmse(change + 0.01)
+    ours, theirs = weighted_rmse(change + 6), weighted_rmse(change + 0.02)
     row = card.loc["model_1", "12h"]
     assert (row.value, row.difference) == pytest.approx((ours, ours - theirs), rel=1e-4)
     assert (row.units, row.verdict) == (26, "worse") and 0 < row.difference_low < row.difference < row.difference_high
@@ -124,7 +127,7 @@ def test_a_stage_is_a_baseline_and_regions_cross_with_seasons(cache):
     spring = error.sel(lat=slice(90, 50), time=error.time.dt.season == "MAM")
     assert found.metrics["regrid/air/rmse"] == pytest.approx(weighted_rmse(error), rel=1e-4)
     crossed = found.open().air_rmse_by_region_season.sel(forecaster="regrid", region="north", season="MAM")
-    assert crossed.item() == pytest.approx(weighted_rmse(spring), rel=1e-4)
+    assert float(crossed.squeeze()) == pytest.approx(weighted_rmse(spring), rel=1e-4)
 
 
 def test_stored_forecasts_are_a_baseline_at_each_lead(cache):
