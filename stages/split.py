@@ -72,6 +72,10 @@ class Split(DataStage):
         return self
 
     @property
+    def is_one_of_many(self) -> bool:
+        return bool(self.folds)
+
+    @property
     def _held_out(self) -> str:
         return "val" if self.within else "test"
 

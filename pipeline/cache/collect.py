@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pipeline.arrays import serial
-from pipeline.cache import contents, leases
+from pipeline.cache import contents, leases, tags
 from pipeline.cache.cache import Cache, Record, marker_name
 from pipeline.cache.contents import Held
 from pipeline.cache.inventory import Inventory, Shards
@@ -60,7 +60,7 @@ def collect(cache: Cache, needs: Needs, *, delete: bool) -> Garbage:
         held = contents.results(cache, ("stores", "jobs", "checkpoints"))
         records = contents.records(cache)
         markers = _markers(cache, records)
-        wanted = _wanted(held, needs, runs, markers)
+        wanted = _wanted(held, needs, runs, markers) | tags.kept_folders(cache)
         kept = [item for item in held if item.folder in wanted]
         doomed = [item for item in held if item.folder not in wanted]
         moved, orphans = _redirect(cache, markers, kept, {item.folder for item in doomed}, busy=bool(runs))

@@ -55,6 +55,11 @@ def live(cache: Cache) -> dict[str, Record]:
     return {name: lease for name, lease in records.items() if lease and _is_alive(lease)}
 
 
+def running(cache: Cache) -> dict[str, str | None]:
+    """The keys of the stages of the runs in progress, each with its name."""
+    return {key: lease.get("names", {}).get(key) for lease in live(cache).values() for key in lease.get("keys", ())}
+
+
 def wait_for_collection(cache: Cache) -> None:
     warned = False
     while any(lease.get("collecting") for lease in live(cache).values()):

@@ -22,7 +22,7 @@ _KINDS = {"stores": "store", "jobs": "job", "checkpoints": "checkpoints"}
 @click.command(params=[OPTIONAL_CATALOG, *COMMON])
 def ls(**options: Any) -> None:
     """List what a cache holds, marking a catalog's current results."""
-    from pipeline.cache import contents, leases
+    from pipeline.cache import contents, leases, tags
 
     request = Request(**options)
     with replying(request.as_json, request.debug, {"results": []}) as report:
@@ -30,13 +30,16 @@ def ls(**options: Any) -> None:
         cache.check_format()
         nodes = request.plan().nodes if request.catalog else []
         current = {node.folder: node.name for node in nodes if node.manifest}
-        running = {key for lease in leases.live(cache).values() for key in lease.get("keys", ())}
+        tagged = tags.by_name(cache)
+        running = leases.running(cache)
         for item in contents.results(cache, _KINDS):
             entry = describe_held(cache, item)
             if item.folder in current:
                 entry |= {"name": current[item.folder], "state": "current"}
             elif not item.manifest and item.key in running:
-                entry["state"] = "running"
+                entry |= {"name": running[item.key], "state": "running"}
+            if own_tags := [name for name, folder in tagged.items() if folder == item.folder]:
+                entry["tags"] = own_tags
             report["results"].append(entry)
         order = [node.name for node in nodes]
         report["results"].sort(key=lambda e: (e["created"] or "~", order.index(e["name"]) if e["name"] in order else 0))
@@ -69,4 +72,7 @@ def print_held(entries: Sequence[Record]) -> None:
         size = format_bytes(entry["bytes"])
         created = (entry["created"] or "")[:16].replace("T", " ")
         rows.append([entry["name"] or "", entry["state"], entry["kind"], entry["key"][:12], count, size, created])
-    print_table(["stage", "state", "kind", "key", "rows", "size", "created (UTC)"], rows, right={"rows", "size"})
+        rows[-1].append(", ".join(entry.get("tags", ())))
+    print_table(
+        ["stage", "state", "kind", "key", "rows", "size", "created (UTC)", "tags"], rows, right={"rows", "size"}
+    )

@@ -13,25 +13,29 @@ from gc import freeze, set_threshold
 import click
 
 from pipeline import __version__
+from pipeline.cli.compare import compare
 from pipeline.cli.gc import gc
 from pipeline.cli.graph import graph
 from pipeline.cli.import_ import import_
 from pipeline.cli.init import init
 from pipeline.cli.inspect import inspect
+from pipeline.cli.keep import keep
 from pipeline.cli.ls import ls
 from pipeline.cli.path import path
 from pipeline.cli.plan import plan
 from pipeline.cli.publish import publish
 from pipeline.cli.report import report
 from pipeline.cli.run import run
+from pipeline.cli.runs import runs
 from pipeline.cli.sbatch import sbatch
 from pipeline.cli.schema import schema
 from pipeline.cli.show import show
 from pipeline.cli.stages import stages
+from pipeline.cli.tag import tag
 from pipeline.cli.verify import verify
 
 _FOR_CATALOGS = (init, inspect, import_, stages, schema, graph, plan, run, sbatch)
-_FOR_RESULTS = (ls, show, path, report, verify, publish, gc)
+_FOR_RESULTS = (ls, runs, compare, show, path, tag, keep, report, verify, publish, gc)
 
 
 @click.group(

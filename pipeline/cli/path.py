@@ -13,11 +13,12 @@ from pipeline.storage import urls
 
 @click.command(params=[CATALOG, STAGE, SET, CACHE, DEBUG])
 def path(**options: Any) -> None:
-    """Print the URL of a stage's current result."""
+    """Print the URL of a stage's current result, or of a past one: STAGE@ID or STAGE@TAG."""
     request = Request(**options)
     with replying(False, request.debug):
-        plan = request.plan()
-        for node in planned_targets(plan):
-            require_stored(node, plan)
-    for node in plan.targets:
-        print(urls.redact(node.url or ""))
+        if request.names_past:
+            found = [request.result().result.url]
+        else:
+            plan = request.plan()
+            found = [node.url or "" for node in planned_targets(plan) if require_stored(node, plan)]
+    print("\n".join(map(urls.redact, found)))

@@ -30,7 +30,7 @@ def report(output: str | None, **options: Any) -> None:
     with replying(False, request.debug):
         catalog = request.loaded
         if output != "-" and urls.is_local(target):
-            _check_target(Path(target), Path(request.catalog or ""), chosen=bool(output))
+            check_target(Path(target), Path(request.catalog or ""), chosen=bool(output))
         plan = request.plan()
         html = page.render(plan, catalog.settings.name).encode()
         if not urls.is_local(target):
@@ -45,7 +45,7 @@ def report(output: str | None, **options: Any) -> None:
     print(f"Wrote {urls.redact(output or _DEFAULT)} ({format_bytes(len(html))}).{remark}")
 
 
-def _check_target(file: Path, catalog: Path, chosen: bool) -> None:
+def check_target(file: Path, catalog: Path, chosen: bool) -> None:
     from pipeline.report.page import GENERATOR
 
     hint = "name another file with --output"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from pipeline.cache.cache import Cache, Record
     from pipeline.catalog.catalog import Catalog
     from pipeline.execution.node import Node
+    from pipeline.execution.past import Past
     from pipeline.execution.plan import Plan
 
 CATALOG = click.Argument(["catalog"], type=click.Path())
@@ -83,6 +84,31 @@ class Request:
         targets, cache = self.loaded.targets(self.stages), self.open_cache()
         failed = () if to_run else failed_keys(cache)
         return make_plan(targets, cache, force=force, complete=not self.stages, failed=failed)
+
+    @property
+    def names_past(self) -> bool:
+        """Whether its one stage is given as `stage@id` or `stage@tag`."""
+        return is_past(self.stages[0]) and self.stages[0] not in self.loaded
+
+    def past(self, current: Collection[str] = ()) -> list[Past]:
+        from pipeline.execution.past import past_results
+
+        stages = {name.partition("[")[0] for name in self.loaded}
+        return past_results(self.open_cache(), self.loaded.settings.name, stages, current)
+
+    def result(self) -> Past:
+        """Of its one stage: the result that is named, or else the current one."""
+        from pipeline.execution.past import Past, find
+
+        if self.names_past:
+            return find(self.past(), self.stages[0])
+        plan = self.plan()
+        node = only_target(plan)
+        return Past(plan.cache, node.folder if node.settled else "", {**require_stored(node, plan), "name": node.name})
+
+
+def is_past(name: str) -> bool:
+    return "@" in name.rpartition("]")[2]
 
 
 def pairs(texts: Sequence[str], option: str = "--set") -> dict[str, str]:

@@ -102,6 +102,7 @@ def _summary(result: Result) -> str:
     work = "partitions: " + _partitions(result, "computed") if result.partitions else ""
     if isinstance(counts := result.details.get("samples"), dict) and counts.get("reused") and result.status == "ran":
         shown += f" ({counts['computed']:,} computed, {counts['reused']:,} reused)"
+    shown = f"kept from {result.details['kept']['from']}; {shown}" if "kept" in result.details else shown
     shown += f"wrote {result.details['written']}" if "written" in result.details else ""
     return "; ".join(filter(None, [work, shown]))
 

@@ -12,8 +12,9 @@ from pipeline.arrays.groups import ArrayGroup
 from pipeline.cache.cache import Cache
 from pipeline.errors import ConfigError
 from pipeline.events import Event, Listener
+from pipeline.execution import notebook
 from pipeline.execution.plan import Plan, make_plan
-from pipeline.execution.result import Result
+from pipeline.execution.result import Result, Results
 from pipeline.execution.runner import Runner
 from pipeline.execution.schedulers import make_executor
 from pipeline.graph.data import DataStage, GivesRows
@@ -56,9 +57,9 @@ def run(
     with together() as leading:  # under torchrun or srun, the other ranks go on once everything is cached
         planned = _plan(stage, cache, storage, force if leading else ())
         scheduler, workers = scheduler or settings.scheduler, workers or settings.workers
-        with running(planned, scheduler, workers, list(listeners), jobs) as runner:
+        with running(planned, scheduler, workers, [*listeners, *notebook.progress()], jobs) as runner:
             runner.run()
-    return replace(runner.results[runner.name_of(stage)], stages=runner.results)
+    return replace(runner.results[runner.name_of(stage)], stages=Results(runner.results))
 
 
 def plan(
@@ -69,7 +70,7 @@ def plan(
     force: Stage | Collection[Stage] = (),
 ) -> dict[str, Result]:
     """What `run` would do with each stage, and why. Nothing is computed."""
-    return _plan(stage, cache, storage, force).expected
+    return Results(_plan(stage, cache, storage, force).expected)
 
 
 def open_stage(

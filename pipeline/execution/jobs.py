@@ -17,7 +17,7 @@ from pipeline.execution.history import provenance
 from pipeline.execution.node import DataNode, JobNode
 from pipeline.execution.resolver import Resolver, chain_nodes
 from pipeline.graph.chain import Chain
-from pipeline.graph.job import JobContext, Outcome, StoredData
+from pipeline.graph.job import JobContext, Outcome
 from pipeline.graph.transform import Transform
 from pipeline.storage.access import Entry, Storage
 
@@ -39,9 +39,9 @@ def run_job(node: JobNode, resolver: Resolver, run: Callable[[JobContext], Outco
     context = JobContext(
         node.name, node.recipe, cache.storage, data, folders, folder, f"{cache.url}/{series}", cache.url
     )
-    earlier = earlier_results(node)
-    usable = [] if node.generation else [f"{cache.url}/{path}" for path in earlier]
-    context = replace(context, keys={name: source.key for name, source in node.inputs.items()}, earlier=usable)
+    earlier, generation = earlier_results(node)
+    keys = {name: source.key for name, source in node.inputs.items()}
+    context = replace(context, keys=keys, earlier=[f"{cache.url}/{path}" for path in earlier], generation=generation)
     started = time.perf_counter()
     node.stage.before_run(context)
     outcome = run(context)
@@ -69,8 +69,8 @@ def run_job(node: JobNode, resolver: Resolver, run: Callable[[JobContext], Outco
         cache.delete(f"{node.folder}/manifest.json")
     node.publish(manifest := cache.commit(node.folder, manifest))
     if node.stage.builds_on_earlier:
-        kept = [] if node.generation else earlier[: _EARLIER_RESULTS - 1]  # those are what it was forced to replace
-        cache.put(earlier_name(node), [f"{node.folder}/{manifest['path']}", *kept])
+        latest = [f"{node.folder}/{manifest['path']}", *earlier][:_EARLIER_RESULTS]
+        cache.put(earlier_name(node), {"folders": latest, "generation": generation})
 
 
 def earlier_name(node: JobNode) -> str:
@@ -78,9 +78,10 @@ def earlier_name(node: JobNode) -> str:
     return f"notes/{serial.digest([node.row_recipe, node.input_digests({}, exact=True)])}.json"
 
 
-def earlier_results(node: JobNode) -> list[str]:
-    """Their folders within the cache, with that of the attempt."""
-    return list(node.cache.get(earlier_name(node)) or []) if node.stage.builds_on_earlier else []
+def earlier_results(node: JobNode) -> tuple[list[str], str]:
+    """Their folders within the cache, with that of the attempt; and the generation of the last that was forced."""
+    record = (node.stage.builds_on_earlier and node.cache.get(earlier_name(node))) or {"folders": [], "generation": ""}
+    return record["folders"], node.generation or record["generation"]
 
 
 def data_of(node: DataNode, resolver: Resolver, may_be_unstored: bool) -> StoredData:

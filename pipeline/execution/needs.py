@@ -30,7 +30,7 @@ def needs_of(plans: Iterable[Plan]) -> Needs:
                 needs.folders.add(checkpoint_folder(node))
                 needs.records.add(earlier_name(node))
                 if not node.manifest:
-                    needs.folders |= {path.rpartition("/")[0] for path in earlier_results(node)}
+                    needs.folders |= {path.rpartition("/")[0] for path in earlier_results(node)[0]}
             elif isinstance(node, DataNode):
                 needs.records |= {plan.resolver.fit_name(node), plan.resolver.template_name(node)}
                 if node in plan.stored and not node.manifest:

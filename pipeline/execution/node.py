@@ -213,7 +213,7 @@ class DataNode(Node):
     @cached_property
     def obstacle(self) -> str | None:
         """Why the loader cannot give its rows without a store of them."""
-        if self.stage.rows_in_place(self.context):
+        if self.stage.rows_in_place(self.context) or self.stage.planned_after_jobs:
             return None
         if self.job_inputs:
             return f"it is computed from the result of '{next(iter(self.job_inputs.values())).name}'"

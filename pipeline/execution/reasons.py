@@ -62,6 +62,11 @@ def explain(node: Node, forced: Collection[Node]) -> str:
 
 def advise(node: Node) -> str | None:
     """What the stage itself has to say about the change since its last run."""
+    if isinstance(node, JobNode) and node.stage.prediction_fields:
+        last, before = _last_run(node)
+        is_new_code = before and users_code(before) != users_code(node.recipe)
+        if is_new_code and since(node, before)[1] and last["folder"] and node.cache.manifest(last["folder"]):
+            return f"if the edit changes only how it predicts, keep the model with: pipeline keep CATALOG '{node.name}'"
     if not isinstance(node, DataNode) or not overrides(node.stage, DataStage, "advise"):
         return None
     last, before = _last_run(node)
@@ -69,6 +74,17 @@ def advise(node: Node) -> str | None:
         return None
     with node.blame():
         return node.stage.advise(node.context, before["rows"])
+
+
+def since(node: JobNode, before: Record) -> tuple[list[str], bool]:
+    """What has changed since some ingredients, and whether that is only code and the job's `prediction_fields`."""
+
+    def training(record: Record) -> Any:
+        fields = {name: own for name, own in record["fields"].items() if name not in node.stage.prediction_fields}
+        return [record["use"], plain(fields), record["inputs"], record.get("files", {})]
+
+    now = serial.loads(serial.dumps(ingredients(node)))
+    return list(_changes(node, before, now)), bool(node.stage.prediction_fields) and training(before) == training(now)
 
 
 def changed_sources(node: Node) -> Record:

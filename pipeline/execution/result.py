@@ -10,6 +10,7 @@ from typing import Any, Literal, NoReturn
 import xarray as xr
 
 from pipeline.errors import ConfigError
+from pipeline.execution import notebook
 from pipeline.execution.node import DataNode, Node
 from pipeline.execution.resolver import Resolver
 from pipeline.execution.views import Unstored
@@ -94,6 +95,9 @@ class Result:
         }
         return {name: value for name, value in entry.items() if value not in (None, "")}
 
+    def _repr_html_(self) -> str:
+        return notebook.result_html(self)
+
     def _require_store(self) -> None:
         if self._chain is None:
             raise ConfigError(f"'{self.name}' is not a data stage", hint=f"its files are in {urls.redact(self.url)}")
@@ -103,3 +107,10 @@ class Result:
 
 def _not_run(node: DataNode) -> NoReturn:
     raise ConfigError(f"'{node.name}' is not ready to be read", hint="run it first, which takes its statistics")
+
+
+class Results(dict[str, Result]):
+    """By stage. A notebook shows it as a table."""
+
+    def _repr_html_(self) -> str:
+        return notebook.stages_html(self)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -26,7 +27,7 @@ from pipeline.execution.result import Result
 from pipeline.execution.schedulers import Executor
 from pipeline.execution.side_by_side import SideBySide
 from pipeline.execution.writing import write_store
-from pipeline.graph.job import StoredData
+from pipeline.graph.job import JobContext, Outcome, StoredData
 from pipeline.graph.stage import Stage
 from pipeline.ranks.launch import DEBUGGING
 from pipeline.storage import urls
@@ -43,6 +44,8 @@ class Runner:
         self._side_by_side = SideBySide(jobs, executor) if jobs > 1 else None
         self._executor = self._side_by_side or executor
         self._failed: set[str] = set()
+        self.instead: dict[Node, Callable[[JobContext], Outcome]] = {}
+        """What is run in place of some jobs."""
         self.results: dict[str, Result] = {}
         self.errors: list[PipelineError] = []
 
@@ -57,6 +60,14 @@ class Runner:
                 break
         for name, expected in self._plan.expected.items():
             self.results.setdefault(name, replace(expected, status="skipped", reason=None, partitions=None))
+        if self.errors:
+            raise self.errors[0]
+
+    def run_only(self, nodes: Collection[Node]) -> None:
+        """Some of the plan's targets, and what they need."""
+        others = set(self._plan.targets) - set(nodes)
+        self._plan = replace(self._plan, nodes=[node for node in self._plan.nodes if node not in others], deferred=[])
+        self._run_plan()
         if self.errors:
             raise self.errors[0]
 
@@ -156,6 +167,8 @@ class Runner:
         seconds = time.perf_counter() - started
         result = Result.of(node, "ran", self._resolver, reason=expected.reason, partitions=counts, seconds=seconds)
         foreseen = {name: value for name, value in expected.details.items() if name != "estimated_bytes"}
+        if isinstance(node, JobNode):
+            foreseen.pop("advice", None)  # it told how to spare the work that is now done
         return replace(result, details={**foreseen, **result.details})
 
     def _prepare(self, node: DataNode) -> None:
@@ -184,7 +197,7 @@ class Runner:
                 self._prepare_fit(link)
         check_job(node, self._resolver)
         run = partial(self._side_by_side.run_job, node) if self._side_by_side else node.stage.run
-        run_job(node, self._resolver, lambda context: run(context, self._emit))
+        run_job(node, self._resolver, self.instead.get(node, lambda context: run(context, self._emit)))
 
 
 def _check_whole(node: Node, manifest: Record) -> None:

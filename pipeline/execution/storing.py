@@ -16,7 +16,8 @@ def goes_unstored(source: Node, job: Stage) -> bool:
     """Whether a job reads this input through the stages that make it."""
     if not isinstance(source, DataNode) or not isinstance(job, Job) or not job.reads_in_place:
         return False
-    return bool(source.rows_in_place) or (source.stage.cache is False and not source.obstacle)
+    shuns_store = source.stage.cache is False or _is_one_of_many(source)
+    return bool(source.rows_in_place) or (shuns_store and not source.obstacle)
 
 
 def choose_stored(
@@ -69,3 +70,10 @@ def _fuses(node: DataNode) -> bool:
 
 def _follows_in_place(node: DataNode) -> bool:
     return any(link.rows_in_place for link in (node, *(node.data_inputs[name] for name in node.rows_used())))
+
+
+def _is_one_of_many(node: DataNode) -> bool:
+    """Whether it is a fold, or is made cheaply from one. Its store would repeat the data for each of the folds."""
+    if not _fuses(node) or node.obstacle:
+        return False
+    return node.stage.is_one_of_many or any(_is_one_of_many(node.data_inputs[name]) for name in node.rows_used())

@@ -91,6 +91,11 @@ class DataStage(Stage):
             return value.as_data_stage()
         return InMemory(data=value) if isinstance(value, xr.Dataset) else value
 
+    @property
+    def is_one_of_many(self) -> bool:
+        """Whether other variants of it have the same values, as folds do. A job then reads it without a store."""
+        return False
+
     def bound(self, context: Context) -> Self:
         """The stage to call the fit on, for a subclass whose methods take the context from `self`."""
         return self

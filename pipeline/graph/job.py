@@ -53,6 +53,8 @@ class JobContext:
     """The key of each input."""
     earlier: Sequence[str] = ()
     """For a job that `builds_on_earlier`: the folders of its latest results from other data, the newest first."""
+    generation: str = ""
+    """It changes when such a job is forced, on whatever data. Nothing of another generation may be taken over."""
 
     @property
     def attempt(self) -> str:
@@ -84,6 +86,8 @@ class Job(Stage):
     """Whether it reads its data only through `StoredData.open`. Otherwise its data inputs are always stored."""
     length_fields: ClassVar[tuple[str, ...]] = ()
     """Fields that only say how long it runs. Jobs that differ in nothing else see each other's checkpoints."""
+    prediction_fields: ClassVar[tuple[str, ...]] = ()
+    """Fields that also say how its model predicts. After an edit of those or of code, `pipeline keep` may keep it."""
     builds_on_earlier: ClassVar[bool] = False
     """Whether it is told of its results from the same fields and the same input jobs, to take over what it can."""
 

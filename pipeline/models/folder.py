@@ -36,6 +36,7 @@ CATALOG = "catalog.yaml"
 RUN = "run.json"
 LOG = "metrics.jsonl"
 _STEPS = "steps"
+_DESCRIBING = (PARTS, CHAIN, CATALOG, _STEPS, CODE, FILES)
 _SUFFIX = ".safetensors"
 
 
@@ -200,13 +201,22 @@ class ModelFolder:
             return
         for entry in self.storage.walk(source.url):
             name = entry.url[len(source.url) + 1 :]
-            if name.partition("/")[0] in (PARTS, CHAIN, CATALOG, _STEPS, CODE, FILES):
+            if name.partition("/")[0] in _DESCRIBING:
                 self._write(name, self.storage.read(entry.url))
 
+    def copy_training(self, source: ModelFolder) -> None:
+        """Take from another model all that `copy_parts` does not: what its training left."""
+        for entry in self.storage.walk(source.url):
+            name = entry.url[len(source.url) + 1 :]
+            if name.partition("/")[0] not in _DESCRIBING:
+                self._write(name, self.storage.read(entry.url))
+
+    def run(self) -> dict[str, Any]:
+        """The record of when, where and on what the model was trained."""
+        return dict(json.loads(self.storage.read_if_present(f"{self.url}/{RUN}") or b"{}"))
+
     def add_to_run(self, facts: Mapping[str, Any]) -> None:
-        """Extend the record of when, where and on what the model was trained."""
-        earlier = json.loads(self.storage.read_if_present(f"{self.url}/{RUN}") or b"{}")
-        self._write(RUN, json.dumps({**earlier, **facts}, indent=2).encode())
+        self._write(RUN, json.dumps({**self.run(), **facts}, indent=2).encode())
 
     def save_log(self, lines: Iterable[Mapping[str, float]]) -> None:
         """A figure that is not finite is null."""

@@ -7,18 +7,22 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
 import numpy as np
 
 from pipeline.arrays import moments
+from pipeline.arrays.schema import Index, Schema
+from pipeline.cache import leases
 from pipeline.cache.cache import Record
 from pipeline.execution import history
 from pipeline.execution.node import DataNode, JobNode, Node
+from pipeline.execution.past import Past, result_id
 from pipeline.execution.plan import Plan
 from pipeline.execution.result import Result
 from pipeline.graph.description import short_name
+from pipeline.zarr.group import ZarrGroup
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Variant:
     label: str
     """The values that a sweep gave it; empty without one."""
     state: str
-    """`done`, `fused` or `not run`."""
+    """`done`, `fused`, `running`, `failed` or `not run`."""
     seconds: float | None
     """What its result took; for a fused stage, its fit."""
 
@@ -76,7 +80,11 @@ class CatalogEntry:
     @property
     def state(self) -> str:
         states = [variant.state for variant in self.variants]
-        return states[0] if len(set(states)) == 1 else f"{len(states) - states.count('not run')} of {len(states)} done"
+        return (
+            states[0]
+            if len(set(states)) == 1
+            else f"{states.count('done') + states.count('fused')} of {len(states)} done"
+        )
 
     @property
     def style(self) -> str:
@@ -100,13 +108,22 @@ def _total(by_key: Mapping[str, float | None]) -> float | None:
 def entries(plan: Plan) -> list[CatalogEntry]:
     """The catalog's entries, in the plan's order."""
     by_name: dict[str, CatalogEntry] = {}
+    running = leases.running(plan.cache)
     for node, result in plan.results.items():
         swept = re.search(r"\[(.*)\]", node.name, re.DOTALL)
         name = node.name.replace(swept[0], "") if swept else node.name
         state = "done" if node.manifest else "not run" if result.reason else "fused"
+        if state == "not run" and node.key in running and _has_begun(node):
+            state = "running"
+        elif state == "not run" and (failure := plan.cache.get(history.failure_name(node.key))):
+            state, result = "failed", replace(result, reason=failure["error"])
         entry = by_name.setdefault(name, CatalogEntry(name, f"stage-{len(by_name) + 1}", []))
         entry.variants.append(Variant(node, result, swept[1] if swept else "", state, _seconds(node, plan)))
     return list(by_name.values())
+
+
+def _has_begun(node: Node) -> bool:
+    return node.settled and any(True for _ in node.cache.storage.scan(f"{node.cache.url}/{node.folder}"))
 
 
 def _seconds(node: Node, plan: Plan) -> float | None:
@@ -128,7 +145,10 @@ def describe_data(node: Node, plan: Plan) -> Record:
     """A data stage's shape, and its statistics if it is stored. Empty for a job, or while the shape is unknown."""
     if not isinstance(node, DataNode) or not (schema := plan.resolver.schema(node)):
         return {}
-    summaries = (node.manifest or {}).get("moments", {})
+    return _describe_schema(schema, (node.manifest or {}).get("moments", {}))
+
+
+def _describe_schema(schema: Schema, summaries: Mapping[str, moments.Moments]) -> Record:
     index = schema.index
     variables = {}
     sizes = {str(dim): length for dim, length in {**schema.template.sizes, index.axis: index.size}.items()}
@@ -163,5 +183,21 @@ def describe_stage(node: Node, plan: Plan) -> Record:
     report |= describe_data(node, plan)
     if "files" in manifest:
         report["files"] = file_sizes(manifest)
+    if manifest:
+        report["id"] = result_id(node.folder)
     report["lineage"] = history.lineage(node)
     return report
+
+
+def describe_past(past: Past) -> Record:
+    """As `describe_stage`, from the result's own records."""
+    manifest = past.manifest
+    report = {"name": past.name, **past.result.to_json(), "id": past.id, "tags": list(past.tags)}
+    report |= {name: manifest[name] for name in ("created", "versions", "format")}
+    if "files" in manifest:
+        report["files"] = file_sizes(manifest)
+    else:
+        data = past.result.open()
+        axis = ZarrGroup(past.cache.storage, past.result.url).sample_axis or ""
+        report |= _describe_schema(Schema.like(data, Index.of(data, axis)), manifest["moments"])
+    return {**report, "lineage": past.lineage}

@@ -12,6 +12,7 @@ from pipeline import __version__
 from pipeline.cache.cache import Record
 from pipeline.execution import reasons
 from pipeline.execution.plan import Plan
+from pipeline.pictures import Picture
 from pipeline.report import facts, graph, results
 from pipeline.report.charts import COLOURS, legend
 from pipeline.report.facts import CatalogEntry, Variant
@@ -43,6 +44,16 @@ def render(plan: Plan, title: str) -> str:
         room -= share - max(gallery.room, 0)
     sections += [_section(entry, _data(entry, plan)) for entry in entries if not entry.is_job]
     now = datetime.datetime.now(datetime.UTC).isoformat()
+    origin = f"From {urls.redact(plan.cache.url)}, at {_moment(now)}, by chunkline {__version__}"
+    return _document(title, tag("main", _overview(title, entries, plan), sections, tag("footer", origin)))
+
+
+def render_pictures(title: str, drawn: Sequence[Picture]) -> str:
+    header = tag("header", tag("h1", title))
+    return _document(title, tag("main", header, tag("section", Gallery(PICTURE_BYTES).draw(drawn))))
+
+
+def _document(title: str, body: Markup) -> str:
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -52,8 +63,6 @@ def render(plan: Plan, title: str) -> str:
         tag("title", title),
         tag("style", Markup(resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8"))),
     )
-    origin = f"From {urls.redact(plan.cache.url)}, at {_moment(now)}, by chunkline {__version__}"
-    body = tag("main", _overview(title, entries, plan), sections, tag("footer", origin))
     return "<!doctype html>\n" + tag("html", head, tag("body", body), lang="en").source + "\n"
 
 
@@ -108,6 +117,7 @@ def _section(entry: CatalogEntry, content: Content) -> Markup:
         "section",
         heading,
         tag("p", f"{which} yet: {why}.", class_="warning") if waiting else None,
+        [tag("p", f"Failed: {own.result.reason}", class_="warning") for own in entry.variants if own.state == "failed"],
         content,
         folded("Settings and provenance", record),
         id=entry.anchor,

@@ -60,8 +60,8 @@ def fit(settings: FitSettings, context: JobContext, world: World) -> Outcome:
     chain = context.data["input"].chain
     weights, stored = pretrained.read(context.storage, source, settings.model) if source else (None, None)
     # Weights belong with the statistics that they were trained with, so a resumed run does not take those again.
-    spec = Spec(**checkpoint["spec"]) if checkpoint else _calibrated(settings, stored, feed, chain, world)
-    module = _fresh_module(settings, spec)
+    spec = Spec(**checkpoint["spec"]) if checkpoint else calibrated(settings, stored, feed, chain, world)
+    module = fresh_module(settings, spec)
     left = tuning.Leftovers([], [])
     if source and weights is not None:
         left = tuning.load(module, weights, settings.init, urls.redact(source))
@@ -113,7 +113,7 @@ def fit(settings: FitSettings, context: JobContext, world: World) -> Outcome:
     return Outcome(metrics, {**facts, **({"stopped_early": True} if state.step < loop.steps else {})})
 
 
-def _calibrated(settings: FitSettings, stored: Spec | None, feed: Feed, chain: Chain, world: World) -> Spec:
+def calibrated(settings: FitSettings, stored: Spec | None, feed: Feed, chain: Chain, world: World) -> Spec:
     """The spec with statistics of the training data, or with those of the weights that the run starts from."""
     task, model = settings.task, settings.model
     spec = model.describe_data(task.model_spec(feed.schema), feed.schema)
@@ -136,7 +136,7 @@ def _batches(settings: FitSettings, spec: Spec, data: Iterable[Batch]) -> Iterat
     return (settings.task.training_batch(batch, Step(spec, settings.seed)) for batch in data)
 
 
-def _fresh_module(settings: FitSettings, spec: Spec) -> torch.nn.Module:
+def fresh_module(settings: FitSettings, spec: Spec) -> torch.nn.Module:
     torch.manual_seed(settings.seed)
     np.random.seed(settings.seed % 2**32)
     random.seed(settings.seed)

@@ -76,6 +76,7 @@ class Training(Trained):
 
     reads_in_place = True
     length_fields: ClassVar[tuple[str, ...]] = ("epochs", "steps")
+    prediction_fields: ClassVar[tuple[str, ...]] = ("task",)
 
     input: DataStage
     task: Task

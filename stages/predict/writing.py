@@ -82,7 +82,15 @@ def write(
     blank.attrs |= identity
     # A model that was trained on crops of several rows looks beyond each sample's own, so none is taken over.
     reach = context.keys["data"] if schema.axis in (getattr(task, "crop", None) or ()) else None
-    common = [context.recipe, identity, list(stored.chain.records), stored.chain.folders, schema.template, reach]
+    common = [
+        context.recipe,
+        context.generation,
+        identity,
+        list(stored.chain.records),
+        stored.chain.folders,
+        schema.template,
+        reach,
+    ]
     identities = labels.of(rows, None if steps is None else np.zeros_like(rows))
     digests = row_digests(common, schema, values, sampling, task.known_ahead(), rows, identities, world)
     earlier = Earlier(context, blank, digests)

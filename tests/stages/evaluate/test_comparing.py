@@ -107,6 +107,7 @@ def test_folds_of_a_table_end_in_a_scorecard_though_one_variant_fails(tmp_path):
         assert refused.status == 2 and "did you mean" in refused.err
     reply = cli("run", catalog)
     assert reply.status == 1 and "Failed, and left out" in reply.out and "taken on different points" in reply.out
+    assert len(list(tmp_path.glob(".pipeline/stores/*"))) == 1  # the source, whatever the number of folds
     metrics = json.loads(cli("show", catalog, "card", "--json").out)["metrics"]
     kept = table[table.site != "pune"]
     folds = [np.sqrt(((2 * part.x - part.y) ** 2).mean()) for part in (kept[:12], kept[12:24], kept[24:])]
