@@ -17,7 +17,7 @@ from pipeline.execution.history import provenance
 from pipeline.execution.node import DataNode, JobNode
 from pipeline.execution.resolver import Resolver, chain_nodes
 from pipeline.graph.chain import Chain
-from pipeline.graph.job import JobContext, Outcome
+from pipeline.graph.job import JobContext, Outcome, StoredData
 from pipeline.graph.transform import Transform
 from pipeline.storage.access import Entry, Storage
 
