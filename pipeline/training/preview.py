@@ -71,7 +71,7 @@ def _preview(training: Training, context: JobContext, world: World) -> Outcome:
     tensors = {f"batch: {name}": tensor.clone() for name, tensor in batch.items()}
 
     def record(_: Any, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
-        for name, value in {**dict(enumerate(positional, start=1)), **named}.items():
+        for name, value in [*enumerate(positional, start=1), *named.items()]:
             parts = value.items() if isinstance(value, Mapping) else [("", value)]
             for key, part in parts:
                 if isinstance(part, torch.Tensor):

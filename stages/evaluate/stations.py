@@ -22,9 +22,8 @@ class AtStations:
         self.axis, self.dims = str(their_lat.dims[0]), list(dict.fromkeys([*lat.dims, *lon.dims]))
         places = their_lat.values.astype(np.float64), their_lon.values.astype(np.float64)
         if method == "nearest":
-            self._points, self._weights = _nearest(
-                *(own.set_dims(_sizes(grid, self.dims)) for own in (lat, lon)), *places
-            )
+            sizes = {dim: grid.sizes[dim] for dim in self.dims}
+            self._points, self._weights = _nearest(lat.set_dims(sizes), lon.set_dims(sizes), *places)
         elif lat.ndim == lon.ndim == 1 and lat.dims != lon.dims:
             self._points, self._weights = _bilinear(lat.values, lon.values, *places)
         else:
@@ -34,7 +33,7 @@ class AtStations:
         if outside.all():
             raise ConfigError("none of the stations lies on the forecasts' grid", hint="check both", field="data")
         if outside.any():
-            warnings.warn(f"{outside.sum()} of {len(outside)} stations lie outside the grid", stacklevel=1)
+            warnings.warn(f"{outside.sum()} of {outside.size} stations lie outside the grid", stacklevel=1)
 
     @staticmethod
     def applies(grid: xr.DataArray, stations: xr.DataArray) -> bool:
@@ -56,10 +55,6 @@ def _position(array: xr.DataArray) -> list[xr.Variable]:
     coords, tests = array.coords.variables, (axes.is_latitude, axes.is_longitude)
     found = [[coord for name, coord in coords.items() if is_it(str(name), coord.attrs)] for is_it in tests]
     return [max(own, key=lambda coord: coord.ndim) for own in found] if all(found) else []
-
-
-def _sizes(array: xr.DataArray, dims: list[Any]) -> dict[Any, int]:
-    return {dim: array.sizes[dim] for dim in dims}
 
 
 def _on_sphere(lat: NDArray[Any], lon: NDArray[Any]) -> NDArray[np.float64]:

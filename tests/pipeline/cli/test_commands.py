@@ -91,7 +91,7 @@ def test_init_starts_from_every_shipped_catalog(tmp_path, example):
     asked = dict.fromkeys(re.findall(r"--set (\w+)=", reply.out), "s3://elsewhere/data")
     catalog = pipeline.Catalog.load(tmp_path / "catalog.yaml", asked)
     sources = [stage.url for stage in catalog.values() if isinstance(getattr(stage, "url", None), str)]
-    assert "scores" in catalog and all("://" in url or Path(url).is_relative_to(tmp_path) for url in sources)
+    assert catalog.select("scores") and all("://" in url or Path(url).is_relative_to(tmp_path) for url in sources)
     assert all("://" in url or Path(url).exists() for url in sources)
 
 

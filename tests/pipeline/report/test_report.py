@@ -102,7 +102,7 @@ def test_it_computes_nothing_and_shows_nothing_stale(catalog):
     assert "Not run yet: rate: 1 -> 2" in text(study) and not figures(study) and not rows(study)
     assert cli("run", catalog, "--set", "stages.study.fails=true").status == 1
     study = section(report(catalog, "--set", "stages.study.fails=true"), "study")
-    assert "Not run yet" in text(study) and "Training so far" in text(study) and list(figures(study)) == ["loss"]
+    assert "Failed: " in text(study) and "Training so far" in text(study) and list(figures(study)) == ["loss"]
     assert "study" not in text(report(catalog, "parts").find("body/main/section"))
 
 
