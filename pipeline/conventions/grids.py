@@ -88,7 +88,7 @@ def _crs(attrs: Attrs) -> Any:
 
 
 def areas(data: xr.Dataset | xr.DataArray) -> dict[str, xr.Variable]:
-    return {str(name): own for name, own in data.coords.variables.items() if str(name).startswith(AREA)}
+    return {str(name): data.coords[name].variable for name in data.coords if str(name).startswith(AREA)}
 
 
 def with_own_weights(data: xr.Dataset, weights: xr.Variable, origin: str) -> xr.Dataset:
@@ -205,7 +205,7 @@ def _if_unusual(data: xr.Dataset, found: xr.Variable, lat: str | None, origin: s
     if not np.nansum(found.values) > 0:
         return data
     weights = _as_weights(found, origin)
-    is_list = lat is None or (data[lat].ndim == 1 and data[lat].dims != (lat,))
+    is_list = lat is None or (data.variables[lat].ndim == 1 and data.variables[lat].dims != (lat,))
     usual = xr.Variable((), 1.0) if is_list else _cosine(data.variables[lat])
     ours, theirs = weights.values, usual.set_dims(dict(weights.sizes)).values
     misplaced = np.abs(ours / ours.sum(dtype=np.float64) - theirs / theirs.sum()).sum() / 2

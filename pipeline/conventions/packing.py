@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -32,6 +33,7 @@ _USUAL_MARKERS = (-999, -9999, -99999, -999.9, -9999.9, 9999, 99999, -32767, -32
 _HUGE = 9e19
 _BLOCK = 1 << 18
 _MOST_FLAGS = 9
+_NONE = np.zeros(0)
 _NUMBER = re.compile(r"([-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?))(?:u?[bsl]|[fd])?", re.I)
 
 
@@ -61,7 +63,9 @@ class Packing:
             stored = np.dtype(f"{kind}{stored.itemsize}")
 
         def numbers(name: str) -> NDArray[Any]:
-            values = np.ravel(attrs.get(name, []))
+            if name not in attrs:
+                return _NONE
+            values = np.ravel(attrs[name])
             return _numbers_in(name, values) if values.dtype.kind in "USO" else values
 
         def unsigned(values: NDArray[Any]) -> NDArray[Any]:
@@ -75,7 +79,7 @@ class Packing:
             return values if values.dtype.kind == "f" else unsigned(values)
 
         declared = [*unsigned(numbers("_FillValue")), *unsigned(numbers("missing_value"))]
-        told = any(np.isclose(value, _NETCDF_FLOAT_FILL) for value in declared)
+        told = any(math.isclose(value, _NETCDF_FLOAT_FILL, rel_tol=1e-5) for value in declared)
         if stored.kind == "f":
             # What netCDF returns for cells never written, whether or not the file says so.
             declared += [_NETCDF_FLOAT_FILL] if stored.itemsize >= 4 else []

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from pipeline import ConfigError, DataError, JobContext, Labeller, Schema, StoredData, canonical_unit, events, times
+from pipeline import ConfigError, DataError, JobContext, Labeller, Schema, StoredData, events, grids, same_unit, times
 from stages.arguments.variables import check_variables, row_data
 from stages.coordinates.matching import matching_points
 from stages.coordinates.periods import SECONDS
@@ -68,8 +68,11 @@ class Pairing:
 
     def _points(self, forecast: xr.DataArray, truth: xr.DataArray) -> dict[str, Ints]:
         """Where the forecast's points lie in the truth, which may have more, in another order."""
-        ours, theirs = (canonical_unit(str(array.attrs.get("units", ""))) for array in (forecast, truth))
-        if ours and theirs and ours != theirs:
+        if difference := grids.mapping_difference(forecast, truth):
+            message = f"the grid mapping of '{forecast.name}' has {difference[0]}, and its truth's {difference[1]}"
+            raise ConfigError(message, hint="reproject one of them first", field="data")
+        ours, theirs = (str(array.attrs.get("units", "")) for array in (forecast, truth))
+        if ours and theirs and not same_unit(ours, theirs):
             message = f"'{forecast.name}' is in {ours} and its truth in {theirs}"
             raise ConfigError(message, hint="convert one of them, with `units` on fetch", field="data")
         if self.lead and self.lead not in forecast.dims:

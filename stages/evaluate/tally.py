@@ -13,7 +13,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline import Comparison, ConfigError, DataError, Metric, axes
+from pipeline import Comparison, ConfigError, DataError, Metric, axes, quantities
 from stages.coordinates.areas import Region, area_weights, inside
 from stages.evaluate.labels import REGION, Grouping, names_in
 from stages.evaluate.ledger import EVERYWHERE, POINTS, Cell, Labels, Ledger, Page, Unit
@@ -250,6 +250,9 @@ def _comparison(
     frame: Frame, truth: xr.DataArray, forecast: xr.DataArray, weights: NDArray[Any], normal: xr.DataArray | None
 ) -> Comparison:
     counts, everywhere = weights > 0, bool(weights.all())
+    if quantities.kind_of(truth.attrs) == "direction":  # 359 degrees miss 1 degree by 2
+        beside = truth.values if forecast.ndim == truth.ndim else truth.values[:, None]
+        forecast = forecast.copy(deep=False, data=quantities.nearest_turn(forecast.values, beside, truth.attrs))
 
     def zeroed(array: xr.DataArray) -> xr.DataArray:
         mask = counts if array.ndim == counts.ndim else counts[:, None]

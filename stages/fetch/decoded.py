@@ -77,6 +77,7 @@ class DecodedFile:
                 n for n in self.offered if infos[n].attrs.get("standard_name") == "cell_area" and not self.variables
             ]
             self.variables += [n for n in self.offered if n in (choices.weights, *areas) and n not in self.variables]
+        self._packings: dict[str, Packing] = {}
         self._steps: dict[str, list[Array]] = {}
         self._find_time(axis)
         self._name_steps(axis)
@@ -242,6 +243,11 @@ class DecodedFile:
         return self.packing(name).decode(raw, tally)
 
     def packing(self, name: str) -> Packing:
+        if name not in self._packings:
+            self._packings[name] = self._find_packing(name)
+        return self._packings[name]
+
+    def _find_packing(self, name: str) -> Packing:
         attrs, declared = dict(self.info(name).attrs), self.choices.fill_value
         if name in self.coords and name not in self.variables:
             attrs = {key: value for key, value in attrs.items() if not key.startswith("valid_")}

@@ -86,13 +86,13 @@ def with_mapping(template: xr.Dataset, decoded: DecodedFile) -> xr.Dataset:
 
 def with_areas(template: xr.Dataset, decoded: DecodedFile, axis: str) -> xr.Dataset:
     """With the areas that its `cell_measures` or its bounds give."""
-    named = {grids.measure_named(array.attrs) or "" for array in template.data_vars.values()}
+    named = {grids.measure_named(variable.attrs) or "" for variable in template.variables.values()}
     measures = {
         name: xr.Variable(decoded.info(name).dims, decoded.read_whole(name, Counter()))
         for name in named & set(decoded.names) - set(template.variables)
         if axis not in decoded.info(name).dims
     }
-    template = grids.with_measures(template, axis, measures)
+    template = grids.with_measures(template, axis, measures) if named & set(decoded.names) else template
     bounds = {}
     for name, coord in template.coords.variables.items() if not grids.areas(template) else ():
         tests = (axes.is_latitude, axes.is_longitude, grids.plane_letter)
@@ -162,7 +162,7 @@ def fixed_grid(decoded: DecodedFile, name: str, axis: str) -> xr.Variable | None
 def corrections(template: xr.Dataset, decoded: DecodedFile) -> list[str]:
     """Traits that change values but leave no mark on the template. They enter the key, so their words are fixed."""
     found = list(decoded.contents.corrections)
-    for name in [str(name) for name in template.variables if name in decoded.names]:
+    for name in [str(name) for name in template.data_vars if name in decoded.names]:
         info, packing = decoded.info(name), decoded.packing(name)
         if info.dtype.kind == "u" and packing.stored.kind == "i":
             found.append(f"'{name}' holds signed numbers in an unsigned type")
