@@ -136,7 +136,7 @@ class Task(Component):
         """The arguments of `ShardedDataset` that define a sample: `variables`, `window`, `crop`, ..."""
         return {}
 
-    def labels(self) -> Sequence[str]:
+    def class_variables(self) -> Sequence[str]:
         """The variables that it takes for classes. In a catalog, no stage before it then scales or averages them."""
         return ()
 

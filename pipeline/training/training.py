@@ -181,7 +181,7 @@ class Training(Trained):
         return self.sampler or self.task.sampler()
 
     def input_labels(self, own: frozenset[Label]) -> list[Label]:
-        return [(name, "") for name in self.task.labels()]
+        return [(name, "") for name in self.task.class_variables()]
 
     def check_ranks(self, ranks: int) -> None:
         """Refuse a batch that so many ranks cannot share. A sampler's may be shared unequally."""

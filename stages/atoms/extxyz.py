@@ -120,7 +120,7 @@ class ExtXYZ(AtomReader):
         """The key that each quantity comes from. A key that was named beats a usual one."""
         usual = {name: keys for name, keys in _USUAL_KEYS.items() if name != "virial" or "stress" not in self.keys}
         spelt = {name: [_respelt(present, key) for key in keys] for name, keys in usual.items()}
-        options = {**spelt, **{name: [key] for name, key in self.keys.items()}}
+        options: dict[str, list[str | None]] = spelt | {name: [key] for name, key in self.keys.items()}
         return {name: key for name, keys in options.items() for key in reversed(keys) if key and key in present}
 
     def _system(self, file: str, kind: _Kind, frames: range, parsed: Any) -> System:

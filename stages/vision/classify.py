@@ -64,7 +64,7 @@ class Classify(GridTask):
     def sampling(self, schema: Schema) -> Mapping[str, Any]:
         return {"variables": [*self._inputs(schema), self.label]}
 
-    def labels(self) -> Sequence[str]:
+    def class_variables(self) -> Sequence[str]:
         return [self.label]
 
     def spec(self, schema: Schema) -> Spec:

@@ -215,7 +215,8 @@ def _projected_places(keys: Keys, rows: int, columns: int) -> tuple[NDArray[Any]
     dy = first("DyInMetres", "DjInMetres", "yDirectionGridLengthInMetres")
     eastings = x + np.arange(columns) * (-dx if keys.get("iScansNegatively", int) else dx)
     northings = y + np.arange(rows) * (dy if keys.get("jScansPositively", int) else -dy)
-    lon, lat = projection(*np.meshgrid(eastings, northings), inverse=True)
+    across, up = np.meshgrid(eastings, northings)
+    lon, lat = projection(across, up, inverse=True)
     return lat, lon % 360
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -75,7 +76,10 @@ def _named(group: Any, datasets: Any, links: Links) -> Contents:
             f"its variables lie in groups ({', '.join(list(group.groups)[:5])}), not at its root",
             hint=f"on fetch, add `format: {{use: netcdf4, group: {next(_groups_below(group), '...')}}}`",
         )
-    arrays = {name: _describe(item, item.dimensions) for name, item in variables.items()}
+    described = _described(links.entry, group.name) if links.entry.version else {}
+    if not described:
+        described |= {"attrs": _attrs(group), "arrays": {n: _describe(v, v.dimensions) for n, v in variables.items()}}
+    arrays: dict[str, ArrayInfo] = dict(described["arrays"])
     own = set(arrays)
     if group.parent is not None or group.groups:
         _inherit(group, variables, arrays)
@@ -94,8 +98,14 @@ def _named(group: Any, datasets: Any, links: Links) -> Contents:
             return links.sources([datasets.get(name) for name in names if name in own])
 
     remarks = [f"'{name}' comes from another group" for name in arrays if name not in own]
-    attrs, below = _attrs(group), list(_groups_below(group))
+    attrs, below = described["attrs"], list(_groups_below(group))
     return Contents(arrays, read, attrs, doubts=links.doubts, remarks=remarks, groups=below.copy, sources=sources)
+
+
+@functools.lru_cache(maxsize=1024)
+def _described(entry: Entry, group: str) -> dict[str, Any]:
+    """A place for a group's attributes, which take most of the time of opening a file, for each of its partitions."""
+    return {}
 
 
 def _groups_below(group: Any, depth: int = 0) -> Iterator[str]:

@@ -42,7 +42,7 @@ class Links:
     """The files that one file leads to. Each is known by its path from that file's folder."""
 
     def __init__(self, storage: Storage, entry: Entry, stack: contextlib.ExitStack) -> None:
-        self._storage, self._entry, self._stack = storage, entry, stack
+        self._storage, self.entry, self._stack = storage, entry, stack
         self._paths: dict[int, str] = {}
         self._linked: dict[str, Any] = {}
         self._entries: dict[str, Entry] = {}
@@ -63,7 +63,7 @@ class Links:
                 item = self._follow(item, key, link, depth)
             else:
                 item = None if link is None else item.get(key)
-        if getattr(item, "is_virtual", False) and not urls.is_local(self._entry.url) and _is_unlimited(item):
+        if getattr(item, "is_virtual", False) and not urls.is_local(self.entry.url) and _is_unlimited(item):
             hint = "copy it and its sources to a local disk"
             raise DataError(
                 f"the virtual dataset '{path}' grows with its sources, so its length is not known", hint=hint
@@ -163,10 +163,10 @@ class Links:
     def _open(self, holder: Any, written: str, stack: contextlib.ExitStack) -> Any:
         """The file that `holder` names: where it says, or else beside it, as after a move."""
         folder, written = posixpath.dirname(self._path_of(holder)), written.replace("\\", "/")
-        stated = [written] if urls.is_local(self._entry.url) or not posixpath.isabs(written) else []
+        stated = [written] if urls.is_local(self.entry.url) or not posixpath.isabs(written) else []
         for path in [posixpath.normpath(posixpath.join(folder, own)) for own in (*stated, posixpath.basename(written))]:
             try:
-                entry = self._entries.get(path) or self._storage.stat(beside(self._entry.url, path))
+                entry = self._entries.get(path) or self._storage.stat(beside(self.entry.url, path))
             except FileNotFoundError:
                 continue
             if not entry.url:
