@@ -8,26 +8,39 @@
 #include "core.h"
 
 #if defined(__x86_64__)
-#include <emmintrin.h>
+#include <immintrin.h>
 #endif
 
 #define TILE 1024 /* values converted at a time, which stay in the first-level cache */
 
+#if defined(__x86_64__)
+static bool has_avx2;
+
+/* `to` and `length` are multiples of 32. */
+__attribute__((target("avx2"))) static void stream(char *to, const char *from, size_t length) {
+#pragma GCC unroll 4
+    for (size_t done = 0; done < length; done += 32)
+        _mm256_stream_si256((__m256i *)(to + done), _mm256_loadu_si256((const __m256i *)(from + done)));
+}
+#endif
+
 /* Memory that will not be read soon is quicker to write past the caches, since its old content is not fetched. */
 void copy_bytes(char *to, const char *from, size_t length, bool bypass_cache) {
 #if defined(__x86_64__)
-    if (bypass_cache && length >= 64) {
-        size_t done = -(uintptr_t)to & 15;
-        if (done) memcpy(to, from, done);
-#pragma GCC unroll 4
-        for (; done + 16 <= length; done += 16)
-            _mm_stream_si128((__m128i *)(to + done), _mm_loadu_si128((const __m128i *)(from + done)));
+    if (bypass_cache && has_avx2 && length >= 64) {
+        size_t head = -(uintptr_t)to & 31, done = head + (length - head) / 32 * 32;
+        if (head) memcpy(to, from, head);
+        stream(to + head, from + head, done - head);
         if (done < length) memcpy(to + done, from + done, length - done);
         return;
     }
 #endif
     (void)bypass_cache;
     memcpy(to, from, length);
+}
+
+void copy_lines(char *to, int64_t to_step, const char *from, int64_t from_step, int64_t count, size_t length, bool bypass_cache) {
+    for (int64_t i = 0; i < count; i++) copy_bytes(to + i * to_step, from + i * from_step, length, bypass_cache);
 }
 
 /* Makes what bypassed the caches visible to other threads. */
@@ -202,6 +215,7 @@ __attribute__((target("avx2"))) static void move_with_avx2(const Conversion *c, 
 
 void convert_prepare(void) {
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx2")) convert_line = move_with_avx2;
+    has_avx2 = __builtin_cpu_supports("avx2");
+    if (has_avx2) convert_line = move_with_avx2;
 #endif
 }

@@ -21,6 +21,10 @@ static void move_lines(const Conversion *conversion, const Line *axes, int axis,
         return;
     }
     const Line *along = &axes[axis];
+    if (axis == 1 && conversion->work == BYTES && line.from_step == conversion->out_size && line.to_step == line.from_step) {
+        copy_lines(line.to, along->to_step, line.from, along->from_step, along->count, line.count * line.to_step, bypass_cache);
+        return;
+    }
     for (int64_t i = 0; i < along->count; i++) {
         Line next = line;
         next.from += i * along->from_step;
@@ -52,7 +56,7 @@ static void move_box(const Part *part, int64_t from, int64_t to, int64_t figure)
     line.to = target->out + to;
     line.figure = figure;
     int64_t line_bytes = line.count * conversion->out_size, stretch = line_bytes;
-    bool lines_join = count > 1 && axes[1].to_step == line_bytes && ((uintptr_t)line.to | line_bytes) % 16 == 0;
+    bool lines_join = count > 1 && axes[1].to_step == line_bytes && ((uintptr_t)line.to | line_bytes) % 32 == 0;
     if (lines_join) stretch *= axes[1].count;
     move_lines(conversion, axes, count - 1, line, target->out_is_large && stretch >= LONG_STRETCH);
 }

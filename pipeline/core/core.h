@@ -91,6 +91,7 @@ uint32_t crc32c(const char *bytes, size_t length);
 /* convert.c */
 void convert_prepare(void);
 void copy_bytes(char *to, const char *from, size_t length, bool bypass_cache);
+void copy_lines(char *to, int64_t to_step, const char *from, int64_t from_step, int64_t count, size_t length, bool bypass_cache);
 void finish_copies(void);
 extern void (*convert_line)(const Conversion *conversion, Line line, bool bypass_cache);
 

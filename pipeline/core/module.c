@@ -6,7 +6,7 @@
 #include "core.h"
 
 #define LIMIT ((int64_t)1 << 48) /* no sum of a few such numbers overflows */
-#define LARGE_BYTES (4 << 20)    /* more than this will have left the cache when it is read */
+#define LARGE_BYTES (2 << 20)    /* more than this will have left the cache when it is read */
 #define BRIEF_BYTES (32 << 10)   /* less is copied sooner than the GIL is regained */
 
 static const int64_t SIZES[TYPE_COUNT] = {0, 1, 1, 2, 2, 4, 4, 8, 8, 2, 4, 8, 2};

@@ -23,7 +23,7 @@ from pipeline.loader.pool.memory import Recycler
 from pipeline.loader.pool.slots import Slots
 from pipeline.loader.variables import Variables
 
-_BUNDLE_BYTES = 4_000_000
+_BUNDLE_BYTES = 8_000_000
 _LONGEST_BUNDLE = 8
 _BYTES_A_THREAD = 3_000_000  # less is copied sooner than another thread wakes
 

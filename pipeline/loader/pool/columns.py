@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,15 @@ from pipeline.loader.order.schedule import Bundle
 from pipeline.loader.variables import Variable
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
+_CACHE_LINE = 64
+
+
+def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """An empty array that starts at a line of the processor's cache, so that the core writes whole lines."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 class Column:
@@ -28,7 +38,7 @@ class Column:
     five times faster to copy from the processor's cache than they would be later. Otherwise there is one such crop.
     """
 
-    def __init__(self, variable: Variable, blocks: Blocks, count: int, allocate: Allocate = np.empty) -> None:
+    def __init__(self, variable: Variable, blocks: Blocks, count: int, allocate: Allocate = aligned) -> None:
         samples, extents = blocks.samples, blocks.extents
         self._variable, self._samples = variable, samples
         last = samples.crop[-1] if samples.crop else None
@@ -43,10 +53,12 @@ class Column:
         self._axes = list(zip(variable.sizes.items(), self._array.strides[2:], strict=True))
         self._whole = {dim: [Run(0, size, 1, 0, stride)] for (dim, size), stride in self._axes}
         self._segments = blocks.segments if samples.is_windowed(variable) and len(blocks.segments) > 1 else []
-        runs = _sample_runs(samples, variable)
+        # A slot that is just as wide as a crop holds it from its start, so that the crop is one stretch of memory.
+        whole = [axis.dim for axis in samples.crop if not blocks.resident and extents[axis.dim] == axis.size]
+        runs = _sample_runs(samples, variable, whole)
         if self._segments:
             runs[samples.window_axis] = [(at, count) for _, count, at in self._segments]
-        self._moving = list(runs)
+        self._moving = ["" if dim in whole else dim for dim in runs]
         self._shape = _shape_table(self._array, [[(0, 1)], [(0, 1)], *runs.values()])
 
     def transfer(self, slot: int, box: Mapping[str, slice]) -> Transfer:
@@ -61,11 +73,8 @@ class Column:
 
     def copy(self, slots: Ints, bundle: Bundle, out: NDArray[Any]) -> Copy:
         """What gathers a bundle's samples, which lie in these slots."""
-        within, crop = bundle.within, None
-        if self._apart:
-            within, crop = dict(within), within[self._apart.dim] // self._apart.size
-            del within[self._apart.dim]
-        return Copy(self._array, self._shape, [slots, crop, *map(within.get, self._moving)], out)
+        crop = bundle.within[self._apart.dim] // self._apart.size if self._apart else None
+        return Copy(self._array, self._shape, [slots, crop, *map(bundle.within.get, self._moving)], out)
 
     def _runs(self, dim: str, wanted: slice, size: int, stride: int) -> list[Run]:
         first, last = wanted.start, wanted.stop
@@ -107,9 +116,9 @@ def _shape_table(array: NDArray[Any], runs: Sequence[Sequence[tuple[int, int]]])
     return tables.table(itertools.chain(*axes, *itertools.chain(*runs)))
 
 
-def _sample_runs(samples: Samples, variable: Variable) -> dict[str, list[tuple[int, int]]]:
+def _sample_runs(samples: Samples, variable: Variable, whole: Collection[str] = ()) -> dict[str, list[tuple[int, int]]]:
     """The stretches that a sample holds, along each axis up to the last of which it holds only a part."""
-    cut = {samples.axis: [(0, 1)], **{axis.dim: [(0, axis.size)] for axis in samples.crop}}
+    cut = {samples.axis: [(0, 1)], **{axis.dim: [(0, axis.size)] for axis in samples.crop if axis.dim not in whole}}
     if samples.is_windowed(variable):
         cut[samples.window_axis] = [(distance, count) for distance, count, _ in samples.runs]
     dims = list(variable.sizes)

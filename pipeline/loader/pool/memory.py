@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from pipeline.core.tables import BFLOAT16
+from pipeline.loader.pool.columns import aligned
 
 _IDLE_BYTES = 16_000_000
 _SMALL = 1 << 16  # malloc recycles these by itself
@@ -35,7 +36,7 @@ class Recycler:
             return torch.empty((count, *self._shape[1:]), dtype=dtype, pin_memory=True).numpy()
         if self._size <= _SMALL:
             return np.empty((count, *self._shape[1:]), self._dtype)
-        memory = self._idle.pop() if self._idle else np.empty(self._size, np.uint8)
+        memory = self._idle.pop() if self._idle else aligned((self._size,), np.dtype(np.uint8))
         owner = np.frombuffer(memory.data, self._dtype)  # every view holds this very object until it is freed
         weakref.finalize(owner, self._idle.append, memory).atexit = False
         return owner.reshape(self._shape)[:count]

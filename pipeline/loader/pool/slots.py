@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from pipeline.arrays.boxes import BoxReader, Errand, Read, Wait
 from pipeline.arrays.views import Kept
 from pipeline.loader.order.blocks import Blocks
-from pipeline.loader.pool.columns import Column
+from pipeline.loader.pool.columns import Column, aligned
 from pipeline.loader.pool.shared import SharedSlots
 from pipeline.loader.variables import Variable, Variables
 
@@ -25,7 +23,7 @@ class Slots:
         self._shared = None
         if shared_as:
             self._shared = SharedSlots.join(shared_as, count, blocks.slot_bytes, len(variables.pooled))
-        allocate = self._shared.allocate if self._shared else np.empty
+        allocate = self._shared.allocate if self._shared else aligned
         self.columns = {variable.name: Column(variable, blocks, count, allocate) for variable in variables.pooled}
         self._readers = [self._reader(variables, variable, blocks) for variable in variables.pooled]
         self._in_one_go = not variables.is_remote and blocks.slot_bytes <= _ONE_THREAD_BYTES
