@@ -110,6 +110,9 @@ if TYPE_CHECKING:
     from pipeline.training.training import Training as Training
     from pipeline.zarr import files as files
     from pipeline.zarr.group import ZarrGroup as ZarrGroup
+    from pipeline.zarr.references import Reference as Reference
+    from pipeline.zarr.references import ReferencedGroup as ReferencedGroup
+    from pipeline.zarr.references import References as References
     from pipeline.zarr.shards import ShardFormat as ShardFormat
     from pipeline.zarr.store import open_store as open_store
     from pipeline.zarr.unwritten import UnwrittenRows as UnwrittenRows

@@ -262,7 +262,11 @@ def _wanted(visit: _Visit, spans: Spans) -> Spans:
 
 
 def _decode(visit: _Visit, part: Part | OpenFile, spans: Spans) -> None:
-    if problem := core.engine().decode(part.data, part.start, spans, visit.object.layout, visit.targets):
+    start, placed = part.start, spans
+    if start < 0:  # the object lies within a larger file, and `part` is all of that file
+        start, placed = 0, spans.copy()
+        placed[:, tables.OFFSET] -= part.start
+    if problem := core.engine().decode(part.data, start, placed, visit.object.layout, visit.targets):
         offset, cause = spans[problem[0], tables.OFFSET], problem[1]
         raise ValueError(f"at byte {offset}, {cause}" if offset >= 0 else "it lacks a chunk")
 

@@ -29,6 +29,7 @@ from pipeline import (
 )
 from stages.fetch import dates, labels
 from stages.fetch.declare import Array, Choices, declare, flat
+from stages.sources import statistics
 from stages.sources.files import naming
 from stages.sources.reader import SAMPLE, Box, Contents, Reader, Undeclared
 
@@ -132,6 +133,9 @@ class DecodedFile:
 
     def attrs(self, name: str) -> dict[str, Any]:
         attrs = {k: v for k, v in serial.plain_attrs(self.info(name).attrs).items() if k not in _SPENT_ATTRS}
+        if statistics.from_attrs(attrs):
+            is_rescaled = {"scale_factor", "add_offset"} & set(self.choices.attrs.get(name, {}))
+            attrs = statistics.without(attrs) if is_rescaled else statistics.converted(attrs, *self.conversion(name))
         return {**attrs, "units": self._units[name]} if name in self._units else attrs
 
     def resolution(self, name: str) -> float:

@@ -6,28 +6,33 @@ import codecs
 import contextlib
 import functools
 import importlib.metadata
+import json
 import re
 import warnings
 import zlib
 from typing import Any
 
 from pipeline import DataError, Entry, Storage, urls
+from stages.fetch.readers import anemoi
 from stages.fetch.readers.grib import Grib
 from stages.fetch.readers.hdf5 import NetCDF4
+from stages.fetch.readers.icechunk import Icechunk
 from stages.fetch.readers.idx import Idx
+from stages.fetch.readers.kerchunk import Kerchunk
 from stages.fetch.readers.matlab import Matlab
 from stages.fetch.readers.netcdf3 import NetCDF3
 from stages.fetch.readers.npy import Npy, Npz
 from stages.fetch.readers.pytorch import Torch
 from stages.fetch.readers.tables import Csv, Json
 from stages.fetch.readers.zarr_group import Zarr
-from stages.sources.files import file_name
+from stages.sources.files import file_name, other_store
 from stages.sources.ranges import GZIP
 from stages.sources.reader import Reader, unread
 
 _BINARY: dict[str, type[Reader]] = {"netcdf3": NetCDF3, "matlab": Matlab, "netcdf4": NetCDF4, "npy": Npy, "npz": Npz}
 _BINARY |= {"torch": Torch, "idx": Idx, "grib": Grib}
-_TEXT: dict[str, type[Reader]] = {"json": Json, "csv": Csv}
+_TEXT: dict[str, type[Reader]] = {"kerchunk": Kerchunk, "json": Json, "csv": Csv}
+_STORES: dict[str, type[Reader]] = {"zarr": Zarr, "anemoi": anemoi.Anemoi, "icechunk": Icechunk}
 _UNPACKS = (Npy, Idx, Json, Csv)
 _HEAD = 4096
 _FOREIGN = {
@@ -70,7 +75,7 @@ _UNKNOWN_HINT = "download it again, narrow `url` to leave it out, or name its re
 def detect(storage: Storage, entry: Entry) -> str:
     """The name of the reader for a file."""
     if entry.is_folder:
-        return "zarr"
+        return _detect_store(storage, entry.url)
     head = storage.read(entry.url, 0, min(entry.size, _HEAD)) if entry.size else b""
     if len(head) > _HEAD:
         raise DataError("its server does not honour range requests", hint="download the file, and fetch the copy")
@@ -107,6 +112,18 @@ def detect(storage: Storage, entry: Entry) -> str:
     raise DataError(f"its format is not known (it starts with {head[:12]!r})", hint=hint)
 
 
+def _detect_store(storage: Storage, url: str) -> str:
+    attrs: Any = {}
+    with contextlib.suppress(ValueError, AttributeError):  # the reader of zarr says what is wrong with it
+        if text := storage.read_if_present(f"{url}/zarr.json"):
+            attrs = json.loads(text).get("attributes")
+        elif text := storage.read_if_present(f"{url}/.zattrs"):
+            attrs = json.loads(text)
+        elif not storage.read_if_present(f"{url}/.zgroup"):
+            return other_store(storage, url) or "zarr"
+    return "anemoi" if isinstance(attrs, dict) and anemoi.variable_names(attrs) else "zarr"
+
+
 def _foreign(head: bytes) -> DataError | None:
     """The error for a format that its first bytes show, and that no built-in reader is for."""
     for signature, form in _FOREIGN.items():
@@ -119,7 +136,7 @@ def _foreign(head: bytes) -> DataError | None:
 
 
 def reader_named(form: str) -> Reader:
-    built_in: dict[str, type[Reader]] = {**_BINARY, **_TEXT, "zarr": Zarr}
+    built_in: dict[str, type[Reader]] = {**_BINARY, **_TEXT, **_STORES}
     reader: Reader = (built_in.get(form) or _plugins()[form])()
     return reader
 

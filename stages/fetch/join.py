@@ -136,13 +136,15 @@ def _with_weights(template: xr.Dataset, axis: str, choices: Choices) -> xr.Datas
 
 def _check_names(files: Sequence[File], choices: Choices) -> None:
     offered = {name for file in files for name in file.header.offered}
-    elsewhere = None
+    elsewhere, form = None, files[0].header.format
+    is_in_url = files[0].entry.is_folder and form not in ("icechunk", "kerchunk")
     if groups := files[0].header.groups:
-        option = f"`format: {{use: netcdf4, group: {groups[0]}}}`"
-        option = f"a `url` that ends in /{groups[0]}" if files[0].entry.is_folder else option
+        option = f"`format: {{use: {form or 'netcdf4'}, group: {groups[0]}}}`"
+        if is_in_url:
+            option = f"a `url` that ends in /{groups[0]}" + ("" if form else ", or with the `group` of its `format`")
         elsewhere = f"it has variables in the groups {', '.join(groups[:5])}; on fetch, choose one with {option}"
     if not offered:
-        fields = {"format": {"use": "netcdf4", "group": groups[0]}} if groups and not files[0].entry.is_folder else {}
+        fields = {"format": {"use": form or "netcdf4", "group": groups[0]}} if groups and not is_in_url else {}
         where = " outside its groups" if groups else ""
         raise Undeclared(
             f"{files[0].name} holds no numeric variable with an axis{where}", hint=elsewhere or "", fields=fields

@@ -19,6 +19,7 @@ from stages.fetch import formats
 from stages.fetch.declare import Choices
 from stages.fetch.decoded import INDEPENDENT_AXES, DecodedFile, opened
 from stages.fetch.header import Header, read_header, version_of
+from stages.fetch.readers import anemoi
 from stages.fetch.readers.tables import Table
 from stages.sources.files import beside, expand, match, naming
 from stages.sources.reader import Reader, Version
@@ -154,6 +155,8 @@ class Scanner:
         if self.reader is None:
             with naming(entry):
                 form = formats.detect(storage, entry)
+            if form == "anemoi" and anemoi.DATA in (self.choices.variables or ()):
+                form = "zarr"  # its one array is asked for as it is stored
         elif mixed and not entry.is_folder and not self.units:
             # Arrays often come with a table of labels, and `format` can be meant for only one of the two.
             with contextlib.suppress(DataError):
@@ -163,7 +166,10 @@ class Scanner:
                 not tabular if isinstance(self.reader, Table) else tabular and entry.url.endswith((".csv", ".json"))
             )
             form = form if other_kind else ""
-        with opened(reader_of(form, self.reader), storage, entry, self.choices, along) as decoded:
+        reader = reader_of(form, self.reader)
+        with naming(entry):
+            entry = reader.pinned(storage, entry)
+        with opened(reader, storage, entry, self.choices, along) as decoded:
             header, template = read_header(decoded, form, along)
             file = File(entry, header, template, self._versions(entry, decoded, header, template))
             if (store := decoded.contents.store) is None:

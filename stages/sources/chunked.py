@@ -15,7 +15,7 @@ from pipeline import BoxReader, Listing, ZarrGroup, serial, urls
 Version = tuple[int, int, str]
 """A range of rows, and a name that changes whenever their values may have."""
 
-_ALL_ROWS = (0, 2**62)
+ALL_ROWS = (0, 2**62)
 
 
 @dataclass(frozen=True)
@@ -50,16 +50,16 @@ class ChunkedStore:
                 "`immutable: true` on fetch accepts that",
                 stacklevel=1,
             )
-            return [(*_ALL_ROWS, "unlisted")]
+            return [(*ALL_ROWS, "unlisted")]
         # Sums of digests, so that millions of chunks are neither held nor sorted.
         sums = Counter[tuple[int, int]]()
         for name, axis in self.in_group(axes).items():
             metadata = {key: value for key, value in group.metadata(name).items() if key != "shape"}
-            sums[_ALL_ROWS] += int(serial.digest([name, metadata]), 16)
+            sums[ALL_ROWS] += int(serial.digest([name, metadata]), 16)
             listing = self.listings[name] = group.empty_listing(name)
             for key, entry in group.objects_of(name):
                 if box := listing.add(key, entry.version):
-                    rows = (box[axis].start, box[axis].stop) if axis >= 0 else _ALL_ROWS
+                    rows = (box[axis].start, box[axis].stop) if axis >= 0 else ALL_ROWS
                     sums[rows] += int(serial.digest(f"{name} {key} {entry.size} {entry.version}"), 16)
         return [(start, stop, f"{total:x}") for (start, stop), total in sorted(sums.items())]
 

@@ -11,10 +11,16 @@ import re
 from collections.abc import Iterator, Sequence
 
 from pipeline import ConfigError, DataError, Entry, Storage, urls
-from stages.sources.reader import unread
 
 SPLIT_ORDER = ("train", "val", "test")
 _ZARR_MARKERS = ("zarr.json", ".zgroup")
+_OTHER_MARKERS = {
+    "repo": ("icechunk", "ICE\N{ICE CUBE}CHUNK".encode()),
+    "refs/branch.main/ref.json": ("icechunk", b'"snapshot"'),
+    ".zmetadata": ("kerchunk", b'"record_size"'),
+}
+"""A file in the folder, with the format that it shows if it holds these bytes."""
+_STORE_ENDINGS = (".zarr", ".icechunk", ".parq", ".parquet")
 _NOT_DATA = re.compile(
     r"(^|/)(\.|__MACOSX|readme|licen[cs]e)|\.(md|rst|pdf|html|py|ipynb|sh|log|md5|sha\d*)$|grib.*\.idx$", re.I
 )
@@ -24,7 +30,7 @@ _SPLITS |= {"test": "test", "testing": "test", "t10k": "test"}
 
 def match(storage: Storage, pattern: str) -> list[Entry]:
     web = urls.scheme(pattern) in ("http", "https")
-    if web and not glob.has_magic(pattern) and pattern.endswith(".zarr") and is_zarr(storage, pattern):
+    if web and not glob.has_magic(pattern) and pattern.endswith(_STORE_ENDINGS) and _is_store(storage, pattern):
         return [Entry(pattern, 0, "", is_folder=True)]  # a web server need not admit to having folders
     if entries := storage.glob(pattern):
         return entries
@@ -36,12 +42,13 @@ def expand(storage: Storage, found: Sequence[Entry]) -> list[Entry]:
     """A folder stands for the files and zarr groups below it, but for hidden files and documents."""
     entries = []
     for entry in found:
-        if not entry.is_folder or is_zarr(storage, entry.url):
+        if not entry.is_folder or _is_store(storage, entry.url):
             entries.append(entry)
             continue
         below = storage.walk(entry.url)
-        _refuse_icechunk(below)
         groups = {e.url.rpartition("/")[0] for e in below if e.url.endswith(_ZARR_MARKERS)}
+        marked = {e.url.removesuffix(f"/{m}") for e in below for m in _OTHER_MARKERS if e.url.endswith(f"/{m}")}
+        groups |= {folder for folder in marked - groups if other_store(storage, folder)}
         inside = [e for e in below if not _lies_in(e.url, groups) and not _NOT_DATA.search(e.url[len(entry.url) :])]
         inside += [Entry(group, 0, "", is_folder=True) for group in groups if not _lies_in(group, groups)]
         if not inside:
@@ -110,12 +117,20 @@ def naming(entry: Entry) -> Iterator[None]:
         raise DataError(f"{urls.redact(entry.url)} has gone since the run was planned", hint="run again") from error
 
 
-def _refuse_icechunk(below: Sequence[Entry]) -> None:
-    folders = {entry.url.rpartition("/")[0] for entry in below}
-    for root in [folder.removesuffix("/snapshots") for folder in folders if folder.endswith("/snapshots")]:
-        if {f"{root}/manifests", f"{root}/transactions"} & folders:
-            error = unread("an Icechunk repository", "copy it to plain zarr")
-            raise DataError(f"{urls.redact(root)}: {error.message}", hint=error.hint, field="url")
+def other_store(storage: Storage, url: str) -> str | None:
+    """The format of a folder that stands for a zarr group, though it is none."""
+    for marker, (form, sign) in _OTHER_MARKERS.items():
+        path = f"{url}/{marker}"
+        is_file = os.path.isfile(path) if urls.is_local(url) else storage.exists(path)
+        # `repo` may be any file of a user's, and of any size.
+        with contextlib.suppress(FileNotFoundError):
+            if is_file and sign in storage.read(path, 0, 64 if marker == "repo" else None):
+                return form
+    return None
+
+
+def _is_store(storage: Storage, url: str) -> bool:
+    return is_zarr(storage, url) or other_store(storage, url) is not None
 
 
 def is_zarr(storage: Storage, url: str) -> bool:

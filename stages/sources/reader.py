@@ -82,6 +82,10 @@ class Reader(Component):
         """Whether a file of this name, which starts with these bytes once un-gzipped, has this format."""
         return False
 
+    def pinned(self, storage: Storage, entry: Entry) -> Entry:
+        """What `open` is given throughout a run. A format that keeps versions puts one of them in `version`."""
+        return entry
+
     def units(self, storage: Storage, pattern: str) -> Sequence[Entry] | None:
         """For a format that finds its own units, such as folders: those in or below what a pattern of `url`
         matches. The `version` of each must change whenever anything in it does."""

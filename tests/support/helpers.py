@@ -54,6 +54,35 @@ def trajectories(samples=10, steps=8):
     return xr.Dataset({"u": (("sample", "time", "x", "y"), u.astype("float32"))}, {"time": 0.1 * np.arange(steps)})
 
 
+def anemoi(path, rows=12, members=1, missing=()):
+    """Write a dataset of 2t, a constant lsm, and tp. Its statistics are of the first 8 dates. Returns its array."""
+    import zarr
+
+    values = np.random.default_rng(0).normal(size=(rows, 3, members, 7)).astype("float32")
+    values[:, 0], values[:, 1] = 280 + 9 * values[:, 0], values[0, 1]
+    values[list(missing)] = np.nan
+    dates = np.datetime64("2020-01-01", "s") + np.arange(rows) * np.timedelta64(6, "h")
+    arrays = {"dates": ("time", dates), "latitudes": ("cell", np.linspace(-60, 60, 7))}
+    arrays["longitudes"] = "cell", np.arange(7) * 50.0
+    for name, reduce in {"mean": np.nanmean, "stdev": np.nanstd, "minimum": np.nanmin, "maximum": np.nanmax}.items():
+        arrays[name] = "variable", reduce(values[:8].astype(float), axis=(0, 2, 3))
+    group = zarr.open_group(path, mode="w", zarr_format=2)
+    for name, (dim, array) in arrays.items():
+        group.create_array(name, data=array, attributes={"_ARRAY_DIMENSIONS": [dim]})
+    dims = {"_ARRAY_DIMENSIONS": ["time", "variable", "ensemble", "cell"]}
+    group.create_array("data", data=values, chunks=(1, *values.shape[1:]), fill_value=np.nan, attributes=dims)
+    group.attrs.update(
+        variables=["2t", "lsm", "tp"],
+        constant_fields=["lsm"],
+        frequency="6h",
+        start_date=str(dates[0]),
+        missing_dates=[str(dates[row]) for row in missing],
+        statistics_start_date=str(dates[0]),
+        statistics_end_date=str(dates[7]),
+    )
+    return values
+
+
 def write_files(folder, count, rows=8, first=0, **options):
     """`weather` as one netCDF file for each `rows` steps. Returns their glob."""
     folder.mkdir(parents=True, exist_ok=True)

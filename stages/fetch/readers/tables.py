@@ -22,7 +22,7 @@ from pipeline import DataError, Entry, Storage, suggest
 from stages.fetch.readers.cells import BLANKS, NUMBER, WHOLE, Codes, is_word, typed
 from stages.fetch.readers.delimited import Delimited, find_table
 from stages.sources.ranges import GZIP
-from stages.sources.reader import SAMPLE, UNNAMED, Contents, Reader, Undeclared, damaged, unread
+from stages.sources.reader import SAMPLE, UNNAMED, Contents, Reader, Undeclared, damaged
 from stages.sources.text import decode
 
 _LABEL = "label"
@@ -199,8 +199,6 @@ class Json(Table):
 
     @classmethod
     def recognises(cls, head: bytes, name: str) -> bool:
-        if re.match(rb'\s*{\s*"version":\s*1,\s*"(refs|templates|gen)"|\s*{\s*"\.z(group|attrs)"', head):
-            raise unread("a set of kerchunk references", "fetch the files that it refers to")
         named = name.lower().removesuffix(".gz").endswith((".json", ".jsonl"))
         return named or head.decode("utf-8-sig", "backslashreplace").lstrip(string.whitespace).startswith(("[", "{"))
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
-from pipeline import Entry, Storage, ZarrGroup, urls
+from pipeline import ArrayInfo, Entry, Storage, ZarrGroup, urls
+from stages.fetch.readers import anemoi
 from stages.sources.chunked import ChunkedStore
 from stages.sources.files import is_zarr
 from stages.sources.reader import POINTERS, Contents, Reader
@@ -22,14 +24,8 @@ class Zarr(Reader):
         inherited = _inherited(storage, group)
         arrays = {**group.arrays, **{n: own.arrays[n] for n, own in inherited.items()}} if inherited else group.arrays
         store = ChunkedStore(group, lambda name: inherited.get(name, group).reader(name))
-        yield Contents(
-            arrays,
-            lambda name, box: store.reader(name).read(box),
-            group.attrs,
-            store.versions,
-            store=store,
-            groups=lambda: _groups_below(storage, entry.url),
-        )
+        contents = contents_of(store, arrays, lambda: _groups_below(storage, entry.url))
+        yield replace(contents, doubts=_doubts(group))
 
 
 def _groups_below(storage: Storage, url: str) -> list[str]:
@@ -38,6 +34,23 @@ def _groups_below(storage: Storage, url: str) -> list[str]:
     markers = [entry.url for name in (".zgroup", "zarr.json") for entry in storage.glob(f"{url}/*/{name}")]
     groups = [own for own in markers if own.endswith(".zgroup") or b'"group"' in storage.read(own)]
     return sorted(own.split("/")[-2] for own in groups)
+
+
+def contents_of(store: ChunkedStore, arrays: Mapping[str, ArrayInfo], groups: Callable[[], Sequence[str]]) -> Contents:
+    attrs = store.group.attrs
+    return Contents(
+        arrays, lambda name, box: store.reader(name).read(box), attrs, store.versions, store=store, groups=groups
+    )
+
+
+def _doubts(group: ZarrGroup) -> list[str]:
+    if not (names := anemoi.variable_names(group.attrs)) or anemoi.DATA not in group.arrays:
+        return []
+    return [
+        f"it is an Anemoi dataset, whose array 'data' holds {len(names)} variables. `normalize` pools them into one "
+        "mean and deviation, unless `per` names their axis; without `format: zarr` and `variables: [data]`, each "
+        "is a variable of its own"
+    ]
 
 
 def _inherited(storage: Storage, group: ZarrGroup) -> dict[str, ZarrGroup]:

@@ -1,0 +1,169 @@
+"""kerchunk's references, which make the chunks in netCDF and HDF5 files look like one zarr group."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import gzip
+import io
+import json
+import math
+import os
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pipeline import DataError, Entry, Reference, ReferencedGroup, References, Storage, urls
+from stages.fetch.readers.zarr_group import contents_of
+from stages.sources.chunked import ChunkedStore
+from stages.sources.files import beside
+from stages.sources.ranges import GZIP
+from stages.sources.reader import Contents, Reader, damaged
+
+_SIGNS = re.compile(
+    rb'"version"\s*:\s*1\s*,\s*"(refs|templates|gen)"|[/"]\.z(group|attrs|array)"\s*:'
+    rb'|"[^"]+/\d+(\.\d+)*"\s*:\s*\[\s*"[^"]+"\s*,\s*\d+\s*,\s*\d+\s*\]'
+)
+_COPYING_SECONDS = 600  # files that were copied together have times this far apart, in any order
+
+
+class Kerchunk(Reader):
+    """References to the chunks of other files: a JSON file, or a folder of Parquet files."""
+
+    in_place = True
+
+    group: str = ""
+    """The path of the group to read."""
+
+    @classmethod
+    def recognises(cls, head: bytes, name: str) -> bool:
+        return head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") and bool(_SIGNS.search(head))
+
+    def pinned(self, storage: Storage, entry: Entry) -> Entry:
+        # It stands for a group, whose chunks have versions of their own. Only JSON keeps a size.
+        return replace(entry, size=0 if entry.is_folder else max(entry.size, 1), is_folder=True)
+
+    @contextlib.contextmanager
+    def open(self, storage: Storage, entry: Entry) -> Iterator[Contents]:
+        references = _Json(storage, entry.url) if entry.size else _Parquet(storage, entry.url)
+        group = ReferencedGroup(storage, references, self.group)
+        yield contents_of(ChunkedStore(group, group.reader), group.arrays, lambda: group.groups)
+
+
+class _Kerchunk(References):
+    def __init__(self, url: str, document: str) -> None:
+        self.url, self._document = url, document
+        self._targets: dict[str, str] = {}
+        self._has_warned = False
+
+    def check(self, target: Entry) -> None:
+        """References hold no checksums, so only the times of two local files can show that they are out of date."""
+        if self._has_warned or not (urls.is_local(self.url) and urls.is_local(target.url)):
+            return
+        if os.path.getmtime(target.url) > os.path.getmtime(self._document) + _COPYING_SECONDS:
+            self._has_warned = True
+            warnings.warn(
+                f"{target.url} is newer than the references in {self.url}; if it was written anew, they point at "
+                "the wrong bytes, and must be made again",
+                stacklevel=1,
+            )
+
+    def _reference(self, path: str, *place: int) -> Reference:
+        if path not in self._targets:
+            local = path.removeprefix("file://")
+            is_relative = urls.is_local(local) and not os.path.isabs(local)
+            self._targets[path] = beside(self.url, local) if is_relative else urls.absolute(local)
+        return Reference(self._targets[path], *map(int, place))
+
+
+class _Json(_Kerchunk):
+    def __init__(self, storage: Storage, url: str) -> None:
+        import fsspec
+
+        super().__init__(url, url)
+        text = storage.read(url)
+        self.metadata: dict[str, bytes] = {}
+        self._chunks: dict[str, dict[str, Reference | bytes]] = {}
+        try:
+            document = json.loads(gzip.decompress(text) if text.startswith(GZIP) else text)
+            # It only expands templates here. With simple ones it would pass over `gen` in silence.
+            options = {"fs": fsspec.filesystem("file"), "simple_templates": not document.get("gen")}
+            entries = fsspec.filesystem("reference", fo=document, **options).references
+            arrays = {key.rpartition("/")[0] for key in entries if key.endswith((".zarray", "zarr.json"))}
+            for key, value in entries.items():
+                self._add(storage, key, self._reference(*value) if isinstance(value, list) else _inline(value), arrays)
+        except (ValueError, TypeError, KeyError, AttributeError, EOFError, gzip.BadGzipFile) as error:
+            raise damaged(f"it is not a whole set of kerchunk references: {error}") from error
+
+    def _add(self, storage: Storage, key: str, value: Reference | bytes, arrays: set[str]) -> None:
+        if not self.is_metadata(key):
+            path = key
+            while path and path not in arrays:
+                path = path.rpartition("/")[0]
+            self._chunks.setdefault(path, {})[key[len(path) + 1 :]] = value
+        elif isinstance(value, bytes):
+            self.metadata[key] = value
+        else:
+            stop = None if value.size is None else value.offset + value.size
+            self.metadata[key] = storage.read(value.url, value.offset, stop)
+
+    def chunks(self, path: str) -> Mapping[str, Reference | bytes]:
+        return self._chunks.get(path, {})
+
+
+class _Parquet(_Kerchunk):
+    """Each array has numbered tables, with a row for each of its chunks in C order.
+
+    fsspec's reader does not serve: it takes a table that it cannot read for chunks that were never written.
+    """
+
+    def __init__(self, storage: Storage, url: str) -> None:
+        super().__init__(url, f"{url}/.zmetadata")
+        self._storage = storage
+        try:
+            document = json.loads(storage.read(self._document))
+            self._rows = int(document["record_size"])
+            self.metadata = {key: _inline(value) for key, value in document["metadata"].items()}
+        except (ValueError, TypeError, KeyError, AttributeError, FileNotFoundError) as error:
+            raise damaged("its .zmetadata is not that of kerchunk references in Parquet") from error
+
+    def chunks(self, path: str) -> Mapping[str, Reference | bytes]:
+        array = json.loads(self.metadata[f"{path}/.zarray"])
+        counts = [-(-size // step) for size, step in zip(array["shape"], array["chunks"], strict=True)] or [1]
+        separator = array.get("dimension_separator") or "."
+        found: dict[str, Reference | bytes] = {}
+        for first in range(0, math.prod(counts), self._rows):
+            numbers = np.arange(first, min(first + self._rows, math.prod(counts)))
+            places = np.transpose(np.unravel_index(numbers, counts)).tolist()
+            rows = self._table(f"{self.url}/{path}/refs.{first // self._rows}.parq")
+            for place, (target, offset, size, raw) in zip(places, rows, strict=False):
+                key = separator.join(map(str, place))
+                if isinstance(raw, bytes):
+                    found[key] = _inline(raw)
+                elif isinstance(target, str):
+                    found[key] = self._reference(target, *((offset, size) if offset or size else ()))
+        return found
+
+    def _table(self, url: str) -> list[list[Any]]:
+        """A table that would have no reference is not written."""
+        try:
+            import fastparquet
+        except ImportError as error:
+            raise DataError("references in Parquet need an extra", hint="pip install 'chunkline[parquet]'") from error
+        if (data := self._storage.read_if_present(url)) is None:
+            return []
+        try:
+            table = fastparquet.ParquetFile(io.BytesIO(data)).to_pandas()
+        except Exception as error:  # damage shows as errors of many kinds
+            raise damaged(f"{urls.redact(url)} is not a whole Parquet table: {error}") from error
+        rows: list[list[Any]] = table.reindex(columns=["path", "offset", "size", "raw"]).to_numpy(object).tolist()
+        return rows
+
+
+def _inline(value: str | bytes | Mapping[str, Any]) -> bytes:
+    data = value if isinstance(value, bytes) else (value if isinstance(value, str) else json.dumps(value)).encode()
+    return base64.b64decode(data.removeprefix(b"base64:")) if data.startswith(b"base64:") else data
