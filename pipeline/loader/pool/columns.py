@@ -118,10 +118,10 @@ def _shape_table(array: NDArray[Any], runs: Sequence[Sequence[tuple[int, int]]])
 
 def _sample_runs(samples: Samples, variable: Variable, whole: Collection[str] = ()) -> dict[str, list[tuple[int, int]]]:
     """The stretches that a sample holds, along each axis up to the last of which it holds only a part."""
-    cut = {samples.axis: [(0, 1)], **{axis.dim: [(0, axis.size)] for axis in samples.crop if axis.dim not in whole}}
+    cut = {samples.axis: [(0, 1)], **{axis.dim: [(0, axis.size)] for axis in samples.crop}}
     if samples.is_windowed(variable):
         cut[samples.window_axis] = [(distance, count) for distance, count, _ in samples.runs]
     dims = list(variable.sizes)
-    while dims and dims[-1] not in cut:
+    while dims and (dims[-1] not in cut or dims[-1] in whole):
         dims.pop()
     return {dim: cut.get(dim, [(0, variable.sizes[dim])]) for dim in dims}
