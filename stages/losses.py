@@ -44,7 +44,7 @@ class EnsembleLoss(Loss):
     """A loss that sees every member. Define `of_members`. One prediction is an ensemble of one."""
 
     weighted: bool = False
-    """Weigh each point by the cosine of its latitude."""
+    """Weigh each point by its area: the source's `area_weight`, else the cosine of its latitude."""
 
     def of_members(self, members: Tensor, target: Tensor) -> Tensor:
         """The loss at each point of `target`, given `(member, *target.shape)`."""
@@ -65,7 +65,7 @@ class EnsembleSquaredError(EnsembleLoss):
 
 
 class WeightedSquaredError(EnsembleSquaredError):
-    """The members' squared errors, weighted by the cosine of latitude."""
+    """The members' squared errors, weighted by area."""
 
     weighted: bool = True
 
@@ -172,7 +172,7 @@ def total(
 
     Args:
         members: `(member, *target.shape)`. A loss that is no `EnsembleLoss` sees their mean.
-        area: The cosine of latitude, to be broadcast against the target.
+        area: The weight of each point, to be broadcast against the target.
         usual_area: Its mean over each sample, where the target's first axis is not the samples. A mix of weighted
             and unweighted losses has only one count, so its weighted terms take the area relative to this.
         channels: The weight of each step of the target's second axis.

@@ -134,7 +134,12 @@ class Regrid(Transform):
                 values = values.astype(np.result_type(variable.dtype, np.float32))
             moved[name] = xr.Variable(variable.dims, values, attrs)
         coords = {dim: (dim, points, data.variables[dim].attrs) for dim, points in targets.items()}
-        return data.drop_dims(list(targets)).assign(moved).assign_coords(coords)
+        shared_out = {
+            name: _shared_out(own, data, targets)
+            for name, own in grids.areas(data).items()
+            if lat not in targets or grids.is_given(own)  # new rows of latitude have their own areas
+        }
+        return data.drop_dims(list(targets)).assign(moved).assign_coords(coords | shared_out)
 
     def _targets(self, data: xr.Dataset) -> dict[str, Floats]:
         known = [
@@ -162,6 +167,17 @@ class Regrid(Transform):
         return targets
 
 
+def _shared_out(weights: xr.Variable, data: xr.Dataset, targets: Mapping[str, Floats]) -> xr.Variable:
+    """The new cells' weights in scores and losses. Each old cell's goes to the new ones that cover it."""
+    values = weights.values.astype(np.float64)
+    for dim, points in targets.items():
+        if dim in weights.dims:
+            shares = _weights("shares" if len(points) > 1 else "nearest", dim, data, points, [])
+            axis = weights.get_axis_num(dim)
+            values = np.moveaxis(np.moveaxis(values, axis, -1) @ shares.T, -1, axis)
+    return xr.Variable(weights.dims, (values / (values.max() or 1)).astype(np.float32), weights.attrs)
+
+
 def _with_poles(variable: xr.Variable, labels: NDArray[Any], lat: str, lon: str, poles: list[float]) -> xr.Variable:
     """With a further row for each pole, which has the mean of the row around it."""
     rows = []
@@ -175,7 +191,8 @@ def _with_poles(variable: xr.Variable, labels: NDArray[Any], lat: str, lon: str,
 def _weights(method: str, dim: str, data: xr.Dataset, target: Floats, poles: list[float]) -> Floats:
     """`(target, source)`. A row adds up to 1, or to 0 for a point that the source does not reach.
 
-    For `bilinear`, the source has a further column for each of the `poles`.
+    For `bilinear`, the source has a further column for each of the `poles`. For `shares`, an entry is the part of the
+    source's cell that lies in the target's, and it is the columns that add up to 1.
     """
     label = data.variables[dim]
     source, longitude = label.values.astype(np.float64), axes.is_longitude(dim, label.attrs)
@@ -198,8 +215,9 @@ def _weights(method: str, dim: str, data: xr.Dataset, target: Floats, poles: lis
                 [points - data[dim + grids.BELOW].values[columns], points + data[dim + grids.ABOVE].values[columns]]
             )
         for turn in (-360, 0, 360) if longitude and not circular else (0,):
-            if method == "conservative":
-                part = _overlaps(cells, _cells(near + turn), axes.is_latitude(dim, label.attrs))
+            if method in ("conservative", "shares"):
+                old, new = (_by_area(own, axes.is_latitude(dim, label.attrs)) for own in (cells, _cells(near + turn)))
+                part = _overlaps(old, new) / (old[1] - old[0] if method == "shares" else 1)
             else:
                 part = _linear(points, near + turn) if method == "bilinear" else _containing(cells, near + turn)
             np.add.at(out.T, columns, part.T)
@@ -209,7 +227,7 @@ def _weights(method: str, dim: str, data: xr.Dataset, target: Floats, poles: lis
     totals = out.sum(axis=1, keepdims=True)
     if not totals.any():
         raise DataError(f"the new '{dim}' lies wholly outside the input's {source.min()} to {source.max()}")
-    return np.asarray(out / np.where(totals > 0, totals, 1))
+    return out if method == "shares" else np.asarray(out / np.where(totals > 0, totals, 1))
 
 
 def _linear(points: Floats, target: Floats) -> Floats:
@@ -234,9 +252,12 @@ def _containing(cells: Floats, target: Floats) -> Floats:
     return np.asarray(inside & (np.cumsum(inside, axis=1) == 1), np.float64)
 
 
-def _overlaps(source: Floats, target: Floats, latitude: bool) -> Floats:
-    if latitude:  # area on a sphere
-        source, target = (np.sin(np.radians(edges.clip(-90, 90))) for edges in (source, target))
+def _by_area(edges: Floats, latitude: bool) -> Floats:
+    """Edges on a scale where equal lengths are equal areas on the sphere."""
+    return np.sin(np.radians(edges.clip(-90, 90))) if latitude else edges
+
+
+def _overlaps(source: Floats, target: Floats) -> Floats:
     (low, high), (start, stop) = source, target
     shared = np.minimum(stop[:, None], high) - np.maximum(start[:, None], low)
     return np.where(shared > 1e-9 * (stop - start)[:, None], shared, 0.0)

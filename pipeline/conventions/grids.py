@@ -98,6 +98,11 @@ def with_own_weights(data: xr.Dataset, weights: xr.Variable, origin: str) -> xr.
     return data.drop_vars(list(areas(data))).assign_coords({AREA: given})
 
 
+def is_given(weights: xr.Variable) -> bool:
+    """Whether weights are a user's own, and not the areas of cells."""
+    return _OWN in weights.attrs
+
+
 def _as_weights(variable: xr.Variable, origin: str) -> xr.Variable:
     """Areas or other weights, with the largest as 1 and the missing as 0. `origin` says where they come from."""
     values = np.nan_to_num(variable.values.astype(np.float64), nan=0, posinf=0)
@@ -117,9 +122,7 @@ def with_measures(data: xr.Dataset, rows: str, others: Mapping[str, xr.Variable]
     for name in dict.fromkeys(measure_named(array.attrs) for array in data.data_vars.values()):
         measure = data.variables.get(name, (others or {}).get(name or ""))
         if measure is not None and measure.ndim and set(measure.dims) <= set(data.dims) - {rows}:
-            computed = [
-                n for n, own in areas(data).items() if set(own.dims) <= set(measure.dims) and _OWN not in own.attrs
-            ]
+            computed = [n for n, own in areas(data).items() if set(own.dims) <= set(measure.dims) and not is_given(own)]
             data = _with_weights(data.drop_vars(computed), _as_weights(measure, f"the cell measure '{name}'"))
     return data
 
@@ -181,7 +184,7 @@ def _without_repeated_meridian(data: xr.Dataset) -> xr.Dataset:
         if degrees.dtype.kind not in "iuf" or degrees.size < 3:
             continue
         once = xr.Variable(dim, np.abs(degrees - float(degrees[0])) < 360 - 1e-4)
-        if once.values.all() or any(_OWN in own.attrs for own in areas(data).values()):
+        if once.values.all() or any(map(is_given, areas(data).values())):
             continue
         name, weights = next(((n, own) for n, own in areas(data).items() if dim in own.dims), (AREA, None))
         if weights is None:

@@ -44,8 +44,13 @@ def by_class(numbers: NDArray[Any], classes: Sequence[str] | None) -> NDArray[An
     return np.asarray(np.array([*classes, ""])[np.where(numbers < 0, -1, numbers)])
 
 
-def part_of(labels: NDArray[Any], part: str) -> NDArray[Any] | None:
-    """The `year`, `season` or other part of some dates; None if they are no dates, or have no such part."""
+def part_of(labels: NDArray[Any], part: str, attrs: Mapping[Any, Any] | None = None) -> NDArray[Any] | None:
+    """The `year`, `season` or other part of some dates; None if they are no dates, or have no such part.
+
+    By their `attrs`, dates may be the ends of periods. Those have their period's month, and their own hour.
+    """
+    if part not in ("hour", "minute", "second"):
+        labels = times.within_periods(labels, attrs or {})
     found = getattr(xr.DataArray(labels).dt, part, None) if times.is_time(labels) and part[:1].isalpha() else None
     return found.values if isinstance(found, xr.DataArray) else None
 
@@ -55,7 +60,8 @@ def row_labels(index: Index, name: str, field: str) -> NDArray[Any]:
     known, (whole, _, part) = known_values(index), name.partition(".")
     if name in known:
         return by_class(known[name], classes_of(index).get(name))
-    if whole in known and (found := part_of(known[whole], part)) is not None:
+    attrs = index.coords[whole].attrs if whole in index.coords else {}
+    if whole in known and (found := part_of(known[whole], part, attrs)) is not None:
         return found
     dated = [f"{label}.year" for label, values in known.items() if times.is_time(values)]
     hint = suggest(name, [*known, *dated], "labels") + "; a label has one whole number or text a row, in the source"

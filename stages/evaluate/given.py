@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pipeline import ConfigError, JobContext, Labeller, Schema, canonical_unit
+from pipeline import ConfigError, JobContext, Labeller, Schema, same_unit
 from stages.arguments.variables import row_data
 from stages.coordinates.matching import comparable, matching_points
 from stages.evaluate.foreign import as_it_is, durations, lead_axis
@@ -135,5 +135,5 @@ def _matching_rows(name: str, baseline: Schema, data: Schema) -> Ints:
 
 
 def _same_units(a: xr.DataArray, b: xr.DataArray) -> bool:
-    ours, theirs = (canonical_unit(str(array.attrs.get("units", ""))) for array in (a, b))
-    return not ours or not theirs or ours == theirs
+    ours, theirs = (str(array.attrs.get("units", "")) for array in (a, b))
+    return not ours or not theirs or same_unit(ours, theirs)

@@ -87,4 +87,4 @@ class Labelling:
         coords: dict[str, xr.Variable] = self._schema.index.labels(rows)
         if name in coords or name == "row":
             return coords.get(name, coords.get("sample", xr.Variable("row", rows))).values
-        return np.asarray(part_of(coords[whole].values, part))
+        return np.asarray(part_of(coords[whole].values, part, coords[whole].attrs))

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Evaluate(Evaluation):
-    """Scores in physical units, by variable, lead, level and region, weighted by cos(latitude) where there is one.
+    """Scores in physical units, by variable, lead, level and region, weighted by the areas of the grid's cells.
 
     Each sample counts once, on any number of ranks. Points where the truth is missing do not count.
     """

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from pipeline import Comparison, ConfigError, DataError, Metric, axes, quantities
 from stages.coordinates.areas import Region, area_weights, inside
+from stages.coordinates.indexes import part_of
 from stages.evaluate.labels import REGION, Grouping, names_in
 from stages.evaluate.ledger import EVERYWHERE, POINTS, Cell, Labels, Ledger, Page, Unit
 
@@ -191,12 +192,17 @@ Group = tuple[Labels, NDArray[np.intp]]
 
 def _groups(by: Grouping, truth: xr.DataArray, frame: Frame) -> Iterator[Group]:
     names = names_in([by])
-    columns = [frame.columns[name] if name in frame.columns else truth[name].values for name in names]
+    columns = [frame.columns[name] if name in frame.columns else _labels(truth, name) for name in names]
     found: dict[Labels, list[int]] = {}
     for sample in range(len(truth)):
         labels = ((name.rpartition(".")[2], _plain(own[sample])) for name, own in zip(names, columns, strict=True))
         found.setdefault(tuple(labels), []).append(sample)
     return ((labels, np.array(samples)) for labels, samples in found.items())
+
+
+def _labels(truth: xr.DataArray, name: str) -> Any:
+    whole, _, part = name.partition(".")
+    return truth[name].values if name in truth.coords else part_of(truth[whole].values, part, truth[whole].attrs)
 
 
 def _groups_in(region: str, groupings: Sequence[tuple[Grouping, list[Group]]]) -> Iterator[Group]:

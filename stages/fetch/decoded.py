@@ -217,6 +217,8 @@ class DecodedFile:
             return ticks, calendar
         if zone := re.search(r"(?:UTC|GMT|:\d\d(?:\.\d*)?| ) ?([-+][\d:]*[1-9][\d:]*)$", str(attrs["units"])):
             self.remarks.append(f"the origin of time is in the zone {zone[1]}, and the times come out in UTC")
+        if hour := re.search(r"-\d\d?[T_ ]+(0?[1-9]|[12]\d) ?(?:Z|UTC)?$", str(attrs["units"]).strip()):
+            self.remarks.append(f"the origin of time has an hour without minutes, which is read as {hour[1]}:00")
         tidy = times.tidied(ticks, _blur(values, attrs))
         if (tidy != ticks).any():
             self.remarks.append("times that are slightly off are put on the round times that they miss")

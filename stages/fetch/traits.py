@@ -7,9 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 import xarray as xr
 
-from pipeline import canonical_unit, grids, quantities, times
+from pipeline import canonical_unit, grids, quantities, same_unit, times
 from stages.coordinates import globe, meshes
 from stages.coordinates.indexes import PERIOD_LENGTH, known_values, source_grid
+from stages.fetch.readers.cells import NUMBER
 from stages.fetch.survey import Survey
 
 _KINDS = {
@@ -24,6 +25,7 @@ def traits(survey: Survey) -> list[str]:
     data = survey.schema.empty()
     found = [remark for header in headers for remark in (*header.remarks, *header.corrections)]
     found += [*survey.reading.joined.remarks, *_of_time(survey, data), *_of_space(survey, data), *_of_variables(data)]
+    found += _of_spellings(survey, data)
     if sources := {name for header in headers for name in header.sources}:
         found.append(f"some values lie in {len(sources)} other files, such as {min(sources)}, which are tracked too")
     return list(dict.fromkeys(found))
@@ -59,11 +61,20 @@ def _of_variables(data: xr.Dataset) -> Iterator[str]:
     for name, array in data.data_vars.items():
         if meaning := _KINDS.get(quantities.kind_of(array.attrs)):
             yield f"'{name}' {meaning}"
-        if canonical_unit(str(array.attrs.get("units", ""))) in ("K", "degC", "degF") and quantities.is_difference(
-            array.attrs
-        ):
+        is_temperature = canonical_unit(str(array.attrs.get("units", ""))) in ("K", "degC", "degF")
+        if is_temperature and quantities.is_difference(array.attrs):
             yield f"'{name}' is a difference of temperatures, whose unit changes without an offset"
+        if (classes := array.attrs.get(quantities.CLASSES)) and all(NUMBER.fullmatch(str(own)) for own in classes):
+            yield f"'{name}' holds codes that look like numbers, such as {classes[0]}, and they stay text"
         if product := array.attrs.get("GRIB_product"):
             yield f"'{name}' is a derived product: {product}"
         if array.attrs.get("GRIB_uvRelativeToGrid"):
             yield f"'{name}' runs along an axis of the grid, not eastwards or northwards"
+
+
+def _of_spellings(survey: Survey, data: xr.Dataset) -> Iterator[str]:
+    templates = {file.header.template: file.template for file in survey.files}.values()
+    for name in data.data_vars:
+        first, *others = dict.fromkeys([own[name].attrs.get("units", "") for own in (data, *templates) if name in own])
+        if others and same_unit(str(first), str(others[0])):
+            yield f"the files spell the unit of '{name}' as '{first}' and as '{others[0]}', which are the same"

@@ -98,10 +98,18 @@ def _contents(reader: Grib, storage: Storage, entry: Entry) -> Contents:
         for name, own in variables.items()
         if (product := cube.arrays[name].attrs.get("GRIB_product")) and own[0].keys["product"] not in name
     ]
-    is_reordered = any(grid.by_columns or grid.alternating for grid in grids.values())
-    remarks = ["the points are scanned by columns or in alternate directions, and come out in rows"] * is_reordered
+    remarks = list(_remarks(list(grids.values()), messages))
     attrs = {"coordinates": " ".join(cube.coords)}
     return Contents(cube.arrays, cube.read, attrs, doubts=doubts, remarks=remarks, periods=periods)
+
+
+def _remarks(grids: Sequence[grib_codes.Grid], messages: Sequence[_Message]) -> Iterator[str]:
+    if any(grid.by_columns or grid.alternating for grid in grids):
+        yield "the points are scanned by columns or in alternate directions, and come out in rows"
+    if any(grid.backwards for grid in grids):
+        yield "the projected grid is scanned westwards or southwards, and its latitudes and longitudes follow that"
+    if fractional := next((message for message in messages if message.level % 1), None):
+        yield f"levels keep their fractions, as {fractional.keys['typeOfLevel']} {fractional.level:g} does"
 
 
 class _Cube:

@@ -133,6 +133,8 @@ class Grid:
     mapping: dict[str, str] = field(default_factory=dict)
     by_columns: bool = False
     alternating: bool = False
+    backwards: bool = False
+    """Whether it is projected, and scanned westwards or southwards."""
 
     def arrange(self, values: NDArray[Any]) -> NDArray[Any]:
         """From the order in the message to rows that all run one way."""
@@ -175,7 +177,8 @@ def grid_of(message: bytes, suffix: str) -> Grid:
         mapping = (
             {"grid_mapping_name": _PROJECTIONS[kind], "proj4": keys.get("projString")} if kind in _PROJECTIONS else {}
         )
-        if mapping and (keys.get("iScansNegatively", int) or not keys.get("jScansPositively", int)):
+        backwards = bool(mapping and (keys.get("iScansNegatively", int) or not keys.get("jScansPositively", int)))
+        if backwards:
             lat, lon = _projected_places(keys, rows, columns)
         else:
             for key, is_set in (("jPointsAreConsecutive", by_columns), ("alternativeRowScanning", alternating)):
@@ -185,9 +188,10 @@ def grid_of(message: bytes, suffix: str) -> Grid:
     north, east = f"latitude{suffix}", f"longitude{suffix}"
     if (lat == lat[:, :1]).all() and (lon == lon[:1]).all():
         plane, coords = (north, east), {north: ((north,), lat[:, 0]), east: ((east,), lon[0])}
-        return Grid(plane, (rows, columns), dict(coords), mapping, by_columns, alternating)
+        return Grid(plane, (rows, columns), dict(coords), mapping, by_columns, alternating, backwards)
     plane = (f"y{suffix}", f"x{suffix}")
-    return Grid(plane, (rows, columns), {north: (plane, lat), east: (plane, lon)}, mapping, by_columns, alternating)
+    planes = {north: (plane, lat), east: (plane, lon)}
+    return Grid(plane, (rows, columns), dict(planes), mapping, by_columns, alternating, backwards)
 
 
 def _check_count(keys: Keys, count: int) -> None:

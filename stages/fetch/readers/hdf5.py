@@ -80,14 +80,14 @@ def _named(group: Any, datasets: Any, links: Links) -> Contents:
     if not described:
         described |= {"attrs": _attrs(group), "arrays": {n: _describe(v, v.dimensions) for n, v in variables.items()}}
     arrays: dict[str, ArrayInfo] = dict(described["arrays"])
-    own = set(arrays)
+    own, axes = set(arrays), group.dimensions
     if group.parent is not None or group.groups:
         _inherit(group, variables, arrays)
 
     def read(name: str, box: Box) -> NDArray[Any]:
         with calling_hdf5():
             # netCDF pads a variable that is shorter than its unlimited axis, and may rename one named after an axis.
-            if arrays[name].dtype.kind in "iuf" and name in own and name not in group.dimensions:
+            if arrays[name].dtype.kind in "iuf" and name in own and (arrays[name].dims == (name,) or name not in axes):
                 dataset = datasets.get(name)
                 if getattr(dataset, "shape", None) == arrays[name].shape:
                     return links.read(dataset, box)

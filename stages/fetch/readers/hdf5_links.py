@@ -1,4 +1,4 @@
-"""HDF5 files that point at others: virtual datasets and external links.
+"""HDF5 files that point at others: virtual datasets, external links, and values in raw files.
 
 HDF5 would follow them itself, but it reads a missing source as zeros, can reach no file that is not on a local disk,
 and does not say which files it has read. So they are followed here.
@@ -85,7 +85,7 @@ class Links:
 
     def read(self, dataset: Any, box: Box, depth: int = 0) -> NDArray[Any]:
         if not dataset.is_virtual:
-            return _stored(dataset, box)
+            return self._read_raw(dataset, box) if dataset.external else _stored(dataset, box)
         out = np.full([part.stop - part.start for part in box], dataset.fillvalue, dataset.dtype)
         for part in _parts(dataset):
             inside = [np.flatnonzero((own >= b.start) & (own < b.stop)) for own, b in zip(part.steps, box, strict=True)]
@@ -109,7 +109,34 @@ class Links:
             return block.reshape([len(own) for own in inside])
         return np.asarray(block.reshape([len(own) for own in part.steps])[_product(inside)])
 
+    def _raw_files(self, dataset: Any) -> list[tuple[Entry, int, range]]:
+        """For each file that holds a dataset's bytes: where they start in it, and which of the dataset's they are."""
+        found, start, hint = [], 0, "put that file, whole, beside it"
+        for name, offset, size in dataset.external:
+            held = range(start, min(start + size, dataset.nbytes))
+            if not held:
+                break
+            entry = self._find(dataset, name)[1]
+            if entry is None or entry.size < offset + len(held):
+                fault = "is not there" if entry is None else "is too short"
+                raise DataError(f"the dataset '{dataset.name}' has values in {name}, which {fault}", hint=hint)
+            found.append((entry, offset, held))
+            start = held.stop
+        return found
+
+    def _read_raw(self, dataset: Any, box: Box) -> NDArray[Any]:
+        rows, row_bytes = box[0] if box else slice(0, 1), math.prod(dataset.shape[1:]) * dataset.dtype.itemsize
+        content = bytearray()
+        for entry, offset, held in self._raw_files(dataset):
+            start, stop = max(rows.start * row_bytes, held.start), min(rows.stop * row_bytes, held.stop)
+            if start < stop:
+                content += self._storage.read(entry.url, offset + start - held.start, offset + stop - held.start)
+        values = np.frombuffer(content, dataset.dtype)
+        return values.reshape(-1, *dataset.shape[1:])[:, *box[1:]] if box else values.reshape(())
+
     def _check(self, dataset: Any, depth: int) -> None:
+        if getattr(dataset, "external", None):
+            self._raw_files(dataset)
         if not getattr(dataset, "is_virtual", False):
             return
         parts = _parts(dataset)
@@ -161,6 +188,16 @@ class Links:
         return item
 
     def _open(self, holder: Any, written: str, stack: contextlib.ExitStack) -> Any:
+        """The HDF5 file that `holder` names; None if it is not there."""
+        path, entry = self._find(holder, written)
+        if entry is None:
+            return None
+        with naming(entry):
+            file = stack.enter_context(opened(self._storage, entry))
+        self._paths[hash(file.id.fileno)] = path
+        return file
+
+    def _find(self, holder: Any, written: str) -> tuple[str, Entry | None]:
         """The file that `holder` names: where it says, or else beside it, as after a move."""
         folder, written = posixpath.dirname(self._path_of(holder)), written.replace("\\", "/")
         stated = [written] if urls.is_local(self.entry.url) or not posixpath.isabs(written) else []
@@ -169,13 +206,10 @@ class Links:
                 entry = self._entries.get(path) or self._storage.stat(beside(self.entry.url, path))
             except FileNotFoundError:
                 continue
-            if not entry.url:
-                continue
-            with naming(entry):
-                file = stack.enter_context(opened(self._storage, entry))
-            self._entries[path], self._paths[hash(file.id.fileno)] = entry, path
-            return file
-        return None
+            if entry.url:
+                self._entries[path] = entry
+                return path, entry
+        return written, None
 
     def _path_of(self, item: Any) -> str:
         return self._paths.get(hash(item.id.fileno), "")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from sources import opened
 
-from pipeline import DataError, plan
+from pipeline import DataError, Storage, plan
 from stages import Fetch, Resample
 
 CORNER = {"latitudeOfFirstGridPointInDegrees": 50, "longitudeOfFirstGridPointInDegrees": 10}
@@ -51,12 +51,14 @@ def test_a_polar_grid_is_the_same_from_its_opposite_corner(tmp_path, cache):
     )
     for name in ("latitude", "longitude"):
         np.testing.assert_allclose(turned[name][::-1, ::-1], usual[name], atol=1e-4)
+    assert "scanned westwards" in str(Fetch.inspect({"url": str(tmp_path / "b.grib2")}, Storage())["traits"])
 
 
 def test_levels_keep_their_fractions(tmp_path, cache):
     height = {"typeOfFirstFixedSurface": 103, "scaleFactorOfFirstFixedSurface": 1}
     raw = fetch(tmp_path / "a.grib2", *(message(1, **height, scaledValueOfFirstFixedSurface=v) for v in (305, 309)))
     assert opened(raw, cache).heightAboveGround.values.tolist() == [30.5, 30.9]
+    assert "heightAboveGround 30.5" in str(Fetch.inspect({"url": raw.url}, Storage())["traits"])
 
 
 def test_products_of_one_quantity_are_variables_of_their_own(tmp_path, cache):

@@ -66,6 +66,33 @@ def test_a_virtual_dataset_that_grows_with_its_source(tmp_path, cache):
     assert opened(Fetch(url=str(tmp_path / "all.h5"), dims=["sample", "x"]), cache).u[:, 0].values.tolist() == [1, 3, 5]
 
 
+def test_values_in_raw_files_are_checked_and_in_the_key(tmp_path, cache):
+    values = np.arange(12, dtype=">f4").reshape(4, 3)
+    (tmp_path / "a.bin").write_bytes(b"head" + values.tobytes()[:20])
+    (tmp_path / "b.bin").write_bytes(values.tobytes()[20:])
+    with h5py.File(tmp_path / "all.h5", "w") as file:
+        file.create_dataset("u", (4, 3), ">f4", external=[("a.bin", 4, 20), ("b.bin", 0, h5py.h5f.UNLIMITED)])
+    raw = Fetch(url=str(tmp_path / "all.h5"), dims=["sample", "x"], select={"x": [1, 2]}, partition_rows=3)
+    np.testing.assert_array_equal(opened(raw, cache).u, values[:, 1:])
+    (tmp_path / "b.bin").write_bytes(bytes(32))
+    assert opened(raw, cache).u.values.tolist() == [[1, 2], [4, 0], [0, 0], [0, 0]]
+    (tmp_path / "b.bin").write_bytes(bytes(8))
+    with pytest.raises(DataError, match=r"all.h5: .* has values in b.bin, which is too short"):
+        plan(raw, cache=cache)
+
+
+def test_the_coordinate_of_a_named_axis_may_be_virtual(tmp_path, cache):
+    (folder := tmp_path / "data").mkdir()
+    source(folder / "steps.h5", [10, 20, 30])
+    layout = h5py.VirtualLayout((3,), "f4")
+    layout[:] = h5py.VirtualSource("steps.h5", "u", (3,))
+    with h5py.File(folder / "all.h5", "w") as file:
+        file.create_virtual_dataset("time", layout).make_scale("time")
+        file.create_dataset("v", data=[1.0, 2.0, 3.0]).dims[0].attach_scale(file["time"])
+    archive = shutil.make_archive(folder, "zip", folder)
+    assert opened(Fetch(url=f"zip://all.h5::{archive}"), cache).time.values.tolist() == [10, 20, 30]
+
+
 def test_a_value_that_each_file_has_once_becomes_a_value_a_sample(tmp_path, cache):
     for number, (nu, samples) in enumerate([(0.1, 2), (0.4, 3)]):
         with h5py.File(tmp_path / f"run{number}.h5", "w") as file:

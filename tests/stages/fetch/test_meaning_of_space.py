@@ -94,6 +94,13 @@ def test_derive_sets_the_weights(tmp_path, cache):
     np.testing.assert_allclose(data.coords["area_weight"], [[1, 0], [0.5, 0.5]], rtol=1e-6)
 
 
+def test_regrid_hands_the_users_weights_to_the_cells_that_cover_them(tmp_path, cache):
+    people = np.array([[1, 2, 0, 0], [3, 4, 0, 1], [0, 0, 5, 5], [0, 2, 5, 5]])
+    raw = on_a_map(tmp_path / "a.nc", np.ones((4, 4)), [10, 30, 50, 70], [0, 90, 180, 270], people=("lat lon", people))
+    coarse = Regrid(input=Fetch(url=raw.url, weights="people"), to={"lat": [20, 60], "lon": [45, 225]})
+    np.testing.assert_allclose(opened(coarse, cache).area_weight, np.array([[10, 1], [2, 20]]) / 20, rtol=1e-6)
+
+
 @pytest.mark.parametrize("method", ["bilinear", "conservative", "nearest"])
 def test_a_box_across_greenwich_may_be_stored_in_two_pieces(tmp_path, cache, method):
     lon = np.r_[0:31:10, 330:351:10]
@@ -145,7 +152,7 @@ def test_stations_are_matched_by_their_names_in_files_and_in_stages(tmp_path, ca
 def test_a_mesh_keeps_its_triangles_where_part_of_it_is_selected(cache):
     url = shared("data/mesh/ADH_SanDiego.nc")
     with netCDF4.Dataset(url) as file:
-        corners = file["node_x"][:][file["face_node_connectivity"][:]]
+        corners = np.asarray(file["node_x"][:][file["face_node_connectivity"][:]])
     middle = float(np.median(corners))
     raw = Fetch(url=str(url), select={"time": {"every": 24}})
     west = Select(input=raw, where={"node_x": {"end": middle}}, variables=["depth"])

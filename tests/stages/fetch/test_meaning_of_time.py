@@ -5,8 +5,8 @@ import pytest
 from helpers import write
 from sources import characters, hours, netcdf, opened, texts
 
-from pipeline import DataError, Storage, plan, times
-from stages import Derive, Fetch, Merge, Normalize, Rename, Resample, Select, Split
+from pipeline import DataError, Storage, plan, run, times
+from stages import Derive, Evaluate, Fetch, Merge, Normalize, Rename, Resample, Select, Split
 
 LENGTHS = [31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31]
 
@@ -77,6 +77,15 @@ def test_months_stamped_at_their_end_are_their_own_months(tmp_path, cache):
     scaled = opened(Normalize(input=parts, per=["month"]), cache)
     assert scaled.split.values.tolist() == ["train"] * 12 + ["test"] * 12
     assert scaled.v.attrs["normalize_mean"] == list(range(1, 13))
+
+
+def test_scores_and_groups_by_date_go_by_the_periods(tmp_path, cache):
+    raw = months(tmp_path / "a.nc", "end")
+    zeros = Derive(input=raw, variables={"v": "0 * v"})
+    scores = run(Evaluate(input=zeros, data=raw, metrics=["mae"], by=["time.month"]), cache=cache).metrics
+    assert (scores["v/month=7/mae"], scores["v/month=12/mae"]) == (57, 62)
+    halves = opened(Split(input=raw, group="time.year", fractions={"train": 0.5, "test": 0.5}), cache).split.values
+    assert len(set(halves[:12])) == len(set(halves[12:])) == 1 and halves[0] != halves[12]
 
 
 @pytest.mark.parametrize("stamp", ["end", "middle"])

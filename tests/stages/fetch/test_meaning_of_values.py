@@ -195,6 +195,16 @@ def test_inspect_says_what_it_has_understood(tmp_path):
         assert trait in said
 
 
+def test_inspect_tells_of_spellings_origins_and_codes(tmp_path):
+    for step, unit in enumerate(["m/s", "m s-1"]):
+        time = hours([step], units="hours since 2020-01-01 06")
+        netcdf(tmp_path / f"{step}.nc", time=time, v=("time", [1.0 + step], {"units": unit}))
+    said = cli("inspect", str(tmp_path / "*.nc")).out
+    assert "read as 06:00" in said and "as 'm/s' and as 'm s-1'" in said
+    (tmp_path / "a.csv").write_text("zone,size\n001,1\n010,2\n")
+    assert "'zone' holds codes that look like numbers" in cli("inspect", str(tmp_path / "a.csv")).out
+
+
 def test_data_in_memory_is_heeded_too(cache):
     data = xr.Dataset({"cover": (("sample", "x"), np.int8([[13, 17]]), COVER)})
     assert opened(Normalize(input=data), cache).cover.values.tolist() == [[13, 17]]
