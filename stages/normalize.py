@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import random
 import warnings
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -10,15 +12,18 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
-from pydantic import Field, FiniteFloat, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, PrivateAttr, model_validator
 
 from pipeline import (
     ConfigError,
     Context,
     DataError,
+    Index,
     Role,
     Rows,
+    Surveyor,
     Transform,
+    Url,
     View,
     Views,
     axes,
@@ -28,14 +33,18 @@ from pipeline import (
     suggest,
     times,
 )
-from stages.arguments.options import Options
+from stages.arguments.statistics import FILE, FigureName, Given, pick, read_text
+from stages.arguments.statistics import Statistics as Statistics
 from stages.arguments.variables import check_variables
+from stages.coordinates.periods import Period
+from stages.fetch.whole import read_whole
+from stages.resample import Resample
+from stages.sources import statistics as of_source
 
 Summary = dict[str, NDArray[np.float64]]
 Method = Literal["zscore", "minmax", "log", "signed_log"]
-Figures = FiniteFloat | tuple[FiniteFloat, ...]
 
-MONTH, POINT = "month", "point"
+MONTH, POINT, SOURCE = "month", "point", "source"
 _MOST_REPORTED = 64
 _ADDED_ATTRS = (
     "units",
@@ -43,15 +52,6 @@ _ADDED_ATTRS = (
     "normalize_method",
     *(f"normalize_{k}" for k in ("mean", "std", "min", "max")),
 )
-
-
-class Statistics(Options):
-    """One number each, or one a level. For `log` and `signed_log`, they are of the logarithms."""
-
-    mean: Figures | None = None
-    std: Figures | None = None
-    min: Figures | None = None
-    max: Figures | None = None
 
 
 class Normalize(Transform):
@@ -62,6 +62,7 @@ class Normalize(Transform):
     """
 
     cheap = True
+    cheaper_fit = "`sample: 200` fits on only 200 rows, and given `statistics` need none"
 
     variables: tuple[str, ...] | None = None
     """By default all but classes, masks and indices, and whole numbers with one value a row, which are labels."""
@@ -75,48 +76,68 @@ class Normalize(Transform):
     per: Annotated[tuple[str, ...] | None, Role.UNORDERED] = None
     """What keeps separate statistics: axes, `point` (every axis but time and the sample axis) and `month`.
     By default the level axes, which `month` keeps too."""
-    statistics: Annotated[dict[str, Statistics], Role.UNORDERED] = Field(default_factory=dict)
-    """Figures to use instead of fitted ones: `{air: {mean: 281, std: 16}}`."""
+    sample: PositiveInt | None = None
+    """Fit on only this many rows of the split: one at random from each of as many equal stretches."""
+    seed: NonNegativeInt | None = None
+    """It picks the rows of `sample`. By default 0."""
+    statistics: Annotated[dict[str, Statistics] | Literal["source"], Role.UNORDERED] = Field(default_factory=dict)
+    """Figures to use instead of fitted ones: `{air: {mean: 281, std: 16}}`. `source` takes those in the store."""
+    statistics_file: Url | dict[FigureName, Url] | None = None
+    """Such figures in a JSON or YAML file. Or a netCDF or zarr file for each figure: `{mean: a.nc, std: b.nc}`."""
+
+    _in_files: Mapping[str, Given] = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for name, given in self.statistics.items():
-            keys = self._keys(name)
+        for name, given in self._inline.items():
+            keys, method = self._keys(name), self._method(name)
             if set(given.model_dump(exclude_none=True)) != set(keys):
-                message = f"`{self._method(name)}` takes `{keys[0]}` and `{keys[1]}`"
+                message = f"`{method}` takes `{keys[0]}` and `{keys[1]}`"
                 raise ConfigError(message, hint="give those two", field=f"statistics.{name}")
-            first, second = (np.array(getattr(given, key)) for key in keys)
-            if (first.ndim and second.ndim and first.shape != second.shape) or not np.all(
-                second > (first if "min" in keys else 0)
-            ):
-                hint = "`std` must be positive, `max` above `min`, and two lists equally long"
-                raise ConfigError(f"the statistics of '{name}' cannot scale it", hint=hint, field=f"statistics.{name}")
+            given.check(name, method, keys, f"statistics.{name}")
+        if self.statistics == SOURCE and self.per:
+            message = "a source's statistics are one figure for each variable"
+            raise ConfigError(message, hint="leave out `per`, or else `statistics`", field="per")
         return self
 
     @property
     def has_fit(self) -> bool:
         """Whether any statistics may come from the data."""
-        return self.variables is None or not set(self.variables) <= set(self.statistics)
+        return self.variables is None or not set(self.variables) <= set(self._inline)
+
+    def survey(self, surveyor: Surveyor) -> Mapping[str, Given] | None:
+        if not isinstance(self.statistics_file, dict):
+            return read_text(surveyor.storage, self.statistics_file) if self.statistics_file else None
+        found: dict[str, dict[str, xr.DataArray]] = {}
+        for key, url in self.statistics_file.items():
+            for name, array in read_whole(surveyor.storage, url).data_vars.items():
+                found.setdefault(str(name), {})[key] = array
+        return found
+
+    def bound(self, context: Context) -> Self:
+        bound = super().bound(context)
+        bound._in_files = context.survey if self.statistics_file and context.survey else {}
+        return bound
 
     def input_labels(self, own: frozenset[Any]) -> list[Any]:
         return [*own, *((name, "scaled") for name, _ in own if self.variables is None)]
 
     def fit_rows(self, context: Context) -> tuple[str, Rows]:
         # Given statistics need only the units and the levels, which one row shows.
-        return super().fit_rows(context) or ("input" if self.fit_on is None else "fit_on", range(1))
+        source, rows = super().fit_rows(context) or (self._fitted_input, range(1))
+        return source, _sampled(rows, self.sample, self.seed or 0) if self.sample else rows
+
+    def fit_reads_rows(self, template: xr.Dataset) -> bool:
+        return type(self).fit is not Normalize.fit or bool(self._fitted(template))
 
     def fit(self, data: xr.Dataset) -> Summary:
-        summary = {}
-        for name in self._chosen(data):
-            if self.sample_axis in data[name].dims and name not in self.statistics:
-                summary[name] = self._summarize(data, name)
-        return summary
+        return {name: self._summarize(data, name) for name in self._fitted(data)}
 
     def fit_from_moments(self, moments: Mapping[str, NDArray[np.float64]], template: xr.Dataset) -> Summary | None:
         names = self._chosen(template)
         if self.per is not None or type(self).fit is not Normalize.fit or any("log" in self._method(n) for n in names):
             return None  # the stored moments are of the plain values, by level
-        return {name: moments[name] for name in names if name in moments and name not in self.statistics}
+        return {name: moments[name] for name in self._fitted(template) if name in moments}
 
     def merge_fits(self, a: Summary, b: Summary) -> Summary:
         return {name: moments.merge(a[name], b[name]) for name in a}
@@ -124,8 +145,8 @@ class Normalize(Transform):
     def finish_fit(self, summary: Summary, template: xr.Dataset) -> dict[str, xr.Dataset]:
         state = {}
         for name in self._chosen(template):
-            if name in self.statistics:
-                dims, figures = self._given(template, name)
+            if given := self._given(template, name):
+                dims, figures = given
             else:
                 found = summary[name] if name in summary else self._summarize(template, name)
                 dims, figures = self._kept(template, name), _figures(name, found, self._keys(name))
@@ -169,8 +190,7 @@ class Normalize(Transform):
         dated = axes.TIME in template.coords and template[axes.TIME].dtype.kind in "MO"
         if MONTH in (self.per or ()) and MONTH not in template.dims and not dated:
             raise ConfigError("the data has no dates, and so no months", field="per")
-        for name in self.statistics:
-            bound._given(template, name)
+        bound._check_given(context)
         return template.assign({name: template[name].astype(_dtype(template[name])) for name in names})
 
     def apply(self, data: xr.Dataset) -> xr.Dataset:
@@ -269,14 +289,125 @@ class Normalize(Transform):
         parts = [moments.summarize(variable.isel({axes.TIME: months == month}), kept) for month in range(12)]
         return np.stack(parts, axis=1)
 
-    def _given(self, data: xr.Dataset, name: str) -> tuple[list[str], list[NDArray[np.float64]]]:
-        figures = np.broadcast_arrays(*(np.array(getattr(self.statistics[name], k), float) for k in self._keys(name)))
+    @property
+    def _inline(self) -> Mapping[str, Statistics]:
+        return self.statistics if isinstance(self.statistics, dict) else {}
+
+    @property
+    def _fitted_input(self) -> str:
+        return "input" if self.fit_on is None else "fit_on"
+
+    def _fitted(self, data: xr.Dataset) -> list[str]:
+        """The variables whose statistics have to be found from the rows."""
+        along_rows = [name for name in self._chosen(data) if self.sample_axis in data[name].dims]
+        return [name for name in along_rows if not self._origin_of(data, name)]
+
+    def _origin_of(self, data: xr.Dataset, name: str) -> str | None:
+        """The field that gives a variable's statistics, or `source`."""
+        if name in self._inline:
+            return f"statistics.{name}"
+        if name in self._in_files:
+            return FILE
+        if self.statistics != SOURCE or "log" in self._method(name):
+            return None
+        return SOURCE if set(self._keys(name)) <= set(of_source.from_attrs(data[name].attrs)) else None
+
+    def _given(self, data: xr.Dataset, name: str) -> tuple[list[str], list[NDArray[np.float64]]] | None:
+        """The axes and the two figures of a variable whose statistics are not fitted."""
+        if not (origin := self._origin_of(data, name)):
+            return None
+        keys = self._keys(name)
+        if origin == SOURCE:
+            first, second = (np.array(of_source.from_attrs(data[name].attrs)[key], float) for key in keys)
+            return [], [first, second if "min" in keys or second > 0 else np.array(1.0)]
+        given = self._inline.get(name) or self._in_files[name]
         levels = [str(dim) for dim in data[name].dims if dim in {*axes.level_axes(data), *(self.per or ())}]
+        if not isinstance(given, Statistics):
+            return self._from_arrays(given, data[name], {*levels, *self._kept(data, name)})
+        given.check(name, self._method(name), keys, origin)
+        figures = np.broadcast_arrays(*(np.array(getattr(given, key), float) for key in keys))
         if figures[0].ndim and [data.sizes[dim] for dim in levels] != [figures[0].size]:
             held = ", ".join(f"{data.sizes[dim]} of '{dim}'" for dim in levels) or "no levels"
             message = f"'{name}' is given {figures[0].size} figures, but has {held}"
-            raise ConfigError(message, hint="give one number, or name its axis in `per`", field=f"statistics.{name}")
+            raise ConfigError(message, hint="give one number, or name its axis in `per`", field=origin)
         return levels if figures[0].ndim else [], list(figures)
+
+    def _from_arrays(
+        self, given: Mapping[str, xr.DataArray], variable: xr.DataArray, separate: set[str]
+    ) -> tuple[list[str], list[NDArray[np.float64]]]:
+        """`separate` has the axes along which the variable may have separate statistics."""
+        name, pair = str(variable.name), []
+        for key in self._keys(name):
+            if key not in given:
+                hint = f"`{self._method(name)}` takes a file for each of {' and '.join(self._keys(name))}"
+                raise ConfigError(f"no file has the `{key}` of '{name}'", hint=hint, field=FILE)
+            array, title = given[key], f"the `{key}` of '{name}'"
+            allowed = separate & set(variable.dims) - {self.sample_axis}
+            if odd := [dim for dim in array.dims if dim not in allowed]:
+                hint = "name it in `per` if the data has it, and `rename` the data's axis if only the names differ"
+                raise ConfigError(f"{title} has the axis '{odd[0]}'", hint=hint, field=FILE)
+            theirs, ours = (str(own.attrs.get("units", "")) for own in (array, variable))
+            if theirs and ours and "log" not in self._method(name) and not same_unit(theirs, ours):
+                hint = "convert the data, with `units` on fetch"
+                raise ConfigError(f"{title} is in {theirs}, but the data is in {ours}", hint=hint, field=FILE)
+            pair.append(pick(array, variable, title).variable)
+        sizes = {str(dim): size for dim, size in variable.sizes.items() if any(dim in own.dims for own in pair)}
+        first, second = (np.array(own.set_dims(sizes).values, float) for own in pair)
+        if (second < (first if "min" in self._keys(name) else 0)).any():
+            hint = "`std` cannot be negative, nor `max` below `min`"
+            raise ConfigError(f"the statistics of '{name}' cannot scale it", hint=hint, field=FILE)
+        return list(sizes), [first, second if "min" in self._keys(name) else np.where(second > 0, second, 1.0)]
+
+    def _check_given(self, context: Context) -> None:
+        for name in self._inline:
+            self._given(context.templates["input"], name)
+        template = context.templates[self._fitted_input]
+        if not template.data_vars or not (self.statistics == SOURCE or self.statistics_file):
+            return  # a saved model has only its state to fit on
+        field = FILE if self.statistics_file else "statistics"
+        where = "the file" if self.statistics_file else "the source"
+        names = [name for name in self._chosen(template) if self._given(template, name)]
+        if not set(names) - set(self._inline):
+            hint = (
+                suggest("", self._in_files, "variables in the file") if self._in_files else "leave it out to fit them"
+            )
+            raise ConfigError(f"{where} has statistics for none of the variables to scale", hint=hint, field=field)
+        if fitted := self._fitted(template):
+            warnings.warn(
+                f"normalize: {where} has no statistics for {', '.join(fitted)}, so they are fitted", stacklevel=1
+            )
+        if from_source := [template[name] for name in names if self._origin_of(template, name) == SOURCE]:
+            self._check_values_are_the_sources()
+            for start, end in {_period(variable) for variable in from_source}:
+                self._check_period(start, end, context.indexes[self._fitted_input])
+
+    def _check_values_are_the_sources(self) -> None:
+        """The figures are attributes, and most arithmetic leaves those as they were."""
+        fitted = self.fit_on or self.input
+        for stage in (fitted, *fitted.upstream()):
+            is_built_in = stage.definition()[0].__module__.partition(".")[0] in ("stages", "pipeline")
+            if isinstance(stage, Normalize | Resample) or not is_built_in:
+                raise ConfigError(
+                    f"{stage.definition()[0].__name__} may have changed the values that the source's statistics are of",
+                    hint="leave out `statistics` to fit them, or put that stage after this one",
+                    field="statistics",
+                )
+
+    def _check_period(self, start: str | None, end: str | None, index: Index) -> None:
+        if self.split not in index.splits or len(index.splits) < 2:
+            return
+        accept = "`split: null` accepts that"
+        if not (start and end and axes.TIME in index.coords):
+            message = f"the source does not say which rows its statistics are of, so they may leak; {accept}"
+            warnings.warn(f"normalize: {message}", stacklevel=1)
+            return
+        inside = Period(start=start, end=end).holds(index.coords[axes.TIME].values)
+        if others := sorted(set(index.coords[axes.SPLIT].values[inside].tolist()) - {self.split, ""}):
+            raise ConfigError(
+                f"the source's statistics are of {start} to {end}, which includes rows of '{others[0]}'",
+                hint=f"start that split after {end}, or leave out `statistics` to fit them; {accept}",
+                field="statistics",
+            )
 
     def _statistics(self, data: xr.Dataset, name: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """What to take off a variable and what to divide it by, shaped to broadcast against it."""
@@ -304,6 +435,23 @@ class Normalize(Transform):
             pair = [own.isel({MONTH: months}) for own in pair]
         first, second = (own.set_dims(array.dims).values for own in pair)
         return (first, np.where(second > first, second - first, 1.0)) if "min" in fitted else (first, second)
+
+
+def _sampled(rows: Rows, count: int, seed: int) -> Rows:
+    """Spread evenly, the rows cover the seasons; drawn at random, they do not all fall on one hour of the day."""
+    parts = [rows] if isinstance(rows, range) else rows
+    every = np.concatenate([np.arange(part.start, part.stop, part.step) for part in parts])
+    if count >= len(every):
+        return rows
+    draw = random.Random(seed).random  # Python promises the same numbers in every version, and numpy does not
+    edges = [number * len(every) // count for number in range(count + 1)]
+    places = [start + int(draw() * (stop - start)) for start, stop in itertools.pairwise(edges)]
+    return [range(row, row + 1) for row in every[places].tolist()]
+
+
+def _period(variable: xr.DataArray) -> tuple[str | None, str | None]:
+    given = of_source.from_attrs(variable.attrs)
+    return given.get("start"), given.get("end")
 
 
 def _months(data: xr.Dataset) -> xr.Variable:

@@ -69,6 +69,8 @@ def _print_advice(results: Mapping[str, Result]) -> None:
     for name, result in results.items():
         if "stored_because" in result.details:
             print(f"'{name}' needs a store, because {result.details['stored_because']}.")
+        if size := result.details.get("fit_bytes"):
+            print(f"'{name}' is fitted on {format_bytes(size)} of values, which it reads once.")
         if epoch := result.details.get("epoch_reads"):
             when = "once, since the data fit in the buffer" if epoch["once"] else "each epoch"
             amount = f"{format_bytes(epoch['bytes'])} in {plural(epoch['requests'], 'request')}"

@@ -75,7 +75,10 @@ def run_fit(node: DataNode, resolver: Resolver, executor: Executor, emit: Listen
     def done(*_: Any) -> None:
         emit(Progress(node.name, "partitions fitted", next(counter), len(parts)))
 
-    map_in_order(executor, _Summarize(node.name, stage, reader, node.cache, source.family), parts, fold, done)
+    if stage.fit_reads_rows(reader.schema.empty()):
+        map_in_order(executor, _Summarize(node.name, stage, reader, node.cache, source.family), parts, fold, done)
+    else:
+        total = stage.fit(reader.schema.empty())
     state = stage.finish_fit(total, reader.schema.empty())
     node.cache.create(resolver.fit_name(node), {"state": state, "seconds": time.perf_counter() - started})
     resolver.refresh()

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pipeline.arrays.schema import Schema
+from pipeline.arrays.schema import Schema, as_ranges
 from pipeline.cache.cache import Cache, unique_name
 from pipeline.errors import ConfigError
 from pipeline.execution import reasons, storing
@@ -25,6 +25,7 @@ from pipeline.units import format_bytes
 from pipeline.zarr.chunking import Chunking, partitions
 
 _WORTH_SPARING_BYTES = 10**9
+_LONG_FIT_BYTES = 10**11
 
 
 @dataclass(frozen=True)
@@ -201,6 +202,8 @@ def _expect(plan: Plan, node: Node, needed: bool, feeds: Sequence[storing.Feed])
         check_job(node, plan.resolver)
     schema = plan.resolver.schema(node) if isinstance(node, DataNode) and needed else None
     details: dict[str, Any] = {"advice": advice} if needed and (advice := reasons.advise(node)) else {}
+    if isinstance(node, DataNode) and needed:
+        details = {**_fit_reading(node, plan.resolver), **details}
     if node not in plan.stored:
         assert isinstance(node, DataNode)
         is_unready = plan.resolver.needs_fit(node) or (node in plan.targets and not plan.resolver.is_final(node))
@@ -219,6 +222,21 @@ def _expect(plan: Plan, node: Node, needed: bool, feeds: Sequence[storing.Feed])
         return result
     advice = f"with `cache: false` it is applied as the loader reads, which spares a store of {format_bytes(size)}"
     return replace(result, details={"advice": advice, **result.details})
+
+
+def _fit_reading(node: DataNode, resolver: Resolver) -> Mapping[str, Any]:
+    """What a fit will read of data in place, where no stored moments can stand in for the rows."""
+    if node.fit_rows is None or not resolver.needs_fit(node):
+        return {}
+    source = node.data_inputs[node.fit_rows[0]]
+    if not source.rows_in_place or not (schema := resolver.schema(source)):
+        return {}
+    with node.blame():
+        if not node.stage.bound(node.context).fit_reads_rows(schema.empty()):
+            return {}
+    size = sum(map(len, as_ranges(node.fit_rows[1]))) * schema.row_bytes
+    is_worth_advice = node.stage.cheaper_fit and size >= _LONG_FIT_BYTES
+    return {"fit_bytes": size, **({"advice": node.stage.cheaper_fit} if is_worth_advice else {})}
 
 
 def _reading(node: JobNode, resolver: Resolver) -> Mapping[str, Any]:

@@ -77,6 +77,8 @@ class DataStage(Stage):
     """Whether it only labels the rows of `input`, so that values and their moments pass through."""
     applies_as_read: ClassVar[bool] = False
     """Whether each row rests on about one row of its inputs, so that the loader can apply it to data in place."""
+    cheaper_fit: ClassVar[str] = ""
+    """How to make its fit read less, for a plan to show where that reads much."""
     planned_after_jobs: ClassVar[bool] = False
     """Whether only the files of its input jobs tell its rows. It and all after it are then planned once those have run.
 
@@ -151,6 +153,10 @@ class DataStage(Stage):
     def fit_rows(self, context: Context) -> tuple[str, Rows] | None:
         """The input and the rows to fit on; None for a stage without a fit."""
         return None
+
+    def fit_reads_rows(self, template: xr.Dataset) -> bool:
+        """False if the fit needs only its input's template. `fit` is then given that, and nothing is read."""
+        return True
 
     def fit(self, data: xr.Dataset) -> Any:
         """Summarise some of the fit's rows, as numbers, text, lists, dicts, arrays or xarray objects."""
