@@ -25,8 +25,10 @@ from typing import Any
 from unittest import mock
 
 import dask.array
+import numcodecs
 import numpy as np
 import xarray as xr
+import zarr
 from aiobotocore.client import AioBaseClient
 from s3fs import S3FileSystem
 
@@ -55,6 +57,13 @@ SAMPLES: dict[str, dict[str, Any]] = {
     "the same with 64 GB": {**CROPS, "buffer": "64GB"},
     "the same with 128 GB": {**CROPS, "buffer": "128GB"},
 }
+THREE_LEVELS = {"level": [500, 700, 850]}
+IN_PLACE: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
+    ("a whole row", {}, {}),
+    ("a row's 3 of 13 levels", THREE_LEVELS, {}),
+    ("6 rows of 72 x 72 with 64 GB", {}, {**CROPS, "buffer": "64GB"}),
+    ("the same on 3 of 13 levels", THREE_LEVELS, {**CROPS, "buffer": "64GB"}),
+]
 Figures = dict[str, float]
 
 
@@ -269,12 +278,12 @@ def _lay_out(stage: Any, folder: str) -> Figures:
     return {"stored MB a row": sum(size for size, _ in shards.values()) / 1e6}
 
 
-def _rank(options: Mapping[str, Any]) -> Figures:
-    """Some steps of an epoch. Each row is asked for by its own URL, and answered with the first row's shard."""
+def _rank(source: Any, options: Mapping[str, Any]) -> Figures:
+    """Some steps of an epoch. Each row is asked for by its own URL, and answered with the first row's object."""
     sign, get, sizes = S3FileSystem.sign, Client.get, list[int]()
 
     def first_row(system: S3FileSystem, url: str, **settings: Any) -> Any:
-        return sign(system, re.sub(r"/c/\d+/", "/c/0/", url), **settings)
+        return sign(system, re.sub(r"(?<=/c/)\d+(?=/)|(?<=/)\d+(?=\.0\.0)", "0", url), **settings)
 
     @contextlib.contextmanager
     def counted(client: Client, url: str, start: int, stop: int | None) -> Iterator[Any]:
@@ -288,9 +297,9 @@ def _rank(options: Mapping[str, Any]) -> Figures:
         collections.deque(data.batches(0, steps), maxlen=0)
         return np.array([1e3 * (time.process_time() - started), len(sizes), sum(sizes) / 1e6])
 
-    started, url = time.process_time(), f"s3://cache/store/{GROUP}"
+    started = time.process_time()
     with mock.patch.object(S3FileSystem, "sign", first_row), mock.patch.object(Client, "get", counted):
-        data = ShardedDataset(url, split="train", batch_size=RANKS, rank=0, world_size=RANKS, **options)
+        data = ShardedDataset(source, split="train", batch_size=RANKS, rank=0, world_size=RANKS, **options)
         with mock.patch.object(data, "_order", return_value=data._order(0)):
             figures = {"CPU ms to plan": 1e3 * (time.process_time() - started), "steps an epoch": len(data)}
             block = int(data._blocks.counts.max())
@@ -306,11 +315,43 @@ def loader(folder: Path) -> None:
         measure(_make_bucket)
         print("Writing a row to S3:", _show(measure(partial(_lay_out, stage, str(folder / "cache")))))
         for title, options in SAMPLES.items():
-            print(f"One of {RANKS} ranks, {title}:", _show(measure(partial(_rank, options))))
+            print(
+                f"One of {RANKS} ranks, {title}:", _show(measure(partial(_rank, f"s3://cache/store/{GROUP}", options)))
+            )
+
+
+def _public_store(url: str, rows: int, written: int) -> None:
+    """WeatherBench 2's layout: zarr 2, with a blosc chunk for each variable and row. Only the first rows have theirs."""
+    data = era5(range(rows), GRID, partial(dask.array.empty, dtype="f4", chunks=-1))
+    blosc = numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)
+    encoding = {name: {"chunks": (1, *own.shape[1:]), "compressors": blosc} for name, own in data.data_vars.items()}
+    data.to_zarr(url, zarr_format=2, encoding=encoding, compute=False, safe_chunks=False)
+    for name, own in era5(range(1), GRID, noise).data_vars.items():
+        zarr.open_array(f"{url}/{name}")[:written] = own.values
+
+
+def _fit(stage: Any, cache: str) -> None:
+    run(stage, cache=cache, scheduler="threads", workers=1)
+
+
+def in_place(folder: Path) -> None:
+    measure(partial(_public_store, str(folder / "short.zarr"), 6, 6))
+    short = Fetch(url=str(folder / "short.zarr"), in_place=True)
+    found = {rows: measure(partial(_fit, scaled(short, rows - 1), str(folder / f"cache_{rows}"))) for rows in (2, 5)}
+    report("Statistics of rows of 287 MB, on one thread and a local disk", "row", found)
+    given = {name: {"mean": 280, "std": 1} for name in UPPER + SURFACE}
+    with servers.minio(folder):
+        measure(_make_bucket)
+        measure(partial(_public_store, "s3://cache/era5.zarr", ROWS, 1))
+        for title, select, options in IN_PLACE:
+            source = Fetch(url="s3://cache/era5.zarr", select=select, in_place=True, immutable=True)
+            stage = Normalize(input=scaled(source, ROWS * 9 // 10).input, statistics=given)
+            figures = measure(partial(_rank, stage, {**options, "cache": str(folder / "cache")}))
+            print(f"One of {RANKS} ranks in place, {title}:", _show(figures))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parts = {part.__name__: part for part in (planning, files, on_s3, dispatch, real_rows, loader)}
+    parts = {part.__name__: part for part in (planning, files, on_s3, dispatch, real_rows, loader, in_place)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     warnings.simplefilter("ignore")

@@ -22,7 +22,7 @@ stages:
     use: split
     input: raw
     ranges: {train: {start: 2017, end: 2018}, val: {start: 2019, end: 2019}, test: {start: 2020, end: 2020}}
-  scaled: {use: normalize, input: parts}
+  scaled: {use: normalize, input: parts, sample: 400}  # all of the training rows would be 120 GB to read first
   model:
     use: train
     input: scaled

@@ -134,6 +134,11 @@ def only_target(plan: Plan) -> Node:
 
 def require_stored(node: Node, plan: Plan) -> Record:
     """The manifest of a stage's current result."""
+    from pipeline.execution.node import DataNode
+
+    if not node.manifest and isinstance(node, DataNode) and node.rows_in_place:
+        hint = "a `write` stage copies it to a file or a zarr group of your choice"
+        raise PipelineError(f"'{node.name}' is read in place, and so is stored nowhere", hint=hint)
     if not node.manifest:
         hint = f"store it with: pipeline run CATALOG '{node.name}'"
         raise PipelineError(f"'{node.name}' has no current result ({plan.results[node].reason})", hint=hint)

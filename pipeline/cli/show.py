@@ -82,7 +82,7 @@ def _print_stage(report: Mapping[str, Any]) -> None:
     axis = report.get("sample_axis")
     facts = {
         "stage": report["name"],
-        "status": "stored" if report["status"] == "cached" else f"not stored ({report.get('reason')})",
+        "status": "stored" if report["status"] == "cached" else f"not stored ({report.get('reason', 'it is fused')})",
         "key": report["key"],
         "id": report.get("id"),
         "kept": "kept" in report and f"from {report['kept']['from']}, though {'; '.join(report['kept']['changes'])}",

@@ -17,7 +17,7 @@ import manual
 import numpy as np
 import pytest
 import xarray as xr
-from helpers import ROOT, cli, weather, write, write_files
+from helpers import ROOT, cli, layered, weather, write, write_files
 from systems import write_system
 
 import pipeline
@@ -94,6 +94,7 @@ FILES = {
     "remote/weather/ncep": ncep,
     "remote/lab/ncep": ncep,
     "remote/bucket/data.zarr": lambda path: weather().rename(air="t2m").to_zarr(path, consolidated=False),
+    "remote/lab/levels.zarr": lambda path: layered(40).to_zarr(path, consolidated=False),
     "air_temperature.zarr": lambda path: weather(80, lat=10, lon=12).to_zarr(path, consolidated=False),
     "today.nc": lambda path: weather(4, start=100).to_netcdf(path),
     "FILE": simulated,
@@ -154,6 +155,8 @@ def writing_stages():
     np.testing.assert_allclose(page.anomalies.invert(anomalies).air_temperature, air, atol=1e-4)
     np.testing.assert_allclose(page.changes.open().air_temperature, np.diff(air, axis=0))
     assert page.means.metrics["warmest"] == pytest.approx(air.mean((1, 2)).max())
+    upended = page.Upended(input=stages.Fetch(url=page.warm.url, in_place=True))
+    np.testing.assert_allclose(pipeline.run(upended).open().air_temperature, air[:, ::-1] - 273)
 
 
 @setting("sources.md")
