@@ -321,7 +321,7 @@ def loader(folder: Path) -> None:
 
 
 def _public_store(url: str, rows: int, written: int) -> None:
-    """WeatherBench 2's layout: zarr 2, with a blosc chunk for each variable and row. Only the first rows have theirs."""
+    """WeatherBench 2's layout: zarr 2, with a blosc chunk for each variable and row. Only some are `written`."""
     data = era5(range(rows), GRID, partial(dask.array.empty, dtype="f4", chunks=-1))
     blosc = numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)
     encoding = {name: {"chunks": (1, *own.shape[1:]), "compressors": blosc} for name, own in data.data_vars.items()}
