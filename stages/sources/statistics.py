@@ -31,7 +31,7 @@ def without(attrs: Mapping[str, Any]) -> dict[str, Any]:
 def converted(attrs: Mapping[str, Any], scale: float, offset: float) -> dict[str, Any]:
     """The attributes of a variable after it has become `scale * variable + offset`."""
     given = from_attrs(attrs)
-    figures = {key: given[key] * scale + offset for key in ("mean", "min", "max") if key in given}
+    figures: dict[str, Any] = {key: given[key] * scale + offset for key in ("mean", "min", "max") if key in given}
     if scale < 0:
         figures = {{"min": "max", "max": "min"}.get(key, key): value for key, value in figures.items()}
     if "std" in given:

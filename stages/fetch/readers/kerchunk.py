@@ -72,12 +72,12 @@ class _Kerchunk(References):
                 stacklevel=1,
             )
 
-    def _reference(self, path: str, *place: int) -> Reference:
+    def _reference(self, path: str, offset: int = 0, size: int | None = None) -> Reference:
         if path not in self._targets:
             local = path.removeprefix("file://")
             is_relative = urls.is_local(local) and not os.path.isabs(local)
             self._targets[path] = beside(self.url, local) if is_relative else urls.absolute(local)
-        return Reference(self._targets[path], *map(int, place))
+        return Reference(self._targets[path], int(offset), None if size is None else int(size))
 
 
 class _Json(_Kerchunk):
