@@ -12,10 +12,10 @@ from pathlib import Path
 import s3fs
 
 from benchmarks import servers
-from stress import disk, faults, kills, races, scale
+from stress import disk, faults, in_place, kills, races, scale
 from stress.case import Broken, Case
 
-SCENARIOS = ("kills", "faults", "races", "disk", "scale")
+SCENARIOS = ("kills", "faults", "races", "disk", "scale", "in_place")
 
 
 def main() -> int:
@@ -37,6 +37,7 @@ def main() -> int:
             "races": lambda: races.main(case, options.rounds, options.seed),
             "disk": lambda: disk.main(case),
             "scale": lambda: scale.main(Path(name), options.gigabytes),
+            "in_place": lambda: in_place.main(Path(name), endpoint, options.gigabytes),
         }
         for scenario in options.only:
             started = time.monotonic()

@@ -8,6 +8,7 @@ import shutil
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -46,16 +47,11 @@ def _resident(process: psutil.Process) -> int:
     return total
 
 
-def _measure(folder: Path, gigabytes: int) -> tuple[float, int]:
-    """Seconds and peak bytes of one run. Its processes are watched, and killed as a scheduler would at the cap."""
-    folder.mkdir()
-    files = 8 * gigabytes
-    for number in range(files):
-        last = air(range(number * STEPS, (number + 1) * STEPS), LAT, LON)
-        last.to_netcdf(folder / f"air_{number}.nc")
-    (folder / "catalog.yaml").write_text(CATALOG)
-    arguments = [sys.executable, "-m", "pipeline", "run", folder / "catalog.yaml", "--json", "--workers", "2"]
-    with (folder / "out").open("w") as out, (folder / "log").open("w") as log:
+def run_under_cap(catalog: Path, gigabytes: int) -> tuple[dict[str, Any], float, int]:
+    """The stages, seconds and peak bytes of one run. It is watched, and killed as a scheduler would at the cap."""
+    out_path, log_path = catalog.with_name("out"), catalog.with_name("log")
+    arguments = [sys.executable, "-m", "pipeline", "run", catalog, "--json", "--workers", "2"]
+    with out_path.open("w") as out, log_path.open("w") as log:
         process, peak, started = psutil.Popen(arguments, stdout=out, stderr=log), 0, time.monotonic()
         while process.poll() is None:
             peak = max(peak, _resident(process))
@@ -63,11 +59,18 @@ def _measure(folder: Path, gigabytes: int) -> tuple[float, int]:
                 process.kill()
             time.sleep(0.05)
     seconds = time.monotonic() - started
-    require(
-        process.returncode == 0,
-        f"{gigabytes} GB pass under the cap, at {peak:,} bytes:\n{(folder / 'log').read_text()}",
-    )
-    stages = json.loads((folder / "out").read_text())["stages"]
+    require(process.returncode == 0, f"{gigabytes} GB pass under the cap, at {peak:,} bytes:\n{log_path.read_text()}")
+    return json.loads(out_path.read_text())["stages"], seconds, peak
+
+
+def _measure(folder: Path, gigabytes: int) -> tuple[float, int]:
+    folder.mkdir()
+    files = 8 * gigabytes
+    for number in range(files):
+        last = air(range(number * STEPS, (number + 1) * STEPS), LAT, LON)
+        last.to_netcdf(folder / f"air_{number}.nc")
+    (folder / "catalog.yaml").write_text(CATALOG)
+    stages, seconds, peak = run_under_cap(folder / "catalog.yaml", gigabytes)
     stored = xr.open_zarr(stages["raw"]["url"], chunks=None).air
     require(len(stored) == files * STEPS and np.array_equal(stored[-STEPS:], last.air), "the last file is stored")
     require(stages["scores"]["metrics"]["samples"] == files * STEPS // 10 - 1, "every test sample is scored")
