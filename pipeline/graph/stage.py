@@ -82,16 +82,23 @@ class Stage(Component):
         """The variables of its inputs that are labels, given those of its output. A catalog tells the sources."""
         return own
 
-    def upstream(self) -> Iterator[Stage]:
-        """Every stage that this one depends on, nearest first."""
+    def upstream(self, *, fields_only: bool = False) -> Iterator[Stage]:
+        """Every stage that this one depends on, nearest first.
+
+        With `fields_only`, only those that fields name. Finding the others may take a model that is not published yet.
+        """
+
+        def inputs_of(stage: Stage) -> Iterable[Stage]:
+            return (Stage.inputs(stage) if fields_only else stage.inputs()).values()
+
         seen: dict[int, Stage] = {}  # they are kept, since `inputs` may make stages whose ids would be used again
-        pending = list(self.inputs().values())
+        pending = list(inputs_of(self))
         while pending:
             stage = pending.pop(0)
             if id(stage) not in seen:
                 seen[id(stage)] = stage
                 yield stage
-                pending += stage.inputs().values()
+                pending += inputs_of(stage)
 
 
 def name_of(stage: Stage) -> str:

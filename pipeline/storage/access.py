@@ -173,6 +173,8 @@ class Storage:
         """An object's version as `scan` gives it; a proxy may word a reply's otherwise. None if it is gone."""
         if urls.is_s3(url):
             return s3.listed_etag(self.filesystem(url)[0], url)
+        if urls.scheme(url) == "memory":  # its listings word a time otherwise than its `info` does
+            return next((entry.version for entry in self.scan(url)), None)
         try:
             return self.stat(url).version
         except FileNotFoundError:

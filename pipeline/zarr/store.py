@@ -5,9 +5,8 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import xarray as xr
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
 
@@ -16,6 +15,9 @@ from pipeline.storage.access import Storage
 from pipeline.storage.direct import RangeReader
 from pipeline.zarr.marks import damaged, is_written, without_marks
 from pipeline.zarr.versions import Versions
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 class ReadOnlyStore(Store):
@@ -115,6 +117,8 @@ def open_store(
     storage: Storage, url: str, was_written: Callable[[str], bool] = is_written, **options: Any
 ) -> xr.Dataset:
     """One of our groups, lazily. `options` go to `xarray.open_zarr`. Reading an object that is lost is an error."""
+    import xarray as xr  # the loader uses this module too, and needs no xarray
+
     data: xr.Dataset = xr.open_zarr(ReadOnlyStore(RangeReader(storage), url, was_written), **options)
     data.attrs = without_marks(data.attrs)
     return data

@@ -25,6 +25,7 @@ from stages.sources.files import beside, expand, match, naming
 from stages.sources.reader import Reader, Version
 
 _NOTES_FORMAT = 5
+_OLDEST_LISTING_FORMAT = 4
 
 
 @dataclass(frozen=True)
@@ -79,11 +80,12 @@ class Scanner:
         notes: dict[str, Any] = {}
         with contextlib.suppress(ValueError, KeyError, TypeError):  # damaged notes are made again
             notes = serial.unseal(text) if text else {}
-        if notes.get("format") != _NOTES_FORMAT:
-            notes = {"headers": {}, "templates": {}}
-        if self.immutable and "listing" in notes:
+        # An immutable source may be gone by now, so a listing from an earlier release must still serve.
+        if self.immutable and "listing" in notes and _OLDEST_LISTING_FORMAT <= notes["format"] <= _NOTES_FORMAT:
             reader = self.reader and type(self.reader).model_validate(notes["reader"])
             return _recall(notes, [pattern for group in patterns.values() for pattern in group]), reader
+        if notes.get("format") != _NOTES_FORMAT:
+            notes = {"headers": {}, "templates": {}}
         splits, gathered = self._list(patterns)
         reader = self.reader
         units = serial.digest(list(map(_identity, splits))) if gathered else ""

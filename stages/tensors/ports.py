@@ -53,11 +53,12 @@ class Ports:
             return cls("variables", {axis: sizes[axis] for axis in extras["grid"]}, inputs, outputs)
         if extras.get("stacked") is False:
             raise ConfigError("a built-in network takes one image", hint="remove `stack: false`", field="model")
-        grid = extras.get("grid") or [axis for axis in own if axis != CHANNEL]
-        if not set(grid) <= own.keys():
-            raise ConfigError(f"the task's grid {grid} is not among its axes {list(own)}", field="model")
         # A classifier's classes may not have been counted yet, while a run is planned.
         is_classifier = "classes" in extras or "counts" in extras
+        channel = spec.axes[0] if is_classifier and len(own) == 3 else CHANNEL  # an image has its channels first
+        grid = extras.get("grid") or [axis for axis in own if axis != channel]
+        if not set(grid) <= own.keys():
+            raise ConfigError(f"the task's grid {grid} is not among its axes {list(own)}", field="model")
         usual = {"class": len(extras.get("classes", ()))} if is_classifier else own
         return cls("tensor", {axis: own[axis] for axis in grid}, [own], [extras.get("outputs", usual)])
 

@@ -68,7 +68,7 @@ class Inference(Job):
 
     def input_labels(self, own: frozenset[Any]) -> list[Any]:
         """Other data goes through the stages that the model's did, so its labels must be known as those were."""
-        return [label for stage in self.upstream() for label in stage._labels]
+        return [label for stage in self.upstream(fields_only=True) for label in stage._labels]
 
     @property
     def used_task(self) -> Task:

@@ -258,6 +258,7 @@ def hooks():
         "accuracy": lambda model: 1.0,
         "other_model": Net(),
         "module": module,
+        "lightning": lightning,
         "data_module": lightning.LightningDataModule(),
         "network": Net(),
     }

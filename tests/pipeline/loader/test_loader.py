@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from pipeline import ConfigError, ShardedDataset, run
-from pipeline.loader import dataset
 from pipeline.zarr.chunked import ChunkedArray
 from stages import Fetch, Split
 
@@ -168,7 +167,7 @@ def test_global_batches_and_resumption_do_not_depend_on_the_ranks(stores, order,
 
 def test_millions_of_single_samples_are_shuffled_without_a_table(stores, monkeypatch):
     monkeypatch.setattr("pipeline.loader.order.lanes._MOST_SORTED_SAMPLES", 0)
-    monkeypatch.delattr(dataset, "BlockShuffle")
+    monkeypatch.delattr("pipeline.loader.order.lanes.BlockShuffle")
     url, arguments = stores["series"], {"split": "test", "window": 2, "batch_size": 12, "buffer": 1}
     whole = global_batches(url, 1, **arguments)
     rows = [row for batch in whole for (row,) in batch]

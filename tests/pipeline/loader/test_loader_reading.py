@@ -129,7 +129,8 @@ def test_uncompressed_stores_give_the_same_batches(stores):
     assert indices(data) == indices(ShardedDataset(stores["lz4"], **STREAMED))
 
 
-def test_memory_is_recycled_only_once_every_view_is_gone(stores):
+def test_memory_is_recycled_only_once_every_view_is_gone(stores, monkeypatch):
+    monkeypatch.setattr("pipeline.loader.pool.assembly._LONGEST_BUNDLE", 1)  # so that a view holds one batch
     kept, addresses = [], set()
     for step, batch in enumerate(ShardedDataset(stores["lz4"], **STREAMED)):
         addresses.add(batch["v"].data_ptr())

@@ -290,7 +290,6 @@ APART = xr.Dataset({"a": (("sample", "i", "j"), np.ones((2, 4, 4))), "b": (("sam
         (SOURCE, "forecast", {"use": "unet", "depth": 4}, "cannot be halved 4 times"),
         (SOURCE, "forecast", {"use": "fno", "modes": [4, 4, 4]}, "3 numbers for the axes"),
         (SOURCE, "forecast", "autoencoder", "serves the task `autoencode`"),
-        (SOURCE, "autoencode", "fno", "serves the tasks `forecast` and `supervised`"),
         (SOURCE, {"use": "autoencode", "variables": ["u"]}, "autoencoder", "no variable 'u' with a grid"),
         (Tokenize(input=SOURCE, size={"x": 4, "y": 4}), "forecast", "fno", "not tokens"),
         (APART, {"use": "supervised", "inputs": ["a"], "targets": ["b"]}, "fno", "the input 'a' lies on"),

@@ -112,7 +112,7 @@ def test_arrays_become_channels_however_they_are_stored():
     with pytest.raises(ConfigError, match=r"'b' has the axes \['y', 'x'\]"):
         apart.check_data(trained, turned)
     with pytest.raises(ConfigError, match="which axes of 'a'"):
-        prepared(Classify(), data.rename(x="u", y="v"))
+        prepared(Classify(), data.rename(x="u", y="v", band="w"))
     with pytest.raises(ConfigError, match="'a' is 4 x 5 and 'b' is 2 x 2"):
         prepared(Classify(), data.assign(b=(("sample", "p", "q"), np.ones((2, 2, 2)))))
 
