@@ -53,7 +53,8 @@ def print_run(results: Mapping[str, Result], seconds: float) -> None:
     ending = f"Finished in {format_seconds(seconds)}" + (
         f", but {plural(failures, 'stage')} failed" if failures else ""
     )
-    stored = [f" '{result.name}' is in {result.to_json()['url']}" for result in results.values() if result.url]
+    places = {name: result.details.get("written") or result.to_json().get("url") for name, result in results.items()}
+    stored = [f" '{name}' is in {place}" for name, place in places.items() if place]
     print(f"{ending}.{''.join(stored[-1:])}")
 
 
@@ -116,15 +117,17 @@ def print_scores(results: Sequence[Result]) -> None:
     leads = list(dict.fromkeys(lead for _, row in entries for lead in row.by_lead))
     count = min(len(leads), _MOST_LEADS)  # evenly spread, with the last among them
     leads = [leads[i * (len(leads) - 1) // max(count - 1, 1)] for i in range(count)]
-    overall, by_lead, sets = [], [], PointSets([row for _, row in entries])
+    overall: dict[tuple[str, str], list[str]] = {}
+    by_lead, sets = [], PointSets([row for _, row in entries])
     for result, row in sorted(entries, key=lambda entry: (entry[1].variable, entry[1].by != MODEL)):
         who = (_who(result, row, entries) if len(results) > 1 else row.by) + sets.mark(row)
-        overall.append((row.title, who, *(row.shown.get(name, "") + row.reach(name) for name in columns)))
+        cells = [row.shown.get(name, "") + row.reach(name) for name in columns]
+        overall.setdefault((row.title, who), [row.title, who, *cells])
         if row.by_lead:
             figures = (format_number(row.by_lead[lead]) if lead in row.by_lead else "" for lead in leads)
             by_lead.append((f"{row.variable} {next(iter(row.figures))}", who, *figures))
     # The variants of a sweep share their baselines.
-    print_table(["variable", "by", *columns], list(dict.fromkeys(overall)), right=set(columns))
+    print_table(["variable", "by", *columns], list(overall.values()), right=set(columns))
     print_table(["by lead", "", *leads], list(dict.fromkeys(by_lead)), right=set(leads))
     if sets.note:
         print(f"{sets.note}\n")

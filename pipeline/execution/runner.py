@@ -51,6 +51,7 @@ class Runner:
 
     def run(self) -> None:
         """Raises the first error, once nothing else can be done."""
+        planned = self._plan.expected
         self._run_plan()
         while self._plan.deferred or self._failed:
             before = len(self.results)
@@ -58,9 +59,9 @@ class Runner:
             self._run_plan()
             if len(self.results) == before:
                 break
-        for name, expected in self._plan.expected.items():
-            self.results.setdefault(name, replace(expected, status="skipped", reason=None, partitions=None))
         if self.errors:
+            for name, expected in (planned | self._plan.expected).items():
+                self.results.setdefault(name, replace(expected, status="skipped", reason=None, partitions=None))
             raise self.errors[0]
 
     def run_only(self, nodes: Collection[Node]) -> None:

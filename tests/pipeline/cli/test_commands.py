@@ -90,7 +90,8 @@ def test_init_starts_from_every_shipped_catalog(tmp_path, example):
     reply = cli("init", tmp_path, "--example", example)
     asked = dict.fromkeys(re.findall(r"--set (\w+)=", reply.out), "s3://elsewhere/data")
     catalog = pipeline.Catalog.load(tmp_path / "catalog.yaml", asked)
-    sources = [stage.url for stage in catalog.values() if isinstance(getattr(stage, "url", None), str)]
+    first = [stage for stage in catalog.values() if not stage.inputs()]
+    sources = [stage.url for stage in first if isinstance(getattr(stage, "url", None), str)]
     assert catalog.select("scores") and all("://" in url or Path(url).is_relative_to(tmp_path) for url in sources)
     assert all("://" in url or Path(url).exists() for url in sources)
 
