@@ -14,7 +14,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline import ArrayGroup, JobContext, Sampling, Schema, World, ZarrGroup, serial
+from pipeline import ArrayGroup, Index, JobContext, Sampling, Schema, World, ZarrGroup, serial
 from stages.predict.rows import DIGEST_BYTES, digests_url, read_digests
 from stages.trained.stores import Ints
 
@@ -35,18 +35,28 @@ def row_digests(
     along_rows = schema.window_axis == schema.axis and sampling.frames
     share, common = np.array_split(np.arange(len(rows)), world.size)[world.rank], serial.digest(common).encode()
     hashers = [hashlib.sha256(common + identities[number].tobytes()) for number in share]
-    for name in [name for name in sampling.variables or schema.row_variables if name in schema.row_variables]:
+    for name in sampling.variables or schema.row_variables:
+        if name not in schema.row_variables and name not in schema.index.coords:
+            continue  # it is the same for all rows, and so in `common`
         frames = np.array((sampling.frames if name in known else sampling.seen) if along_rows else [0])
-        needed = np.unique(rows[share, None] + frames)
-        at_once, of_row = max(_READ_BYTES // schema.row_bytes, 1), {}
-        for first in range(0, len(needed), at_once):
-            piece = needed[first : first + at_once]
-            for row, values in zip(piece.tolist(), group.take(name, {schema.axis: piece}), strict=True):
-                of_row[row] = hashlib.sha256(values.tobytes()).digest()
+        of_row = _digests_of(name, schema, group, np.unique(rows[share, None] + frames))
         for hasher, row in zip(hashers, rows[share].tolist(), strict=True):
             hasher.update(b"".join(of_row[row + frame] for frame in frames.tolist()))
     own = b"".join(hasher.digest()[:DIGEST_BYTES] for hasher in hashers)
     return np.frombuffer(b"".join(world.gather(own)), f"V{DIGEST_BYTES}")
+
+
+def _digests_of(name: str, schema: Schema, group: ArrayGroup, rows: Ints) -> dict[int, bytes]:
+    """Of a variable in each of some rows; or of a label, such as a viscosity, which a task may read too."""
+    if name in schema.index.coords:
+        labels = Index(schema.axis, schema.index.size, {name: schema.index.coords[name]})
+        return {row: labels.digest(range(row, row + 1)).encode() for row in rows.tolist()}
+    at_once, found = max(_READ_BYTES // schema.row_bytes, 1), {}
+    for first in range(0, len(rows), at_once):
+        piece = rows[first : first + at_once]
+        for row, values in zip(piece.tolist(), group.take(name, {schema.axis: piece}), strict=True):
+            found[row] = hashlib.sha256(values.tobytes()).digest()
+    return found
 
 
 class Earlier:
