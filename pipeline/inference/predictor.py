@@ -159,9 +159,12 @@ class Predictor:
         import torch
 
         predicted = dict(prediction.predicted)
-        for name in predicted.keys() & self._never_known.keys() - prediction.classes.keys():
+        for name in predicted.keys() & self._never_known.keys():
             mask, values = torch.tensor(self._never_known[name].values), predicted[name]
-            if values.shape[1 + prediction.members :] == mask.shape:
+            is_label, like = name in prediction.classes, self._windows.schema.row_variables.get(name)
+            if not is_label and like is not None and like.dtype.kind == "i":
+                continue  # a negative number is a value like any other
+            if values.shape[1 + (is_label or prediction.members) :] == mask.shape:
                 predicted[name] = values.masked_fill(mask.to(values.device), torch.nan)
         return replace(prediction, predicted=predicted)
 
@@ -198,7 +201,8 @@ class Predictor:
                 )
                 return xr.DataArray(values, like.coords, like.dims, attrs=attrs)
 
-            likeliest = chosen(array.isel({CLASS: 0}, drop=True), array.values.argmax(axis=1))
+            places = np.where(np.isnan(array.values).any(axis=1), -1, array.values.argmax(axis=1))
+            likeliest = chosen(array.isel({CLASS: 0}, drop=True), places)
             probability = found[name].drop_attrs(deep=False).assign_attrs(long_name=f"probability of {name}", units="1")
             found = {name: likeliest, f"{name}_probability": probability}
             return found if truth is None else {**found, f"{name}_truth": chosen(truth, truth.values)}

@@ -14,21 +14,25 @@ from pipeline.models.task import Task
 
 _FIRST_LOOK = 64
 _READ_BYTES = 1 << 26
+_ALWAYS_READ_BYTES = 1 << 32
 
 
 def never_known(task: Task, schema: Schema, group: ArrayGroup, rows: Rows) -> dict[str, xr.Variable]:
     """For each target that has such points, where they lie in a frame.
 
-    Rows from all over the data are read first. Where those all lack the very same points, the others are taken to.
+    Rows from all over the data are read first, and mostly show that there are none. If they all lack the very same
+    points and the data is too large to read for this alone, the others are taken to lack them too. Among whole numbers,
+    the points are those that are always negative, which is how a class label is missing.
     """
     everything = np.concatenate([np.arange(part.start, part.stop) for part in as_ranges(rows)])
     spread = np.unique(everything[np.linspace(0, len(everything) - 1, _FIRST_LOOK).astype(int)])
     windowed = bool(Sampling.of(task.inference_sampling(schema)).frames)
     stepped = {schema.axis, *([schema.window_axis] if windowed else [])}
+    is_large = len(everything) * schema.row_bytes > _ALWAYS_READ_BYTES
     found = {}
     for name in task.spec(schema).targets if task.has_fixed_points else ():
         like = schema.row_variables.get(name)
-        if like is None or like.dtype.kind != "f" or set(like.dims) <= stepped:
+        if like is None or like.dtype.kind not in "fi" or set(like.dims) <= stepped:
             continue
         at_once = max(_READ_BYTES // schema.row_bytes, 1)
         pieces = [spread[:1], *np.array_split(spread, -(-len(spread) // at_once))]
@@ -36,10 +40,11 @@ def never_known(task: Task, schema: Schema, group: ArrayGroup, rows: Rows) -> di
         pieces += np.array_split(everything, -(-len(everything) // at_once))
         always, ever = xr.Variable((), True), xr.Variable((), False)
         for number, piece in enumerate(pieces, start=1):
-            missing = xr.Variable(like.dims, ~np.isfinite(group.take(name, {schema.axis: piece})))
+            values = group.take(name, {schema.axis: piece})
+            missing = xr.Variable(like.dims, ~np.isfinite(values) if like.dtype.kind == "f" else values < 0)
             along = [dim for dim in like.dims if dim in stepped]
             always, ever = always & missing.all(along), ever | missing.any(along)
-            if not always.any() or (number == first_look and always.equals(ever)):
+            if not always.any() or (is_large and number == first_look and always.equals(ever)):
                 break
         if always.any():
             found[name] = always
