@@ -6,7 +6,7 @@ vars:
   data:
 
 stages:
-  raw:    {use: fetch, url: "${data}", variables: [air]}
+  raw:    {use: fetch, url: "${data}", variables: [air], partition_rows: 256}  # a new day rewrites only the last
   parts:
     use: split
     input: raw
@@ -16,7 +16,7 @@ stages:
   model:
     use: train
     input: tokens
-    task: {use: forecast, history: 4, forcings: [time_of_day, sun], loss: kernel_crps}
+    task: {use: forecast, history: 4, forcings: [time_of_day, sun], loss: {use: kernel_crps, fair: false}}
     model: {use: token_transformer, width: 32, depth: 1, members: 4}
     optimizer: {use: adamw}
     scheduler: {use: cosine, warmup_steps: 30}

@@ -25,13 +25,14 @@ def runs(stages: Sequence[str], **options: Any) -> None:
 
     Without stages, it lists the scores, the failures, and the jobs that have led to nothing further.
     """
+    from pipeline.execution.past import differing
     from pipeline.report.scores import scores_of
 
     request = Request(**options)
     with replying(request.as_json, request.debug, {"runs": []}) as report:
         named = {stage._origin.name for name in stages for stage in request.loaded.select(name) if stage._origin}
         current = _current(request)
-        found = request.past(current)
+        found = everything = request.past(current)
         if stages:
             found = [past for past in found if past.stage in stages or past.name in named]
         else:
@@ -43,7 +44,10 @@ def runs(stages: Sequence[str], **options: Any) -> None:
     if request.as_json:
         return
     for stage in dict.fromkeys(past.stage for past in found):
-        _print_runs([past for past in found if past.stage == stage], states)
+        # A failure is told from the stage's successes, also where those are listed only by their scores.
+        own = [past for past in found if past.stage == stage]
+        peers = own if stages else [past for past in everything if past.stage == stage]
+        _print_runs(own, differing(peers), states)
     print(f"{plural(len(found), 'result')}. Name one as STAGE@ID to show, compare, tag or publish it.")
 
 
@@ -62,9 +66,8 @@ def _entry(past: Past, state: str) -> dict[str, Any]:
     return {**facts, "tags": list(past.tags), **known, "settings": past.settings}
 
 
-def _print_runs(results: Sequence[Past], states: Mapping[Past, str]) -> None:
+def _print_runs(results: Sequence[Past], settings: Sequence[str], states: Mapping[Past, str]) -> None:
     from pipeline.cli.tables import print_table
-    from pipeline.execution.past import differing
     from pipeline.report.scores import MODEL, PointSets, scores_of
 
     scored = {past: [row for row in scores_of(past.result) if row.by == MODEL] for past in results}
@@ -75,7 +78,6 @@ def _print_runs(results: Sequence[Past], states: Mapping[Past, str]) -> None:
         if not rows and "tables" not in past.result.details:
             figures[past] = {name: format_number(value) for name, value in past.result.metrics.items()}
     columns = list(dict.fromkeys(name for own in figures.values() for name in own))[:_MOST_FIGURES]
-    settings = differing(results)
     lines = [
         [
             f"{past.stage}@{past.id}",

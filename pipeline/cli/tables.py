@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import textwrap
 from collections.abc import Mapping, Sequence
 
 from rich import box
@@ -17,6 +18,7 @@ from pipeline.units import format_bytes, format_number, format_seconds, plural
 _STYLES = {"ran": "green", "run": "yellow", "cached": "cyan", "fused": "dim", "failed": "red", "current": "green"}
 _MOST_FIGURES = 6
 _MOST_LEADS = 8
+_CAUSE_WIDTH = 70
 
 
 def print_plan(results: Mapping[str, Result]) -> None:
@@ -39,7 +41,7 @@ def print_run(results: Mapping[str, Result], seconds: float) -> None:
     rows = []
     for name, result in results.items():
         time = "" if result.seconds is None else format_seconds(result.seconds)
-        size = "" if result.stored_bytes is None else format_bytes(result.stored_bytes)
+        size = format_bytes(result.stored_bytes) if result.stored_bytes else ""
         rows.append([name, result.status, time, size, _summary(result)])
     print_table(["stage", "status", "time", "size", ""], rows, right={"time", "size"})
     _print_advice(results)
@@ -85,7 +87,7 @@ def _print_variants(results: Sequence[Result]) -> None:
     last = [result for result in results if result.name.partition("[")[0] == results[-1].name.partition("[")[0]]
     columns = list(dict.fromkeys(name for result in last for name in result.metrics))[: 2 * _MOST_FIGURES]
     rows = [[r.name, *(format_number(r.metrics[name]) if name in r.metrics else "" for name in columns)] for r in last]
-    print_table(["variant", *columns], rows, right=set(columns))
+    print_table(["variant", *columns], rows if len(rows) > 1 else [], right=set(columns))
 
 
 def _partitions(result: Result, verb: str) -> str:
@@ -96,6 +98,9 @@ def _partitions(result: Result, verb: str) -> str:
 def _summary(result: Result) -> str:
     if result.status == "skipped":
         return "it needs a stage that failed"
+    if result.status == "failed":  # the whole message follows the table
+        cause = result.details["error"].partition(f"stage '{result.name}': ")[2].partition("\n")[0]
+        return textwrap.shorten(cause, _CAUSE_WIDTH, placeholder=" ...")
     if tables_of(result):
         return ""
     if scores_of(result):
@@ -128,6 +133,8 @@ def print_scores(results: Sequence[Result]) -> None:
             by_lead.append((f"{row.variable} {next(iter(row.figures))}", who, *figures))
     # The variants of a sweep share their baselines.
     print_table(["variable", "by", *columns], list(overall.values()), right=set(columns))
+    if any(row.intervals for _, row in entries):
+        print("± is half the width of a confidence interval.")
     print_table(["by lead", "", *leads], list(dict.fromkeys(by_lead)), right=set(leads))
     if sets.note:
         print(f"{sets.note}\n")

@@ -73,7 +73,7 @@ class Contest:
                     self._cells.setdefault((entry, cell.who, variable), {})[cell.lead, cell.levels] = cell
         units = {unit for entry in entries for unit in entry.ledger.units}
         self._units = sorted(units, key=lambda unit: (isinstance(unit, str), unit))
-        self._in_sequence = all(entry.ledger.in_sequence for entry in entries)
+        self.in_sequence = all(entry.ledger.in_sequence for entry in entries)
         self.contenders: dict[str, list[Run]] = {}
         for entry in entries:
             self.contenders.setdefault(entry.model, []).append(Run(entry, MODEL))
@@ -204,7 +204,7 @@ class Contest:
         if variable not in self.blocks:
             runs = [run for runs in self.contenders.values() for run in runs]
             each = (run.entry.ledger.series(variable, run.who, run.entry.metrics) for run in runs)
-            memory = longest_memory(series for own in each for series in own) if self._in_sequence else None
+            memory = longest_memory(series for own in each for series in own) if self.in_sequence else None
             self.blocks[variable] = Bootstrap(units, self.confidence, memory)
         known = self.blocks[variable]
         return known if known.units == units else Bootstrap(units, self.confidence, known.memory)

@@ -71,9 +71,13 @@ def _csv(rows: Sequence[Row]) -> bytes:
 
 def _notes(contest: Contest, rows: Sequence[Row], failed: Sequence[str]) -> str:
     level, group = contest.confidence.level, contest.confidence.group
-    drawn = {f"{own.units:,} units in blocks of {own.block}" for own in contest.blocks.values()}
+    kind = "initial times" if contest.in_sequence else f"groups of '{group}'" if group else "rows"
+    drawn = {
+        f"{own.units:,} {kind}" + (f" in blocks of {own.block}" if own.block > 1 else "")
+        for own in contest.blocks.values()
+    }
     notes = [
-        f"{100 * level:g}% intervals, from {' or '.join(sorted(drawn))}" + (f" (by {group})." if group else "."),
+        f"{100 * level:g}% intervals, from {' or '.join(sorted(drawn))}.",
         f"{_MARKS['better']} better,{_MARKS['worse']} worse than {contest.against}: p < {1 - level:.2g},",
         "with no correction for the number of comparisons.",
     ]

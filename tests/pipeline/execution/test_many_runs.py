@@ -57,6 +57,9 @@ def test_a_failure_stops_only_its_dependents(tmp_path):
     assert reply.status == 1 and reply.err.count("ZeroDivisionError") == 1
     expected = {"part[by=1]": "ran", "part[by=0]": "failed", "part[by=3]": "ran", "all": "skipped", "rest": "ran"}
     assert rows.items() >= expected.items()
+    assert "ZeroDivisionError" in reply.out
+    listed = [line.split() for line in cli("runs", catalog).out.splitlines()]
+    assert [(row[1], row[-1]) for row in listed if row and row[0].startswith("part@")] == [("failed", "0")]
     stages = json.loads(cli("run", catalog, "--json").out)["stages"]
     assert [stage["status"] for stage in stages.values()] == ["cached", "failed", "cached", "cached"]
     assert cli("gc", catalog, "--delete").status == 0
