@@ -41,6 +41,10 @@ class Write(Job):
         files.check_destination(self.url, self.replace)
         return self
 
+    @property
+    def destination(self) -> str:
+        return self.url
+
     def identify_sources(self, storage: Storage) -> Any:
         return urls.identity(self.url)  # as an ordinary field, its key would hold the version of its own output
 

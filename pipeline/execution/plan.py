@@ -21,6 +21,7 @@ from pipeline.graph.chain import Chain
 from pipeline.graph.data import DataStage
 from pipeline.graph.job import Job, StoredData
 from pipeline.graph.stage import Stage, name_of
+from pipeline.storage import urls
 from pipeline.units import format_bytes
 from pipeline.zarr.chunking import Chunking, partitions
 
@@ -69,10 +70,13 @@ class Deferred:
 
 
 def is_blocked(node: Node | Deferred, failed: Collection[str]) -> bool:
-    """Whether it lacks a result, and either its key is among those that failed or it needs a stage that is blocked."""
+    """Whether it lacks a result, and either has failed or needs a stage that is blocked.
+
+    `failed` has keys, and the names of stages that could not be planned.
+    """
     if not failed or (isinstance(node, Node) and node.manifest):
         return False
-    has_failed = isinstance(node, Node) and node.key in failed
+    has_failed = node.name in failed or (isinstance(node, Node) and node.key in failed)
     return has_failed or any(is_blocked(source, failed) for source in node.inputs.values())
 
 
@@ -108,6 +112,7 @@ def _plan(graph: _Graph) -> Plan:
     nodes, deferred = list(graph.nodes), list(graph.deferred)
     known: list[Node | Deferred] = [*nodes, *deferred]
     jobs = [job for job in known if isinstance(job.stage, Job)]
+    _check_destinations(jobs)
     feeds = [
         (source, job.stage, job.name) for job in jobs for source in job.inputs.values() if isinstance(source, Node)
     ]
@@ -120,7 +125,21 @@ def _plan(graph: _Graph) -> Plan:
     # A store that is gone is not rebuilt for the sake of results that are still there.
     nodes = [node for node in nodes if node in needed or node.manifest or node not in stored]
     plan = Plan(graph.cache, nodes, stored, set(graph.forced), wanted, Resolver(), {}, deferred, graph)
+    for item in deferred:
+        if not is_blocked(item, graph.failed):
+            _check_deferred(item, plan.resolver)
     return replace(plan, results={node: _expect(plan, node, node in needed, feeds) for node in nodes})
+
+
+def _check_destinations(jobs: Sequence[Node | Deferred]) -> None:
+    """The variants of a sweep would each replace the file of the one before."""
+    writers: dict[str, str] = {}
+    for job in jobs:
+        url = job.stage.destination if isinstance(job.stage, Job) else None
+        if url and (other := writers.setdefault(urls.identity(url), job.name)) != job.name:
+            hint = 'give each a place of its own; of a sweep, take one variant: input: "ahead[seed=0]"'
+            with blaming(job.stage, job.name):
+                raise ConfigError(f"'{other}' writes to {urls.redact(url)} too", hint=hint)
 
 
 class _Graph:
@@ -133,7 +152,7 @@ class _Graph:
         self.deferred: list[Deferred] = []
         self.by_stage: dict[int, Node | Deferred] = {}
         self.forced: set[Node] = set()
-        self._force, self._failed = force, failed
+        self._force, self.failed = force, failed
         self._seen: list[Stage] = []
         """They are kept, since `by_stage` has their ids."""
         self._generations: dict[str, str] = {}
@@ -146,7 +165,7 @@ class _Graph:
         self.nodes = [node for node in self.nodes if node.key in failed or not is_blocked(node, failed)]
         kept = set(self.nodes)
         self.by_stage = {key: node for key, node in self.by_stage.items() if node in kept}
-        self.deferred, self.forced, self._failed = [], set(), failed
+        self.deferred, self.forced, self.failed = [], set(), failed
 
     def add(self, stage: Stage, consumer: str = "") -> Node | Deferred:
         if id(stage) not in self.by_stage:
@@ -160,7 +179,7 @@ class _Graph:
             sources = stage.inputs()
         prefix = name if stage._origin else consumer
         inputs = {field: self.add(source, prefix) for field, source in sources.items()}
-        lost = [field for field, source in inputs.items() if is_blocked(source, self._failed)]
+        lost = [field for field, source in inputs.items() if is_blocked(source, self.failed)]
         if lost and isinstance(stage, Job) and (rest := stage.without_failed(lost)):
             self._force = [*self._force, *([rest] if any(other is stage for other in self._force) else [])]
             return self.add(rest, consumer)
@@ -171,7 +190,8 @@ class _Graph:
         name = next(n for n in (base, *(f"{base}_{i + 2}" for i in range(len(taken)))) if n not in taken)
         nodes = {field: source for field, source in inputs.items() if isinstance(source, Node)}
         reads_jobs = isinstance(stage, DataStage) and stage.planned_after_jobs
-        if len(nodes) < len(inputs) or (reads_jobs and not all(node.manifest for node in nodes.values())):
+        waits = len(nodes) < len(inputs) or (reads_jobs and not all(node.manifest for node in nodes.values()))
+        if waits or name in self.failed:
             self.deferred.append(Deferred(stage, name, inputs))
             return self.deferred[-1]
         with blaming(stage, name):
@@ -252,11 +272,20 @@ def _reading(node: JobNode, resolver: Resolver) -> Mapping[str, Any]:
         return node.stage.reading(data, node.cache.storage) if data else {}
 
 
-def check_job(node: JobNode, resolver: Resolver) -> None:
-    schemas = {name: resolver.schema(source) for name, source in node.data_inputs.items()}
-    if all(schemas.values()):
-        with node.blame():
-            node.stage.check({name: schema for name, schema in schemas.items() if schema})
+def check_job(node: JobNode, resolver: Resolver) -> bool:
+    """Returns whether all its data is known well enough to tell."""
+    schemas = {name: schema for name, source in node.data_inputs.items() if (schema := resolver.schema(source))}
+    is_known = len(schemas) == len(node.data_inputs)
+    with node.blame():
+        (node.stage.check if is_known else node.stage.check_early)(schemas)
+    return is_known
+
+
+def _check_deferred(item: Deferred, resolver: Resolver) -> None:
+    sources = {name: source for name, source in item.inputs.items() if isinstance(source, DataNode)}
+    if isinstance(item.stage, Job):
+        with blaming(item.stage, item.name):
+            item.stage.check_early({name: own for name, node in sources.items() if (own := resolver.schema(node))})
 
 
 def _estimate(node: DataNode, schema: Schema, result: Result) -> Result:

@@ -44,6 +44,8 @@ class Runner:
         self._side_by_side = SideBySide(jobs, executor) if jobs > 1 else None
         self._executor = self._side_by_side or executor
         self._failed: set[str] = set()
+        """The keys of the stages that have failed, and the names of those that could not be planned."""
+        self._checked: set[Node] = set()
         self.instead: dict[Node, Callable[[JobContext], Outcome]] = {}
         """What is run in place of some jobs."""
         self.results: dict[str, Result] = {}
@@ -55,7 +57,11 @@ class Runner:
         self._run_plan()
         while self._plan.deferred or self._failed:
             before = len(self.results)
-            self._plan = self._plan.following(self._failed)
+            try:
+                self._plan = self._plan.following(self._failed)
+            except PipelineError as error:
+                self._refuse(error)
+                continue
             self._run_plan()
             if len(self.results) == before:
                 break
@@ -127,16 +133,31 @@ class Runner:
     def _fail(self, node: Node, error: PipelineError) -> None:
         plan = self._plan
         culprit = next((other for other in plan.nodes if other.name == error.stage), node)
-        for failed in dict.fromkeys([culprit, node]):
-            self._failed.add(failed.key)
-            self._report(Result(failed.name, "failed", failed.key, details={"error": str(error)}))
+        self._mark_failed(culprit, error)
+        # A fused input that failed holds this stage back like any other. A damaged store does not.
+        if not error.ends_run and not is_blocked(node, self._failed):
+            self._mark_failed(node, error)
         self.errors.append(error)
         cache_is_down = isinstance(error, StorageError) and urls.redact(plan.cache.url) in error.message
         # A result that is damaged still counts as one, so what needs it would not be held back.
         if error.ends_run or cache_is_down or node.manifest or DEBUGGING.get():
             raise error
         with contextlib.suppress(StorageError):
-            history.record_failure(node, error)
+            history.record_failure(node if node.key in self._failed else culprit, error)
+
+    def _mark_failed(self, node: Node, error: PipelineError) -> None:
+        self._failed.add(node.key)
+        self._report(Result(node.name, "failed", node.key, details={"error": str(error)}))
+
+    def _refuse(self, error: PipelineError) -> None:
+        """A stage that could only be planned now has a mistake. Like any failure, it stops only its dependents."""
+        name = error.stage
+        if name in self._failed or not any(item.name == name for item in self._plan.deferred):
+            raise error
+        assert name is not None
+        self._failed.add(name)
+        self._report(Result(name, "failed", "", details={"error": str(error)}))
+        self.errors.append(error)
 
     def _report(self, result: Result) -> None:
         self.results[result.name] = result
@@ -197,8 +218,21 @@ class Runner:
             for link in chain_nodes(source):
                 self._prepare_fit(link)
         check_job(node, self._resolver)
+        self._check_later_jobs(node)
         run = partial(self._side_by_side.run_job, node) if self._side_by_side else node.stage.run
         run_job(node, self._resolver, self.instead.get(node, lambda context: run(context, self._emit)))
+
+    def _check_later_jobs(self, node: JobNode) -> None:
+        """Data whose variables the plan could not foresee is known now. A mistake ends the run, as in planning."""
+        self._checked.add(node)
+        for later in self._plan.nodes:
+            if not isinstance(later, JobNode) or later.manifest or later in self._checked or later.key in self._failed:
+                continue
+            try:
+                self._checked |= {later} if check_job(later, self._resolver) else set()
+            except PipelineError as error:
+                error.ends_run = True
+                raise
 
 
 def _check_whole(node: Node, manifest: Record) -> None:

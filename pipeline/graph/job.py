@@ -100,6 +100,11 @@ class Job(Stage):
         """The job to run instead where these of its inputs have failed. None if it cannot do without them."""
         return None
 
+    @property
+    def destination(self) -> str | None:
+        """The URL outside the cache that it writes to. No two stages of a run may share one."""
+        return None
+
     def outputs_stand(self, storage: Storage, details: Mapping[str, Any]) -> bool:
         """Whether what it wrote outside the cache is still as its `details` say. If not, it runs again."""
         return True
@@ -114,6 +119,9 @@ class Job(Stage):
 
     def check(self, schemas: Mapping[str, Schema]) -> None:
         """Raise `ConfigError` if the job cannot work on these inputs. Called as soon as they are known."""
+
+    def check_early(self, schemas: Mapping[str, Schema]) -> None:
+        """As `check`, while only some of them are known, as when another holds predictions that are yet to be made."""
 
     def reading(self, data: Mapping[str, StoredData], storage: Storage) -> Mapping[str, Any]:
         """What it will read of the inputs that lie in place, as entries for a plan to show."""

@@ -192,6 +192,10 @@ class Evaluation(Inference):
         if self.confidence and self.confidence.group:
             check_labels([self.confidence.group], schema, "confidence.group", of_rows=True)
 
+    def check_early(self, schemas: Mapping[str, Schema]) -> None:
+        if "data" in schemas:
+            self._check_names(schemas["data"])
+
     def check(self, schemas: Mapping[str, Schema]) -> None:
         self._check_names(schemas["data"])
         if isinstance(self.input, DataStage):

@@ -7,7 +7,7 @@ import xarray as xr
 from helpers import cli, weather, write, write_files
 from learners import FROZEN, Persist, frozen
 
-from pipeline import ConfigError, DataError, Prediction, Task, load_model, plan, run
+from pipeline import ConfigError, DataError, Prediction, Task, Transform, events, load_model, plan, run
 from stages import Derive, Evaluate, Normalize, Predict, Train, Write
 
 NOISY = """
@@ -81,6 +81,80 @@ def test_draws_follow_the_labels_and_points_without_a_truth_are_missing(cache):
     np.testing.assert_array_equal(loaded, late)
     assert len({*early.values[:, 0, 0], *late.values[:, 0, 0], *other.values[:, 0, 0]}) == 8
     np.testing.assert_array_equal(late.isnull(), sea.broadcast_like(late))
+
+
+class Labelled(Task):
+    """It adds a label of each row to `air`, and classifies `cover`."""
+
+    def sampling(self, schema):
+        return {"variables": ["air", "cover", "depth", "gain"]}
+
+    def training_step(self, model, batch, step):
+        return model.shifts.sum(), 1
+
+    def predict(self, model, batch, step):
+        air = batch["air"].nan_to_num() + batch["gain"].view(-1, 1, 1)
+        cover = torch.stack([0 * air + 0.2, 0 * air + 0.8], dim=1)
+        predicted = {"air": air, "cover": cover, "depth": batch["depth"].float()}
+        return Prediction(predicted, {name: batch[name] for name in predicted}, classes={"cover": [0, 1]})
+
+
+def labelled(rows, gain=0.0):
+    data = weather(rows).assign_coords(gain=("time", np.full(rows, gain)))
+    whole = xr.zeros_like(data.air, "int16")
+    return data.assign(cover=whole.where(data.lon < 200, -1), depth=whole - 5)
+
+
+def test_a_row_is_computed_again_when_a_label_that_the_task_reads_has_changed(cache):
+    model = Train(input=labelled(4), task=Labelled, model=Persist, **FROZEN)
+    for gain in (1.0, 2.0):
+        found = run(Predict(input=model, data=labelled(3, gain)), cache=cache).open()
+        np.testing.assert_allclose(found.air, weather(3).air + gain, rtol=1e-6)
+
+
+def test_only_points_that_no_row_has_a_truth_for_are_missing_classes_too(cache):
+    data = labelled(200)
+    data["air"][np.arange(200) != 1, 0, 0] = np.nan
+    found = run(Predict(input=Train(input=data, task=Labelled, model=Persist, **FROZEN), data=labelled(1)), cache=cache)
+    found, sea = found.open().isel(time=0, lat=0), (data.lon > 200).values
+    assert found.air.notnull().all() and (found.depth == -5).all()
+    np.testing.assert_array_equal(found.cover, np.where(sea, -1, 1))
+    np.testing.assert_array_equal(found.cover_probability.isnull().all("class"), sea)
+
+
+class Doubled(Transform):
+    def apply(self, data):
+        return data.assign(twice=2 * data.air)
+
+
+def test_an_unknown_label_is_refused_before_any_training(cache):
+    ahead = Predict(input=frozen(weather(9)), split=None)
+    with pytest.raises(ConfigError, match="no label 'site'"):
+        plan(Evaluate(input=ahead, data=weather(9), by=["site"]), cache=cache)
+    seen = []
+    with pytest.raises(ConfigError, match="no label 'site'"):  # only its first rows tell what `Doubled` gives
+        stage = Evaluate(input=frozen(Doubled(input=weather(9))), split=None, by=["site"])
+        run(stage, cache=cache, listeners=[seen.append])
+    assert seen and not any(isinstance(event, events.TrainingStarted) for event in seen)
+
+
+@pytest.mark.parametrize("wrong", ["derive, variables: {c: aire}", "select, variables: [aire]"])
+def test_a_mistake_after_predict_stops_only_its_dependents(tmp_path, wrong):
+    """That of `select` shows as it is planned, and that of `derive` as it runs."""
+    write_files(tmp_path / "days", 4, rows=4)
+    write(tmp_path / "net.py", NOISY)
+    entries = DAILY + f"      bad: {{input: ahead, use: {wrong}}}\n      again: {{use: select, input: bad}}\n"
+    reply = cli("run", write(tmp_path / "c.yaml", entries))
+    rows = {line.split()[0]: line.split()[1] for line in reply.out.splitlines() if len(line.split()) > 1}
+    assert (rows["bad"], rows["again"], rows["file"]) == ("failed", "skipped", "ran")
+    assert reply.status == 2 and reply.err.count("did you mean 'air'") == 1
+
+
+def test_the_variants_of_a_sweep_may_not_write_one_file(tmp_path):
+    write_files(tmp_path / "days", 4, rows=4)
+    write(tmp_path / "net.py", NOISY)
+    reply = cli("plan", write(tmp_path / "c.yaml", DAILY.replace("steps: 1", "steps: 1, sweep: {seed: [0, 1]}")))
+    assert reply.status == 2 and "stage 'file[seed=1]': 'file[seed=0]' writes to" in reply.err
 
 
 def test_predictions_are_scored_and_trained_on(cache):
