@@ -6,6 +6,7 @@ cos(latitude) is the area, or which is plain latitude and longitude, needs neith
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -24,7 +25,9 @@ BELOW, ABOVE = "_cell_below", "_cell_above"
 """Endings for the distances from an axis's labels to its cells' edges, where those are not half way."""
 
 _OWN = "given_by_user"
-_DEFINITIONS = ("grid_mapping_name", "crs_wkt", "spatial_ref", "proj4")
+_IN_ONE_TEXT = ("proj4", "proj4_params", "proj4text", "proj4string", "epsg_code", "esri_pe_string")
+_DEFINITIONS = ("grid_mapping_name", "crs_wkt", "spatial_ref", *_IN_ONE_TEXT)
+_GEOGRAPHIC = re.compile(r"^GEOG|\+proj=(longlat|latlong)|^(\S*epsg:)?4[1-3]\d\d$", re.I)  # as WKT, PROJ or a code
 _REMARKS = ("long_name", "standard_name", "comment", "description", "units", "GeoTransform")
 _EQUAL_AREA = ("equal_area", "sinusoidal")
 # The share of the weight that may lie on the wrong cells before cos(latitude) no longer serves.
@@ -40,7 +43,7 @@ def is_projection(attrs: Attrs) -> bool:
     if "grid_mapping_name" in attrs:
         return bool(attrs["grid_mapping_name"] != "latitude_longitude")
     texts = [str(attrs[key]) for key in _DEFINITIONS if key in attrs]
-    return bool(texts) and not (texts[0].startswith("GEOG") or "+proj=longlat" in texts[0])
+    return bool(texts) and not _GEOGRAPHIC.search(texts[0].strip())
 
 
 def mappings(data: xr.Dataset | xr.DataArray) -> dict[str, xr.Variable]:
@@ -81,8 +84,10 @@ def _crs(attrs: Attrs) -> Any:
     """None where the attributes do not define one."""
     import pyproj
 
+    texts = [str(attrs[key]) for key in _IN_ONE_TEXT if key in attrs]
+    follows_cf = "proj4" not in attrs and any(key in attrs for key in set(_DEFINITIONS) - set(_IN_ONE_TEXT))
     try:
-        return pyproj.CRS(attrs["proj4"]) if "proj4" in attrs else pyproj.CRS.from_cf(dict(attrs))
+        return pyproj.CRS.from_cf(dict(attrs)) if follows_cf else pyproj.CRS(texts[0])
     except (pyproj.exceptions.CRSError, KeyError, TypeError, ValueError):
         return None
 

@@ -30,7 +30,9 @@ _DIRECTION_NAME = re.compile(r"\w*(_(from|to)_direction(_at_\w+)?|azimuth_angle|
 _ANGLE_UNIT = re.compile(r"deg(ree)?s?([ _]?t(rue)?)?|°|rad(ian)?s?", re.I)
 _DIFFERENCE_NAME = re.compile(r"anomal|difference|_change|change_|depression|standard_error|_bias|_excess|_deficit")
 _DIFFERENCE_WORDS = re.compile(
-    r"anomal|differences?\b|depression|\bbias\b|\bspread\b|standard (deviation|error)|uncertainty|increment", re.I
+    r"anomal|differences?\b|depression|\bbias\b|\bspread\b|standard (deviation|error)|uncertainty|increment"
+    r"|(temperature|diurnal) range",
+    re.I,
 )
 _DIFFERENCE_METHOD = re.compile(r":\s*(standard_deviation|range)\b")
 

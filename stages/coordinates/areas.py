@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,6 +26,9 @@ def area_weights(array: xr.DataArray) -> NDArray[Any]:
             weights = weights * coord
     if (areas := cell_areas(array)) is not None:
         weights = weights * areas
+    elif (measure := grids.measure_named(array.attrs)) and array.ndim > 1:
+        message = f"all cells of '{array.name}' count alike, because their areas, '{measure}', are not in its source"
+        warnings.warn(f"{message}; add the file that has them to `url` on fetch", stacklevel=1)
     return np.asarray(weights.set_dims(dict(array.sizes)).values)
 
 

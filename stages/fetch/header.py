@@ -16,6 +16,7 @@ from pipeline import ArrayInfo, DataError, Entry, axes, grids, packing, serial, 
 from stages.fetch import meaning
 from stages.fetch.declare import flat
 from stages.fetch.decoded import DecodedFile
+from stages.fetch.labels import numbers_steps
 from stages.sources.reader import SAMPLE
 
 _MOST_KNOWN = 8
@@ -63,6 +64,10 @@ class Header:
     """Numbers that it has once, such as a viscosity, each with its attributes."""
     keys: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     """The columns of a table that may hold the names of other files."""
+    needs_key: Sequence[str] = ()
+    """The message and the hint of the error that the table is, unless one of them does."""
+    identities: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """For each axis without labels whose steps an array numbers, as `station_id` does: its name and its digest."""
     sources: Mapping[str, str] = field(default_factory=dict)
     """The versions of the files that it points at, by their paths from its folder."""
     missing_rows: Sequence[int] = ()
@@ -176,6 +181,8 @@ def read_header(decoded: DecodedFile, form: str, along: str | None) -> tuple[Hea
         fixed=fixed,
         scalars=_scalars(decoded, template, axis),
         keys=_keys(decoded),
+        needs_key=[refusal.message, str(refusal.hint)] if (refusal := decoded.contents.needs_key) else (),
+        identities=_identities(decoded, template, axis),
         sources={path: version_of(entry) for path, entry in sources.items()},
     )
     return header, template
@@ -203,10 +210,22 @@ def _scalars(decoded: DecodedFile, template: xr.Dataset, axis: str) -> dict[str,
 
 
 def _keys(decoded: DecodedFile) -> dict[str, NDArray[Any]]:
+    if not decoded.choices.stack and decoded.contents.needs_key:
+        raise decoded.contents.needs_key
+    columns = (decoded.contents.keys or {}) if decoded.choices.stack else {}
+    return {
+        flat(name): np.datetime_as_string(cells, "auto") if cells.dtype.kind == "M" else cells
+        for name, cells in columns.items()
+    }
+
+
+def _identities(decoded: DecodedFile, template: xr.Dataset, axis: str) -> dict[str, list[str]]:
+    unlabelled = set(template.dims) - set(template.coords) - {axis}
     found = {}
-    for name in decoded.contents.keys or () if decoded.choices.stack else ():
-        cells = decoded.contents.read(name, decoded.contents.arrays[name].whole)
-        found[flat(name)] = np.datetime_as_string(cells, "auto") if cells.dtype.kind == "M" else cells
+    for name in decoded.names if unlabelled else ():
+        info = decoded.info(name)
+        if len(info.dims) == 1 and info.dims[0] in unlabelled and numbers_steps(name, info):
+            found[info.dims[0]] = [name, serial.digest(decoded.read_coordinate(name)[0].astype(np.float64))]
     return found
 
 

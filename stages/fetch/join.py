@@ -54,9 +54,15 @@ def join(
     files = reconcile.with_moving_grids([file for file in files if file.template.data_vars])
     if not files:
         raise ConfigError("`variables` lists none that has an axis", hint="add one", field="variables")
+    axis = next((f.header.axis for f in files if f.header.axis in f.template.dims), "")
+    unkeyed, files = files, reconcile.with_keys(files, axis)
+    remarks = [
+        f"a column of {a.name} holds the files' names, and is its key"
+        for a, b in zip(unkeyed, files, strict=True)
+        if a is not b
+    ]
     for doubt, name in {doubt: file.name for file in reversed(files) for doubt in file.header.doubts}.items():
         warnings.warn(f"{name}: {doubt}", stacklevel=1)
-    axis = next((f.header.axis for f in files if f.header.axis in f.template.dims), "")
     if not axis:
         names = {str(dim) for file in files for dim in file.template.dims}
         hint = suggest(str(choices.along), names, "axes") + "; where each file is one sample, add `stack: true`"
@@ -64,13 +70,8 @@ def join(
     static = [file for file in files if file.header.axis not in file.template.dims]
     if not (filled := [file for file in files if file.header.rows]):
         raise DataError(f"{files[0].name} has no steps along '{axis}'", field="url")
-    keyed = reconcile.with_keys(filled, axis)
-    remarks = [
-        f"a column of {a.name} holds the files' names, and is its key"
-        for a, b in zip(filled, keyed, strict=True)
-        if a is not b
-    ]
-    filled = in_order([file for file in keyed if file.template.data_vars], axis)
+    filled = in_order([file for file in filled if file.template.data_vars], axis)
+    reconcile.check_identities([*filled, *static])
     grid = join_grids([*filled, *static], axis)
     grid = replace(grid, template=_with_weights(grid.template, axis, choices))
     if (stamp := stamp_of(grid.template.data_vars.variables.values())) and axes.TIME in grid.template.coords:

@@ -14,6 +14,7 @@ from stages.fetch.declare import Array
 from stages.sources.reader import Box
 
 _NAMING = re.compile(r"(.*[_ ])?(ids?|codes?)|\w*names?|(station|stn|site)s?_?(ids?)?", re.I)
+_NUMBERING = re.compile(r"(.*[_ ])?ids?|(station|stn|site|gauge)s?_?(ids?|codes?|n[or]|num(ber)?)?|comid", re.I)
 
 
 def as_text(array: Array) -> Array | None:
@@ -57,3 +58,8 @@ def identifiers(arrays: Mapping[str, Array], dims: Collection[str]) -> dict[str,
 def _identifies(name: str, info: ArrayInfo) -> bool:
     has_role = str(info.attrs.get("cf_role", "")).endswith("_id")
     return has_role or (info.dtype.kind in "OSTU" and bool(_NAMING.fullmatch(name)))
+
+
+def numbers_steps(name: str, info: ArrayInfo) -> bool:
+    """Whether a vector gives each station a number of its own, by its name alone."""
+    return info.dtype.kind in "iu" and bool(_NUMBERING.fullmatch(name))

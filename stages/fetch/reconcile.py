@@ -15,8 +15,10 @@ from numpy.typing import NDArray
 from pipeline import DataError, axes, quantities, serial, times
 from stages.coordinates.matching import close
 from stages.fetch.declare import flat
+from stages.fetch.readers.tables import NAMELESS, TAKEN_AS_THEY_STAND
 from stages.fetch.rows import JoinedRows, Track, sample_key
 from stages.fetch.scan import File
+from stages.sources.reader import Undeclared
 
 VOLATILE = re.compile(
     r"history|(^|_)date|creat|updat|modif|time_coverage|valid_time|timestamp|tracking|uuid|^id$|checksum|file_?name",
@@ -54,7 +56,11 @@ def with_keys(files: Sequence[File], axis: str) -> list[File]:
     """Where each file is a sample, a table's column that holds their names is its key, whatever it is called."""
     stacked = [file for file in files if file.header.rows == 1 and axis in file.header.labels and not file.header.keys]
     names = list(dict.fromkeys(sample_key(file.header.labels[axis][0]) for file in stacked))
-    return [_keyed(file, axis, names) if file.header.keys and names else file for file in files]
+    keyed = [_keyed(file, axis, names) if file.header.keys and names else file for file in files]
+    if file := next((file for file in keyed if file.header.needs_key), None):
+        message, hint = file.header.needs_key
+        raise DataError(f"{file.name}: {message}", hint=hint, field="url")
+    return keyed
 
 
 def _keyed(file: File, axis: str, names: Sequence[str]) -> File:
@@ -72,23 +78,44 @@ def _keyed(file: File, axis: str, names: Sequence[str]) -> File:
     found = {name: list(map(sample_key, cells.tolist())) for name, cells in header.keys.items() if names_samples(cells)}
     if not found:
         return file
+    if len(found) > 1:  # a column with a name says more than an index
+        found.pop(NAMELESS, None)
     (name, keys), *others = found.items()
     if other := next((other for other, theirs in others if theirs != keys), None):
+        if header.needs_key:
+            return file
         raise DataError(
             f"{file.name}: both '{name}' and '{other}' hold the names of the samples' files",
             hint=f"on fetch, choose one, as in `format: {{use: {header.format or 'csv'}, key: {other}}}`",
             field="url",
         )
-    if keys == list(names) and axis not in header.labels:  # the rows are matched by position already
+    is_in_order = keys == list(names) and axis not in header.labels  # the rows are matched by position already
+    if is_in_order and not header.needs_key:
         return file
     labels = {**{n: own for n, own in header.labels.items() if n != name}, axis: header.keys[name].astype(str)}
-    header = replace(header, labels=labels, known={n: own for n, own in header.known.items() if n != name})
+    known = {n: own for n, own in header.known.items() if n != name}
+    doubts = [doubt for doubt in header.doubts if doubt != TAKEN_AS_THEY_STAND]
+    header = replace(header, labels=labels, known=known, doubts=doubts, needs_key=())
     template = file.template.drop_vars(name, errors="ignore").assign_coords({axis: np.empty(0)})
     return _with_template(replace(file, header=header), template, serial.digest([header.template, "key", name]))
 
 
 def _with_template(file: File, template: xr.Dataset, digest: str) -> File:
     return replace(file, template=template, header=replace(file.header, template=digest))
+
+
+def check_identities(files: Sequence[File]) -> None:
+    """Steps without labels are joined by position, which is wrong where the files number them differently."""
+    first: dict[tuple[str, str], File] = {}
+    for file in files:
+        for dim, (name, digest) in file.header.identities.items():
+            other = first.setdefault((dim, name), file)
+            if other.header.identities[dim][1] != digest:
+                raise Undeclared(
+                    f"'{name}' differs between {other.name} and {file.name}, so the steps of '{dim}' are not the same",
+                    hint=f"to match them by it, add `coords: {{{dim}: {name}}}` on fetch",
+                    fields={"coords": {dim: name}},
+                )
 
 
 def parameters(rows: JoinedRows, wanted: Sequence[str] | None, taken: set[str]) -> dict[str, xr.Variable]:

@@ -46,8 +46,10 @@ class Contents:
     """For sums and means over time that have no bounds: the shortest and the longest period, in seconds."""
     sources: Callable[[Sequence[str]], Mapping[str, Entry]] | None = None
     """For a file that points at others: those behind some arrays, by their paths from its folder."""
-    keys: Sequence[str] | None = None
+    keys: Mapping[str, NDArray[Any]] | None = None
     """For a table: the columns that may turn out to hold the names of other files."""
+    needs_key: DataError | None = None
+    """For a table that cannot be read unless one of them does: the error."""
     store: ChunkedStore | None = None
     """For a format whose chunks can be read one by one, wherever they lie."""
     missing_rows: Sequence[int] = ()

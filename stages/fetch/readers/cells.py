@@ -31,6 +31,10 @@ def is_word(cell: str) -> bool:
     return cell.lower() not in BLANKS and not NUMBER.fullmatch(cell)
 
 
+def are_dates(cells: Sequence[str]) -> bool:
+    return bool(cells) and all(map(_DATE.fullmatch, cells))
+
+
 def typed(
     name: str,
     cells: Sequence[str],
@@ -45,7 +49,7 @@ def typed(
     complete = len(filled) == len(distinct)
     if complete and all(cell.lower() in ("true", "false") for cell in filled):
         return np.array([cell.lower() == "true" for cell in cells])
-    if filled and all(map(_DATE.fullmatch, filled)):
+    if are_dates(filled):
         return _dates(name, cells, lines, filled)
     if codes != "never" and _are_codes(filled, codes == "any", bool(_OF_CODES.search(name))):
         return np.array(["" if cell.lower() in BLANKS else cell for cell in cells])

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from pipeline import DataError, Entry, Storage, suggest
-from stages.fetch.readers.cells import BLANKS, NUMBER, WHOLE, Codes, is_word, typed
+from stages.fetch.readers.cells import BLANKS, NUMBER, WHOLE, Codes, are_dates, is_word, typed
 from stages.fetch.readers.delimited import Delimited, find_table
 from stages.sources.ranges import GZIP
 from stages.sources.reader import SAMPLE, UNNAMED, Contents, Reader, Undeclared, damaged
@@ -34,6 +34,16 @@ _OF_CLASSES = re.compile(r"class|label|categor|target", re.I)
 _FILE = re.compile(r".+\.(np[yz]|png|jpe?g|tiff?|bmp|h5|hdf5|mat|nc|pt|fits|dcm|nii)(\.gz)?", re.I)
 _WHOLE_FLOAT = re.compile(r"(\d+)\.0+")
 _TOTALS = ("total", "totals", "grand total", "sum")
+NAMELESS = ""
+"""A first column without a name, as pandas writes its index. It is no variable, but it may name the samples."""
+TAKEN_AS_THEY_STAND = (
+    "its first column has no name, and numbers the rows out of order; they are taken as they stand. "
+    "Call it `id` to match rows by it, or add `format: {use: csv, key: none}` on fetch"
+)
+
+
+class _RivalKeys(DataError):
+    """Two columns look like keys. Only the names of the other files can tell which is."""
 
 
 class Table(Reader):
@@ -42,8 +52,8 @@ class Table(Reader):
     samples_first = True
 
     key: str | None = None
-    """The column that names each sample, to match rows with those of other files. By default one of file names,
-    or one called `id`, `sample`, `filename`, `image_id` or the like; `none` matches by position."""
+    """The column that names each sample, to match rows with those of other files. By default the one that holds
+    their names, or one called `id`, `sample`, `filename`, `image_id` or the like; `none` matches by position."""
     blanks: tuple[str, ...] | None = None
     """Text that stands for an empty cell, such as `NA` among names."""
     encoding: str = "utf-8"
@@ -75,7 +85,7 @@ class Table(Reader):
             keys = [name for name in likely if _tell_apart(columns[name])]
         for other in keys[1:]:
             if list(map(_stem, columns[other])) != list(map(_stem, columns[keys[0]])):
-                raise DataError(
+                raise _RivalKeys(
                     f"both '{keys[0]}' and '{other}' may name the samples",
                     hint=f"on fetch, choose one, as in {_option(self, f'key: {other}')}; "
                     "`key: none` matches rows by position",
@@ -129,12 +139,12 @@ class Csv(Table):
         if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
             raise DataError(f"line {table.lines[0]} names two columns '{repeated[0]}'", hint="rename one of them")
         key = self.key_among(dict(zip(names, columns, strict=True)))
-        if key is None and self.key is None and not names[0] and _is_shuffled(columns[0]):
-            doubts.append(
-                "its first column has no name, and numbers the rows out of order; they are taken as they stand. "
-                "Call it `id` to match rows by it, or add `format: {use: csv, key: none}` on fetch"
-            )
         arrays = {}
+        if not names[0] and "date" not in names and are_dates(columns[0]):
+            names = ["date", *names[1:]]
+        elif not names[0] and self.key is None and (_is_shuffled(columns[0]) or any(map(is_word, columns[0]))):
+            arrays[NAMELESS] = np.array(columns[0], np.int64 if _is_shuffled(columns[0]) else str)
+            doubts += [TAKEN_AS_THEY_STAND] if key is None and _is_shuffled(columns[0]) else []
         for number, (name, column) in enumerate(zip(names, columns, strict=True)):
             if name == key:
                 arrays[SAMPLE] = np.array(list(map(_sample_name, column)))
@@ -232,17 +242,26 @@ class Json(Table):
 @functools.lru_cache(maxsize=4)
 def _parsed(reader: Table, storage: Storage, entry: Entry) -> Contents:
     doubts: list[str] = []
-    arrays = reader.parse(_text(reader, storage.read(entry.url)), doubts)
+    text, needs_key = _text(reader, storage.read(entry.url)), None
+    try:
+        arrays = reader.parse(text, doubts)
+    except _RivalKeys as error:
+        arrays, needs_key = reader.model_copy(update={"key": "none"}).parse(text, doubts), error
+    keys = {name: cells for name, cells in arrays.items() if _may_name_files(name, cells)}
+    if isinstance(reader, Csv):
+        arrays.pop(NAMELESS, None)
+    if reader.key is not None or not arrays.keys() - {SAMPLE, *list(keys)[:1]}:  # a table's only column is no key
+        keys = {}
     if reader.blanks is None:
         doubts += _classes_like_blanks(reader, arrays)
     dims = {name: [SAMPLE, *[UNNAMED] * (array.ndim - 1)] for name, array in arrays.items()}
-    columns = {name: array for name, array in arrays.items() if name != SAMPLE}
-    keys = [name for name, array in columns.items() if array.ndim == 1 and array.dtype.kind in "iUM"]
-    # A column of classes may hold the same small numbers as the files' names, and a table's only column is no key.
-    keys = [name for name in keys if columns[name].dtype.kind != "i" or not _OF_CLASSES.search(name)]
-    return replace(
-        Contents.of(arrays, dims), doubts=doubts, keys=keys if reader.key is None and columns.keys() - keys[:1] else []
-    )
+    return replace(Contents.of(arrays, dims), doubts=doubts, keys=keys, needs_key=needs_key)
+
+
+def _may_name_files(name: str, cells: NDArray[Any]) -> bool:
+    """A column of classes may hold the same small numbers as the files' names, and is no key for that."""
+    kinds = "UM" if _OF_CLASSES.search(name) else "iUM"
+    return name != SAMPLE and cells.ndim == 1 and cells.dtype.kind in kinds
 
 
 def _text(reader: Table, data: bytes) -> str:

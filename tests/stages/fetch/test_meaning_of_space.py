@@ -29,6 +29,16 @@ def test_a_projection_is_kept_and_compared_by_where_it_puts_points(tmp_path, cac
         run(Concat(of=[first, other]), cache=cache)
 
 
+def test_a_projection_may_be_only_a_code_or_a_line_for_proj(tmp_path, cache):
+    scene(tmp_path / "a.nc", 0, {"epsg_code": "EPSG:32632"})
+    scene(tmp_path / "b.nc", 1, {"proj4_params": "+proj=utm +zone=32 +datum=WGS84"})
+    scene(tmp_path / "c.nc", 2, {"epsg_code": 32633})
+    assert "crs" in opened(Fetch(url=str(tmp_path / "[ab].nc")), cache).coords
+    assert "crs" not in opened(scene(tmp_path / "plain.nc", 0, {"epsg_code": "EPSG:4326"}), cache).coords
+    with pytest.raises(DataError, match=r"the grid mapping is epsg_code EPSG:32632 in .*a.nc, but epsg_code 32633"):
+        run(Fetch(url=str(tmp_path / "[ac].nc")), cache=cache)
+
+
 def mae(folder, cache, error, dims, grid, attrs=(), **fields):
     """Of a stored forecast that has this error."""
     stages = []
@@ -43,6 +53,16 @@ def test_scores_weigh_cells_by_their_measure_or_by_the_users_weights(tmp_path, c
     error, attrs = np.array([1.0, 0.0]), {"cell_measures": "area: area", "coordinates": "lat"}
     assert mae(tmp_path, cache, error, "cell", grid, attrs) == pytest.approx(0.25)
     assert mae(tmp_path, cache, error, "cell", grid, attrs, weights="people") == pytest.approx(0.9)
+
+
+def test_areas_in_another_file_are_used_or_asked_for(tmp_path, cache):
+    with pytest.warns(UserWarning, match="count alike, because their areas, 'area', are not in its source"):
+        assert mae(tmp_path, cache, np.array([1.0, 0]), "cell", {}, {"cell_measures": "area: area"}) == 0.5
+    areas = netcdf(tmp_path / "fx.nc", area=("cell", [1.0, 3.0], {"standard_name": "cell_area"}))
+    forecast, truth = (Fetch(url=[str(tmp_path / n), areas], variables=["v"]) for n in ("forecast.nc", "truth.nc"))
+    assert run(Evaluate(input=forecast, data=truth, metrics=["mae"]), cache=cache).metrics["v/mae"] == pytest.approx(
+        0.25
+    )
 
 
 def test_bounds_give_the_areas_of_an_uneven_grid(tmp_path, cache):
@@ -147,6 +167,15 @@ def test_stations_are_matched_by_their_names_in_files_and_in_stages(tmp_path, ca
     assert opened(joined, cache).flow.values.tolist() == [[4, 3], [4, 3]]
     merged = Merge(of=[first, stations("c.nc", 0, "level", ["Bonn", "Mainz", "Ulm"], 6)])
     assert opened(merged, cache).level.values.tolist() == [[3, 4, 5]]
+
+
+def test_stations_that_are_numbered_in_another_order_are_not_joined_by_position(tmp_path, cache):
+    for step, ids in enumerate([[11, 22, 33], [33, 22, 11]]):
+        netcdf(tmp_path / f"{step}.nc", time=hours([step]), station_id=("site", ids), flow=("time site", [ids]))
+    fields = {"url": str(tmp_path / "*.nc"), "variables": ["flow"]}
+    with pytest.raises(DataError, match=r"'station_id' differs between .*\n.*coords: {site: station_id}"):
+        run(Fetch(**fields), cache=cache)
+    assert opened(Fetch(**fields, coords={"site": "station_id"}), cache).flow.values.tolist() == [[11, 22, 33]] * 2
 
 
 def test_a_mesh_keeps_its_triangles_where_part_of_it_is_selected(cache):

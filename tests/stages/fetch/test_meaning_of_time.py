@@ -165,6 +165,11 @@ def test_a_table_of_dates_is_a_series(tmp_path, cache):
     assert "the column 'date' holds dates" in Fetch.inspect({"url": raw.url}, Storage())["traits"]
 
 
+def test_the_dates_of_a_table_need_no_header(tmp_path, cache):
+    raw = Fetch(url=str(write(tmp_path / "a.csv", ",flow\n2020-01-02,2\n2020-01-01,1\n")))
+    assert opened(raw, cache).flow.sel(time="2020-01-02") == 2
+
+
 def test_dates_in_a_table_of_samples_label_its_rows(tmp_path, cache):
     np.save(tmp_path / "x.npy", np.arange(3.0))
     write(tmp_path / "y.csv", "taken,label\n2020-01-01,0\n2020-01-02,1\n2020-01-03,0\n")

@@ -113,6 +113,7 @@ def test_unequal_units_convert_or_do_not():
     [
         ({"standard_name": "air_temperature_anomaly"}, 9),
         ({"cell_methods": "time: standard_deviation"}, 9),
+        ({"long_name": "diurnal temperature range"}, 9),
         ({"long_name": "bias-corrected temperature"}, -450.67),
         ({"long_name": "anomaly", "units_metadata": "temperature: on_scale"}, -450.67),
     ],
@@ -150,12 +151,16 @@ def test_packing_in_words_is_refused_by_name(tmp_path, cache):
     ("names", "text"),
     [
         (["aa", "bb", "cc"], "id,specimen,label\n1,cc,7\n2,aa,5\n3,bb,6"),
+        (["aa", "bb", "cc"], ",label\ncc,7\naa,5\nbb,6"),
+        (["0", "1", "2"], ",label\n2,7\n0,5\n1,6"),
+        (["0", "1", "2"], ",nr,label\n1,2,7\n2,0,5\n0,1,6"),
+        (["aa", "bb", "cc"], "id,filename,label\n1,cc.npy,7\n2,aa.npy,5\n3,bb.npy,6"),
         (["4", "17", "30"], "label,nr\n7,30\n5,4\n6,17"),
         (["001", "002", "003"], "slide,label\n003,7\n001,5\n002,6\n004,9"),
         (["2020-01-01", "2020-01-02", "2020-01-03"], "day,label\n2020-01-03,7\n2020-01-01,5\n2020-01-02,6"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:1 samples")
+@pytest.mark.filterwarnings("error:.*first column", "ignore:1 samples")
 def test_the_column_that_holds_the_files_names_is_the_key(tmp_path, cache, names, text):
     for name in names:
         np.save(tmp_path / f"{name}.npy", np.ones(2))
