@@ -362,8 +362,10 @@ class Normalize(Transform):
         for name in self._inline:
             self._given(context.templates["input"], name)
         template = context.templates[self._fitted_input]
-        if not template.data_vars or not (self.statistics == SOURCE or self.statistics_file):
-            return  # a saved model has only its state to fit on
+        # What a saved model is fitted on has its state, and none of the variables.
+        is_saved = template.data_vars.keys().isdisjoint(context.templates["input"].data_vars)
+        if is_saved or not (self.statistics == SOURCE or self.statistics_file):
+            return
         field = FILE if self.statistics_file else "statistics"
         where = "the file" if self.statistics_file else "the source"
         names = [name for name in self._chosen(template) if self._given(template, name)]

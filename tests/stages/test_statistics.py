@@ -10,7 +10,7 @@ from helpers import anemoi, shared, weather, write
 
 from pipeline import ConfigError, load_model, plan, run
 from pipeline.storage.direct import RangeReader
-from stages import Derive, Fetch, Normalize, Resample, Split, Train
+from stages import Derive, Fetch, LoadModel, Normalize, Predict, Resample, Split, Train
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
@@ -120,6 +120,8 @@ def test_an_edited_file_takes_effect_and_a_model_carries_its_own(levels, tmp_pat
     before = load_model(model.url)(data[:1].to_dataset(name="t"))
     (tmp_path / "s.yaml").unlink()
     xr.testing.assert_equal(load_model(model.url)(data[:1].to_dataset(name="t")), before)
+    ahead = run(Predict(input=LoadModel(url=model.url), data=parts, split="train"), cache=cache).open()
+    np.testing.assert_allclose(ahead.t[0].squeeze(), before.t.squeeze(), rtol=1e-6)
 
 
 def test_a_real_stores_own_statistics(cache):
