@@ -217,9 +217,9 @@ class DataNode(Node):
             return None
         if self.job_inputs:
             return f"it is computed from the result of '{next(iter(self.job_inputs.values())).name}'"
-        if not self.data_inputs:
-            return "it is a source that is not read in place"
-        return None if self.stage.applies_as_read else "it does not work row for row"
+        if self.stage.applies_as_read:
+            return None
+        return "it does not work row for row" if self.data_inputs else "it is a source that is not read in place"
 
     def fingerprint(self, rows: range, exact: bool = True) -> str:
         """Equal fingerprints mean equal rows, in whichever store and at whichever place they lie."""

@@ -17,6 +17,7 @@ from pipeline.graph.data import Context, DataStage
 class Placeholder(DataStage):
     """A few rows with the variables, the grid and the step of time of a model's source. Their values mean nothing."""
 
+    applies_as_read = True
     cheap: ClassVar[bool] = True
 
     template: Annotated[xr.Dataset, Role.OPERATIONAL]

@@ -1,6 +1,7 @@
 """Where `normalize` takes its statistics from, for data in place, and how much it reads for them."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -122,6 +123,7 @@ def test_an_edited_file_takes_effect_and_a_model_carries_its_own(levels, tmp_pat
     xr.testing.assert_equal(load_model(model.url)(data[:1].to_dataset(name="t")), before)
     ahead = run(Predict(input=LoadModel(url=model.url), data=parts, split="train"), cache=cache).open()
     np.testing.assert_allclose(ahead.t[0].squeeze(), before.t.squeeze(), rtol=1e-6)
+    assert not list(Path(cache).glob("stores/*"))
 
 
 def test_a_real_stores_own_statistics(cache):
