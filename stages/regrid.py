@@ -86,7 +86,7 @@ class Regrid(Transform):
         """Released keys left a grid's shape out, so it enters just where it has come to change the result."""
         grid, shapes = source_grid(context.indexes["input"]), []
         lat, lon = grid.get("latitude"), grid.get("longitude")
-        if lon is not None and len(globe.pieces(lon)[0]) > 1:
+        if lon is not None and globe.has_inner_hole(lon):
             shapes.append("pieces")
         if lat is not None and lon is not None and globe.open_poles(lat, lon):
             wanted = [source_grid(context.indexes["like"]).get("latitude", np.zeros(0))] if self.like else []

@@ -41,6 +41,12 @@ def pieces(longitudes: NDArray[Any]) -> tuple[list[tuple[Floats, NDArray[np.intp
     return list(zip(np.split(points, cuts), np.split(np.roll(columns, -first), cuts), strict=True)), False
 
 
+def has_inner_hole(longitudes: NDArray[Any]) -> bool:
+    """Whether two longitudes that are stored side by side have a hole between them, as in 0..100, 260..350."""
+    stretches, is_global = pieces(longitudes)
+    return not is_global and (len(stretches) > 1 or bool((np.abs(np.diff(stretches[0][1])) > 1).any()))
+
+
 def _is_seam(columns: NDArray[np.intp], step: int) -> bool:
     """Whether a step on the circle leads from one end of the stored axis to the other."""
     return abs(int(columns[step]) - int(columns[(step + 1) % len(columns)])) == len(columns) - 1

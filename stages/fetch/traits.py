@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import numpy as np
 import xarray as xr
 
 from pipeline import canonical_unit, grids, quantities, same_unit, times
@@ -51,7 +50,7 @@ def _of_space(survey: Survey, data: xr.Dataset) -> Iterator[str]:
     lat, lon = grid.get("latitude"), grid.get("longitude")
     if lon is not None and len(pieces := globe.pieces(lon)[0]) > 1:
         yield f"the longitudes lie in {len(pieces)} pieces, and nothing is interpolated between them"
-    elif lon is not None and not globe.pieces(lon)[1] and np.abs(np.diff(lon.astype(float))).max(initial=0) > 180:
+    elif lon is not None and globe.has_inner_hole(lon):
         yield "the longitudes are a box that is stored in two pieces"
     if lat is not None and lon is not None and globe.open_poles(lat, lon):
         yield "the grid is global but has no row at a pole, where `regrid` takes the mean of the row around it"

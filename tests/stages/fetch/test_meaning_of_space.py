@@ -203,6 +203,8 @@ def test_a_regrid_runs_again_only_where_poles_or_pieces_change_it(tmp_path):
     assert identity([-60, 0, 60], globe, {"lat": [-30, 30]}) == identity([-90, 0, 90], globe, {"lat": [0, 90]}) == 0
     assert identity([-60, 0, 60], globe, {"lat": [0, 90]}) != 0
     assert identity([0, 1], [0, 10, 20, 100, 110], {"lon": [5]}) != 0
+    assert identity([0, 1], np.r_[0:101:10, 260:351:10], {"lon": [180]}) != 0
+    assert identity([0, 1], [340, 350, 0, 10], {"lon": [5]}) == identity([0, 1], [20, 10, 0, -10], {"lon": [5]}) == 0
 
 
 def test_a_direction_is_scored_the_short_way_round(tmp_path, cache):
