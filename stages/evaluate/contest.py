@@ -80,6 +80,8 @@ class Contest:
         self._models = list(self.contenders)
         self._references: dict[str, str] = {}
         """Where a baseline differs from model to model, as `linear` does with the history, each has its own."""
+        self._twins: dict[Run, list[Run]] = {}
+        """For a run of a baseline, the like ones of other models, which may have further metrics."""
         for who in dict.fromkeys(page.cell.who for e in entries for page in e.ledger.rows if page.cell.who != MODEL):
             self._add_baseline(who)
         if len(self.contenders) < 2 and len(entries) < 2:
@@ -116,6 +118,8 @@ class Contest:
             same = [k for k in kinds if len(k[0]) == len(runs) and all(map(_are_alike, k[0], runs))]
             if same:
                 same[0][1].append(model)
+                for run, twin in zip(same[0][0], runs, strict=True):
+                    self._twins.setdefault(run, []).append(twin)
             elif runs:
                 kinds.append((runs, [model]))
         for runs, models in kinds:
@@ -191,12 +195,16 @@ class Contest:
         self, run: Run, variable: str, places: Sequence[Place], units: Sequence[Any], counts: Floats
     ) -> dict[str, tuple[Floats, float | None]]:
         """By name, for each resample; with the value that a perfect forecast has, if that is known."""
-        ledger, cells, found = run.entry.ledger, self._places(run, variable), {}
-        for number, metric in enumerate(run.entry.metrics):
-            pages = [Page(variable, number, cells[place]) for place in places]
-            if all(page in ledger.rows for page in pages):
-                for name, values in ledger.scores(metric, pages, units, counts).items():
-                    found[name] = values, None if name == "spread" else metric.ideal
+        cells, found, done = self._places(run, variable), {}, list[Metric]()
+        for entry in [own.entry for own in (run, *self._twins.get(run, ()))]:
+            if entry is not run.entry and not set(units) <= set(entry.ledger.units):
+                continue
+            for number, metric in enumerate(entry.metrics):
+                pages = [Page(variable, number, cells[place]) for place in places]
+                if metric not in done and all(page in entry.ledger.rows for page in pages):
+                    done.append(metric)
+                    for name, values in entry.ledger.scores(metric, pages, units, counts).items():
+                        found[name] = values, None if name == "spread" else metric.ideal
         return found
 
     def _bootstrap(self, variable: str, units: int) -> Bootstrap:
@@ -218,12 +226,24 @@ def _mean(runs: Floats) -> Floats:
 
 
 def _are_alike(a: Run, b: Run) -> bool:
-    """Whether two runs of a baseline have the same sums, but for rounding."""
+    """Whether two runs of a baseline share most units, and have the same sums there for the metrics that both have."""
     first, second = a.entry.ledger, b.entry.ledger
-    if set(first.units) != set(second.units) or list(a.entry.metrics) != list(b.entry.metrics):
+    units = list(set(first.units) & set(second.units))
+    if len(units) <= _LEAST_SHARED * max(len(first.units), len(second.units)):
         return False
-    pages, theirs = ([page for page in own.rows if page.cell.who == a.who] for own in (first, second))
-    units = first.units
-    return set(pages) == set(theirs) and all(
-        np.allclose(first.matrix(page, units), second.matrix(page, units), 10 * _ROUNDING, 1e-9) for page in pages
+    numbers = {POINTS: POINTS}
+    numbers |= {i: b.entry.metrics.index(own) for i, own in enumerate(a.entry.metrics) if own in b.entry.metrics}
+    ours = [page for page in first.rows if page.cell.who == a.who and page.metric in numbers and _is_carded(page)]
+    theirs = [page._replace(metric=numbers[page.metric]) for page in ours]
+    expected = {p for p in second.rows if p.cell.who == a.who and p.metric in numbers.values() and _is_carded(p)}
+    if len(numbers) == 1 or set(theirs) != expected:
+        return False
+    return all(
+        np.allclose(first.matrix(own, units), second.matrix(other, units), 10 * _ROUNDING, 1e-9)
+        for own, other in zip(ours, theirs, strict=True)
     )
+
+
+def _is_carded(page: Page) -> bool:
+    """A scorecard leaves out the groups of `by`."""
+    return not page.cell.group

@@ -66,6 +66,17 @@ def test_a_scorecard_pairs_models_on_the_initial_times_that_they_share(cache):
     assert alone.open().air_rmse_high.dims == ("forecaster", "lead")
 
 
+def test_a_baseline_is_listed_once_though_the_models_differ_in_history_and_metrics(cache):
+    data, fields = weather(30), {"split": None, "confidence": True, "baselines": ["persistence"]}
+    first = Evaluate(input=frozen(data, [3.0]), metrics=["rmse"], **fields)
+    second = Evaluate(input=frozen(data, [1.0], history=3), metrics=["mae", "rmse"], **fields)
+    card = pd.read_csv(f"{run(Scorecard(of=[first, second]), cache=cache).url}/scorecard.csv")
+    card, change = card.set_index(["score", "forecaster"]), data.air[2:29].astype("float64") - data.air[3:].values
+    assert list(card.loc["rmse"].index) == ["model_1", "model_2", "persistence"]
+    ours, theirs = (abs(change + shift).weighted(np.cos(np.deg2rad(data.lat))).mean() for shift in (1, 0))
+    assert card.loc["mae", "model_2"].difference == pytest.approx(float(ours - theirs), rel=1e-3)
+
+
 PATIENTS = """
     stages:
       raw: {use: fetch, url: visits.csv}
