@@ -18,7 +18,7 @@ import xarray as xr
 from pipeline import load_model, run
 from stages import Fetch, Predict, Train
 
-WIDTH, HEIGHTS = 1024, (1024, 4096, 16384)
+WIDTH, HEIGHTS = 1024, (512, 2048, 8192)
 CROP, OVERLAP, BLEND = 128, 12, 8  # this U-Net looks 10 points far
 TOLERANCE, MOST_GROWTH = 1e-5, 1.25
 
