@@ -8,6 +8,7 @@ stages:
   raw:
     use: fetch
     url: "${data}"
+    in_place: true
     variables: [2m_temperature, 10m_u_component_of_wind, 10m_v_component_of_wind, mean_sea_level_pressure,
                 geopotential, u_component_of_wind, v_component_of_wind, temperature, specific_humidity,
                 land_sea_mask, geopotential_at_surface, soil_type]

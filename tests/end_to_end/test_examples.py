@@ -56,6 +56,7 @@ def test_aurora_trains_from_a_store_and_its_scores_are_those_of_its_own_call(tmp
     settings = {"data": str(tmp_path / "era5.zarr"), "pretrained": False, "stages.model.steps": 2}
     catalog = Catalog.load(ROOT / "examples/aurora.yaml", set=settings)
     result = run(catalog["scores"], cache=cache)
+    assert not list(cache.glob("stores/*/data.zarr"))
 
     usual = data.isel(time=[12, 13], latitude=slice(None, None, -1)).transpose(..., "latitude", "longitude")
     surface, static, aloft = (
