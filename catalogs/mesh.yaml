@@ -16,5 +16,5 @@ stages:
     optimizer: {use: adamw, lr: 5e-3}
     scheduler: {use: cosine, warmup_steps: 10}
     batch_size: 2
-    steps: 300
+    steps: 100
   scores: {use: evaluate, input: model, baselines: [persistence]}
