@@ -18,7 +18,7 @@ from pipeline import ArrayGroup, Index, JobContext, Sampling, Schema, World, Zar
 from stages.predict.rows import DIGEST_BYTES, digests_url, read_digests
 from stages.trained.stores import Ints
 
-_READ_BYTES = 1 << 26
+_READ_BYTES = 1 << 23
 
 
 def row_digests(
