@@ -3,7 +3,7 @@
 There, most of what can be predicted is linear, with other weights at each point, and lies in differences between
 neighbours that are tiny beside the field's range. Gradient descent is slow to find those, and a network that has
 them has long since learnt its few samples by heart. So that part is solved in closed form, and the network learns
-only what is left. In the end, its correction is scaled by as much of it as holds on the validation split.
+only what is left. In the end, its correction is scaled by as much of it as surely holds on the validation split.
 """
 
 from __future__ import annotations
@@ -64,14 +64,20 @@ class LinearPath(nn.Module):
 
     @torch.no_grad()
     def weigh_network(self, validation: Iterable[Example]) -> float:
-        """Set the share of the correction, from 0 to 1, that gives the least squared error."""
-        agreement = size = 0.0
+        """Set the share of the correction, from 0 to 1: that of the least squared error, less two standard errors.
+
+        A validation split of a small data set is short, and would otherwise reward a correction for its luck.
+        """
+        parts = []
         for history, context, truth in validation:
             regressed, correction, _ = self._parts(history, context)
-            correction = correction.where(truth.isfinite(), 0)
-            agreement += float((correction * (truth - regressed)).nan_to_num(0.0, 0.0, 0.0).sum())
-            size += float(correction.square().sum())
-        self.share.fill_(min(max(agreement / size, 0), 1) if size else 0)
+            known = truth.isfinite()
+            products = torch.stack([correction * (truth - regressed), correction.square()]).where(known, 0)
+            parts.append(products.flatten(2).double().sum(2))
+        agreements, sizes = torch.cat(parts, dim=1)
+        best = agreements.sum() / sizes.sum()
+        standard_error = (agreements - best * sizes).square().sum().sqrt() / sizes.sum()
+        self.share.copy_((best - 2 * standard_error).nan_to_num(0.0).clamp(0, 1))
         return float(self.share)
 
     def _parts(self, history: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
