@@ -76,6 +76,7 @@ def small(data: Path, cache: Path) -> Targets:
         "hourly water, 7 x 5": water[:2000].reset_coords(drop=True),
     }
     models = {"token_transformer": {}, "graph_network": {"width": 16, "depth": 2}}
+    models |= {"unet": {"width": 8, "depth": 1}, "fno": {"width": 8, "depth": 2, "modes": 3}}
     print("| Data | Model | Alone | With `linear: true` | The baseline `linear` |\n|---|---|--:|--:|--:|")
     targets = []
     for (title, array), (name, fields) in itertools.product(sets.items(), models.items()):

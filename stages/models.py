@@ -87,9 +87,9 @@ class GraphNetwork(FieldModel):
 
     def check(self, spec: Spec) -> None:
         super().check(spec)
-        if Geometry.of(spec):
+        if Geometry.displacing(spec):
             message = "the graph stays where it is, and `augment` moves the data"
-            raise ConfigError(message, hint="remove `augment`", field="task.augment")
+            raise ConfigError(message, hint="keep only `noise` and `erase`", field="task.augment")
 
     def network(self, given: int, wanted: int, sides: dict[str, int], spec: Spec) -> torch.nn.Module:
         from stages.tensors.graphs import Graphs

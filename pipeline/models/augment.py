@@ -66,9 +66,11 @@ class Augment(BaseModel):
             raise ConfigError(message, hint="use `flip: both`, or a square `crop`", field=f"{_FIELD}.quarter_turns")
 
     def check_grid(self, sides: dict[str, int]) -> None:
-        if not 1 <= len(sides) <= 3 or any(axis.endswith("_patch") for axis in sides):
-            message = f"only a plain grid of 1 to 3 axes can be augmented, and this one has {list(sides)}"
-            raise ConfigError(message, hint="remove `augment`, or a `tokenize` before it", field=_FIELD)
+        is_plain = len(sides) <= 3 and not any(axis.endswith("_patch") for axis in sides)
+        if not sides or (not is_plain and (self.moves or self.erase)):
+            message = f"only a plain grid of 1 to 3 axes can be augmented so, and this one has {list(sides)}"
+            hint = "keep only `noise`, or remove a `tokenize` before it" if sides else "remove `augment`"
+            raise ConfigError(message, hint=hint, field=_FIELD)
         if len(sides) > 1:
             self.check(*list(sides.values())[-2:])
         elif self.turns or self.flip in ("vertical", "both"):
@@ -82,6 +84,11 @@ class Augment(BaseModel):
     def turns(self) -> bool:
         """Whether it mixes the last two axes."""
         return self.quarter_turns or bool(self.rotate)
+
+    @property
+    def moves(self) -> bool:
+        """Whether it takes values to other points."""
+        return bool(self.flip or self.turns or self.zoom or self.shift)
 
     def apply(
         self, inputs: Sequence[Tensor], generators: Sequence[np.random.Generator], axes: Sequence[str] = _IMAGE

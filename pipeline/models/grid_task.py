@@ -54,10 +54,20 @@ class Geometry:
     """The variables that may not be interpolated."""
     history: int | None
     """The frames before the leads, where a sample has leads."""
+    moved: bool = False
+    """Whether augmentation takes values to other points, as a flip does and noise does not."""
 
     @classmethod
     def of(cls, spec: Spec) -> Geometry | None:
         return cls(**spec.extras[GEOMETRY]) if GEOMETRY in spec.extras else None
+
+    @classmethod
+    def displacing(cls, spec: Spec) -> str | None:
+        """The field of the task, if any, by which a point of a sample lies elsewhere from one time to the next."""
+        geometry = cls.of(spec)
+        if geometry and geometry.crop:
+            return "crop"
+        return "augment" if geometry and geometry.moved else None
 
 
 class GridTask(Task):
@@ -116,7 +126,7 @@ class GridTask(Task):
             return batch
         if geometry.along:
             batch = _within_windows(batch, geometry, step)
-        if self.whole_grid:
+        if self.whole_grid and (geometry.crop or geometry.moved):
             batch = {**batch, _POINTS: _points(batch, geometry)}
         return _augmented(batch, augment, geometry, step) if augment else batch
 
@@ -253,6 +263,7 @@ class GridTask(Task):
             axes={name: [str(dim) for dim in variables[name].dims if dim not in framing] for name in names},
             labels=list(self.label_variables(schema)),
             history=len(sampling.seen) if sampling.ahead else None,
+            moved=bool(self._augment and self._augment.moves),
         )
         self.tilings(geometry)  # it refuses an overlap that does not fit
         tables = self.spec(whole).extras if self.whole_grid and crop else {}

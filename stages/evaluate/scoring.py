@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,7 @@ from pipeline import (
     Geometry,
     JobContext,
     Labeller,
+    Model,
     Outcome,
     Prediction,
     Predictor,
@@ -38,6 +40,7 @@ from stages.evaluate.labels import Labelling
 from stages.evaluate.linear import LINEAR, Design, Linear
 from stages.evaluate.tally import MODEL, Arrays, Frame, Sums, Tally, sample_ids
 from stages.predict.writing import write
+from stages.tensors.ports import Forecaster
 from stages.trained.job import Truth
 from stages.trained.stores import FrameReader
 
@@ -92,7 +95,10 @@ def score(stage: Evaluation, context: JobContext, world: World) -> Outcome:
     if scoring.save:
         write(stage, context, world, "/predictions.zarr", truth=Truth(context))
     space = stored.chain.space
-    return _conclude(stage, context, world, tally, examples, space, own.take(world), predicts)
+    outcome = _conclude(stage, context, world, tally, examples, space, own.take(world), predicts)
+    if linear:
+        _advise_linear(stage.training.model, spec, outcome.metrics)
+    return outcome
 
 
 def score_store(stage: Evaluation, context: JobContext, world: World) -> Outcome:
@@ -184,6 +190,17 @@ def _linear(stage: Evaluation, context: JobContext, spec: Spec) -> Linear:
     past = context.data["fit"]
     design = Design(stage.used_task, spec, past.schema)
     return Linear(design, past.open(context.storage), *stage.training.splits(past.schema.index))
+
+
+def _advise_linear(model: Model, spec: Spec, scores: Mapping[str, float]) -> None:
+    """A built-in forecaster that loses to the regression can take it in."""
+    if not isinstance(model, Forecaster) or model.linear or model.obstacle_to_linear(spec):
+        return
+    for name in spec.targets:
+        if scores.get(f"{name}/rmse", 0) > scores.get(f"{LINEAR}/{name}/rmse", np.inf):
+            advice = "give the model `linear: true`, and it starts from that regression"
+            warnings.warn(f"the model loses to the baseline `linear` in '{name}': {advice}", stacklevel=1)
+            return
 
 
 def _normals(

@@ -136,18 +136,19 @@ class Forecaster(ChannelModel):
         return super().takes_any_resolution and not self.linear
 
     def check(self, spec: Spec) -> None:
+        Ports.of(spec).check(spec)
+        if self.linear and (obstacle := self.obstacle_to_linear(spec)):
+            raise ConfigError(obstacle, hint="remove it", field="model.linear")
+
+    def obstacle_to_linear(self, spec: Spec) -> str | None:
+        """Why `linear` cannot serve this spec, if it cannot."""
         ports = Ports.of(spec)
-        ports.check(spec)
-        if not self.linear:
-            return
-        if ports.form != "steps" or "others" not in spec.extras or Geometry.of(spec):
-            message = "`linear` serves the task `forecast`, without `crop` or `augment`"
-            raise ConfigError(message, hint="remove it", field="model.linear")
+        if ports.form != "steps" or "others" not in spec.extras or Geometry.displacing(spec):
+            return "`linear` serves the task `forecast`, without `crop` or an `augment` that moves the data"
         if (weights := math.prod(ports.values)) > _MOST_LINEAR_WEIGHTS:
-            message = (
-                f"a regression from all points would have {weights:,} weights, of at most {_MOST_LINEAR_WEIGHTS:,}"
-            )
-            raise ConfigError(message, hint="remove it: it is for small grids", field="model.linear")
+            most = f"{_MOST_LINEAR_WEIGHTS:,}"
+            return f"`linear` is for small grids: here it would have {weights:,} weights, of at most {most}"
+        return None
 
     def build(self, spec: Spec) -> torch.nn.Module:
         from stages.tensors.linear_path import LinearPath
@@ -192,9 +193,8 @@ class FieldModel(Forecaster):
 
     def check(self, spec: Spec) -> None:
         super().check(spec)
-        if self.positions and (geometry := Geometry.of(spec)):
-            change = "`crop`" if geometry.crop else "`augment`"
-            message = f"learnt `positions` stay where they are, and {change} moves the data"
+        if self.positions and (field := Geometry.displacing(spec)):
+            message = f"learnt `positions` stay where they are, and `{field}` moves the data"
             raise ConfigError(message, hint="remove one of them", field="model.positions")
 
     def build_network(self, spec: Spec) -> torch.nn.Module:

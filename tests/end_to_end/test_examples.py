@@ -1,4 +1,4 @@
-"""The examples of a user's own task and of another package's model."""
+"""The examples of the forecasting recipe, of a mesh, of a user's own task and of another package's model."""
 
 import runpy
 
@@ -6,10 +6,30 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
-from helpers import ROOT, weather
+from helpers import ROOT, shared, weather
 
-from pipeline import Catalog, load_model, run
+from pipeline import Catalog, Mesh, load_model, run
 from stages import Evaluate, Split, Train
+
+
+def test_rain_over_peru_is_forecast_for_ten_years_and_is_never_negative(cache):
+    """A model that has hardly been trained says anything, so many of its values are held at the bound."""
+    settings = {"data": str(shared("data/weather/era5_monthly_peru") / "era5_199[1-6].nc")}
+    settings |= {"stages.model.epochs": 1, "stages.model.model.width": 2, "stages.model.optimizer.lr": 0.5}
+    settings |= {"stages.scaled": {"use": "normalize", "input": "parts", "per": ["point"]}}
+    tp = run(Catalog.load(ROOT / "catalogs/rain.yaml", set=settings)["decade"], cache=cache).open().tp.load()
+    assert tp.sizes["lead"] == 120
+    assert tp.min(skipna=False) == 0
+
+
+def test_the_graph_network_takes_the_triangles_of_a_real_bay(cache):
+    path = shared("data/mesh/ADH_SanDiego.nc")
+    settings = {"data": str(path), "stages.model.steps": 1, "stages.model.model.width": 2}
+    result = run(Catalog.load(ROOT / "catalogs/mesh.yaml", set=settings)["scores"], cache=cache)
+    depth = xr.open_dataset(path).depth.values
+    changes = np.diff(depth[-result.metrics["samples"] - 1 :], axis=0)
+    assert result.metrics["persistence/depth/rmse"] == pytest.approx(np.sqrt(np.mean(changes**2)), rel=1e-4)
+    assert Mesh.of(load_model(result.stages["model"].url).spec).connectivity.shape == (16869, 3)
 
 
 def test_flow_matching_finds_the_mean_and_the_spread_of_a_known_process(cache):

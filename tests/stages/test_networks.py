@@ -10,7 +10,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from pipeline import ConfigError, Mesh, Spec, Task, load_model, run
-from stages import Evaluate, Normalize, Split, Train
+from stages import Evaluate, Normalize, Split, Tokenize, Train
 from stages.pde import FNO, UNet
 from stages.tensors.graphs import Graphs, neighbor_pairs
 
@@ -96,8 +96,30 @@ def test_with_a_linear_path_a_network_that_learns_nonsense_falls_back_on_the_reg
     assert run(trained, cache=cache).metrics["network_share"] < 0.1
     assert scores["u/rmse"] == pytest.approx(scores["linear/u/rmse"], rel=0.01)
     assert scores["u/rmse"] == pytest.approx(0.2, rel=0.15)
+    with pytest.warns(UserWarning, match="loses to the baseline `linear` in 'u': give the model `linear: true`"):
+        alone = Train(input=parts, task="forecast", model=model, steps=1)
+        run(Evaluate(input=alone, baselines=["linear"]), cache=cache)
     with pytest.raises(ConfigError, match="validation split, and there is none"):
         run(Train(input=data, task="forecast", model={**model, "linear": True}, steps=1), cache=cache)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [FIELD_NETWORKS[3], {**FIELD_NETWORKS[0], "positions": 2, "tendencies": True}, FIELD_NETWORKS[2]],
+    ids=lambda own: own["use"],
+)
+def test_a_network_that_is_tied_to_its_points_takes_noise_and_no_flips(model, cache):
+    """Untrained, each is persistence. So noise on a field that never changes is its whole error."""
+    data = xr.ones_like(weather(41, lat=8, lon=12))
+    data = Tokenize(input=data, size={"lat": 4, "lon": 4}) if model["use"] == "token_transformer" else data
+
+    def loss(**augment):
+        trained = Train(input=data, task={"use": "forecast", "augment": augment}, model=model, batch_size=40, **FROZEN)
+        return run(trained, cache=cache).metrics["train/loss"]
+
+    assert loss(noise=0.5) == pytest.approx(0.25, rel=0.1)
+    with pytest.raises(ConfigError, match=r"moves the data|only a plain grid"):
+        loss(noise=0.5, flip="horizontal")
 
 
 def bay():
