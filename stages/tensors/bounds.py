@@ -85,7 +85,7 @@ def rescaling(
     if any(dim.endswith(TOKEN) for dim in layout):
         raise refusal(name, "it is cut into tokens")
     table = np.stack([scale, shift]).reshape(1, 2, *layout.values()).astype(np.float32)
-    return np.nan_to_num(_by_channel(table, layout, grid)).squeeze(0)
+    return np.asarray(np.nan_to_num(_by_channel(table, layout, grid))[0], np.float32)
 
 
 def _by_channel(table: NDArray[Any], layout: Layout, grid: Sequence[str]) -> NDArray[Any]:

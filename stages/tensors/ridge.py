@@ -55,7 +55,7 @@ class Ridge:
         """The weights of the scores, as weights of the features themselves."""
         if self._wide is None:
             return self._vectors @ weights
-        return self._wide.T @ (self._vectors @ (weights / self._lengths[:, None]))
+        return np.asarray(self._wide.T @ (self._vectors @ (weights / self._lengths[:, None])))
 
 
 def most_samples(features: int, targets: int) -> int:
