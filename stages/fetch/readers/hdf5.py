@@ -88,14 +88,14 @@ def _named(group: Any, datasets: Any, links: Links) -> Contents:
         with calling_hdf5():
             # netCDF pads a variable that is shorter than its unlimited axis, and may rename one named after an axis.
             if arrays[name].dtype.kind in "iuf" and name in own and (arrays[name].dims == (name,) or name not in axes):
-                dataset = datasets.get(name)
+                dataset = links.get(datasets, name)
                 if getattr(dataset, "shape", None) == arrays[name].shape:
                     return links.read(dataset, box)
             return np.asarray(variables[name][box or ...])
 
     def sources(names: Sequence[str]) -> Mapping[str, Entry]:
         with calling_hdf5():
-            return links.sources([datasets.get(name) for name in names if name in own])
+            return links.sources([links.get(datasets, name) for name in names if name in own])
 
     remarks = [f"'{name}' comes from another group" for name in arrays if name not in own]
     attrs, below = described["attrs"], list(_groups_below(group))

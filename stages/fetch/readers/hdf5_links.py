@@ -63,7 +63,12 @@ class Links:
                 item = self._follow(item, key, link, depth)
             else:
                 item = None if link is None else item.get(key)
-        if getattr(item, "is_virtual", False) and not urls.is_local(self.entry.url) and _is_unlimited(item):
+        if not getattr(item, "is_virtual", False):
+            return item
+        # h5py keeps the dataset's properties on it. Were they still open at exit, as a traceback may leave them,
+        # HDF5 would crash as it shuts down.
+        self._stack.callback(vars(item).pop, "_dcpl", None)
+        if not urls.is_local(self.entry.url) and _is_unlimited(item):
             hint = "copy it and its sources to a local disk"
             raise DataError(
                 f"the virtual dataset '{path}' grows with its sources, so its length is not known", hint=hint

@@ -5,6 +5,7 @@ import shutil
 import h5py
 import numpy as np
 import pytest
+from helpers import command, write
 from sources import opened
 
 from pipeline import DataError, plan
@@ -53,6 +54,14 @@ def test_the_sources_are_in_the_key_and_a_missing_one_is_an_error(tmp_path, cach
     (tmp_path / "parts/1.h5").unlink()
     with pytest.raises(DataError, match=r"all.h5: .* has values in parts/1.h5, which is not there"):
         plan(raw, cache=cache)
+
+
+def test_the_command_ends_in_good_order_after_a_missing_source(tmp_path):
+    woven(tmp_path)
+    (tmp_path / "parts/1.h5").unlink()
+    catalog = write(tmp_path / "c.yaml", "stages: {raw: {use: fetch, url: all.h5, dims: [sample, y, x]}}")
+    reply = command("run", catalog, "--json")
+    assert reply.status == 1 and "parts/1.h5, which is not there" in reply.err
 
 
 def test_a_virtual_dataset_that_grows_with_its_source(tmp_path, cache):
