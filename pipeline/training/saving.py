@@ -23,6 +23,7 @@ from pipeline.training.settings import Checkpointing
 from pipeline.training.tables import restore_tables, save_tables
 
 _LOG_SECONDS = 30.0
+"""The longest pause between writes of the log. The first are shorter, so that a young run has a curve to show."""
 
 
 class Saver(Overseer):
@@ -45,6 +46,7 @@ class Saver(Overseer):
         self._due = False
         self._saved = (0, 0)
         self._saved_at = self._logged_at = time.monotonic()
+        self._log_pause = 0.0
 
     def furthest(self, feed: Feed, any_length: bool) -> dict[str, Any] | None:
         """The state to resume from, on all ranks. The feed takes up the order of its samples."""
@@ -97,7 +99,7 @@ class Saver(Overseer):
         self._due = self._due or bool(late) or bool(every and not step % every)
         if self._due and step % len(loop.feed.batches):  # at an epoch's end, it waits for the validation
             self._save(loop)
-        elif time.monotonic() - self._logged_at > _LOG_SECONDS:
+        if loop.state.log and time.monotonic() - self._logged_at >= self._log_pause:
             self.write_log(loop)
 
     def keep_tables(self, loop: Loop, epoch: int, tables: Mapping[str, Table]) -> None:
@@ -117,6 +119,7 @@ class Saver(Overseer):
 
     def write_log(self, loop: Loop) -> None:
         self._logged_at = time.monotonic()
+        self._log_pause = min(2 * self._log_pause + 1, _LOG_SECONDS)
         if self._world.rank == 0:
             self._write_log(loop.state.log)
 

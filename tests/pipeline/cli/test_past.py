@@ -85,14 +85,16 @@ def test_a_model_is_kept_after_an_edit_of_how_it_predicts(catalog, tmp_path):
     assert "code changed" in Path(second["model"]["url"], "run.json").read_text()
 
 
-def test_a_running_job_is_listed_by_name(catalog, tmp_path):
+def test_a_running_job_is_listed_by_name_with_its_curve_so_far(catalog, tmp_path):
     seen = []
 
     def look(event):
-        if isinstance(event, events.TrainingStarted):
+        if isinstance(event, events.StepsLogged) and event.step == 3:
             seen.extend(own["name"] for own in reply("ls", catalog)["results"] if own["state"] == "running")
-            seen.append(">running<" in cli("report", catalog, "-o", "-").out)
+            page = cli("report", catalog, "-o", "-").out
+            seen.append(">running<" in page and "Training so far" in page)
 
+    write(catalog, CATALOG.replace("steps: 1", "steps: 4\n        log_every: 1"))
     run(Catalog.load(catalog)["model"], listeners=[look])
     assert seen == ["model", True]
 
