@@ -327,7 +327,8 @@ def _public_store(url: str, rows: int, written: int) -> None:
     encoding = {name: {"chunks": (1, *own.shape[1:]), "compressors": blosc} for name, own in data.data_vars.items()}
     data.to_zarr(url, zarr_format=2, encoding=encoding, compute=False, safe_chunks=False)
     for name, own in era5(range(1), GRID, noise).data_vars.items():
-        zarr.open_array(f"{url}/{name}")[:written] = own.values
+        for row in range(written):
+            zarr.open_array(f"{url}/{name}")[row] = own.values[0]
 
 
 def _fit(stage: Any, cache: str) -> None:
@@ -335,8 +336,8 @@ def _fit(stage: Any, cache: str) -> None:
 
 
 def in_place(folder: Path) -> None:
-    measure(partial(_public_store, str(folder / "short.zarr"), 6, 6))
-    short = Fetch(url=str(folder / "short.zarr"), in_place=True)
+    measure(partial(_public_store, str(folder / "short.zarr"), 6, 5))
+    short = Fetch(url=str(folder / "short.zarr"), in_place=True, immutable=True)
     found = {rows: measure(partial(_fit, scaled(short, rows - 1), str(folder / f"cache_{rows}"))) for rows in (2, 5)}
     report("Statistics of rows of 287 MB, on one thread and a local disk", "row", found)
     given = {name: {"mean": 280, "std": 1} for name in UPPER + SURFACE}

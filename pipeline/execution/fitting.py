@@ -62,9 +62,10 @@ def run_fit(node: DataNode, resolver: Resolver, executor: Executor, emit: Listen
         resolver.refresh()
         return
     stage, reader = node.stage.bound(node.context), resolver.reader(source)
-    parts = _cut(node, source, reader.schema.partition_rows)
-    if not parts:
+    if not any(as_ranges(node.fit_rows[1])):
         raise ConfigError("there are no rows to fit on")
+    reads_rows = stage.fit_reads_rows(reader.schema.empty())
+    parts = _cut(node, source, reader.schema.partition_rows) if reads_rows else []
     total: Any = None
     counter = itertools.count(1)
 
@@ -75,7 +76,7 @@ def run_fit(node: DataNode, resolver: Resolver, executor: Executor, emit: Listen
     def done(*_: Any) -> None:
         emit(Progress(node.name, "partitions fitted", next(counter), len(parts)))
 
-    if stage.fit_reads_rows(reader.schema.empty()):
+    if reads_rows:
         map_in_order(executor, _Summarize(node.name, stage, reader, node.cache, source.family), parts, fold, done)
     else:
         total = stage.fit(reader.schema.empty())
