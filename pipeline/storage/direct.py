@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
+import queue
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from pipeline.storage import descriptors, urls, web
 from pipeline.storage.access import Entry, Storage
 from pipeline.storage.descriptors import OpenFile
 from pipeline.storage.failures import attempt
+from pipeline.units import cores
 
 Extents = NDArray[np.int64]
 """Rows that begin with an offset and a length, in ascending order."""
@@ -30,6 +32,21 @@ class Part(NamedTuple):
     version: str
 
 
+class Turns:
+    """A semaphore, at a tenth of the cost of `threading`'s."""
+
+    def __init__(self, count: int) -> None:
+        self._tokens: queue.SimpleQueue[None] = queue.SimpleQueue()
+        for _ in range(count):
+            self._tokens.put(None)
+
+    def __enter__(self) -> None:
+        self._tokens.get()
+
+    def __exit__(self, *_: object) -> None:
+        self._tokens.put(None)
+
+
 class RangeReader:
     """For one process, and any number of its threads."""
 
@@ -37,6 +54,8 @@ class RangeReader:
         self.storage = storage
         self._client = web.Client(storage)
         self._files = descriptors.files_of(self)
+        self.decoding = Turns(cores())
+        """Many threads wait for replies. Only one a core decodes at a time, since each takes megabytes for that."""
 
     def is_remote(self, url: str) -> bool:
         return not urls.is_local(url)
@@ -87,6 +106,7 @@ class RangeReader:
         with self._client.get(url, ranges[0][0], ranges[-1][1]) as reply:
             while ranges and reply and (data := reply.take(*ranges[0])) is not None:
                 yield Part(data, ranges.pop(0)[0], reply.size, reply.version)
+                del data  # before the next arrives
         for start, stop in ranges:
             rest, entry = self.storage.read(url, start, stop), self.storage.stat(url)
             yield Part(rest, start, entry.size, entry.version)

@@ -78,6 +78,7 @@ class ChunkedArray(Provider):
         self._reader, self._versions = reader, versions
         self.url, self.encoding, self.dtype = url, encoding, encoding.dtype
         self.is_remote = reader.is_remote(url)
+        self._turn = reader.decoding if self.is_remote else contextlib.nullcontext()
         self._has_blocks = frames.has_blocks(encoding)
         self._has_checksums = bool(encoding.flags & tables.CHECKSUM)
         self._is_plain = not (self.is_remote or self._has_blocks or versions)
@@ -177,7 +178,8 @@ class ChunkedArray(Provider):
             visit.costs.append(Cost(part.size, 1, encoding.chunk_bytes))
             return ()
         wait()
-        _decode(visit, part, np.array([[0, part.size, 0, encoding.codec, 0, encoding.chunk_bytes]], np.int64))
+        with self._turn:
+            _decode(visit, part, np.array([[0, part.size, 0, encoding.codec, 0, encoding.chunk_bytes]], np.int64))
         return ()
 
     def _read_blocks(self, visit: _Visit, chunk: int, offset: int, length: int | None, wait: Wait) -> Sequence[Read]:
@@ -202,15 +204,19 @@ class ChunkedArray(Provider):
         return [functools.partial(self._step, self._request, visit, groups) for groups in requests]
 
     def _request(self, visit: _Visit, groups: Sequence[Spans], wait: Wait) -> Sequence[Read]:
-        url = visit.object.url
-        for part, spans in zip(self._reader.parts(url, groups, self._has_checksums), groups, strict=True):
-            wait()
-            try:
-                _decode(visit, part, spans)
-            finally:  # a change is the likelier cause of any damage
-                if self._versions:
-                    self._versions.check(url, part.version)
+        with contextlib.closing(self._reader.parts(visit.object.url, groups, self._has_checksums)) as parts:
+            for spans in groups:
+                self._place(visit, next(parts), spans, wait)
         return ()
+
+    def _place(self, visit: _Visit, part: Part | OpenFile, spans: Spans, wait: Wait) -> None:
+        wait()
+        try:
+            with self._turn:
+                _decode(visit, part, spans)
+        finally:  # a change is the likelier cause of any damage
+            if self._versions:
+                self._versions.check(visit.object.url, part.version)
 
     def _fill(self, visit: _Visit, spans: Spans, wait: Wait) -> Sequence[Read]:
         """Chunks that are absent."""
