@@ -27,7 +27,7 @@ class Adam(Optimizer):
     def build(self, parameters: Iterable[Any]) -> torch.optim.Optimizer:
         import torch
 
-        return torch.optim.Adam(parameters, **dict(self))
+        return _fused_in_float64(torch.optim.Adam(parameters, **dict(self)))
 
 
 class AdamW(Adam):
@@ -38,7 +38,20 @@ class AdamW(Adam):
     def build(self, parameters: Iterable[Any]) -> torch.optim.Optimizer:
         import torch
 
-        return torch.optim.AdamW(parameters, **dict(self))
+        return _fused_in_float64(torch.optim.AdamW(parameters, **dict(self)))
+
+
+def _fused_in_float64(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """On a CPU, torch's fused update is several times as fast, which counts for a potential's batches of one frame.
+
+    It rounds otherwise. In float32 that would show in the scores, so those models keep the plain update.
+    """
+    import torch
+
+    for group in optimizer.param_groups:
+        if all(own.dtype == torch.float64 and own.is_cpu and own.is_contiguous() for own in group["params"]):
+            group["fused"] = True
+    return optimizer
 
 
 class SGD(Optimizer):
