@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import itertools
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -161,6 +162,12 @@ def _write_candidates(context: JobContext, frames: _Frames, chosen: NDArray[np.i
         folder, members = systems.setdefault(form, (f"candidates/{len(systems):03d}", []))
         table.writerow([frames.systems[place], frames.numbers[place], largest[place], folder, len(members)])
         members.append(atoms)
+    if any(atoms.box is not None and not np.all(atoms.periodic) for _, own in systems.values() for atoms in own):
+        warnings.warn(
+            "some candidates repeat along only one or two vectors, which a DeePMD system cannot say, so they are "
+            "written as periodic along all three; give them vacuum, or take the frames that candidates.csv names",
+            stacklevel=1,
+        )
     context.write("candidates.csv", text.getvalue().encode())
     for folder, members in systems.values():
         for name, data in _system_files(members, frames.elements).items():

@@ -19,6 +19,7 @@ from pipeline import (
     ModelFolder,
     ModelFormat,
     Outcome,
+    Spec,
     Transform,
     axes,
 )
@@ -78,7 +79,7 @@ class DeePMDFile(ModelFormat):
             raise _refusal(cause, remedy)
         tree = writing.records(frozen)
         context.write(NAME, data := file.dumps(tree))
-        backends = _backends(frozen.recipe, tree["model"]["fitting"]["nets"]["networks"][0]["in_dim"])
+        backends = _backends(frozen.recipe, frozen.spec, tree["model"]["fitting"]["nets"]["networks"][0]["in_dim"])
         return Outcome({"bytes": len(data)}, {"backends": backends})
 
     def read(self, name: str, data: bytes) -> ForeignModel:
@@ -106,7 +107,7 @@ def _refusal(cause: str, remedy: str) -> ConfigError:
     )
 
 
-def _backends(recipe: AtomicModel, inputs: int) -> list[str]:
+def _backends(recipe: AtomicModel, spec: Spec, inputs: int) -> list[str]:
     """Torch follows the file. TensorFlow and `dp compress` place skip connections by rules of their own."""
     own = recipe.fitting.copies(recipe.fitting_inputs)
     theirs = {name: recipe.fitting.copies(inputs, name) for name in SKIPS}
@@ -116,8 +117,22 @@ def _backends(recipe: AtomicModel, inputs: int) -> list[str]:
     if own != theirs["torch"]:
         message = "`dp --pt compress` and `dp --pt train` would add skip connections to this fitting net"
         warnings.warn(f"{message}; use the converted model as it is, or train with `skips: torch`", stacklevel=1)
+    crowded = [lists for part in recipe.descriptor.parts if _is_crowded(lists := part.lists(spec))]
+    if crowded:
+        warnings.warn(
+            f"the training frames have up to {list(crowded[0].max_neighbors or ())} neighbours for `sel: "
+            f"{list(crowded[0].sel)}`. On torch, deepmd-kit leaves out other neighbours of an atom that has more than "
+            "all its slots together, so model.pth may give other values; train with `sel: auto`",
+            stacklevel=1,
+        )
     attends = any(isinstance(part, SeAtten) for part in recipe.descriptor.parts)
-    return ["torch", *(["tensorflow"] if own == theirs["tensorflow"] and not attends else [])]
+    faithful = {"torch": not crowded, "tensorflow": own == theirs["tensorflow"] and not attends}
+    return [backend for backend, is_faithful in faithful.items() if is_faithful]
+
+
+def _is_crowded(lists: Neighborhood) -> bool:
+    """Whether it matters that torch first takes the nearest of all types, and only then shares them out by type."""
+    return len(lists.sel) > 1 and sum(lists.max_neighbors or ()) > sum(lists.sel)
 
 
 def _source(frozen: Frozen) -> xr.Dataset:

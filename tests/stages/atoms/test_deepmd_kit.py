@@ -206,6 +206,16 @@ def test_an_export_warns_where_tensorflow_would_build_another_network(kit):
         assert run(Catalog.load(write(kit / "wide.yaml", text))["out"]).details["backends"] == ["torch"]
 
 
+def test_an_export_warns_where_torch_would_leave_out_other_neighbours(kit):
+    name = "tensorflow-se_e2_r"
+    imported(kit, name)
+    settings = {"stages.stats.sel": [1, 1, 9], "stages.model.steps": 1}
+    with pytest.warns(UserWarning) as caught:
+        exported = run(Export(input=Catalog.load(kit / f"{name}.yaml", settings)["model"], format="deepmd"))
+    assert any("model.pth may give other values" in str(own.message) for own in caught)
+    assert exported.details["backends"] == ["tensorflow"]
+
+
 @pytest.mark.parametrize("name", ["torch-no_attention", "hybrid"])
 def test_se_atten_v2_without_attention_is_compressed(kit, tmp_path, name):
     def without_attention(model):

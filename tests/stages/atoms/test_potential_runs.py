@@ -18,7 +18,7 @@ from helpers import ROOT, cli, shared, write
 
 from pipeline import Catalog, ConfigError, DataError, PipelineError, run
 from stages import Fetch
-from stages.atoms import Calculator, Compress, DeviationLog
+from stages.atoms import Calculator, Compress, DeviationLog, ModelDeviation
 
 pytestmark = pytest.mark.slow
 
@@ -206,6 +206,15 @@ def test_the_deviation_of_a_sweep_picks_frames_to_label(catalog, trained, tmp_pa
     table = np.genfromtxt(tmp_path / "model_devi.out", names=True)
     assert table["step"].tolist() == [own.info["step"] for own in log.candidates] == [0, 2, 4]
     assert list(table[0]) == pytest.approx(expected[0], rel=1e-5)
+
+
+def test_a_slab_among_the_candidates_gives_a_warning(trained, tmp_path):
+    slab = sample(True, 0)
+    slab.pbc = [True, True, False]
+    slab.write(tmp_path / "slab.xyz")
+    frames, models = Fetch(url=tmp_path / "slab.xyz", format="extxyz"), [trained[n]["url"] for n in ("model", "small")]
+    with pytest.warns(UserWarning, match="written as periodic along all three"):
+        run(ModelDeviation(input=frames, models=models, trust=(0, 1)), cache=tmp_path / "cache")
 
 
 def test_lcurve_has_deepmds_columns(trained):
