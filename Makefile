@@ -83,10 +83,10 @@ $(PEER_VENV)/.installed: benchmarks/loader/peers.txt
 	$(PEER_VENV)/bin/pip install --quiet --requirement $<
 	touch $@
 
-# This peer pins its own torch, a CUDA build of about 6 GB.
+# This peer pins its own torch, a CUDA build of about 6 GB. Without CUDA 12's runtime, its LAMMPS crashes on any .pth file.
 .venv-deepmd/.installed:
 	$(PYTHON) -m venv .venv-deepmd
-	.venv-deepmd/bin/pip install --quiet 'deepmd-kit[cpu,torch,lmp]==3.2.0'
+	.venv-deepmd/bin/pip install --quiet 'deepmd-kit[cpu,torch,lmp]==3.2.0' nvidia-cuda-runtime-cu12
 	touch $@
 
 format: install

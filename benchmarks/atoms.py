@@ -102,7 +102,7 @@ def our_steps(water: Path, cores: int, cache: str) -> list[float]:
         if isinstance(event, events.TrainingStarted | events.StepsLogged):
             marks.append(time.perf_counter())
 
-    changes = {"log_every": STRETCH, "resources.threads": cores, "validation": None, "seed": 100 + cores}
+    changes = {"log_every": STRETCH, "resources.threads": cores, "validation": None, "seed": cores - 1}
     run(reference(water, STEPS, **changes)["model"], cache=cache, listeners=[listen])
     return [(b - a) / STRETCH for a, b in itertools.pairwise(marks)]
 

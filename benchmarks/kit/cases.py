@@ -41,6 +41,9 @@ CASES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "tensorflow-se_e2_a": ({**_SE_A, "type_one_side": True, "exclude_types": [[0, 1]]}, _PARAMETERS),
     "tensorflow-se_e2_r": (_SE_R, {"neuron": [6, 12, 12]}),
     "tensorflow-two_sides": (_SE_R, {"atom_ener": [None, -13.6, None]}),
+    "tensorflow-se_atten": (_ATTEN, _PARAMETERS),
+    "tensorflow-strip": ({**_ATTEN, "tebd_input_mode": "strip"}, {"neuron": [6, 6]}),
+    "tensorflow-hybrid": ({"type": "hybrid", "list": [{**_SE_A, **_NEAR}, _SE_R]}, {}),
     "tensorflow-dipole": (_SE_A, _DIPOLE),
 }
 """The descriptor and the fitting net of each, named after the backend that trains it."""

@@ -30,10 +30,12 @@ from stages.atoms.importing.importer import DeePMDInput
 TOLERANCE = 1e-8
 BACKENDS = ("torch", "tensorflow")
 TRAINING_STEPS, DYNAMICS_STEPS, FEMTOSECONDS, KELVIN = 1000, 1000, 0.5, 330
+TORCH_STEPS = 10
+"""The long run is on TensorFlow, which is faster. A short one on torch must follow it."""
 LAMMPS = f"""
 units metal
 read_data water.data
-pair_style deepmd model.pb
+pair_style deepmd ${{model}}
 pair_coeff * * O H
 neigh_modify every 1 delay 0 check yes
 fix dynamics all nve
@@ -41,7 +43,7 @@ variable potential equal pe
 variable total equal etotal
 fix energies all print 1 "$(v_potential:%.10f) $(v_total:%.10f)" file energies.txt screen no
 timestep {FEMTOSECONDS / 1000}
-run {DYNAMICS_STEPS}
+run ${{steps}}
 """
 
 
@@ -118,12 +120,12 @@ def starting_water(water: Path) -> Any:
     return atoms
 
 
-def in_lammps(atoms: Any, model: str, folder: Path, peer: Path) -> Any:
+def in_lammps(atoms: Any, model: str, folder: Path, peer: Path, converted: str, steps: int) -> Any:
     """The potential and the total energy of each step."""
     shutil.copy(f"{model}/model.dp", folder)
     atoms.write(folder / "water.data", format="lammps-data", specorder=["O", "H"], masses=True, velocities=True)
     (folder / "in.lammps").write_text(LAMMPS)
-    call_peer(peer, folder, "lammps")
+    call_peer(peer, folder, "lammps", converted, str(steps))
     return np.loadtxt(folder / "energies.txt")
 
 
@@ -156,8 +158,13 @@ def report_dynamics(runs: dict[str, Any], atoms: int) -> bool:
 def compare_dynamics(folder: Path, peer: Path, water: Path, cache: str) -> bool:
     model, atoms = reference(water, TRAINING_STEPS, validation=None)["model"], starting_water(water)
     exported = run(Export(input=model, format="deepmd"), cache=cache).url
-    runs = {"LAMMPS": in_lammps(atoms, exported, folder, peer), "ASE": in_ase(atoms, run(model, cache=cache).url)}
-    return report_dynamics(runs, len(atoms))
+    on_torch = in_lammps(atoms, exported, folder, peer, "model.pth", TORCH_STEPS)
+    runs = {"LAMMPS": in_lammps(atoms, exported, folder, peer, "model.pb", DYNAMICS_STEPS)}
+    runs["ASE"] = in_ase(atoms, run(model, cache=cache).url)
+    agree = report_dynamics(runs, len(atoms))
+    apart = float(np.abs(on_torch - runs["LAMMPS"][: len(on_torch)]).max())
+    print(f"\nOver {TORCH_STEPS} steps in LAMMPS, the energies of model.pth and model.pb differ by {apart:.0e} eV.")
+    return agree and apart < TOLERANCE
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
 peer.py train BACKEND INPUT...      train each, and write a .dp file and its values
 peer.py evaluate BACKEND MODEL...   write the values that this backend gives for each .dp file
 peer.py local_frames                write the features of loc_frame, which no .dp file can hold
-peer.py lammps                      run in.lammps with model.dp
+peer.py lammps MODEL STEPS          convert model.dp to MODEL, and run in.lammps with that
 """
 
 import contextlib
@@ -11,6 +11,8 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +58,22 @@ def convert(source: Path, target: Path) -> Path:
     return target
 
 
+def with_plain_numbers(node: Any) -> Any:
+    if isinstance(node, dict):
+        return {key: with_plain_numbers(value) for key, value in node.items()}
+    if isinstance(node, list):
+        return list(map(with_plain_numbers, node))
+    return int(node) if isinstance(node, np.integer) else node
+
+
+def convert_graph(source: Path, target: Path) -> None:
+    """As `convert`, which in deepmd-kit 3.2.0 fails on a numpy integer among the records of se_atten."""
+    from deepmd.dpmodel.utils.serialization import save_dp_model
+    from deepmd.tf.utils.serialization import serialize_from_file
+
+    save_dp_model(str(target), with_plain_numbers(serialize_from_file(str(source))))
+
+
 def train(file: Path, backend: str) -> dict[str, Any]:
     from deepmd.main import main
 
@@ -67,7 +85,7 @@ def train(file: Path, backend: str) -> dict[str, Any]:
     for command in (["train", str(file)], ["freeze", "-o", "model.pb"]):
         tf.reset_default_graph()
         main(["--tf", *command])
-    convert(Path("model.pb"), file.with_suffix(".dp"))
+    convert_graph(Path("model.pb"), file.with_suffix(".dp"))
     return on_tensorflow(Path("model.pb"))
 
 
@@ -75,9 +93,10 @@ def evaluate(file: Path, backend: str) -> dict[str, Any]:
     return on_torch(file) if backend == "torch" else on_tensorflow(convert(file, Path("model.pb")))
 
 
-def lammps() -> None:
-    convert(HERE / "model.dp", HERE / "model.pb")
-    subprocess.run([Path(sys.executable).with_name("lmp"), "-in", "in.lammps"], check=True)
+def lammps(model: str, steps: str) -> None:
+    convert(HERE / "model.dp", HERE / model)
+    command = [str(Path(sys.executable).with_name("lmp")), "-in", "in.lammps"]
+    subprocess.run([*command, "-var", "model", model, "-var", "steps", steps], check=True)
 
 
 def local_frames() -> None:
@@ -95,10 +114,7 @@ def local_frames() -> None:
     (HERE / "local_frames.values").write_text(json.dumps(found))
 
 
-def main(command: str, backend: str = "", *names: str) -> None:
-    if command in ("lammps", "local_frames"):
-        return lammps() if command == "lammps" else local_frames()
-    work = train if command == "train" else evaluate
+def write_values(work: Callable[[Path, str], dict[str, Any]], backend: str, *names: str) -> None:
     for file in (HERE / name for name in names):
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
             try:
@@ -106,8 +122,14 @@ def main(command: str, backend: str = "", *names: str) -> None:
             except Exception as error:  # a backend does not have every model
                 values = {"error": f"{type(error).__name__}: {error}"}
         file.with_suffix(f".{backend}.values").write_text(json.dumps(values))
-    return None
 
+
+COMMANDS: dict[str, Callable[..., None]] = {
+    "train": partial(write_values, train),
+    "evaluate": partial(write_values, evaluate),
+    "local_frames": local_frames,
+    "lammps": lammps,
+}
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    COMMANDS[sys.argv[1]](*sys.argv[2:])
