@@ -48,15 +48,23 @@ NEEDS = {
     "gcs": "pipeline inspect gs://bucket/a.zarr --storage token=anon --storage endpoint_url=http://127.0.0.1:1",
     "graph": "python stations.py",
     "grib": "pipeline inspect one.grib",
+    "icechunk": "pipeline plan catalog.yaml --set stages.raw.url=repository",
     "lightning": "python evaluator.py",
     "matlab": "pipeline inspect one.mat",
+    "parquet": "pipeline plan references.yaml",
     "slurm": "pipeline run catalog.yaml raw --cache other --scheduler slurm",
     "tensorboard": "pipeline plan catalog.yaml --set stages.model.trackers=tensorboard",
     "wandb": "pipeline plan catalog.yaml --set stages.model.trackers=wandb",
 }
 """For each extra, a command that cannot work without it."""
 
+ARRAY = {"zarr_format": 2, "shape": [2], "chunks": [2], "dtype": "<f4", "order": "C"}
+ARRAY |= dict.fromkeys(["compressor", "filters", "fill_value"])
+REFERENCED = {".zgroup": {"zarr_format": 2}, "u/.zarray": ARRAY, "u/.zattrs": {"_ARRAY_DIMENSIONS": ["sample"]}}
 INPUTS = {
+    "repository/repo": "ICE\N{ICE CUBE}CHUNK".encode(),
+    "references/.zmetadata": json.dumps({"record_size": 10, "metadata": REFERENCED}).encode(),
+    "references.yaml": b"stages: {raw: {use: fetch, url: references}}",
     "one.xyz": b"1\n\nH 0 0 0\n",
     "one.grib": b"GRIB\0\0\x34\x01" + b"\0\0\x1c".ljust(28, b"\0") + b"\0\0\x0c".ljust(12, b"\0") + b"7777",
     "one.mat": b"MATLAB 5.0 MAT-file".ljust(124) + b"\0\x01IM",
