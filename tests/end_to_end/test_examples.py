@@ -12,14 +12,16 @@ from pipeline import Catalog, Mesh, load_model, run
 from stages import Evaluate, Split, Train
 
 
-def test_rain_over_peru_is_forecast_for_ten_years_and_is_never_negative(cache):
-    """A model that has hardly been trained says anything, so many of its values are held at the bound."""
+def test_rain_over_peru_is_forecast_for_ten_years_and_keeps_its_bound(cache):
+    """Hardly trained, the model gives about each point's mean. Over the dry sea, that is below this raised bound."""
+    least = 2.0**-9  # metres a day
     settings = {"data": str(shared("data/weather/era5_monthly_peru") / "era5_199[1-6].nc")}
-    settings |= {"stages.model.epochs": 1, "stages.model.model.width": 2, "stages.model.optimizer.lr": 0.5}
-    settings |= {"stages.scaled": {"use": "normalize", "input": "parts", "per": ["point"]}}
+    settings |= {"stages.raw.select": {"latitude": [-12, -11], "longitude": [-78, -74]}}
+    settings |= {"stages.model.task.bounds.tp": [least, None]}
+    settings |= {"stages.scaled.per": ["point"], "stages.model.epochs": 1, "stages.model.model.width": 2}
     tp = run(Catalog.load(ROOT / "catalogs/rain.yaml", set=settings)["decade"], cache=cache).open().tp.load()
     assert tp.sizes["lead"] == 120
-    assert tp.min(skipna=False) == 0
+    assert tp.min(skipna=False) == least
 
 
 def test_the_graph_network_takes_the_triangles_of_a_real_bay(cache):
