@@ -138,7 +138,7 @@ class Contest:
         """Writes and uploads it if need be. nginx needs only those in MinIO that are listed."""
         is_ours = name not in PEERS or self.workload.in_place
         store = self.stores.ours if is_ours else self.stores.plain(settings["layout"])
-        if self.place == "minio" or (self.place != "disk" and is_ours):
+        if self.place == "minio" or (self.place != "disk" and (is_ours or name == "beluga")):
             stores.upload(store, self.arena.data, self.arena.endpoints["minio"])
         return store
 

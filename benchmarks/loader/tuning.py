@@ -17,7 +17,7 @@ from benchmarks.loader.contest import Contest, Figures, Settings, keeps_the_rule
 from benchmarks.loader.meter import ContenderError
 from benchmarks.loader.workloads import Workload
 
-TUNED_IN = {"disk": "disk", "minio": "nginx+25ms", "nginx": "nginx+25ms", "nginx+25ms": "nginx+25ms"}
+TUNED_IN = {"disk": "disk", "minio": "nginx", "nginx": "nginx", "nginx+25ms": "nginx+25ms"}
 """The place whose settings each place uses."""
 _TRIAL_SECONDS = 0.8
 _FITS = 2

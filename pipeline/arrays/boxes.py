@@ -87,6 +87,8 @@ class Provider(BoxReader):
 
     is_remote = False
     """Whether its reads mostly wait, so that many should run at once."""
+    reply_bytes = 0
+    """The most that one of those reads holds while it waits."""
     caveat: str | None = None
     """Why it is slow, for its user to hear."""
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from pipeline import core
 from pipeline.core import tables
 from pipeline.core.tables import Layout, Run, Target
+from pipeline.errors import DataError
 
 _CODES = {dtype: code for code, dtype in enumerate(tables.TYPES)} | {np.dtype(bool): tables.TYPES.index(np.dtype("u1"))}
 _F4, _F8 = np.dtype("f4"), np.dtype("f8")
@@ -77,7 +78,10 @@ class Transfer:
         axes = tables.table(itertools.chain(*zip(values.shape, itertools.repeat(1), corner, strict=False)))
         spans = np.array([[0, values.nbytes, 0, tables.RAW, 0, values.nbytes]], np.int64)
         layout, octets = Layout(axes, 0, bytes(values.itemsize)), values.reshape(-1).view(np.uint8)
-        problem = core.engine().decode(octets, 0, spans, layout, (self.target(values.dtype),))
+        try:
+            problem = core.engine().decode(octets, 0, spans, layout, (self.target(values.dtype),))
+        except OverflowError as error:
+            raise too_large(f"an array whose largest magnitude is {np.nanmax(np.abs(values)):g}") from error
         assert problem is None, problem
 
     def through_memory(self, dtype: np.dtype[Any]) -> tuple[Transfer, Transfer]:
@@ -90,6 +94,10 @@ class Transfer:
             there.append([Run(run.start, run.count, run.step, at * stride, stride) for at, run in placed])
             onward.append([run._replace(start=at, step=1) for at, run in placed])
         return Transfer(there, memory), Transfer(onward, self.out, self.arithmetic)
+
+
+def too_large(place: str) -> DataError:
+    return DataError(f"{place}: a value is too large for float16", hint="normalize the data, or use bfloat16")
 
 
 def core_casts(stored: np.dtype[Any], out: np.dtype[Any]) -> bool:

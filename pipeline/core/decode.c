@@ -25,6 +25,7 @@ int32_t zng_inflateInit2(Inflation *stream, int32_t window_bits);
 int32_t zng_inflate(Inflation *stream, int32_t flush);
 int32_t zng_inflateEnd(Inflation *stream);
 enum { GZIP_OR_ZLIB = 15 + 32, FINISH = 4, STREAM_END = 1 };
+enum { STORED_RAW = 0x2, NOT_SPLIT = 0x10 }; /* flags of a blosc frame */
 
 #define HEADER 16              /* of a blosc frame: versions, flags, item size; decoded, block and stored bytes */
 #define HEADROOM 64            /* before the stored bytes, for the header that makes a frame of one block */
@@ -73,6 +74,10 @@ void workspace_return(Workspace *workspace) {
 }
 
 static char *room(Buffer *buffer, int64_t size) {
+#ifdef __SANITIZE_ADDRESS__ /* spare bytes would hide an overrun from the fuzzer */
+    release(buffer);
+    *buffer = (Buffer){malloc(size), size};
+#endif
     if (buffer->size < size) {
         release(buffer);
         int64_t ample = (size + size / 8 + 64) / 64 * 64;
@@ -94,6 +99,28 @@ static const char *read_file(int descriptor, char *into, int64_t offset, int64_t
     return NULL;
 }
 
+static int64_t int32_at(const char *bytes) {
+    int32_t number;
+    memcpy(&number, bytes, sizeof number);
+    return number;
+}
+
+/* A block is one stream, or one for each byte of an item, and each stream begins with its length. c-blosc2 takes a
+ * length of 0 or less for a run of one byte. Zarr's format has no such runs, so a wiped block would read as zeros. */
+static bool streams_are_sound(const char *frame, int64_t length, int64_t size, int64_t block_size) {
+    int64_t blocks = (size + block_size - 1) / block_size, table_end = HEADER + 4 * blocks;
+    if (table_end > length) return false;
+    for (int64_t block = 0; block < blocks; block++) {
+        bool is_split = !(frame[2] & NOT_SPLIT) && (block + 1) * block_size <= size;
+        int64_t at = int32_at(frame + HEADER + 4 * block);
+        for (int streams = is_split ? (uint8_t)frame[3] : 1; streams; streams--) {
+            if (at < table_end || at > length - 4 || int32_at(frame + at) < 1) return false;
+            at += 4 + int32_at(frame + at);
+        }
+    }
+    return true;
+}
+
 static const char *decode_frame(Workspace *workspace, const char *frame, int64_t length, char *out, int64_t size) {
     if (length < HEADER || length > INT32_MAX || size > INT32_MAX) return UNREADABLE;
     int32_t sizes[3];
@@ -102,6 +129,7 @@ static const char *decode_frame(Workspace *workspace, const char *frame, int64_t
     /* Only the first format, which is zarr's. The second can name plugins, which c-blosc2 would load and run. */
     bool is_first_format = version <= 2 && (flags & 5) != 5 && !(flags & 8) && flags >> 5 <= 4;
     if (!is_first_format || !item_size || sizes[0] != size || sizes[1] < 1 || sizes[2] != length) return UNREADABLE;
+    if (!(flags & STORED_RAW) && !streams_are_sound(frame, length, size, sizes[1])) return UNREADABLE;
     if (!workspace->blosc) workspace->blosc = blosc2_create_dctx(BLOSC2_DPARAMS_DEFAULTS);
     if (!workspace->blosc) return SYSTEM_ERROR;
     return blosc2_decompress_ctx(workspace->blosc, frame, (int32_t)length, out, (int32_t)size) == size ? NULL : UNREADABLE;

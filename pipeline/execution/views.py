@@ -142,6 +142,7 @@ class _Computing(Provider):
         self._rows = rows
         self._turns = threading.Semaphore(min(cores() + 1, _MOST_COMPUTING))  # each holds whole rows
         beneath = [provider for part in _leaves(rows, range(1)) for provider in part.transfers]
+        self.reply_bytes = max((provider.reply_bytes for provider in beneath), default=0)
         self.is_remote = not beneath or any(provider.is_remote for provider in beneath)
         self.caveat = next((provider.caveat for provider in beneath if provider.caveat), None)
 

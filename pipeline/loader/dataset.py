@@ -52,6 +52,7 @@ _FEWEST_SPARE_SLOTS = 3
 _NOTABLE_WASTE = 3
 _SAMPLED_STEPS_AHEAD = 64
 _DISK_THREADS, _REMOTE_THREADS = 8, 24
+_SMALL_REPLY = 1 << 21
 _FLOATS: dict[str, np.dtype[Any]] = {"float32": np.dtype("f4"), "float16": np.dtype("f2"), "bfloat16": BFLOAT16}
 
 
@@ -260,7 +261,7 @@ class ShardedDataset(Mixable):
         # Half the spare slots may go to the later steps of a bundle; the rest keep reading ahead.
         spare = order.piece_count if self._blocks.resident else (space.slots.count - needed) // 2
         bundles = schedule(order, steps, lanes, space.assembler.longest, spare)
-        readers = self._copiers if local else self._threads or _REMOTE_THREADS
+        readers = self._copiers if local else self._remote_readers
         threads = readers if local else readers + self._copiers  # a remote reader mostly waits
         pool = Pool(space.slots, bundles, order.piece_count, assemble, space.kept, threads, readers)
         try:
@@ -279,6 +280,14 @@ class ShardedDataset(Mixable):
     def _copiers(self) -> int:
         """Threads that keep a core busy."""
         return self._threads or min(cores(), _DISK_THREADS)
+
+    @property
+    def _remote_readers(self) -> int:
+        """Fewer where chunks must be downloaded whole, so that their replies take at most a quarter of the buffer."""
+        affordable = self._buffer // self.world_size // 4 // max(self._variables.reply_bytes, 1)
+        if self._variables.reply_bytes <= _SMALL_REPLY:
+            affordable = _REMOTE_THREADS
+        return self._threads or min(max(affordable, self._copiers), _REMOTE_THREADS)
 
     def _order(self, epoch: int) -> Order:
         blocks, share = self._blocks, self.batch_size // self.world_size

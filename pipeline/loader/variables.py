@@ -150,6 +150,11 @@ class Variables:
     def is_remote(self) -> bool:
         return any(provider.is_remote for provider in self._providers())
 
+    @functools.cached_property
+    def reply_bytes(self) -> int:
+        """The most that a thread holds while it waits for a remote store."""
+        return max(provider.reply_bytes for provider in self._providers())
+
     def timeline(self, rows: Ints, step: float | None = None) -> Timeline:
         """That of the windows of some rows. Its step is theirs, so that rows of other splits change nothing here."""
         size = self.sizes[self.window_axis]

@@ -30,6 +30,14 @@ class Addresses:
     def serves(self, url: str) -> bool:
         return urls.scheme(url) in ("s3", "s3a", "gs", "gcs", "http", "https") and "::" not in url
 
+    def needs_fsspec(self, url: str) -> bool:
+        """Whether a web server is to be sent more than headers, such as a password, cookies or parameters."""
+        if not urls.scheme(url).startswith("http"):
+            return False
+        options = self._storage.options(url)
+        given = {*options, *options.get("client_kwargs", {})} - {"headers", "client_kwargs"}
+        return bool(given) or "@" in url.split("/")[2]
+
     def of(self, url: str) -> tuple[str, Mapping[str, str]]:
         if urls.is_s3(url):
             expiry, address, signed_headers = self._signed.get(url, (0.0, "", {}))

@@ -33,24 +33,37 @@ class Mirror(RangeReader):
         self._known: dict[str, tuple[str, Entry] | None] = {}
 
     def read(self, url: str, start: int | None = None, stop: int | None = None) -> bytes:
-        """Each range is a file of its own."""
         if urls.is_local(url):
             return super().read(url, start, stop)
-        path = f"{self._place(url)[0]}.{start}.{stop}"
-        if (kept := self.storage.read_if_present(path)) and _is_sealed(kept):
-            self._quota.touch(path)
-            return kept[:-4]
-        data = bytes(super().part(url, start, stop).data) if start is not None else self.storage.read(url, start, stop)
-        with contextlib.suppress(OSError):  # a full disk only costs the download again
-            if self._quota.take(len(data)):
-                _write(path, [(_sealed(data), 0)])
+        if start is not None:
+            return bytes(self.part(url, start, stop).data)
+        if (data := self._recall_range(url, start, stop)) is None:
+            self._keep_range(url, start, stop, data := self.storage.read(url, start, stop))
         return data
 
     def part(self, url: str, start: int, stop: int | None) -> Part:
         if urls.is_local(url):
             return super().part(url, start, stop)
         entry = self._place(url)[1]
-        return Part(self.read(url, start, stop), start % max(entry.size, 1), entry.size, entry.version)
+        if (data := self._recall_range(url, start, stop)) is not None:
+            return Part(data, start % max(entry.size, 1), entry.size, entry.version)
+        part = super().part(url, start, stop)
+        if part.version == entry.version:
+            self._keep_range(url, start, stop, bytes(part.data))
+        return part
+
+    def _recall_range(self, url: str, start: int | None, stop: int | None) -> bytes | None:
+        """Each range is a file of its own."""
+        path = f"{self._place(url)[0]}.{start}.{stop}"
+        if not (kept := self.storage.read_if_present(path)) or not _is_sealed(kept):
+            return None
+        self._quota.touch(path)
+        return kept[:-4]
+
+    def _keep_range(self, url: str, start: int | None, stop: int | None, data: bytes) -> None:
+        with contextlib.suppress(OSError):  # a full disk only costs the download again
+            if self._quota.take(len(data)):
+                _write(f"{self._place(url)[0]}.{start}.{stop}", [(_sealed(data), 0)])
 
     def parts(self, url: str, groups: Sequence[Extents], have_checksums: bool) -> Generator[Part | OpenFile]:
         if urls.is_local(url):

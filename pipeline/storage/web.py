@@ -28,6 +28,8 @@ PAUSE_SECONDS = 30.0
 """How long requests are left to `Storage` after several have failed in a row."""
 _MOST_FAILURES = 3
 _CONNECTIONS = 64
+_SKIPPED_BYTES = 1 << 20
+_SLOWER = "go through fsspec, which takes several times the processor time"
 _RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 
 
@@ -50,6 +52,7 @@ class Reply:
         ):
             raise ValueError
         self.version = version_in(response.headers)
+        self.is_wasteful = self.start - self._at > _SKIPPED_BYTES
         self.is_broken = False
         self._end = end
 
@@ -57,6 +60,9 @@ class Reply:
         """Bytes that lie after any that were taken before. None if they do not arrive."""
         import urllib3
 
+        while start - self._at > _SKIPPED_BYTES:
+            if self.take(self._at, self._at + _SKIPPED_BYTES) is None or self._at >= self.stop:
+                return None
         count = max(min(stop, self.stop) - self._at, 0)
         try:
             data = self._response.read(count, decode_content=False) if count else b""
@@ -74,7 +80,8 @@ class Reply:
 
 class Client:
     def __init__(self, storage: Storage) -> None:
-        self._addresses = Addresses(storage)
+        self._storage, self._addresses = storage, Addresses(storage)
+        self._warned: set[str] = set()
         self._pools: dict[str, urllib3.PoolManager] = {}
         self._failures = 0
         self._paused_until = 0.0
@@ -84,8 +91,12 @@ class Client:
     def get(self, url: str, start: int, stop: int | None) -> Iterator[Reply | None]:
         """None if `Storage` must be asked instead. A negative `start` asks for the object's last bytes."""
         reply = None
-        if time.monotonic() >= self._paused_until and self._addresses.serves(url):
+        if self._addresses.needs_fsspec(url):
+            self._warn("options", f"{urls.redact(url)} has options other than `headers`, so its reads {_SLOWER}")
+        elif time.monotonic() >= self._paused_until and self._addresses.serves(url):
             reply = self._request(url, start, stop, may_repeat=True)
+        if reply and reply.is_wasteful:
+            self._warn("ranges", f"the server of {urls.redact(url)} ignores ranges, so each read starts at byte 0")
         try:
             yield reply
         finally:
@@ -113,7 +124,10 @@ class Client:
             response.close()
         response.release_conn()
         if response.status == 404 and b"NoSuchBucket" not in body:
-            raise FileNotFoundError(url)
+            # A web server may say that to a stranger, and fsspec may have credentials, as from .netrc.
+            is_hidden = urls.scheme(url).startswith("http") and self._storage.exists(url)
+            if not is_hidden:
+                raise FileNotFoundError(url)
         if may_repeat and self._addresses.learn_from_refusal(url, response.status, response.headers, body):
             return self._request(url, start, stop, may_repeat=False)
         if response.status != 416:  # the object is too short, which is no fault of the request
@@ -124,14 +138,17 @@ class Client:
         self._failures = self._failures + 1 if failure else 0
         if self._failures < _MOST_FAILURES:
             return
+        self._paused_until = time.monotonic() + PAUSE_SECONDS
+        again = f"the direct way is tried again every {PAUSE_SECONDS:.0f} s"
+        self._warn("failures", f"direct reads of {urls.redact(url)} fail ({failure}), so they {_SLOWER}; {again}")
+
+    def _warn(self, subject: str, message: str) -> None:
+        """Once for each subject."""
         with self._lock:
-            is_news, self._paused_until = not self._paused_until, time.monotonic() + PAUSE_SECONDS
+            is_news = subject not in self._warned
+            self._warned.add(subject)
         if is_news:
-            warnings.warn(
-                f"direct reads of {urls.redact(url)} fail ({failure}), so they go through fsspec, which takes several "
-                f"times the processor time; the direct way is tried again every {PAUSE_SECONDS:.0f} s",
-                stacklevel=1,
-            )
+            warnings.warn(message, stacklevel=1)
 
     def _pool(self, url: str, address: str) -> urllib3.PoolManager:
         import urllib3

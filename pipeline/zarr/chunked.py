@@ -17,10 +17,9 @@ from numpy.typing import NDArray
 
 from pipeline import core
 from pipeline.arrays.boxes import Cost, Provider, Read, Wait, at_once
-from pipeline.arrays.transfers import Transfer, cells
+from pipeline.arrays.transfers import Transfer, cells, too_large
 from pipeline.core import tables
 from pipeline.core.tables import Layout, Target
-from pipeline.errors import DataError
 from pipeline.storage import urls
 from pipeline.storage.descriptors import OpenFile
 from pipeline.storage.direct import Part, RangeReader
@@ -80,6 +79,7 @@ class ChunkedArray(Provider):
         self.is_remote = reader.is_remote(url)
         self._turn = reader.decoding if self.is_remote else contextlib.nullcontext()
         self._has_blocks = frames.has_blocks(encoding)
+        self.reply_bytes = _GROUP_BYTES if self._has_blocks else max(encoding.chunk_bytes, _GROUP_BYTES)
         self._has_checksums = bool(encoding.flags & tables.CHECKSUM)
         self._is_plain = not (self.is_remote or self._has_blocks or versions)
         """Whether the core can be left to pick the chunks from a shard."""
@@ -150,7 +150,7 @@ class ChunkedArray(Provider):
         except ValueError as error:
             raise damaged(url, str(error), ours=self._versions is None) from error
         except OverflowError as error:
-            raise DataError(f"{urls.redact(url)}: {error}", hint="normalize the data, or use bfloat16") from error
+            raise too_large(urls.redact(url)) from error
 
     def _visit(self, visit: _Visit, wait: Wait) -> Sequence[Read]:
         if self.encoding.index_at is None:

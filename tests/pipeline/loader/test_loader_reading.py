@@ -236,6 +236,12 @@ def test_a_value_too_large_for_float16_is_refused(stores):
         list(ShardedDataset(stores["lz4"], dtype="float16"))
 
 
+def test_a_static_value_too_large_for_float16_is_refused(tmp_path):
+    weather().assign(height=("lat", np.float32([1, 2, 3, 4, 1e5]))).to_zarr(tmp_path, consolidated=False)
+    with pytest.raises(DataError, match="100000: a value is too large for float16"):
+        ShardedDataset(tmp_path, variables=["air", "height"], dtype="float16")
+
+
 @pytest.mark.parametrize("version", [2, 3])
 @pytest.mark.parametrize("buffer", [2000, "1GB"])
 def test_other_tools_zarr_is_decoded(tmp_path, version, buffer):

@@ -9,6 +9,9 @@ import pytest
 
 from pipeline import Storage
 from pipeline.storage import web
+from pipeline.storage.direct import RangeReader
+from pipeline.storage.mirror import Mirror
+from pipeline.storage.quota import DiskCache
 
 CONTENT = bytes(range(256))
 URL = "s3://bucket/object"
@@ -111,3 +114,29 @@ def test_failures_are_reported_once_and_the_direct_way_is_tried_again(server):
 def test_other_bytes_than_those_asked_for_are_never_taken(server, answer, expected):
     server.answer = lambda *_: answer
     assert read(web.Client(Storage()), f"{server.address}/object") == expected
+
+
+@pytest.mark.parametrize("options", [{"cookies": {"pass": "word"}}, {"client_kwargs": {"cookies": {"pass": "word"}}}])
+def test_a_server_that_hides_objects_from_strangers_gets_the_credentials(server, options):
+    server.answer = lambda _, headers: (200, {}, CONTENT) if headers["Cookie"] == "pass=word" else (404, {}, b"")
+    reader = RangeReader(Storage({server.address: options}))
+    with pytest.warns(UserWarning, match="options other than `headers`"):
+        assert bytes(reader.part(f"{server.address}/chunk", 0, None).data) == CONTENT
+
+
+def test_a_server_without_ranges_is_named(server):
+    content = CONTENT * 20_000
+    server.answer = lambda *_: (200, {}, content)
+    with pytest.warns(UserWarning, match="ignores ranges"):
+        part = RangeReader(Storage()).part(f"{server.address}/shard", len(content) - 99, len(content))
+    assert bytes(part.data) == content[-99:]
+
+
+def test_a_full_disk_cache_does_not_hide_a_change(bucket, tmp_path):
+    storage, url = Storage(bucket.storage), f"{bucket.url}/chunk"
+    reader = Mirror(storage, DiskCache(str(tmp_path), 1))
+    storage.write(url, b"old")
+    before = reader.part(url, 0, 3)
+    storage.write(url, b"new")
+    after = reader.part(url, 0, 3)
+    assert bytes(after.data) == b"new" and after.version != before.version

@@ -108,6 +108,20 @@ def test_a_cut_chunk_is_named(tmp_path, values, kept):
         list(ShardedDataset(tmp_path))
 
 
+@pytest.mark.parametrize("values", [LEVELS, LEVELS[:, :5]], ids=["by blocks", "whole"])
+@pytest.mark.parametrize("compiled", [True, False])
+def test_a_wiped_block_is_not_read_as_zeros(tmp_path, monkeypatch, values, compiled):
+    write(tmp_path, values, 2, chunks=(1, *values.shape[1:]), compressors=numcodecs.Blosc("lz4"))
+    path = tmp_path / "v/1.0.0.0"
+    frame = path.read_bytes()
+    second_block = struct.unpack_from("<I", frame, 20)[0]
+    path.write_bytes(frame[:second_block].ljust(len(frame), b"\0"))
+    if not compiled:
+        monkeypatch.setattr(core, "engine", lambda: interpreter)
+    with pytest.raises(DataError, match=r"v/1\.0\.0\.0 is damaged"):
+        list(ShardedDataset(tmp_path))
+
+
 @pytest.mark.filterwarnings("ignore:.*zarr-python decodes", "ignore:this pass repeats")
 @pytest.mark.parametrize("codec", [numcodecs.Blosc(), numcodecs.BZ2()])
 @pytest.mark.parametrize("change", ["rewritten", "deleted"])
