@@ -39,16 +39,20 @@ def measure(name: str, url: str) -> None:
 
 
 def repeated(store: Path, copy: Path, times: int, variables: Sequence[str]) -> Path:
-    """A store with its rows several times over, as hard links."""
+    """A store with its whole shards several times over, as hard links."""
     from pipeline import Storage, ZarrGroup
     from pipeline.zarr.marks import seal_group
 
     shutil.rmtree(copy, ignore_errors=True)
     shutil.copytree(store, copy, copy_function=os.link)
     group = json.loads((copy / "zarr.json").read_text())
+    group["consolidated_metadata"]["metadata"].pop("time", None)  # repeated, the times would run backwards
     for name in {*variables, "label"} & set(group["consolidated_metadata"]["metadata"]):
-        group["consolidated_metadata"]["metadata"][name]["shape"][0] *= times
-        shards = len(list((copy / name / "c").iterdir()))
+        array = group["consolidated_metadata"]["metadata"][name]
+        shard_rows = array["chunk_grid"]["configuration"]["chunk_shape"][0]
+        shards = array["shape"][0] // shard_rows  # a short last one is left out
+        array["shape"][0] = shards * shard_rows * times
+        shutil.rmtree(copy / name / "c" / str(shards), ignore_errors=True)
         for number in range(shards, shards * times):
             original, target = (copy / name / "c" / str(i) for i in (number % shards, number))
             shutil.copytree(original, target, copy_function=os.link) if original.is_dir() else os.link(original, target)
