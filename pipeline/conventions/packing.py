@@ -203,7 +203,8 @@ def _extremes(raw: NDArray[Any]) -> tuple[Any, ...]:
 
 def _numbers_in(name: str, texts: NDArray[Any]) -> NDArray[np.float64]:
     """The numbers in an attribute that is written as text, such as `0, 100` or `-999.f`."""
-    text = " ".join(item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in texts.tolist())
+    items = texts.tolist()
+    text = " ".join(item.decode(errors="backslashreplace") if isinstance(item, bytes) else str(item) for item in items)
     words = [word for word in re.split(r"[\s,;()\[\]]+|(?<=\d)\s*(?:to|-)\s*(?=[-\d])", text) if word and word != "to"]
     if text.strip().lower() in ("none", "n/a", "na", "null"):
         words = []

@@ -283,11 +283,11 @@ class ShardedDataset(Mixable):
 
     @property
     def _remote_readers(self) -> int:
-        """Fewer where chunks must be downloaded whole, so that their replies take at most a quarter of the buffer."""
-        affordable = self._buffer // self.world_size // 4 // max(self._variables.reply_bytes, 1)
-        if self._variables.reply_bytes <= _SMALL_REPLY:
-            affordable = _REMOTE_THREADS
-        return self._threads or min(max(affordable, self._copiers), _REMOTE_THREADS)
+        """Fewer where chunks must be downloaded whole, so that their replies take about a quarter of the buffer."""
+        if self._threads or self._variables.reply_bytes <= _SMALL_REPLY:
+            return self._threads or _REMOTE_THREADS
+        affordable = self._buffer // self.world_size // 4 // self._variables.reply_bytes
+        return min(max(affordable, self._copiers), _REMOTE_THREADS)
 
     def _order(self, epoch: int) -> Order:
         blocks, share = self._blocks, self.batch_size // self.world_size

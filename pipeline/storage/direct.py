@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
-import queue
+import threading
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -32,21 +32,6 @@ class Part(NamedTuple):
     version: str
 
 
-class Turns:
-    """A semaphore, at a tenth of the cost of `threading`'s."""
-
-    def __init__(self, count: int) -> None:
-        self._tokens: queue.SimpleQueue[None] = queue.SimpleQueue()
-        for _ in range(count):
-            self._tokens.put(None)
-
-    def __enter__(self) -> None:
-        self._tokens.get()
-
-    def __exit__(self, *_: object) -> None:
-        self._tokens.put(None)
-
-
 class RangeReader:
     """For one process, and any number of its threads."""
 
@@ -54,7 +39,7 @@ class RangeReader:
         self.storage = storage
         self._client = web.Client(storage)
         self._files = descriptors.files_of(self)
-        self.decoding = Turns(cores())
+        self.decoding = threading.Semaphore(cores())
         """Many threads wait for replies. Only one a core decodes at a time, since each takes megabytes for that."""
 
     def is_remote(self, url: str) -> bool:

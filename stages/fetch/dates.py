@@ -74,7 +74,7 @@ def _as_dates(name: str, array: Array, calendar: str) -> Array | None:
     if text is None:
         return None
     cells = text.read(text.info.whole).tolist()
-    parts = [_TEXT_DATE.fullmatch(cell.decode(errors="replace") if isinstance(cell, bytes) else cell) for cell in cells]
+    parts = [_TEXT_DATE.fullmatch(cell.decode("latin-1") if isinstance(cell, bytes) else cell) for cell in cells]
     if not all(parts):
         return None
     try:

@@ -75,6 +75,7 @@ def test_bounds_hold_exactly_in_the_output_and_in_what_is_fed_back(scaling, shif
     np.testing.assert_allclose(fed, found[:6], atol=1e-7)
 
 
+@pytest.mark.slow
 def test_an_exported_program_keeps_the_bounds_and_needs_no_diagnostic(cache):
     data = wet()
     task = {"use": "forecast", "diagnostic": ["tp"], "bounds": {"tp": [None, 0.0015]}}

@@ -33,6 +33,7 @@ def test_a_role_that_equals_the_guess_is_in_no_key(tmp_path, cache):
     assert keys[0] == keys[1] != keys[2]
 
 
+@pytest.mark.slow
 def test_declared_roles_reach_statistics_windows_crops_scores_and_a_loaded_model(source, cache):
     data, url = source
     parts = Split(input=Fetch(url=url, roles=ROLES), fractions={"train": 0.5, "test": 0.5})

@@ -134,6 +134,7 @@ def test_graph_reads_no_data(tmp_path):
     assert cli("graph", catalog, "--format", "mermaid").out.count(" --> ") == 5
 
 
+@pytest.mark.slow
 def test_stages_lists_components_and_their_fields():
     listed = json.loads(cli("stages", "--json").out)
     assert listed["optimizers"]["adamw"]["fields"]["lr"]["default"] == "0.001"

@@ -35,6 +35,7 @@ def expected(plan):
     return values
 
 
+@pytest.mark.slow
 def test_both_deliver_the_same_right_values(tmp_path):
     for seed in range(200):
         plan, found = random_plan(seed), []
@@ -75,6 +76,7 @@ def test_16_bits_round_as_torch_does(engine, name, monkeypatch):
 
 
 @ENGINES
+@pytest.mark.slow
 def test_a_checksum_finds_any_changed_bit(engine):
     plans = [
         plan

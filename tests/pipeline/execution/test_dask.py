@@ -108,6 +108,7 @@ def test_an_address_without_a_scheduler(cache, monkeypatch):
         run(Normalize(input=weather(4)), cache=cache, scheduler=f"tcp://127.0.0.1:{free_port()}")
 
 
+@pytest.mark.slow
 def test_slurm_jobs_are_submitted_used_and_cancelled(tmp_path, monkeypatch):
     pytest.importorskip("dask_jobqueue")
     path, gate = gated_catalog(tmp_path)

@@ -116,6 +116,7 @@ def by_row(data):
 
 
 @pytest.mark.parametrize("chain", CHAINS)
+@pytest.mark.slow
 def test_batches_equal_those_of_a_copy_bit_for_bit(urls, tmp_path, chain):
     copy = run(CHAINS[chain](Fetch, *urls), cache=tmp_path / "copy")
     stage = CHAINS[chain](lambda **fields: Fetch(in_place=True, **fields), *urls)
@@ -147,6 +148,7 @@ def test_crops_ranks_workers_and_resumption_from_s3(urls, bucket, cache, tmp_pat
     assert list((tmp_path / "disk").glob("*/*"))
 
 
+@pytest.mark.slow
 def test_a_catalog_trains_scores_and_predicts_as_on_a_copy_and_reruns_after_a_change(tmp_path):
     url = store(weather(), tmp_path / "air.zarr")
     write(tmp_path / "mine.py", "def halve(data):\n    return data / 2\n")

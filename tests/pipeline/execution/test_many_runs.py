@@ -4,6 +4,7 @@ import json
 import subprocess
 from pathlib import Path
 
+import pytest
 from helpers import COMMAND, cli, weather, write
 from learners import assert_weights, weights
 
@@ -84,6 +85,7 @@ def test_jobs_run_at_the_same_time_each_with_its_own_gpu(tmp_path, monkeypatch):
     assert reply.status == 1 and "mine.py:10" in stages["bad"]["error"]
 
 
+@pytest.mark.slow
 def test_variants_side_by_side_end_with_the_same_weights(tmp_path):
     weather(12).to_netcdf(tmp_path / "air.nc")
     catalog = write(

@@ -106,6 +106,7 @@ def over_lightning(check, _):
     check(LightningEvaluator(module(), data, options))
 
 
+@pytest.mark.slow
 def test_a_trainer_and_a_data_module_as_in_nni():
     make, data, options = lightning_parts()
     trainer, module, steps = pytest.importorskip("lightning").Trainer(**options), make(), []

@@ -20,7 +20,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from pipeline import ConfigError, DataError, ShardedDataset, Storage, core, run
+from pipeline import ConfigError, DataError, ShardedDataset, Storage, core, run, units
 from pipeline.loader.pool import rolling as pool
 from pipeline.storage.direct import RangeReader
 from stages import Fetch, Split
@@ -313,6 +313,27 @@ def test_error_in_a_read_ahead_does_not_wait_for_its_step(stores, monkeypatch):
 
 
 @pytest.mark.slow
+def test_few_large_chunks_are_downloaded_at_once(tmp_path, bucket, monkeypatch):
+    values = np.arange(1, 13, dtype="f4").repeat(1_000_000).reshape(12, -1)
+    group = zarr.open_group(tmp_path / "large.zarr", mode="w")
+    group.create_array("v", data=values, chunks=(1, 1_000_000), dimension_names=["sample", "x"])  # zstd has no blocks
+    monkeypatch.setenv(units.CORES, "1")
+    data = ShardedDataset(bucket.upload(tmp_path / "large.zarr"), storage=bucket.storage, batch_size=4, buffer="32MB")
+    readers, most, part = set(), [], RangeReader.part
+
+    def slowly(*given):
+        readers.add(threading.get_ident())
+        most.append(len(readers))
+        time.sleep(0.05)
+        found = part(*given)
+        readers.discard(threading.get_ident())
+        return found
+
+    monkeypatch.setattr(RangeReader, "part", slowly)
+    assert sorted(value for batch in data for value in batch["v"][:, -1].tolist()) == list(range(1, 13))
+    assert max(most) <= 2  # two chunks of 4 MB are a quarter of the buffer
+
+
 def test_abandoned_iterator_leaves_no_thread(stores):
     batches = iter(ShardedDataset(stores["lz4"], **STREAMED))
     next(batches)

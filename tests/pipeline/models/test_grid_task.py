@@ -116,6 +116,7 @@ def test_a_model_of_crops_takes_a_grid_of_any_size_anywhere_at_its_own_resolutio
         model(scene(9, 9, 0, step=20.0))
 
 
+@pytest.mark.slow
 def test_an_exported_program_tiles_too(cache):
     data, task = images(height=10, width=3), {"use": "supervised", "inputs": ["x"], "targets": ["y"]}
     data["y"] = data.x

@@ -161,6 +161,7 @@ def test_mistakes(fields, message, cache):
         run(training(steps=9, **fields), cache=cache)
 
 
+@pytest.mark.slow
 def test_lora_leaves_a_plain_model_changed_by_a_low_rank_and_resumes(state, tmp_path, cache):
     pytest.importorskip("peft")
     torch.save(state, tmp_path / "net.pth")

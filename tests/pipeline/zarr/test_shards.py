@@ -5,6 +5,7 @@ import math
 import tempfile
 
 import numpy as np
+import pytest
 import xarray as xr
 import zarr
 from hypothesis import given, settings
@@ -25,6 +26,7 @@ def axes(draw):
 
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(st.lists(axes(), min_size=1, max_size=5), st.sampled_from(["lz4", "none"]))
+@pytest.mark.slow
 def test_every_reader_finds_the_same_box(drawn, codec):
     shape, chunk, shard, box = zip(*drawn, strict=True)
     values = np.arange(math.prod(shape), dtype="float32").reshape(shape)

@@ -47,6 +47,7 @@ def weighted_rmse(error):
     return float(np.sqrt((error**2).weighted(np.cos(np.deg2rad(error.lat))).mean()))
 
 
+@pytest.mark.slow
 def test_a_scorecard_pairs_models_on_the_initial_times_that_they_share(cache):
     data, fields = weather(30), {"split": None, "confidence": True, "baselines": ["persistence"]}
     elsewhere = frozen(weather(30, start=100), [0.1], rollout=2)
@@ -105,6 +106,7 @@ LINE = """
 """
 
 
+@pytest.mark.slow
 def test_folds_of_a_table_end_in_a_scorecard_though_one_variant_fails(tmp_path):
     random = np.random.default_rng(0)
     table = pd.DataFrame({"patient": [f"p{i // 3:02}" for i in range(54)], "site": ["oslo", "lima", "pune"] * 18})

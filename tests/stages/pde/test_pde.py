@@ -300,6 +300,11 @@ def test_a_model_that_does_not_fit_is_refused_in_the_plan(data, task, model, com
         plan(Train(input=data, task=task, model=model, steps=1), cache=cache)
 
 
+def test_a_network_of_fields_serves_as_an_autoencoder(cache):
+    result = run(Train(input=SOURCE, task="autoencode", model={"use": "fno", "width": 4}, steps=1), cache=cache)
+    assert 0 < result.metrics["train/loss"] < np.inf
+
+
 def test_mistakes_around_encode_show_before_anything_is_trained(cache):
     model = Train(input=SOURCE, task="autoencode", model=AUTOENCODER, steps=1)
     dynamics = Train(input=Encode(input=SOURCE, model=model), task="forecast", model="unet", steps=1)

@@ -31,6 +31,7 @@ DAILY = """
 """
 
 
+@pytest.mark.slow
 def test_a_new_day_computes_only_that_day_with_noise_of_its_own(tmp_path):
     write_files(tmp_path / "days", 7, rows=4)
     write(tmp_path / "net.py", NOISY)
@@ -139,6 +140,7 @@ def test_an_unknown_label_is_refused_before_any_training(cache):
 
 
 @pytest.mark.parametrize("wrong", ["derive, variables: {c: aire}", "select, variables: [aire]"])
+@pytest.mark.slow
 def test_a_mistake_after_predict_stops_only_its_dependents(tmp_path, wrong):
     """That of `select` shows as it is planned, and that of `derive` as it runs."""
     write_files(tmp_path / "days", 4, rows=4)
