@@ -31,7 +31,7 @@ LAYERS = [  # from the top
     {"arrays"},
     {"conventions", "core"},
     {"storage"},
-    {"batch_sizes", "events", "units"},
+    {"batch_sizes", "devices", "events", "units"},
     {"errors"},
     {"exports", "secrets"},
 ]

@@ -7,6 +7,7 @@ command starts fast and torch is loaded only by what needs it.
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from pipeline import devices as devices
     from pipeline import events as events
     from pipeline import pictures as pictures
     from pipeline.arrays import moments as moments

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat
 
+from pipeline import devices
 from pipeline.errors import ConfigError, suggest
 
 if TYPE_CHECKING:
@@ -120,7 +121,7 @@ class Augment(BaseModel):
 
         if self.noise:
             noise = np.stack([own.standard_normal(fields.shape[1:], np.float32) for own in draws.generators])
-            fields = fields + self.noise * torch.from_numpy(noise).to(fields.device)
+            fields = fields + self.noise * devices.send(noise, fields.device)
         if self.erase:
             inside = torch.ones((), dtype=torch.bool, device=fields.device)
             for dim in range(2 - fields.ndim, 0):
@@ -146,7 +147,7 @@ class Augment(BaseModel):
         linear[:, :2, :2] = np.array([[cos, -sin * aspect], [sin / aspect, cos]]).transpose(2, 0, 1)
         shifts = np.stack([2 * draws[f"shift {-1 - i}"] - 1 for i in range(count)], axis=1)
         moves = 2 * self.shift * shifts[:, :, None]
-        theta = torch.as_tensor(np.concatenate([linear, -linear @ moves], axis=2)).to(fields)
+        theta = devices.send(np.concatenate([linear, -linear @ moves], axis=2), fields.device, fields.dtype)
         with torch.autocast(fields.device.type, enabled=False):  # half precision would misplace pixels
             grid = torch.nn.functional.affine_grid(theta, list(fields.shape), align_corners=False)
             return torch.nn.functional.grid_sample(fields, grid, mode, padding_mode="border", align_corners=False)
@@ -154,6 +155,4 @@ class Augment(BaseModel):
 
 def _each(values: NDArray[Any], like: Tensor) -> Tensor:
     """One value for each sample, to be broadcast against a batch."""
-    import torch
-
-    return torch.as_tensor(values, device=like.device).view(-1, *[1] * (like.ndim - 1))
+    return devices.send(values, like.device).view(-1, *[1] * (like.ndim - 1))

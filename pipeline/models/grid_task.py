@@ -16,6 +16,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from pipeline import devices
 from pipeline.arrays.sampling import Sampling
 from pipeline.arrays.schema import Index, Schema
 from pipeline.conventions import axes, quantities
@@ -137,7 +138,7 @@ class GridTask(Task):
         """
         import torch
 
-        values, geometry = torch.as_tensor(table, device=batch["index"].device), Geometry.of(spec)
+        values, geometry = devices.send(table, batch["index"].device), Geometry.of(spec)
         if geometry is None or _POINTS not in batch:
             return values[None]
         grid, picks = list(geometry.grid), []
@@ -177,7 +178,7 @@ class GridTask(Task):
         for tiles in tile_groups(tilings, lengths, count):
             part = {name: cut(tensor, known.get(name, ()), tiles, tilings) for name, tensor in whole.items()}
             origins = torch.tensor([[int(stretch.points[0]) for stretch in tile.values()] for tile in tiles])
-            part["origin"] = origins.repeat_interleave(count, 0).to(batch["index"].device)
+            part["origin"] = devices.send(origins.repeat_interleave(count, 0), batch["index"].device)
             for prediction in super().predictions(model, part, step):
                 for number, tile in enumerate(tiles):
                     samples = slice(number * count, (number + 1) * count) if tiles[1:] else slice(None)
@@ -374,10 +375,11 @@ def _within_windows(batch: Batch, geometry: Geometry, step: Step) -> Batch:
     names = [name for name in batch if geometry.along in geometry.axes.get(name, ())]
     rows, index = geometry.crop[geometry.along], batch["index"]
     room = batch[names[0]].shape[1] - rows
-    starts = index.new_tensor([own.integers(room + 1) for own in step.generators(batch, _CROP_STREAM)])
+    starts = torch.tensor([own.integers(room + 1) for own in step.generators(batch, _CROP_STREAM)])
     samples = torch.arange(len(index), device=index.device)[:, None]
-    places = starts[:, None] + torch.arange(rows, device=index.device)
-    return {**batch, **{name: batch[name][samples, places] for name in names}, "index": index + starts}
+    places = devices.send(starts[:, None] + torch.arange(rows), index.device)
+    first_rows = devices.send(devices.on_host(index) + starts, index.device)
+    return {**batch, **{name: batch[name][samples, places] for name in names}, "index": first_rows}
 
 
 def _lengths(batch: Batch, geometry: Geometry) -> dict[str, int]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline import devices
 from pipeline.arrays.sampling import Sampling
 from pipeline.arrays.schema import Schema
 from pipeline.conventions.axes import level_axes
@@ -81,7 +82,7 @@ class Step:
 
         They differ from epoch to epoch in training, and never in evaluation. Other `stream`s are independent.
         """
-        places = {name: batch[name].cpu().numpy() for name in ("index", "offset", "origin") if name in batch}
+        places = {name: devices.on_host(batch[name]).numpy() for name in ("index", "offset", "origin") if name in batch}
         if self.identify:
             numbers = self.identify(places["index"], places.pop("offset", None))
             places["index"] = (numbers >> np.uint64(1)).astype(np.int64)

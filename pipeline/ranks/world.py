@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from pipeline import devices
 from pipeline.errors import ConfigError
 from pipeline.events import Event, Listener
 from pipeline.graph.stage import Resources
@@ -31,7 +32,7 @@ class World:
             self.listener(event)
 
     def place(self, batch: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        return {name: tensor.to(self.device, non_blocking=True) for name, tensor in batch.items()}
+        return {name: devices.send(tensor, self.device) for name, tensor in batch.items()}
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
         """The sum over all ranks, on every rank. May reuse the memory of `values`."""

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pipeline import core
+from pipeline import core, devices
 from pipeline.arrays.boxes import Ints
 from pipeline.loader.epochs import Batch
 from pipeline.loader.order.samples import Samples
@@ -100,11 +100,11 @@ def uploader(device: torch.device) -> Callable[[Batch], Callable[[], Batch]]:
 
     def start(batch: Batch) -> Callable[[], Batch]:
         if stream is None:
-            moved = batch if device.type == "cpu" else {name: tensor.to(device) for name, tensor in batch.items()}
+            moved = batch if device.type == "cpu" else {name: devices.send(own, device) for name, own in batch.items()}
             return lambda: moved
         torch.cuda.set_device(stream.device)  # or this thread would make a context on the first GPU
         with torch.cuda.stream(stream):
-            moved = {name: tensor.to(stream.device, non_blocking=True) for name, tensor in batch.items()}
+            moved = {name: devices.send(tensor, stream.device) for name, tensor in batch.items()}
         copied = stream.record_event()
 
         def finish() -> Batch:
