@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import pdb
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import TracebackType
 
+from pipeline.cli.terminal import tell
 from pipeline.ranks.launch import DEBUGGING
 from pipeline.usercode import modules
 
@@ -20,7 +20,7 @@ def debugging() -> Iterator[None]:
         yield
     except Exception as error:
         cause, frames = _place_of(error)
-        print(modules.describe(cause), file=sys.stderr)
+        tell(modules.describe(cause))
         pdb.post_mortem(frames)
         raise
     finally:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import html.entities
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,8 +12,11 @@ import click
 
 from pipeline.cli.reply import replying
 from pipeline.cli.request import CATALOG, DEBUG, SET, Request
+from pipeline.cli.terminal import printable
 
 _FORMAT = click.Option(["--format", "form"], type=click.Choice(["text", "dot", "mermaid"]), default="text")
+_MARKUP = re.compile(r"[^\w ,.=\[\]-]|(?<![^\W_])_|_(?![^\W_])")
+"""What may mean something in HTML, Markdown or Mermaid. An underscore within a word does not."""
 
 
 @click.command(params=[CATALOG, _FORMAT, SET, DEBUG])
@@ -27,15 +32,30 @@ def graph(form: str, **options: Any) -> None:
     numbers = {name: f"n{i}" for i, name in enumerate(edges)}
     arrows = [(numbers[source], numbers[name]) for name, sources in edges.items() for source in dict.fromkeys(sources)]
     if form == "dot":
-        labels = {name: json.dumps(f"{name}\n{uses[name]}", ensure_ascii=False) for name in edges}
+        labels = {name: _for_dot(f"{name}\n{uses[name]}") for name in edges}
         lines = [f"{numbers[name]} [label={labels[name]}];" for name in edges] + [f"{a} -> {b};" for a, b in arrows]
         print("digraph {\n  node [shape=box];\n  " + "\n  ".join(lines) + "\n}")
     elif form == "mermaid":
-        lines = [f'{numbers[name]}["{name.replace(chr(34), "#quot;")}<br>{uses[name]}"]' for name in edges]
+        lines = [f'{numbers[name]}["{_for_mermaid(name)}<br>{_for_mermaid(uses[name])}"]' for name in edges]
         print("flowchart TD\n  " + "\n  ".join(lines + [f"{a} --> {b}" for a, b in arrows]))
     else:
         for root in (name for name, sources in edges.items() if not sources):
             print("\n".join(_tree(root, edges, uses)))
+
+
+def _for_dot(text: str) -> str:
+    """A quoted label. Graphviz reads backslashes as JSON writes them, and also HTML's entities."""
+    return json.dumps(printable(text).replace("&", "&amp;"), ensure_ascii=False)
+
+
+def _for_mermaid(text: str) -> str:
+    """Text with entity codes, such as `#lt;`, in place of all markup."""
+
+    def entity(found: re.Match[str]) -> str:
+        number = ord(found[0])
+        return f"#{html.entities.codepoint2name.get(number, number)};"
+
+    return _MARKUP.sub(entity, printable(text))
 
 
 def _tree(name: str, edges: dict[str, list[str]], uses: dict[str, str]) -> Iterator[str]:

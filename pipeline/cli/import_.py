@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shlex
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +13,7 @@ import click
 
 from pipeline.cli.reply import replying, write_file
 from pipeline.cli.request import DEBUG, JSON, pairs
+from pipeline.cli.terminal import tell
 from pipeline.errors import CatalogError, ConfigError, Location
 
 if TYPE_CHECKING:
@@ -58,10 +58,10 @@ def import_(kind: str, file: Path, output: Path, settings: Sequence[str], overwr
         written = _write(imported, f"Imported from {file.name} by `pipeline import {kind}`.", output, overwrite)
         report |= {"catalog": str(output), "not_honoured": dict(imported.not_honoured), "notes": list(imported.notes)}
         for note in imported.notes:
-            print(f"warning: {note}", file=sys.stderr)
+            tell(f"warning: {note}")
         for key, reason in imported.not_honoured.items():
-            print(f"not honoured: {key}: {reason}", file=sys.stderr)
-        print(f"Wrote {', '.join(map(str, written))}")
+            tell(f"not honoured: {key}: {reason}")
+        tell(f"Wrote {', '.join(map(str, written))}")
         Catalog.load(output)  # a bad value in the input is reported at its line in the catalog
         print(f"Next: pipeline run {shlex.quote(str(output))}")
 

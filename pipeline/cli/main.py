@@ -7,6 +7,7 @@ only inside the function that uses it.
 from __future__ import annotations
 
 import atexit
+import contextlib
 import sys
 from gc import freeze, set_threshold
 
@@ -32,6 +33,7 @@ from pipeline.cli.schema import schema
 from pipeline.cli.show import show
 from pipeline.cli.stages import stages
 from pipeline.cli.tag import tag
+from pipeline.cli.terminal import PrintableOutput
 from pipeline.cli.verify import verify
 
 _FOR_CATALOGS = (init, inspect, import_, stages, schema, graph, plan, run, sbatch)
@@ -51,6 +53,7 @@ def main() -> None:
     # Imports make a great many objects that never die. Looking for cycles among them slows both start and exit.
     set_threshold(20_000)
     atexit.register(_skip_last_collection)
+    click.get_current_context().with_resource(contextlib.redirect_stdout(PrintableOutput(sys.stdout)))
 
 
 def _skip_last_collection() -> None:

@@ -8,6 +8,7 @@ import click
 
 from pipeline.cli.reply import replying
 from pipeline.cli.request import CACHE, CATALOG, DEBUG, SET, STAGE, Request, planned_targets, require_stored
+from pipeline.cli.terminal import exact_output
 from pipeline.storage import urls
 
 
@@ -21,4 +22,4 @@ def path(**options: Any) -> None:
         else:
             plan = request.plan()
             found = [node.url or "" for node in planned_targets(plan) if require_stored(node, plan)]
-    print("\n".join(map(urls.redact, found)))
+    print("\n".join(map(urls.redact, found)), file=exact_output())

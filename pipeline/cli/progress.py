@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 
+from pipeline.cli.terminal import printable, tell
 from pipeline.events import (
     EpochFinished,
     Event,
@@ -75,7 +76,7 @@ class _Lines:
             line = f"{event.stage}: {event.done:,}/{event.total:,} {event.unit}  {_figures(event.figures)}".rstrip()
         if line:
             self._last = time.monotonic()
-            print(line, file=sys.stderr, flush=True)
+            tell(line)
 
 
 class _Bars:
@@ -97,14 +98,16 @@ class _Bars:
     def __call__(self, event: Event) -> None:
         stage = event.stage
         if isinstance(event, StageStarted | Progress) and stage not in self._bars:
-            self._bars[stage] = self.display.add_task(stage, total=None, note=getattr(event, "reason", ""))
+            self._bars[stage] = self.display.add_task(
+                printable(stage), total=None, note=printable(getattr(event, "reason", ""))
+            )
         if isinstance(event, Progress):
             if self._units.get(stage) != event.unit:
                 self._units[stage] = event.unit
                 self.display.reset(self._bars[stage], total=event.total)
             note = f"{event.done:,}/{event.total:,} {event.unit}  {_figures(event.figures)}"
-            self.display.update(self._bars[stage], completed=event.done, total=event.total, note=note)
+            self.display.update(self._bars[stage], completed=event.done, total=event.total, note=printable(note))
         elif not isinstance(event, StageStarted) and (line := _line(event)):
-            self.display.console.print(line, markup=False, highlight=False)
+            self.display.console.print(printable(line), markup=False, highlight=False)
         if isinstance(event, StageFinished) and stage in self._bars:
             self.display.remove_task(self._bars.pop(stage))

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import secrets
+from pipeline.cli.terminal import tell
 from pipeline.errors import CatalogError, ConfigError, PipelineError, StageError
 
 _INTERRUPTED = 130
@@ -61,9 +62,9 @@ def write_file(file: Path, data: bytes) -> None:
 
 def _print_error(error: PipelineError, debug: bool) -> None:
     if debug:
-        print(secrets.mask(traceback.format_exc()), file=sys.stderr)
+        tell(secrets.mask(traceback.format_exc()))
     for problem in error.problems if isinstance(error, CatalogError) else [error]:
-        print(f"error: {problem}", file=sys.stderr)
+        tell(f"error: {problem}")
     if isinstance(error, StageError) and not debug:
         print("  --debug shows the traceback", file=sys.stderr)
 
@@ -72,4 +73,4 @@ def _show_warning(shown: set[str], message: Warning | str, *_: Any, **__: Any) -
     """Each only once, though a stage is checked both when it is planned and when it runs."""
     if str(message) not in shown:
         shown.add(str(message))
-        print(f"warning: {secrets.mask(str(message))}", file=sys.stderr)
+        tell(f"warning: {secrets.mask(str(message))}")

@@ -12,6 +12,7 @@ import click
 
 from pipeline.cli.reply import replying
 from pipeline.cli.request import CATALOG, COMMON, RUNNING, STAGES, Request
+from pipeline.cli.terminal import tell
 from pipeline.errors import PipelineError
 
 _PDB = click.Option(["--pdb"], is_flag=True, help="Stop at a failure, in the debugger. All runs in this process.")
@@ -62,7 +63,7 @@ def run(pdb: bool, **options: Any) -> None:
                         print_run(runner.results, time.perf_counter() - started)
                 for error in runner.errors:
                     if error is not raised:
-                        print(f"error: {error}", file=sys.stderr)
+                        tell(f"error: {error}")
                 raise
     if not request.as_json:
         print_run(runner.results, time.perf_counter() - started)

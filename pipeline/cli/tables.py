@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from pipeline.cli.terminal import exact_output, printable
 from pipeline.execution.result import Result
 from pipeline.report.scores import MODEL, PointSets, Score, scores_of, space_warning, tables_of
 from pipeline.units import format_bytes, format_number, format_seconds, plural
@@ -157,10 +158,12 @@ def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]], right: se
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     shown = [i for i in range(len(headers)) if any(row[i] for row in rows)]
     for i in shown:
-        table.add_column(Text(headers[i]), justify="right" if headers[i] in (right or ()) else "left", overflow="fold")
+        table.add_column(
+            Text(printable(headers[i])), justify="right" if headers[i] in (right or ()) else "left", overflow="fold"
+        )
     for row in rows:
-        table.add_row(*(Text(row[i], style=_STYLES.get(row[i], "") if i == 1 else "") for i in shown))
-    console = Console(width=None if sys.stdout.isatty() else 200)
+        table.add_row(*(Text(printable(row[i]), style=_STYLES.get(row[i], "") if i == 1 else "") for i in shown))
+    console = Console(file=exact_output(), width=None if sys.stdout.isatty() else 200)
     console.print()
     console.print(table)
     console.print()
