@@ -217,6 +217,11 @@ class ModelImport:
                 )
             return
         self.fields |= keys.pick(["numb_fparam", "numb_aparam", "rcond"])
+        if "rcond" not in self.fields:
+            keys.findings.notes.append(
+                "without `rcond`, the energy bias is fitted with 1e-3, and in deepmd-kit 3 with the machine's "
+                "precision; they differ where the systems' compositions are nearly proportional"
+            )
         if fixed := {i: value for i, value in enumerate(keys.items("atom_ener")) if value is not None}:
             keys.findings.notes.append(
                 "`atom_ener` fixes the energy bias; deepmd-kit also takes away what the fitting net gives a lone atom"

@@ -120,7 +120,9 @@ def product_attrs(product: str, name: str, units: str) -> dict[str, Any]:
 
 def runs_along_grid(keys: Keys, name: str, grid: str) -> bool:
     """Whether it is a vector's component along the grid's x or y, and those are not east and north."""
-    return grid not in _UNTURNED and bool(_COMPONENT.search(name)) and keys.get("uvRelativeToGrid", int) == 1
+    # ecCodes calls this flag `uvRelativeToGrid`, but not for the polar stereographic grids of GRIB 2.
+    is_flagged = keys.get("resolutionAndComponentFlags", int) & 0b1000
+    return grid not in _UNTURNED and bool(_COMPONENT.search(name)) and bool(is_flagged)
 
 
 @dataclass(frozen=True)

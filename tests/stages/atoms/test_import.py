@@ -232,3 +232,10 @@ def test_attention_has_the_defaults_of_the_named_backend(folder, keys, options, 
     descriptor = catalog["model"].model.descriptor
     assert (descriptor.temperature, descriptor.ln_eps, report["not_honoured"]) == (temperature, ln_eps, {})
     assert f"as deepmd-kit builds it on {backend};" in report["notes"][-1]
+
+
+@pytest.mark.parametrize(("fitting", "rcond", "notes"), [({}, 1e-3, 1), ({"rcond": 1e-9}, 1e-9, 0)])
+def test_a_default_rcond_that_is_not_deepmd_kits_is_noted(folder, fitting, rcond, notes):
+    catalog, report = imported(folder, entries(fitting={"neuron": [4], **fitting}))
+    assert catalog["model"].model.rcond == rcond
+    assert sum("`rcond`" in note for note in report["notes"]) == notes

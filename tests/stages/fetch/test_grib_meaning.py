@@ -82,6 +82,23 @@ def test_a_maximum_belongs_to_the_day_that_it_covers(tmp_path, cache):
     assert days.to_dataarray()[0, :, 0, 0].values.tolist() == [5, 3]
 
 
+@pytest.mark.parametrize("kind", ["avg", "max", "min"])
+def test_means_and_extremes_over_unequal_periods_are_warned_of(tmp_path, cache, kind):
+    """GFS starts its periods anew every six hours."""
+    period = {"productDefinitionTemplateNumber": 8, "stepType": kind}
+    messages = [message(1, **period, stepRange=hours) for hours in ("0-3", "0-6", "6-9", "6-12")]
+    with pytest.warns(UserWarning, match="is taken over 3 to 6 hours"):
+        plan(fetch(tmp_path / "a.grib2", *messages), cache=cache)
+
+
+@pytest.mark.parametrize("along_grid", [0, 1])
+def test_a_wind_along_a_projected_grid_is_marked(tmp_path, cache, along_grid):
+    polar = {"gridDefinitionTemplateNumber": 20, "shapeOfTheEarth": 6, "Nx": 3, "Ny": 2, "LaDInDegrees": 60}
+    polar |= {"DxInMetres": 200000, "DyInMetres": 150000, "resolutionAndComponentFlags": 8 * along_grid}
+    wind = message(1, polar | CORNER, parameterCategory=2, parameterNumber=2)
+    assert opened(fetch(tmp_path / "a.grib2", wind), cache).u.attrs.get("GRIB_uvRelativeToGrid", 0) == along_grid
+
+
 @pytest.mark.parametrize(("sample", "place", "byte"), [("GRIB1", 25, 17), ("GRIB1", 48, 191), ("GRIB2", 126, 255)])
 def test_a_damaged_header_is_an_error_that_names_the_file(tmp_path, cache, sample, place, byte):
     damaged = bytearray(message(1, sample=sample, centre=98, step=6))
