@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import click
 
 from pipeline.cli.reply import replying, write_file
 from pipeline.cli.request import CATALOG, DEBUG, SET, STAGES, Request
+from pipeline.cli.terminal import exact_output
 from pipeline.errors import ConfigError
 
 _COUNT = click.IntRange(min=1)
@@ -32,6 +34,13 @@ _OPTIONS = (
         show_default=True,
         help="Seconds before the limit at which to checkpoint and requeue.",
     ),
+    click.Option(
+        ["--max-requeues"],
+        type=click.IntRange(min=0),
+        default=50,
+        show_default=True,
+        help="How often the job may requeue itself.",
+    ),
     click.Option(["--partition"]),
     click.Option(["--account"]),
     click.Option(["--directive"], multiple=True, metavar="OPTION", help="Any other: --directive=--mem=64G."),
@@ -40,6 +49,7 @@ _OPTIONS = (
     ),
 )
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
+_ASKS_FOR_CPUS = re.compile(r"(^|\s)(-c|--cpus-per-)")
 _SCRIPT = """\
 #!/bin/bash
 {directives}
@@ -48,12 +58,18 @@ cd {folder} || exit
 # Since SLURM 22.05, srun may not inherit this from the job.
 if [ -n "${{SLURM_CPUS_PER_TASK:-}}" ]; then export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK; fi
 
-srun {command}
+# Where a site sets KillOnBadExit, the first rank to exit would have the others killed, which hides its status.
+srun --kill-on-bad-exit=0 {command}
 status=$?
 
 # SIGUSR1 warned of the time limit. The next job continues from the checkpoint.
 if [ "$status" -eq $((128 + $(kill -l USR1))) ]; then
-    scontrol requeue "$SLURM_JOB_ID"
+    if [ "${{SLURM_RESTART_COUNT:-0}}" -lt {requeues} ]; then
+        scontrol requeue "$SLURM_JOB_ID"
+    else
+        echo "Not requeued: the job has restarted {requeues} times. Submit it again to continue." >&2
+        echo "If the log shows no progress, a stage without checkpoints needs a longer --time." >&2
+    fi
 fi
 exit "$status"
 """
@@ -67,20 +83,36 @@ def sbatch(catalog: str, stages: Sequence[str], settings: Sequence[str], output:
     command += ["--cache", options["cache"]] if options["cache"] else []
     with replying(False, options["debug"]):
         directives = _directives(Path(catalog).stem, Request(catalog, stages, settings), options)
-        script = _SCRIPT.format(directives=directives, folder=shlex.quote(os.getcwd()), command=shlex.join(command))
+        script = _SCRIPT.format(
+            directives=directives,
+            folder=shlex.quote(os.getcwd()),
+            command=shlex.join(command),
+            requeues=options["max_requeues"],
+        )
         if output:
             write_file(Path(output), script.encode())
             print(f"Submit it with: sbatch {shlex.quote(output)}")
     if not output:
-        print(script)
+        print(script, file=exact_output())
 
 
 def _directives(title: str, request: Request, options: Mapping[str, Any]) -> str:
     """The script's `#SBATCH` lines."""
+    from pipeline.execution.slurm import check_word
+
+    check_word(options["partition"], "--partition")
+    check_word(options["account"], "--account")
     limit, nodes, gpus = options["time"], options["nodes"], options["gpus_per_node"]
     if _seconds(limit) <= options["warning"] + 60:  # SLURM may send the signal a minute early
         raise ConfigError(f"a job of {limit} would be stopped as it starts", hint="raise --time, or lower --warning")
-    name = re.sub(r"[^\w.-]", "_", title)
+    if gpus and not options["cpus_per_rank"] and not any(map(_ASKS_FOR_CPUS.search, options["directive"])):
+        warnings.warn(
+            "SLURM gives each rank one CPU, which its loader and its steps must share; "
+            "add --cpus-per-rank, with a node's cores divided by its GPUs",
+            stacklevel=1,
+        )
+    # sbatch takes the words `hetjob` and `packjob`, anywhere in a line, for the start of another job.
+    name = re.sub(r"[^\w.-]|(?<=het)(?=job)|(?<=pack)(?=job)", "_", title, flags=re.IGNORECASE)
     wanted = {
         "job-name": name,
         "nodes": nodes,
@@ -95,7 +127,7 @@ def _directives(title: str, request: Request, options: Mapping[str, Any]) -> str
         "signal": f"USR1@{options['warning']}",
     }
     directives = [*(f"--{key}={value}" for key, value in wanted.items() if value), "--requeue", *options["directive"]]
-    if bad := [text for text in directives if not text.startswith("-") or "\n" in text]:
+    if bad := [text for text in directives if not text.startswith("-") or not text.isprintable()]:
         raise ConfigError(f"{bad[0]!r} is not an option of sbatch", hint="write it like --directive=--mem=64G")
     return "\n".join(f"#SBATCH {text}" for text in directives)
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import shutil
 import sys
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from pipeline.errors import ConfigError
+from pipeline.execution.slurm import Jobs
 from pipeline.units import cores
 
 if TYPE_CHECKING:
@@ -20,25 +21,34 @@ _CONNECT_SECONDS = 20
 _LOOPBACK = "127.0.0.1:0"  # Dask serves its dashboards on every interface unless told otherwise
 
 
+@dataclass(frozen=True)
+class Cluster:
+    client: Client
+    jobs: Jobs | None = None
+    """Where the workers are SLURM jobs, which need tending."""
+
+
 @contextlib.contextmanager
-def connect(choice: str, workers: int | None, slurm: Mapping[str, Any]) -> Iterator[Client]:
-    """A client of `local`, `slurm`, or the scheduler at an address."""
+def connect(choice: str | Client, workers: int | None, slurm: Mapping[str, Any]) -> Iterator[Cluster]:
+    """The cluster that is `local`, `slurm`, at an address, or behind the caller's client, which stays open."""
     from distributed import Client
 
+    if not isinstance(choice, str):
+        yield Cluster(choice)
+        return
     with contextlib.ExitStack() as owned:
         address: Any = choice
+        jobs = Jobs(workers or 1, slurm, _LOOPBACK) if choice == "slurm" else None
         if choice in ("local", "slurm"):
-            address = _local(workers or cores()) if choice == "local" else _slurm(slurm)
+            address = jobs.cluster if jobs else _local(workers or cores())
             owned.callback(address.close)
-            if choice == "slurm":
-                address.scale(jobs=workers or 1)
         try:
             client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
             hint = "start it with `dask scheduler`, or use `--scheduler threads`"
             raise ConfigError(f"no Dask scheduler answers at {choice}", hint=hint) from error
         owned.callback(client.close)
-        yield client
+        yield Cluster(client, jobs)
 
 
 def _local(workers: int) -> Any:
@@ -58,20 +68,3 @@ def _local(workers: int) -> Any:
         )
     finally:
         sys.modules["__main__"] = script
-
-
-def _slurm(options: Mapping[str, Any]) -> Any:
-    try:
-        from dask_jobqueue.slurm import SLURMCluster
-    except ImportError as error:
-        hint = "pip install 'chunkline[slurm]'"
-        raise ConfigError("the scheduler `slurm` needs dask-jobqueue", hint=hint) from error
-    if not shutil.which("sbatch"):
-        raise ConfigError("the scheduler `slurm` needs the command sbatch", hint="run it on a cluster's login node")
-    scheduler = {"dashboard_address": _LOOPBACK, **options.get("scheduler_options", {})}
-    extra = ["--dashboard-address", _LOOPBACK, *options.get("worker_extra_args", ())]
-    try:
-        return SLURMCluster(**{**options, "scheduler_options": scheduler, "worker_extra_args": extra})
-    except (TypeError, ValueError) as error:
-        hint = "give SLURMCluster's arguments in the catalog: compute: {slurm: {cores: 8, memory: 32GB, queue: ...}}"
-        raise ConfigError(f"dask-jobqueue refuses `compute.slurm`: {error}", hint=hint) from error

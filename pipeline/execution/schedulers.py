@@ -85,8 +85,7 @@ def make_executor(choice: str | Client | None, workers: int | None, slurm: Mappi
     if choice is None or choice == "threads":
         return _Threads(workers or cores())
     check_choice(choice)
-    reach = clusters.connect(choice, workers, slurm) if isinstance(choice, str) else contextlib.nullcontext(choice)
-    return _Distributed(reach, cache)
+    return _Distributed(clusters.connect(choice, workers, slurm), cache)
 
 
 def check_choice(choice: str | Client | None) -> None:
@@ -136,16 +135,17 @@ class _Threads:
 
 
 class _Distributed:
-    def __init__(self, reach: contextlib.AbstractContextManager[Client], cache: Cache) -> None:
+    def __init__(self, reach: contextlib.AbstractContextManager[clusters.Cluster], cache: Cache) -> None:
         self._reach, self._cache = reach, cache
-        self._client: Client | None = None
+        self._cluster: clusters.Cluster | None = None
         self._owned, self._connecting = contextlib.ExitStack(), threading.Lock()
 
     def map(self, task: Callable[[Item], Value], items: Sequence[Item], done: Callable[[int, Value], None]) -> None:
         if not items:
             return
         with self._connecting:
-            client = self._client = self._client or self._owned.enter_context(self._reach)
+            cluster = self._cluster = self._cluster or self._owned.enter_context(self._reach)
+        client = cluster.client
         name = uuid.uuid4().hex
         finished: queue.SimpleQueue[Future[list[Value]]] = queue.SimpleQueue()
         # A task rather than scattered data: it is sent once, and survives the loss of a worker.
@@ -165,9 +165,11 @@ class _Distributed:
         try:
             submit(_WAVE)
             while running:
-                first, future = running.pop(_next(finished, client).key)
+                first, future = running.pop(_next(finished, cluster).key)
                 for position, value in enumerate(_result(future), first):
                     done(position, value)
+                if cluster.jobs:
+                    cluster.jobs.note_progress()
                 submit(1)
         finally:
             if client.status == "running":
@@ -177,9 +179,11 @@ class _Distributed:
         self._owned.close()
 
 
-def _next(finished: queue.SimpleQueue[Future[Value]], client: Client) -> Future[Value]:
-    warned = False
+def _next(finished: queue.SimpleQueue[Future[Value]], cluster: clusters.Cluster) -> Future[Value]:
+    client, warned = cluster.client, False
     while True:
+        if cluster.jobs:
+            cluster.jobs.tend()
         with contextlib.suppress(queue.Empty):
             return finished.get(timeout=_PATIENCE_SECONDS)
         if client.status != "running":

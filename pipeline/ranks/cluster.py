@@ -35,6 +35,7 @@ _POLL_SECONDS = 0.2
 _GREETING_SECONDS = 10.0
 # A silent host is given up after 60 s, whether or not something sent to it is still unanswered.
 _KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 60_000}
+_KEEPALIVE["TCP_KEEPALIVE"] = _KEEPALIVE["TCP_KEEPIDLE"]  # its name on macOS
 _JOIN_HINT = f"every rank must run the same command; if they are only slow to start, raise {JOIN_SECONDS}"
 
 _runs = itertools.count()

@@ -15,7 +15,7 @@ from gates import gated_catalog, wait_until
 from helpers import cli, free_port, weather, write, write_files
 
 from pipeline import Catalog, ConfigError, StageError, Transform, run
-from pipeline.execution import clusters, schedulers
+from pipeline.execution import clusters, schedulers, slurm
 from stages import Fetch, Normalize
 
 
@@ -108,32 +108,91 @@ def test_an_address_without_a_scheduler(cache, monkeypatch):
         run(Normalize(input=weather(4)), cache=cache, scheduler=f"tcp://127.0.0.1:{free_port()}")
 
 
-@pytest.mark.slow
-def test_slurm_jobs_are_submitted_used_and_cancelled(tmp_path, monkeypatch):
+class Slurm:
+    """Stand-ins for sbatch, squeue and scancel. A job is a group of processes, and its id is the group's."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.catalog, self.gate = gated_catalog(folder)
+        for name in ("submitted", "cancelled", "ended"):
+            (folder / name).touch()
+        submit = f"""
+            cp "$1" job.sh
+            setsid sh -c 'bash job.sh; echo $$ >>{folder}/ended' >job.log 2>&1 &
+            echo $! >>submitted
+            echo "Submitted batch job $!"
+        """
+        self.command("sbatch", submit)
+        self.command("squeue", "grep -vxFf ended submitted; exit 0")
+        self.command("scancel", 'echo "$1" >>cancelled')
+
+    def command(self, name, text):
+        write(self.folder / "bin" / name, f"#!/bin/sh\ncd {self.folder}\n{text}\n").chmod(0o755)
+
+    def ids(self, name):
+        return (self.folder / name).read_text().split()
+
+    def end(self, job):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(int(job), signal.SIGKILL)
+        with open(self.folder / "ended", "a") as ended:
+            print(job, file=ended)
+
+    def run(self, options="queue: short"):
+        options += ", cores: 1, memory: 4GB, nanny: false, scheduler_options: {host: 127.0.0.1}"
+        compute = f"compute: {{scheduler: slurm, slurm: {{{options}, worker_extra_args: [--host, 127.0.0.1]}}}}\n"
+        self.catalog.write_text(compute + self.catalog.read_text())
+        return cli("run", self.catalog, "--json")
+
+
+@pytest.fixture
+def cluster(tmp_path, monkeypatch):
     pytest.importorskip("dask_jobqueue")
-    path, gate = gated_catalog(tmp_path)
-    gate.open()
-    options = "cores: 1, memory: 4GB, queue: short, nanny: false, scheduler_options: {host: 127.0.0.1}"
-    compute = f"compute: {{scheduler: slurm, slurm: {{{options}, worker_extra_args: [--host, 127.0.0.1]}}}}\n"
-    path.write_text(compute + path.read_text())
-    sbatch = f"""
-        #!/bin/sh
-        cp "$1" {tmp_path}/job.sh
-        setsid bash {tmp_path}/job.sh >{tmp_path}/job.log 2>&1 &
-        echo $! | tee {tmp_path}/job.id
-    """
-    write(tmp_path / "bin" / "sbatch", sbatch).chmod(0o755)
-    write(tmp_path / "bin" / "scancel", f'#!/bin/sh\necho "$1" >{tmp_path}/cancelled').chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
-    try:
-        result = cli("run", path, "--json").stages["doubled"]
-    finally:
-        with contextlib.suppress(OSError):
-            os.killpg(int((tmp_path / "job.id").read_text()), signal.SIGKILL)
+    monkeypatch.setattr(schedulers, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(slurm, "_SHORTEST_PAUSE", 0.1)
+    monkeypatch.setattr(slurm, "_LONGEST_PAUSE", 0.5)
+    yield (stand_in := Slurm(tmp_path))
+    for job in set(stand_in.ids("submitted")) - set(stand_in.ids("ended")):
+        stand_in.end(job)
+
+
+@pytest.mark.slow
+def test_a_slurm_job_that_reaches_its_walltime_is_replaced_and_the_last_is_cancelled(cluster):
+    def reach_the_walltime():
+        try:
+            cluster.gate.wait()
+            cluster.end(cluster.ids("submitted")[0])
+        finally:
+            cluster.gate.open()
+
+    with ThreadPoolExecutor(1) as pool:
+        ending = pool.submit(reach_the_walltime)
+        result = cluster.run().stages["doubled"]
+        ending.result()
     xr.testing.assert_equal(xr.open_zarr(result["url"]), weather(32) * 2)
-    assert "#SBATCH -p short" in (tmp_path / "job.sh").read_text()
-    wait_until((tmp_path / "cancelled").exists)
-    assert (tmp_path / "cancelled").read_text() == (tmp_path / "job.id").read_text()
+    assert "#SBATCH -p short" in (cluster.folder / "job.sh").read_text()
+    _, second = cluster.ids("submitted")
+    wait_until(lambda: second in cluster.ids("cancelled"))
+
+
+@pytest.mark.slow
+def test_slurm_jobs_that_end_at_once_are_not_submitted_for_ever(cluster):
+    reply = cluster.run("job_script_prologue: [exit 1]")
+    assert (reply.status, len(cluster.ids("submitted"))) == (1, 3)
+    assert "3 SLURM jobs in a row ended before any partition was finished" in reply.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("queue", "message"),
+    [("none", "job: sbatch: error: invalid partition"), ("short --exclusive", "`compute.slurm.queue` cannot be")],
+)
+def test_a_slurm_job_that_cannot_be_submitted_is_an_error(cluster, queue, message):
+    cluster.command("sbatch", "echo 'sbatch: error: invalid partition specified: none' >&2; exit 1")
+    reply = cluster.run(f"queue: {queue}")
+    assert reply.status == 2
+    assert message in reply.err
 
 
 def test_slurm_without_its_extra_gives_the_install_line(cache, monkeypatch):

@@ -3,12 +3,15 @@
 import contextlib
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import time
 import uuid
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import learners
 import psutil
@@ -17,6 +20,7 @@ from helpers import COMMAND, cli, free_port, write
 from learners import assert_weights, table, weights
 
 from pipeline import ConfigError
+from pipeline.ranks import cluster
 from pipeline.ranks.placement import Placement, find_placement, host_names, tasks_per_node
 
 SLOW = """
@@ -222,12 +226,66 @@ def test_job_script_runs_the_catalog_and_requeues_on_the_warning(catalog, tmp_pa
     )
     done = subprocess.run(["bash", "-c", stand_ins + script], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (status, requeued)
-    assert done.stdout.splitlines() == [*COMMAND, "run", str(catalog), "--set", setting]
+    assert done.stdout.splitlines() == ["--kill-on-bad-exit=0", *COMMAND, "run", str(catalog), "--set", setting]
+
+
+# Two tasks exit with 138, a moment apart. As in SLURM, KillOnBadExit=1 holds unless the option says otherwise:
+# the first bad exit has the other task terminated, and a death by a signal outranks any exit status.
+KILLING_SRUN = """
+srun() {
+    (exit 138) & first=$!
+    sh -c "sleep 0.2; exit 138" & second=$!
+    wait $first
+    [ "$1" = --kill-on-bad-exit=0 ] || kill $second
+    wait $second
+}
+scontrol() { echo "$@"; }
+SLURM_JOB_ID=42
+"""
+
+
+@pytest.mark.parametrize(("restarts", "requeued"), [("", True), ("2", True), ("3", False)])
+def test_job_is_requeued_despite_kill_on_bad_exit_but_not_for_ever(catalog, restarts, requeued):
+    script = f"{KILLING_SRUN}SLURM_RESTART_COUNT={restarts}\n{cli('sbatch', catalog, '--max-requeues=3').out}"
+    done = subprocess.run(["bash", "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (138, "requeue 42\n" * requeued)
+    assert ("has restarted 3 times" in done.stderr) != requeued
+
+
+@pytest.mark.parametrize(
+    ("options", "warned"), [((), True), (["--cpus-per-rank=8"], False), (["--directive=--cpus-per-gpu=8"], False)]
+)
+def test_gpus_with_one_cpu_each_are_warned_of(catalog, options, warned):
+    assert ("add --cpus-per-rank" in cli("sbatch", catalog, "--gpus-per-node=2", *options).err) == warned
+
+
+def test_the_name_of_a_catalog_stays_one_option(catalog):
+    """sbatch splits a line at white space, honours quotes, ends it at `#`, and looks for `hetjob` anywhere in it."""
+    odd = catalog.rename(catalog.with_name("hetjob --exclusive\n#SBATCH --mem=0 '.yaml"))
+    header = cli("sbatch", odd).out.partition("\n\n")[0].splitlines()[1:]
+    assert all(len(shlex.split(line.removeprefix("#SBATCH"), comments=True)) == 1 for line in header)
+    assert header[0] == "#SBATCH --job-name=het_job_--exclusive__SBATCH_--mem_0__"
+
+
+def test_keepalive_is_set_under_the_names_of_macos(monkeypatch):
+    """macOS has TCP_KEEPALIVE, 0x10, in place of TCP_KEEPIDLE, and no TCP_USER_TIMEOUT."""
+    macos = {"TCP_KEEPALIVE": 0x10, "TCP_KEEPINTVL": 0x101, "TCP_KEEPCNT": 0x102}
+    monkeypatch.setattr(cluster, "socket", SimpleNamespace(SOL_SOCKET=0xFFFF, SO_KEEPALIVE=8, IPPROTO_TCP=6, **macos))
+    peer = Mock(detach=lambda: os.open(os.devnull, os.O_RDWR))
+    cluster._channel(peer).close()
+    options = {call.args[1]: call.args[2] for call in peer.setsockopt.call_args_list}
+    assert options[0x10] + options[0x101] * options[0x102] == 60
 
 
 @pytest.mark.parametrize(
     ("option", "message"),
-    [("--gpus-per-node=3", "cannot be shared equally by 3"), ("--time=3", "stopped as it starts")],
+    [
+        ("--gpus-per-node=3", "cannot be shared equally by 3"),
+        ("--time=3", "stopped as it starts"),
+        ("--partition=gpu --exclusive", "--partition cannot be 'gpu --exclusive'"),
+        ("--account=a#b", "--account cannot be"),
+        ("--directive=--mem=1G\rreboot", "is not an option"),
+    ],
 )
 def test_job_that_cannot_work_gets_no_script(catalog, option, message):
     reply = cli("sbatch", catalog, option)
