@@ -12,10 +12,10 @@ from pathlib import Path
 import s3fs
 
 from benchmarks import servers
-from stress import disk, faults, in_place, kills, races, scale
+from stress import disk, faults, growth, in_place, kills, races, scale
 from stress.case import Broken, Case
 
-SCENARIOS = ("kills", "faults", "races", "disk", "scale", "in_place")
+SCENARIOS = ("kills", "faults", "races", "disk", "growth", "scale", "in_place")
 
 
 def main() -> int:
@@ -36,6 +36,7 @@ def main() -> int:
             "faults": lambda: faults.main(case, endpoint, options.rounds, options.seed),
             "races": lambda: races.main(case, options.rounds, options.seed),
             "disk": lambda: disk.main(case),
+            "growth": lambda: growth.main(Path(name)),
             "scale": lambda: scale.main(Path(name), options.gigabytes),
             "in_place": lambda: in_place.main(Path(name), endpoint, options.gigabytes),
         }

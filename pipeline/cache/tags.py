@@ -6,6 +6,7 @@ import re
 
 from pipeline.arrays import serial
 from pipeline.cache.cache import Cache
+from pipeline.cache.lineage import whole_lineage
 from pipeline.errors import ConfigError, suggest
 
 
@@ -17,7 +18,7 @@ def by_name(cache: Cache) -> dict[str, str]:
 
 def kept_folders(cache: Cache) -> set[str]:
     kept = set(by_name(cache).values())
-    links = (link for folder in kept for link in (cache.manifest(folder) or {}).get("lineage", ()))
+    links = (link for folder in kept for link in whole_lineage(cache, cache.manifest(folder) or {}))
     return kept | {link["folder"] for link in links if link.get("folder", "").startswith("jobs/")}
 
 

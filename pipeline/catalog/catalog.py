@@ -181,6 +181,13 @@ def _settings(tree: Tree | None, file: Path, folder: Path, problems: list[Config
     return Settings(file.name, cache, storage, compute.scheduler, compute.workers, slurm=compute.slurm or {})
 
 
+class _Unbuilt(Exception):
+    """An entry names one that is written further down."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
 class _Builder:
     """Builds entries in the order of their dependencies, fanning out sweeps."""
 
@@ -198,13 +205,17 @@ class _Builder:
         self._open: list[str] = []
         self.stages: dict[str, Stage] = {}
 
-    def build(self, name: str) -> list[tuple[sweep.Choice, Stage]]:
-        """The variants of an entry; none if it, or something that it needs, has a problem."""
-        if name not in self._variants:
-            self._open.append(name)
-            known = len(self._problems)
+    def build(self, name: str) -> None:
+        """An entry, and first those that it needs. If it or one of those has a problem, it gets no variants."""
+        self._open = [] if name in self._variants else [name]
+        while self._open:
+            name, known = self._open[-1], len(self._problems)
             try:
                 self._variants[name] = self._fan_out(name)
+            except _Unbuilt as needed:  # this entry is tried again after that one, so a long chain needs no recursion
+                del self._problems[known:]
+                self._open.append(needed.name)
+                continue
             except Invalid:
                 self._variants[name] = []
             except ConfigError as error:
@@ -213,7 +224,6 @@ class _Builder:
             for problem in self._problems[known:]:
                 problem.stage = problem.stage or name
             self._open.pop()
-        return self._variants[name]
 
     def _fan_out(self, name: str) -> list[tuple[sweep.Choice, Stage]]:
         entry = self._entries[name]
@@ -255,7 +265,9 @@ class _Builder:
                 circle = " -> ".join([*self._open[self._open.index(source) :], source])
                 hint = "point one of these inputs at an earlier stage"
                 raise ConfigError(f"the inputs form a cycle: {circle}", hint=hint)
-            if not (built := self.build(source)):
+            if source not in self._variants:
+                raise _Unbuilt(source)
+            if not (built := self._variants[source]):
                 raise Invalid
             return [(left, built[number][1]) for number, left in reference.matches([choice for choice, _ in built])]
         except ConfigError as error:

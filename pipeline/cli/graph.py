@@ -14,6 +14,7 @@ from pipeline.cli.reply import replying
 from pipeline.cli.request import CATALOG, DEBUG, SET, Request
 from pipeline.cli.terminal import printable
 
+_WIDEST_INDENT = 60
 _FORMAT = click.Option(["--format", "form"], type=click.Choice(["text", "dot", "mermaid"]), default="text")
 _MARKUP = re.compile(r"[^\w ,.=\[\]-]|(?<![^\W_])_|_(?![^\W_])")
 """What may mean something in HTML, Markdown or Mermaid. An underscore within a word does not."""
@@ -59,12 +60,18 @@ def _for_mermaid(text: str) -> str:
 
 
 def _tree(name: str, edges: dict[str, list[str]], uses: dict[str, str]) -> Iterator[str]:
-    """Each stage hangs below its first input, and names its others."""
-    others = f"  <- also {', '.join(edges[name][1:])}" if edges[name][1:] else ""
-    yield f"{name} ({uses[name]}){others}"
-    children = [child for child, sources in edges.items() if sources[:1] == [name]]
-    for child in children:
-        first, rest = ("`- ", "   ") if child == children[-1] else ("|- ", "|  ")
-        head, *below = _tree(child, edges, uses)
-        yield first + head
-        yield from (rest + line for line in below)
+    """Each stage hangs below its first input, and names its others. Far down a chain, the indent stops growing."""
+    children: dict[str, list[str]] = {}
+    for child, sources in edges.items():
+        if sources:
+            children.setdefault(sources[0], []).append(child)
+    pending = [(name, "", "")]  # each with what stands before its own line, and before the lines below it
+    while pending:
+        name, lead, indent = pending.pop()
+        others = f"  <- also {', '.join(edges[name][1:])}" if edges[name][1:] else ""
+        yield f"{lead}{name} ({uses[name]}){others}"
+        below = children.get(name, [])
+        for child in reversed(below):
+            first, rest = ("`- ", "   ") if child == below[-1] else ("|- ", "|  ")
+            stays = len(indent) >= _WIDEST_INDENT and len(below) == 1 and len(children.get(child, ())) == 1
+            pending.append((child, indent + first, indent if stays else indent + rest))

@@ -3,24 +3,36 @@
 from __future__ import annotations
 
 import datetime
-from collections.abc import Iterator
 
 from pipeline.cache.cache import Cache, Record
 from pipeline.errors import PipelineError
 from pipeline.execution import reasons
 from pipeline.execution.node import DataNode, Node
 from pipeline.graph.description import short_name
+from pipeline.graph.walk import inputs_first
+
+_RECORDED_DEPTH = 32
 
 
 def provenance(node: Node) -> Record:
-    """For a manifest: the catalog's name, and the stage with all that it was made from, each after its inputs."""
-    origins = (link.stage._origin for link in _ancestry(node, set()))
-    catalog = next((origin.settings.name for origin in origins if origin), "")
-    return {"catalog": catalog, "lineage": lineage(node)}
+    """For a manifest: the catalog's name, and the stage with all that it was made from, each after its inputs.
+
+    Far back in a long chain, a stored stage is marked `continued`: its own manifest tells what came before it.
+    """
+
+    def is_continued(link: Node) -> bool:
+        # A store may be deleted, and must not take along the record of a model that a tag is to keep.
+        hides_a_job = isinstance(link, DataNode) and link.awaited_jobs
+        return node.depth - link.depth >= _RECORDED_DEPTH and bool(link.inputs and link.manifest and not hides_a_job)
+
+    links = list(inputs_first(node, lambda link: () if is_continued(link) else link.inputs.values()))
+    catalog = next((link.stage._origin.settings.name for link in links if link.stage._origin), "")
+    described = [{**_describe(link), **({"continued": True} if is_continued(link) else {})} for link in links]
+    return {"catalog": catalog, "lineage": described}
 
 
 def lineage(node: Node) -> list[Record]:
-    return [_describe(link) for link in _ancestry(node, set())]
+    return [_describe(link) for link in inputs_first(node, lambda link: link.inputs.values())]
 
 
 def record_failure(node: Node, error: PipelineError) -> None:
@@ -36,14 +48,6 @@ def failure_name(key: str) -> str:
 def failed_keys(cache: Cache) -> set[str]:
     """Of the stages that have failed at some time. One that has a result has since succeeded."""
     return {name.removeprefix("failures/").removesuffix(".json") for name in cache.names("failures")}
-
-
-def _ancestry(node: Node, seen: set[Node]) -> Iterator[Node]:
-    seen.add(node)
-    for source in node.inputs.values():
-        if source not in seen:
-            yield from _ancestry(source, seen)
-    yield node
 
 
 def _describe(node: Node) -> Record:

@@ -19,6 +19,7 @@ from pipeline.execution.resolver import Resolver, chain_nodes
 from pipeline.graph.chain import Chain
 from pipeline.graph.job import JobContext, Outcome, StoredData
 from pipeline.graph.transform import Transform
+from pipeline.graph.walk import inputs_first
 from pipeline.storage.access import Entry, Storage
 
 _READ_BYTES = 1 << 25
@@ -110,8 +111,8 @@ def _chain(node: DataNode, resolver: Resolver) -> Chain:
 
 def _is_physical(node: DataNode) -> bool:
     """Whether no stage that its values passed through has scaled them. Those that only lend a fit do not count."""
-    scales = isinstance(node.stage, Transform) and not node.stage.keeps_units
-    return not scales and all(_is_physical(node.data_inputs[name]) for name in node.rows_used())
+    stages = (link.stage for link in inputs_first(node, lambda link: link.row_inputs))
+    return not any(isinstance(stage, Transform) and not stage.keeps_units for stage in stages)
 
 
 def file_digest(storage: Storage, entry: Entry) -> str:

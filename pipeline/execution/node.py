@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline import secrets
 from pipeline.arrays import serial
@@ -18,6 +18,7 @@ from pipeline.graph.data import Context, DataStage, Surveyor
 from pipeline.graph.job import Job
 from pipeline.graph.recipe import recipe
 from pipeline.graph.stage import Stage
+from pipeline.graph.walk import inputs_first
 from pipeline.storage import urls
 from pipeline.usercode.modules import describe
 
@@ -40,6 +41,8 @@ class Node:
         self.stage, self.name, self.inputs, self.cache = stage, name, inputs, cache
         self.data_inputs = {key: node for key, node in inputs.items() if isinstance(node, DataNode)}
         self.job_inputs = {key: node for key, node in inputs.items() if isinstance(node, JobNode)}
+        self.depth: int = 1 + max((node.depth for node in inputs.values()), default=0)
+        """The stages in the longest chain that ends in this one."""
         whole, named = recipe(stage), list[str]()
         self.unmasked_recipe: Record = whole
         """Only for digests, in which two values that are masked alike must differ."""
@@ -60,6 +63,10 @@ class Node:
     @cached_property
     def key(self) -> str:
         return self._identify(exact=False)
+
+    def work_out(self) -> None:
+        """Find all that rests on the inputs' own answers. Done for each node in turn, none of it goes far back."""
+        _ = self.key, self.salted, self.manifest
 
     @property
     def force_scope(self) -> str:
@@ -83,12 +90,12 @@ class Node:
     @property
     def settled(self) -> bool:
         """Whether the stamp is known, because every job upstream has its result."""
-        return all(job.manifest for job in self._awaited_jobs)
+        return all(job._manifest for job in self.awaited_jobs)  # planning and running have looked, in order
 
     @cached_property
-    def _awaited_jobs(self) -> set[JobNode]:
+    def awaited_jobs(self) -> set[JobNode]:
         """Those that it consumes, itself or through data stages."""
-        return set(self.job_inputs.values()).union(*(node._awaited_jobs for node in self.data_inputs.values()))
+        return set(self.job_inputs.values()).union(*(node.awaited_jobs for node in self.data_inputs.values()))
 
     @cached_property
     def folder(self) -> str:
@@ -189,24 +196,33 @@ class DataNode(Node):
         self._fingerprints: dict[tuple[range, bool], str] = {}
         self._fit_fingerprints: dict[bool, str] = {}
 
+    def work_out(self) -> None:
+        super().work_out()
+        _ = self.rows_in_place
+
     @property
     def force_scope(self) -> str:
         return self.family
 
     @cached_property
     def source_names(self) -> set[str]:
-        own = {serial.digest(name)[:12] for name in self.stage.source_versions(self.context)}
-        return own.union(*(node.source_names for node in self.data_inputs.values()))
+        nodes = inputs_first(self, lambda node: node.data_inputs.values())
+        return {serial.digest(name)[:12] for node in nodes for name in node.stage.source_versions(node.context)}
 
     def rows_used(self) -> Mapping[str, Rows]:
         return self.stage.rows_needed(range(self.index.size), self.context)
+
+    @property
+    def row_inputs(self) -> list[DataNode]:
+        """Those that its rows are computed from. An input that only lends a fit is not among them."""
+        return [self.data_inputs[name] for name in self.rows_used()]
 
     @cached_property
     def rows_in_place(self) -> int:
         """If it is a source in place, or is applied to one as that is read, the rows in a chunk there. Else 0."""
         if self.stage.cache or self.obstacle:
             return 0
-        inputs = [self.data_inputs[name] for name in self.rows_used()]
+        inputs = self.row_inputs
         along_rows = [node.rows_in_place for node in inputs if node.index.axis == inputs[0].index.axis]
         return max([self.stage.rows_in_place(self.context), *along_rows])
 
@@ -223,27 +239,15 @@ class DataNode(Node):
 
     def fingerprint(self, rows: range, exact: bool = True) -> str:
         """Equal fingerprints mean equal rows, in whichever store and at whichever place they lie."""
-        exact = exact and self.salted
-        if (rows, exact) not in self._fingerprints:
-            parts = [
-                self.row_recipe,
-                self.index.digest(rows),
-                self.stage.identify_rows(rows, self.context),
-                self.input_digests(self.stage.rows_needed(rows, self.context), exact),
-                self.fit_fingerprint(exact),
-                self.generation if exact else "",
-            ]
-            self._fingerprints[rows, exact] = serial.digest(parts)
-        return self._fingerprints[rows, exact]
+        wanted = _Request.of(self, rows, exact)
+        if not wanted.is_answered:
+            for request in inputs_first(wanted, _Request.unanswered_inputs, key=lambda request: request):
+                request.node._fingerprints[request.rows, request.exact] = request.answer()
+        return self._fingerprints[rows, wanted.exact]
 
     def fingerprints(self, rows: Rows, exact: bool = True) -> list[Any]:
-        parts = as_ranges(rows)
-        if len(parts) <= _MOST_RANGES and all(part.step == 1 for part in parts):
-            return [self.fingerprint(part, exact) for part in parts]
-        start = min(min(part[0], part[-1]) for part in parts)
-        stop = max(max(part[0], part[-1]) for part in parts) + 1
-        pattern = serial.digest([[part.start - start, len(part), part.step] for part in parts])
-        return [self.fingerprint(range(start, stop), exact), pattern]
+        parts, pattern = _fingerprinted_ranges(rows)
+        return [*(self.fingerprint(part, exact) for part in parts), *([pattern] if pattern else [])]
 
     def fit_fingerprint(self, exact: bool = True) -> str:
         """Names the fitted state; empty for a stage without a fit."""
@@ -261,6 +265,51 @@ class DataNode(Node):
 
     def _identify(self, exact: bool) -> str:
         return self.fingerprint(range(self.index.size), exact)
+
+
+class _Request(NamedTuple):
+    """A fingerprint that is asked for. It is made of those of the input rows, which are therefore found first."""
+
+    node: DataNode
+    rows: range
+    exact: bool
+
+    @classmethod
+    def of(cls, node: DataNode, rows: range, exact: bool) -> _Request:
+        return cls(node, rows, exact and node.salted)
+
+    @property
+    def is_answered(self) -> bool:
+        return (self.rows, self.exact) in self.node._fingerprints
+
+    def unanswered_inputs(self) -> Iterator[_Request]:
+        for name, rows in self.node.stage.rows_needed(self.rows, self.node.context).items():
+            for part in _fingerprinted_ranges(rows)[0]:
+                request = _Request.of(self.node.data_inputs[name], part, self.exact)
+                if not request.is_answered:
+                    yield request
+
+    def answer(self) -> str:
+        node, rows, exact = self
+        parts = [
+            node.row_recipe,
+            node.index.digest(rows),
+            node.stage.identify_rows(rows, node.context),
+            node.input_digests(node.stage.rows_needed(rows, node.context), exact),
+            node.fit_fingerprint(exact),
+            node.generation if exact else "",
+        ]
+        return serial.digest(parts)
+
+
+def _fingerprinted_ranges(rows: Rows) -> tuple[list[range], str | None]:
+    """The ranges that stand for some rows. For scattered rows that is one range, with a digest of their pattern."""
+    parts = as_ranges(rows)
+    if len(parts) <= _MOST_RANGES and all(part.step == 1 for part in parts):
+        return parts, None
+    start = min(min(part[0], part[-1]) for part in parts)
+    stop = max(max(part[0], part[-1]) for part in parts) + 1
+    return [range(start, stop)], serial.digest([[part.start - start, len(part), part.step] for part in parts])
 
 
 def _version(url: str, cache: Cache) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 
 from pipeline.cache import contents, tags
 from pipeline.cache.cache import Cache, Record
+from pipeline.cache.lineage import whole_lineage
 from pipeline.errors import ConfigError, suggest
 from pipeline.execution import reasons
 from pipeline.execution.result import Result
@@ -46,7 +47,7 @@ class Past:
     def lineage(self) -> list[Record]:
         """An early result recorded none, but the cache has its own recipe."""
         if "lineage" in self.manifest:
-            return list(self.manifest["lineage"])
+            return whole_lineage(self.cache, self.manifest)
         recipe = self.cache.get(f"recipes/{self.manifest['key']}.json") or {"use": "", "fields": {}, "code": {}}
         link = {"name": self.name, "key": self.manifest["key"], "inputs": {}, "use": recipe["use"]}
         return [{**link, "fields": reasons.plain(recipe["fields"]), "code": recipe["code"]}]
@@ -105,7 +106,7 @@ def past_results(cache: Cache, catalog: str, stages: Collection[str], current: C
         or past.tags
         or (past.stage in stages and past.manifest.get("catalog", catalog) == catalog)
     )
-    return sorted(own, key=lambda past: (past.manifest["created"], len(past.lineage), past.name))
+    return sorted(own, key=lambda past: (past.manifest["created"], len(past.manifest.get("lineage", ())), past.name))
 
 
 def find(results: Sequence[Past], reference: str) -> Past:

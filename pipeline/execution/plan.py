@@ -6,8 +6,10 @@ What reads a job's store, such as predictions, learns its rows from that store. 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from pipeline.arrays.schema import Schema, as_ranges
@@ -21,6 +23,7 @@ from pipeline.graph.chain import Chain
 from pipeline.graph.data import DataStage
 from pipeline.graph.job import Job, StoredData
 from pipeline.graph.stage import Stage, name_of
+from pipeline.graph.walk import inputs_first
 from pipeline.storage import urls
 from pipeline.units import format_bytes
 from pipeline.zarr.chunking import Chunking, partitions
@@ -62,11 +65,14 @@ class Deferred:
     stage: Stage
     name: str
     inputs: Mapping[str, Node | Deferred]
+    depth: int
 
     @property
     def reason(self) -> str:
-        later = [source for source in self.inputs.values() if isinstance(source, Deferred)]
-        return later[0].reason if later else f"it is planned once '{next(iter(self.inputs.values())).name}' has run"
+        first = self
+        while later := [source for source in first.inputs.values() if isinstance(source, Deferred)]:
+            first = later[0]
+        return f"it is planned once '{next(iter(first.inputs.values())).name}' has run"
 
 
 def is_blocked(node: Node | Deferred, failed: Collection[str]) -> bool:
@@ -74,10 +80,14 @@ def is_blocked(node: Node | Deferred, failed: Collection[str]) -> bool:
 
     `failed` has keys, and the names of stages that could not be planned.
     """
-    if not failed or (isinstance(node, Node) and node.manifest):
+
+    def lacks_result(link: Node | Deferred) -> bool:
+        return isinstance(link, Deferred) or not link.manifest
+
+    if not failed or not lacks_result(node):
         return False
-    has_failed = node.name in failed or (isinstance(node, Node) and node.key in failed)
-    return has_failed or any(is_blocked(source, failed) for source in node.inputs.values())
+    awaited = inputs_first(node, lambda link: filter(lacks_result, link.inputs.values()))
+    return any(link.name in failed or (isinstance(link, Node) and link.key in failed) for link in awaited)
 
 
 def make_plan(
@@ -142,6 +152,25 @@ def _check_destinations(jobs: Sequence[Node | Deferred]) -> None:
                 raise ConfigError(f"'{other}' writes to {urls.redact(url)} too", hint=hint)
 
 
+@dataclass(frozen=True, eq=False)
+class _Visit:
+    """A stage as it is reached from a `consumer`, the nearest after it that a catalog has named."""
+
+    stage: Stage
+    consumer: str
+
+    @property
+    def name(self) -> str:
+        is_named = self.stage._origin or not self.consumer
+        return name_of(self.stage) if is_named else f"{self.consumer}.{name_of(self.stage)}"
+
+    @cached_property
+    def sources(self) -> Mapping[str, Stage]:
+        """Asked for once, since a stage may make its inputs anew each time."""
+        with blaming(self.stage, self.name):
+            return self.stage.inputs()
+
+
 class _Graph:
     def __init__(
         self, targets: list[Stage], complete: bool, cache: Cache, force: Collection[Stage], failed: Collection[str]
@@ -169,30 +198,36 @@ class _Graph:
 
     def add(self, stage: Stage, consumer: str = "") -> Node | Deferred:
         if id(stage) not in self.by_stage:
-            self._seen.append(stage)
-            self.by_stage[id(stage)] = self._place(stage, consumer)
+            for visit in inputs_first(_Visit(stage, consumer), self._unplaced_inputs, lambda visit: id(visit.stage)):
+                self._seen.append(visit.stage)
+                self.by_stage[id(visit.stage)] = self._place(visit)
         return self.by_stage[id(stage)]
 
-    def _place(self, stage: Stage, consumer: str) -> Node | Deferred:
-        name = name_of(stage) if stage._origin or not consumer else f"{consumer}.{name_of(stage)}"
-        with blaming(stage, name):
-            sources = stage.inputs()
-        prefix = name if stage._origin else consumer
-        inputs = {field: self.add(source, prefix) for field, source in sources.items()}
-        lost = [field for field, source in inputs.items() if is_blocked(source, self.failed)]
-        if lost and isinstance(stage, Job) and (rest := stage.without_failed(lost)):
-            self._force = [*self._force, *([rest] if any(other is stage for other in self._force) else [])]
-            return self.add(rest, consumer)
+    def _unplaced_inputs(self, visit: _Visit) -> Iterator[_Visit]:
+        consumer = visit.name if visit.stage._origin else visit.consumer
+        return (_Visit(source, consumer) for source in visit.sources.values() if id(source) not in self.by_stage)
+
+    def _place(self, visit: _Visit) -> Node | Deferred:
+        stage, name = visit.stage, visit.name
+        inputs = {field: self.by_stage[id(source)] for field, source in visit.sources.items()}
+        if isinstance(stage, Job):
+            lost = [field for field, source in inputs.items() if is_blocked(source, self.failed)]
+            if lost and (rest := stage.without_failed(lost)):
+                self._force = [*self._force, *([rest] if any(other is stage for other in self._force) else [])]
+                return self.add(rest, visit.consumer)
         known: list[Node | Deferred] = [*self.nodes, *self.deferred]
-        if stage._origin is None and (twin := next((node for node in known if node.stage == stage), None)):
+        depth = 1 + max((source.depth for source in inputs.values()), default=0)
+        twins = (node for node in known if node.depth == depth and node.stage == stage)
+        if stage._origin is None and (twin := next(twins, None)):
             return twin
-        taken, base = {node.name for node in known}, name
-        name = next(n for n in (base, *(f"{base}_{i + 2}" for i in range(len(taken)))) if n not in taken)
+        taken, numbers = {node.name for node in known}, itertools.count(2)
+        while name in taken:
+            name = f"{visit.name}_{next(numbers)}"
         nodes = {field: source for field, source in inputs.items() if isinstance(source, Node)}
         reads_jobs = isinstance(stage, DataStage) and stage.planned_after_jobs
         waits = len(nodes) < len(inputs) or (reads_jobs and not all(node.manifest for node in nodes.values()))
         if waits or name in self.failed:
-            self.deferred.append(Deferred(stage, name, inputs))
+            self.deferred.append(Deferred(stage, name, inputs, depth))
             return self.deferred[-1]
         with blaming(stage, name):
             self.nodes.append(self._node(stage, name, nodes))
@@ -211,7 +246,7 @@ class _Graph:
         if forced:
             node.generation = self._generations.setdefault(node.force_scope, unique_name())
             self.forced.add(node)
-        _ = node.key  # here, so that a failure to make it names this stage
+        node.work_out()  # here, so that a failure names this stage
         return node
 
 
@@ -263,6 +298,8 @@ def _reading(node: JobNode, resolver: Resolver) -> Mapping[str, Any]:
     """An input whose template is yet to be learnt is taken to be read as its own input would be."""
     data = {}
     for name, source in node.data_inputs.items():
+        if source.depth > storing.MOST_FUSED:  # it is read from a store that may not be there yet
+            continue
         while source.rows_in_place and not resolver.schema(source):
             source = next(iter(source.data_inputs.values()))
         if source.rows_in_place and node.stage.reads_in_place:
@@ -301,11 +338,7 @@ def _estimate(node: DataNode, schema: Schema, result: Result) -> Result:
 
 def _guess(node: DataNode, resolver: Resolver, result: Result) -> Result:
     """A stage whose template is not known yet is taken to have rows as large as its input's."""
-    source: DataNode | None = node
-    schema = None
-    while source and not (schema := resolver.schema(source)):
-        source = next(iter(source.data_inputs.values()), None)
-    if not schema:
+    if not (schema := resolver.nearest_schema(node)):
         return result
     work = {"compute": node.index.size * schema.row_bytes, "copy": 0}
     return replace(result, details={**result.details, "estimated_bytes": work})

@@ -15,6 +15,7 @@ from pipeline.execution.views import Unstored
 from pipeline.graph.chain import Chain
 from pipeline.graph.data import Context
 from pipeline.graph.transform import Transform
+from pipeline.graph.walk import inputs_first
 from pipeline.zarr.chunking import Chunking
 
 
@@ -29,6 +30,7 @@ class Resolver:
         self._records: dict[str, Any] = {}
         self._schemas: dict[DataNode, Schema] = {}
         self._drafts: dict[DataNode, Schema | None] = {}
+        self._nearest: dict[DataNode, Schema | None] = {}
         self._stores: dict[DataNode, Store] = {}
         self._computed: dict[DataNode, Computed] = {}
         self._draft_readers: dict[DataNode, Computed] = {}
@@ -36,6 +38,7 @@ class Resolver:
     def refresh(self) -> None:
         """Forget the drafts, after something was added to the cache."""
         self._drafts.clear()
+        self._nearest.clear()
         self._computed.clear()
         self._draft_readers.clear()
         self._records = {name: record for name, record in self._records.items() if record is not None}
@@ -60,12 +63,21 @@ class Resolver:
     def schema(self, node: DataNode) -> Schema | None:
         if node.manifest:
             self._schemas[node] = self.store(node).schema
-        if node not in self._schemas and node not in self._drafts:
-            self._drafts[node] = draft = self._draft(node)
-            inputs_final = all(self.is_final(source) for source in node.data_inputs.values())
-            if draft and inputs_final and node.settled and not self.needs_fit(node):
-                self._schemas[node] = draft
+        if self._lacks_draft(node):
+            for link in inputs_first(node, lambda link: filter(self._lacks_draft, link.data_inputs.values())):
+                self._drafts[link] = draft = self._draft(link)
+                inputs_final = all(self.is_final(source) for source in link.data_inputs.values())
+                if draft and inputs_final and link.settled and not self.needs_fit(link):
+                    self._schemas[link] = draft
         return self._schemas.get(node) or self._drafts[node]
+
+    def nearest_schema(self, node: DataNode) -> Schema | None:
+        """The node's own if that is known, else that of its first input, and so on."""
+        link = node
+        while link not in self._nearest and not self.schema(link) and link.data_inputs:
+            link = next(iter(link.data_inputs.values()))
+        self._nearest[node] = self._nearest.get(link) or self.schema(link)
+        return self._nearest[node]
 
     def final_schema(self, node: DataNode) -> Schema:
         assert self.is_final(node), node.name
@@ -122,6 +134,9 @@ class Resolver:
                 steps.append((link.name, link.stage.bound(context)))
                 records.append({"name": link.name, **link.recipe, "state": self.state(link)})
         return Chain(steps, records, folders=folders)
+
+    def _lacks_draft(self, node: DataNode) -> bool:
+        return not (node.manifest or node in self._schemas or node in self._drafts)
 
     def _draft(self, node: DataNode) -> Schema | None:
         context = self._context(node)

@@ -7,7 +7,10 @@ from collections.abc import Collection, Sequence
 from pipeline.execution.node import DataNode, Node
 from pipeline.graph.job import Job
 from pipeline.graph.stage import Stage
+from pipeline.graph.walk import inputs_first
 
+MOST_FUSED = 64
+"""Stages in a row that are computed in one read. Each calls the one before, and Python's stack is finite."""
 Feed = tuple[Node, Stage, str]
 """An input of a job, the job, and the job's name."""
 
@@ -43,12 +46,20 @@ def choose_stored(
             stored.setdefault(source, None)
     seen = set(loaded)
     for node in loaded:  # it grows
-        for source in [] if node in stored else [node.data_inputs[name] for name in node.rows_used()]:
+        for source in [] if node in stored else node.row_inputs:
             if source.obstacle:
                 stored.setdefault(source, source.obstacle)
             elif source not in seen:
                 seen.add(source)
                 loaded.append(source)
+    fused_in_a_row: dict[Node, int] = {}
+    for node in nodes:
+        if node not in stored:
+            count = 1 + max((fused_in_a_row.get(source, 0) for source in node.inputs.values()), default=0)
+            if count > MOST_FUSED:
+                stored[node] = f"at most {MOST_FUSED} stages in a row are fused"
+            else:
+                fused_in_a_row[node] = count
     return stored
 
 
@@ -59,8 +70,7 @@ def could_go_unstored(node: DataNode, stored: Collection[Node], feeds: Sequence[
         return False
     fused = [node]
     for link in fused:  # it grows
-        inputs = (link.data_inputs[name] for name in link.rows_used())
-        fused += [source for source in inputs if source not in stored and source not in fused]
+        fused += [source for source in link.row_inputs if source not in stored and source not in fused]
     return not any(link.obstacle for link in fused)
 
 
@@ -69,11 +79,14 @@ def _fuses(node: DataNode) -> bool:
 
 
 def _follows_in_place(node: DataNode) -> bool:
-    return any(link.rows_in_place for link in (node, *(node.data_inputs[name] for name in node.rows_used())))
+    return any(link.rows_in_place for link in (node, *node.row_inputs))
 
 
 def _is_one_of_many(node: DataNode) -> bool:
     """Whether it is a fold, or is made cheaply from one. Its store would repeat the data for each of the folds."""
-    if not _fuses(node) or node.obstacle:
-        return False
-    return node.stage.is_one_of_many or any(_is_one_of_many(node.data_inputs[name]) for name in node.rows_used())
+
+    def is_cheap(link: DataNode) -> bool:
+        return _fuses(link) and not link.obstacle
+
+    links = inputs_first(node, lambda link: filter(is_cheap, link.row_inputs))
+    return is_cheap(node) and any(link.stage.is_one_of_many for link in links)

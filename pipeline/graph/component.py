@@ -6,6 +6,7 @@ import enum
 import inspect
 import os
 import warnings
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, cast
 
@@ -159,13 +160,28 @@ def _required(kind: type[BaseModel]) -> list[str]:
 
 
 def _equal(a: Any, b: Any) -> bool:
-    """Unlike `==`, it minds the order of mappings and takes arrays."""
-    if a is b:
-        return True
-    if isinstance(a, Mapping) and isinstance(b, Mapping) and not isinstance(a, xr.Dataset):
-        return _equal(list(a.items()), list(b.items()))
-    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
-        return len(a) == len(b) and all(map(_equal, a, b))
+    """Unlike `==`, it minds the order of mappings, takes arrays, and follows a chain of stages of any length."""
+    pending, compared = deque([(a, b)]), set[tuple[int, int]]()
+    while pending:
+        a, b = pending.popleft()
+        if a is b:
+            continue
+        if type(a) is type(b) and type(a).__eq__ is Component.__eq__:
+            if (id(a), id(b)) not in compared:
+                compared.add((id(a), id(b)))
+                pending.append((a.__dict__, b.__dict__))
+        elif isinstance(a, Mapping) and isinstance(b, Mapping) and not isinstance(a, xr.Dataset):
+            pending.append(([*a, *a.values()], [*b, *b.values()]))
+        elif isinstance(a, list | tuple) and isinstance(b, list | tuple):
+            if len(a) != len(b):
+                return False
+            pending.extend(zip(a, b, strict=True))
+        elif not _equal_values(a, b):
+            return False
+    return True
+
+
+def _equal_values(a: Any, b: Any) -> bool:
     if isinstance(a, xr.Dataset | xr.DataArray):
         return type(a) is type(b) and a.identical(cast("Any", b))
     if hasattr(a, "shape") or hasattr(b, "shape"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, PrivateAttr
 
 from pipeline.errors import Location
 from pipeline.graph.component import Component
+
+_FAR_BACK = 32
 
 
 class Resources(BaseModel):
@@ -99,6 +102,19 @@ class Stage(Component):
                 seen[id(stage)] = stage
                 yield stage
                 pending += inputs_of(stage)
+
+    def __getstate__(self) -> dict[Any, Any]:
+        # Pickle recurses into each input. Given a stage far back first, it takes a long chain in strides.
+        return {"far_back": _far_back(self), **super().__getstate__()}
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        is_long = _far_back(self) is not None
+        return ((name, ... if is_long and stages_in(value) else value) for name, value in super().__repr_args__())
+
+
+def _far_back(stage: Stage) -> Stage | None:
+    """A stage some way upstream, if the chain is that long."""
+    return next(itertools.islice(stage.upstream(fields_only=True), _FAR_BACK, None), None)
 
 
 def name_of(stage: Stage) -> str:

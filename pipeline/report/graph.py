@@ -43,6 +43,8 @@ def draw(entries: Sequence[CatalogEntry]) -> Content:
 def _inputs(node: Node) -> list[Node]:
     """Those that the catalog names, and those that a stage adds by itself, unless other arrows lead there anyway."""
     named = {id(stage) for stage in Stage.inputs(node.stage).values()}
+    if all(id(source.stage) in named for source in node.inputs.values()):
+        return list(node.inputs.values())
     further = {id(stage) for source in node.inputs.values() for stage in source.stage.upstream()}
     return [source for source in node.inputs.values() if id(source.stage) in named or id(source.stage) not in further]
 

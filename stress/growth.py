@@ -1,0 +1,226 @@
+"""Many rows, large tables, many classes and long chains, each at a tenth of its size and whole, from the command line.
+
+Time is the processor's, which other work on the machine hardly changes. It counts from what a trivial catalog takes.
+"""
+
+from __future__ import annotations
+
+import json
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from stress.case import require
+
+MB = 10**6
+_PATIENCE = 1200
+_SLACK = 1.5
+_NOISE_SECONDS, _NOISE_BYTES = 0.5, 10 * MB
+
+# A process starts with its parent's peak memory as its own, so the command is started by a small one.
+_METER = """
+import resource, subprocess, sys
+status = subprocess.run(sys.argv[3:], timeout=int(sys.argv[2])).returncode
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+with open(sys.argv[1], "w") as file:
+    print(used.ru_utime + used.ru_stime, used.ru_maxrss * (1 if sys.platform == "darwin" else 1024), file=file)
+sys.exit(status)
+"""
+
+
+@dataclass(frozen=True)
+class Usage:
+    seconds: float
+    peak: int
+    output: str
+
+    @property
+    def stages(self) -> Any:
+        return json.loads(self.output)["stages"]
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.1f} s, {self.peak / MB:.0f} MB"
+
+
+def pipeline(folder: Path, command: str, *options: str, status: int = 0) -> Usage:
+    """Run a command on the folder's catalog."""
+    options += ("--json", "--workers", "2") if command == "run" else ()
+    measured = [sys.executable, "-m", "pipeline", command, "catalog.yaml", *options]
+    arguments = [sys.executable, "-c", _METER, "usage", str(_PATIENCE), *measured]
+    done = subprocess.run(arguments, cwd=folder, capture_output=True, text=True, check=False)
+    require(done.returncode == status, f"`{command}` in {folder.name} ends with {status}: {done.stderr[-1000:]}")
+    seconds, peak = (folder / "usage").read_text().split()
+    return Usage(float(seconds), int(peak), done.stdout + done.stderr * bool(status))
+
+
+def write_catalog(folder: Path, stages: dict[str, dict[str, Any]]) -> None:
+    lines = [f"  {name}: {json.dumps(fields)}" for name, fields in stages.items()]
+    (folder / "catalog.yaml").write_text("\n".join(["stages:", *lines]))
+
+
+def stored(run: Usage, stage: str) -> xr.Dataset:
+    data: xr.Dataset = xr.open_zarr(run.stages[stage]["url"], chunks=None)
+    return data
+
+
+def rows(folder: Path, count: int, dated: bool = False) -> dict[str, Usage]:
+    values = np.random.default_rng(0).normal(5, 2, count)
+    if dated:
+        time = ("time", np.arange(count), {"units": "seconds since 2000-01-01"})
+        xr.Dataset({"x": ("time", values)}, {"time": time}).to_netcdf(folder / "x.nc")
+    else:
+        np.save(folder / "x.npy", values)
+    write_catalog(
+        folder,
+        {
+            "raw": {"use": "fetch", "url": "x.nc" if dated else "x.npy"},
+            "parts": {"use": "split", "input": "raw", "fractions": {"train": 0.8, "val": 0.1, "test": 0.1}},
+            "scaled": {"use": "normalize", "input": "parts"},
+        },
+    )
+    used = {command: pipeline(folder, command) for command in ("plan", "run")}
+    training, found = values[: count * 8 // 10], stored(used["run"], "scaled")
+    expected = (values[-9:] - training.mean()) / training.std()
+    require(np.allclose(found.x[-9:], expected, atol=1e-5) and found.split[-1] == "test", "the last rows are right")
+    for command, usage in used.items():
+        require(usage.peak < 600 * MB, f"`{command}` of {count:,} rows stays under 600 MB: {usage}")
+    return used
+
+
+def _table(folder: Path, idle: Usage, name: str, expected: Any, **fields: Any) -> dict[str, Usage]:
+    write_catalog(folder, {"raw": {"use": "fetch", "url": "table.csv", **fields}})
+    run, size = pipeline(folder, "run"), (folder / "table.csv").stat().st_size
+    require(np.array_equal(stored(run, "raw")[name], expected), f"the column '{name}' is right")
+    promise = f"a CSV of {size:,} bytes takes under 5 times that, over an idle {idle.peak / MB:.0f} MB: {run}"
+    require(run.peak - idle.peak < 5 * size + _NOISE_BYTES, promise)
+    return {"run": run}
+
+
+def measurements(folder: Path, megabytes: int, idle: Usage) -> dict[str, Usage]:
+    count, random = megabytes * MB // 93, np.random.default_rng(0)
+    table = pd.DataFrame(random.integers(-(10**7), 10**7, (count, 8)) / 10**6, columns=list("abcdefgh"))
+    table.insert(0, "id", np.arange(count))
+    table["label"] = random.choice(["cat", "dog", "horse"], count)
+    table.to_csv(folder / "table.csv", index=False)
+    return _table(folder, idle, "h", table.h)
+
+
+def pixels(folder: Path, megabytes: int, idle: Usage) -> dict[str, Usage]:
+    """As MNIST is passed around. Most cells take 2 bytes in the file, and all take 8 in the store."""
+    random = np.random.default_rng(0)
+    some = random.integers(256, size=(541, 785)) * (random.random((541, 785)) < 0.2)  # a megabyte
+    (folder / "table.csv").write_text("".join(",".join(map(str, row)) + "\n" for row in some.tolist()) * megabytes)
+    form = {"use": "csv", "columns": {"image": [0, 783], "label": 784}}
+    return _table(folder, idle, "image", np.tile(some[:, :784], (megabytes, 1)), format=form)
+
+
+def long_cell(folder: Path, count: int, idle: Usage) -> dict[str, Usage]:
+    cells = [("a", "b")[row % 2] for row in range(count - 1)] + ["c" * 10_000]
+    (folder / "table.csv").write_text("x,label\n" + "".join(f"1,{cell}\n" for cell in cells))
+    return _table(folder, idle, "label", [*(np.arange(count - 1) % 2), 2])
+
+
+def own_keys(folder: Path, count: int) -> dict[str, Usage]:
+    (folder / "table.json").write_text(json.dumps([{f"key{row}": row} for row in range(count)]))
+    write_catalog(folder, {"raw": {"use": "fetch", "url": "table.json"}})
+    plan = pipeline(folder, "plan", status=1)
+    require("table.json" in plan.output and "keys" in plan.output, f"the file and the cause are named: {plan.output}")
+    require(plan.seconds < 10 and plan.peak < 500 * MB, f"it is refused within seconds and under 500 MB: {plan}")
+    return {"plan": plan}
+
+
+_NETWORK = """
+import torch
+
+class Linear(torch.nn.Module):
+    def __init__(self, spec):
+        super().__init__()
+        self.layer = torch.nn.Linear(4, len(spec.extras["classes"]))
+
+    def forward(self, images):
+        return self.layer(images.flatten(1))
+"""
+
+
+def classes(folder: Path, count: int) -> dict[str, Usage]:
+    labels = np.arange(count + 5000) % count
+    np.savez(folder / "data.npz", image=np.random.default_rng(0).random((len(labels), 2, 2), np.float32), label=labels)
+    (folder / "network.py").write_text(_NETWORK)
+    training = {"task": "classify", "model": "network.py:Linear", "epochs": 1, "batch_size": 256}
+    write_catalog(
+        folder,
+        {
+            "raw": {"use": "fetch", "url": "data.npz"},
+            "parts": {
+                "use": "split",
+                "input": "raw",
+                "ranges": {"train": {"end": count - 1}, "test": {"start": count}},
+            },
+            "model": {"use": "train", "input": "parts", **training, "resources": {"device": "cpu", "threads": 1}},
+            "scores": {"use": "evaluate", "input": "model"},
+        },
+    )
+    used = {command: pipeline(folder, command) for command in ("run", "report")}
+    scores = used["run"].stages["scores"]["metrics"]
+    require(scores["samples"] == 5000 and scores["majority/auc"] == 0.5, "every test sample is scored")
+    for command, usage in used.items():
+        require(usage.peak < 1000 * MB, f"`{command}` with {count:,} classes stays under 1 GB: {usage}")
+    return used
+
+
+def chain(folder: Path, length: int) -> dict[str, Usage]:
+    """Written from its end. A stretch that is fused follows one that is stored."""
+    np.save(folder / "x.npy", np.arange(10, dtype=np.float32))
+    stages: dict[str, dict[str, Any]] = {"s0": {"use": "fetch", "url": "x.npy"}}
+    for number in range(1, length):
+        stages[f"s{number}"] = {"use": "derive", "input": f"s{number - 1}", "variables": {"x": "x + 1"}}
+        stages[f"s{number}"] |= {"cache": True} if number < length // 4 else {}
+    write_catalog(folder, dict(reversed(stages.items())))
+    last = f"s{length - 1}"
+    commands = {"graph": (), "plan": (), "run": (), "show": (last,), "report": (), "gc": ()}
+    used = {command: pipeline(folder, command, *options) for command, options in commands.items()}
+    require(np.array_equal(stored(used["run"], last).x, np.arange(10) + length - 1), "every stage has added its 1")
+    return used
+
+
+def _grow(folder: Path, measure: Callable[[Path, int], dict[str, Usage]], size: int, idle: Usage) -> str:
+    used = []
+    for own in (size // 10, size):
+        folder.mkdir()
+        try:
+            used.append(measure(folder, own))
+        finally:
+            shutil.rmtree(folder)
+    lines = []
+    for command, small in used[0].items():
+        large = used[1][command]
+        lines.append(f"{command} {small} and {large}")
+        allowed = _SLACK * 10 * (max(small.seconds - idle.seconds, 0) + _NOISE_SECONDS)
+        require(large.seconds - idle.seconds <= allowed, f"time grows linearly with {folder.name}: {lines[-1]}")
+    return f"{folder.name}, {size // 10:,} and {size:,}: {', '.join(lines)}"
+
+
+def main(folder: Path) -> str:
+    (folder / "idle").mkdir()
+    (folder / "idle/table.csv").write_text("x,label\n1,a\n2,b\n")
+    write_catalog(folder / "idle", {"raw": {"use": "fetch", "url": "table.csv"}})
+    idle = pipeline(folder / "idle", "run")
+    cases: dict[str, tuple[Callable[[Path, int], dict[str, Usage]], int]] = {
+        "rows": (rows, 10**7),
+        "dated rows": (lambda own, size: rows(own, size, dated=True), 10**7),
+        "MB of measurements": (lambda own, size: measurements(own, size, idle), 93),
+        "MB of pixels": (lambda own, size: pixels(own, size, idle), 93),
+        "rows beside a long cell": (lambda own, size: long_cell(own, size, idle), 30_000),
+        "keys of JSON": (own_keys, 10**6),
+        "classes": (classes, 10_000),
+        "stages": (chain, 1000),
+    }
+    return "; ".join([f"idle: {idle}", *(_grow(folder / name, *case, idle) for name, case in cases.items())])
