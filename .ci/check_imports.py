@@ -31,7 +31,9 @@ LAYERS = [  # from the top
     {"arrays"},
     {"conventions", "core"},
     {"storage"},
-    {"batch_sizes", "devices", "events", "units"},
+    {"batch_sizes"},
+    {"limits"},
+    {"devices", "events", "units"},
     {"errors"},
     {"exports", "secrets"},
 ]

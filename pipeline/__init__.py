@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pipeline import devices as devices
     from pipeline import events as events
+    from pipeline import limits as limits
     from pipeline import pictures as pictures
     from pipeline.arrays import moments as moments
     from pipeline.arrays import serial as serial

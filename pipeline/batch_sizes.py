@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pipeline import limits
 from pipeline.errors import ConfigError
 
 BatchSize = int | tuple[int, ...] | str
@@ -21,6 +22,10 @@ def check_batch_size(batch_size: int, ranks: int) -> None:
     """Refuse a global batch that the ranks cannot share equally."""
     if batch_size < 1:
         raise ConfigError(f"batch_size must be at least 1, not {batch_size}", field="batch_size")
+    if batch_size > limits.BATCH_SAMPLES:
+        raise ConfigError(
+            f"batch_size is {batch_size:,}, and the limit is {limits.BATCH_SAMPLES:,}", field="batch_size"
+        )
     if batch_size % ranks:
         below = batch_size - batch_size % ranks
         sizes = " or ".join(str(size) for size in (below, below + ranks) if size)

@@ -11,7 +11,7 @@ from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt, model_vali
 
 from pipeline import Chain, ConfigError, Geometry, GridTask, Loss, Prediction, Role, Schema, Spec, Step, axes, times
 from stages import losses
-from stages.arguments.options import Options, StepCount
+from stages.arguments.options import FrameCount, Options, StepCount
 from stages.arguments.variables import check_variables, moving_variables, stepped_axes
 from stages.coordinates.areas import cosine_on
 from stages.tensors import bounds as bounding
@@ -63,13 +63,13 @@ class Forecast(GridTask):
     version: ClassVar[int] = 2
     whole_grid: ClassVar[tuple[str, ...]] = ("area", "valid", "forcings")
 
-    history: StepCount = 1
+    history: FrameCount = 1
     """Steps that the model sees."""
     spacing: StepCount = 1
     """Steps of the data from one of those to the next."""
     lead: StepCount = 1
     """Steps from the last of those to the target."""
-    rollout: StepCount = 1
+    rollout: FrameCount = 1
     """Leads in a row, each from the predictions before. The loss is the mean over all of them."""
     rollout_schedule: RolloutSchedule | None = None
     """Reach `rollout` in stages: `{start: 1, after: 20, every: 2}` adds a lead every two epochs after twenty."""

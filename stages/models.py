@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, Self
 
 from pydantic import PositiveInt, model_validator
 
-from pipeline import ConfigError, Geometry, Mesh, Spec
+from pipeline import ConfigError, Geometry, Mesh, Spec, limits
 from stages.arguments.options import ShareBelowOne, check_heads
 from stages.tensors.ports import FieldModel, Forecaster, Ports
 from stages.tokenize import PATCH
@@ -25,11 +25,11 @@ class TokenTransformer(Forecaster):
     On a small grid that was not tokenized, each point is a token; give it `linear: true` there.
     """
 
-    width: PositiveInt = 64
-    depth: PositiveInt = 2
+    width: limits.Width = 64
+    depth: limits.Layers = 2
     heads: PositiveInt = 4
     dropout: ShareBelowOne = 0.0
-    members: PositiveInt = 1
+    members: limits.Width = 1
     """With several it is an ensemble of heads, to be trained with a loss such as `kernel_crps`."""
 
     @model_validator(mode="after")
@@ -75,12 +75,12 @@ class GraphNetwork(FieldModel):
 
     needs_mesh: ClassVar[bool] = True
 
-    width: PositiveInt = 32
-    depth: PositiveInt = 4
+    width: limits.Width = 32
+    depth: limits.Layers = 4
     """Rounds of messages on the coarser graph."""
     coarsen: PositiveInt = 4
     """About so many points make one of its nodes."""
-    neighbors: PositiveInt = 6
+    neighbors: limits.Width = 6
     """Those of a point that has no cells."""
     tendencies: bool = True
     """In a forecast, show the earlier steps as differences to the last, and start out as persistence."""

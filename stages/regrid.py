@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
@@ -12,7 +13,20 @@ import xarray as xr
 from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat, model_validator
 
-from pipeline import ConfigError, Context, DataError, DataStage, Role, Rows, Transform, axes, grids, quantities, suggest
+from pipeline import (
+    ConfigError,
+    Context,
+    DataError,
+    DataStage,
+    Role,
+    Rows,
+    Transform,
+    axes,
+    grids,
+    limits,
+    quantities,
+    suggest,
+)
 from stages.arguments.options import Options, Share
 from stages.coordinates import globe
 from stages.coordinates.indexes import source_grid
@@ -34,7 +48,15 @@ class Steps(Options):
         start, end = source[0] if self.start is None else self.start, source[-1] if self.end is None else self.end
         if longitude and self.start is not None and self.end is not None:
             start, end = longitude_box(start, end)
-        count = int(abs(end - start) / self.step + 1e-6) + 1
+        steps = abs(float(end - start)) / self.step
+        if not steps < limits.REGRID_STEPS:
+            raise ConfigError(
+                f"a step of {self.step:g} from {start:g} to {end:g} makes {steps + 1:,.0f} points of '{label.name}', "
+                f"and the limit is {limits.REGRID_STEPS:,}",
+                hint="`step` is in the axis's own unit, such as degrees",
+                field=f"to.{label.name}",
+            )
+        count = int(steps + 1e-6) + 1
         return np.asarray(np.round(start + np.copysign(self.step, end - start) * np.arange(count), 10))
 
 
@@ -100,6 +122,7 @@ class Regrid(Transform):
 
     def apply(self, data: xr.Dataset) -> xr.Dataset:
         targets = self._targets(data)
+        _check_size(data, targets)
         lat, lon = (
             next((str(d) for d in data.dims if d in data.coords and test(str(d), data[d].attrs)), "")
             for test in (axes.is_latitude, axes.is_longitude)
@@ -165,6 +188,16 @@ class Regrid(Transform):
                 )
             targets[ours[0]] = self.state[theirs[0]].values.astype(np.float64)
         return targets
+
+
+def _check_size(data: xr.Dataset, targets: Mapping[str, Floats]) -> None:
+    """A field on the new grid, and the weights of each axis, are held in double precision."""
+    hint, counts = "take a larger `step`, or a smaller region", {dim: len(points) for dim, points in targets.items()}
+    limits.check_bytes(8 * math.prod(counts.values()), f"one field on a grid of {counts}", hint)
+    for dim, count in counts.items():
+        limits.check_bytes(
+            8 * count * data.sizes[dim], f"the matrix from {data.sizes[dim]:,} to {count:,} points of '{dim}'", hint
+        )
 
 
 def _shared_out(weights: xr.Variable, data: xr.Dataset, targets: Mapping[str, Floats]) -> xr.Variable:

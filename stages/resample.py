@@ -24,6 +24,7 @@ from pipeline import (
     Rows,
     Surveyor,
     axes,
+    limits,
     quantities,
     serial,
     times,
@@ -222,7 +223,11 @@ def _parse(text: str) -> tuple[int, str]:
         raise ConfigError(
             f"'{text}' is not a period", hint="write it like 30min, 6h, 1 day, month, 3 months, year or 4 steps"
         )
-    return int(match[1] or 1), str(unit)
+    count = int(match[1] or 1)
+    years = count * SECONDS[unit] // (366 * 86400) if unit in SECONDS else count * _MONTHS.get(unit, 0) // 12
+    if years > limits.PERIOD_YEARS:
+        raise ConfigError(f"'{text}' is too long a period: the limit is {limits.PERIOD_YEARS:,} years")
+    return count, str(unit)
 
 
 def _periods(

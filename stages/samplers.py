@@ -7,9 +7,9 @@ from typing import Annotated
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from pydantic import Field, PositiveInt
+from pydantic import Field
 
-from pipeline import ConfigError, Population, Role, Sampler, suggest
+from pipeline import ConfigError, Population, Role, Sampler, limits, suggest
 
 
 class Weighted(Sampler):
@@ -25,7 +25,7 @@ class Weighted(Sampler):
         default_factory=dict
     )
     """Each label's weight; 1 for those left out. A class is named by its number."""
-    steps: PositiveInt | None = None
+    steps: limits.Samples | None = None
     """The steps of an epoch. By default as many as hold every sample once."""
 
     def groups(self, population: Population) -> NDArray[np.int64]:

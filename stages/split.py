@@ -13,7 +13,7 @@ import xarray as xr
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
-from pipeline import ConfigError, Context, DataStage, Index, Role, Transform, View, Views, axes, times
+from pipeline import ConfigError, Context, DataStage, Index, Role, Transform, View, Views, axes, limits, times
 from stages.coordinates.indexes import row_labels, take_rows
 from stages.coordinates.matching import show
 from stages.coordinates.periods import Period
@@ -45,7 +45,7 @@ class Split(DataStage):
     """Divide only this split of the input, and keep its others: validation rows out of the files' `train`."""
     group: Annotated[str | None, Role.PICKS_ROWS] = None
     """A label whose rows stay together: `patient`, `time.year`. The shares are then as near as whole groups allow."""
-    folds: Annotated[Annotated[int, Field(ge=2)] | None, Role.PICKS_ROWS] = None
+    folds: Annotated[Annotated[limits.Width, Field(ge=2)] | None, Role.PICKS_ROWS] = None
     """Cut the rows into so many parts, for cross-validation. Any `fractions` divide what is not held out."""
     fold: Annotated[NonNegativeInt | None, Role.PICKS_ROWS] = None
     """The part that is held out, from 0; sweep it. It is named `test`, or with `within`, `val`."""

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import xarray as xr
-from pydantic import Field, PositiveInt
+from pydantic import Field
 
-from pipeline import ConfigError, Context, DataError, Role, Schema, Transform, View, Views, suggest
+from pipeline import ConfigError, Context, DataError, Role, Schema, Transform, View, Views, limits, suggest
 from stages.tensors.tokens import dividing_sizes, from_tokens, to_tokens
 
 TOKEN, PATCH, VALID = "_token", "_patch", "_valid"
@@ -21,7 +21,7 @@ class Tokenize(Transform):
     Coordinates are cut likewise, and `lat_valid` is false where `lat` was padded. Padding is NaN.
     """
 
-    size: Annotated[dict[str, PositiveInt], Field(min_length=1), Role.UNORDERED]
+    size: Annotated[dict[str, limits.Width], Field(min_length=1), Role.UNORDERED]
     """Points in a token, by axis."""
     edge: Literal["pad", "trim"] | None = None
     """What to do at the far end of an axis that the size does not divide."""

@@ -12,10 +12,10 @@ from pathlib import Path
 import s3fs
 
 from benchmarks import servers
-from stress import disk, faults, growth, in_place, kills, races, scale
+from stress import disk, faults, growth, in_place, kills, limits, races, scale
 from stress.case import Broken, Case
 
-SCENARIOS = ("kills", "faults", "races", "disk", "growth", "scale", "in_place")
+SCENARIOS = ("kills", "faults", "races", "disk", "growth", "limits", "scale", "in_place")
 
 
 def main() -> int:
@@ -37,6 +37,7 @@ def main() -> int:
             "races": lambda: races.main(case, options.rounds, options.seed),
             "disk": lambda: disk.main(case),
             "growth": lambda: growth.main(Path(name)),
+            "limits": lambda: limits.main(Path(name)),
             "scale": lambda: scale.main(Path(name), options.gigabytes),
             "in_place": lambda: in_place.main(Path(name), endpoint, options.gigabytes),
         }

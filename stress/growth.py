@@ -50,10 +50,12 @@ class Usage:
         return f"{self.seconds:.1f} s, {self.peak / MB:.0f} MB"
 
 
-def pipeline(folder: Path, command: str, *options: str, status: int = 0) -> Usage:
-    """Run a command on the folder's catalog."""
+def pipeline(folder: Path, command: str, *options: str, status: int = 0, cap: int | None = None) -> Usage:
+    """Run a command on the folder's catalog, with at most `cap` bytes of address space."""
     options += ("--json", "--workers", "2") if command == "run" else ()
     measured = [sys.executable, "-m", "pipeline", command, "catalog.yaml", *options]
+    if cap:
+        measured = ["sh", "-c", f'ulimit -v {cap // 1024}; exec "$@"', "sh", *measured]
     arguments = [sys.executable, "-c", _METER, "usage", str(_PATIENCE), *measured]
     done = subprocess.run(arguments, cwd=folder, capture_output=True, text=True, check=False)
     require(done.returncode == status, f"`{command}` in {folder.name} ends with {status}: {done.stderr[-1000:]}")

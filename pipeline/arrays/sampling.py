@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline import limits
 from pipeline.errors import ConfigError
 
 
@@ -37,6 +38,8 @@ class Sampling:
         lead, window = arguments.get("lead"), arguments.get("window")
         leads = [] if lead is None else [whole("lead", ahead) for ahead in np.ravel(lead)]
         length = min(len(leads), 1) if window is None else whole("window", window)
+        if length > limits.SAMPLE_FRAMES:
+            raise ConfigError(f"window is {length:,}, and the limit is {limits.SAMPLE_FRAMES:,}", field="window")
         stride = whole("stride", arguments.get("stride", 1))
         step = whole("step", arguments.get("step", 1))
         if not length and (stride != 1 or step != 1):

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pipeline import limits
 from pipeline.arrays import moments
 from pipeline.arrays.boxes import whole_box
 from pipeline.arrays.schema import Index, Schema
@@ -37,6 +38,10 @@ class Store:
     family: str
     schema: Schema
     chunking: Chunking
+
+    def __post_init__(self) -> None:
+        size = min(self.chunking.partition_rows, self.schema.index.size) * self.schema.row_bytes
+        limits.check_bytes(size, "a partition", "make the rows smaller, or lower `partition_rows`")
 
     @classmethod
     def committed(cls, cache: Cache, folder: str, family: str, index: Index) -> Store:

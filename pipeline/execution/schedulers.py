@@ -16,6 +16,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from pipeline import limits
 from pipeline.cache.cache import Cache
 from pipeline.errors import ConfigError, PipelineError, StorageError
 from pipeline.execution import clusters
@@ -82,6 +83,8 @@ def _persist(task: Callable[[Item], Value], retries: int, item: Item) -> Value:
 
 def make_executor(choice: str | Client | None, workers: int | None, slurm: Mapping[str, Any], cache: Cache) -> Executor:
     """Nothing is started or connected until the first task."""
+    if workers and workers > limits.PROCESSES:
+        raise ConfigError(f"{workers:,} workers are asked for, and the limit is {limits.PROCESSES:,}")
     if choice is None or choice == "threads":
         return _Threads(workers or cores())
     check_choice(choice)

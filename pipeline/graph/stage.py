@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, PrivateAttr
+from pydantic import BaseModel, ConfigDict, PrivateAttr
 
+from pipeline import limits
 from pipeline.errors import Location
 from pipeline.graph.component import Component
 
@@ -21,10 +22,10 @@ class Resources(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
-    ranks: PositiveInt = 1
+    ranks: limits.Processes = 1
     """Processes that share each batch: one a GPU, or several on the CPU's cores."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    threads: PositiveInt | None = None
+    threads: limits.Processes | None = None
     """torch's threads in each rank; by default the cores are shared out."""
 
 

@@ -105,12 +105,12 @@ class GridTask(Task):
             is_ours = type(self).model_fields[field].annotation == GridTask.model_fields[field].annotation
             if is_ours and self.crop is None and getattr(self, field) is not None:
                 raise ConfigError("without `crop` there are no tiles", hint="add one", field=f"task.{field}")
-        spec = self._spec_of_crop(schema, crop)
         for axis, size in crop.items():
             length = _stretch_lengths(schema.index).max() if axis == schema.axis else schema.template.sizes[axis]
             if size > length:
                 message = f"a crop of {size} does not fit the {length} points of '{axis}'"
                 raise ConfigError(message, hint="shrink it, or leave the axis whole", field=f"task.crop.{axis}")
+        spec = self._spec_of_crop(schema, crop)
         if self._augment and (geometry := Geometry.of(spec)):
             _check_augment(self._augment, geometry, spec)
         return spec

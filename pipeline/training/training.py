@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from pipeline import limits
 from pipeline.arrays.sampling import Sampling
 from pipeline.arrays.schema import Index, Rows, Schema
 from pipeline.batch_sizes import check_batch_size, check_plain
@@ -97,7 +98,7 @@ class Training(Trained):
     {weight_decay: 0}}`. All patterns that match apply, and the later one wins."""
     scheduler: Scheduler | None = None
     """Without one, the learning rate is constant. Each optimizer gets its own."""
-    batch_size: PositiveInt | Annotated[tuple[PositiveInt, ...], Field(min_length=1)] | _Word = 32
+    batch_size: limits.Samples | Annotated[tuple[limits.Samples, ...], Field(min_length=1)] | _Word = 32
     """The samples of one optimizer step, whatever the number of ranks. A sampler may take `auto` or a list."""
     sampler: Sampler | None = None
     """Draws the training batches. By default the task's, or else the loader's shuffle."""

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
+from pipeline import limits
 from pipeline.errors import ConfigError, suggest
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ class LoRA(BaseModel):
 
     layers: Patterns
     """The linear, convolutional and embedding layers to adapt, such as `"*.query"`."""
-    rank: PositiveInt = 8
+    rank: limits.Width = 8
     alpha: PositiveInt | None = None
     """The change is scaled by `alpha / rank`; by default by 1."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0

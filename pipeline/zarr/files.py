@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 import tempfile
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +16,26 @@ import numpy as np
 import xarray as xr
 
 from pipeline.arrays import serial
-from pipeline.errors import ConfigError
+from pipeline.errors import ConfigError, DataError
 from pipeline.storage import urls
 from pipeline.storage.access import Storage
 from pipeline.storage.failures import attempt
 
 NETCDF = (".nc", ".nc4")
+RESERVED_NAMES = (".", "..", "zarr.json")
+"""An array is a folder in its group, and these names lead elsewhere."""
+_LONGEST_NAME = 255
+
+
+def check_names(names: Iterable[object]) -> None:
+    """Refuse the names of arrays that would not each be a folder of their own within a zarr group."""
+    for name in map(str, names):
+        leads_elsewhere = any(part in ("", *RESERVED_NAMES) for part in re.split(r"[/\\]", name))
+        if leads_elsewhere or "\0" in name or "::" in name or len(name.encode(errors="replace")) > _LONGEST_NAME:
+            raise DataError(
+                f"a variable cannot be stored under the name {name!r}, which zarr takes for a path",
+                hint="give it another name in the stage that makes it",
+            )
 
 
 def check_destination(url: str, replace: bool) -> None:
@@ -55,6 +71,8 @@ def write_dataset(data: xr.Dataset, url: str, storage: Storage, replace: bool = 
 
 
 def _encode(data: xr.Dataset, path: Path, as_netcdf: bool) -> None:
+    if not as_netcdf:
+        check_names(data.variables)
     data = data.drop_encoding()
     data.attrs = _attributes(data.attrs)
     for name, variable in data.variables.items():

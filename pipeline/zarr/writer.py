@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from pipeline.arrays import serial
 from pipeline.conventions.axes import SPLIT
 from pipeline.storage.access import Storage
+from pipeline.zarr.files import check_names
 from pipeline.zarr.marks import AXIS_ATTR, FORMAT, FORMAT_ATTR, seal_group
 from pipeline.zarr.shards import ShardFormat, checksum
 
@@ -46,6 +47,9 @@ class GroupWriter:
     formats: Mapping[str, ShardFormat] = field(default_factory=dict)
     """One for each large array."""
     sample_axis: str | None = None
+
+    def __post_init__(self) -> None:
+        check_names(self.data.variables)
 
     def write(
         self, name: str, corner: Sequence[int], values: NDArray[Any], encoded: Callable[[], None] = lambda: None

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
-from pipeline import ConfigError
+from pipeline import ConfigError, limits
 
 
 class Options(BaseModel):
@@ -24,6 +24,8 @@ def _refuse_duration(value: Any) -> Any:
 
 
 StepCount = Annotated[PositiveInt, BeforeValidator(_refuse_duration)]
+FrameCount = Annotated[limits.Frames, BeforeValidator(_refuse_duration)]
+"""A number of steps that are all in each sample."""
 Share = Annotated[float, Field(ge=0, le=1)]
 ShareBelowOne = Annotated[float, Field(ge=0, lt=1)]
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from pipeline import Component, ConfigError, Spec, suggest
+from pipeline import Component, ConfigError, Spec, limits, suggest
 from stages.atoms.neighbors import Neighborhood
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ class Single(Part):
 
     rcut_smth: NonNegativeFloat = 0.5
     """The distance from which a neighbour fades, to nothing at the list's `rcut`."""
-    neuron: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (10, 20, 40)
+    neuron: Annotated[tuple[limits.Width, ...], Field(min_length=1)] = (10, 20, 40)
     """The widths of the embedding network."""
     activation_function: Activation = "tanh"
     resnet_dt: bool = False
@@ -183,11 +183,11 @@ class SeAtten(Angular):
     mixes_types: ClassVar[bool] = True
 
     set_davg_zero: bool = True
-    tebd_dim: PositiveInt = 8
+    tebd_dim: limits.Width = 8
     """The width of the learned embedding of types."""
-    attn: PositiveInt = 128
+    attn: limits.Width = 128
     """The width of queries, keys and values."""
-    attn_layer: NonNegativeInt = 2
+    attn_layer: limits.LayersOrZero = 2
     attn_dotr: bool = True
     """Multiply the attention between two neighbours by the cosine of their angle."""
     temperature: PositiveFloat | None = 1.0

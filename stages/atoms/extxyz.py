@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from pipeline import ConfigError, DataError, Entry, Role, Storage, suggest, urls
+from pipeline import ConfigError, DataError, Entry, Role, Storage, limits, suggest, urls
 from stages.atoms.table import MIXED_TYPES, AtomReader, Frames, System, is_atomic
 from stages.sources import ranges
 from stages.sources.files import expand, match
@@ -178,15 +178,17 @@ def _survey(storage: Storage, entry: Entry) -> tuple[NDArray[np.int64], list[tup
     kinds: list[_Kind] = []
     end = 0
     seen: dict[_Kind, _Kind] = {}
-    with ranges.unpacked(storage, entry) as (source, _):
+    with ranges.unpacked(storage, entry, is_text=True) as (source, _):
         numbered = lines(source)
         for offset, line in numbered:
             word = _text(line).strip()
             if not word:
                 continue
-            count = int(word) if word.isascii() and word.isdigit() else 0
+            count = int(word) if word.isascii() and word.isdigit() and len(word) < 100 else 0
             if not count:
                 raise damaged(f"frame {len(starts)} should start with its count of atoms, not {line[:40].strip()!r}")
+            if count > limits.AXIS_STEPS:
+                raise damaged(f"frame {len(starts)} claims {count:,} atoms, and the limit is {limits.AXIS_STEPS:,}")
             body = list(itertools.islice(numbered, count + 1))
             if len(body) <= count:
                 raise damaged(f"it is truncated: frame {len(starts)} has {max(len(body) - 1, 0)} of {count} atoms")

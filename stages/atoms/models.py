@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from pydantic import Field, FiniteFloat, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from pipeline import ConfigError, Model, ModelFormat, Role, Spec, Storage
+from pipeline import ConfigError, Model, ModelFormat, Role, Spec, Storage, limits
 from stages.arguments.options import Options
 from stages.atoms.descriptors import Activation, Descriptor, SeA, type_numbers
 
@@ -30,7 +30,7 @@ SKIPS: tuple[Skips, ...] = get_args(Skips)
 class Fitting(Options):
     """The networks that turn an atom's features into its energy or dipole."""
 
-    neuron: tuple[PositiveInt, ...] = (120, 120, 120)
+    neuron: tuple[limits.Width, ...] = (120, 120, 120)
     activation_function: Activation = "tanh"
     resnet_dt: bool = True
     """Scale the layers that have a skip connection by learned vectors."""

@@ -12,9 +12,9 @@ from typing import Annotated, Any, Self
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import Field, model_validator
 
-from pipeline import ConfigError, Context, DataError, Rows, Transform
+from pipeline import ConfigError, Context, DataError, Rows, Transform, limits
 from stages.atoms.neighbors import ATTRIBUTE, Neighborhood, neighborhoods
 from stages.atoms.pairs import find_pairs
 from stages.atoms.table import ATOM, NUMBER, SET, SYSTEM, VECTOR
@@ -41,7 +41,7 @@ class NeighborStats(Transform):
 
     rcut: Annotated[float, Field(gt=0, allow_inf_nan=False)]
     """The cutoff, in Å."""
-    sel: tuple[NonNegativeInt, ...] | NonNegativeInt | str = "auto"
+    sel: tuple[limits.WidthOrZero, ...] | limits.WidthOrZero | str = "auto"
     """An atom's slots for neighbours of each element. `auto:1.5` leaves 1.5 times the most found; `auto` 1.1 times."""
     by_type: bool = True
     """With false, all elements share the slots, as `se_atten` wants; then `sel` is one number."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pipeline import ConfigError, DataError
+from pipeline import ConfigError, DataError, limits
 
 _OVERLAP = 1e-6  # Å
 _FLAT = 1e-6
@@ -41,6 +41,8 @@ def find_pairs(
         raise DataError(
             f"the cell {cell.tolist()} has no volume", hint="correct it, or mark the system as not periodic"
         )
+    if wraps.any():
+        _check_reach(len(points), cell[wraps], rcut)
     finder = _vesin().NeighborList(cutoff=rcut, full_list=not half, n_threads=1)  # Dask has a task on each core
     centre, other, shift, distance = finder.compute(points, _completed(cell, wraps), wraps, "ijSd")
     pairs = Pairs(real[centre], real[other], shift, distance)
@@ -48,6 +50,17 @@ def find_pairs(
         message = f"atoms {pairs.centre[nearest]} and {pairs.other[nearest]} overlap"
         raise DataError(message, hint="repair or remove the frame; an atom on a face of the cell is listed only once")
     return pairs
+
+
+def _check_reach(atoms: int, vectors: NDArray[np.float64], rcut: float) -> None:
+    """A periodic cell has no end of neighbours. They are estimated by a cube around the cutoff's sphere."""
+    neighbors = atoms * np.prod(2 * rcut / np.linalg.svd(vectors)[1])
+    if neighbors > limits.NEIGHBORS:
+        raise DataError(
+            f"a cutoff of {rcut:g} gives each atom about {neighbors:.0e} neighbours, "
+            f"and the limit is {limits.NEIGHBORS:,}",
+            hint="lower `rcut`, and check that it and the cell are both in Å",
+        )
 
 
 def _completed(cell: NDArray[np.float64], wraps: NDArray[np.bool_]) -> NDArray[np.float64]:

@@ -9,9 +9,9 @@ from typing import Annotated, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, model_validator
 
-from pipeline import ConfigError, Population, Sampler, events
+from pipeline import ConfigError, Population, Sampler, events, limits
 from stages.atoms.table import ATOMS, SET, SYSTEM
 
 AUTO_BATCH = re.compile(r"auto(:[1-9]\d*)?")
@@ -37,9 +37,9 @@ class Systems(Sampler):
     systems 0 and 1 share the weight 0.2 by their batch counts, and systems 2 to 4 the weight 0.8."""
     sys_probs: tuple[Annotated[float, Field(allow_inf_nan=False)], ...] | None = None
     """Each system's probability, instead. Negative entries share what is left by their batch counts."""
-    steps: PositiveInt | None = None
+    steps: limits.Samples | None = None
     """The steps of an epoch, after which a run validates. By default the sum of the batch counts."""
-    scale: PositiveInt = 1
+    scale: limits.Width = 1
     """Multiplies what `auto` gives: the global batch that DeePMD has on this many workers."""
 
     @model_validator(mode="after")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +15,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline import ArrayInfo, ConfigError, DataError, View, axes, quantities, suggest
+from pipeline import ArrayInfo, ConfigError, DataError, View, axes, files, quantities, suggest
+from stages.sources import sizes
 from stages.sources.files import SPLIT_ORDER, file_name, split_in, stem, variable_of
 from stages.sources.reader import SAMPLE, UNNAMED, Box, Contents, Undeclared, meaning
 
@@ -99,14 +101,15 @@ class Array:
 
 def flat(name: str) -> str:
     """An array's name as a variable's. zarr would take either kind of slash for a folder."""
-    return name.strip("/").replace("/", "_").replace("\\", "_")
+    name = name.strip("/").replace("/", "_").replace("\\", "_")
+    return f"_{name}" if name in files.RESERVED_NAMES else name
 
 
 def declare(contents: Contents, choices: Choices, url: str, samples_first: bool) -> dict[str, Array]:
     """The file's arrays, with a name for every axis."""
     arrays = {
         flat(name) or variable_of(url, choices.stack): Array(
-            info, partial(contents.read, name), name, _view(contents, name)
+            info, partial(_read, contents, name), name, _view(contents, name)
         )
         for name, info in contents.arrays.items()
     }
@@ -117,6 +120,9 @@ def declare(contents: Contents, choices: Choices, url: str, samples_first: bool)
             f"'{lost}' and another array would both be the variable '{flat(lost)}'",
             hint="rename one in the file, or read one group with `format: {use: hdf5, group: ...}` on fetch",
         )
+    for name, array in arrays.items():
+        if not choices.variables or {name, split_in(name)[1]} & set(map(flat, choices.variables)):
+            sizes.check_array(name, array.info)
     stack = choices.stack and not any(SAMPLE in array.info.dims for array in arrays.values())
     if not stack:
         arrays = _join_splits(arrays)
@@ -141,6 +147,12 @@ def declare(contents: Contents, choices: Choices, url: str, samples_first: bool)
         name: array.with_attrs({**choices.attrs.get(flat(array.origin), {}), **choices.attrs.get(name, {})})
         for name, array in data.items()
     }
+
+
+def _read(contents: Contents, name: str, box: Box) -> NDArray[Any]:
+    info = contents.arrays[name]
+    sizes.check_values(f"'{name}' {info.shape}", math.prod(part.stop - part.start for part in box), info)
+    return contents.read(name, box)
 
 
 def _view(contents: Contents, name: str) -> Callable[[], View] | None:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import xarray as xr
-from pydantic import Field, PositiveInt
+from pydantic import Field
 
 from pipeline import (
     Codec,
@@ -24,6 +24,7 @@ from pipeline import (
     View,
     Views,
     axes,
+    limits,
     quantities,
     serial,
 )
@@ -86,7 +87,7 @@ class Fetch(DataStage):
     """Store nothing, and read a chunked store where it lies. Later stages are applied as it is read."""
     immutable: Annotated[bool, Role.OPERATIONAL] = False
     """Promises that the source never changes: it is listed once, and later plans do not touch it."""
-    partition_rows: PositiveInt | None = None
+    partition_rows: limits.Samples | None = None
     """Rows in a partition, here and downstream. By default as many as make 32 to 64 MB."""
     codec: Codec = "lz4"
     """The compression of this store and those downstream."""
@@ -126,6 +127,7 @@ class Fetch(DataStage):
         if declared := schema.declared_roles:  # a role that was guessed anyway is in no key
             layout = serial.digest([layout, sorted(declared.items())])
         if not self.in_place:
+            _check_row(files, schema)
             _warn_of_long_chunks(files, schema)
         return Survey(files, Reading(joined, choices, reader, self.in_place), schema, layout)
 
@@ -184,6 +186,11 @@ def _grid(template: xr.Dataset) -> dict[str, Any]:
     numeric = {str(d): template[d] for d in template.dims if d in template.coords and template[d].dtype.kind in "iuf"}
     tests = {"latitude": axes.is_latitude, "longitude": axes.is_longitude}
     return {word: own.values for word, test in tests.items() for dim, own in numeric.items() if test(dim, own.attrs)}
+
+
+def _check_row(files: Sequence[File], schema: Schema) -> None:
+    hint = "`select` less, name another sample axis with `along`, or read it `in_place`"
+    limits.check_bytes(schema.row_bytes, f"{files[0].name}: one step of '{schema.axis}'", hint)
 
 
 def _warn_of_long_chunks(files: Sequence[File], schema: Schema) -> None:

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from pipeline import Chain, ConfigError, GridTask, Loss, Prediction, Schema, Spec, Step
 from stages import losses
-from stages.arguments.options import StepCount
+from stages.arguments.options import FrameCount
 from stages.arguments.variables import check_variables, moving_variables, stepped_axes
 from stages.pde.metrics import PDEBENCH
 from stages.tensors import bounds, channels
@@ -43,7 +43,7 @@ class Autoencode(GridTask):
     loss: Loss = losses.SquaredError()
     mirror: bool = False
     """Flip each training frame at random, and swap its axes if all are equally long. Not for vectors' components."""
-    frames: StepCount | None = None
+    frames: FrameCount | None = None
     """Take clips of this many steps, one after another. Steps that do not fill a clip are left out."""
     loss_units: Literal["prepared", "physical"] = "prepared"
     """`physical` undoes `normalize` on the output and the target before the loss and `val/mse` are taken."""

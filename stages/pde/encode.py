@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
-from pydantic import PositiveInt, model_validator
+from pydantic import model_validator
 
 from pipeline import (
     ConfigError,
@@ -23,6 +23,7 @@ from pipeline import (
     Spec,
     Stage,
     Trained,
+    limits,
     replay,
 )
 from stages.pde.autoencode import Autoencode, halves, stacked
@@ -48,7 +49,7 @@ class Encode(ModelTransform):
 
     model: Trained
     """A stage that trained an autoencoder. New weights give new latents, even from the same recipe."""
-    batch_size: Annotated[PositiveInt, Role.OPERATIONAL] = 16
+    batch_size: Annotated[limits.Samples, Role.OPERATIONAL] = 16
     """Frames that pass through the network at a time."""
 
     @model_validator(mode="after")

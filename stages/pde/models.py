@@ -6,9 +6,9 @@ import math
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field
 
-from pipeline import ConfigError, Geometry, Model, Spec, suggest
+from pipeline import ConfigError, Geometry, Model, Spec, limits, suggest
 from stages.tensors.ports import FieldModel, Ports
 
 if TYPE_CHECKING:
@@ -52,10 +52,10 @@ class _Surrogate(_GridModel, FieldModel):
 class FNO(_Surrogate):
     """A Fourier neural operator in 1 to 3 dimensions. It takes any resolution."""
 
-    modes: PositiveInt | Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = 12
+    modes: limits.Width | Annotated[tuple[limits.Width, ...], Field(min_length=1)] = 12
     """Wavenumbers below this are kept, as far as the grid has them. One number, or one an axis."""
-    width: PositiveInt = 32
-    depth: PositiveInt = 4
+    width: limits.Width = 32
+    depth: limits.Layers = 4
 
     def _check_grid(self, sides: dict[str, int]) -> None:
         if isinstance(self.modes, tuple) and len(self.modes) != len(sides):
@@ -72,9 +72,9 @@ class FNO(_Surrogate):
 class UNet(_Surrogate):
     """A U-Net in 1 to 3 dimensions. Other resolutions are resampled to its own; trained on crops, it takes any size."""
 
-    width: PositiveInt = 32
+    width: limits.Width = 32
     """Channels at the finest level. Each level below has twice as many."""
-    depth: PositiveInt = 3
+    depth: limits.Layers = 3
     """How often the grid is halved."""
     norm: Literal["group", "none"] = "group"
     """Group norm takes statistics of the whole sample. Without it, tiles that overlap enough equal the whole grid."""
@@ -101,13 +101,13 @@ class UNet(_Surrogate):
 class Autoencoder(_GridModel):
     """A convolutional autoencoder in 1 to 3 dimensions, for `autoencode`. The defaults are LFDM's blocks."""
 
-    width: PositiveInt = 64
+    width: limits.Width = 64
     """Channels at the full resolution. Each halving doubles them."""
-    depth: PositiveInt = 2
+    depth: limits.Layers = 2
     """How often the grid is halved."""
-    blocks: NonNegativeInt = 6
+    blocks: limits.LayersOrZero = 6
     """Residual blocks at the start of the decoder."""
-    latent_channels: PositiveInt | None = None
+    latent_channels: limits.Width | None = None
     """Narrow the latents to this many channels. Without it they have `width * 2**depth`, and seldom compress."""
     shortcut: bool = False
     """Add a linear map beside the encoder and the decoder, with which short runs get much further."""

@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
-from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, FiniteFloat, NonNegativeInt
 
-from pipeline import Context, DataError, DataStage, Index, Role, axes
+from pipeline import Context, DataError, DataStage, Index, Role, axes, limits
 
 Floats = NDArray[np.float64]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -28,21 +28,21 @@ class Simulate(DataStage):
     trajectory starts from standard normal noise, seeded by its label. The defaults are the published ones.
     """
 
-    samples: Annotated[PositiveInt, Role.PICKS_ROWS]
+    samples: Annotated[int, Field(gt=0, le=limits.AXIS_STEPS), Role.PICKS_ROWS]
     """How many trajectories. Raising it computes only the new ones."""
     seed: Annotated[NonNegativeInt, Role.PICKS_ROWS] = 0
     """The first trajectory's seed and label; the others count on from it."""
-    cells: Annotated[int, Field(ge=2)] = 128
+    cells: Annotated[limits.Width, Field(ge=2)] = 128
     """Along each side."""
     duration: Positive = 5.0
-    frames: Annotated[int, Field(ge=2)] = 101
+    frames: Annotated[limits.Frames, Field(ge=2)] = 101
     """Evenly spaced, from the initial state to `duration`."""
     du: Annotated[FiniteFloat, Field(ge=0)] = 1e-3
     dv: Annotated[FiniteFloat, Field(ge=0)] = 5e-3
     k: FiniteFloat = 5e-3
     max_step: Positive | None = None
     """The solver's longest step of time. It never exceeds the time scale of the fastest mode."""
-    partition_rows: PositiveInt | None = None
+    partition_rows: limits.Samples | None = None
     """Trajectories that a worker solves at a time. By default as many as make 32 to 64 MB."""
 
     def output_index(self, context: Context) -> Index:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import threading
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,6 +35,10 @@ def calling_hdf5() -> Iterator[None]:
                 hint = "if it uses a compression plugin, install hdf5plugin and point HDF5_PLUGIN_PATH at it"
                 raise DataError(f"a chunk is damaged or cannot be unpacked: {error}", hint=hint) from error
             raise damaged(f"it is truncated or damaged: {error}") from error
+        except (KeyError, RuntimeError) as error:  # h5py raises these for a damaged group or dataset
+            if "h5py" not in traceback.extract_tb(error.__traceback__)[-1].filename:
+                raise
+            raise damaged(f"it is damaged: {error.args[0]}") from error
         finally:
             if collecting:
                 gc.enable()

@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
+from stages.sources.sizes import check_text
+
 _INPUT, _PIECE = 1 << 16, 1 << 20
 _MARK_EVERY = 1 << 23
 
@@ -26,9 +28,9 @@ _marks: deque[_Mark] = deque(maxlen=256)
 class Inflating:
     """Raises `zlib.error` or `EOFError` for damage; the checksum is tested by the read that reaches the end."""
 
-    def __init__(self, stream: Hashable, packed: Callable[[int, int], bytes]) -> None:
-        """`stream` names the content, and must change with it."""
-        self._stream, self._packed = stream, packed
+    def __init__(self, stream: Hashable, packed: Callable[[int, int], bytes], is_text: bool = False) -> None:
+        """`stream` names the content, and must change with it. Text is refused once it has grown beyond the limit."""
+        self._stream, self._packed, self._is_text = stream, packed, is_text
         self._start, self._piece = 0, b""
         self._pieces = self._unpack(None)
 
@@ -62,6 +64,8 @@ class Inflating:
             if not (data or piece or decoder.eof):
                 raise EOFError("its compressed data ends early")
             before, unpacked = unpacked, unpacked + len(piece)
+            if self._is_text:
+                check_text(packed - len(decoder.unconsumed_tail) - len(decoder.unused_data), unpacked)
             if before // _MARK_EVERY < unpacked // _MARK_EVERY and not decoder.eof:
                 _marks.append(_Mark(self._stream, unpacked, packed, decoder.copy()))
             yield piece

@@ -24,6 +24,8 @@ def describe(source: Bytes, objects_allowed: bool = False) -> tuple[ArrayInfo, S
         shape, fortran, dtype = read_header(file)
     except (ValueError, SyntaxError, TypeError, tokenize.TokenError) as error:
         raise damaged(f"its .npy header is truncated or damaged: {error}") from error
+    if min(shape, default=0) < 0:
+        raise damaged(f"its .npy header is damaged: it gives the shape {shape}")
     place = Strided.packed(start, dtype, shape, fortran)
     return ArrayInfo((UNNAMED,) * len(shape), shape, dtype, {}), place if objects_allowed else refusing_objects(place)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import struct
+import sys
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from pipeline import Entry, Storage
 from stages.sources.inflating import Inflating
 from stages.sources.reader import Box, damaged
+from stages.sources.sizes import MOST_DEFLATED
 
 Bytes = Callable[[int, int], bytes]
 """Gives the bytes from a start to a stop."""
@@ -83,16 +85,30 @@ def of_stream(stream: IO[bytes]) -> Bytes:
 
 
 @contextlib.contextmanager
-def unpacked(storage: Storage, entry: Entry) -> Iterator[tuple[Bytes, Callable[[int], bool]]]:
+def unpacked(storage: Storage, entry: Entry, is_text: bool = False) -> Iterator[tuple[Bytes, Callable[[int], bool]]]:
     """A file that may be gzipped: its bytes, and a test of whether there are exactly so many."""
     if storage.read(entry.url, 0, 2) != GZIP:
         yield of_file(storage, entry), lambda size: size == entry.size
         return
     with storage.open(entry.url, entry.size) as file, _unpacking():
         tail = storage.read(entry.url, max(entry.size - 8, 0), entry.size)
-        source, trailer = Inflating((entry, tail), of_stream(file)), int.from_bytes(tail[-4:], "little")
-        # The trailer counts the last member only, and modulo 2**32; where it disagrees, unpack and see.
-        yield source, lambda size: size % 2**32 == trailer or len(source(size - 1, size + 1)) == 1
+        source, trailer = Inflating((entry, tail), of_stream(file), is_text), int.from_bytes(tail[-4:], "little")
+
+        def has_size(size: int) -> bool:
+            if size > MOST_DEFLATED * entry.size:
+                return False
+            # The trailer counts the last member only, and modulo 2**32; where it disagrees, unpack and see.
+            return size % 2**32 == trailer or len(source(size - 1, size + 1)) == 1
+
+        yield source, has_size
+
+
+def unpacked_text(data: bytes) -> bytes:
+    """All of a text file that may be gzipped."""
+    if not data.startswith(GZIP):
+        return data
+    with _unpacking():
+        return Inflating(object(), lambda start, stop: data[start:stop], is_text=True)(0, sys.maxsize)
 
 
 @contextlib.contextmanager
@@ -100,12 +116,20 @@ def archive(storage: Storage, entry: Entry) -> Iterator[tuple[zipfile.ZipFile, C
     """A zip file, and the bytes of each member. Stored members are read in place."""
     with contextlib.ExitStack() as stack, _unpacking():
         file = stack.enter_context(storage.open(entry.url, entry.size))
-        zipped = stack.enter_context(zipfile.ZipFile(file))
+        try:
+            zipped = stack.enter_context(zipfile.ZipFile(file))
+        except (UnicodeError, NotImplementedError) as error:
+            raise zipfile.BadZipFile(error) from error
         sources: dict[str, Bytes] = {}
 
         def open_member(info: zipfile.ZipInfo) -> Bytes:
             if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                return of_stream(stack.enter_context(zipped.open(info)))
+                try:
+                    return of_stream(stack.enter_context(zipped.open(info)))
+                except RuntimeError as error:  # a compression that is not known, or a password
+                    raise zipfile.BadZipFile(error) from error
+            if not 0 <= info.header_offset <= entry.size - 30:
+                raise zipfile.BadZipFile(f"'{info.filename}' lies outside it")
             lengths = storage.read(entry.url, info.header_offset + 26, info.header_offset + 30)
             base = info.header_offset + 30 + sum(struct.unpack("<HH", lengths))
             if info.compress_type == zipfile.ZIP_STORED:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import model_validator
 
 from pipeline import (
     ConfigError,
@@ -26,6 +26,7 @@ from pipeline import (
     Trained,
     Training,
     Transform,
+    limits,
 )
 from stages.trained.stores import FrameReader
 
@@ -46,7 +47,7 @@ class Inference(Job):
     """The rows to use; null for all. Other `data` that was never split is used whole."""
     task: Task | None = None
     """The trained task with some fields changed, such as a longer roll-out: `{use: forecast, rollout: 8}`."""
-    batch_size: Annotated[PositiveInt | None, Role.OPERATIONAL] = None
+    batch_size: Annotated[limits.Samples | None, Role.OPERATIONAL] = None
     """By default the train stage's."""
 
     @model_validator(mode="after")

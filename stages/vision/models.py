@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Annotated, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, model_validator
 
-from pipeline import ConfigError, Spec
+from pipeline import ConfigError, Spec, limits
 from stages.arguments.options import ShareBelowOne
 from stages.tensors.ports import ChannelModel, Ports
 
@@ -47,7 +47,7 @@ class ShuffleNetV2(_Classifier):
 
     scale: float = 0.5
     """Of the widths: 0.5, 1, 1.5 or 2."""
-    units: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (3, 7, 3)
+    units: tuple[limits.LayersOrZero, limits.LayersOrZero, limits.LayersOrZero] = (3, 7, 3)
     """The basic units of each stage, after its downsampling unit."""
     se: bool = True
     residual: bool = True
@@ -67,9 +67,9 @@ class ShuffleNetV2(_Classifier):
 class SmallCNN(_Classifier):
     """Blocks of a 3x3 convolution, 2x2 max pooling, batch norm and ReLU; then two linear layers."""
 
-    widths: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (16, 32, 64)
+    widths: Annotated[tuple[limits.Width, ...], Field(min_length=1)] = (16, 32, 64)
     """The channels of each block."""
-    hidden: PositiveInt = 64
+    hidden: limits.Width = 64
     dropout: ShareBelowOne = 0.0
 
     def _network(self, shape: list[int], outputs: int) -> torch.nn.Module:

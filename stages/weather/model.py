@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Annotated, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
-from pipeline import ConfigError, Model, Role, Spec, suggest
+from pipeline import ConfigError, Model, Role, Spec, limits, suggest
 from stages.arguments.options import Options, ShareBelowOne, check_heads
 from stages.trained.outputs import Outputs
 from stages.weather.fields import INFO_WIDTH, layouts
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import torch
 
 _MOST_TOKENS = 50_000
-Width = Annotated[int, Field(gt=INFO_WIDTH)]
+Width = Annotated[limits.Width, Field(gt=INFO_WIDTH)]
 
 
 class Branch(Options):
@@ -35,17 +35,17 @@ class MultiFieldTransformer(Model):
 
     width: Width = 128
     """Of a token's embedding, of which 16 are for its info."""
-    encoder: NonNegativeInt = 2
+    encoder: limits.LayersOrZero = 2
     """Layers over all tokens."""
-    decoder: NonNegativeInt = 2
+    decoder: limits.LayersOrZero = 2
     """Layers over the tokens to predict, which look back at the encoders."""
     heads: PositiveInt = 4
     """Of attention."""
     dropout: ShareBelowOne = 0.0
-    members: PositiveInt = 16
-    tail: NonNegativeInt = 0
+    members: limits.Width = 16
+    tail: limits.LayersOrZero = 0
     """Hidden layers in each member's head."""
-    reach: NonNegativeInt = 4
+    reach: limits.LayersOrZero = 4
     """A token is embedded with its differences to this many steps before and after it."""
     fields: Annotated[dict[str, Branch], Role.UNORDERED] = Field(default_factory=dict)
     """What differs, by field."""

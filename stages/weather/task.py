@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 from pydantic import Field, NonNegativeInt, model_validator
 
 from pipeline import ConfigError, Loss, Prediction, Schema, Spec, Step, Task, axes
-from stages.arguments.options import StepCount
+from stages.arguments.options import FrameCount, StepCount
 from stages.arguments.variables import check_variables
 from stages.losses import EnsembleSquaredError, Mix, StatisticalLoss
 from stages.tensors.forcings import Forcing, calendar_of
@@ -36,7 +36,7 @@ class MaskedTokens(Task):
     gives: ClassVar[Outputs] = ("members",)
     exportable: ClassVar[bool] = False  # its masks, dates and tiles are worked out in Python
 
-    window: StepCount = 5
+    window: FrameCount = 5
     """Steps in a sample, the hidden ones included."""
     token: Size | None = None
     """Steps and grid points in a token; 1 along an axis that is left out. Training needs it."""

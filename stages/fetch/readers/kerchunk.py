@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import contextlib
-import gzip
 import io
 import json
 import math
@@ -21,7 +20,7 @@ from pipeline import DataError, Entry, Reference, ReferencedGroup, References, S
 from stages.fetch.readers.zarr_group import contents_of
 from stages.sources.chunked import ChunkedStore
 from stages.sources.files import beside
-from stages.sources.ranges import GZIP
+from stages.sources.ranges import unpacked_text
 from stages.sources.reader import Contents, Reader, damaged
 
 _SIGNS = re.compile(
@@ -85,18 +84,18 @@ class _Json(_Kerchunk):
         import fsspec
 
         super().__init__(url, url)
-        text = storage.read(url)
+        text = unpacked_text(storage.read(url))
         self.metadata: dict[str, bytes] = {}
         self._chunks: dict[str, dict[str, Reference | bytes]] = {}
         try:
-            document = json.loads(gzip.decompress(text) if text.startswith(GZIP) else text)
+            document = json.loads(text)
             # It only expands templates here. With simple ones it would pass over `gen` in silence.
             options = {"fs": fsspec.filesystem("file"), "simple_templates": not document.get("gen")}
             entries = fsspec.filesystem("reference", fo=document, **options).references
             arrays = {key.rpartition("/")[0] for key in entries if key.endswith((".zarray", "zarr.json"))}
             for key, value in entries.items():
                 self._add(storage, key, self._reference(*value) if isinstance(value, list) else _inline(value), arrays)
-        except (ValueError, TypeError, KeyError, AttributeError, EOFError, gzip.BadGzipFile) as error:
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise damaged(f"it is not a whole set of kerchunk references: {error}") from error
 
     def _add(self, storage: Storage, key: str, value: Reference | bytes, arrays: set[str]) -> None:

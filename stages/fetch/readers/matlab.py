@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import warnings
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline import ArrayInfo, ConfigError, Entry, Storage
+from pipeline import ArrayInfo, ConfigError, Entry, PipelineError, Storage, limits
 from stages.sources.hdf5 import SIGNATURE, calling_hdf5, opened
 from stages.sources.reader import UNNAMED, Box, Contents, Reader, damaged
+from stages.sources.sizes import MOST_DEFLATED
 
 _NUMERIC = {"double", "single", "logical", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
 
@@ -93,6 +94,8 @@ def _load(storage: Storage, entry: Entry) -> tuple[dict[str, NDArray[Any]], list
         raise ConfigError("MATLAB files before version 7.3 need scipy", hint=hint) from error
     try:
         with storage.open(entry.url, entry.size) as file:
+            _check_claims(scipy.io.whosmat(file), entry.size)
+            file.seek(0)
             found = dict(_flatten(scipy.io.loadmat(file)))
             # MATLAB saves a double array of whole numbers in the narrowest type that holds them. scipy restores
             # the type only at the price of imaginary parts, so just the variables that need it are read again.
@@ -104,10 +107,24 @@ def _load(storage: Storage, entry: Entry) -> tuple[dict[str, NDArray[Any]], list
                     tops = {name.partition("/")[0] for name in narrow}
                     typed = dict(_flatten(scipy.io.loadmat(file, mat_dtype=True, variable_names=tops)))
                 found |= {name: typed[name] for name in narrow}
-    except (OSError, ValueError, TypeError, zlib.error, scipy.io.matlab.MatReadError) as error:
+    except (PipelineError, FileNotFoundError):
+        raise
+    except Exception as error:  # scipy fails in whatever way the damage leads it to
         raise damaged(f"it is truncated or damaged: {error}") from error
     arrays = {name: array for name, array in found.items() if array is not None}
     return arrays, [name for name in found if name not in arrays]
+
+
+def _check_claims(variables: Sequence[tuple[str, tuple[int, ...], str]], size: int) -> None:
+    """scipy makes room for a variable before it reads it. Outside a sparse matrix, each value takes a byte."""
+    total = 0
+    for name, shape, kind in variables:
+        if kind in ("sparse", "logical"):  # a sparse matrix of flags is called logical too
+            continue
+        if math.prod(shape) > MOST_DEFLATED * size:
+            raise damaged(f"it is truncated or damaged: '{name}' claims the shape {shape} in {size:,} bytes")
+        total += math.prod(shape) * (np.dtype(kind).itemsize if kind in _NUMERIC else 1)
+    limits.check_bytes(total, "loading it whole", "save it in MATLAB with -v7.3, which is read in parts")
 
 
 def _flatten(items: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, NDArray[Any] | None]]:

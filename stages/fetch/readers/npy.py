@@ -46,5 +46,9 @@ class Npz(Reader):
         with ranges.archive(storage, entry) as (zipped, member):
             arrays, places = {}, {}
             for name in [name.removesuffix(".npy") for name in zipped.namelist() if name.endswith(".npy")]:
-                arrays[name], places[name] = describe(member(f"{name}.npy"), objects_allowed=True)
+                info, place = describe(member(f"{name}.npy"), objects_allowed=True)
+                arrays[name], places[name] = info, place
+                end, size = place.start + place.span(info.shape), zipped.getinfo(f"{name}.npy").file_size
+                if end > size and not info.dtype.hasobject:
+                    raise damaged(f"'{name}' is truncated: its header implies {end:,} bytes, and it has {size:,}")
             yield Contents(arrays, lambda name, box: refusing_objects(places[name]).read(member(f"{name}.npy"), box))

@@ -19,6 +19,7 @@ from pipeline import ArrayInfo, DataError, Entry, Storage
 from stages.sources import ranges
 from stages.sources.ranges import Strided
 from stages.sources.reader import UNNAMED, Box, Contents, Reader, damaged
+from stages.sources.sizes import check_text
 
 _BFLOAT = "torch.BFloat16Storage"
 _STORAGES = {
@@ -69,8 +70,10 @@ class Torch(Reader):
             root = next((name[:-9] for name in sizes if name.endswith("/data.pkl")), "")
             if not root:
                 raise DataError("it is a zip file, but torch.save did not write it")
-            order = ">" if f"{root}/byteorder" in sizes and zipped.read(f"{root}/byteorder") == b"big" else "<"
-            values = dict(_flatten(parse(zipped.read(f"{root}/data.pkl"))))
+            order = ">" if f"{root}/byteorder" in sizes and member(f"{root}/byteorder")(0, 4) == b"big" else "<"
+            check_text(entry.size, length := sizes[f"{root}/data.pkl"])
+            with zipped.open(f"{root}/data.pkl") as pickled:
+                values = dict(_flatten(parse(pickled.read(length))))
             tensors = {name: value for name, value in values.items() if isinstance(value, _Tensor)}
             arrays, places = {}, {}
             for name, tensor in tensors.items():

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gzip
 import json
 import re
 import string
-import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -21,8 +19,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from pipeline import DataError, Entry, Storage, suggest
 from stages.fetch.readers.cells import BLANKS, NUMBER, WHOLE, Codes, are_dates, is_word, typed
 from stages.fetch.readers.delimited import Delimited, find_table
-from stages.sources.ranges import GZIP
-from stages.sources.reader import SAMPLE, UNNAMED, Contents, Reader, Undeclared, damaged
+from stages.sources.ranges import unpacked_text
+from stages.sources.reader import SAMPLE, UNNAMED, Contents, Reader, Undeclared
 from stages.sources.text import decode
 
 _LABEL = "label"
@@ -266,10 +264,7 @@ def _may_name_files(name: str, cells: NDArray[Any]) -> bool:
 
 def _text(reader: Table, data: bytes) -> str:
     try:
-        data = gzip.decompress(data) if data.startswith(GZIP) else data
-        return decode(data, reader.encoding)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise damaged(f"it is truncated or damaged: {error}") from error
+        return decode(unpacked_text(data), reader.encoding)
     except (UnicodeError, LookupError) as error:
         hint = f"save it as UTF-8, or on fetch add {_option(reader, 'encoding: cp1252')}"
         raise DataError(f"it is not {reader.encoding} text: {error}", hint=hint) from error
