@@ -21,6 +21,14 @@ def parse_bytes(size: int | str) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
+def seconds_from_environment(name: str, default: float) -> float:
+    """A time limit that an environment variable overrides."""
+    text = os.environ.get(name, str(default))
+    if not re.fullmatch(r"\d+\.?\d*", text) or not float(text):
+        raise ConfigError(f"{name} is '{text}'", hint="give a positive number of seconds")
+    return float(text)
+
+
 def format_bytes(size: float) -> str:
     for unit in ("B", "kB", "MB", "GB", "TB"):
         if size < 999.5 or unit == "TB":

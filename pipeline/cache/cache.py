@@ -14,9 +14,10 @@ from typing import Any
 
 from pipeline import __version__
 from pipeline.arrays import serial
-from pipeline.errors import ConfigError, DataError
+from pipeline.errors import ConfigError, DataError, StorageError
 from pipeline.storage import urls
 from pipeline.storage.access import Storage
+from pipeline.storage.failures import NEEDS_CONDITIONAL_WRITES
 from pipeline.zarr.marks import FORMAT
 
 Record = dict[str, Any]
@@ -39,8 +40,14 @@ class Cache:
 
     def claim(self) -> None:
         """Mark the folder as a cache, before the first write."""
-        if self.get("chunkline.json") is None:
-            self.storage.create(f"{self.url}/chunkline.json", serial.dumps({"format": FORMAT}))
+        if self.get("chunkline.json") is not None:
+            return
+        url, marker = f"{self.url}/chunkline.json", serial.dumps({"format": FORMAT})
+        self.storage.create(url, marker)
+        if urls.is_s3(url) and self.storage.create(url, marker):  # of two racing runs, both would think they had won
+            self.storage.delete(url)
+            message = f"the server of {urls.redact(self.url)} overwrites an object when it is told not to"
+            raise StorageError(message, hint=NEEDS_CONDITIONAL_WRITES)
 
     def get(self, name: str) -> Any:
         """A record; None only if it is definitely absent."""

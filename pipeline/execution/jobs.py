@@ -20,6 +20,7 @@ from pipeline.graph.chain import Chain
 from pipeline.graph.job import JobContext, Outcome, StoredData
 from pipeline.graph.transform import Transform
 from pipeline.graph.walk import inputs_first
+from pipeline.ranks.placement import STORAGE_WAIT
 from pipeline.storage.access import Entry, Storage
 
 _READ_BYTES = 1 << 25
@@ -45,7 +46,11 @@ def run_job(node: JobNode, resolver: Resolver, run: Callable[[JobContext], Outco
     context = replace(context, keys=keys, earlier=[f"{cache.url}/{path}" for path in earlier], generation=generation)
     started = time.perf_counter()
     node.stage.before_run(context)
-    outcome = run(context)
+    token = STORAGE_WAIT.set(cache.storage.outages.longest_wait)
+    try:
+        outcome = run(context)
+    finally:
+        STORAGE_WAIT.reset(token)
     entries = cache.storage.walk(folder)
     with ThreadPoolExecutor(_READERS) as pool:  # predictions may be thousands of objects
         digests = pool.map(partial(file_digest, cache.storage), entries)

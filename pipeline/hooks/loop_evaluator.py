@@ -105,7 +105,7 @@ class LoopEvaluator(Evaluator):
         try:
             with saver.stoppable(loop):
                 self._run(loop)
-                saver.write_log(loop)
+                saver.finish(loop)
         except signals.Stopped as error:
             if any(hook.buffer for hook in self._hooks):
                 error.message = "stopped by a signal, without a checkpoint: hooks have filled their buffers"

@@ -1,6 +1,11 @@
 """Checkpoints: tensors as safetensors, then the JSON that vouches for them. Without that, one does not exist.
 
-Each attempt at a job writes into a folder of its own, and reads from those of all attempts.
+Each attempt at a job writes into a folder of its own, and reads from those of all attempts. The log grows with the
+run, so no checkpoint holds it. Each adds the new lines to its attempt's folder, and says how many parts there are:
+
+    <attempt>/log/000000000.json    the lines up to the first checkpoint, with those of the attempts before
+    <attempt>/log/000000001.json    the lines from there to the second
+    <attempt>/step-000000200/       the second checkpoint, with `log_parts: 2`
 """
 
 from __future__ import annotations
@@ -12,6 +17,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -21,10 +27,12 @@ if TYPE_CHECKING:
     import torch
 from pipeline.storage import urls
 from pipeline.storage.access import Storage
+from pipeline.storage.outbox import Outbox
 
 CHECKPOINT = "checkpoint.json"
 _PATH = re.compile(r"([^/]+)/step-(\d+)/[^/]+")
 _FILE_BYTES = 1 << 29  # bounds the memory that writing takes
+_LOG_READERS = 16
 
 
 @dataclass(frozen=True, order=True)
@@ -42,17 +50,26 @@ class Checkpoints:
         self._storage, self._url, self._attempt = storage, url, attempt
         self._held: dict[Checkpoint, list[str]] = {}
         """The files of the checkpoints that are this attempt's to delete: its own, and those that it continues."""
+        self.outbox = Outbox(storage, url)
+        self._log_parts = self._log_lines = 0
 
     def save(self, step: int, steps: int, state: Any) -> str:
-        """Store the state at `step` of a run of `steps`. Returns its URL."""
+        """Store a loop's state at `step` of a run of `steps`. Returns where it lies."""
+        log = state["progress"]["log"]
+        if lines := log[self._log_lines :]:
+            self.outbox.write(self._log_url(self._attempt, self._log_parts), serial.seal({"lines": lines}))
+            self._log_parts += 1
+            self._log_lines = len(log)
         checkpoint = Checkpoint(step, self._attempt)
         folder = f"{self._url}/{checkpoint.path}"
         attempts = sorted({self._attempt, *(held.attempt for held in self._held)})
-        self._held[checkpoint] = write_state(self._storage, folder, state, step=step, steps=steps, attempts=attempts)
-        return folder
+        facts = {"step": step, "steps": steps, "attempts": attempts, "log_parts": self._log_parts}
+        self._held[checkpoint] = write_state(self.outbox, folder, without_log(state), **facts)
+        return self.outbox.place_of(folder)
 
     def newest(self, steps: int, any_length: bool) -> Any:
-        """The furthest sound state that a run of `steps` passes through; None if there is none."""
+        """The furthest sound state that a run of `steps` passes through, with its log; None if there is none."""
+        self.outbox.send()
         listed = self._list()
         for checkpoint, names in sorted(listed.items(), reverse=True):
             if checkpoint.step > steps or CHECKPOINT not in names:
@@ -66,6 +83,8 @@ class Checkpoints:
             except (FileNotFoundError, ValueError) as error:
                 warnings.warn(f"skipping the damaged checkpoint {urls.redact(folder)}: {error}", stacklevel=1)
                 continue
+            if "log_parts" in body:  # earlier releases kept the log in the state
+                state["progress"]["log"] = self._read_log(checkpoint.attempt, body["log_parts"])
             if body["steps"] == steps:  # a run of another length keeps its own
                 # Not those further on, which the attempt may still be writing if it is racing this one.
                 earlier = [other for other in sorted(listed) if other.step <= checkpoint.step]
@@ -80,10 +99,27 @@ class Checkpoints:
         for checkpoint in self._held.keys() - kept:
             folder = f"{self._url}/{checkpoint.path}"
             for name in sorted(self._held.pop(checkpoint), key=lambda name: name != CHECKPOINT):
-                self._storage.delete(f"{folder}/{name}")
+                self.outbox.delete(f"{folder}/{name}")
             if urls.is_local(folder):
                 with contextlib.suppress(OSError):
                     os.rmdir(folder)
+
+    def _log_url(self, attempt: str, part: int) -> str:
+        return f"{self._url}/{attempt}/log/{part:09d}.json"
+
+    def _read_log(self, attempt: str, parts: int) -> list[dict[str, float]]:
+        """A lost part costs its lines, and not the checkpoint."""
+
+        def read(url: str) -> list[dict[str, float]]:
+            try:
+                return list(serial.unseal(self._storage.read(url))["lines"])
+            except (FileNotFoundError, KeyError, TypeError, ValueError):
+                warnings.warn(f"the log will lack some lines: {urls.redact(url)} is gone or damaged", stacklevel=1)
+                return []
+
+        with ThreadPoolExecutor(_LOG_READERS) as pool:
+            found = pool.map(read, [self._log_url(attempt, part) for part in range(parts)])
+            return [line for lines in found for line in lines]
 
     def _list(self) -> dict[Checkpoint, list[str]]:
         found: dict[Checkpoint, list[str]] = {}
@@ -98,7 +134,11 @@ def detached(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in weights.items()}
 
 
-def write_state(storage: Storage, folder: str, state: Any, **facts: Any) -> list[str]:
+def without_log(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {**state, "progress": {**state["progress"], "log": []}}
+
+
+def write_state(outbox: Outbox, folder: str, state: Any, **facts: Any) -> list[str]:
     """Write one checkpoint, with some facts in its record. Returns the names of its files."""
     import safetensors.torch
 
@@ -107,10 +147,10 @@ def write_state(storage: Storage, folder: str, state: Any, **facts: Any) -> list
     files = {}
     for number, part in enumerate(_parts(tensors)):
         name, data = f"tensors-{number}.safetensors", safetensors.torch.save(detached(part))
-        storage.write(f"{folder}/{name}", data)
+        outbox.write(f"{folder}/{name}", data)
         files[name] = hashlib.sha256(data).hexdigest()
     body = {**facts, "files": files, "state": skeleton}
-    storage.write(f"{folder}/{CHECKPOINT}", serial.dumps({"digest": serial.digest(body), "body": body}))
+    outbox.write(f"{folder}/{CHECKPOINT}", serial.dumps({"digest": serial.digest(body), "body": body}))
     return [*files, CHECKPOINT]
 
 

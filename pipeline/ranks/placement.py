@@ -6,13 +6,17 @@ import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from pipeline.errors import ConfigError
+from pipeline.units import seconds_from_environment
 
 JOIN_SECONDS = "PIPELINE_JOIN_SECONDS"
 SILENCE_SECONDS = "PIPELINE_SILENCE_SECONDS"
 _DEFAULT_SECONDS = {JOIN_SECONDS: 300.0, SILENCE_SECONDS: 1800.0}
+STORAGE_WAIT = ContextVar("STORAGE_WAIT", default=0.0)
+"""The seconds for which a rank of the running job may wait for remote storage. They do not count as silence."""
 _FIRST_PORT, _PORTS = 15000, 15000  # below the range that Linux hands out for outgoing connections
 _FIRST_PSEUDO_STEP = 0xFFFFFFF0  # SLURM numbers its batch, extern and interactive steps from here
 
@@ -51,10 +55,8 @@ def is_follower() -> bool:
 
 def seconds(name: str) -> float:
     """One of the two time limits, which environment variables override."""
-    text = os.environ.get(name, str(_DEFAULT_SECONDS[name]))
-    if not re.fullmatch(r"\d+\.?\d*", text) or not float(text):
-        raise ConfigError(f"{name} is '{text}'", hint="give a positive number of seconds")
-    return float(text)
+    limit = seconds_from_environment(name, _DEFAULT_SECONDS[name])
+    return limit + STORAGE_WAIT.get() if name == SILENCE_SECONDS else limit
 
 
 def name_ranks(ranks: Sequence[int]) -> str:

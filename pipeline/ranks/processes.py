@@ -10,14 +10,14 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from pipeline.errors import PipelineError, StageError
 from pipeline.graph.stage import Resources
-from pipeline.ranks.placement import Placement
+from pipeline.ranks.placement import STORAGE_WAIT, Placement
 from pipeline.ranks.signals import STOPS
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -35,6 +35,7 @@ class Assignment:
     """Where the user's modules are."""
     meeting: str
     """A file for ranks on one machine; under a launcher, a prefix in its store."""
+    storage_wait: float = field(default_factory=STORAGE_WAIT.get)
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from pipeline.errors import PipelineError, StageError
-from pipeline.ranks.placement import JOIN_SECONDS, SILENCE_SECONDS, Placement, seconds
+from pipeline.ranks.placement import JOIN_SECONDS, SILENCE_SECONDS, STORAGE_WAIT, Placement, seconds
 from pipeline.ranks.processes import Assignment, Failure, receive, send
+from pipeline.storage.outages import OutageWarning
 from pipeline.usercode import modules
 
 _TIMEOUT = re.compile(r"Timed out waiting \d+ms|wait timeout after|Timeout waiting for key")
@@ -41,8 +42,12 @@ def main(descriptor: str) -> None:
         with sending:
             send(channel, kind, value)
 
-    is_heard = place is None or place.rank == 0
-    warnings.showwarning = lambda message, *_, **__: report("warning", str(message)) if is_heard else None
+    def relay(message: Warning | str, *_: Any, **__: Any) -> None:
+        """The other ranks would only repeat rank 0, but any one of them may be alone in waiting for a server."""
+        if place is None or place.rank == 0 or isinstance(message, OutageWarning):
+            report("warning", str(message))
+
+    warnings.showwarning = relay
     try:
         last = "result", _work(place, assignment, report)
     except BaseException as cause:
@@ -62,6 +67,7 @@ def main(descriptor: str) -> None:
 def _work(place: Placement | None, assignment: Assignment, report: Callable[[str, Any], None]) -> Any:
     sys.path[:] = assignment.path
     modules.use_folders(assignment.folders)
+    STORAGE_WAIT.set(assignment.storage_wait)
     if place is None:
         return pickle.loads(assignment.work)(lambda event: report("event", event))
 

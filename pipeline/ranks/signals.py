@@ -19,8 +19,9 @@ class Stopped(PipelineError):
 
     @classmethod
     def by(cls, number: int, step: int) -> Stopped:
+        saved = f"with a checkpoint at step {step}" if step else "before its first checkpoint"
         error = cls(
-            f"stopped by {signal.Signals(number).name}, with a checkpoint at step {step}",
+            f"stopped by {signal.Signals(number).name}, {saved}",
             hint="the same command continues from there",
         )
         error.exit_status = 128 + number

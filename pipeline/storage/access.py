@@ -6,21 +6,22 @@ import contextlib
 import functools
 import glob
 import os
+import re
 import stat
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, TypeVar, cast
 
 from pipeline import secrets
 from pipeline.errors import ConfigError, StorageError
 from pipeline.storage import local, s3, urls
 from pipeline.storage.failures import CONNECT_SECONDS, STALL_SECONDS, attempt
+from pipeline.storage.outages import Outages, Server
 from pipeline.storage.quota import DiskCache
 
 Options = Mapping[str, Mapping[str, Any]]
-
-_SLOWEST_UPLOAD = 100_000  # bytes a second
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Entry:
 class Storage:
     """Reaches URLs with the options of their longest matching prefix.
 
-    It holds only options when pickled, and reconnects in every process, so it may cross a fork.
+    It holds no connection when pickled, and reconnects in every process, so it may cross a fork.
     Methods raise `FileNotFoundError` for a definite not-found and `StorageError` for any other failure.
     """
 
@@ -54,11 +55,26 @@ class Storage:
             secrets.register(values)
         self.disk_cache: DiskCache | None = options.disk_cache if isinstance(options, Storage) else None
         """Where the chunks of remote arrays are kept once they are read."""
-        self._systems: dict[tuple[int, str], Any] = {}
+        self._outages: Outages = options._outages if isinstance(options, Storage) else Outages()
+        self._systems: dict[tuple[int, str, bool], Any] = {}
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Storage, (self._options,), {"disk_cache": self.disk_cache}
+        return Storage, (self._options,), {"disk_cache": self.disk_cache, "_outages": self._outages}
+
+    @property
+    def outages(self) -> Outages:
+        """How long a server that fails is waited for."""
+        return self._outages
+
+    def server(self, url: str) -> Server:
+        """What is known of the bucket or the host of a remote URL."""
+        remote = urls.redact(url).rpartition("::")[2]
+        return self._outages.server("/".join(remote.split("/", 3)[:3]), self._prefix(url))
+
+    def attempt(self, action: str, url: str, request: Callable[[], T]) -> T:
+        """Make a request of a URL's file system with the retries and the messages of all the others."""
+        return attempt(action, url, request, None if urls.is_local(url) else self.server(url))
 
     def with_disk_cache(self, cache: str | DiskCache | None) -> Storage:
         if not cache:
@@ -92,19 +108,14 @@ class Storage:
             except (ImportError, ValueError) as error:
                 hint = "pip install 'chunkline[gcs]'" if "gcsfs" in str(error) else None
                 raise ConfigError(f"cannot open {urls.redact(url)}: {error}", hint=hint) from error
-        key = (os.getpid(), self._prefix(url))
-        if key not in self._systems:
-            with self._lock:
-                if key not in self._systems:
-                    self._systems[key] = s3.connect(options)
-        return self._systems[key], url.partition("://")[2]
+        return self._s3(url), url.partition("://")[2]
 
     def read(self, url: str, start: int | None = None, stop: int | None = None) -> bytes:
         """An object, or bytes `start:stop` of it. A negative `start` counts from the end."""
         if urls.is_local(url):
             return attempt("read", url, lambda: _read_local(url, start, stop))
         system, path = self.filesystem(url)
-        return attempt("read", url, lambda: bytes(system.cat_file(path, start=start, end=stop)))
+        return self.attempt("read", url, lambda: bytes(system.cat_file(path, start=start, end=stop)))
 
     def read_if_present(self, url: str) -> bytes | None:
         try:
@@ -140,18 +151,21 @@ class Storage:
         if urls.is_local(url):
             return self.stat(url).version if attempt("write", url, lambda: local.link(source, url)) else None
         system, path = self.filesystem(url)
-        if urls.is_s3(url) and (self.stat(source).size if size is None else size) <= s3.LARGEST_COPY:
-            return s3.copy(system, source, url)
+        if urls.is_s3(url):
+            size = self.stat(source).size if size is None else size
+            if size <= s3.LARGEST_COPY:
+                return s3.copy(self._call_s3, self.options(url), source, url, size)
+            system = self._s3(url, for_copies=True)
         if self.exists(url):
             return None
-        attempt("write", url, lambda: system.cp_file(self.filesystem(source)[1], path))
+        self.attempt("write", url, lambda: system.cp_file(self.filesystem(source)[1], path))
         return self.stat(url).version
 
     def delete(self, url: str) -> None:
         """Remove one object, if it is there."""
         system, path = self.filesystem(url)
         with contextlib.suppress(FileNotFoundError):
-            attempt("delete", url, lambda: system.rm_file(path))
+            self.attempt("delete", url, lambda: system.rm_file(path))
 
     def delete_all(self, doomed: Sequence[str]) -> None:
         """Remove objects of one bucket or disk; on S3 a thousand with each request."""
@@ -159,7 +173,7 @@ class Storage:
             left = doomed[start : start + s3.MOST_DELETED]
             if urls.is_s3(left[0]):
                 with contextlib.suppress(StorageError):  # not every server has that request; a real fault recurs below
-                    left = s3.delete(self.filesystem(left[0])[0], left)
+                    left = s3.delete(self._call_s3, left)
             for url in left:
                 self.delete(url)
 
@@ -167,12 +181,12 @@ class Storage:
         if urls.is_local(url):
             return attempt("read", url, lambda: _stat_local(url))
         system, path = self.filesystem(url)
-        return _entry(url, attempt("read", url, lambda: system.info(path)))
+        return _entry(url, self.attempt("read", url, lambda: system.info(path)))
 
     def listed_version(self, url: str) -> str | None:
         """An object's version as `scan` gives it; a proxy may word a reply's otherwise. None if it is gone."""
-        if urls.is_s3(url):
-            return s3.listed_etag(self.filesystem(url)[0], url)
+        if urls.is_s3(url) and not s3.is_express(url):
+            return s3.listed_etag(self._call_s3, url)
         if urls.scheme(url) == "memory":  # its listings word a time otherwise than its `info` does
             return next((entry.version for entry in self.scan(url)), None)
         try:
@@ -202,11 +216,11 @@ class Storage:
         system, path = self.filesystem(folder)
         if urls.is_s3(folder):
             bucket = "/".join(folder.split("/")[:3])
-            for page in s3.pages(system, folder):
+            for page in s3.pages(self._call_s3, folder):
                 files = (item for item in page.get("Contents", ()) if not item["Key"].endswith("/"))
                 yield from (_entry(f"{bucket}/{item['Key']}", {**item, "size": item["Size"]}) for item in files)
         else:
-            listed = attempt("list", folder, lambda: system.find(path, detail=True))
+            listed = self.attempt("list", folder, lambda: system.find(path, detail=True))
             entries = (_entry(_sibling(folder, path, name), info) for name, info in listed.items())
             yield from (entry for entry in entries if not entry.is_folder)
 
@@ -214,12 +228,11 @@ class Storage:
         """The names of the folders directly in a folder, sorted; not of symbolic links."""
         system, path = self.filesystem(folder)
         if urls.is_s3(folder):
-            paths = [
-                item["Prefix"] for page in s3.pages(system, folder, "/") for item in page.get("CommonPrefixes", ())
-            ]
+            pages = s3.pages(self._call_s3, folder, "/")
+            paths = [item["Prefix"] for page in pages for item in page.get("CommonPrefixes", ())]
         else:
             try:
-                listed = attempt("list", folder, lambda: system.ls(path, detail=True))
+                listed = self.attempt("list", folder, lambda: system.ls(path, detail=True))
             except FileNotFoundError:
                 listed = []
             paths = [info["name"] for info in listed if info["type"] == "directory" and not info.get("islink")]
@@ -237,7 +250,8 @@ class Storage:
             found = attempt("list", pattern, lambda: _glob_local(pattern))
         else:
             system, path = self.filesystem(pattern)
-            listed = attempt("list", pattern, lambda: system.glob(path, detail=True))
+            search = _glob_whole_folder if urls.is_s3(pattern) and s3.is_express(pattern) else _glob_remote
+            listed = self.attempt("list", pattern, lambda: search(system, path))
             found = [_entry(_sibling(pattern, path, name), info) for name, info in listed.items()]
         if not found and urls.is_s3(pattern):
             # A listing hides a missing bucket and bad credentials; a read names them.
@@ -247,15 +261,28 @@ class Storage:
     def _prefix(self, url: str) -> str:
         return max((prefix for prefix in self._options if urls.contains(prefix, url)), key=len, default="")
 
+    def _s3(self, url: str, *, for_copies: bool = False) -> Any:
+        key = (os.getpid(), self._prefix(url), for_copies)
+        if key not in self._systems:
+            with self._lock:
+                if key not in self._systems:
+                    self._systems[key] = s3.connect(self.options(url), for_copies=for_copies)
+        return self._systems[key]
+
+    def _call_s3(self, action: str, url: str, method: str, **query: Any) -> Any:
+        system = self._s3(url, for_copies=method == "copy_object")
+        return self.attempt(action, url, lambda: system.call_s3(method, **query))
+
     def _put(self, url: str, data: bytes, *, exclusive: bool) -> bool:
         if urls.is_local(url):
             return attempt("write", url, lambda: local.write(url, data, exclusive=exclusive))
         system, path = self.filesystem(url)
-        options: dict[str, Any] = {"mode": "create" if exclusive else "overwrite"}
-        if urls.is_s3(url):  # the read timeout starts only once the body is sent
-            options["timeout"] = STALL_SECONDS + len(data) / _SLOWEST_UPLOAD
+        mode = "create" if exclusive else "overwrite"
         try:
-            attempt("write", url, lambda: system.pipe_file(path, data, **options))
+            if urls.is_s3(url):
+                self.attempt("write", url, lambda: s3.put(system, self.options(url), url, data, mode))
+            else:
+                self.attempt("write", url, lambda: system.pipe_file(path, data, mode=mode))
         except FileExistsError:
             return False
         return True
@@ -318,6 +345,22 @@ def _scan_local(root: str, literal: bool) -> Iterator[Entry]:
     while pending:
         folder = pending.pop()
         yield from attempt("list", folder, functools.partial(look, folder))
+
+
+def _glob_remote(system: Any, path: str) -> Mapping[str, Any]:
+    return cast("Mapping[str, Any]", system.glob(path, detail=True))
+
+
+def _glob_whole_folder(system: Any, path: str) -> Mapping[str, Any]:
+    """fsspec has the server pick the names that begin as the first wildcard's does. Here they are picked afterwards."""
+    from fsspec.utils import glob_translate
+
+    names = path.split("/")
+    first = next(number for number, name in enumerate(names) if glob.has_magic(name))
+    if names[first] != "**":
+        names[first] = "*"
+    wanted = re.compile(glob_translate(path))
+    return {name: info for name, info in _glob_remote(system, "/".join(names)).items() if wanted.match(name)}
 
 
 def _glob_local(pattern: str) -> list[Entry]:

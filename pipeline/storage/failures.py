@@ -10,24 +10,50 @@ from typing import TypeVar
 
 from pipeline.errors import PipelineError, StorageError
 from pipeline.storage import urls
+from pipeline.storage.outages import OUTAGE_SECONDS, Server
 
 T = TypeVar("T")
 
 RETRY_SECONDS = 10.0
-"""No new try of a request starts later than this after its first, which counts for `STALL_SECONDS` at most.
+"""How long a request is tried again where the server is not known to exist. The libraries' own retries are off.
 
-The libraries' own retries are off.
+The first try counts for `STALL_SECONDS` at most.
 """
 CONNECT_SECONDS = 5.0
 STALL_SECONDS = 8.0
-"""How long a server may stay silent. With `RETRY_SECONDS`, it bounds the time until any failure is reported."""
+"""How long a server may stay silent. With `RETRY_SECONDS`, it bounds the time until a wrong address is reported."""
+NEEDS_CONDITIONAL_WRITES = (
+    "a cache needs a server that honours `If-None-Match: *` on writes; upgrade it, or keep the cache on a disk; "
+    "reach Google Cloud Storage by gs://"
+)
 
-_BUSY_CODES = {"SlowDown", "RequestTimeout", "InternalError", "ServiceUnavailable", "OperationAborted"}
-_BUSY_STATUS = {408, 429, 500, 502, 503, 504}
+BUSY_STATUS = {408, 429, 500, 502, 503, 504}
+_BUSY_CODES = {
+    "ConditionalRequestConflict",
+    "InternalError",
+    "OperationAborted",
+    "RequestTimeout",
+    "ServiceUnavailable",
+}
+# botocore's list, less the codes of other services. Some of them come with the status 400.
+_THROTTLING_CODES = {
+    "BandwidthLimitExceeded",
+    "LimitExceededException",
+    "PriorRequestNotComplete",
+    "RequestLimitExceeded",
+    "RequestThrottled",
+    "RequestThrottledException",
+    "SlowDown",
+    "ThrottledException",
+    "Throttling",
+    "ThrottlingException",
+    "TooManyRequestsException",
+}
 _CREDENTIAL_CODES = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
 _DENIED_CODES = {"AccessDenied", "403"}
 # Matched by name, so that neither botocore nor aiohttp is imported for a local run.
 _UNREACHABLE = {"EndpointConnectionError", "ConnectTimeoutError", "ClientConnectorError"}
+_STALLED = {"TimeoutError", "ReadTimeoutError"}
 _INTERRUPTED = {
     "ClientConnectionError",
     "ClientPayloadError",
@@ -40,28 +66,42 @@ _INTERRUPTED = {
 }
 
 
-def attempt(action: str, url: str, request: Callable[[], T]) -> T:
-    """Run a request, retrying what may pass.
+def attempt(action: str, url: str, request: Callable[[], T], server: Server | None = None) -> T:
+    """Run a request, retrying what may pass. Given its `server`, wait for the end of an outage.
 
     Raises `FileNotFoundError` only when the object is definitely absent, `FileExistsError` when an
     exclusive create lost, and `StorageError` for everything else.
     """
     started = time.monotonic()
-    deadline = None
+    failing_since = None
     pause = 0.05
     while True:
         try:
-            return request()
+            result = request()
         except PipelineError:
             raise
         except Exception as error:
-            if deadline is None:  # a long transfer that breaks near its end must not have used up its retries
-                deadline = max(started, time.monotonic() - STALL_SECONDS) + RETRY_SECONDS
-            if not _may_pass(error) or time.monotonic() + pause > deadline:
+            if not _may_pass(error):
                 explained = explain(action, url, error)
+                if server and isinstance(explained, FileNotFoundError | FileExistsError):
+                    server.note_answer()
                 if explained is error:
                     raise
                 raise explained from error
+            now = time.monotonic()
+            if failing_since is None:  # a long transfer that breaks near its end must not have used up its retries
+                failing_since = max(started, now - STALL_SECONDS)
+            if server and (server.is_known or _is_throttling(error)):
+                failing_since = min(failing_since, server.note_failure(failing_since, now))
+                if now + pause > failing_since + server.patience:
+                    raise _outlasted(action, url, error) from error
+                server.announce(now - failing_since)
+            elif now + pause > failing_since + RETRY_SECONDS:
+                raise explain(action, url, error) from error
+        else:
+            if server:
+                server.note_answer()
+            return result
         time.sleep(pause * random.uniform(0.5, 1.0))
         pause = min(2 * pause, 3.0)
 
@@ -85,16 +125,41 @@ def _reply(error: Exception) -> tuple[str, int]:
         if isinstance(response, dict):
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
             return str(response.get("Error", {}).get("Code", "")), int(status)
-        if isinstance(status := getattr(cause, "status", None), int):
-            return "", status
+        for name in ("status", "code"):  # aiohttp's, and gcsfs's
+            if isinstance(status := getattr(cause, name, None), int):
+                return "", status
+        if type(cause) is OSError and str(cause).startswith("Forbidden: "):  # gcsfs gives no more of a 403
+            return "", 403
     return "", 0
 
 
 def _may_pass(error: Exception) -> bool:
     code, status = _reply(error)
-    if code in _BUSY_CODES or code == "ConditionalRequestConflict" or status in _BUSY_STATUS:
+    if code in _BUSY_CODES or code in _THROTTLING_CODES or status in BUSY_STATUS:
         return True
     return bool(_kinds(error) & (_INTERRUPTED | _UNREACHABLE))
+
+
+def _is_throttling(error: Exception) -> bool:
+    code, status = _reply(error)
+    return code in _THROTTLING_CODES or status == 429
+
+
+def is_silence(error: Exception) -> bool:
+    """Whether the server gave no sign of life."""
+    return bool(_kinds(error) & (_UNREACHABLE | _STALLED))
+
+
+def _outlasted(action: str, url: str, error: Exception) -> StorageError:
+    """The error for a server that is known to exist, and that has not come back in time."""
+    code, status = _reply(error)
+    cause = (
+        "has stopped answering" if is_silence(error) else f"keeps failing ({code or status or type(error).__name__})"
+    )
+    return StorageError(
+        f"cannot {action} {urls.redact(url)}: the server {cause}",
+        hint=f"run again once it is back: finished work is kept. {OUTAGE_SECONDS} says how long it is waited for",
+    )
 
 
 def explain(action: str, url: str, error: Exception) -> Exception:
@@ -118,14 +183,24 @@ def explain(action: str, url: str, error: Exception) -> Exception:
             f"access was denied, because the credentials are wrong or have expired ({code})",
             "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, the profile, or `key` and `secret` under `storage`",
         )
+    if code == "RequestTimeTooSkewed":
+        return fault(f"this machine's clock is too far from the server's ({code})", "set the clock, as by NTP")
+    if code == "InvalidObjectState":
+        hint = "restore it first, as with `aws s3api restore-object`, which may take hours"
+        return fault(f"the object is archived, as in Glacier ({code})", hint)
     if code in _DENIED_CODES or status in (401, 403):
-        return fault(f"access was denied ({code or status})", "check the credentials, and what they are allowed to do")
+        hint = "check the credentials, and what they are allowed to do"
+        if urls.is_s3(url) and action in ("read", "list"):
+            hint += "; they need s3:GetObject and s3:ListBucket, without which S3 also denies a key that is only absent"
+        return fault(f"access was denied ({code or status})", hint)
+    if status == 501 and action == "write":
+        return fault(f"the server does not implement the request ({code or status})", NEEDS_CONDITIONAL_WRITES)
     if kinds & _UNREACHABLE:
         return fault("the endpoint does not answer", "check the endpoint_url under `storage`, and the network")
-    if kinds & {"TimeoutError", "ReadTimeoutError"}:
+    if kinds & _STALLED:
         return fault("the endpoint has stopped answering", "check the network, and run again: finished work is kept")
     if _may_pass(error):
-        cause = code or type(error).__name__
+        cause = code or status or type(error).__name__
         return fault(f"still failing after {RETRY_SECONDS:.0f} s ({cause})", "run again: finished work is kept")
     if status == 412 or isinstance(error, FileExistsError):
         return FileExistsError(url)

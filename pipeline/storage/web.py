@@ -16,10 +16,11 @@ import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from pipeline.errors import StorageError
 from pipeline.storage import urls
 from pipeline.storage.access import Storage, version_in
 from pipeline.storage.addresses import Addresses
-from pipeline.storage.failures import CONNECT_SECONDS
+from pipeline.storage.failures import BUSY_STATUS, CONNECT_SECONDS
 
 if TYPE_CHECKING:
     import urllib3
@@ -94,7 +95,10 @@ class Client:
         if self._addresses.needs_fsspec(url):
             self._warn("options", f"{urls.redact(url)} has options other than `headers`, so its reads {_SLOWER}")
         elif time.monotonic() >= self._paused_until and self._addresses.serves(url):
-            reply = self._request(url, start, stop, may_repeat=True)
+            server = self._storage.server(url)
+            reply = None if server.is_down else self._request(url, start, stop, may_repeat=True)
+            if reply:
+                server.note_answer()
         if reply and reply.is_wasteful:
             self._warn("ranges", f"the server of {urls.redact(url)} ignores ranges, so each read starts at byte 0")
         try:
@@ -102,12 +106,15 @@ class Client:
         finally:
             if reply:
                 reply.close()
-                self._note(url, "its replies break off" if reply.is_broken else None)
+                self._note(url, "its replies break off" if reply.is_broken else None, may_be_outage=True)
 
     def _request(self, url: str, start: int, stop: int | None, may_repeat: bool) -> Reply | None:
         import urllib3
 
-        address, headers = self._addresses.of(url)
+        try:
+            address, headers = self._addresses.of(url)
+        except StorageError:  # renewing the credentials is a request too, and may meet the same outage
+            return None
         wanted = f"bytes={start}" if start < 0 else f"bytes={start}-{'' if stop is None else stop - 1}"
         try:
             response = self._pool(url, address).urlopen(
@@ -118,7 +125,8 @@ class Client:
                     return Reply(response, start, stop)
             body = response.read(4096)
         except (OSError, urllib3.exceptions.HTTPError) as error:
-            self._note(url, type(getattr(error, "reason", None) or error).__name__)  # its text has the signature
+            reason = getattr(error, "reason", None) or error  # it is only named, since its text has the signature
+            self._note(url, type(reason).__name__, may_be_outage=not isinstance(reason, urllib3.exceptions.SSLError))
             return None
         if response.length_remaining != 0:
             response.close()
@@ -131,14 +139,19 @@ class Client:
         if may_repeat and self._addresses.learn_from_refusal(url, response.status, response.headers, body):
             return self._request(url, start, stop, may_repeat=False)
         if response.status != 416:  # the object is too short, which is no fault of the request
-            self._note(url, f"the server answers {response.status}")
+            self._note(url, f"the server answers {response.status}", may_be_outage=response.status in BUSY_STATUS)
         return None
 
-    def _note(self, url: str, failure: str | None) -> None:
+    def _note(self, url: str, failure: str | None, may_be_outage: bool) -> None:
+        """An outage is no fault of the direct way, so what may be one is reported only if it outlasts the pause."""
         self._failures = self._failures + 1 if failure else 0
         if self._failures < _MOST_FAILURES:
             return
-        self._paused_until = time.monotonic() + PAUSE_SECONDS
+        now = time.monotonic()
+        has_outlasted_pause = self._failures > _MOST_FAILURES and now >= self._paused_until
+        self._paused_until = now + PAUSE_SECONDS
+        if may_be_outage and not has_outlasted_pause:
+            return
         again = f"the direct way is tried again every {PAUSE_SECONDS:.0f} s"
         self._warn("failures", f"direct reads of {urls.redact(url)} fail ({failure}), so they {_SLOWER}; {again}")
 

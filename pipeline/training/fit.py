@@ -99,6 +99,7 @@ def fit(settings: FitSettings, context: JobContext, world: World) -> Outcome:
         adjusted = settings.model.after_training(module, settings.task, spec, splits)
         if world.rank == 0:
             folder.save_model(module.state_dict(), spec, context.recipe)
+        saver.finish(loop)
         waiting = max(world.gather(loop.data_wait))
     state, best = loop.state, loop.best_weights is not None
     metrics = {

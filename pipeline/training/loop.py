@@ -6,7 +6,7 @@ import contextlib
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pipeline.errors import ConfigError, PipelineError, suggest
+from pipeline.errors import ConfigError, PipelineError, StorageError, suggest
 from pipeline.events import EpochFinished, Progress, StepsLogged, Table
 from pipeline.loader.dataset import Batch
 from pipeline.models.checkpoints import detached
@@ -72,6 +72,9 @@ class Overseer:
 
     def between_batches(self, loop: Loop, votes: list[float]) -> None:
         """Called after each step, and during a validation once a rank wishes to stop."""
+
+    def data_failed(self, loop: Loop) -> None:
+        """Called on one rank alone, between two steps, before the error of a batch that cannot be read ends the run."""
 
     def keep_tables(self, loop: Loop, epoch: int, tables: Mapping[str, Table]) -> None:
         """Called after each validation, with what the task has logged of its samples."""
@@ -199,7 +202,7 @@ class Loop:
         epoch, done = divmod(state.step, self._per_epoch)
         data.load_state_dict({"epoch": epoch, "step": done})
         self.module.train()
-        for batch in self._timed(iter(data)):
+        for batch in self._timed(self._read(data)):
             step = self._step(training=True)
             rate = next(iter(self.optimizers.values())).rate(state.step)
             if not (state.step + 1) % self._per_epoch:  # an epoch's last batch may be short
@@ -227,7 +230,8 @@ class Loop:
         if whole and not any(count for _, count in state.epoch_sums.values()):
             raise PipelineError(f"no sample of epoch {epoch} has a target", hint="check the data for NaN")
         figures = {f"train/{name}": mean(*sums) for name, sums in state.epoch_sums.items()}
-        validated, tables = self._validated()
+        with self._reading():
+            validated, tables = self._validated()
         figures |= {f"val/{name}": value for name, value in validated.items()}
         self._overseer.keep_tables(self, epoch, tables)
         state.figures, state.epoch_sums, state.closed = figures, {}, state.step
@@ -293,6 +297,18 @@ class Loop:
             self._reported = time.monotonic()
             loss = mean(*state.epoch_sums["loss"])
             self.world.emit(Progress(self.name, "steps", state.step, self.steps, {"loss": loss}))
+
+    def _read(self, data: Iterable[Batch]) -> Iterator[Batch]:
+        with self._reading():
+            yield from data
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except StorageError:
+            self._overseer.data_failed(self)
+            raise
 
     def _timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         asked = time.perf_counter()

@@ -1,4 +1,7 @@
-"""What lets a loop be stopped and resumed: checkpoints, the log, and the signals of a scheduler."""
+"""What lets a loop be stopped and resumed: checkpoints, the log, and the signals of a scheduler.
+
+Training does not wait for an outage on their account. A checkpoint goes to a local disk, and the log is written later.
+"""
 
 from __future__ import annotations
 
@@ -12,18 +15,25 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from pipeline.errors import StorageError
 from pipeline.events import CheckpointSaved, Table
 from pipeline.graph.job import JobContext
-from pipeline.models.checkpoints import Checkpoints, write_state
+from pipeline.models.checkpoints import Checkpoints, without_log, write_state
 from pipeline.ranks import signals
 from pipeline.ranks.world import World
+from pipeline.storage import outages
+from pipeline.storage.outbox import Outbox
 from pipeline.training.feed import Feed
 from pipeline.training.loop import Loop, Overseer
 from pipeline.training.settings import Checkpointing
 from pipeline.training.tables import restore_tables, save_tables
 
 _LOG_SECONDS = 30.0
-"""The longest pause between writes of the log. The first are shorter, so that a young run has a curve to show."""
+"""The usual pause between writes of the log. The first are shorter, so that a young run has a curve to show."""
+_LOG_LINES_A_SECOND = 200
+"""An object store cannot append, so the log is written whole. A long one is written so seldom as to keep to this."""
+_STOP_SECONDS = 10.0
+"""How long an outage is still waited for once a signal has come."""
 
 
 class Saver(Overseer):
@@ -41,12 +51,15 @@ class Saver(Overseer):
         self._settings, self._context, self._world = settings, context, world
         self._write_log, self._may_save = write_log, may_save
         self._checkpoints = Checkpoints(context.storage, context.checkpoints, context.attempt)
+        self._outboxes = [self._checkpoints.outbox] if world.rank == 0 else []
+        """That of the checkpoints, and then that of the archive, if there is one."""
         self.run_id = context.attempt
         self._signals: list[int] = []
         self._due = False
         self._saved = (0, 0)
         self._saved_at = self._logged_at = time.monotonic()
         self._log_pause = 0.0
+        self._logged_lines: int | None = None
 
     def furthest(self, feed: Feed, any_length: bool) -> dict[str, Any] | None:
         """The state to resume from, on all ranks. The feed takes up the order of its samples."""
@@ -75,11 +88,28 @@ class Saver(Overseer):
     def stoppable(self, loop: Loop) -> Iterator[None]:
         """Inside the block, a scheduler's signal makes all ranks save at one step and raise `Stopped`."""
         self._open_archive(loop)
-        with signals.handling(signals.STOPS, self._signals.append):
-            yield
-            # A signal during the last step must still end the command, and a rerun has nothing left to train.
-            if late := [number for caught in self._world.gather(self._signals) for number in caught]:
-                raise signals.Stopped.by(late[0], loop.state.step)
+        waiting = self._context.storage.outages
+        patience = waiting.seconds
+
+        def on_signal(number: int) -> None:
+            self._signals.append(number)
+            waiting.seconds = min(patience, _STOP_SECONDS)
+
+        try:
+            with signals.handling(signals.STOPS, on_signal):
+                yield
+                # A signal during the last step must still end the command, and a rerun has nothing left to train.
+                if late := [number for caught in self._world.gather(self._signals) for number in caught]:
+                    raise signals.Stopped.by(late[0], loop.state.step)
+        except StorageError as error:
+            if not self._signals:
+                raise
+            # The exit status must be the signal's, or a job script would not requeue.
+            stopped = signals.Stopped.by(self._signals[0], self._saved[0])
+            stopped.message += f", while waiting for storage: {error.message}"
+            raise stopped from error
+        finally:
+            waiting.seconds = patience
 
     def votes(self) -> list[float]:
         minutes = self._settings.every_minutes
@@ -93,14 +123,22 @@ class Saver(Overseer):
             self._archive(loop)
         if any(stops):
             self._save(loop)
-            self.write_log(loop)
+            self.finish(loop)
             self._world.gather(None)  # the first error ends every rank, so none may come before rank 0 has written
             raise signals.Stopped.by(signal.SIGTERM if stops[0] else signal.SIGUSR1, step)
         self._due = self._due or bool(late) or bool(every and not step % every)
         if self._due and step % len(loop.feed.batches):  # at an epoch's end, it waits for the validation
             self._save(loop)
-        if loop.state.log and time.monotonic() - self._logged_at >= self._log_pause:
+        pause = max(self._log_pause, (self._logged_lines or 0) / _LOG_LINES_A_SECOND)
+        if loop.state.log and time.monotonic() - self._logged_at >= pause:
             self.write_log(loop)
+        for outbox in reversed(self._outboxes):
+            outbox.retry()
+
+    def data_failed(self, loop: Loop) -> None:
+        # Other ranks would be in the middle of the next step, and a checkpoint needs them all.
+        if self._world.size == 1 and loop.state.step:
+            self._save(loop)
 
     def keep_tables(self, loop: Loop, epoch: int, tables: Mapping[str, Table]) -> None:
         if self._world.rank == 0:
@@ -118,10 +156,25 @@ class Saver(Overseer):
         self._save(loop)
 
     def write_log(self, loop: Loop) -> None:
+        """Write the log so far, unless that means waiting."""
+        with outages.briefly():
+            self._write_new_log(loop)
         self._logged_at = time.monotonic()
         self._log_pause = min(2 * self._log_pause + 1, _LOG_SECONDS)
-        if self._world.rank == 0:
-            self._write_log(loop.state.log)
+
+    def finish(self, loop: Loop) -> None:
+        """Make up for what an outage has put off, and wait for that."""
+        for outbox in reversed(self._outboxes):
+            with _as_warning("a later run will see to it"):
+                outbox.send()
+        self._write_new_log(loop)
+
+    def _write_new_log(self, loop: Loop) -> None:
+        log = loop.state.log
+        if self._world.rank == 0 and len(log) != self._logged_lines:
+            with _as_warning("the log is behind, and the run goes on"):
+                self._write_log(log)
+                self._logged_lines = len(log)
 
     def _save(self, loop: Loop) -> None:
         place = loop.state.step, loop.state.closed
@@ -144,6 +197,8 @@ class Saver(Overseer):
         if self._settings.archive and self._world.rank == 0:
             record = {"stage": loop.name, "run": self.run_id, "steps": loop.steps}
             self._context.storage.write(f"{self._archive_url(loop)}/run.json", json.dumps(record, indent=2).encode())
+            self._outboxes.append(Outbox(self._context.storage, self._archive_url(loop)))
+            self._outboxes[-1].send()
 
     def _archive(self, loop: Loop) -> None:
         """It comes before the ordinary checkpoint of its step, so that no run resumes beyond one that is missing."""
@@ -159,10 +214,18 @@ class Saver(Overseer):
         for name in names:
             state = self._state(loop)
             if self._world.rank == 0:
-                write_state(self._context.storage, f"{self._archive_url(loop)}/{name}", state, step=step)
+                write_state(self._outboxes[-1], f"{self._archive_url(loop)}/{name}", without_log(state), step=step)
 
     def _archive_url(self, loop: Loop) -> str:
         assert self._settings.archive is not None
         # The brackets of a sweep's variant would make a pattern of the URL, and its values may hold slashes.
         stage = re.sub(r"[^\w.=]+", "-", loop.name).strip("-")
         return f"{self._settings.archive.url}/{stage}-{self.run_id}"
+
+
+@contextlib.contextmanager
+def _as_warning(consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except StorageError as error:
+        warnings.warn(f"{error.message}; {consequence}", stacklevel=1)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,6 @@ from pipeline.arrays import serial
 from pipeline.errors import ConfigError, DataError
 from pipeline.storage import urls
 from pipeline.storage.access import Storage
-from pipeline.storage.failures import attempt
 
 NETCDF = (".nc", ".nc4")
 RESERVED_NAMES = (".", "..", "zarr.json")
@@ -84,9 +84,21 @@ def _encode(data: xr.Dataset, path: Path, as_netcdf: bool) -> None:
         with path.open("rb") as file:
             os.fsync(file.fileno())
         return
+    data.attrs = strict_attrs(data.attrs)
+    for variable in data.variables.values():
+        variable.attrs = strict_attrs(variable.attrs)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*Zarr (format 3|V3) specification")
         data.to_zarr(path, zarr_format=3, write_empty_chunks=True)
+
+
+def strict_attrs(attrs: Mapping[Any, Any]) -> dict[str, Any]:
+    """Attributes for a `zarr.json`. JSON has no NaN or infinity, so they become text, spelt as zarr spells a fill."""
+    plain = serial.plain_attrs(attrs)
+    for name in ("_FillValue", "missing_value"):  # xarray would choke on the text, and NaN needs no marking
+        if isinstance(plain.get(name), float) and math.isnan(plain[name]):
+            del plain[name]
+    return dict(json.loads(json.dumps(plain), parse_constant=str))
 
 
 def _attributes(attrs: dict[Any, Any]) -> dict[Any, Any]:
@@ -104,7 +116,7 @@ def _attributes(attrs: dict[Any, Any]) -> dict[Any, Any]:
 def _upload(draft: Path, url: str, storage: Storage) -> None:
     if draft.is_file():
         filesystem, path = storage.filesystem(url)
-        attempt("write", url, lambda: filesystem.put_file(str(draft), path))
+        storage.attempt("write", url, lambda: filesystem.put_file(str(draft), path))
         return
     names = [file.relative_to(draft).as_posix() for file in draft.rglob("*") if file.is_file()]
     for name in sorted(names, key=lambda name: name == "zarr.json"):  # without that, the group does not open

@@ -24,6 +24,7 @@ from pipeline.storage.access import Entry, Storage
 from pipeline.storage.direct import RangeReader
 from pipeline.storage.failures import attempt
 from pipeline.storage.mirror import range_reader
+from pipeline.storage.outages import OutageWarning
 from pipeline.storage.quota import DiskCache
 from pipeline.zarr.chunked import ChunkedArray
 from pipeline.zarr.encoding import Encoding, Unsupported
@@ -210,6 +211,7 @@ class _Members(Mapping[str, "zarr.Array[Any]"]):
     def _open(self, request: Callable[[], Any]) -> Any:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about files in the folder that are not zarr's
+            warnings.simplefilter("default", OutageWarning)
             return attempt("read", self._url, request)
 
 

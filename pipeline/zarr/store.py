@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
 
+from pipeline.errors import DataError
 from pipeline.storage import urls
 from pipeline.storage.access import Storage
 from pipeline.storage.direct import RangeReader
@@ -53,7 +55,10 @@ class ReadOnlyStore(Store):
         versions = self.versions.get(key.partition("/")[0])
         try:
             if not versions:
-                return prototype.buffer.from_bytes(await in_thread(self._reader.read, url, start, stop))
+                data = await in_thread(self._reader.read, url, start, stop)
+                if key.endswith("zarr.json"):
+                    _refuse_uneven_chunks(url, data)
+                return prototype.buffer.from_bytes(data)
             part = await in_thread(self._reader.part, url, start or 0, stop)
             await in_thread(versions.check, url, part.version)
             return prototype.buffer.from_bytes(bytes(part.data))
@@ -90,6 +95,21 @@ class ReadOnlyStore(Store):
             yield name
 
 
+def _refuse_uneven_chunks(url: str, metadata: bytes) -> None:
+    """It looks before zarr-python does, which would advise switching them on, or not know them."""
+    if b'"rectilinear"' not in metadata:
+        return
+    node = json.loads(metadata)
+    members = (node.get("consolidated_metadata") or {}).get("metadata", {})
+    for name, array in {"": node, **members}.items():
+        if array.get("chunk_grid", {}).get("name") == "rectilinear":
+            place = urls.redact(url.replace("zarr.json", name)).rstrip("/")
+            raise DataError(
+                f"{place} has chunks of differing sizes (a rectilinear grid), which cannot be read",
+                hint="write it again with chunks of one size, as with xarray's `data.chunk(time=100).to_zarr(...)`",
+            )
+
+
 def _path(url: str) -> str:
     return url.partition("::")[0]
 
@@ -106,7 +126,7 @@ def _reopen(storage: Any, url: str, was_written: Callable[[str], bool] | None) -
 
 async def _blocking(function: Any, *arguments: Any) -> Any:
     # A thread for each request: asyncio's own pool has only a few, and zarr bounds how many are in flight.
-    pool = ThreadPoolExecutor(1)
+    pool = ThreadPoolExecutor(1, "chunkline-worker")  # by that name, Ctrl-C does not wait for it
     try:
         return await asyncio.wrap_future(pool.submit(function, *arguments))
     finally:

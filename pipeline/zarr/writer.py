@@ -13,10 +13,9 @@ from typing import Any
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline.arrays import serial
 from pipeline.conventions.axes import SPLIT
 from pipeline.storage.access import Storage
-from pipeline.zarr.files import check_names
+from pipeline.zarr.files import check_names, strict_attrs
 from pipeline.zarr.marks import AXIS_ATTR, FORMAT, FORMAT_ATTR, seal_group
 from pipeline.zarr.shards import ShardFormat, checksum
 
@@ -136,7 +135,7 @@ class GroupWriter:
         small = self.data.drop_vars(list(self.formats)).copy()
         encoding: dict[Any, dict[str, Any]] = {}
         for name, variable in small.variables.items():
-            variable.attrs = serial.plain_attrs(variable.attrs)
+            variable.attrs = strict_attrs(variable.attrs)
             encoding[name] = {**variable.encoding, "compressors": (ZstdCodec(level=3), Crc32cCodec())}
             if variable.dims == (self.sample_axis,):
                 encoding[name]["chunks"] = (min(variable.size, _LABEL_CHUNK_ROWS),)
@@ -151,11 +150,11 @@ class GroupWriter:
 
     def _array_metadata(self, name: str) -> bytes:
         variable = self.data.variables[name]
-        dims, attrs = tuple(map(str, variable.dims)), serial.plain_attrs(variable.attrs)
+        dims, attrs = tuple(map(str, variable.dims)), strict_attrs(variable.attrs)
         return json.dumps(self.formats[name].metadata(variable.shape, dims, attrs)).encode()
 
     def _group_metadata(self, members: Mapping[str, bytes]) -> bytes:
-        attrs = {**serial.plain_attrs(self.data.attrs), FORMAT_ATTR: FORMAT}
+        attrs = {**strict_attrs(self.data.attrs), FORMAT_ATTR: FORMAT}
         if self.sample_axis:
             attrs[AXIS_ATTR] = self.sample_axis
         if labels := sorted(str(name) for name in self.data.coords if name not in self.data.dims):

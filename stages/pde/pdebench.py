@@ -45,7 +45,7 @@ class WritePDEBench(Job):
             with tempfile.TemporaryDirectory(prefix="chunkline-") as folder:
                 self._write(draft := f"{folder}/{self.name}", context, emit)
                 system, path = context.storage.filesystem(url)
-                system.put_file(draft, path)
+                context.storage.attempt("write", url, lambda: system.put_file(draft, path))
         return Outcome({"samples": context.data["input"].schema.index.size}, {"file": urls.redact(url)})
 
     def _write(self, path: str, context: JobContext, emit: events.Listener) -> None:

@@ -3,6 +3,7 @@
 A failure here means that an upgrade would cost users their results. Mend the source, never the fixture.
 """
 
+import json
 import zipfile
 from pathlib import Path
 
@@ -86,6 +87,8 @@ def test_an_interrupted_run_resumes_and_ends_as_an_unbroken_one_did(project):
     resumed = project.run("interrupted")["interrupted"]
     assert resumed["resumed_from"] == 4
     project.assert_predicts("interrupted", resumed["url"])
+    lines = map(json.loads, Path(resumed["url"], "metrics.jsonl").read_text().splitlines())
+    assert [line["step"] for line in lines if "lr" in line] == list(range(1, 9))
 
 
 def test_an_interrupted_run_on_crops_resumes_in_the_order_that_it_began_in(crops):

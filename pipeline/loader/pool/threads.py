@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from pipeline.storage import outages
+
 _NAME = "chunkline-loader"
 
 
@@ -51,7 +53,8 @@ class Threads:
 
     def _start_thread(self) -> queue.SimpleQueue[WorkItem | None]:
         inbox: queue.SimpleQueue[WorkItem | None] = queue.SimpleQueue()
-        thread = threading.Thread(target=self._work, args=(inbox,), name=_NAME, daemon=True)
+        work = outages.briefly(lambda: self.stopped)(self._work)  # or Ctrl-C would wait for an outage to end
+        thread = threading.Thread(target=work, args=(inbox,), name=_NAME, daemon=True)
         thread.start()
         self._threads.append((thread, inbox))
         if self.stopped:

@@ -70,6 +70,7 @@ def test_throttling_resets_and_time_outs_are_retried(server, monkeypatch):
 )
 def test_a_fault_is_no_miss_and_the_libraries_add_no_retries(server, monkeypatch, step, message):
     monkeypatch.setattr(failures, "RETRY_SECONDS", 0)
+    monkeypatch.setenv("PIPELINE_OUTAGE_SECONDS", "0.01")
     monkeypatch.setattr(s3, "STALL_SECONDS", 0.5 if step == "stall" else 60)
     server.script = [step]
     with pytest.raises(StorageError, match=message):
