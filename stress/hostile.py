@@ -118,6 +118,13 @@ def _zarr(shape: tuple[int, ...], chunks: tuple[int, ...]) -> Callable[[Path], o
     return lambda path: zarr.open_group(path, mode="w").create_array("x", shape=shape, chunks=chunks, dtype="f4")
 
 
+def _anemoi(path: Path) -> None:
+    group = zarr.open_group(path, mode="w", attributes={"frequency": "6h", "start_date": "2020", "variables": ["2t"]})
+    shapes = {"data": (TRILLION, 1, 1, 2), "dates": (TRILLION,), "latitudes": (2,), "longitudes": (2,)}
+    for name, shape in shapes.items():
+        group.create_array(name, shape=shape, chunks=(1, *shape[1:]), dtype="i8")
+
+
 def _old_matlab(path: Path) -> None:
     """A cell array of 2 x 3, whose header is changed to a million by a million."""
     scipy.io.savemat(path, {"x": np.ones((2, 3), object)})
@@ -141,6 +148,7 @@ _UNPACKS, _STEPS = "the limit is 100 times as many", "has an axis of 1,000,000,0
 _PLAIN = {"dims": ["sample", "a"]}
 _CRYSTAL = b'1\nLattice="3 0 0 0 3 0 0 0 3" Properties=species:S:1:pos:R:3:forces:R:3 energy=0\nH 0 0 0 0 0 0\n'
 _REFERENCES = b'{"version": 1, "refs": {".zgroup": "{}"'
+_GENERATED = {"version": 1, "gen": [{"key": "x/{{i}}", "url": "b.bin", "dimensions": {"i": {"stop": TRILLION}}}]}
 
 CASES = {
     "csv bomb": Hostile("a.csv.gz", _bomb(b"a,b\n" + b"1,2\n" * 2000, b"1,2\n"), _UNPACKS),
@@ -160,6 +168,8 @@ CASES = {
     "zarr": Hostile("a.zarr", _zarr((TRILLION,), (1000,)), _STEPS),
     "zarr chunks": Hostile("a.zarr", _zarr((10**6, 10**6), (1, 1)), "has 1,000,000,000,000 chunks"),
     "zarr chunk": Hostile("a.zarr", _zarr((4, 4), (10**6, 10**6)), "takes 4 TB"),
+    "anemoi": Hostile("a.zarr", _anemoi, _STEPS),
+    "kerchunk": Hostile("a.json", _bytes(json.dumps(_GENERATED).encode()), "makes 1,000,000,000,000 references"),
     "matlab": Hostile("a.mat", _old_matlab, "claims the shape (1000000, 1000000)", _PLAIN),
     "matlab 7.3": Hostile("a.mat", _hdf5(2, TRILLION, matlab=True), _STEPS, _PLAIN),
     "torch": Hostile("a.pt", _zip({"a/data.pkl": _expanded_tensor(), "a/data/0": bytes(4)}), _STEPS),

@@ -31,9 +31,9 @@ def check_names(names: Iterable[object]) -> None:
     """Refuse the names of arrays that would not each be a folder of their own within a zarr group."""
     for name in map(str, names):
         leads_elsewhere = any(part in ("", *RESERVED_NAMES) for part in re.split(r"[/\\]", name))
-        if leads_elsewhere or "\0" in name or "::" in name or len(name.encode(errors="replace")) > _LONGEST_NAME:
+        if leads_elsewhere or "\0" in name or len(name.encode(errors="replace")) > _LONGEST_NAME:
             raise DataError(
-                f"a variable cannot be stored under the name {name!r}, which zarr takes for a path",
+                f"a variable cannot be stored under the name {name!r}, as it cannot be a folder's",
                 hint="give it another name in the stage that makes it",
             )
 

@@ -65,7 +65,8 @@ class Inflating:
                 raise EOFError("its compressed data ends early")
             before, unpacked = unpacked, unpacked + len(piece)
             if self._is_text:
-                check_text(packed - len(decoder.unconsumed_tail) - len(decoder.unused_data), unpacked)
+                waiting = decoder.unused_data if decoder.eof else decoder.unconsumed_tail
+                check_text(packed - len(waiting), unpacked)
             if before // _MARK_EVERY < unpacked // _MARK_EVERY and not decoder.eof:
                 _marks.append(_Mark(self._stream, unpacked, packed, decoder.copy()))
             yield piece

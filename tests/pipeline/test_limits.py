@@ -1,10 +1,12 @@
 """Input beyond the limits is refused with its cause. `make stress` measures the time and memory that this takes."""
 
 import gzip
+import struct
 
 import h5py
 import numpy as np
 import pytest
+import scipy.io
 import xarray as xr
 from helpers import cli, weather
 from sources import opened
@@ -63,3 +65,20 @@ def test_a_stage_cannot_store_a_variable_outside_its_folder(tmp_path, cache, old
     with pytest.raises(DataError, match="cannot be stored"):
         files.write_dataset(weather(4).rename({old: name}), str(tmp_path / "out.zarr"), Storage())
     assert not list(tmp_path.rglob("zarr.json")) and not list(tmp_path.rglob("c"))
+
+
+def test_a_matlab_file_whose_sizes_scipy_cannot_list_is_still_read(tmp_path, cache):
+    """MATLAB writes a `string` as a matrix of class 17, with three names and no shape."""
+
+    def element(kind, data):
+        return struct.pack("<II", kind, len(data)) + data + bytes(-len(data) % 8)
+
+    def matrix(kind, *parts):
+        return element(14, element(6, struct.pack("<II", kind, 0)) + b"".join(parts))
+
+    handle = matrix(13, element(5, struct.pack("<ii", 1, 1)), element(1, b""), element(6, bytes(4)))
+    string = matrix(17, element(1, b"title"), element(1, b"MCOS"), element(1, b"string"), handle)
+    scipy.io.savemat(path := tmp_path / "a.mat", {"u": np.ones((3, 2))})
+    path.write_bytes(path.read_bytes() + string)
+    with pytest.warns(UserWarning, match="is left out"):
+        assert opened(Fetch(url=str(path), dims=["sample", "x"]), cache).u.shape == (3, 2)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline import ArrayInfo, BoxReader, DataError, Entry, Storage, View, ZarrGroup, axes, serial
-from stages.sources import statistics
+from stages.sources import sizes, statistics
 from stages.sources.chunked import ALL_ROWS, ChunkedStore
 from stages.sources.reader import Box, Contents, Reader, Version, damaged
 
@@ -59,6 +59,7 @@ class _Dataset:
         self.names = variable_names(group.attrs) or list(map(str, group.attrs.get("variables") or ()))
         self._check()
         self._data = group.arrays[DATA]
+        sizes.check_array(DATA, self._data)
         self._dates = self._whole("dates").astype("datetime64[s]")
         missing = np.array(group.attrs.get("missing_dates") or [], "datetime64[s]")
         self.is_missing = np.isin(self._dates, missing)

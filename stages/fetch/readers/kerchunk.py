@@ -10,13 +10,13 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from pipeline import DataError, Entry, Reference, ReferencedGroup, References, Storage, urls
+from pipeline import DataError, Entry, Reference, ReferencedGroup, References, Storage, limits, urls
 from stages.fetch.readers.zarr_group import contents_of
 from stages.sources.chunked import ChunkedStore
 from stages.sources.files import beside
@@ -89,13 +89,14 @@ class _Json(_Kerchunk):
         self._chunks: dict[str, dict[str, Reference | bytes]] = {}
         try:
             document = json.loads(text)
+            _check_generated(document.get("gen") or ())
             # It only expands templates here. With simple ones it would pass over `gen` in silence.
             options = {"fs": fsspec.filesystem("file"), "simple_templates": not document.get("gen")}
             entries = fsspec.filesystem("reference", fo=document, **options).references
             arrays = {key.rpartition("/")[0] for key in entries if key.endswith((".zarray", "zarr.json"))}
             for key, value in entries.items():
                 self._add(storage, key, self._reference(*value) if isinstance(value, list) else _inline(value), arrays)
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
+        except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
             raise damaged(f"it is not a whole set of kerchunk references: {error}") from error
 
     def _add(self, storage: Storage, key: str, value: Reference | bytes, arrays: set[str]) -> None:
@@ -161,6 +162,20 @@ class _Parquet(_Kerchunk):
             raise damaged(f"{urls.redact(url)} is not a whole Parquet table: {error}") from error
         rows: list[list[Any]] = table.reindex(columns=["path", "offset", "size", "raw"]).to_numpy(object).tolist()
         return rows
+
+
+def _check_generated(rules: Sequence[Mapping[str, Any]]) -> None:
+    """A rule in `gen` makes a reference for each combination of its dimensions, which are lists or ranges."""
+
+    def length(steps: Any) -> int:
+        return len(
+            steps if isinstance(steps, list) else range(steps.get("start", 0), steps["stop"], steps.get("step", 1))
+        )
+
+    count = sum(math.prod(map(length, rule["dimensions"].values())) for rule in rules)
+    if count > limits.GENERATED_REFERENCES:
+        message = f"its `gen` makes {count:,} references, and the limit is {limits.GENERATED_REFERENCES:,}"
+        raise DataError(message, hint="check its ranges, or write the references as Parquet")
 
 
 def _inline(value: str | bytes | Mapping[str, Any]) -> bytes:

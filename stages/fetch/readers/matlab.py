@@ -94,7 +94,8 @@ def _load(storage: Storage, entry: Entry) -> tuple[dict[str, NDArray[Any]], list
         raise ConfigError("MATLAB files before version 7.3 need scipy", hint=hint) from error
     try:
         with storage.open(entry.url, entry.size) as file:
-            _check_claims(scipy.io.whosmat(file), entry.size)
+            with contextlib.suppress(TypeError):  # scipy cannot list a file with a string or a table, but loads it
+                _check_claims(scipy.io.whosmat(file), entry.size)
             file.seek(0)
             found = dict(_flatten(scipy.io.loadmat(file)))
             # MATLAB saves a double array of whole numbers in the narrowest type that holds them. scipy restores
