@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from pipeline import events as events
     from pipeline import limits as limits
     from pipeline import pictures as pictures
+    from pipeline.arrays import extents as extents
     from pipeline.arrays import moments as moments
     from pipeline.arrays import serial as serial
     from pipeline.arrays.boxes import BoxReader as BoxReader

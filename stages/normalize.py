@@ -1,8 +1,7 @@
-"""`normalize`: scaling by the statistics of the training split, or by given ones."""
+"""`normalize`: scaling by the statistics of the training split, by given ones, or by each sample's own."""
 
 from __future__ import annotations
 
-import functools
 import itertools
 import random
 import warnings
@@ -18,7 +17,6 @@ from pipeline import (
     ConfigError,
     Context,
     DataError,
-    Index,
     Role,
     Rows,
     Surveyor,
@@ -27,25 +25,28 @@ from pipeline import (
     View,
     Views,
     axes,
-    moments,
+    extents,
     quantities,
     same_unit,
     suggest,
     times,
 )
-from stages.arguments.statistics import FILE, FigureName, Given, pick, read_text
+from stages.arguments.statistics import FILE, FigureName, Given, read_text
 from stages.arguments.statistics import Statistics as Statistics
 from stages.arguments.variables import check_variables
-from stages.coordinates.periods import Period
 from stages.fetch.whole import read_whole
 from stages.resample import Resample
-from stages.sources import statistics as of_source
+from stages.scaling.by_sample import BySample, is_tiled
+from stages.scaling.formula import Floats, Formula, Method, scaled_type
+from stages.scaling.given import SOURCE, GivenFigures, check_periods
 
-Summary = dict[str, NDArray[np.float64]]
-Method = Literal["zscore", "minmax", "log", "signed_log"]
+Summary = dict[str, Any]
+Percent = Annotated[float, Field(ge=0, le=100)]
 
-MONTH, POINT, SOURCE = "month", "point", "source"
+MONTH, POINT = "month", "point"
+_USUAL_PERCENTILES = (1.0, 99.0)
 _MOST_REPORTED = 64
+_BY_SAMPLE = "normalize_by_sample"
 _ADDED_ATTRS = (
     "units",
     "physical_units",
@@ -70,7 +71,13 @@ class Normalize(Transform):
     """The rows to take statistics from; null for all. Data that was never split is used whole."""
     method: Method | dict[str, Method] = "zscore"
     """For all variables, or by variable. `minmax` maps to 0..1; `log` is the z-score of `log(x + epsilon)`,
-    and `signed_log` that of `sign(x) * log(1 + |x| / epsilon)`."""
+    and `signed_log` that of `sign(x) * log(1 + |x| / epsilon)`. `percentile` maps two percentiles to 0 and 1."""
+    percentiles: tuple[Percent, Percent] | None = None
+    """By default 1 and 99. They are found to four digits, and exactly for whole numbers of up to 16 bits."""
+    clip: bool = False
+    """For `minmax` and `percentile`: keep the values within 0..1."""
+    by_sample: bool = False
+    """Scale each row, or each image over all its tiles, by its own statistics. That cannot be inverted."""
     epsilon: PositiveFloat | dict[str, PositiveFloat] | None = None
     """In the variable's units. By default 0 for `log` and 1 for `signed_log`."""
     per: Annotated[tuple[str, ...] | None, Role.UNORDERED] = None
@@ -90,7 +97,7 @@ class Normalize(Transform):
     @model_validator(mode="after")
     def _check(self) -> Self:
         for name, given in self._inline.items():
-            keys, method = self._keys(name), self._method(name)
+            keys, method = self._formula(name).keys, self._formula(name).method
             if set(given.model_dump(exclude_none=True)) != set(keys):
                 message = f"`{method}` takes `{keys[0]}` and `{keys[1]}`"
                 raise ConfigError(message, hint="give those two", field=f"statistics.{name}")
@@ -98,12 +105,24 @@ class Normalize(Transform):
         if self.statistics == SOURCE and self.per:
             message = "a source's statistics are one figure for each variable"
             raise ConfigError(message, hint="leave out `per`, or else `statistics`", field="per")
+        methods = set(self.method.values()) if isinstance(self.method, dict) else {self.method}
+        if self.percentiles and ("percentile" not in methods or self.percentiles[0] >= self.percentiles[1]):
+            hint = "e.g. method: percentile, percentiles: [0.5, 99.5]"
+            raise ConfigError("`percentiles` are a low and a high one, for that method", hint=hint, field="percentiles")
+        if self.clip and not methods & {"minmax", "percentile"}:
+            raise ConfigError("`clip` needs a range", hint="add `method: percentile` or `minmax`", field="clip")
+        if "percentile" in methods and (fine := {MONTH, POINT}.intersection(self.per or ())):
+            raise ConfigError(f"there are no percentiles per {min(fine)}", hint="use another `method`", field="per")
+        unused = [name for name in ("statistics", "statistics_file", "sample", "fit_on") if getattr(self, name)]
+        if self.by_sample and (unused or MONTH in (self.per or ())):
+            field = unused[0] if unused else "per"
+            raise ConfigError(f"`{field}` cannot apply `by_sample`", hint="leave one of them out", field=field)
         return self
 
     @property
     def has_fit(self) -> bool:
-        """Whether any statistics may come from the data."""
-        return self.variables is None or not set(self.variables) <= set(self._inline)
+        """Whether any statistics may come from the training data."""
+        return not self.by_sample and (self.variables is None or not set(self.variables) <= set(self._inline))
 
     def survey(self, surveyor: Surveyor) -> Mapping[str, Given] | None:
         if not isinstance(self.statistics_file, dict):
@@ -122,7 +141,10 @@ class Normalize(Transform):
     def input_labels(self, own: frozenset[Any]) -> list[Any]:
         return [*own, *((name, "scaled") for name, _ in own if self.variables is None)]
 
-    def fit_rows(self, context: Context) -> tuple[str, Rows]:
+    def fit_rows(self, context: Context) -> tuple[str, Rows] | None:
+        if self.by_sample:
+            index = context.indexes["input"]
+            return ("input", range(index.size)) if is_tiled(index) else None
         # Given statistics need only the units and the levels, which one row shows.
         source, rows = super().fit_rows(context) or (self._fitted_input, range(1))
         return source, _sampled(rows, self.sample, self.seed or 0) if self.sample else rows
@@ -131,41 +153,47 @@ class Normalize(Transform):
         return type(self).fit is not Normalize.fit or bool(self._fitted(template))
 
     def fit(self, data: xr.Dataset) -> Summary:
+        if self.by_sample:
+            return {name: self._each(data, name).summarize(data) for name in self._fitted(data)}
         return {name: self._summarize(data, name) for name in self._fitted(data)}
 
     def fit_from_moments(self, moments: Mapping[str, NDArray[np.float64]], template: xr.Dataset) -> Summary | None:
+        """The stored moments are of the plain values, by level, and count any padding that is not NaN."""
         names = self._chosen(template)
-        if self.per is not None or type(self).fit is not Normalize.fit or any("log" in self._method(n) for n in names):
-            return None  # the stored moments are of the plain values, by level
+        if self.per is not None or self.by_sample or type(self).fit is not Normalize.fit:
+            return None
+        if any(self._formula(name).method not in ("zscore", "minmax") for name in names):
+            return None
+        may_be_padded = any(extents.EXTENT_OF in label.attrs for label in template.coords.values())
+        if may_be_padded and any(template[name].dtype.kind != "f" for name in names):
+            return None
         return {name: moments[name] for name in self._fitted(template) if name in moments}
 
     def merge_fits(self, a: Summary, b: Summary) -> Summary:
-        return {name: moments.merge(a[name], b[name]) for name in a}
+        if self.by_sample:
+            return {name: BySample(self._formula(name), self.sample_axis, ()).merge(a[name], b[name]) for name in a}
+        return {name: self._formula(name).merge(a[name], b[name]) for name in a}
 
-    def finish_fit(self, summary: Summary, template: xr.Dataset) -> dict[str, xr.Dataset]:
+    def finish_fit(self, summary: Summary, template: xr.Dataset) -> dict[str, Any]:
+        if self.by_sample:
+            return {name: self._each(template, name).finish(own, template) for name, own in summary.items()}
         state = {}
         for name in self._chosen(template):
-            if given := self._given(template, name):
-                dims, figures = given
-            else:
-                found = summary[name] if name in summary else self._summarize(template, name)
-                dims, figures = self._kept(template, name), _figures(name, found, self._keys(name))
-                if MONTH in dims and self._is_monthly(template, name):
-                    seen = found[0].reshape(12, -1).any(axis=1).reshape(12, *[1] * (len(dims) - 1))
-                    figures = [np.where(seen, own, np.nan) for own in figures]
+            dims, figures = self._given(template, name) or self._figures(template, name, summary.get(name))
             coords = {dim: template[dim].values for dim in dims if dim in template.coords}
             coords.update({MONTH: np.arange(1, 13)} if MONTH in dims and MONTH not in template.dims else {})
-            statistics = {key: (dims, own) for key, own in zip(self._keys(name), figures, strict=True)}
+            statistics = {key: (dims, own) for key, own in zip(self._formula(name).keys, figures, strict=True)}
             state[name] = xr.Dataset(statistics, coords, {"units": template[name].attrs.get("units", "")})
         return state
 
     def fit_metrics(self, state: Mapping[str, xr.Dataset]) -> dict[str, float]:
         figures: dict[str, float] = {}
-        for name, fitted in state.items():
-            first = fitted[self._keys(name)[0]]
+        for name, fitted in () if self.by_sample else state.items():
+            keys = self._formula(name).keys
+            first = fitted[keys[0]]
             for place in np.ndindex(first.shape) if first.size <= _MOST_REPORTED else ():
                 levels = [f"{dim}={fitted[dim].values[i]}" for dim, i in zip(first.dims, place, strict=True)]
-                for key in self._keys(name) if np.isfinite(first.values[place]) else ():
+                for key in keys if np.isfinite(first.values[place]) else ():
                     figures["/".join([name, *levels, key])] = float(fitted[key].values[place])
         return figures
 
@@ -186,77 +214,93 @@ class Normalize(Transform):
                     )
         known = {*map(str, template.dims), MONTH, POINT} - {bound.sample_axis}
         for dim in set(self.per or ()) - known:
-            raise ConfigError(f"there are no statistics per '{dim}'", hint=suggest(dim, known), field="per")
+            hint = "for each sample's own, write `by_sample: true`" if dim == bound.sample_axis else suggest(dim, known)
+            raise ConfigError(f"there are no statistics per '{dim}'", hint=hint, field="per")
         dated = axes.TIME in template.coords and template[axes.TIME].dtype.kind in "MO"
         if MONTH in (self.per or ()) and MONTH not in template.dims and not dated:
             raise ConfigError("the data has no dates, and so no months", field="per")
         bound._check_given(context)
-        return template.assign({name: template[name].astype(_dtype(template[name])) for name in names})
+        if self.by_sample:
+            return bound.apply(template)
+        return template.assign({name: template[name].astype(scaled_type(template[name])) for name in names})
+
+    def compute(self, rows: range, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
+        if self.by_sample and context.state is not None:
+            return self.bound(context)._apply_by_sample(inputs["input"], context.state)
+        return super().compute(rows, inputs, context)
 
     def apply(self, data: xr.Dataset) -> xr.Dataset:
+        if self.by_sample:  # any state is of the images in a run, and these may be others
+            return self._apply_by_sample(data, None)
         changed = {}
         for name in self._chosen(data):
             if name not in self.state and data[name].isnull().all():
                 continue  # it stands in for a label that new data lacks
-            array, (centre, scale), fitted = data[name], self._statistics(data, name), self.state[name]
-            own, theirs = (str(part.attrs.get("units", "")) for part in (array, fitted))
+            figures, fitted, keys = self._statistics(data, name), self.state[name], self._formula(name).keys
+            own, theirs = (str(part.attrs.get("units", "")) for part in (data[name], fitted))
             if own and theirs and not same_unit(own, theirs):
                 hint = "convert one of them, with `units` on fetch"
                 raise DataError(f"'{name}' is in {own}, but its statistics are in {theirs}", hint=hint)
-            attrs = {**array.attrs, "units": "1", "physical_units": fitted.attrs["units"]}
-            attrs |= {"normalize_method": method} if (method := self._method(name)) != "zscore" else {}
-            few = [key for key in self._keys(name) if self.per is None or fitted[key].size <= _MOST_REPORTED]
-            attrs |= {f"normalize_{key}": fitted[key].values.tolist() for key in few if fitted[key].notnull().all()}
-            values = _standardize(self._warp(name, array.values), centre, scale, _dtype(array))
-            changed[name] = xr.Variable(array.dims, values, attrs)
+            changed[name] = self._scaled(data[name], figures, fitted.attrs["units"])
+            few = [key for key in keys if self.per is None or fitted[key].size <= _MOST_REPORTED]
+            noted = {f"normalize_{key}": fitted[key].values.tolist() for key in few if fitted[key].notnull().all()}
+            changed[name].attrs |= noted
         return data.assign(changed)
 
     def view(self, name: str, inputs: Views, template: xr.Dataset, context: Context) -> View | None:
-        given, view = context.templates["input"], inputs["input"](name)
-        if name not in self._chosen(given) or context.state is None:  # before the fit, only its cost is asked for
+        given, view, bound = context.templates["input"], inputs["input"](name), self.bound(context)
+        if name not in self._chosen(given):
             return view
+        if context.state is None:  # before a fit, only its cost is asked for
+            return view if self.fit_rows(context) else None
         if self._is_monthly(given, name) or name not in context.state:
             return None
-        if "log" in self._method(name):
-            view = view.map(functools.partial(self._warp, name), np.dtype(np.float64))
-        return view.standardized(*self.bound(context)._statistics(given, name), _dtype(given[name]))
+        if self.by_sample:
+            labels = context.indexes["input"].coords
+            figures = bound._each(given, name).noted_figures(context.state[name], labels, given)
+        else:
+            figures = bound._statistics(given, name)
+        return self._formula(name).view(view, figures, scaled_type(given[name]))
 
     def invert(self, data: xr.Dataset) -> xr.Dataset:
+        if self.by_sample:
+            if scaled := [str(name) for name, array in data.data_vars.items() if _BY_SAMPLE in array.attrs]:
+                warnings.warn(f"normalize: '{scaled[0]}' was scaled sample by sample, and stays so", stacklevel=1)
+            return data
         changed = {}
         for name in [name for name in self.state if name in data.data_vars]:
-            array, (centre, scale) = data[name], self._statistics(data, name)
+            array = data[name]
             attrs = {key: value for key, value in array.attrs.items() if key not in _ADDED_ATTRS}
             attrs |= {"units": units} if (units := self.state[name].attrs["units"]) else {}
-            values = array.data * scale + centre
-            if self._method(name) == "log":
-                values = np.exp(values) - self._epsilon(name)
-            elif self._method(name) == "signed_log":
-                values = np.sign(values) * np.expm1(np.abs(values)) * self._epsilon(name)
+            values = self._formula(name).invert(array.data, self._statistics(data, name))
             changed[name] = xr.Variable(array.dims, values.astype(array.dtype), attrs)
         return data.assign(changed)
 
-    def _method(self, name: str) -> Method:
-        return self.method.get(name, "zscore") if isinstance(self.method, dict) else self.method
+    def _apply_by_sample(self, data: xr.Dataset, noted: Mapping[str, Any] | None) -> xr.Dataset:
+        """Static variables are of no sample, and stay as they are."""
+        changed = {}
+        for name in self._fitted(data):
+            each = self._each(data, name)
+            figures = each.noted_figures(noted[name], data.coords.variables, data) if noted else each.figures(data)
+            changed[name] = self._scaled(data[name], figures, data[name].attrs.get("units", ""))
+            changed[name].attrs[_BY_SAMPLE] = 1
+        return data.assign(changed)
 
-    def _keys(self, name: str) -> tuple[str, str]:
-        return ("min", "max") if self._method(name) == "minmax" else ("mean", "std")
+    def _scaled(self, array: xr.DataArray, figures: list[Floats], units: str) -> xr.Variable:
+        formula = self._formula(str(array.name))
+        attrs = {**array.attrs, "units": "1", "physical_units": units}
+        attrs |= {"normalize_method": formula.method} if formula.method != "zscore" else {}
+        return xr.Variable(array.dims, formula.apply(array.values, figures, scaled_type(array)), attrs)
 
-    def _epsilon(self, name: str) -> float:
-        given = self.epsilon.get(name) if isinstance(self.epsilon, dict) else self.epsilon
-        return given or float(self._method(name) == "signed_log")
+    def _formula(self, name: str) -> Formula:
+        method = self.method.get(name, "zscore") if isinstance(self.method, dict) else self.method
+        epsilon = self.epsilon.get(name) if isinstance(self.epsilon, dict) else self.epsilon
+        clip = self.clip and method in ("minmax", "percentile")
+        percentiles = self.percentiles or _USUAL_PERCENTILES
+        return Formula(name, method, epsilon or float(method == "signed_log"), percentiles, clip)
 
-    def _warp(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
-        if "log" not in self._method(name):
-            return values
-        values, epsilon = values.astype(np.float64), self._epsilon(name)
-        if self._method(name) == "signed_log":
-            return np.asarray(np.sign(values) * np.log1p(np.abs(values) / epsilon))
-        if (values <= -epsilon).any():
-            hint = "set `epsilon` to a small amount in its units, or use `signed_log`"
-            raise DataError(
-                f"'{name}' falls to {np.nanmin(values):g}, so it has no logarithm", hint=hint, field="method"
-            )
-        return np.asarray(np.log(values + epsilon))
+    def _each(self, data: xr.Dataset, name: str) -> BySample:
+        return BySample(self._formula(name), self.sample_axis, self._kept(data, name))
 
     def _chosen(self, data: xr.Dataset) -> list[str]:
         numeric = {str(name): array for name, array in data.data_vars.items() if array.dtype.kind in "biuf"}
@@ -265,6 +309,7 @@ class Normalize(Transform):
             n for n, array in numeric.items() if array.dtype.kind == "f" or (array.dtype.kind != "b" and array.ndim > 1)
         ]
         usual = [name for name in usual if not quantities.is_code(numeric[name].attrs)]
+        usual = [name for name in usual if numeric[name].ndim > 1 or not self.by_sample]  # one value would become 0
         return list(usual if self.variables is None else self.variables)
 
     def _is_monthly(self, data: xr.Dataset, name: str) -> bool:
@@ -281,13 +326,25 @@ class Normalize(Transform):
         own = [dim for dim in dims if dim in kept and dim != self.sample_axis]
         return [MONTH, *(dim for dim in own if dim != axes.TIME)] if self._is_monthly(data, name) else own
 
-    def _summarize(self, data: xr.Dataset, name: str) -> NDArray[np.float64]:
-        variable = xr.Variable(data[name].dims, self._warp(name, data[name].values))
+    def _summarize(self, data: xr.Dataset, name: str) -> Floats:
+        formula, kept = self._formula(name), self._kept(data, name)
         if not self._is_monthly(data, name):
-            return moments.summarize(variable, self._kept(data, name))
-        months, kept = _months(data).values, self._kept(data, name)
-        parts = [moments.summarize(variable.isel({axes.TIME: months == month}), kept) for month in range(12)]
-        return np.stack(parts, axis=1)
+            return formula.summarize(data, kept)
+        months, own = _months(data).values, data[[name]]
+        return np.stack([formula.summarize(own.isel({axes.TIME: months == m}), kept) for m in range(12)], axis=1)
+
+    def _figures(self, template: xr.Dataset, name: str, summary: Floats | None) -> tuple[list[str], list[Floats]]:
+        """The axes and the two figures of a fitted variable. A static one has no summary of rows."""
+        formula, dims = self._formula(name), self._kept(template, name)
+        summary = self._summarize(template, name) if summary is None else summary
+        if formula.is_empty(summary):
+            hint = "leave it out of `variables`, here or on fetch"
+            raise DataError(f"'{name}' has no finite value in the rows that it is fitted on", hint=hint)
+        figures = formula.figures(summary, [template.sizes.get(dim, 12) for dim in dims])
+        if self._is_monthly(template, name):
+            seen = summary[0].reshape(12, -1).any(axis=1).reshape(12, *[1] * (len(dims) - 1))
+            figures = [np.where(seen, own, np.nan) for own in figures]
+        return dims, figures
 
     @property
     def _inline(self) -> Mapping[str, Statistics]:
@@ -302,61 +359,18 @@ class Normalize(Transform):
         along_rows = [name for name in self._chosen(data) if self.sample_axis in data[name].dims]
         return [name for name in along_rows if not self._origin_of(data, name)]
 
+    @property
+    def _offered(self) -> GivenFigures:
+        return GivenFigures(self._inline, self._in_files, self.statistics == SOURCE)
+
     def _origin_of(self, data: xr.Dataset, name: str) -> str | None:
-        """The field that gives a variable's statistics, or `source`."""
-        if name in self._inline:
-            return f"statistics.{name}"
-        if name in self._in_files:
-            return FILE
-        if self.statistics != SOURCE or "log" in self._method(name):
-            return None
-        return SOURCE if set(self._keys(name)) <= set(of_source.from_attrs(data[name].attrs)) else None
+        return self._offered.origin(self._formula(name), data)
 
-    def _given(self, data: xr.Dataset, name: str) -> tuple[list[str], list[NDArray[np.float64]]] | None:
+    def _given(self, data: xr.Dataset, name: str) -> tuple[list[str], list[Floats]] | None:
         """The axes and the two figures of a variable whose statistics are not fitted."""
-        if not (origin := self._origin_of(data, name)):
-            return None
-        keys = self._keys(name)
-        if origin == SOURCE:
-            first, second = (np.array(of_source.from_attrs(data[name].attrs)[key], float) for key in keys)
-            return [], [first, second if "min" in keys or second > 0 else np.array(1.0)]
-        given = self._inline.get(name) or self._in_files[name]
-        levels = [str(dim) for dim in data[name].dims if dim in {*axes.level_axes(data), *(self.per or ())}]
-        if not isinstance(given, Statistics):
-            return self._from_arrays(given, data[name], {*levels, *self._kept(data, name)})
-        given.check(name, self._method(name), keys, origin)
-        figures = np.broadcast_arrays(*(np.array(getattr(given, key), float) for key in keys))
-        if figures[0].ndim and [data.sizes[dim] for dim in levels] != [figures[0].size]:
-            held = ", ".join(f"{data.sizes[dim]} of '{dim}'" for dim in levels) or "no levels"
-            message = f"'{name}' is given {figures[0].size} figures, but has {held}"
-            raise ConfigError(message, hint="give one number, or name its axis in `per`", field=origin)
-        return levels if figures[0].ndim else [], list(figures)
-
-    def _from_arrays(
-        self, given: Mapping[str, xr.DataArray], variable: xr.DataArray, separate: set[str]
-    ) -> tuple[list[str], list[NDArray[np.float64]]]:
-        """`separate` has the axes along which the variable may have separate statistics."""
-        name, pair = str(variable.name), []
-        for key in self._keys(name):
-            if key not in given:
-                hint = f"`{self._method(name)}` takes a file for each of {' and '.join(self._keys(name))}"
-                raise ConfigError(f"no file has the `{key}` of '{name}'", hint=hint, field=FILE)
-            array, title = given[key], f"the `{key}` of '{name}'"
-            allowed = separate & set(variable.dims) - {self.sample_axis}
-            if odd := [dim for dim in array.dims if dim not in allowed]:
-                hint = "name it in `per` if the data has it, and `rename` the data's axis if only the names differ"
-                raise ConfigError(f"{title} has the axis '{odd[0]}'", hint=hint, field=FILE)
-            theirs, ours = (str(own.attrs.get("units", "")) for own in (array, variable))
-            if theirs and ours and "log" not in self._method(name) and not same_unit(theirs, ours):
-                hint = "convert the data, with `units` on fetch"
-                raise ConfigError(f"{title} is in {theirs}, but the data is in {ours}", hint=hint, field=FILE)
-            pair.append(pick(array, variable, title).variable)
-        sizes = {str(dim): size for dim, size in variable.sizes.items() if any(dim in own.dims for own in pair)}
-        first, second = (np.array(own.set_dims(sizes).values, float) for own in pair)
-        if (second < (first if "min" in self._keys(name) else 0)).any():
-            hint = "`std` cannot be negative, nor `max` below `min`"
-            raise ConfigError(f"the statistics of '{name}' cannot scale it", hint=hint, field=FILE)
-        return list(sizes), [first, second if "min" in self._keys(name) else np.where(second > 0, second, 1.0)]
+        per = self.per or ()
+        separate = {*axes.level_axes(data), *per, *self._kept(data, name)} - {self.sample_axis}
+        return self._offered.figures(self._formula(name), data, per, separate)
 
     def _check_given(self, context: Context) -> None:
         for name in self._inline:
@@ -380,8 +394,7 @@ class Normalize(Transform):
             )
         if from_source := [template[name] for name in names if self._origin_of(template, name) == SOURCE]:
             self._check_values_are_the_sources()
-            for start, end in {_period(variable) for variable in from_source}:
-                self._check_period(start, end, context.indexes[self._fitted_input])
+            check_periods(from_source, context.indexes[self._fitted_input], self.split)
 
     def _check_values_are_the_sources(self) -> None:
         """The figures are attributes, and most arithmetic leaves those as they were."""
@@ -395,24 +408,8 @@ class Normalize(Transform):
                     field="statistics",
                 )
 
-    def _check_period(self, start: str | None, end: str | None, index: Index) -> None:
-        if self.split not in index.splits or len(index.splits) < 2:
-            return
-        accept = "`split: null` accepts that"
-        if not (start and end and axes.TIME in index.coords):
-            message = f"the source does not say which rows its statistics are of, so they may leak; {accept}"
-            warnings.warn(f"normalize: {message}", stacklevel=1)
-            return
-        inside = Period(start=start, end=end).holds(index.coords[axes.TIME].values)
-        if others := sorted(set(index.coords[axes.SPLIT].values[inside].tolist()) - {self.split, ""}):
-            raise ConfigError(
-                f"the source's statistics are of {start} to {end}, which includes rows of '{others[0]}'",
-                hint=f"start that split after {end}, or leave out `statistics` to fit them; {accept}",
-                field="statistics",
-            )
-
-    def _statistics(self, data: xr.Dataset, name: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """What to take off a variable and what to divide it by, shaped to broadcast against it."""
+    def _statistics(self, data: xr.Dataset, name: str) -> list[Floats]:
+        """A variable's two figures, shaped to broadcast against it."""
         if name not in self.state:
             hint = "list the `variables` to scale"
             raise DataError(f"'{name}' is not in the data that the statistics were fitted on", hint=hint)
@@ -426,7 +423,7 @@ class Normalize(Transform):
             if fitted.sizes[dim] != array.sizes.get(dim):
                 found = array.sizes.get(dim, 0)
                 raise DataError(f"'{name}' was fitted on {fitted.sizes[dim]} steps of '{dim}', but has {found}")
-        pair = [fitted.variables[key] for key in self._keys(name)]
+        pair = [fitted.variables[key] for key in self._formula(name).keys]
         if monthly:
             months = _months(data)
             if unseen := set(months.values.ravel()) & set(
@@ -435,8 +432,7 @@ class Normalize(Transform):
                 hint = "fit on at least a year, or drop `month` from `per`"
                 raise DataError(f"'{name}' was fitted on no step of month {min(unseen) + 1}", hint=hint, field="per")
             pair = [own.isel({MONTH: months}) for own in pair]
-        first, second = (own.set_dims(array.dims).values for own in pair)
-        return (first, np.where(second > first, second - first, 1.0)) if "min" in fitted else (first, second)
+        return [own.set_dims(array.dims).values for own in pair]
 
 
 def _sampled(rows: Rows, count: int, seed: int) -> Rows:
@@ -451,41 +447,9 @@ def _sampled(rows: Rows, count: int, seed: int) -> Rows:
     return [range(row, row + 1) for row in every[places].tolist()]
 
 
-def _period(variable: xr.DataArray) -> tuple[str | None, str | None]:
-    given = of_source.from_attrs(variable.attrs)
-    return given.get("start"), given.get("end")
-
-
 def _months(data: xr.Dataset) -> xr.Variable:
     """From 0."""
     time = data[axes.TIME]
     if not times.is_time(time.values):
         return xr.Variable(time.dims, np.zeros(0, int))
     return xr.DataArray(times.within_periods(time.values, time.attrs), dims=time.dims).dt.month.variable - 1
-
-
-def _figures(name: str, found: NDArray[np.float64], keys: tuple[str, str]) -> list[NDArray[np.float64]]:
-    """Where there was no value, as over land, the figures leave the data as it is."""
-    if not found[0].any():
-        hint = "leave it out of `variables`, here or on fetch"
-        raise DataError(f"'{name}' has no finite value in the rows that it is fitted on", hint=hint)
-    if keys == ("min", "max"):
-        return [np.where(found[0] > 0, found[3], 0.0), np.where(found[0] > 0, found[4], 1.0)]
-    spread = moments.deviation(found)
-    return [np.where(found[3] == found[4], found[3], found[1]), np.where(spread > 0, spread, 1.0)]
-
-
-def _dtype(array: xr.DataArray) -> np.dtype[Any]:
-    return np.dtype(np.float64 if array.attrs.get(axes.FLOAT64) else np.float32)
-
-
-def _standardize(
-    values: NDArray[Any], mean: NDArray[np.float64], std: NDArray[np.float64], dtype: np.dtype[Any]
-) -> NDArray[Any]:
-    # float32 input stays float32, for speed. The mean is taken off in two parts, so that its rounding is not lost.
-    work = np.result_type(values.dtype, dtype)
-    coarse = mean.astype(work)
-    out = np.asarray(np.subtract(values, coarse, dtype=work))
-    out -= (mean - coarse).astype(work)
-    out /= std.astype(work)
-    return out.astype(dtype, copy=False)

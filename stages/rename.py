@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import xarray as xr
 from pydantic import Field
 
-from pipeline import ConfigError, Context, Index, Role, Transform, View, Views, axes, suggest
+from pipeline import ConfigError, Context, Index, Role, Transform, View, Views, axes, extents, suggest
 from stages.coordinates import meshes
 from stages.coordinates.indexes import classes_of, known_values, with_known
 
@@ -30,7 +30,10 @@ class Rename(Transform):
     def output_index(self, context: Context) -> Index:
         index = context.indexes["input"]
         axis = self.names.get(index.axis, index.axis)
-        coords = {self.names.get(n, n): xr.Variable(axis, v.values, v.attrs) for n, v in index.coords.items()}
+        coords = {
+            self.names.get(name, name): xr.Variable(axis, label.values, _attrs(label, self.names))
+            for name, label in index.coords.items()
+        }
         known = {self.names.get(name, name): values for name, values in known_values(index).items()}
         classes = {self.names.get(name, name): own for name, own in classes_of(index).items()}
         return with_known(replace(index, axis=axis, coords=coords), known, classes)
@@ -65,15 +68,19 @@ class Rename(Transform):
         return _renamed(data, {new: old for old, new in self.names.items() if new not in unchanged})
 
 
-def _renamed(data: xr.Dataset, names: Mapping[str, str]) -> xr.Dataset:
-    def attrs(own: xr.Variable) -> dict[str, Any]:
-        """Some attributes name another variable, or an axis."""
-        pointers = [key for key in ("grid_mapping", meshes.COUNTS) if isinstance(own.attrs.get(key), str)]
-        return own.attrs | {key: names.get(own.attrs[key], own.attrs[key]) for key in pointers}
+def _attrs(own: xr.Variable, names: Mapping[str, str]) -> dict[str, Any]:
+    """Some attributes name another variable, or an axis."""
+    keys = ("grid_mapping", meshes.COUNTS, extents.EXTENT_OF)
+    pointers = [key for key in keys if isinstance(own.attrs.get(key), str)]
+    return own.attrs | {key: names.get(own.attrs[key], own.attrs[key]) for key in pointers}
 
+
+def _renamed(data: xr.Dataset, names: Mapping[str, str]) -> xr.Dataset:
     def moved(keys: Container[object]) -> dict[str, xr.Variable]:
         return {
-            names.get(str(key), str(key)): xr.Variable([names.get(str(d), d) for d in own.dims], own.data, attrs(own))
+            names.get(str(key), str(key)): xr.Variable(
+                [names.get(str(d), d) for d in own.dims], own.data, _attrs(own, names)
+            )
             for key, own in data.variables.items()
             if key in keys
         }

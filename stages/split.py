@@ -6,7 +6,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import xarray as xr
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from pipeline import ConfigError, Context, DataStage, Index, Role, Transform, View, Views, axes, limits, times
+from stages.coordinates.images import Area, by_areas
 from stages.coordinates.indexes import row_labels, take_rows
 from stages.coordinates.matching import show
 from stages.coordinates.periods import Period
@@ -24,7 +25,7 @@ Name = Annotated[str, Field(min_length=1)]
 class Split(DataStage):
     """Adds the coordinate `split`. It cuts between rows, so a trajectory stays whole.
 
-    Without `fractions`, `ranges` or `folds`, it keeps the splits that the files give.
+    Without `fractions`, `ranges`, `areas` or `folds`, it keeps the splits that the files give.
     """
 
     cheap = True
@@ -36,6 +37,9 @@ class Split(DataStage):
     """Contiguous shares, in order: `{train: 0.8, test: 0.2}`. The cuts move when rows are added."""
     ranges: Annotated[dict[Name, Period | tuple[Period, ...]] | None, Role.PICKS_ROWS] = None
     """By label (or row number, on an axis without labels): `{train: {start: 1979, end: 2017}}`."""
+    areas: Annotated[dict[Name, Area | tuple[Area, ...] | Literal["rest"]] | None, Role.PICKS_ROWS] = None
+    """For images and their tiles, in their own coordinates: `{test: {x: [500000, 520000]}, train: rest}`.
+    A row that lies across a border is in no split."""
     shuffle: Annotated[bool, Role.PICKS_ROWS] = False
     """Deal the rows out at random. For independent samples: neighbouring times would leak."""
     seed: Annotated[NonNegativeInt, Role.PICKS_ROWS] = 0
@@ -54,8 +58,13 @@ class Split(DataStage):
     def _check(self) -> Self:
         if self.fractions and self.ranges:
             raise ConfigError("a split takes either `fractions` or `ranges`", hint="remove one of them")
+        if self.areas and (self.fractions or self.ranges or self.folds or self.group):
+            hint = "a second `split` can divide one of its parts, with `within`"
+            raise ConfigError("`areas` take no `fractions`, `ranges`, `folds` or `group`", hint=hint, field="areas")
+        if list((self.areas or {}).values()).count("rest") > 1:
+            raise ConfigError("only one split can take the rest", field="areas")
         if not (self.fractions or self.folds) and (
-            self.shuffle or self.stratify or ((self.within or self.group) and not self.ranges)
+            self.shuffle or self.stratify or ((self.within or self.group) and not (self.ranges or self.areas))
         ):
             hint = "e.g. fractions: {train: 0.8, test: 0.2}"
             raise ConfigError("`shuffle`, `stratify`, `group` and `within` need `fractions` or `folds`", hint=hint)
@@ -81,7 +90,7 @@ class Split(DataStage):
 
     def output_index(self, context: Context) -> Index:
         index = context.indexes["input"]
-        names = list(self.fractions or self.ranges or {})
+        names = list(self.fractions or self.ranges or self.areas or {})
         if self.folds:
             names = [*(names or [self.within or "train"]), self._held_out]
         if not names:
@@ -96,7 +105,10 @@ class Split(DataStage):
             raise ConfigError(message, hint="give the new part another name", field="within")
         rows = np.arange(index.size) if self.within is None else np.flatnonzero(before == self.within)
         part = index if self.within is None else take_rows(index, rows)
-        numbers = self._by_ranges(part, names) if self.ranges else self._by_shares(part)
+        if self.areas:
+            numbers = by_areas(part, self.areas)
+        else:
+            numbers = self._by_ranges(part, names) if self.ranges else self._by_shares(part)
         after = before.astype(object)
         after[rows] = np.array([*names, ""], object)[numbers]
         self._refuse_leak(before, after)

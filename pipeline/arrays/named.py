@@ -60,6 +60,11 @@ class View:
         axis = list(self.dims).index(dim)
         return View(views.Tiled(self.reader, axis, size), [*self.dims[:axis], *into, *self.dims[axis + 1 :]])
 
+    def cut(self, dim: str, corners: Mapping[str, Ints], lengths: Mapping[str, Ints]) -> View:
+        """Boxes of it along a new first axis, given where each starts and how long it is. Beyond that it is NaN."""
+        starts, sizes = ({list(self.dims).index(d): own for d, own in by_dim.items()} for by_dim in (corners, lengths))
+        return View(views.Cut(self.reader, starts, sizes), [dim, *self.dims])
+
     def astype(self, dtype: np.dtype[Any]) -> View:
         return View(views.cast(self.reader, dtype), self.dims)
 

@@ -13,6 +13,30 @@ from pipeline.errors import ConfigError
 
 
 @dataclass(frozen=True)
+class Favour:
+    """Which crops are drawn more often: those that hold a cell of a mask's classes."""
+
+    variable: str
+    share: float = 1 / 3
+    """Of all crops."""
+    ignore: tuple[float, ...] = (0.0,)
+    """The values that are no such class. Nor is NaN."""
+
+    @classmethod
+    def of(cls, given: Any) -> Favour:
+        """From the name of the variable, or from a mapping of these fields."""
+        hint = 'write favour={"variable": "labels", "share": 0.33, "ignore": [0]}'
+        try:
+            own = cls(given) if isinstance(given, str) else cls(**given)
+            share, ignore = float(own.share), tuple(sorted(map(float, np.ravel(own.ignore))))
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"favour cannot be {given!r}", hint=hint, field="favour") from error
+        if not 0 <= share <= 1:
+            raise ConfigError(f"a share lies between 0 and 1, and cannot be {share}", hint=hint, field="favour")
+        return cls(own.variable, share, ignore)
+
+
+@dataclass(frozen=True)
 class Sampling:
     """A sample is a row; or, with frames, a window of time. `window=2, step=3, lead=[1, 2]` gives these frames:
 
@@ -31,6 +55,7 @@ class Sampling:
     crop: Mapping[str, int] = field(default_factory=dict)
     along: str | None = None
     """The sample axis, where the usual rule would pick another."""
+    favour: Favour | None = None
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> Sampling:
@@ -52,7 +77,11 @@ class Sampling:
         variables = None if names is None else (names,) if isinstance(names, str) else tuple(names)
         seen = tuple(range(0, length * step, step))
         ahead = tuple(seen[-1] + steps for steps in leads)
-        return cls(variables, seen, ahead, stride, dict(crop), arguments.get("along"))
+        favour = Favour.of(arguments["favour"]) if arguments.get("favour") else None
+        if favour and (seen or not crop):
+            hint = "give a `crop`, and no `window`; a `sampler` can favour whole rows"
+            raise ConfigError("`favour` places crops within single rows", hint=hint, field="favour")
+        return cls(variables, seen, ahead, stride, dict(crop), arguments.get("along"), favour)
 
     @property
     def frames(self) -> tuple[int, ...]:

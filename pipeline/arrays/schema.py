@@ -19,7 +19,8 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline.arrays.boxes import BoxReader, Fetched
+from pipeline.arrays import extents
+from pipeline.arrays.boxes import BoxReader, Fetched, Ints
 from pipeline.arrays.groups import ArrayGroup, ArrayInfo
 from pipeline.arrays.timeline import Timeline
 from pipeline.conventions import axes, times
@@ -139,6 +140,11 @@ class Schema:
     def row_variables(self) -> dict[str, xr.Variable]:
         """The variables that run along the sample axis, which is their first."""
         return {str(name): var for name, var in self.template.variables.items() if self.axis in var.dims}
+
+    @cached_property
+    def extents(self) -> dict[str, Ints]:
+        """Each row's real length, for the axes along which some row is padded."""
+        return extents.of(self.index.coords, self.template.sizes)
 
     @cached_property
     def roles(self) -> dict[str, axes.AxisRole]:

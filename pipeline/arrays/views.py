@@ -7,14 +7,14 @@ import functools
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.arrays.boxes import BoxReader, Errand, Ints, Provider, Read, Wait, whole_box
+from pipeline.arrays.boxes import Box, BoxReader, Errand, Fetched, Ints, Provider, Read, Wait, whole_box
 from pipeline.arrays.transfers import Arithmetic, Transfer, cells, core_casts
 from pipeline.conventions.packing import Packing
 from pipeline.core.tables import Run
@@ -117,6 +117,35 @@ class Tiled(BoxReader):
         ]
         axes = [*transfer.axes[: self._axis], runs, *transfer.axes[self._axis + 2 :]]
         self._array.ask(Transfer(axes, transfer.out, transfer.arithmetic), errand)
+
+
+class Cut(BoxReader):
+    """Boxes of an array, as the rows along a new first axis. Beyond its box a row is NaN.
+
+    `corners` and `lengths` have, for some of the array's axes, where each box starts and how long it is.
+    """
+
+    def __init__(self, array: BoxReader, corners: Mapping[int, Ints], lengths: Mapping[int, Ints]) -> None:
+        self._array, self._corners, self._lengths, self.dtype = array, corners, lengths, array.dtype
+
+    def ask(self, transfer: Transfer, errand: Errand) -> None:
+        for row in _singly(transfer.axes[0]):
+            axes = list(transfer.axes[1:])
+            axes[0] = [run._replace(out=run.out + row.out, figure=run.figure + row.figure) for run in axes[0]]
+            for axis, lengths in self._lengths.items():
+                length, corner = int(lengths[row.start]), int(self._corners[axis][row.start])
+                parts = [_cut(run, max(length, run.start)) for run in axes[axis]]
+                if beyond := [run for _, run in parts if run.count]:
+                    padding = Transfer([*axes[:axis], beyond, *axes[axis + 1 :]], transfer.out, transfer.arithmetic)
+                    Fetched(self._padding, self.dtype).ask(padding, errand)
+                axes[axis] = [run._replace(start=run.start + corner) for run, _ in parts if run.count]
+                if not axes[axis]:
+                    break
+            else:
+                self._array.ask(Transfer(axes, transfer.out, transfer.arithmetic), errand)
+
+    def _padding(self, box: Box) -> NDArray[Any]:
+        return np.full([part.stop - part.start for part in box], np.nan, self.dtype)
 
 
 class Mapped(BoxReader):

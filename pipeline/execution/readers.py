@@ -16,6 +16,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from pipeline.arrays import extents
 from pipeline.arrays.schema import PARTITION_BYTES, Index, Rows, Schema, as_ranges
 from pipeline.errors import DataError
 from pipeline.execution.node import blaming
@@ -202,6 +203,7 @@ class Computed:
         if odd := (set(output.variables) - set(self.schema.index.coords)) ^ set(template.variables):
             raise mismatch(f"and the stage's schema differ in having {sorted(map(str, odd))}")
         values = {}
+        lengths = {dim: own[rows.start : rows.stop] for dim, own in self.schema.extents.items()}
         for name, expected in template.variables.items():
             found = output.variables[name]
             if set(found.dims) != set(expected.dims):
@@ -216,6 +218,7 @@ class Computed:
                 )
             else:
                 values[str(name)] = np.require(found.values, requirements=["C", "W"])
+                extents.blank(values[str(name)], expected.dims, lengths)  # a stage such as `fill` writes there too
         return values
 
 

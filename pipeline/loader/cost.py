@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from pipeline.arrays.boxes import Cost, Errand
 from pipeline.arrays.groups import ArrayGroup
 from pipeline.arrays.sampling import Sampling
-from pipeline.loader.order.blocks import Blocks
+from pipeline.loader.order.by_row import blocks_of
 from pipeline.loader.order.lanes import shuffled
 from pipeline.loader.order.samples import find_samples
 from pipeline.loader.pool.columns import Column
@@ -31,7 +31,8 @@ class EpochCost:
 
 def epoch_cost(group: ArrayGroup, sampling: Sampling, split: str | None, batch_size: int, buffer: int) -> EpochCost:
     variables = Variables(group, sampling)
-    blocks = Blocks(find_samples(variables, split, sampling), variables.pooled, batch_size, buffer, shuffle=True)
+    sampling = replace(sampling, favour=sampling.favour and replace(sampling.favour, share=0))  # a plan reads no masks
+    blocks = blocks_of(find_samples(variables, split, sampling), variables.pooled, batch_size, buffer, shuffle=True)
     columns = [(variables.reader(variable), Column(variable, blocks, 1)) for variable in variables.pooled]
     order = shuffled(blocks, batch_size, 0, 0, lanes := range(batch_size))
     pieces = order.pieces(np.arange(min(order.piece_count, _COMPARED_PIECES)), lanes)
@@ -45,7 +46,7 @@ def epoch_cost(group: ArrayGroup, sampling: Sampling, split: str | None, batch_s
         for reader, column in columns:
             reader.ask(column.transfer(0, box), errand)
         cost += errand.cost()
-        extents = {dim: min(part.stop - part.start, blocks.extents[dim]) for dim, part in box.items()}
+        extents = {dim: min(part.stop - part.start, blocks.extents.get(dim, part.stop)) for dim, part in box.items()}
         wanted += sum(variable.bytes_of(extents) for variable in variables.pooled)
     times = order.piece_count / count
     return EpochCost(cost * times, wanted * times, blocks.resident, variables.caveats())

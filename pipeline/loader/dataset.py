@@ -26,7 +26,7 @@ from pipeline.errors import ConfigError, suggest
 from pipeline.loader.epochs import Batch, Epochs
 from pipeline.loader.mixture import Mixable, Mixture
 from pipeline.loader.opening import open_group
-from pipeline.loader.order.blocks import Blocks
+from pipeline.loader.order.by_row import blocks_of
 from pipeline.loader.order.lanes import Order, ResidentOrder, SequentialOrder, shuffled
 from pipeline.loader.order.samples import find_samples
 from pipeline.loader.order.schedule import Bundle, schedule
@@ -85,7 +85,9 @@ class ShardedDataset(Mixable):
         stride: Steps from the start of one window to that of the next.
         step: Steps from one frame of a window to the next.
         lead: Further frames, these many steps after the window's last.
-        crop: Sizes of a random crop, by axis.
+        crop: Sizes of a random crop, by axis. Where rows differ in shape, it stays inside each one's own.
+        favour: Draws a share of the shuffled crops around the cells of a mask's classes:
+            `{"variable": "labels", "share": 0.33, "ignore": [0]}`, or just the name.
         batch_size: Samples in a global batch, across all ranks.
         sampler: Draws the batches instead of the shuffle. Then they may differ in size and repeat
             samples, and `batch_size` may be whatever the sampler takes.
@@ -114,6 +116,7 @@ class ShardedDataset(Mixable):
         step: int = 1,
         lead: int | Sequence[int] | None = None,
         crop: Mapping[str, int] | None = None,
+        favour: str | Mapping[str, Any] | None = None,
         batch_size: BatchSize = 32,
         shuffle: bool = True,
         sampler: Sampler | Mapping[str, Any] | None = None,
@@ -154,7 +157,7 @@ class ShardedDataset(Mixable):
         self._device, self._pin_memory = torch.device(device or "cpu"), pin_memory
         sampling = Sampling.of(
             {"variables": variables, "window": window, "stride": stride, "step": step, "lead": lead, "crop": crop}
-            | {"along": along}
+            | {"along": along, "favour": favour}
         )
         group = open_group(url, cache, storage, DiskCache.of(disk_cache, disk_cache_size))
         self._variables = Variables(group, sampling, _float_type(dtype))
@@ -162,10 +165,10 @@ class ShardedDataset(Mixable):
         self._variables.watch_rows(self._samples.rows)
         if not len(self):
             raise ConfigError(f"drop_last leaves no batch: there are {self.samples} samples", hint="lower batch_size")
-        self._blocks = Blocks(self._samples, self._variables.pooled, self.batch_size, self._buffer, shuffle)
+        self._blocks = blocks_of(self._samples, self._variables.pooled, self.batch_size, self._buffer, shuffle)
         if self.sampler:
             if not self._blocks.resident:  # a sampler may ask for any sample next, so blocks are as small as can be
-                self._blocks = Blocks(self._samples, self._variables.pooled, 1, 1, shuffle)
+                self._blocks = blocks_of(self._samples, self._variables.pooled, 1, 1, shuffle)
             self._sampled = Sampled(self.sampler, self._variables, self._blocks, asked, seed)
             self.batch_size = self._sampled.largest
         elif self._blocks.waste >= _NOTABLE_WASTE and not self.rank and self._buffer > 1:  # 1 asks for no pool
@@ -319,7 +322,7 @@ class ShardedDataset(Mixable):
         return _Workspace(os.getpid(), share, slots, assembler, set() if blocks.resident else None)
 
     def _stagger(self, staggered: bool) -> None:
-        self._blocks.staggered = staggered and self.shuffle and self._blocks.could_stagger
+        self._blocks.stagger(staggered and self.shuffle)
         self._idle = []
         vars(self).pop("_signature", None)
 

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline import ArrayInfo, ConfigError, DataError, View, axes, files, quantities, suggest
+from stages.fetch.images.canvas import Canvas
 from stages.sources import sizes
 from stages.sources.files import SPLIT_ORDER, file_name, split_in, stem, variable_of
 from stages.sources.reader import SAMPLE, UNNAMED, Box, Contents, Undeclared, meaning
@@ -38,11 +39,14 @@ class Choices:
     units: Mapping[str, str]
     kinds: Mapping[str, quantities.Kind]
     weights: str | None
+    patterns: Mapping[str, str]
+    canvas: Canvas | None = None
+    """No field: what the images have decided together, once all their headers are known."""
 
     @classmethod
     def of(cls, stage: Any) -> Choices:
         """A variable may be named as the file has it, `a/b`, or as it comes out, `a_b`."""
-        given = cls(**{field.name: getattr(stage, field.name) for field in dataclasses.fields(cls)})
+        given = cls(**{f.name: getattr(stage, f.name) for f in dataclasses.fields(cls) if f.name != "canvas"})
         attrs, units, kinds = ({flat(n): v for n, v in own.items()} for own in (stage.attrs, stage.units, stage.kinds))
         static, weights = tuple(map(flat, given.static)), given.weights and flat(given.weights)
         return replace(given, static=static, attrs=attrs, units=units, kinds=kinds, weights=weights)

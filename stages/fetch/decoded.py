@@ -29,9 +29,11 @@ from pipeline import (
 )
 from stages.fetch import dates, labels
 from stages.fetch.declare import Array, Choices, declare, flat
+from stages.fetch.images import patterns
+from stages.fetch.images.canvas import as_rows
 from stages.sources import statistics
 from stages.sources.files import naming
-from stages.sources.reader import SAMPLE, Box, Contents, Reader, Undeclared
+from stages.sources.reader import SAMPLE, Box, Contents, ImageReader, Reader, Undeclared
 
 INDEPENDENT_AXES = ("sample", "trajectory")
 Packing = packing.Packing
@@ -44,8 +46,17 @@ _SPENT_ATTRS = {*packing.ATTRIBUTES, *_HELPER_ATTRS, "actual_range", "coordinate
 @contextlib.contextmanager
 def opened(reader: Reader, storage: Storage, entry: Entry, choices: Choices, axis: str | None) -> Iterator[DecodedFile]:
     """`axis` is the sample axis, if that is known yet."""
+    if isinstance(reader, ImageReader) and _is_mask(entry, choices):
+        reader = reader.for_masks()
     with naming(entry), reader.open(storage, entry) as contents:
+        if contents.placement:
+            contents = as_rows(contents, entry.url, choices.patterns, choices.canvas)
         yield DecodedFile(contents, choices, declare(contents, choices, entry.url, reader.samples_first), axis)
+
+
+def _is_mask(entry: Entry, choices: Choices) -> bool:
+    named = patterns.naming(entry.url, choices.patterns)
+    return named is not None and choices.kinds.get(named.variable) == "class"
 
 
 class DecodedFile:

@@ -13,7 +13,8 @@ import zlib
 from typing import Any
 
 from pipeline import DataError, Entry, Storage, urls
-from stages.fetch.readers import anemoi
+from stages.fetch.readers import anemoi, ome_zarr
+from stages.fetch.readers.geotiff import GeoTiff
 from stages.fetch.readers.grib import Grib
 from stages.fetch.readers.hdf5 import NetCDF4
 from stages.fetch.readers.icechunk import Icechunk
@@ -21,28 +22,30 @@ from stages.fetch.readers.idx import Idx
 from stages.fetch.readers.kerchunk import Kerchunk
 from stages.fetch.readers.matlab import Matlab
 from stages.fetch.readers.netcdf3 import NetCDF3
+from stages.fetch.readers.nifti import Nifti
 from stages.fetch.readers.npy import Npy, Npz
+from stages.fetch.readers.picture import Picture
 from stages.fetch.readers.pytorch import Torch
 from stages.fetch.readers.tables import Csv, Json
+from stages.fetch.readers.tiff import Tiff, is_a_map
 from stages.fetch.readers.zarr_group import Zarr
 from stages.sources.files import file_name, other_store
-from stages.sources.ranges import GZIP
+from stages.sources.ranges import GZIP, of_file
 from stages.sources.reader import Reader, unread
 
 _BINARY: dict[str, type[Reader]] = {"netcdf3": NetCDF3, "matlab": Matlab, "netcdf4": NetCDF4, "npy": Npy, "npz": Npz}
 _BINARY |= {"torch": Torch, "idx": Idx, "grib": Grib}
 _TEXT: dict[str, type[Reader]] = {"kerchunk": Kerchunk, "json": Json, "csv": Csv}
 _STORES: dict[str, type[Reader]] = {"zarr": Zarr, "anemoi": anemoi.Anemoi, "icechunk": Icechunk}
-_UNPACKS = (Npy, Idx, Json, Csv)
+_STORES |= {"ome_zarr": ome_zarr.OmeZarr}
+_IMAGES: dict[str, type[Reader]] = {"nifti": Nifti, "tiff": Tiff, "geotiff": GeoTiff, "picture": Picture}
+_UNPACKS = (Npy, Idx, Json, Csv, Nifti)
 _HEAD = 4096
+_WORLD_FILES = (".tfw", ".tifw", ".pgw", ".jgw", ".wld")
 _FOREIGN = {
-    rb"II[*+]\x00|MM\x00[*+]": "a TIFF or GeoTIFF image",
-    rb"(\x5c\x01\x00\x00|\x00\x00\x01\x5c).{340}n[+i]1\x00|.{4}n[+i]2\x00\r\n": "a NIfTI volume",
     rb".{128}DICM": "a DICOM image",
     rb"NRRD000": "an NRRD volume",
     rb".{208}MAP [\x44\x11][\x41\x44\x11]\x00\x00": "an MRC volume",
-    rb"\x89PNG\r\n": "a PNG image",
-    rb"\xff\xd8\xff": "a JPEG image",
     rb"\x00\x00\x00\x0cjP  ": "a JPEG 2000 image",
     rb"GIF8[79]a.{0,16}\x00": "a GIF image",
     rb"RIFF....(WAVE|WEBP|AVI )": "a WAV, WebP or AVI file",
@@ -85,14 +88,18 @@ def detect(storage: Storage, entry: Entry) -> str:
             head = zlib.decompressobj(wbits=31).decompress(head, _HEAD)
     if not head:
         raise DataError("it is empty", hint=_UNKNOWN_HINT)
-    # Text is the least certain, so other packages' readers are asked before it.
+    # Text is the least certain, so other packages' readers are asked before it. They may also take over images.
     foreign = _foreign(head)
-    for readers in (lambda: {} if foreign else _BINARY, _plugins, lambda: {} if foreign else _TEXT):
+    if name.lower().endswith(_WORLD_FILES):
+        foreign = unread("a world file", "put it into its image, as with `gdal_translate in.png out.tif`")
+    images = {form: reader for form, reader in _IMAGES.items() if reader.recognises(head, name)}
+    first, last = ({}, images) if foreign or images else (_BINARY, _TEXT)
+    for readers in (lambda: first, _plugins, lambda: last):
         for form, reader in readers().items():
             if reader.recognises(head, name):
-                if zipped and form in _BINARY and reader not in _UNPACKS:
+                if zipped and form in _BINARY | _IMAGES and reader not in _UNPACKS:
                     raise DataError(f"it is gzipped {form}, which cannot be read in parts", hint="gunzip it")
-                return form
+                return "geotiff" if reader is Tiff and is_a_map(of_file(storage, entry)) else form
     if foreign:
         raise foreign
     if (
@@ -121,7 +128,9 @@ def _detect_store(storage: Storage, url: str) -> str:
             attrs = json.loads(text)
         elif not storage.read_if_present(f"{url}/.zgroup"):
             return other_store(storage, url) or "zarr"
-    return "anemoi" if isinstance(attrs, dict) and anemoi.variable_names(attrs) else "zarr"
+    if not isinstance(attrs, dict):
+        return "zarr"
+    return "anemoi" if anemoi.variable_names(attrs) else "ome_zarr" if ome_zarr.is_ome(attrs) else "zarr"
 
 
 def _foreign(head: bytes) -> DataError | None:
@@ -135,8 +144,14 @@ def _foreign(head: bytes) -> DataError | None:
     return None
 
 
+def is_other_image(form: str, named: Reader) -> bool:
+    """Whether a file is an image that the named reader is not for, as a PNG mask beside a GeoTIFF is."""
+    kinds = (Tiff, GeoTiff) if "tiff" in form else _IMAGES.get(form)  # either of those two reads any TIFF
+    return kinds is not None and not isinstance(named, kinds)
+
+
 def reader_named(form: str) -> Reader:
-    built_in: dict[str, type[Reader]] = {**_BINARY, **_TEXT, **_STORES}
+    built_in: dict[str, type[Reader]] = {**_BINARY, **_IMAGES, **_TEXT, **_STORES}
     reader: Reader = (built_in.get(form) or _plugins()[form])()
     return reader
 

@@ -72,6 +72,10 @@ class Header:
     """The versions of the files that it points at, by their paths from its folder."""
     missing_rows: Sequence[int] = ()
     """Those that it says have no values."""
+    placement: str = ""
+    """That of an image, as text."""
+    colours: str = ""
+    """Whether a picture is `grey` or has a `palette`, if it could be read as RGB."""
 
 
 def read_header(decoded: DecodedFile, form: str, along: str | None) -> tuple[Header, xr.Dataset]:
@@ -184,6 +188,8 @@ def read_header(decoded: DecodedFile, form: str, along: str | None) -> tuple[Hea
         needs_key=[refusal.message, str(refusal.hint)] if (refusal := decoded.contents.needs_key) else (),
         identities=_identities(decoded, template, axis),
         sources={path: version_of(entry) for path, entry in sources.items()},
+        placement=decoded.contents.placement.text if decoded.contents.placement else "",
+        colours=decoded.contents.colours,
     )
     return header, template
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,10 +20,11 @@ from stages.fetch import formats
 from stages.fetch.declare import Choices
 from stages.fetch.decoded import INDEPENDENT_AXES, DecodedFile, opened
 from stages.fetch.header import Header, read_header, version_of
+from stages.fetch.images.patterns import matching
 from stages.fetch.readers import anemoi
 from stages.fetch.readers.tables import Table
 from stages.sources.files import beside, expand, match, naming
-from stages.sources.reader import Reader, Version
+from stages.sources.reader import ImageReader, Reader, Version
 
 _NOTES_FORMAT = 5
 _OLDEST_LISTING_FORMAT = 4
@@ -122,6 +124,7 @@ class Scanner:
                 entries = [entry for matched in units for entry in matched or ()]
             else:
                 entries = expand(storage, [e for pattern in of_split for e in match(storage, pattern)])
+                entries = matching(entries, self.choices.patterns) if self.choices.patterns else entries
             for entry in entries:
                 if splits.setdefault(entry, split) != split:
                     raise DataError(f"{urls.redact(entry.url)} is in both '{splits[entry]}' and '{split}'", field="url")
@@ -159,6 +162,8 @@ class Scanner:
                 form = formats.detect(storage, entry)
             if form == "anemoi" and anemoi.DATA in (self.choices.variables or ()):
                 form = "zarr"  # its one array is asked for as it is stored
+            if form == "ome_zarr" and _asks_for_arrays(self.choices):
+                form = "zarr"
         elif mixed and not entry.is_folder and not self.units:
             # Arrays often come with a table of labels, and `format` can be meant for only one of the two.
             with contextlib.suppress(DataError):
@@ -167,6 +172,8 @@ class Scanner:
             other_kind = (
                 not tabular if isinstance(self.reader, Table) else tabular and entry.url.endswith((".csv", ".json"))
             )
+            if isinstance(self.reader, ImageReader) and formats.is_other_image(form, self.reader):
+                other_kind = True
             form = form if other_kind else ""
         reader = reader_of(form, self.reader)
         with naming(entry):
@@ -214,6 +221,11 @@ def reader_of(form: str, named: Reader | None) -> Reader:
 
 def unchanged(storage: Storage, entry: Entry) -> bool:
     return entry.is_folder or version_of(storage.stat(entry.url)) == version_of(entry)
+
+
+def _asks_for_arrays(choices: Choices) -> bool:
+    """Whether fields speak of a pyramid's arrays as they are stored, whose names are numbers such as `0` or `s0`."""
+    return bool(choices.dims or choices.along or any(re.fullmatch(r"s?\d+", name) for name in choices.variables or ()))
 
 
 def _options(reader: Reader | None) -> dict[str, Any]:

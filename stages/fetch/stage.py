@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import xarray as xr
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from pipeline import (
     Codec,
@@ -32,13 +32,15 @@ from stages.arguments.variables import check_variables
 from stages.coordinates import picks
 from stages.coordinates.indexes import PERIOD_LENGTH, SourceIndex
 from stages.fetch.declare import Choices
+from stages.fetch.images.layout import lay_out
+from stages.fetch.images.patterns import check as check_patterns
 from stages.fetch.join import join
 from stages.fetch.reading import Reading
 from stages.fetch.reconcile import period_lengths
 from stages.fetch.rows import Overlap
 from stages.fetch.scan import File, Scanner, reader_of
 from stages.fetch.survey import Survey
-from stages.sources.reader import Reader
+from stages.sources.reader import ImageReader, Reader
 
 Urls = Url | Annotated[tuple[Url, ...], Field(min_length=1)]
 _COSTLY_BYTES = 10**9
@@ -65,6 +67,12 @@ class Fetch(DataStage):
     """The array that labels each axis, or part of it: `{time: "t-coordinate[:-1]"}`."""
     stack: bool = False
     """Whether each file is one sample, named after it."""
+    patterns: dict[str, str] = Field(default_factory=dict)
+    """For images, how the paths of each variable end: `{image: "{name}_0000", mask: "{name}_seg"}`. Files of one
+    `{name}` are one sample, and any other field is a label: `{label}/{name}`. By default a folder is a variable."""
+    tile: PositiveInt | dict[str, PositiveInt] | Literal["none"] | None = None
+    """Cut images into rows of at most this size, along all axes of space or by axis. By default they are cut
+    if one has more than 2^25 cells or 2^26 values."""
     static: Annotated[tuple[str, ...], Role.UNORDERED] = ()
     """Variables that never change, though the files give them a time, such as a land mask."""
     gaps: Annotated[Literal["refuse", "allow"], Role.PICKS_ROWS] = "refuse"
@@ -101,9 +109,15 @@ class Fetch(DataStage):
 
     def survey(self, surveyor: Surveyor) -> Survey:
         by_split = self.url if isinstance(self.url, dict) else {"": self.url}
-        patterns = {split: [own] if isinstance(own, str) else own for split, own in by_split.items()}
+        globs = {split: [own] if isinstance(own, str) else own for split, own in by_split.items()}
         choices = Choices.of(self)
-        files, reader = Scanner(surveyor, choices, self.format, self.immutable).scan(patterns)
+        check_patterns(self.patterns)
+        files, reader = Scanner(surveyor, choices, self.format, self.immutable).scan(globs)
+        files, canvas = lay_out(files, choices, self.tile, self.float64)
+        choices = replace(choices, canvas=canvas)
+        if canvas and (cut := sorted(self.select.keys() & canvas.shape.keys())):
+            hint = f"cut them with `tile`, and select those by `corner_{cut[0]}`"
+            raise ConfigError(f"each image has an axis '{cut[0]}' of its own", hint=hint, field=f"select.{cut[0]}")
         if self.in_place:
             self._check_in_place(files, reader)
         joined = join(files, choices, self.select, self.overlap, self.gaps == "allow", self.in_place)
@@ -111,6 +125,8 @@ class Fetch(DataStage):
         check_variables(self.float64, template, "float64")
         for name in self.float64:
             template[name] = template[name].astype(np.float64).assign_attrs({axes.FLOAT64: 1})
+        if isinstance(reader, ImageReader) and reader.for_masks() is not reader:
+            self._check_masks_are_declared(template)
         for name, harm in self._labels:  # only where it changes a result, and so belongs in the key
             if name in template.data_vars and name not in choices.kinds and _would_suffer(template[name], harm):
                 template[name] = template[name].assign_attrs({quantities.KIND: "class"})
@@ -130,6 +146,13 @@ class Fetch(DataStage):
             _check_row(files, schema)
             _warn_of_long_chunks(files, schema)
         return Survey(files, Reading(joined, choices, reader, self.in_place), schema, layout)
+
+    def _check_masks_are_declared(self, template: xr.Dataset) -> None:
+        """The files are read before it is known what a task takes for its labels."""
+        for name in sorted({name for name, _ in self._labels} - self.kinds.keys()):
+            if name in template.data_vars and template[name].ndim > 1:
+                message = f"'{name}' is used as a mask, and `format` would convert or interpolate its values"
+                raise ConfigError(message, hint=f"add `kinds: {{{name}: class}}`", field="format")
 
     def _check_in_place(self, files: Sequence[File], reader: Reader | None) -> None:
         if self.cache:

@@ -22,7 +22,9 @@ _OTHER_MARKERS = {
 """A file in the folder, with the format that it shows if it holds these bytes."""
 _STORE_ENDINGS = (".zarr", ".icechunk", ".parq", ".parquet")
 _NOT_DATA = re.compile(
-    r"(^|/)(\.|__MACOSX|readme|licen[cs]e)|\.(md|rst|pdf|html|py|ipynb|sh|log|md5|sha\d*)$|grib.*\.idx$", re.I
+    r"(^|/)(\.|__MACOSX|readme|licen[cs]e)|\.(md|rst|pdf|html|py|ipynb|sh|log|md5|sha\d*)$|grib.*\.idx$"
+    r"|\.(aux\.xml|ovr)$|/thumbs\.db$",
+    re.I,
 )
 _SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val"}
 _SPLITS |= {"test": "test", "testing": "test", "t10k": "test"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from pipeline import ArrayInfo, Component, DataError, Entry, Storage, packing
 from stages.sources.chunked import ChunkedStore
 from stages.sources.chunked import Version as Version
+from stages.sources.placement import Placement
 
 Box = tuple[slice, ...]
 
@@ -54,6 +55,13 @@ class Contents:
     """For a format whose chunks can be read one by one, wherever they lie."""
     missing_rows: Sequence[int] = ()
     """Those that the file itself says have no values. They are left out, and leave gaps."""
+    placement: Placement | None = None
+    """For an image, which is a sample of a shape of its own. Its array is `UNNAMED`, with axes among time, channel,
+    z, y and x. An array `channel` may name the channels, and any others are masks of the same shape."""
+    colours: Literal["grey", "palette", ""] = ""
+    """For a picture of one channel that could be read as RGB: what that channel is."""
+    in_colour: Callable[[], Contents] | None = None
+    """That picture as RGB."""
 
     @classmethod
     def of(cls, arrays: Mapping[str, NDArray[Any]], dims: Mapping[str, Sequence[str]] | None = None) -> Self:
@@ -98,6 +106,14 @@ class Reader(Component):
 
         It is noted in the cache, and asked for again only when a unit has changed.
         """
+        return self
+
+
+class ImageReader(Reader):
+    """A format whose `Contents` have a `placement`. Where `format` names one, files of the others are still read."""
+
+    def for_masks(self) -> Self:
+        """The reader for a variable that `kinds` declares a class, whose values must stay just as they are."""
         return self
 
 

@@ -18,9 +18,9 @@ from pipeline.loader.variables import Variable
 
 MIXED_BLOCKS = 48
 """At least this many blocks are open at once. Fewer cost accuracy on data sorted by class."""
-_SPARE = 1 / 4
+SPARE = 1 / 4
 """Blocks on their way in, as a share of the open ones."""
-_LARGE_BLOCK = 8_000_000
+LARGE_BLOCK = 8_000_000
 """Larger blocks read no faster, so a larger buffer mixes more of them instead."""
 _EFFICIENT_BLOCK = 4_000_000
 """Smaller blocks pay for their requests, so the lanes of a large batch share blocks of up to this size."""
@@ -39,14 +39,14 @@ class Located:
 
 
 @dataclass(frozen=True)
-class _Cells:
+class Cells:
     """Ascending positions, grouped by the multiple of `step` that each falls after."""
 
     positions: Ints
     bounds: Ints
 
     @classmethod
-    def of(cls, positions: Ints, step: int) -> _Cells:
+    def of(cls, positions: Ints, step: int) -> Cells:
         firsts = np.flatnonzero(np.diff(positions // step, prepend=-1))
         return cls(positions, np.append(firsts, len(positions)))
 
@@ -90,24 +90,13 @@ class Blocks:
         self.tracks_per_lane = self.lanes_per_track = 1
         if not self.resident:
             self._size_for_streaming(batch_size, buffer, shuffle)
-        columns = np.diff(np.append(np.arange(0, samples.columns, self._group), samples.columns))
-        self._radix = (
-            len(self._rows.counts),
-            len(self._offsets.counts),
-            math.prod(samples.bands),
-            len(columns),
-        )
-        factors = self._rows.counts, self._offsets.counts, np.ones(self._radix[2], np.int64), columns
-        single = all(factor.max() == 1 for factor in factors)  # then there may be tens of millions
-        self.counts: Ints = (
-            np.broadcast_to(np.int64(1), math.prod(self._radix))
-            if single
-            else np.einsum("i,j,k,l->ijkl", *factors).ravel()
-        )
+        self.counts = self._count()
         """Samples in each block."""
-        self._columns = columns
-        if single:
+        if len(self.counts) == len(samples):
             self.tracks_per_lane = 1  # the blocks' order is a full shuffle already
+
+    def stagger(self, wanted: bool) -> None:
+        self.staggered = wanted and self.could_stagger
 
     @property
     def could_stagger(self) -> bool:
@@ -208,13 +197,22 @@ class Blocks:
                 boxes[axis.dim] = (low, low + (whole[1].origin[:, i] - low) % axis.length + axis.size)
         return boxes
 
+    def _count(self) -> Ints:
+        samples = self.samples
+        self._columns = np.diff(np.append(np.arange(0, samples.columns, self._group), samples.columns))
+        factors = self._rows.counts, self._offsets.counts, np.ones(math.prod(samples.bands), np.int64), self._columns
+        self._radix = tuple(map(len, factors))
+        if all(factor.max() == 1 for factor in factors):  # then there may be tens of millions
+            return np.broadcast_to(np.int64(1), math.prod(self._radix))
+        return np.asarray(np.einsum("i,j,k,l->ijkl", *factors).ravel())
+
     def _size_for_streaming(self, batch_size: int, buffer: int, shuffle: bool) -> None:
         samples = self.samples
         self.tracks_per_lane = -(-MIXED_BLOCKS // batch_size)
         tracks = batch_size * self.tracks_per_lane
         smallest = {samples.axis: 1, samples.window_axis: self._steps_held(1)}
         band = self._bytes({**smallest, **self._crop_extents()})
-        slot = int(buffer / (tracks * (1 + _SPARE)))
+        slot = int(buffer / (tracks * (1 + SPARE)))
         # Part of a band costs as much to decode as all of it, so the spare room goes first.
         if band * tracks > buffer:
             self._group = max(samples.columns * slot // band, 1)
@@ -222,15 +220,15 @@ class Blocks:
                 last = samples.crop[-1]
                 chunk = max(variable.chunks.get(last.dim, 1) for variable in self._variables)
                 self.waste = max(min(chunk // last.size, samples.columns) / self._group, 1)
-                self.ample_buffer = math.ceil(band * tracks * (1 + _SPARE))
+                self.ample_buffer = math.ceil(band * tracks * (1 + SPARE))
         if shuffle and slot >= _FEWEST_SHARED_SAMPLES * band:
             most = max(min(batch_size // MIXED_BLOCKS, _EFFICIENT_BLOCK // slot), 1)
             self.lanes_per_track = next(lanes for lanes in range(most, 0, -1) if batch_size % lanes == 0)
         if self.lanes_per_track > 1:
             self._cut(slot * self.lanes_per_track)
             return
-        self._cut(0 if samples.crop and not shuffle else min(slot, max(_LARGE_BLOCK, 8 * band)))
-        affordable = int(buffer / (self.slot_bytes * batch_size * (1 + _SPARE)))
+        self._cut(0 if samples.crop and not shuffle else min(slot, max(LARGE_BLOCK, 8 * band)))
+        affordable = int(buffer / (self.slot_bytes * batch_size * (1 + SPARE)))
         self.tracks_per_lane = max(self.tracks_per_lane, affordable)
 
     def _cut(self, slot: int) -> None:
@@ -250,8 +248,8 @@ class Blocks:
         offsets = int(samples.offsets[-1]) + 1
         if samples.inside and self._bytes({**extents, samples.axis: 1}) > slot:
             offsets = fitting(samples.window_axis, samples.span, {samples.axis: 1})
-        self._rows = _Cells.of(samples.starts, fitting(samples.axis, self._row_span, {}))
-        self._offsets = _Cells.of(samples.offsets, offsets)
+        self._rows = Cells.of(samples.starts, fitting(samples.axis, self._row_span, {}))
+        self._offsets = Cells.of(samples.offsets, offsets)
 
     def _crop_extents(self) -> dict[str, int]:
         crop = () if self.resident else self.samples.crop

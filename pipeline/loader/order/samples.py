@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import math
 from collections.abc import Mapping
@@ -12,11 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.arrays import extents
 from pipeline.arrays.boxes import Ints
 from pipeline.arrays.sampling import Sampling
 from pipeline.arrays.timeline import Timeline
 from pipeline.conventions import axes
 from pipeline.errors import ConfigError, suggest
+from pipeline.loader.order.favoured import Places
 from pipeline.loader.variables import Variable, Variables
 
 
@@ -107,6 +110,40 @@ class Samples:
         return len(self.starts) * len(self.offsets) * math.prod(self.bands) * self.columns
 
 
+@dataclass(frozen=True, eq=False)
+class RowSamples(Samples):
+    """Samples whose number and places differ from row to row. Every array has an entry for each of `starts`."""
+
+    extents: Ints
+    """Each row's real length, with a column for each axis of `crop`."""
+    row_windows: Ints
+    """How many of `offsets` each row is long enough for."""
+    places: Places | None
+
+    @cached_property
+    def row_columns(self) -> Ints:
+        return np.maximum(self.extents[:, -1] // self.crop[-1].size, 1) if self.crop else np.ones_like(self.starts)
+
+    @cached_property
+    def row_bands(self) -> Ints:
+        """As many as make an epoch draw a row's area / crop area crops."""
+        crops = np.maximum(self.extents / [axis.size for axis in self.crop], 1).prod(axis=1)
+        return np.asarray(np.rint(crops / self.row_columns), np.int64)
+
+    @cached_property
+    def edges(self) -> Ints:
+        """The number of each row's first sample, and then that of all."""
+        return np.append(0, np.cumsum(self.row_windows * self.row_bands * self.row_columns))
+
+    def order_text(self) -> str:
+        shapes = hashlib.sha256(np.append(self.extents, self.row_windows).astype("<i8").tobytes()).hexdigest()
+        favour = self.sampling.favour
+        return f"{super().order_text()}, {shapes}, {favour and (favour.variable, favour.share, favour.ignore)}"
+
+    def __len__(self) -> int:
+        return int(self.edges[-1])
+
+
 def find_samples(variables: Variables, split: str | None, sampling: Sampling) -> Samples:
     axis = variables.axis
     rows = np.flatnonzero(_rows_of(variables.group.labels(axes.SPLIT, axis), split, variables.sizes[axis]))
@@ -122,7 +159,30 @@ def find_samples(variables: Variables, split: str | None, sampling: Sampling) ->
             )
         else:
             rows = _window_starts(timeline, rows, sampling, f"split '{split}'" if split else "the data")
-    return Samples(axis, variables.window_axis, sampling, rows, offsets, _crop_axes(variables, sampling.crop))
+    samples = Samples(axis, variables.window_axis, sampling, rows, offsets, _crop_axes(variables, sampling.crop))
+    lengths = extents.in_group(variables.group, variables.sizes)
+    is_by_row = sampling.favour or lengths.keys() & {*sampling.crop, samples.window_axis}
+    return _by_row(samples, variables, lengths) if is_by_row else samples
+
+
+def _by_row(samples: Samples, variables: Variables, lengths: Mapping[str, Ints]) -> RowSamples:
+    sampling, rows, dims = samples.sampling, samples.starts, [axis.dim for axis in samples.crop]
+    if sampling.frames and not samples.inside:
+        message = f"windows along '{samples.axis}' would span rows of unequal shape"
+        raise ConfigError(message, hint="leave `window` out")
+    windows = np.full(len(rows), len(samples.offsets))
+    if samples.window_axis in lengths:
+        windows = np.searchsorted(samples.offsets, lengths[samples.window_axis][rows] - samples.span, "right")
+        if not windows.any():
+            raise ConfigError(f"a sample spans {samples.span} steps, and no row has so many", hint="shorten the sample")
+        rows, windows = rows[windows > 0], windows[windows > 0]
+    own = np.empty((len(rows), len(dims)), np.int64)
+    for column, axis in enumerate(samples.crop):
+        own[:, column] = lengths[axis.dim][rows] if axis.dim in lengths else axis.length
+    places = Places(sampling.favour, variables, dims) if sampling.favour else None
+    return RowSamples(
+        samples.axis, samples.window_axis, sampling, rows, samples.offsets, samples.crop, own, windows, places
+    )
 
 
 def _rows_of(splits: NDArray[Any] | None, split: str | None, size: int) -> NDArray[np.bool_]:
