@@ -18,6 +18,8 @@ AXIS_STEPS = 500_000_000
 CHUNKS = 500_000_000
 """In one array of a chunked store."""
 GENERATED_REFERENCES = 10_000_000
+TILES = 1_000_000
+"""Of one image."""
 PIECE_BYTES = 32 * 10**9
 """Of whatever must be in memory at once: a row, a partition, a chunk, a coordinate, or a file that is loaded whole."""
 BATCH_SAMPLES = 10_000_000

@@ -13,7 +13,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline import ConfigError, DataError, axes, extents, serial, suggest, urls
+from pipeline import ConfigError, DataError, axes, extents, limits, serial, suggest, urls
 from stages.coordinates import images
 from stages.fetch.declare import Choices
 from stages.fetch.grid import disagree
@@ -50,6 +50,7 @@ def lay_out(
     samples = _paired(chosen, choices)
     placements = {name: _agreed_placement(group) for name, group in samples.items()}
     most = _tile(tile, samples, placements)
+    _check_count(samples, placements, most)
     cut = {name: tiles_of(placement.shape, most) for name, placement in placements.items()}
     sides = next(iter(placements.values())).shape
     lengths = {dim: np.concatenate([own[dim] for _, own in cut.values()]) for dim in sides}
@@ -206,6 +207,19 @@ def _tile(given: Tile, samples: Mapping[str, Sequence[File]], placements: Mappin
     return tile
 
 
+def _check_count(
+    samples: Mapping[str, Sequence[File]], placements: Mapping[str, Placement], tile: Mapping[str, int]
+) -> None:
+    for name, placement in placements.items():
+        count = math.prod(-(-placement.shape[dim] // size) for dim, size in tile.items())
+        if count > limits.TILES:
+            raise DataError(
+                f"{samples[name][0].name} would be {count:,} tiles, and the limit is {limits.TILES:,}",
+                hint="raise `tile`, or read a coarser level; if its header is damaged, download it again",
+                field="tile",
+            )
+
+
 def _labels(
     name: str, placement: Placement, corners: Mapping[str, NDArray[Any]], lengths: Mapping[str, NDArray[Any]]
 ) -> dict[str, NDArray[Any]]:
@@ -215,7 +229,7 @@ def _labels(
     return {
         SAMPLE: np.array([f"{name}@{place}" for place in places] if count > 1 else [name]),
         images.NAME: np.full(count, name),
-        images.PLACEMENT: np.broadcast_to(placement.text, count),
+        images.PLACEMENT: np.array([placement.text] * count, object),  # the tiles share one long text
         **{images.CORNER + dim: own for dim, own in corners.items()},
         **{images.EXTENT + dim: own for dim, own in lengths.items()},
         **{images.SPACING + dim: np.full(count, size) for dim, size in placement.spacing.items()},

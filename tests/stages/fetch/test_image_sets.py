@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import xarray as xr
+import zarr
 from images import geotiff, nifti, noise, ome_zarr, unpadded, utm
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
@@ -157,6 +158,14 @@ def test_a_large_image_is_cut_without_being_asked(mosaic, cache, monkeypatch):
     monkeypatch.setattr(layout, "_TILE_VALUES", 5_000)
     assert opened(Fetch(url=mosaic.url), cache).v.shape[1:] == (2, 32, 64)
     assert opened(Fetch(url=mosaic.url, tile="none"), cache).v.shape == (2, 2, 70, 100)
+
+
+def test_an_image_of_too_many_tiles_is_refused_at_once(tmp_path, cache):
+    path = tmp_path / "a.zarr"
+    ome_zarr(path, [noise(4, 4, 4)], "zyx")
+    zarr.open_array(path / "0").resize((4, 4_000, 4_000))
+    with pytest.raises(DataError, match="would be 8,000,000 tiles"):
+        run(Fetch(url=str(path), tile=2, immutable=True), cache=cache)
 
 
 def test_no_crop_crosses_the_border_of_an_area(mosaic, cache):
