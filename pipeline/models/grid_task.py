@@ -105,11 +105,6 @@ class GridTask(Task):
             is_ours = type(self).model_fields[field].annotation == GridTask.model_fields[field].annotation
             if is_ours and self.crop is None and getattr(self, field) is not None:
                 raise ConfigError("without `crop` there are no tiles", hint="add one", field=f"task.{field}")
-        for axis, size in crop.items():
-            length = _stretch_lengths(schema.index).max() if axis == schema.axis else schema.template.sizes[axis]
-            if size > length:
-                message = f"a crop of {size} does not fit the {length} points of '{axis}'"
-                raise ConfigError(message, hint="shrink it, or leave the axis whole", field=f"task.crop.{axis}")
         spec = self._spec_of_crop(schema, crop)
         if self._augment and (geometry := Geometry.of(spec)):
             _check_augment(self._augment, geometry, spec)
@@ -247,6 +242,11 @@ class GridTask(Task):
             return self.spec(schema)
         sampling = Sampling.of(self.sampling(schema))
         _check_axes(schema, sampling, crop)
+        for axis, size in crop.items():
+            length = _stretch_lengths(schema.index).max() if axis == schema.axis else schema.template.sizes[axis]
+            if size > length:
+                message = f"a crop of {size} does not fit the {length} points of '{axis}'"
+                raise ConfigError(message, hint="shrink it, or leave the axis whole", field=f"task.crop.{axis}")
         whole = _with_rows_inside(schema, crop[schema.axis]) if schema.axis in crop else schema
         spec = self.spec(_cropped(whole, crop))
         grid = self.grid_axes(whole, spec)
