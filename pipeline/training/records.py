@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import datetime
 import importlib.metadata
+import itertools
 import os
 import platform
 import socket
 import subprocess
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +22,8 @@ from pipeline.graph.description import describe
 from pipeline.graph.job import JobContext, StoredData
 from pipeline.graph.recipe import recipe
 from pipeline.graph.stage import Stage
+from pipeline.graph.transform import Transform
+from pipeline.graph.walk import inputs_first
 from pipeline.models import belongings, coverage
 from pipeline.models.folder import ModelFolder, Parts
 from pipeline.models.parts import Model
@@ -92,21 +96,22 @@ def _stages(last: Stage, last_name: str, chain: Chain) -> dict[str, Any]:
     stages: dict[str, Any] = {}
     names: dict[int, str] = {}
 
-    def add(stage: Stage) -> str:
-        if id(stage) not in names:
-            label = stage._origin.name if stage._origin else stage.definition()[0].__name__.lower()
-            base = (last_name if stage is last else label).partition("[")[0]  # a sweep's values are fields here
-            taken = set(names.values())
-            names[id(stage)] = next(
-                n for n in (base, *(f"{base}_{i + 2}" for i in range(len(taken)))) if n not in taken
-            )
-            stages[names[id(stage)]] = describe(stage, add)
-            for _, step in chain.steps:  # each is a copy of its stage
-                if step.input is getattr(stage, "input", None) and type(step) is type(stage):
-                    stages[names[id(stage)]] |= step.settled_fields() if recipe(step) == recipe(stage) else {}
-        return names[id(stage)]
+    def name_and_enter(stage: Stage) -> Iterable[Stage]:
+        label = stage._origin.name if stage._origin else stage.definition()[0].__name__.lower()
+        base = (last_name if stage is last else label).partition("[")[0]  # a sweep's values are fields here
+        taken = set(names.values())
+        numbered = (f"{base}_{number}" if number > 1 else base for number in itertools.count(1))
+        names[id(stage)] = next(name for name in numbered if name not in taken)
+        return Stage.inputs(stage).values()
 
-    add(last)
+    copies: dict[int, list[Transform]] = {}  # each step is a copy of its stage, with the same input
+    for _, step in chain.steps:
+        copies.setdefault(id(step.input), []).append(step)
+    for stage in inputs_first(last, name_and_enter):
+        stages[names[id(stage)]] = describe(stage, lambda source: names[id(source)])
+        for step in copies.get(id(getattr(stage, "input", None)), ()):
+            if type(step) is type(stage) and recipe(step) == recipe(stage):
+                stages[names[id(stage)]] |= step.settled_fields()
     return stages
 
 
