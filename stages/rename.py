@@ -11,7 +11,7 @@ from pydantic import Field
 
 from pipeline import ConfigError, Context, Index, Role, Transform, View, Views, axes, extents, suggest
 from stages.coordinates import meshes
-from stages.coordinates.indexes import classes_of, known_values, with_known
+from stages.coordinates.indexes import classes_of, known_variables, with_known
 
 
 class Rename(Transform):
@@ -30,11 +30,10 @@ class Rename(Transform):
     def output_index(self, context: Context) -> Index:
         index = context.indexes["input"]
         axis = self.names.get(index.axis, index.axis)
-        coords = {
-            self.names.get(name, name): xr.Variable(axis, label.values, _attrs(label, self.names))
-            for name, label in index.coords.items()
-        }
-        known = {self.names.get(name, name): values for name, values in known_values(index).items()}
+        coords = {self.names.get(name, name): label.to_base_variable() for name, label in index.coords.items()}
+        for label in coords.values():
+            label.dims, label.attrs = (axis,), _attrs(label, self.names)
+        known = {self.names.get(name, name): values for name, values in known_variables(index).items()}
         classes = {self.names.get(name, name): own for name, own in classes_of(index).items()}
         return with_known(replace(index, axis=axis, coords=coords), known, classes)
 

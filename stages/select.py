@@ -12,7 +12,7 @@ from pydantic import Field
 from pipeline import ConfigError, Context, DataError, DataStage, Index, Role, Rows, Surveyor, View, Views, axes, suggest
 from stages.arguments.variables import check_variables
 from stages.coordinates import meshes, picks
-from stages.coordinates.indexes import as_ranges, classes_of, known_values, take_rows
+from stages.coordinates.indexes import as_ranges, classes_of, known_names, known_values, known_variables, take_rows
 
 
 class Select(DataStage):
@@ -52,14 +52,15 @@ class Select(DataStage):
 
     def view(self, name: str, inputs: Views, template: xr.Dataset, context: Context) -> View | None:
         index, given = context.indexes["input"], context.templates["input"]
-        if self.where.keys() & known_values(index).keys() & given.data_vars.keys():
+        if self.where.keys() & known_names(index) & given.data_vars.keys():
             return None  # `compute` checks those labels
         steps = picks.cut(given, self._parts(index)[1], "where", also=[index.axis])[1]
         return inputs["input"](name).take({**steps, index.axis: self._rows(context)})
 
     def _check_labels(self, rows: range, data: xr.Dataset, context: Context) -> None:
         """Rows are picked while planning, by the source's values, which a stage since then may have replaced."""
-        known, chosen = known_values(context.indexes["input"]), self._rows(context)[rows.start : rows.stop : rows.step]
+        index, chosen = context.indexes["input"], self._rows(context)[rows.start : rows.stop : rows.step]
+        known = known_variables(index)
         for name in self.where.keys() & known.keys() & data.data_vars.keys():
             if not np.array_equal(data[name].values, known[name][chosen]):
                 raise DataError(
@@ -70,15 +71,15 @@ class Select(DataStage):
 
     def _parts(self, index: Index) -> tuple[dict[str, picks.Pick], dict[str, picks.Pick]]:
         """The picks of rows, and the others."""
-        along = {index.axis, axes.SPLIT, *known_values(index)}
+        along = {index.axis, axes.SPLIT, *known_names(index)}
         outer = {name: pick for name, pick in self.where.items() if name in along}
         return outer, {name: pick for name, pick in self.where.items() if name not in along}
 
     def _rows(self, context: Context) -> picks.Steps:
         if "rows" not in context.survey:
             index = context.indexes["input"]
-            known = {name: xr.Variable(index.axis, own) for name, own in known_values(index).items()}
-            labels = {**known, **index.coords}
+            known = {**known_variables(index), **known_values(index, self.where)}
+            labels = {**{name: xr.Variable(index.axis, own) for name, own in known.items()}, **index.coords}
             where = {name: _numbered(name, pick, index) for name, pick in self._parts(index)[0].items()}
             context.survey["rows"] = picks.rows(index.axis, index.size, labels, where, "where")
         return np.asarray(context.survey["rows"])

@@ -15,7 +15,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from pipeline import ConfigError, Context, DataStage, Index, Role, Transform, View, Views, axes, limits, times
 from stages.coordinates.images import Area, by_areas
-from stages.coordinates.indexes import row_labels, take_rows
+from stages.coordinates.indexes import narrowed, row_labels, take_rows
 from stages.coordinates.matching import show
 from stages.coordinates.periods import Period
 
@@ -98,25 +98,27 @@ class Split(DataStage):
                 hint = "add `fractions: {train: 0.8, test: 0.2}` or `ranges`, or give fetch a `url` for each split"
                 raise ConfigError("the data has no splits of its own to keep", hint=hint)
             return index
-        before = index.coords[axes.SPLIT].values if index.splits else np.full(index.size, "")
         index.rows_of(self.within, field="within")
         for name in sorted(set(names) & set(index.splits) - {self.within}) if self.within else ():
             message = f"rows of '{self.within}' would be added to the split '{name}', which the data has already"
             raise ConfigError(message, hint="give the new part another name", field="within")
-        rows = np.arange(index.size) if self.within is None else np.flatnonzero(before == self.within)
-        part = index if self.within is None else take_rows(index, rows)
+        rows = slice(None) if self.within is None else np.flatnonzero(index.in_split(self.within))
+        part = index if isinstance(rows, slice) else take_rows(index, rows)
         if self.areas:
             numbers = by_areas(part, self.areas)
         else:
             numbers = self._by_ranges(part, names) if self.ranges else self._by_shares(part)
-        after = before.astype(object)
-        after[rows] = np.array([*names, ""], object)[numbers]
-        self._refuse_leak(before, after)
-        self._refuse_cut_group(part, after[rows].astype(str))
+        kept = [name for name in index.splits if name != self.within] if self.within else []
+        after = _unassigned(index.size, len(names) + len(kept))
+        for number, name in enumerate(kept, start=len(names)):
+            after[index.in_split(name)] = number
+        after[rows] = numbers
+        self._refuse_leak(index, [*names, *kept], after)
+        self._refuse_cut_group(part, names, numbers)
         if index.splits and self.within is None and not any(isinstance(s, Split) for s in self.upstream()):
             message = f"split replaces the files' own splits ({', '.join(index.splits)}); `within` divides just one"
             warnings.warn(message, stacklevel=1)
-        return index.with_coords(**{axes.SPLIT: xr.Variable(index.axis, after.astype(str))})
+        return index.with_splits([*names, *kept], after)
 
     def advise(self, context: Context, previous_rows: int) -> str | None:
         index = context.indexes["input"]
@@ -151,40 +153,46 @@ class Split(DataStage):
         shares = list(itertools.accumulate((self.fractions or {}).values()))
         return [0, *(round(share * size) for share in shares[:-1]), size]
 
-    def _by_shares(self, index: Index) -> NDArray[np.int64]:
+    def _by_shares(self, index: Index) -> NDArray[Any]:
         """The number of each row's split. Without `group`, each row is a group of its own."""
         groups = self._groups(index)
-        order, sizes = self._dealing_order(index, groups), np.bincount(groups)
-        numbers = np.empty(len(sizes), np.int64)
+        order = self._dealing_order(index, groups)
+        sizes = None if groups is None else np.bincount(groups)
+        numbers = _unassigned(len(order), len(self.fractions or [None]) + 1)
         if self.folds:
             shares = {f"fold {number}": 1 / self.folds for number in range(self.folds)}
-            is_held_out = self._deal(shares, sizes[order], index, "folds") == self.fold
+            is_held_out = self._deal(shares, order, sizes, index, "folds") == self.fold
             numbers[order[is_held_out]] = len(self.fractions or [None])
             order = order[~is_held_out]
-        numbers[order] = self._deal(self.fractions or {"train": 1}, sizes[order], index, "fractions")
-        return numbers[groups]
+        numbers[order] = self._deal(self.fractions or {"train": 1}, order, sizes, index, "fractions")
+        return numbers if groups is None else numbers[groups]
 
-    def _deal(self, shares: Mapping[str, float], sizes: NDArray[np.int64], index: Index, field: str) -> NDArray[Any]:
+    def _deal(
+        self, shares: Mapping[str, float], order: NDArray[Any], sizes: NDArray[Any] | None, index: Index, field: str
+    ) -> NDArray[Any]:
         """The number of the share of each group, in their order. A cut lies at the boundary that is nearest to it."""
-        edges, count = np.append(0, np.cumsum(sizes)), len(sizes)
-        wanted = [round(share * edges[-1]) for share in itertools.accumulate(shares.values())][:-1]
+        edges, count = None if sizes is None else np.append(0, np.cumsum(sizes[order])), len(order)
+        total = count if edges is None else edges[-1]
+        wanted = [round(share * total) for share in itertools.accumulate(shares.values())][:-1]
         cuts = [0]
         for number, row in enumerate(wanted):
-            cut = int(np.abs(edges - row).argmin())
-            # However unequal the groups are, each share gets one.
-            cuts.append(min(max(cut, cuts[-1] + 1), count - len(wanted) + number) if self.group else cut)
+            if edges is None:
+                cuts.append(min(row, count))
+            else:  # however unequal the groups are, each share gets one
+                cut = int(np.abs(edges - row).argmin())
+                cuts.append(min(max(cut, cuts[-1] + 1), count - len(wanted) + number))
         counts = np.diff([*cuts, count])
         for name, own in zip(shares, counts, strict=True):
             if own < 1:
                 among = f"groups of '{self.group}'" if self.group else f"rows along '{index.axis}'"
                 hint = "give it a larger fraction" if field == "fractions" and not self.group else "make fewer parts"
                 raise ConfigError(f"'{name}' gets none of the {count} {among}", hint=hint, field=f"{field}.{name}")
-        return np.repeat(np.arange(len(counts)), counts)
+        return np.repeat(narrowed(np.arange(len(counts))), counts)
 
-    def _groups(self, index: Index) -> NDArray[np.int64]:
+    def _groups(self, index: Index) -> NDArray[np.int64] | None:
         """Each row's, numbered in the order in which they first appear."""
         if self.group is None:
-            return np.arange(index.size)
+            return None
         labels = row_labels(index, self.group, "group")
         if (blank := np.flatnonzero((labels == "") | (labels != labels))).size:
             message = f"{blank.size:,} rows have no '{self.group}', the first being row {blank[0]}"
@@ -192,33 +200,33 @@ class Split(DataStage):
         _, first, groups = np.unique(labels, return_index=True, return_inverse=True)
         return np.argsort(np.argsort(first))[groups]
 
-    def _dealing_order(self, index: Index, groups: NDArray[np.int64]) -> NDArray[np.int64]:
-        order = np.arange(groups.max() + 1)
+    def _dealing_order(self, index: Index, groups: NDArray[np.int64] | None) -> NDArray[Any]:
+        count = index.size if groups is None else groups.max() + 1
         if self.shuffle:  # numpy keeps a bit generator's stream from release to release, but not a permutation's
-            order = np.argsort(np.random.PCG64(self.seed).random_raw(len(order)), kind="stable")
+            order = narrowed(np.argsort(np.random.PCG64(self.seed).random_raw(count), kind="stable"))
+        else:
+            order = narrowed(np.arange(count))
         if self.stratify is None:
             return order
-        of_rows = np.unique(row_labels(index, self.stratify, "stratify"), return_inverse=True)[1]
-        # A group counts as the class that most of its rows have.
-        pairs, counts = np.unique(np.stack([groups, of_rows]), axis=1, return_counts=True)
-        pairs = pairs[:, np.lexsort((-counts, pairs[0]))]
-        of_groups = pairs[1, np.unique(pairs[0], return_index=True)[1]]
-        _, classes, sizes = np.unique(of_groups[order], return_inverse=True, return_counts=True)
-        # Each class is spread evenly along the order, so that any cut takes its share of it.
-        ranks = np.argsort(np.argsort(classes, kind="stable")) - (np.cumsum(sizes) - sizes)[classes]
-        return order[np.argsort((ranks + 0.5) / sizes[classes], kind="stable")]
+        classes = _class_numbers(row_labels(index, self.stratify, "stratify"))
+        if groups is not None:  # a group counts as the class that most of its rows have
+            pairs, counts = np.unique(np.stack([groups, classes]), axis=1, return_counts=True)
+            pairs = pairs[:, np.lexsort((-counts, pairs[0]))]
+            classes = pairs[1, np.unique(pairs[0], return_index=True)[1]]
+        return order[np.argsort(_evenly_spread(classes[order]), kind="stable")]
 
-    def _refuse_cut_group(self, index: Index, splits: NDArray[Any]) -> None:
+    def _refuse_cut_group(self, index: Index, names: list[str], numbers: NDArray[Any]) -> None:
         if not (self.group and self.ranges):
             return
+        splits = np.array([*names, ""], object)[numbers]
         seen: dict[Any, str] = {}
         for group, split in zip(row_labels(index, self.group, "group").tolist(), splits.tolist(), strict=True):
             if split and seen.setdefault(group, split) != split:
                 message = f"{self.group} {group} has rows in both '{seen[group]}' and '{split}'"
                 raise ConfigError(message, hint="move the ends of the ranges, or use `fractions`", field="ranges")
 
-    def _by_ranges(self, index: Index, names: list[str]) -> NDArray[np.int64]:
-        labels, numbers = _labels(index), np.full(index.size, -1)
+    def _by_ranges(self, index: Index, names: list[str]) -> NDArray[Any]:
+        labels, numbers = _labels(index), _unassigned(index.size, len(names))
         if index.axis in index.coords:
             labels = times.within_periods(labels, index.coords[index.axis].attrs)
         for number, (name, given) in enumerate((self.ranges or {}).items()):
@@ -239,20 +247,38 @@ class Split(DataStage):
             numbers[inside] = number
         return numbers
 
-    def _refuse_leak(self, before: NDArray[Any], after: NDArray[Any]) -> None:
+    def _refuse_leak(self, index: Index, names: list[str], after: NDArray[Any]) -> None:
         for stage in self.upstream():
             split = getattr(stage, "split", "train")
             if not isinstance(stage, Transform) or not stage.has_fit or stage.fit_on or split is None:
                 continue
             name = stage.definition()[0].__name__
             verb = "normalized" if name == "Normalize" else f"fitted by {name}"
-            fitted = before == split if (before != "").any() else np.ones(len(before), bool)
-            if (fitted & (after != split) & (after != "")).any():
+            of_fitted = after[index.in_split(split)] if index.splits else after
+            if np.isin(of_fitted, [number for number, own in enumerate(names) if own != split]).any():
                 raise ConfigError(
                     f"the data is {verb} before it is split, so held-out rows would shape the statistics",
                     hint="put `split` first; or, if that is meant, give the fitted stage `split: null`",
                     field="input",
                 )
+
+
+def _unassigned(rows: int, splits: int) -> NDArray[Any]:
+    """Room for the number of each row's split, in as few bytes as hold it. -1 is none."""
+    return np.full(rows, -1, np.min_scalar_type(-splits))
+
+
+def _class_numbers(labels: NDArray[Any]) -> NDArray[Any]:
+    return narrowed(np.searchsorted(np.unique(labels), labels))
+
+
+def _evenly_spread(classes: NDArray[Any]) -> NDArray[np.float64]:
+    """Places from 0 to 1 that spread each class evenly, in order, so that any cut takes its share of it."""
+    sizes = np.bincount(classes)
+    by_class, places = narrowed(np.argsort(classes, kind="stable")), np.empty(len(classes))
+    for members in np.split(by_class, np.cumsum(sizes)[:-1]):
+        places[members] = (np.arange(len(members)) + 0.5) / len(members)
+    return places
 
 
 def _labels(index: Index) -> NDArray[Any]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import hashlib
 import math
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from pipeline.arrays import extents
 from pipeline.arrays.boxes import BoxReader, Fetched, Ints
+from pipeline.arrays.compact import Ranges, blocks, named_rows
 from pipeline.arrays.groups import ArrayGroup, ArrayInfo
 from pipeline.arrays.timeline import Timeline
 from pipeline.conventions import axes, times
@@ -36,14 +37,15 @@ PARTITION_BYTES = 1 << 26
 _MOST_ROWS = 1 << 16
 
 
-def as_ranges(rows: Rows) -> list[range]:
+def as_ranges(rows: Rows) -> Sequence[range]:
+    if isinstance(rows, Ranges):
+        return rows
     return [part for part in ([rows] if isinstance(rows, range) else rows) if len(part)]
 
 
-def runs(mask: NDArray[np.bool_]) -> list[range]:
+def runs(mask: NDArray[np.bool_]) -> Ranges:
     """The stretches in which a mask is true."""
-    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
-    return [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
+    return Ranges(np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2))
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,18 +69,31 @@ class Index:
     def with_coords(self, **coords: xr.Variable) -> Index:
         return replace(self, coords={**self.coords, **coords})
 
+    def with_splits(self, names: Sequence[str], numbers: NDArray[Any]) -> Index:
+        """With each row in the split of its number among `names`, or in none for -1."""
+        return self.with_coords(**{SPLIT: named_rows(self.axis, [*names, ""], numbers)})
+
     def labels(self, rows: range | NDArray[np.int64]) -> dict[str, xr.Variable]:
         """The coordinates of some rows."""
         key = slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
-        return {name: coord[key] for name, coord in self.coords.items()}
+        return {name: coord[key].load() for name, coord in self.coords.items()}
 
     @cached_property
     def splits(self) -> list[str]:
         """The names of the splits that have rows, in order of appearance."""
         if SPLIT not in self.coords:
             return []
-        names, first = np.unique(self.coords[SPLIT].values, return_index=True)
-        return [str(name) for name in names[np.argsort(first)] if name]
+        found: dict[Any, None] = {}
+        for names in self._split_blocks():
+            found |= dict.fromkeys(names[np.append(True, names[1:] != names[:-1])].tolist())
+        return [str(name) for name in found if name]
+
+    def in_split(self, split: str) -> NDArray[np.bool_]:
+        """Whether each row is. The data must have splits."""
+        return np.concatenate([names == split for names in self._split_blocks()])
+
+    def _split_blocks(self) -> Iterator[NDArray[Any]]:
+        return (self.coords[SPLIT][block].values for block in blocks(range(self.size)))
 
     @cached_property
     def seams(self) -> NDArray[np.int64]:
@@ -87,35 +102,51 @@ class Index:
 
     def rows_of(self, split: str | None, *, field: str = "split") -> list[range]:
         """The rows of a split; all of them for None. `field` is the stage's field to blame."""
+        return list(self.compact_rows_of(split, field=field))
+
+    def compact_rows_of(self, split: str | None, *, field: str = "split") -> Sequence[range]:
+        """The same in less memory, which tells where millions of rows are shuffled."""
         if split is None:
             return [range(self.size)]
         if split not in self.splits:
             hint = suggest(split, self.splits, "splits") if self.splits else "put a `split` stage before this one"
             raise ConfigError(f"the data has no split '{split}'", hint=hint, field=field)
-        return runs(self.coords[SPLIT].values == split)
+        return runs(self.in_split(split))
 
     def digest(self, rows: range) -> str:
         """Names the labels of some rows, whatever the other rows hold."""
-        hasher = hashlib.sha256(f"{self.axis} {len(rows)}".encode())
-        for name, (kind, values) in self._hashable.items():
-            part = values[rows.start : rows.stop : rows.step]
-            hasher.update(f"\n{name} {kind} ".encode())
-            hasher.update("\0".join(part.tolist()).encode() if kind == "text" else part.tobytes())
-        return hasher.hexdigest()[:32]
+        if rows not in self._digests:
+            hasher = hashlib.sha256(f"{self.axis} {len(rows)}".encode())
+            for name in sorted(self.coords):
+                for part in self._hashable(name, rows):
+                    hasher.update(part)
+            self._digests[rows] = hasher.hexdigest()[:32]
+        return self._digests[rows]
 
     @cached_property
-    def _hashable(self) -> dict[str, tuple[str, NDArray[Any]]]:
-        found: dict[str, tuple[str, NDArray[Any]]] = {}
-        for name in sorted(self.coords):
-            values = self.coords[name].values
-            if times.is_time(values):
-                ticks, calendar = times.to_ticks(values)
-                found[name] = calendar, ticks
-            elif values.dtype.kind in "OTU":
-                found[name] = "text", values.astype(object)
+    def _digests(self) -> dict[range, str]:
+        return {}
+
+    def _hashable(self, name: str, rows: range) -> Iterator[bytes]:
+        label = self.coords[name]
+        if name in self._object_ticks:
+            ticks, calendar = self._object_ticks[name]
+            yield f"\n{name} {calendar} ".encode() + ticks[rows.start : rows.stop : rows.step].tobytes()
+            return
+        kind = "standard" if label.dtype.kind == "M" else "text" if label.dtype.kind in "OTU" else label.dtype.str
+        yield f"\n{name} {kind} ".encode()
+        for number, block in enumerate(blocks(rows)):
+            values = label[block].values
+            if kind == "text":
+                yield (b"\0" if number else b"") + "\0".join(values.tolist()).encode()
             else:
-                found[name] = values.dtype.str, values
-        return found
+                yield (times.to_ticks(values)[0] if kind == "standard" else values).tobytes()
+
+    @cached_property
+    def _object_ticks(self) -> dict[str, tuple[NDArray[np.int64], str]]:
+        """Of cftime's dates, which are slow to convert."""
+        objects = {name: label.values for name, label in self.coords.items() if label.dtype == object}
+        return {name: times.to_ticks(values) for name, values in objects.items() if times.is_time(values)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -284,7 +315,7 @@ class _SchemaGroup(ArrayGroup):
     def _describe(self, variable: xr.Variable) -> ArrayInfo:
         dims = tuple(map(str, variable.dims))
         shape = tuple(self._schema.index.size if dim == self.sample_axis else variable.sizes[dim] for dim in dims)
-        if not (variable.size and times.is_time(variable.values)):
+        if not (variable.size and variable.dtype.kind in "MO" and times.is_time(variable.values)):
             return ArrayInfo(dims, shape, variable.dtype, variable.attrs)
         calendar = times.to_ticks(variable.values.ravel()[:1])[1]
         attrs = {**variable.attrs, "units": times.TICK_UNITS, "calendar": calendar}

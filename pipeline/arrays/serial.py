@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import itertools
 import json
 import math
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ def loads(text: bytes) -> Any:
 def seal(record: Any) -> bytes:
     """JSON whose last entry is the checksum of the rest: a flipped digit in a fitted mean would still parse."""
     text = dumps(record)
-    return text[:-1] + b',"crc32":"%08x"}' % zlib.crc32(text) if text.startswith(b'{"') else text
+    return b'%b,"crc32":"%08x"}' % (memoryview(text)[:-1], zlib.crc32(text)) if text.startswith(b'{"') else text
 
 
 def unseal(text: bytes) -> Any:
@@ -48,6 +49,16 @@ def unseal(text: bytes) -> Any:
 def digest(value: Any) -> str:
     """A 128-bit name for a value. The order of mappings counts."""
     return hashlib.sha256(dumps(value)).hexdigest()[:32]
+
+
+def digest_of_list(items: Iterable[Any]) -> str:
+    """The `digest` of a list of plain JSON values that is too long to hold."""
+    hasher, pending, comma = hashlib.sha256(b"["), iter(items), ""
+    while some := list(itertools.islice(pending, 1 << 12)):
+        hasher.update((comma + json.dumps(some, separators=(",", ":"))[1:-1]).encode())
+        comma = ","
+    hasher.update(b"]")
+    return hasher.hexdigest()[:32]
 
 
 def encode(value: Any) -> Any:

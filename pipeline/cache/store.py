@@ -139,7 +139,8 @@ class Store:
     @cached_property
     def _writer(self) -> GroupWriter:
         schema = self.schema
-        data = schema.template.drop_vars(list(schema.row_variables)).assign_coords(schema.index.coords).drop_encoding()
+        labels = xr.Coordinates(schema.index.coords, indexes={})  # an index would be a copy of them
+        data = schema.template.drop_vars(list(schema.row_variables)).assign_coords(labels).drop_encoding()
         for name, variable in schema.row_variables.items():
             blank = np.broadcast_to(np.zeros((), variable.dtype), (schema.index.size, *variable.shape[1:]))
             holder = data.coords if name in schema.template.coords else data

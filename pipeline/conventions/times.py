@@ -9,7 +9,7 @@ import datetime
 import re
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import cftime
 import numpy as np
@@ -38,6 +38,7 @@ _ORIGIN = re.compile(
     re.IGNORECASE,
 )
 _ROUND_STEPS = [seconds * 10**6 for seconds in (86400, 3600, 1800, 900, 600, 300, 60, 1)]
+_AT_ONCE = 1 << 18  # decoding takes several times the memory of its result
 _NANOSECOND_RANGE = np.iinfo(np.int64).max // 1000
 _GREGORIAN_START = -12219292800 * 10**6
 
@@ -65,10 +66,13 @@ def cf_to_ticks(values: NDArray[Any], attrs: Mapping[Any, Any]) -> tuple[NDArray
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", cftime.CFWarning)
-            ticks[known] = decode(values[known], units, calendar)
+            flat_values, flat_known, flat_ticks = values.reshape(-1), np.reshape(known, -1), ticks.reshape(-1)
+            for start in range(0, max(values.size, 1), _AT_ONCE):
+                block = slice(start, start + _AT_ONCE)
+                flat_ticks[block][flat_known[block]] = decode(flat_values[block][flat_known[block]], units, calendar)
     except (ValueError, TypeError, OverflowError) as error:
         raise DataError(f"time units '{units}' in calendar '{calendar}' cannot be read: {error}") from error
-    if calendar == "proleptic_gregorian" and (ticks[known] >= _GREGORIAN_START).all():
+    if calendar == "proleptic_gregorian" and np.all(ticks >= _GREGORIAN_START, where=known):
         calendar = "standard"  # the two agree since 1582
     return ticks, calendar
 
@@ -147,14 +151,15 @@ def tidied(ticks: NDArray[np.int64], blur: float = 0) -> NDArray[np.int64]:
     `blur` is how far apart the times lie that their stored type can tell, in microseconds. Times that all miss by
     the same round amount, as 23:59:59 does, are meant so.
     """
-    known = ticks[ticks != MISSING]
+    known = ticks[ticks != MISSING] if (ticks == MISSING).any() else ticks.reshape(-1)
     if not (known % (60 * 10**6)).any():
         return ticks
-    steps = np.diff(np.unique(known))
-    step = float(np.quantile(steps, 0.5, method="higher")) if steps.size else np.inf
+    step = _rising_step(known if (known[1:] > known[:-1]).all() else np.unique(known), 0.5, "higher") or np.inf
     slack = min(step / 200, 30e6) if 59e6 < step < np.inf else 100
     slack += blur / 2 + 1e6 if blur > 1e6 else 0
     for unit in [unit for unit in _ROUND_STEPS if 2.5 * slack < unit <= 1.01 * step + 2 * slack]:
+        if not (known % unit).any():
+            return ticks
         misses = (known + unit // 2) % unit - unit // 2
         is_round = (misses == -1).all() or (misses.all() and abs((int(misses[0]) + 2) % 1000 - 2) <= 2 < abs(misses[0]))
         is_shift = blur <= 1e6 and np.ptp(misses) <= 2 and is_round
@@ -172,7 +177,7 @@ def within_periods(labels: NDArray[Any], attrs: Mapping[Any, Any]) -> NDArray[An
 
 def to_ticks(dates: NDArray[Any]) -> tuple[NDArray[np.int64], str]:
     if dates.dtype.kind == "M":
-        return dates.astype("datetime64[us]").astype(np.int64), "standard"
+        return dates.astype("datetime64[us]").view(np.int64), "standard"
     calendar = dates.flat[0].calendar
     return np.asarray(cftime.date2num(dates, TICK_UNITS, calendar), dtype=np.int64), calendar
 
@@ -180,7 +185,7 @@ def to_ticks(dates: NDArray[Any]) -> tuple[NDArray[np.int64], str]:
 def from_ticks(ticks: NDArray[np.int64], calendar: str) -> NDArray[Any]:
     """Dates as xarray would decode them: datetime64 where that can hold them, else cftime objects."""
     if calendar == "standard" and (np.abs(ticks) < _NANOSECOND_RANGE).all():
-        return ticks.astype("datetime64[us]").astype("datetime64[ns]")
+        return ticks.astype(np.int64, copy=False).view("datetime64[us]").astype("datetime64[ns]")
     return cftime_from_ticks(ticks, calendar)
 
 
@@ -227,16 +232,20 @@ def _months_later(date: Any, months: int) -> Any:
 
 def usual_step(times: NDArray[Any]) -> float:
     """The step of a time axis. The lower quartile, so that neither gaps nor a stray short step set it."""
+    return _rising_step(times, 0.25, "lower")
+
+
+def _rising_step(times: NDArray[Any], quantile: float, method: Literal["lower", "higher"]) -> float:
+    """A quantile of the steps that go forward; 0 if none does."""
     steps = np.diff(times)
-    steps = steps[steps > 0]
-    return float(np.quantile(steps, 0.25, method="lower")) if steps.size else 0.0
+    steps = steps if (steps > 0).all() else steps[steps > 0]
+    return float(np.quantile(steps, quantile, method=method, overwrite_input=True)) if steps.size else 0.0
 
 
 def short_steps(times: NDArray[Any]) -> NDArray[np.intp]:
     """The steps that their successor follows too soon, as where a restart has written one a second time."""
-    steps = np.diff(times)
-    rising = steps[steps > 0]
-    return np.flatnonzero(steps * 1.25 < np.quantile(rising, 0.5, method="higher")) if rising.size else rising
+    step = _rising_step(times, 0.5, "higher")
+    return np.flatnonzero(np.diff(times) < step / 1.25) if step else np.empty(0, np.intp)
 
 
 def breaks(times: NDArray[Any], step: float | None = None) -> NDArray[np.bool_]:

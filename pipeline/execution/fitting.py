@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import array
 import itertools
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from pipeline.arrays import serial
+from pipeline.arrays.compact import Ranges
 from pipeline.arrays.schema import as_ranges
 from pipeline.cache.cache import Cache, marker_name
 from pipeline.errors import ConfigError
@@ -24,7 +29,7 @@ _LARGEST_CACHED_SUMMARY = 1 << 20  # larger ones, such as a mean per grid point,
 
 @dataclass(frozen=True)
 class _Part:
-    rows: list[range]
+    rows: Ranges
     fingerprint: str
     marker: str | None
     """The marker of the stored partition that holds exactly these values, if there is one."""
@@ -88,19 +93,19 @@ def run_fit(node: DataNode, resolver: Resolver, executor: Executor, emit: Listen
 def _cut(node: DataNode, source: DataNode, step: int) -> list[_Part]:
     """The fit's rows, cut where the input's partitions are, whether it is stored or fused."""
     assert node.fit_rows is not None
-    groups: dict[int, list[range]] = {}
+    groups = defaultdict[int, Any](lambda: array.array("q"))  # the start and the stop of each range
     for rows in as_ranges(node.fit_rows[1]):
         for piece in [rows] if rows.step == 1 else [range(row, row + 1) for row in rows]:
             for number in range(piece.start // step, (piece.stop - 1) // step + 1):
-                inside = range(max(piece.start, number * step), min(piece.stop, (number + 1) * step))
-                groups.setdefault(number, []).append(inside)
+                groups[number].extend((max(piece.start, number * step), min(piece.stop, (number + 1) * step)))
     holder = source
     while not holder.manifest and holder.stage.keeps_values:
         holder = holder.data_inputs["input"]
     parts = []
-    for number, group in groups.items():
+    for number, ends in groups.items():
+        group = Ranges(np.reshape(ends, (-1, 2)))
         whole = range(number * step, min((number + 1) * step, source.index.size))
-        stored = holder.manifest and group == [whole]
+        stored = holder.manifest and list(group[:2]) == [whole]
         marker = marker_name(holder.family, holder.fingerprint(whole)) if stored else None
         parts.append(_Part(group, node.fit_part_fingerprint(group), marker))
     return parts

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -302,14 +302,14 @@ class _Request(NamedTuple):
         return serial.digest(parts)
 
 
-def _fingerprinted_ranges(rows: Rows) -> tuple[list[range], str | None]:
+def _fingerprinted_ranges(rows: Rows) -> tuple[Sequence[range], str | None]:
     """The ranges that stand for some rows. For scattered rows that is one range, with a digest of their pattern."""
     parts = as_ranges(rows)
     if len(parts) <= _MOST_RANGES and all(part.step == 1 for part in parts):
         return parts, None
     start = min(min(part[0], part[-1]) for part in parts)
     stop = max(max(part[0], part[-1]) for part in parts) + 1
-    return [range(start, stop)], serial.digest([[part.start - start, len(part), part.step] for part in parts])
+    return [range(start, stop)], serial.digest_of_list([part.start - start, len(part), part.step] for part in parts)
 
 
 def _version(url: str, cache: Cache) -> str:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -91,7 +91,7 @@ def _depth(reader: RowReader) -> int:
     return reader.depth if isinstance(reader, Computed) else 0
 
 
-def _spans(schema: Schema, rows: Rows) -> list[range]:
+def _spans(schema: Schema, rows: Rows) -> Sequence[range]:
     """The ranges to read for some rows. Near ones are read together, at most a partition at a time."""
     parts = as_ranges(rows)
     if not parts or (len(parts) == 1 and parts[0].step == 1):

@@ -113,7 +113,7 @@ class Transform(DataStage):
             raise ConfigError(f"{type(self).__name__} has a `fit`, but no `merge_fits`", hint=hint)
         name = "input" if self.fit_on is None else "fit_on"
         index = context.indexes[name]
-        return name, index.rows_of(None if self.split == "train" and not index.splits else self.split)
+        return name, index.compact_rows_of(None if self.split == "train" and not index.splits else self.split)
 
     def compute(self, rows: range, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
         index, given = context.indexes["input"], self._with_halo(rows, context)

@@ -164,7 +164,7 @@ def _describe_schema(schema: Schema, summaries: Mapping[str, moments.Moments]) -
     return {
         "sizes": sizes,
         "sample_axis": {"name": index.axis, "first": str(span[0]), "last": str(span[1])},
-        "splits": {name: sum(map(len, index.rows_of(name))) for name in index.splits},
+        "splits": {name: int(index.in_split(name).sum()) for name in index.splits},
         "variables": variables,
     }
 

@@ -10,16 +10,18 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from pipeline.conventions import times
 from pipeline.conventions.axes import SPLIT
 from pipeline.storage.access import Storage
 from pipeline.zarr.files import check_names, strict_attrs
 from pipeline.zarr.marks import AXIS_ATTR, FORMAT, FORMAT_ATTR, seal_group
 from pipeline.zarr.shards import ShardFormat, checksum
 
-_LABEL_CHUNK_ROWS = 1 << 20
+_LABEL_CHUNK_ROWS = 1 << 18
 _REQUESTS = 8
 _METADATA = "zarr.json"
 
@@ -132,20 +134,28 @@ class GroupWriter:
         from zarr.codecs import Crc32cCodec, ZstdCodec
         from zarr.storage import MemoryStore
 
-        small = self.data.drop_vars(list(self.formats)).copy()
+        small, axis = self.data.drop_vars(list(self.formats)).copy(), self.sample_axis
+        is_long = small.sizes.get(axis, 0) > _LABEL_CHUNK_ROWS
         encoding: dict[Any, dict[str, Any]] = {}
         for name, variable in small.variables.items():
             variable.attrs = strict_attrs(variable.attrs)
             encoding[name] = {**variable.encoding, "compressors": (ZstdCodec(level=3), Crc32cCodec())}
-            if variable.dims == (self.sample_axis,):
+            if variable.dims == (axis,):
                 encoding[name]["chunks"] = (min(variable.size, _LABEL_CHUNK_ROWS),)
-            if variable.dtype.kind == "U" or name == SPLIT:
-                small[name] = variable.astype(object)  # only variable-length text is standard zarr
+            if is_long and axis in variable.dims:
+                encoding[name] |= _time_encoding(variable)
         buffers: dict[str, Any] = {}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
+            options: dict[str, Any] = {"zarr_format": 3, "consolidated": False, "write_empty_chunks": True}
             store = MemoryStore(buffers)
-            small.to_zarr(store, zarr_format=3, consolidated=False, encoding=encoding, write_empty_chunks=True)
+            first = small.isel({axis: slice(_LABEL_CHUNK_ROWS)}) if is_long else small
+            _with_standard_text(first).to_zarr(store, encoding=encoding, **options)
+            # Encoding takes many times the memory of the labels, so a long axis goes chunk by chunk.
+            labels = small.drop_vars([name for name, own in small.variables.items() if axis not in own.dims])
+            for start in range(_LABEL_CHUNK_ROWS, small.sizes.get(axis, 0), _LABEL_CHUNK_ROWS):
+                more = labels.isel({axis: slice(start, start + _LABEL_CHUNK_ROWS)})
+                _with_standard_text(more).to_zarr(store, append_dim=axis, **options)
         return {key: bytes(buffer.to_bytes()) for key, buffer in buffers.items()}
 
     def _array_metadata(self, name: str) -> bytes:
@@ -164,3 +174,24 @@ class GroupWriter:
         consolidated = {"kind": "inline", "must_understand": False, "metadata": arrays}
         group = {"zarr_format": 3, "node_type": "group", "attributes": attrs, "consolidated_metadata": consolidated}
         return seal_group(group)
+
+
+def _with_standard_text(data: xr.Dataset) -> xr.Dataset:
+    """Only text of variable length is standard zarr."""
+    data = data.copy()
+    for name, variable in list(data.variables.items()):
+        if variable.dtype.kind == "U" or name == SPLIT:
+            data[name] = variable.astype(object)
+    return data
+
+
+def _time_encoding(variable: xr.Variable) -> dict[str, str]:
+    """A unit that holds all of its dates or durations. xarray would choose one that fits the first chunk alone."""
+    if variable.dtype.kind not in "MmO":
+        return {}
+    values = variable.values
+    if values.dtype == object:
+        return {"units": times.TICK_UNITS, "dtype": "int64"} if times.is_time(values) else {}
+    is_fine = np.datetime_data(values.dtype)[0] == "ns" and (values.view(np.int64) % 1000).any()
+    unit = "nanoseconds" if is_fine else "microseconds"
+    return {"units": f"{unit} since 1970-01-01" if values.dtype.kind == "M" else unit, "dtype": "int64"}

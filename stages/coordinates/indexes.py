@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -27,10 +27,32 @@ class SourceIndex(Index):
     """For each of `known` that was text in its source, the text that each number stands for."""
 
 
-def known_values(index: Index) -> dict[str, NDArray[Any]]:
-    """Everything with one value a row that is known before any stage runs."""
-    variables = index.known if isinstance(index, SourceIndex) else {}
-    return {**variables, **{name: label.values for name, label in index.coords.items()}}
+def known_values(index: Index, names: Collection[str] | None = None) -> dict[str, NDArray[Any]]:
+    """Everything with one value a row that is known before any stage runs; or those of it that have these `names`."""
+    wanted = known_names(index) if names is None else names
+    variables = {name: _widened(values) for name, values in known_variables(index).items() if name in wanted}
+    return {**variables, **{name: label.values for name, label in index.coords.items() if name in wanted}}
+
+
+def known_variables(index: Index) -> Mapping[str, NDArray[Any]]:
+    """Those that are no coordinates, as they are held."""
+    return index.known if isinstance(index, SourceIndex) else {}
+
+
+def known_names(index: Index) -> set[str]:
+    """Those of `known_values`, which may be costly to spell out."""
+    return {*index.coords, *known_variables(index)}
+
+
+def narrowed(values: NDArray[Any]) -> NDArray[Any]:
+    """Whole numbers in the narrowest signed type that holds them, for those that are kept for every row."""
+    if values.dtype.kind != "i" or not values.size:
+        return values
+    return values.astype(np.min_scalar_type(min(int(values.min()), -1 - int(values.max()))), copy=False)
+
+
+def _widened(values: NDArray[Any]) -> NDArray[Any]:
+    return values.astype(np.int64, copy=False) if values.dtype.kind == "i" else values
 
 
 def classes_of(index: Index) -> Mapping[str, Sequence[str]]:
@@ -57,12 +79,14 @@ def part_of(labels: NDArray[Any], part: str, attrs: Mapping[Any, Any] | None = N
 
 def row_labels(index: Index, name: str, field: str) -> NDArray[Any]:
     """A label of every row, as its source spells it: a coordinate, a table's column, or `time.year`."""
-    known, (whole, _, part) = known_values(index), name.partition(".")
+    whole, _, part = name.partition(".")
+    known = known_values(index, {name, whole})
     if name in known:
         return by_class(known[name], classes_of(index).get(name))
     attrs = index.coords[whole].attrs if whole in index.coords else {}
     if whole in known and (found := part_of(known[whole], part, attrs)) is not None:
         return found
+    known = known_values(index)
     dated = [f"{label}.year" for label, values in known.items() if times.is_time(values)]
     hint = suggest(name, [*known, *dated], "labels") + "; a label has one whole number or text a row, in the source"
     raise ConfigError(f"there is no label '{name}'", hint=hint, field=field)
@@ -83,7 +107,7 @@ def source_grid(index: Index) -> Mapping[str, NDArray[Any]]:
 
 
 def take_rows(index: Index, rows: NDArray[np.int64]) -> SourceIndex:
-    known = {name: values[rows] for name, values in known_values(index).items()}
+    known = {name: values[rows] for name, values in known_variables(index).items()}
     return with_known(replace(index, size=len(rows), coords=index.labels(rows)), known)
 
 

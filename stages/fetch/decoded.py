@@ -200,6 +200,8 @@ class DecodedFile:
         """A coordinate's values, and their calendar if they are dates, which come as ticks."""
         info = self.info(name)
         raw = self._arrays[name].read(info.whole) if all(info.shape) else np.empty(info.shape, info.dtype)
+        if info.dtype.kind == "U" and raw.dtype.kind in "OU":  # a table gives objects where padding would be costly
+            return raw, None
         if raw.dtype.kind in "OTUS":
             return _labels(name, raw), None
         if raw.dtype.kind == "M":
@@ -210,6 +212,7 @@ class DecodedFile:
         values = decoder.decode(raw.copy())
         if (decoder.scale, decoder.offset) == (1, 0) and values.dtype.kind == "f" and not np.isnan(values).any():
             values = raw.astype(decoder.stored)  # whole numbers stay so, though a fill value is declared
+        del raw  # an axis may have millions of steps
         if not times.is_cf_time(attrs):
             scale, offset = self.conversion(name)
             return values if (scale, offset) == (1, 0) else values * scale + offset, None
@@ -230,7 +233,9 @@ class DecodedFile:
             self.remarks.append(f"the origin of time is in the zone {zone[1]}, and the times come out in UTC")
         if hour := re.search(r"-\d\d?[T_ ]+(0?[1-9]|[12]\d) ?(?:Z|UTC)?$", str(attrs["units"]).strip()):
             self.remarks.append(f"the origin of time has an hour without minutes, which is read as {hour[1]}:00")
-        tidy = times.tidied(ticks, _blur(values, attrs))
+        blur = _blur(values, attrs)
+        del values
+        tidy = times.tidied(ticks, blur)
         if (tidy != ticks).any():
             self.remarks.append("times that are slightly off are put on the round times that they miss")
         return tidy, calendar

@@ -13,6 +13,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline import ArrayInfo, DataError, Entry, axes, grids, packing, serial, times
+from stages.coordinates.indexes import narrowed
 from stages.fetch import meaning
 from stages.fetch.declare import flat
 from stages.fetch.decoded import DecodedFile
@@ -38,7 +39,7 @@ class Header:
     """Coordinates along the sample axis; dates as ticks."""
     calendars: Mapping[str, str]
     known: Mapping[str, NDArray[Any]]
-    """Variables with one whole number or text a row, which a split may be stratified by."""
+    """Variables with one whole number or text a row, which a split may be stratified by. They are held compactly."""
     offered: Sequence[str]
     """All its data variables, asked for or not."""
     attrs: Mapping[str, Any]
@@ -127,7 +128,7 @@ def read_header(decoded: DecodedFile, form: str, along: str | None) -> tuple[Hea
             if info.dims == (axis,) and values.dtype.kind in "biu" and len(known) < _MOST_KNOWN:
                 column = decoded.read(name, info.whole, tally := Counter[str]())
                 if not +tally:  # else it is read with the rows, which reports it
-                    known[name] = column
+                    known[name] = narrowed(column)
         elif math.prod(info.shape) * info.dtype.itemsize > _LARGEST_STATIC:
             hint = "name another sample axis with `along`, or fetch it in a stage of its own"
             raise DataError(

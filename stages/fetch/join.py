@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 
 from pipeline import ConfigError, DataError, axes, grids, quantities, suggest
 from stages.coordinates import meshes, picks
+from stages.coordinates.indexes import narrowed
 from stages.coordinates.periods import stamp_of
 from stages.fetch import reconcile, unwritten
 from stages.fetch.declare import Choices, flat
 from stages.fetch.grid import Grid, Lane, Positions, join_grids
-from stages.fetch.rows import JoinedRows, Overlap, Track, check_complete, check_gaps, in_order, join_rows
+from stages.fetch.rows import JoinedRows, Overlap, Track, check_complete, check_gaps, in_order, join_rows, positions
 from stages.fetch.scan import File
 from stages.sources.reader import Undeclared
 
@@ -33,7 +34,7 @@ class Joined:
     steps: Mapping[str, Positions]
     """The selected steps of each axis that the selection names, other than the sample axis."""
     known: Mapping[str, NDArray[Any]]
-    """Variables of one value a row, which the headers hold."""
+    """Variables of one value a row, which the headers hold. Whole numbers may be narrower than in the template."""
     attrs: Mapping[str, Any]
     """Those of the first file, without its history."""
     varying: Collection[str]
@@ -91,20 +92,16 @@ def join(
     if stamp and axes.TIME in rows.labels:
         rows.labels[axes.TIME].attrs |= stamp
     outer = {name: pick for name, pick in where.items() if name in along}
-    chosen = picks.rows(axis, rows.size, rows.labels, outer, "select")
+    chosen = picks.rows(axis, rows.size, rows.labels, outer, "select") if outer else positions(rows.size)
     if not allow_gaps and not picks.is_list(outer.get(axis)):
-        check_gaps(rows, np.arange(chosen.min(), chosen.max() + 1))
+        check_gaps(rows, range(chosen.min(), chosen.max() + 1))
     chosen = unwritten.with_values(rows, chosen, in_place, allow_gaps)
     rows = rows.take(chosen) if outer or len(chosen) < rows.size else rows
     check_complete(rows)
     template, known = _known(template, rows, list(groups.values()))
     lanes = [[lane for lane in own if lane.name not in known] for own in groups.values()]
     places = {key: {d: own[steps[d]] if d in steps else own for d, own in p.items()} for key, p in grid.places.items()}
-    used = {
-        id(track.files[number]): track.files[number]
-        for track in rows.tracks
-        for number in np.unique(track.locate(track.places)[0])
-    }
+    used = {id(file): file for track in rows.tracks for file in track.used_files()}
     reconcile.check_periods(list(used.values()), rows)
     reconcile.check_dated_rows(rows)
 
@@ -204,14 +201,15 @@ def _known(
     for track, own in zip(rows.tracks, lanes, strict=True):
         for name in [lane.name for lane in own if not lane.part]:
             parts = [file.header.known.get(name) for file in track.files]
-            if any(part is not None and part.dtype.kind == "U" for part in parts):
+            if any(part is not None and part.dtype.kind in "UO" for part in parts):
                 if (values := track.column(parts)) is None:
                     raise DataError(f"'{name}' is text in some files and numbers in others", field="url")
                 # From every row, so that a class has one number whichever rows are selected.
-                classes = np.setdiff1d(np.concatenate([np.asarray(part, str) for part in parts]), [""])
-                _check_classes(name, classes.tolist(), int((values == "").sum()))
-                known[name] = np.where(values == "", -1, np.searchsorted(classes, values))
-                template = template.assign({name: template[name].assign_attrs({quantities.CLASSES: classes.tolist()})})
+                classes = sorted({str(text) for part in parts if part is not None for text in set(part)} - {""})
+                numbers = {text: number for number, text in enumerate(["", *classes], start=-1)}
+                known[name] = narrowed(np.fromiter(map(numbers.__getitem__, values), np.int32, len(values)))
+                _check_classes(name, classes, np.count_nonzero(known[name] < 0))
+                template = template.assign({name: template[name].assign_attrs({quantities.CLASSES: classes})})
             elif not track.repeats.size and (values := track.column(parts)) is not None:
-                known[name] = values.astype(template[name].dtype)
+                known[name] = values if template[name].dtype.kind == "i" else values.astype(template[name].dtype)
     return template, known

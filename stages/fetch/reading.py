@@ -49,6 +49,13 @@ class Reading:
             yield from _held(track, rows)
             yield from _repeated(track, rows)
 
+    def compact_parts(self, rows: range) -> Iterator[tuple[File, Positions | None, Positions | range]]:
+        """As `parts`. Where rows follow one another both there and in the file, a range stands for both arrays."""
+        for track in self.joined.rows.tracks:
+            places = track.stretch(rows)
+            yield from ((file, None, own) for file, own in track.files_at(places)) if places else _held(track, rows)
+            yield from _repeated(track, rows)
+
     def read(self, storage: Storage, rows: range) -> dict[str, NDArray[Any]]:
         values = {name: column[rows.start : rows.stop].copy() for name, column in self.joined.known.items()}
         for track, lanes in zip(self.joined.rows.tracks, self.joined.lanes, strict=True):
@@ -80,7 +87,7 @@ class Reading:
         """What `read` gives of a variable. None where that takes more than picking values and unpacking them."""
         model = self.joined.template.variables[name]
         if (column := self.joined.known.get(name)) is not None:
-            return View(Fetched(column.__getitem__, column.dtype), model.dims)
+            return View(Fetched(lambda box: column[box].astype(model.dtype), model.dtype), model.dims)
         pairs = zip(self.joined.rows.tracks, self.joined.lanes, strict=True)
         (track, lane), *others = [(track, lane) for track, lanes in pairs for lane in lanes if lane.name == name]
         if others or lane.part or track.repeats.size:

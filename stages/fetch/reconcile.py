@@ -69,7 +69,7 @@ def _keyed(file: File, axis: str, names: Sequence[str]) -> File:
     def names_samples(cells: NDArray[Any]) -> bool:
         """Numbers must be just the names, as any column may hold a few of them. Of words, most will do."""
         keys = set(map(sample_key, cells.tolist()))
-        if cells.dtype.kind != "U":
+        if cells.dtype.kind not in "UO":
             return len(keys) == len(cells) and (keys <= wanted or wanted <= keys)
         return 2 * len(keys & wanted) > min(len(keys), len(wanted)) and 2 * len(keys) > len(cells)
 
@@ -161,6 +161,8 @@ def _by_row(track: Track, values: Sequence[Any]) -> NDArray[Any]:
 
 def check_periods(files: Sequence[File], rows: JoinedRows) -> None:
     """Warn of sums and means whose steps are not alike."""
+    if not any(file.header.periods for file in files):
+        return
     ticks = times.as_numbers(rows.labels[axes.TIME].values) if axes.TIME in rows.labels else None
     step = 0.0 if ticks is None else times.usual_step(ticks) / 1e6
     told: set[Any] = set()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -22,6 +22,11 @@ from stages.sources.reader import Undeclared
 Overlap = Literal["refuse", "first", "last"]
 
 
+def positions(count: int) -> Positions:
+    """The numbers from 0, in half the memory where they fit."""
+    return np.arange(count, dtype=np.int32 if count < 2**30 else np.int64)
+
+
 @dataclass(frozen=True)
 class Track:
     """Files whose rows follow one another. A *place* counts through all their rows."""
@@ -38,17 +43,38 @@ class Track:
     @classmethod
     def of(cls, variable: str, files: Sequence[File]) -> Track:
         starts = np.cumsum([0, *(file.header.rows for file in files)])
-        return cls(variable, files, starts, np.arange(starts[-1]), np.empty((0, 2), np.int64))
+        return cls(variable, files, starts, positions(starts[-1]), np.empty((0, 2), np.int64))
 
     def locate(self, places: Positions) -> tuple[Positions, Positions]:
         """The number of the file at each place, and the row in it."""
         numbers = np.searchsorted(self.starts, places, side="right") - 1
         return numbers, places - self.starts[numbers]
 
+    def stretch(self, rows: range) -> range | None:
+        """The places of some rows, if they follow one another, as they mostly do."""
+        places = self.places[rows.start : rows.stop]
+        if not len(places) or places[0] < 0 or places[-1] - places[0] != len(places) - 1:
+            return None
+        return range(int(places[0]), int(places[-1]) + 1) if (places[1:] > places[:-1]).all() else None
+
+    def files_at(self, places: range) -> Iterator[tuple[File, range]]:
+        """The files that hold some places, each with its own numbers for those rows."""
+        first, last = self.locate(np.array([places[0], places[-1]]))[0].tolist()
+        for file, start in zip(self.files[first : last + 1], self.starts[first : last + 1].tolist(), strict=True):
+            if own := range(max(places.start - start, 0), min(places.stop - start, file.header.rows)):
+                yield file, own
+
+    def used_files(self) -> list[File]:
+        if places := self.stretch(range(len(self.places))):
+            return [file for file, _ in self.files_at(places)]
+        return [self.files[number] for number in np.unique(self.locate(self.places)[0])]
+
     def file_of(self, row: int) -> File:
         return self.files[int(self.locate(self.places[[row]])[0][0])]
 
     def take(self, rows: Positions) -> Track:
+        if not self.repeats.size:
+            return replace(self, places=self.places[rows])
         moved = np.full(len(self.places), -1)
         moved[rows] = np.arange(len(rows))
         repeats = np.stack([moved[self.repeats[:, 0]], self.repeats[:, 1]], axis=1)
@@ -59,9 +85,10 @@ class Track:
         given = [part for part in parts if part is not None]
         if len(given) < len(parts) or (self.places < 0).any():
             return None
-        if any(part.dtype.kind == "U" for part in given):
-            given = [part.astype(str) for part in given]
-        return np.concatenate(given)[self.places]
+        if any(part.dtype.kind in "UO" for part in given):
+            given = [part if part.dtype.kind in "UO" else part.astype(str) for part in given]
+        whole = np.concatenate(given) if given[1:] else given[0]
+        return whole if self.stretch(range(len(self.places))) == range(len(whole)) else whole[self.places]
 
 
 @dataclass(frozen=True)
@@ -151,26 +178,30 @@ def check_complete(joined: JoinedRows) -> None:
             )
 
 
-def check_gaps(joined: JoinedRows, rows: Positions) -> None:
+def check_gaps(joined: JoinedRows, rows: range) -> None:
     """Refuse a missing step of time among some consecutive rows."""
     if joined.axis != axes.TIME or axes.TIME not in joined.labels:
         return
-    steps, calendar = comparable(joined.labels[axes.TIME].values)
+    labels = joined.labels[axes.TIME].values
+    if labels.dtype.kind == "M" and (len(rows) < 2 or not np.ptp(np.diff(labels[rows.start : rows.stop]))):
+        return  # the usual case, which is told with less memory
+    steps, calendar = comparable(labels)
     if steps.dtype.kind not in "iuf":
         return
-    step = times.usual_step(steps[rows])
-    if gaps := rows[:-1][(np.diff(steps[rows]) >= 1.5 * step) & (np.diff(rows) == 1)].tolist():
-        row = gaps[0]
+    own = steps[rows.start : rows.stop]
+    step = times.usual_step(own)
+    if (gaps := np.flatnonzero(np.diff(own) >= 1.5 * step)).size:
+        row = rows[gaps[0]]
         before, after = (next(t for t in joined.tracks if t.places[r] >= 0).file_of(r).name for r in (row, row + 1))
         expected = times.format_tick(steps[row] + int(step), calendar) if calendar else steps[row] + step
         raise Undeclared(
             f"there is no step at {expected}: {joined.show(row)} in {before} is followed by "
-            f"{joined.show(row + 1)} in {after}" + (f", and {len(gaps) - 1} more gaps" if gaps[1:] else ""),
+            f"{joined.show(row + 1)} in {after}" + (f", and {len(gaps) - 1} more gaps" if gaps.size > 1 else ""),
             hint="add the missing data, or `gaps: allow` on fetch; no window will span a gap",
             fields={"gaps": "allow"},
         )
-    if (short := times.short_steps(steps[rows])).size:
-        row = int(rows[short[0]])
+    if (short := times.short_steps(own)).size:
+        row = rows[short[0]]
         name = next(track for track in joined.tracks if track.places[row + 1] >= 0).file_of(row + 1).name
         warnings.warn(
             f"{name}: the steps of time are uneven: {joined.show(row)} is followed too soon by {joined.show(row + 1)}"
@@ -195,7 +226,7 @@ def _by_coordinate(
     parts = [[file.header.labels[axis] for file in track.files] for track in tracks]
     # One time in float32 and in float64 is one step.
     narrow = any(part.dtype == np.float32 for own in parts for part in own)
-    keys = [np.concatenate(own, dtype=np.float32 if narrow else None) for own in parts]
+    keys = [np.concatenate(own, dtype=np.float32 if narrow else None) if narrow or own[1:] else own[0] for own in parts]
     if axis == axes.TIME and axis in tracks[0].files[0].header.calendars:  # a file of one step cannot tell alone
         keys = [times.tidied(key) for key in keys]
     known = [(key == key) & (key != times.MISSING) for key in keys]
@@ -205,6 +236,9 @@ def _by_coordinate(
             if not allow_gaps:
                 raise Undeclared(message, hint="add `gaps: allow` on fetch to leave them out", fields={"gaps": "allow"})
             warnings.warn(f"{message}; they are left out", stacklevel=1)
+    is_in_order = known[0].all() and (keys[0][1:] > keys[0][:-1]).all()
+    if is_in_order and all(key.dtype == keys[0].dtype and np.array_equal(key, keys[0]) for key in keys[1:]):
+        return list(tracks), keys[0]
     steps = np.unique(np.concatenate([key[mask] for key, mask in zip(keys, known, strict=True)]))
     joined = []
     for track, key, mask in zip(tracks, keys, known, strict=True):
@@ -239,7 +273,11 @@ def _by_key(tracks: Sequence[Track], axis: str) -> list[Track]:
             )
         named = base if ours else track
         keys = ours or theirs
-        if keys and named.files[0].header.labels[axis].dtype.kind == "U" and keys != sorted(keys, key=urls.natural_key):
+        if (
+            keys
+            and named.files[0].header.labels[axis].dtype.kind in "UO"
+            and keys != sorted(keys, key=urls.natural_key)
+        ):
             numbers = [str(row) for row in range(len(keys))]
             if theirs is None or set(keys) != set(numbers):
                 raise DataError(

@@ -16,7 +16,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline import DataError, Entry, Listing, Storage, StorageError, Surveyor, axes, serial, urls
-from stages.fetch import formats
+from stages.fetch import formats, packed
 from stages.fetch.declare import Choices
 from stages.fetch.decoded import INDEPENDENT_AXES, DecodedFile, opened
 from stages.fetch.header import Header, read_header, version_of
@@ -26,7 +26,7 @@ from stages.fetch.readers.tables import Table
 from stages.sources.files import beside, expand, match, naming
 from stages.sources.reader import ImageReader, Reader, Version
 
-_NOTES_FORMAT = 5
+_NOTES_FORMAT = 6
 _OLDEST_LISTING_FORMAT = 4
 
 
@@ -47,13 +47,14 @@ class File:
     def name(self) -> str:
         return urls.identity(self.entry.url)
 
-    def versions_of(self, rows: NDArray[np.int64]) -> list[str]:
+    def versions_of(self, rows: range | NDArray[np.int64]) -> list[str]:
         """The versions that cover some rows. A zarr group has one for each chunk, so they are searched."""
         if len(self.versions) == 1:
             return [self.versions[0][2]]
         covering: set[int] = set()
+        lows, highs = np.array([[rows[0]], [rows[-1]]]) if isinstance(rows, range) else (rows, rows)
         for length, (starts, numbers) in self._by_length.items():
-            firsts, stops = np.searchsorted(starts, rows - length, "right"), np.searchsorted(starts, rows, "right")
+            firsts, stops = np.searchsorted(starts, lows - length, "right"), np.searchsorted(starts, highs, "right")
             for first, stop in set(zip(firsts.tolist(), stops.tolist(), strict=True)):
                 covering.update(numbers[first:stop].tolist())
         return [self.versions[number][2] for number in sorted(covering)]
@@ -62,7 +63,8 @@ class File:
     def _by_length(self) -> dict[int, NDArray[np.int64]]:
         groups: dict[int, list[tuple[int, int]]] = {}
         for number, (start, stop, _) in enumerate(self.versions):
-            groups.setdefault(stop - start, []).append((start, number))
+            if stop > start:
+                groups.setdefault(stop - start, []).append((start, number))
         return {length: np.array(sorted(pairs)).T.copy() for length, pairs in groups.items()}
 
 
@@ -144,7 +146,7 @@ class Scanner:
 
         for entry in entries:
             noted = notes["headers"].get(_identity(entry))
-            if noted and _sources_stand(self.surveyor.storage, entry, header := Header(**noted)):
+            if noted and _sources_stand(self.surveyor.storage, entry, header := packed.recalled(noted)):
                 files[entry] = File(entry, header, templates[header.template], _whole(entry, header))
             elif noted:
                 del notes["headers"][_identity(entry)]
@@ -201,12 +203,17 @@ class Scanner:
             "format": _NOTES_FORMAT,
             "reader": _options(self.reader),
             "units": self.units,
-            "headers": {_identity(f.entry): vars(f.header) for f in files if self._is_versioned(f.entry)},
+            "headers": {_identity(f.entry): packed.noted(f.header) for f in files if self._is_versioned(f.entry)},
             "templates": {file.header.template: file.template for file in files},
         }
         if self.immutable:
             notes["listing"] = [
-                [{**vars(f.entry), "url": f.name}, vars(f.header) if f.entry.is_folder else None, f.versions, f.split]
+                [
+                    {**vars(f.entry), "url": f.name},
+                    packed.noted(f.header) if f.entry.is_folder else None,
+                    f.versions,
+                    f.split,
+                ]
                 for f in files
             ]
         try:
@@ -240,7 +247,7 @@ def _recall(notes: Mapping[str, Any], patterns: Sequence[str]) -> list[File]:
     for fields, noted, versions, split in notes["listing"]:
         name, host = fields["url"], "/".join(fields["url"].split("/")[:3])
         entry = Entry(**{**fields, "url": whole.get(name) or hosts.get(host, host) + name[len(host) :]})
-        header = Header(**(noted or notes["headers"][_identity(entry)]))
+        header = packed.recalled(noted or notes["headers"][_identity(entry)])
         files.append(File(entry, header, notes["templates"][header.template], versions, split))
     return files
 

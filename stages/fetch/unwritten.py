@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 
 import numpy as np
@@ -21,12 +22,12 @@ def with_values(rows: JoinedRows, chosen: Positions, in_place: bool, allow_gaps:
     declared, unwritten = np.zeros(len(chosen), bool), np.zeros(len(chosen), bool)
     name = ""
     for track in rows.tracks:
-        places = track.places[chosen]
+        places = functools.cache(functools.partial(track.places.take, chosen))
         for file, start in zip(track.files, track.starts.tolist(), strict=False):
             if len(file.header.missing_rows):
-                declared |= np.isin(places, np.add(file.header.missing_rows, start))
+                declared |= np.isin(places(), np.add(file.header.missing_rows, start))
             if (written := _written(file)) is not None and not written.all():
-                own = np.isin(places, np.flatnonzero(~written) + start)
+                own = np.isin(places(), np.flatnonzero(~written) + start)
                 unwritten, name = unwritten | own, file.name if own.any() else name
     unwritten &= ~declared
     if (declared | unwritten).all() and (in_place or declared.all()):

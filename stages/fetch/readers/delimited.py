@@ -7,8 +7,8 @@
     ;;                     an empty row
     b;0;
 
-pandas parses the cells. It pads a row that was cut short, and does not say which line a row came from, so the
-standard library's reader measures the rows first.
+The text is read twice: once to measure its rows, which tells where the table lies, and once to gather the columns.
+pandas would pad a row that was cut short, and does not say which line a row came from.
 """
 
 from __future__ import annotations
@@ -18,60 +18,56 @@ import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TextIO
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from pipeline import DataError
 from stages.fetch.readers.cells import is_word
+from stages.fetch.readers.column import Column
 
 _DELIMITERS = ",;\t|"
 _SAMPLED_LINES = 200
-_CELLS_AT_ONCE = 1 << 18
-_LEAST_ROWS_AT_ONCE = 2000
-_strip = np.frompyfunc(str.strip, 1, 1)
+_CHARACTERS_AT_ONCE = 1 << 18
+_CELLS_AT_ONCE, _MOST_CELLS_AT_ONCE = 1 << 16, 1 << 20
+_ROWS_AT_ONCE = 512
+_LINE_END = re.compile(r"\r\n|\r|\n|\Z")
 
 
 @dataclass(frozen=True)
 class Delimited:
-    """The rows of a table, its header among them if it has one."""
+    """The cells of a table, without the spaces around them."""
 
-    cells: NDArray[np.object_]
-    """`(row, column)`: text, without the spaces around it."""
-    lines: NDArray[np.int64]
+    first: list[str]
+    """The first row, which may be a header."""
+    below: list[Column]
+    lines: NDArray[np.int32]
     """The line of the file that each row ends on, from 1."""
 
 
 def find_table(text: str, delimiter: str | None, skip: int) -> Delimited:
     """The table below the first `skip` lines, without titles and empty rows. Rows of unequal length are refused."""
-    data = text.encode()
-    if stated := re.fullmatch(r'"?sep=(.)"?\s*', _opened(data).readline()):
+    if stated := re.fullmatch(r'"?sep=(.)"?\s*', next(_lines(text, 0), "")):
         skip = max(skip, 1)
         delimiter = delimiter or stated[1]
-    data = data[len("".join(itertools.islice(_opened(data), skip)).encode()) :]
-    delimiter = delimiter or _likeliest_delimiter(list(itertools.islice(_opened(data), _SAMPLED_LINES)))
+    delimiter = delimiter or _likeliest_delimiter(list(itertools.islice(_lines(text, skip), _SAMPLED_LINES)))
 
-    lines, widths, filled = np.fromiter(_measure(_opened(data), delimiter, skip), np.dtype((np.int64, 3))).T
-    if not filled.any():
+    measures = ((line, len(cells), reach) for line, cells, reach in _rows(_lines(text, skip), delimiter, skip))
+    lines, widths, reaches = np.fromiter(measures, np.dtype((np.int32, 3))).T
+    if not len(lines):
         raise DataError("it has no rows")
-    in_filled_row = np.repeat(filled, np.diff(lines, prepend=skip))  # for each line; a quoted cell may span several
-    data = "".join(itertools.compress(_opened(data), in_filled_row)).encode()
-    lines, widths = lines[filled > 0], widths[filled > 0]
-    cells = _read(data, delimiter, widths)
+    used = int(reaches.max())  # a spreadsheet may write empty columns after the table
+    counts = np.bincount(widths)
+    usual_width = int(np.flatnonzero(counts == counts.max())[-1])
 
-    used = cells.shape[1]
-    while not any(cells[:, used - 1]):  # a spreadsheet may write empty columns after the table
-        used -= 1
-    usual_width = max((count, width) for width, count in Counter(widths.tolist()).items())[1]
-    top = 0
-    while top < len(cells) - 1 and _is_title(cells[top], min(usual_width, used)):
-        top += 1
-    width = min(widths[top], used)
-    uneven = (widths[top:] < width) | (cells[top:, width:] != "").any(axis=1)
+    rows = (cells for _, cells, _ in _rows(_lines(text, skip), delimiter, skip))
+    top, first = 0, next(rows)
+    while top < len(lines) - 1 and _is_title(first[0].strip(), reaches[top], min(usual_width, used)):
+        top, first = top + 1, next(rows)
+    width = min(len(first), used)
+    uneven = (widths[top:] < width) | (reaches[top:] > width)
     if uneven.any():
         row = top + uneven.argmax()
         raise DataError(
@@ -79,45 +75,44 @@ def find_table(text: str, delimiter: str | None, skip: int) -> Delimited:
             hint="quote cells that hold the delimiter, and remove notes below the table; "
             "for lines above it, add `format: {use: csv, skip: N}` on fetch",
         )
-    return Delimited(cells[top:, :width], lines[top:])
+    return Delimited(list(map(str.strip, first[:width])), _columns(rows, width), lines[top:].copy())
 
 
-def _opened(data: bytes) -> TextIO:
-    """UTF-8 as a text file. `io.StringIO` would take four bytes a character."""
-    return io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")
+def _lines(text: str, skip: int) -> Iterator[str]:
+    """With their endings. It goes piece by piece, as `io.StringIO` takes four bytes a character."""
+
+    def pieces() -> Iterator[io.StringIO]:
+        start = 0
+        while start < len(text):
+            stop = next(_LINE_END.finditer(text, start + _CHARACTERS_AT_ONCE)).end()
+            yield io.StringIO(text[start:stop], newline="")
+            start = stop
+
+    return itertools.islice(itertools.chain.from_iterable(pieces()), skip, None)
 
 
-def _measure(lines: Iterable[str], delimiter: str, skip: int, strict: bool = True) -> Iterator[tuple[int, int, bool]]:
-    """For each row: the number of its last line, how many cells it has, and whether any of them is filled."""
+def _rows(lines: Iterable[str], delimiter: str, skip: int, strict: bool = True) -> Iterator[tuple[int, list[str], int]]:
+    """For each row that is not empty: the number of its last line, its cells, and how far the filled ones reach."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
     try:
         for cells in reader:
-            yield skip + reader.line_num, len(cells), any(map(str.strip, cells))
+            reach = len(cells)
+            while reach and not cells[reach - 1].strip():
+                reach -= 1
+            if reach:
+                yield skip + reader.line_num, cells, reach
     except csv.Error as error:
         raise DataError(f"line {skip + reader.line_num} is not CSV: {error}", hint="check its quotes") from error
 
 
-def _read(data: bytes, delimiter: str, widths: NDArray[np.int64]) -> NDArray[np.object_]:
-    """The cells of rows that have these `widths`, each row padded to the widest with empty cells."""
-    width = int(widths.max())
-    # The C engine is the faster, but it cuts a cell at a NUL, and may overflow its buffer as it pads rows.
-    plain = (widths == width).all() and delimiter in _DELIMITERS and b"\0" not in data
-    empty_row = (delimiter * (width - 1) + "\n").encode()  # pandas may edit the first cell of a file
-    cells = np.empty((1 + len(widths), width), object)
-    with pd.read_csv(
-        _opened(empty_row + data),
-        sep=delimiter,
-        names=range(width),
-        dtype=object,  # pandas' own typing would drop the zeros of `007`, and take the label `None` for a blank
-        na_filter=False,
-        skipinitialspace=True,
-        skip_blank_lines=False,
-        engine="c" if plain else "python",
-        chunksize=max(_CELLS_AT_ONCE // width, _LEAST_ROWS_AT_ONCE),
-    ) as chunks:
-        for chunk in chunks:
-            cells[chunk.index] = _strip(chunk.to_numpy() if plain else chunk.to_numpy(na_value=""))
-    return cells[1:]
+def _columns(rows: Iterator[Sequence[str]], width: int) -> list[Column]:
+    columns = [Column() for _ in range(width)]
+    # Short blocks would be slow, and long ones of a very wide table would hold all of it as strings.
+    count = max(_CELLS_AT_ONCE // width, min(_ROWS_AT_ONCE, _MOST_CELLS_AT_ONCE // width), 1)
+    while block := list(itertools.islice(rows, count)):
+        for column, cells in zip(columns, zip(*block, strict=False), strict=False):
+            column.extend(list(map(str.strip, cells)))
+    return columns
 
 
 def _likeliest_delimiter(lines: list[str]) -> str:
@@ -125,7 +120,7 @@ def _likeliest_delimiter(lines: list[str]) -> str:
 
     def agreement(delimiter: str) -> float:
         try:
-            widths = [width for _, width, filled in _measure(lines, delimiter, 0, strict=False) if filled]
+            widths = [len(cells) for _, cells, _ in _rows(lines, delimiter, 0, strict=False)]
         except DataError:
             return 0
         if not widths:
@@ -138,6 +133,6 @@ def _likeliest_delimiter(lines: list[str]) -> str:
     return best if agreement(best) else ","
 
 
-def _is_title(row: NDArray[np.object_], table_width: int) -> bool:
+def _is_title(first_cell: str, reach: int, table_width: int) -> bool:
     """Whether it is a comment, or a word that stands alone above several columns."""
-    return bool(row[0].startswith("# ") or (table_width > 1 and not any(row[1:]) and is_word(row[0])))
+    return bool(first_cell.startswith("# ") or (table_width > 1 and reach == 1 and is_word(first_cell)))

@@ -4,23 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
+import operator
 import re
 import string
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from pipeline import DataError, Entry, Storage, suggest
-from stages.fetch.readers.cells import BLANKS, NUMBER, WHOLE, Codes, are_dates, is_word, typed
+from pipeline import ArrayInfo, DataError, Entry, Storage, suggest
+from stages.fetch.readers.cells import (
+    BLANKS,
+    NUMBER,
+    WHOLE,
+    Codes,
+    are_dates,
+    date_formats,
+    dated,
+    is_word,
+    odd_date,
+    typed,
+)
+from stages.fetch.readers.column import Column
 from stages.fetch.readers.delimited import Delimited, find_table
 from stages.sources.ranges import unpacked_text
-from stages.sources.reader import SAMPLE, UNNAMED, Contents, Reader, Undeclared
+from stages.sources.reader import SAMPLE, UNNAMED, Box, Contents, Reader, Undeclared
 from stages.sources.text import decode
 
 _LABEL = "label"
@@ -32,6 +45,9 @@ _OF_CLASSES = re.compile(r"class|label|categor|target", re.I)
 _FILE = re.compile(r".+\.(np[yz]|png|jpe?g|tiff?|bmp|h5|hdf5|mat|nc|pt|fits|dcm|nii)(\.gz)?", re.I)
 _WHOLE_FLOAT = re.compile(r"(\d+)\.0+")
 _TOTALS = ("total", "totals", "grand total", "sum")
+_MOST_ABSENT = 2_000_000
+Cells = Column | Sequence[Any]
+DateFormat = Annotated[str, Field(pattern="%|^none$")]
 NAMELESS = ""
 """A first column without a name, as pandas writes its index. It is no variable, but it may name the samples."""
 TAKEN_AS_THEY_STAND = (
@@ -54,6 +70,8 @@ class Table(Reader):
     their names, or one called `id`, `sample`, `filename`, `image_id` or the like; `none` matches by position."""
     blanks: tuple[str, ...] | None = None
     """Text that stands for an empty cell, such as `NA` among names."""
+    dates: DateFormat | dict[str, DateFormat] | None = None
+    """How dates that are not ISO are written, as for `strptime`: `"%d/%m/%Y"`, or that by column. `none`: as text."""
     encoding: str = "utf-8"
     """Of a file without a byte-order mark."""
 
@@ -65,7 +83,7 @@ class Table(Reader):
         """The columns. What is doubtful about them is added to `doubts`."""
         raise NotImplementedError
 
-    def key_among(self, columns: Mapping[str, Sequence[Any]]) -> str | None:
+    def key_among(self, columns: Mapping[str, Cells]) -> str | None:
         """The column that names the samples, if one does.
 
         Overlooking it would pair labels with samples by position, which is wrong without a trace.
@@ -82,7 +100,7 @@ class Table(Reader):
         if not keys and len(columns) > 1:
             keys = [name for name in likely if _tell_apart(columns[name])]
         for other in keys[1:]:
-            if list(map(_stem, columns[other])) != list(map(_stem, columns[keys[0]])):
+            if any(map(operator.ne, map(_stem, columns[other]), map(_stem, columns[keys[0]]))):
                 raise _RivalKeys(
                     f"both '{keys[0]}' and '{other}' may name the samples",
                     hint=f"on fetch, choose one, as in {_option(self, f'key: {other}')}; "
@@ -93,6 +111,35 @@ class Table(Reader):
     def emptied(self, cells: Sequence[Any]) -> Sequence[Any]:
         """The cells, with those that `blanks` lists made empty."""
         return ["" if cell in self.blanks else cell for cell in cells] if self.blanks else cells
+
+    def column(
+        self, name: str, cells: Column, lines: Iterable[int], doubts: list[str], decimal: str, codes: Codes
+    ) -> NDArray[Any]:
+        """What the cells mean. The order of day and month is never guessed."""
+        cells = Column.of(map(self.emptied, cells.blocks())) if self.blanks else cells
+        form = self.dates.get(name) if isinstance(self.dates, dict) else self.dates
+        odd = None if codes == "never" else odd_date(cells)
+        if form and (odd or isinstance(self.dates, dict)):
+            return cells.texts(str) if form == "none" else dated(name, cells, lines, form)
+        if odd is None:
+            return typed(name, cells, lines, doubts, decimal, codes)
+        try:
+            values = typed(name, cells, lines, doubts, decimal, codes)
+        except DataError as error:
+            raise DataError(f"{error.message}, nor an ISO date", hint=self.date_remedy(cells, odd)) from None
+        doubts.append(
+            f"the column '{name}' is taken for classes, not dates, as '{odd}' is no ISO date; "
+            + self.date_remedy(cells, odd)
+        )
+        return values
+
+    def date_remedy(self, cells: Column, odd: str) -> str:
+        first, *others = date_formats(cells, odd) or [""]
+        option = _option(self, f"dates: '{first or '%d/%m/%y'}'")
+        if not first:
+            return f"write all its dates alike, and on fetch say how, as in {option}; `dates: none` keeps them as text"
+        month_first = f", or '{others[0]}' if the month comes first" if others else ""
+        return f"on fetch, add {option}{month_first}; `dates: none` keeps them as text"
 
 
 class Csv(Table):
@@ -121,43 +168,48 @@ class Csv(Table):
         doubts = [] if doubts is None else doubts
         table = find_table(text, self.delimiter, self.skip)
         has_header = self._has_header(table)
-        body = slice(1 if has_header else 0, None)
-        columns, lines = table.cells[body].T.tolist(), table.lines[body].tolist()
-        if not lines:
+        first_row, lines = table.first, table.lines[1:] if has_header else table.lines
+        columns = table.below if has_header else list(map(Column.after, table.below, first_row))
+        if not len(lines):
             raise DataError("it has a header, but no rows")
-        if len(columns) > 1 and columns[0][-1].lower().rstrip(":") in _TOTALS:
+        if len(columns) > 1 and columns[0].last.lower().rstrip(":") in _TOTALS:
             raise DataError(f"line {lines[-1]} is a total, not a sample", hint="remove it")
         if self.columns:
             if self.key not in (None, "none"):
                 raise DataError("`key` cannot pick among numbered `columns`", hint=f"call that column `{SAMPLE}`")
             return {name: self._block(name, place, columns, lines, doubts) for name, place in self.columns.items()}
 
-        first_row = table.cells[0].tolist()
         names = first_row if has_header else _names_without_header(first_row)
         if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
             raise DataError(f"line {table.lines[0]} names two columns '{repeated[0]}'", hint="rename one of them")
         key = self.key_among(dict(zip(names, columns, strict=True)))
         arrays = {}
-        if not names[0] and "date" not in names and are_dates(columns[0]):
+        odd = None if names[0] or "date" in names or self.dates == "none" else odd_date(columns[0])
+        if odd and not self.dates:
+            remedy = self.date_remedy(columns[0], odd)
+            doubts.append(f"its first column has no name, and is not read as dates: '{odd}' is no ISO date; {remedy}")
+        if not names[0] and "date" not in names and (are_dates(columns[0]) or (odd and self.dates)):
             names = ["date", *names[1:]]
         elif not names[0] and self.key is None and (_is_shuffled(columns[0]) or any(map(is_word, columns[0]))):
-            arrays[NAMELESS] = np.array(columns[0], np.int64 if _is_shuffled(columns[0]) else str)
+            arrays[NAMELESS] = np.fromiter(columns[0], np.int64) if _is_shuffled(columns[0]) else columns[0].texts(str)
             doubts += [TAKEN_AS_THEY_STAND] if key is None and _is_shuffled(columns[0]) else []
         for number, (name, column) in enumerate(zip(names, columns, strict=True)):
             if name == key:
-                arrays[SAMPLE] = np.array(list(map(_sample_name, column)))
+                arrays[SAMPLE] = column.texts(_sample_name)
             elif name or (number and any(column)):  # a first column without a name is pandas' row number
-                arrays[name or f"column_{number}"] = typed(name, self.emptied(column), lines, doubts, self.decimal)
+                arrays[name or f"column_{number}"] = self.column(name, column, lines, doubts, self.decimal, "padded")
         return arrays
 
     def _has_header(self, table: Delimited) -> bool:
         """Whether the first row holds names. A row that could be either, or that comes again, is refused."""
         if self.header is False:
             return False
-        first, below = table.cells[0], table.cells[1:]
-        alike = np.flatnonzero(below[:, 0] == first[:1])  # the rows that start as the first does
+        first, below = table.first, table.below
+        alike = _rows_with(below[0], first[0])  # the rows that start as the first does
         if len(set(first)) > 1 and not any(map(NUMBER.fullmatch, first)):
-            copies = alike[(below[alike] == first).all(axis=1)]
+            copies = alike
+            for column, cell in zip(below[1:], first[1:], strict=True):
+                copies = np.intersect1d(copies, _rows_with(column, cell)) if copies.size else copies
             if copies.size:
                 hint = "remove it, or keep each table in its own file"
                 raise DataError(f"line {table.lines[copies[0] + 1]} repeats the header", hint=hint)
@@ -172,16 +224,16 @@ class Csv(Table):
             return True
         # pandas numbers the columns that have no name, as in `0,1,2,label`. There, every word is above a number.
         words = [column for column, cell in enumerate(first) if is_word(cell)]
-        if self.columns or not words or not len(below):
+        if self.columns or not words or not len(below[0]):
             return False
-        return all(map(NUMBER.fullmatch, below[0, words]))
+        return all(NUMBER.fullmatch(next(iter(below[column]))) for column in words)
 
     def _block(
         self,
         name: str,
         place: int | tuple[int, int],
-        columns: Sequence[Sequence[str]],
-        lines: Sequence[int],
+        columns: Sequence[Column],
+        lines: Iterable[int],
         doubts: list[str],
     ) -> NDArray[Any]:
         """The variable that `columns` on the format puts at one column, or at a range of them."""
@@ -189,17 +241,16 @@ class Csv(Table):
         if not 0 <= first <= last < len(columns):
             raise DataError(f"'{name}' is given columns {first} to {last}, but they run from 0 to {len(columns) - 1}")
         if isinstance(place, int) and name == SAMPLE:
-            return np.array(list(map(_sample_name, columns[place])))
+            return columns[place].texts(_sample_name)
         codes: Codes = "padded" if isinstance(place, int) else "never"
         chosen = columns[first : last + 1]
-        arrays = [typed(name, self.emptied(cells), lines, doubts, self.decimal, codes) for cells in chosen]
+        arrays = [self.column(name, cells, lines, doubts, self.decimal, codes) for cells in chosen]
         if isinstance(place, int):
             return arrays[0]
-        block = np.stack(arrays, axis=1)
-        shape = self.shapes.get(name, block.shape[1:])
-        if block.dtype.kind in "UM" or np.prod(shape) != block.shape[1]:
-            raise DataError(f"the {block.shape[1]} columns of '{name}' are not numbers of the shape {shape}")
-        return block.reshape(-1, *shape)
+        shape = self.shapes.get(name, (len(arrays),))
+        if any(array.dtype.kind in "UOM" for array in arrays) or np.prod(shape) != len(arrays):
+            raise DataError(f"the {len(arrays)} columns of '{name}' are not numbers of the shape {shape}")
+        return np.stack(arrays, axis=1).reshape(-1, *shape)
 
 
 class Json(Table):
@@ -228,13 +279,14 @@ class Json(Table):
                 raise DataError("it holds no table", hint="write a list of labels, or a mapping from sample to label")
             records = [row if isinstance(row, dict) else {_LABEL: row} for row in document]
             names = dict.fromkeys(name for record in records for name in record)
+            _check_shared_keys(len(records), len(names), sum(map(len, records)))
             columns = {name: [record.get(name) for record in records] for name in names}
         if keys is None and (key := self.key_among(columns)):
             keys = list(map(_sample_name, columns.pop(key)))
-        arrays = {name: _from_json(name, self.emptied(values), doubts) for name, values in columns.items()}
+        arrays = {name: _from_json(self, name, self.emptied(values), doubts) for name, values in columns.items()}
         if keys is None or self.key == "none":
             return arrays
-        return {**arrays, SAMPLE: np.array(keys)}
+        return {**arrays, SAMPLE: Column.of([keys]).texts(str)}
 
 
 @functools.lru_cache(maxsize=4)
@@ -252,13 +304,26 @@ def _parsed(reader: Table, storage: Storage, entry: Entry) -> Contents:
         keys = {}
     if reader.blanks is None:
         doubts += _classes_like_blanks(reader, arrays)
-    dims = {name: [SAMPLE, *[UNNAMED] * (array.ndim - 1)] for name, array in arrays.items()}
-    return replace(Contents.of(arrays, dims), doubts=doubts, keys=keys, needs_key=needs_key)
+    if "%" in str(reader.dates) and not any(array.dtype.kind == "M" for array in arrays.values()):
+        by_column = _option(reader, "dates: {day: '%Y%m%d'}")
+        doubts.append(f"`dates` applies to none of its columns; name one that it has, as in {by_column}")
+    infos = {name: _describe(array) for name, array in arrays.items()}
+
+    def read(name: str, box: Box) -> NDArray[Any]:
+        return np.array(arrays[name][box], None if arrays[name].dtype == object else infos[name].dtype)
+
+    return Contents(infos, read, doubts=doubts, keys=keys, needs_key=needs_key)
+
+
+def _describe(array: NDArray[Any]) -> ArrayInfo:
+    """The type of a column does not depend on how compactly it is held."""
+    dtype = {"i": np.dtype(np.int64), "O": np.dtype("U1")}.get(array.dtype.kind, array.dtype)
+    return ArrayInfo((SAMPLE, *[UNNAMED] * (array.ndim - 1)), array.shape, dtype, {})
 
 
 def _may_name_files(name: str, cells: NDArray[Any]) -> bool:
     """A column of classes may hold the same small numbers as the files' names, and is no key for that."""
-    kinds = "UM" if _OF_CLASSES.search(name) else "iUM"
+    kinds = "UOM" if _OF_CLASSES.search(name) else "iUOM"
     return name != SAMPLE and cells.ndim == 1 and cells.dtype.kind in kinds
 
 
@@ -278,9 +343,9 @@ def _option(reader: Table, setting: str) -> str:
 def _classes_like_blanks(reader: Table, arrays: Mapping[str, NDArray[Any]]) -> Iterator[str]:
     """A warning for each label such as `NA`, which may be a name or may mean that there is none."""
     for name, array in arrays.items():
-        if name == SAMPLE or array.dtype.kind != "U":
+        if name == SAMPLE or array.dtype.kind not in "UO":
             continue
-        for cell in sorted(cell for cell in set(array.ravel().tolist()) if cell and cell.lower() in BLANKS):
+        for cell in sorted({str(cell) for cell in array.flat if cell and cell.lower() in BLANKS}):
             option = _option(reader, f"blanks: [{cell if cell.isalpha() else repr(cell)}]")
             yield f"'{cell}' in the column '{name}' is taken for a class; if it is none, add {option}"
 
@@ -305,7 +370,11 @@ def _is_value(cell: str) -> bool:
     return bool(NUMBER.fullmatch(cell) or _FILE.fullmatch(cell))
 
 
-def _tell_apart(cells: Sequence[Any]) -> bool:
+def _rows_with(column: Column, cell: str) -> NDArray[np.intp]:
+    return np.flatnonzero(np.fromiter(map(cell.__eq__, column), bool, len(column)))
+
+
+def _tell_apart(cells: Cells) -> bool:
     """Whether they are names or whole numbers, and mostly different. A repeat or a blank is for the join to refuse."""
     names = {_sample_name(cell) for cell in cells if isinstance(cell, str | int | float)}
     return 2 * len(names) > len(cells) and all(WHOLE.fullmatch(name) or not NUMBER.fullmatch(name) for name in names)
@@ -322,15 +391,33 @@ def _stem(cell: Any) -> str:
     return re.split(r"[/\\]", str(cell))[-1].partition(".")[0].lstrip("0")
 
 
-def _is_shuffled(cells: Sequence[str]) -> bool:
-    return all(map(WHOLE.fullmatch, cells)) and (numbers := list(map(int, cells))) != sorted(numbers)
+def _is_shuffled(cells: Column) -> bool:
+    return all(map(WHOLE.fullmatch, cells)) and any(a > b for a, b in itertools.pairwise(map(int, cells)))
+
+
+def _check_shared_keys(records: int, keys: int, given: int) -> None:
+    """Each key becomes a column with a cell for every record, so keys of their own would grow as the square."""
+    if records * keys - given > max(_MOST_ABSENT, 20 * given):
+        raise DataError(
+            f"its records do not share their keys: {records:,} of them have {keys:,} different ones, "
+            f"and a table that is over 95% blank may lack at most {_MOST_ABSENT:,} cells",
+            hint='give them the same keys, as in {"id": "a", "label": 1}; or write one mapping from sample to label',
+        )
 
 
 def _load_json(text: str) -> Any:
     """The file's one document, or a list of them where several follow each other."""
+    keys: set[str] = set()
+    objects = records = given = 0
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        nonlocal objects, records, given
         entries = dict(pairs)
+        objects += 1
+        if len(entries) ** 2 < objects:  # a larger one may be no record, but a mapping that holds them
+            keys.update(entries)
+            records, given = records + 1, given + len(entries)
+            _check_shared_keys(records, len(keys), given)  # as it goes, so that a huge file is not loaded first
         if len(entries) < len(pairs):
             ((repeated, _),) = Counter(name for name, _ in pairs).most_common(1)
             raise DataError(f"'{repeated}' is given twice", hint="remove one")
@@ -369,14 +456,16 @@ def _are_indexed_columns(document: Mapping[str, Any]) -> bool:
     return numbered and all(row == rows[0] for row in rows) and not all(re.search(r"\d", name) for name in document)
 
 
-def _from_json(name: str, values: Sequence[Any], doubts: list[str]) -> NDArray[Any]:
+def _from_json(reader: Table, name: str, values: Sequence[Any], doubts: list[str]) -> NDArray[Any]:
     if not any(isinstance(value, list | dict) for value in values):
         cells = ["" if value is None or value != value else str(value).strip() for value in values]
         try:
             quoted = all(isinstance(value, str) for value in values if value is not None)
-            return typed(name, cells, range(1, len(cells) + 1), doubts, codes="any" if quoted else "padded")
+            rows = range(1, len(cells) + 1)
+            return reader.column(name, Column.of([cells]), rows, doubts, ".", "any" if quoted else "padded")
         except DataError as error:
-            raise DataError(error.message.replace("line", "row", 1), hint="write a plain number, or null") from None
+            hint = "write a plain number, or null" if error.message.endswith("not a number") else error.hint
+            raise DataError(error.message.replace("line", "row", 1), hint=hint) from None
     try:
         array = np.array(values)
     except ValueError:

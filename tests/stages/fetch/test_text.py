@@ -48,7 +48,7 @@ def test_an_encoding_is_not_guessed(tmp_path, cache):
 @pytest.mark.parametrize(
     ("cells", "expected"),
     [
-        (["007", "+1", "-0"], np.array([7, 1, 0])),
+        (["007", "+1", "-0"], np.int8([7, 1, 0])),
         (["9007199254740993", "-999999999999999999"], np.array([2**53 + 1, 1 - 10**18])),
         (["0.30000000000000004", "5e-324", "-Infinity"], np.array([0.1 + 0.2, 2.0**-1074, -np.inf])),
         (["1", "", "NA", "n/a", "NULL", "#N/A"], np.array([1] + [np.nan] * 5)),
@@ -67,7 +67,7 @@ def test_cells_keep_their_values(cells, expected, title):
 
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(
-    rows=st.lists(st.lists(st.text('a1 ,;"#\r\n\0\ufeffé'), min_size=2, max_size=2), min_size=1, max_size=4),
+    rows=st.lists(st.lists(st.text('a1 ,;"#\r\n\0\x1f\ufeffé'), min_size=2, max_size=2), min_size=1, max_size=4),
     delimiter=st.sampled_from(",;\t§"),
     end=st.sampled_from(["\n", "\r\n", "\r", "\r\r\n"]),
 )
@@ -75,7 +75,8 @@ def test_cells_are_those_that_the_standard_library_wrote(rows, delimiter, end):
     rows = [[*row, "last"] for row in rows if not row[0].strip().startswith("# ")] or [["a", "b", "c"]]
     file = io.StringIO()
     csv.writer(file, delimiter=delimiter, lineterminator=end, quoting=csv.QUOTE_ALL).writerows(rows)
-    assert find_table(file.getvalue(), delimiter, 0).cells.tolist() == [[cell.strip() for cell in row] for row in rows]
+    table = find_table(file.getvalue(), delimiter, 0)
+    assert [table.first, *map(list, zip(*table.below, strict=True))] == [[cell.strip() for cell in row] for row in rows]
 
 
 @pytest.mark.parametrize("title", ["", "Survey\n"])
