@@ -19,6 +19,10 @@ Sums = Mapping[str, Any]
 _SECTION = "Classes"
 _WIDEST_LOG_ODDS = 100.0
 _MOST_BINS, _FEWEST_BINS, _ALL_BINS = 1 << 14, 1 << 10, 1 << 18
+_MANY_CLASSES = 2048
+"""Beyond these, a cell for each pair of classes, or the usual bins for each class, would take too much memory."""
+_BINS_OF_MANY, _RIVALS = 1 << 8, 5
+_VALUES_AT_ONCE = 1 << 18
 _MOST_CURVES = 10
 _MISTAKES, _MOST_ARRAYS, _MOST_PIXELS = 8, 4, 128
 
@@ -86,16 +90,46 @@ class Recall(_OfClasses):
 
 
 class Confusion(_OfClasses):
-    """The samples of each true class that are taken for each class."""
+    """The samples of each true class that are taken for each class.
+
+    With over 2,048 classes it gives, for each, the five others that it is most often taken for.
+    """
 
     def _count(self, case: Comparison, probabilities: xr.DataArray) -> Sums:
         (truth, predicted, weights), classes = _flat(case), probabilities.sizes[CLASS]
+        if classes > _MANY_CLASSES:
+            is_wrong = (truth != predicted) & (weights > 0)
+            return _by_pair((truth * classes + predicted)[is_wrong], weights[is_wrong])
         return {"counts": np.bincount(truth * classes + predicted, weights, classes**2).reshape(classes, classes)}
 
-    def score(self, sums: Sums) -> xr.DataArray:
-        return xr.DataArray(sums["counts"], {"true_class": sums[CLASS], "predicted_class": sums[CLASS]})
+    def merge(self, a: Sums, b: Sums) -> Sums:
+        if "pairs" not in a:
+            return super().merge(a, b)
+        return {**a, **_by_pair(np.append(a["pairs"], b["pairs"]), np.append(a["counts"], b["counts"]))}
+
+    def score(self, sums: Sums) -> xr.DataArray | Mapping[str, xr.DataArray]:
+        if "pairs" not in sums:
+            return xr.DataArray(sums["counts"], {"true_class": sums[CLASS], "predicted_class": sums[CLASS]})
+        truth, predicted = np.divmod(sums["pairs"], len(sums[CLASS]))
+        order = np.lexsort((-sums["counts"], truth))
+        ranks = np.arange(len(truth)) - np.searchsorted(truth, truth)  # the pairs are in the order of their truth
+        kept, ranks = order[ranks < _RIVALS], ranks[ranks < _RIVALS]
+        rivals, counts = np.full((len(sums[CLASS]), _RIVALS), np.nan), np.zeros((len(sums[CLASS]), _RIVALS))
+        rivals[truth[kept], ranks], counts[truth[kept], ranks] = predicted[kept], sums["counts"][kept]
+        coords = {"true_class": sums[CLASS], "rank": np.arange(_RIVALS)}
+        return {"confused_with": xr.DataArray(rivals, coords), "confused_samples": xr.DataArray(counts, coords)}
 
     def pictures(self, scores: xr.Dataset, sums: Sums) -> Iterable[pictures.Picture]:
+        if "pairs" in sums:
+            commonest = np.argsort(-sums["counts"], kind="stable")[: pictures.MOST_LABELS]
+            truth, predicted = sums[CLASS][np.array(np.divmod(sums["pairs"][commonest], len(sums[CLASS])))]
+            yield pictures.Table(
+                title="Commonest confusions",
+                section=_SECTION,
+                columns=["truth", "prediction", "samples"],
+                rows=[[*pair, round(n)] for *pair, n in zip(truth, predicted, sums["counts"][commonest], strict=True)],
+            )
+            return
         yield pictures.Matrix(
             title="Confusion matrix",
             section=_SECTION,
@@ -117,14 +151,15 @@ class AUC(_OfClasses):
     def _count(self, case: Comparison, probabilities: xr.DataArray) -> Sums:
         (truth, _, weights), classes = _flat(case), probabilities.sizes[CLASS]
         own = np.moveaxis(probabilities.values, 1, -1).reshape(-1, classes)
-        # The odds of the likeliest class come from the sum of the others: 1 - p would round confidence to ties.
-        top = np.arange(classes) == own.argmax(axis=1)[:, None]
-        others = np.where(top, np.where(top, 0, own).sum(axis=1, keepdims=True), own.sum(axis=1, keepdims=True) - own)
-        tiny, bins = np.finfo(np.float64).tiny, int(np.clip(_ALL_BINS // classes, _FEWEST_BINS, _MOST_BINS))
-        warped = np.arcsinh(np.log(own + tiny) - np.log(others + tiny)) / math.asinh(_WIDEST_LOG_ODDS)
-        places = np.clip((1 - warped) * bins / 2, 0, bins - 1).astype(np.int64)  # the likeliest first
-        cells = (2 * np.arange(classes) + (truth[:, None] == np.arange(classes))) * bins + places
-        counts = np.bincount(cells.ravel(), weights.repeat(classes), classes * 2 * bins)
+        bins, centre = int(np.clip(_ALL_BINS // classes, _FEWEST_BINS, _MOST_BINS)), 0.0
+        if classes > _MANY_CLASSES:  # the bins are fewer, so the finest are put around the odds of a guess
+            bins, centre = _BINS_OF_MANY, -math.log(classes - 1)
+        counts, step = np.zeros(classes * 2 * bins), max(_VALUES_AT_ONCE // classes, 1)
+        for some in (slice(start, start + step) for start in range(0, len(own), step)):
+            warped = np.arcsinh(_log_odds(own[some]) - centre) / math.asinh(_WIDEST_LOG_ODDS)
+            places = np.clip((1 - warped) * bins / 2, 0, bins - 1).astype(np.int64)  # the likeliest first
+            cells = (2 * np.arange(classes) + (truth[some, None] == np.arange(classes))) * bins + places
+            np.add.at(counts, cells.ravel(), weights[some].repeat(classes))
         return {"counts": counts.reshape(classes, 2, bins)}
 
     def score(self, sums: Sums) -> Mapping[str, Any]:
@@ -192,6 +227,20 @@ class Mistakes(_OfClasses):
 def _flat(case: Comparison) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float64]]:
     truth, predicted = (array.values.ravel().astype(np.int64) for array in (case.truth, case.predicted))
     return truth, predicted, case.weights.values.ravel()
+
+
+def _by_pair(pairs: NDArray[np.int64], counts: NDArray[np.float64]) -> Sums:
+    """The cells of a confusion matrix that are not 0: their places in it, rising, and their sums."""
+    distinct, numbers = np.unique(pairs, return_inverse=True)
+    return {"pairs": distinct, "counts": np.bincount(numbers, counts, len(distinct))}
+
+
+def _log_odds(chances: NDArray[np.float64]) -> Any:
+    """Of `(sample, class)`. The likeliest's come from the sum of the others: 1 - p would round confidence to ties."""
+    top, tiny = np.arange(chances.shape[1]) == chances.argmax(axis=1)[:, None], np.finfo(np.float64).tiny
+    all_but_top = np.where(top, 0, chances).sum(axis=1, keepdims=True)
+    others = np.where(top, all_but_top, chances.sum(axis=1, keepdims=True) - chances)
+    return np.log(chances + tiny) - np.log(others + tiny)
 
 
 def _ratio(above: Any, below: Any) -> Any:
