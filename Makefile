@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml constraints.txt hatch_build.py $(wildcard pipeline/core/*.[ch])
 
-.PHONY: install demo quick test lint wheel fuzz format bench bench-loader stress
+.PHONY: install demo quick test gpu lint wheel fuzz format bench bench-loader stress
 
 install: $(VENV)/.installed
 
@@ -29,9 +29,15 @@ demo: $(VENV)/.core
 test: install
 	$(BIN)/python -m compileall -q pipeline stages
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(if $(ARGS),,$(BIN)/pytest --numprocesses 2 --dist worksteal tests/gpu)
 
 quick:
 	$(MAKE) test ARGS="-m 'not slow' $(ARGS)"
+
+# On a machine with a GPU. Once everything is installed it needs no network; it writes 12 GB of temporary files.
+gpu: $(VENV)/.bench
+	$(BIN)/pytest --gpu tests/gpu
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -101,6 +101,7 @@ if TYPE_CHECKING:
     from pipeline.models.task import Step as Step
     from pipeline.models.task import Task as Task
     from pipeline.models.tiles import Tiling as Tiling
+    from pipeline.ranks.launch import borrowed_device as borrowed_device
     from pipeline.ranks.launch import launch as launch
     from pipeline.ranks.world import World as World
     from pipeline.storage import urls as urls

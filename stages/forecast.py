@@ -9,7 +9,21 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt, model_validator
 
-from pipeline import Chain, ConfigError, Geometry, GridTask, Loss, Prediction, Role, Schema, Spec, Step, axes, times
+from pipeline import (
+    Chain,
+    ConfigError,
+    Geometry,
+    GridTask,
+    Loss,
+    Prediction,
+    Role,
+    Schema,
+    Spec,
+    Step,
+    axes,
+    devices,
+    times,
+)
 from stages import losses
 from stages.arguments.options import FrameCount, Options, StepCount
 from stages.arguments.variables import check_variables, moving_variables, stepped_axes
@@ -207,7 +221,7 @@ class Forecast(GridTask):
             members = predicted[None] if predicted.ndim == truth.ndim else predicted.movedim(1, 0)
             if self.scale_by_change:  # a diagnostic variable is not predicted as a change, and keeps its own scale
                 scales = [*spec.extras["change"], *[1.0] * (truth.shape[1] - spec.shape[1])]
-                scale = truth.new_tensor(scales).view(-1, *[1] * (truth.ndim - 2))
+                scale = devices.send(scales, truth.device, truth.dtype).view(-1, *[1] * (truth.ndim - 2))
                 members, truth = members / scale, truth / scale
             parts.append(losses.total(loss, members, truth, area, channels=spec.extras.get("weights")))
         return (*losses.summed(parts), *([{"rollout": leads}] if self.rollout_schedule and step.training else []))
@@ -293,7 +307,7 @@ class Forecast(GridTask):
         import torch
 
         grid, device, parts = spec.extras["grid"], batch["index"].device, []
-        unlimited = torch.tensor([-math.inf, math.inf], device=device).view(1, 2, 1, *[1] * len(grid))
+        unlimited = devices.send([-math.inf, math.inf], device).view(1, 2, 1, *[1] * len(grid))
         for name, layout in _of_outputs(spec).extras["layouts"].items():
             own = unlimited
             if name in spec.extras["limits"]:
@@ -302,8 +316,10 @@ class Forecast(GridTask):
                 )
                 own = by_month[:, 0]
                 if by_month.shape[1] > 1:
-                    months = bounding.months_of(batch[axes.TIME][:, self.history + done], spec.extras["calendar"])
-                    own = by_month.expand(len(months), *by_month.shape[1:])[range(len(months)), months]
+                    seconds = devices.on_host(batch[axes.TIME])[:, self.history + done]
+                    months = devices.send(bounding.months_of(seconds, spec.extras["calendar"]), device)
+                    each = torch.arange(len(months), device=device)
+                    own = by_month.expand(len(months), *by_month.shape[1:])[each, months]
             parts.append(own.expand(-1, -1, channels.channels_of(layout, grid), *own.shape[3:]))
         samples, _, _, *sides = torch.broadcast_shapes(*(own[:, :, :1].shape for own in parts))
         low, high = torch.cat([own.expand(samples, -1, -1, *sides) for own in parts], dim=2).unbind(1)
@@ -328,7 +344,7 @@ class Forecast(GridTask):
         for name, other in spec.extras["others"].items():
             values = batch[name].float() if other["moves"] else batch[name].float()[:, None]
             last = self.history + done if name in self.known else self.history - 1 if other["moves"] else 0
-            values = values[:, [min(done + i, last) for i in range(other["frames"])]]
+            values = torch.stack([values[:, min(done + i, last)] for i in range(other["frames"])], dim=1)
             values = channels.fold(values, other["layout"], grid).flatten(1, 2)
             parts.append(values.expand(-1, -1, *sides).nan_to_num(0.0, 0.0, 0.0))
         if self.forcings:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 from numpy.typing import ArrayLike
 from pydantic import Field, PositiveFloat, model_validator
 
-from pipeline import ConfigError, Loss, Spec
+from pipeline import ConfigError, Loss, Spec, devices
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -177,8 +177,6 @@ def total(
             and unweighted losses has only one count, so its weighted terms take the area relative to this.
         channels: The weight of each step of the target's second axis.
     """
-    import torch
-
     members = members.to(target.dtype)
     if not isinstance(loss, EnsembleLoss) and (channels is None or not _is_mean_over_points(loss)):
         predicted = members[0] if len(members) == 1 else members.mean(0)
@@ -193,15 +191,15 @@ def total(
     known = target.isfinite()
     weights, relative_area = known, None
     if _is_weighted(loss):
-        weights = known * torch.as_tensor(area, device=known.device)
+        weights = known * devices.send(area, known.device)
     elif needs_area(loss):
-        areas = known * torch.as_tensor(area, device=known.device)
+        areas = known * devices.send(area, known.device)
         if usual_area is None:
             inner = tuple(range(1, known.ndim))
             usual_area = areas.sum(inner, keepdim=True) / known.sum(inner, keepdim=True).clamp(min=1)
         relative_area = areas / usual_area.where(usual_area > 0, 1)
     if channels is not None:
-        weights = weights * target.new_tensor(channels).view(-1, *[1] * (target.ndim - 2))
+        weights = weights * devices.send(channels, target.device, target.dtype).view(-1, *[1] * (target.ndim - 2))
     # Masked before the loss as well as after it, since 0 * NaN in a gradient is NaN.
     losses = _at_each_point(loss, members.where(known, 0), target.where(known, 0), relative_area)
     return (losses.where(known, 0) * weights).sum(), weights.sum()
@@ -219,7 +217,7 @@ def _by_channel(
     """For a loss that looks at whole fields: the channels of each weight together."""
     parts = []
     for weight in sorted(set(weights) - {0}):
-        chosen = [channel for channel, own in enumerate(weights) if own == weight]
+        chosen = devices.send([channel for channel, own in enumerate(weights) if own == weight], target.device)
         own_total, count = loss.total(predicted[:, chosen], target[:, chosen])
         parts.append((weight * own_total, weight * count))
     return summed(parts)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import inspect
 import os
 import shutil
@@ -40,7 +41,15 @@ SLOW_NAMES = {"s3_endpoint", "s3", "client", "start", "three", "command", "COMMA
 process, or reads the development data."""
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run tests/gpu on a real GPU")
+
+
 def pytest_configure(config):
+    if not config.getoption("gpu"):  # the other tests expect a CPU's bits, and as many ranks as they ask for
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif not importlib.import_module("torch").cuda.is_available():
+        raise pytest.UsageError("torch finds no GPU here; without --gpu, tests/gpu runs on a pretend one")
     config.addinivalue_line("markers", "slow: left out by `make quick`; docs/contributing.md has the rule")
 
 

@@ -12,6 +12,7 @@ import torch
 import xarray as xr
 from numpy.typing import NDArray
 
+from pipeline import devices
 from pipeline.arrays.boxes import BoxReader, Fetched
 from pipeline.arrays.sampling import Sampling
 from pipeline.arrays.schema import Index, Schema
@@ -106,7 +107,8 @@ class LoadedModel:
         found: dict[str, list[NDArray[Any]]] = {}
         for first in range(0, len(pairs[0]), batch_size):
             chosen = slice(first, first + batch_size)
-            frames = list(predictor.run(pairs[0][chosen], None if pairs[1] is None else pairs[1][chosen]))
+            with devices.precision():
+                frames = list(predictor.run(pairs[0][chosen], None if pairs[1] is None else pairs[1][chosen]))
             for name in frames[0].arrays:
                 found.setdefault(name, []).append(np.stack([frame.arrays[name].values for frame in frames], axis=1))
         return blank.copy(

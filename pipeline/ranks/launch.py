@@ -4,27 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing.connection
+import os
 import random
 import sys
 import tempfile
+import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from pipeline import devices
 from pipeline.errors import StageError
 from pipeline.events import Listener
 from pipeline.graph.stage import Resources
 from pipeline.ranks import cluster, signals
-from pipeline.ranks.placement import SILENCE_SECONDS, Placement, name_ranks, seconds
+from pipeline.ranks.placement import SILENCE_SECONDS, Placement, TooFewGpus, name_ranks, seconds
 from pipeline.ranks.processes import LOOPBACK, Assignment, Failure, RankProcess
 from pipeline.units import cores
 from pipeline.usercode import modules, shipping
 
 if TYPE_CHECKING:
+    import torch
+
     from pipeline.ranks.world import World
 
 T = TypeVar("T")
@@ -32,6 +37,7 @@ T = TypeVar("T")
 DEBUGGING = ContextVar("DEBUGGING", default=False)
 """While it is set, a job has one rank, in this process, so that a debugger can reach its frames."""
 _GRACE_SECONDS = 2.0
+_GPU_TURN = threading.Lock()
 
 
 class RankTraceback(Exception):
@@ -42,12 +48,26 @@ def launch(work: Callable[[World], T], resources: Resources | None, emit: Listen
     """Run `work` on every rank, and return rank 0's result.
 
     Under torchrun or srun the ranks are the launcher's. Otherwise `resources.ranks` are started on this
-    machine, and a single one runs in this process.
+    machine, and a single one runs in this process. Under `device: auto` there are no more of those than GPUs.
     """
     resources = resources or Resources()
     leader = cluster.current_leader()
     if leader is None and (resources.ranks == 1 or DEBUGGING.get()):
         return _in_process(work, resources, emit)
+    try:
+        return _on_ranks(work, resources, leader, emit)
+    except TooFewGpus as error:  # the ranks count them, so that this process need not load torch
+        if leader or resources.device != "auto":
+            raise
+        gpus = error.gpus
+    # A batch that the ranks could share equally can be shared so by any divisor of their number.
+    ranks = max(count for count in range(1, gpus + 1) if not resources.ranks % count)
+    has = "one GPU" if gpus == 1 else f"{gpus} GPUs"
+    warnings.warn(f"this machine has {has}, so the work of {resources.ranks} ranks is done by {ranks}", stacklevel=1)
+    return launch(work, resources.model_copy(update={"ranks": ranks}), emit)
+
+
+def _on_ranks(work: Callable[[World], T], resources: Resources, leader: cluster.Leader | None, emit: Listener) -> T:
     common = (shipping.dumps(work), resources, sys.path, list(modules.search_folders()))
     with contextlib.ExitStack() as stack:
         children: list[RankProcess] = []
@@ -86,19 +106,36 @@ def run_in_process(process: RankProcess, work: Callable[[Listener], T], emit: Li
     return result
 
 
+@contextlib.contextmanager
+def borrowed_device(resources: Resources | None) -> Iterator[torch.device]:
+    """The device for a data stage's work on one block. Threads take turns on a GPU, and processes spread over all."""
+    from pipeline.ranks.world import choose_device, release_memory
+
+    device = choose_device(resources or Resources(), Placement(0, 1, os.getpid(), 1))
+    if device.type == "cpu":
+        yield device
+        return
+    with _GPU_TURN, devices.precision():
+        try:
+            yield device
+        finally:
+            release_memory(device)
+
+
 def _in_process(work: Callable[[World], T], resources: Resources, emit: Listener) -> T:
     import torch
 
-    from pipeline.ranks.world import World, choose_device
+    from pipeline.ranks.world import World, choose_device, release_memory
 
     device, threads = choose_device(resources, Placement(0, 1, 0, 1)), torch.get_num_threads()
     torch.set_num_threads(resources.threads or threads)
     # The caller's random numbers go on as if nothing had drawn any.
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), devices.precision():
             return work(World(0, 1, device, emit))
     finally:
+        release_memory(device)
         torch.set_num_threads(threads)
         random.setstate(python_state)
         np.random.set_state(numpy_state)

@@ -31,6 +31,14 @@ class Placement:
     local_size: int
     address: str = "127.0.0.1"
     port: int = 0
+    has_own_gpu: bool = False
+    """Whether SLURM has bound this rank to GPUs that the others do not see, as `--gpus-per-task` does."""
+
+
+class TooFewGpus(ConfigError):
+    """More ranks were started on a machine than it has `gpus`."""
+
+    gpus = 0
 
 
 def find_placement(environment: Mapping[str, str] = os.environ) -> Placement | None:
@@ -125,7 +133,8 @@ def _from_slurm(environment: Mapping[str, str]) -> Placement | None:
     # Jobs and steps that share a node must not share a port.
     job = _number(environment, "SLURM_JOB_ID", "SLURM_JOBID") or 0
     port = _number(environment, "MASTER_PORT") or _FIRST_PORT + (job * 37 + step) % _PORTS
-    return Placement(rank, size, local_rank, local_size or local_rank + 1, address, port)
+    bound = "SLURM_GPUS_PER_TASK" in environment or "gpu" in environment.get("SLURM_TRES_PER_TASK", "")
+    return Placement(rank, size, local_rank, local_size or local_rank + 1, address, port, bound)
 
 
 def _text(environment: Mapping[str, str], *names: str) -> str | None:

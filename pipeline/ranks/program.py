@@ -16,6 +16,7 @@ from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any
 
+from pipeline import devices
 from pipeline.errors import PipelineError, StageError
 from pipeline.ranks.placement import JOIN_SECONDS, SILENCE_SECONDS, STORAGE_WAIT, Placement, seconds
 from pipeline.ranks.processes import Assignment, Failure, receive, send
@@ -90,7 +91,9 @@ def _work(place: Placement | None, assignment: Assignment, report: Callable[[str
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=timeout)
     world = World(place.rank, place.size, device, lambda event: report("event", event))
-    result = pickle.loads(assignment.work)(world)
+    work = pickle.loads(assignment.work)
+    with devices.precision():
+        result = work(world)
     return result if place.rank == 0 else None
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import os
+import gc
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -11,10 +12,9 @@ import torch
 import torch.distributed as dist
 
 from pipeline import devices
-from pipeline.errors import ConfigError
 from pipeline.events import Event, Listener
 from pipeline.graph.stage import Resources
-from pipeline.ranks.placement import Placement
+from pipeline.ranks.placement import Placement, TooFewGpus
 
 T = TypeVar("T")
 
@@ -56,15 +56,38 @@ class World:
 
 
 def choose_device(resources: Resources, place: Placement) -> torch.device:
-    gpus = torch.cuda.device_count()
-    if resources.device == "cpu" or (resources.device == "auto" and not gpus):
+    gpus = 0 if resources.device == "cpu" else usable_gpus()
+    if not gpus and resources.device != "cuda":
         return torch.device("cpu")
-    # With --gpus-per-task, SLURM shows each rank only its own.
-    bound = gpus == 1 and ("SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", ""))
-    if place.local_size > gpus and not (bound and place.port):
+    if place.local_size > gpus and not (gpus == 1 and place.has_own_gpu):
         fewer = f"start {gpus} a machine, or " if gpus else ""
         message = f"{place.local_size} ranks need a GPU each, and this machine has {gpus}"
-        raise ConfigError(message, hint=fewer + "set resources: {device: cpu}", field="resources")
+        error = TooFewGpus(message, hint=fewer + "set resources: {device: cpu}", field="resources")
+        error.gpus = gpus
+        raise error
+    if place.local_size > gpus:
+        warnings.warn(
+            "SLURM shows each rank only its own GPU, and NCCL often fails then with 'invalid device ordinal'; "
+            "ask for --gpus-per-node instead of --gpus-per-task, or add --gpu-bind=none",
+            stacklevel=1,
+        )
     device = torch.device("cuda", place.local_rank % gpus)
     torch.cuda.set_device(device)
     return device
+
+
+def usable_gpus() -> int:
+    """torch also counts GPUs on which CUDA cannot start."""
+    count = torch.cuda.device_count()
+    if count and not torch.cuda.is_available():
+        cause = "the driver may be too old for this build of torch"
+        warnings.warn(f"this machine has a GPU, but CUDA cannot start, so it is not used: {cause}", stacklevel=1)
+        return 0
+    return count
+
+
+def release_memory(device: torch.device) -> None:
+    """Hand back what torch keeps for reuse, since the ranks of a later stage are other processes."""
+    if device.type == "cuda":
+        gc.collect()
+        torch.cuda.empty_cache()

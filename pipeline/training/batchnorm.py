@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
+
+from pipeline.ranks.placement import SILENCE_SECONDS, seconds
+from pipeline.ranks.world import World
 
 
 class SharedStatistics:
@@ -23,10 +27,12 @@ class SharedStatistics:
         self._group: Any = None
 
     @contextlib.contextmanager
-    def applied(self, module: torch.nn.Module) -> Iterator[None]:
+    def applied(self, module: torch.nn.Module, world: World) -> Iterator[None]:
         """Inside the block, the module's batch norm layers are synchronised. Its classes and state stay as they are."""
-        # A group of its own, since the gradients' reductions run at the same time, in their own order.
-        self._group = dist.new_group()
+        # Under gloo it has a group of its own, since the gradients' reductions run at the same time, in their own
+        # order. Two groups of NCCL that run at once can block each other.
+        if world.device.type == "cpu":
+            self._group = dist.new_group(timeout=timedelta(seconds=seconds(SILENCE_SECONDS)))
         layers = [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
         for layer in layers:
             vars(layer)["forward"] = torch.compiler.disable(partial(self._forward, layer))
@@ -35,6 +41,9 @@ class SharedStatistics:
         finally:
             for layer in layers:
                 del vars(layer)["forward"]
+        if self._group is not None:  # not after a failure, when the other ranks may be gone
+            dist.destroy_process_group(self._group)
+            self._group = None
 
     def _forward(self, layer: Any, batch: Tensor) -> Any:
         if not layer.training:

@@ -177,7 +177,10 @@ class Loop:
         self.module.eval()
         if world.size > 1:  # each rank's running statistics have seen its own last batch
             for buffer in self.module.buffers():
-                dist.broadcast(buffer, 0)
+                dense = buffer.contiguous()  # NCCL refuses any other, and gloo would copy the wrong elements
+                dist.broadcast(dense, 0)
+                if dense is not buffer:
+                    buffer.copy_(dense)
         seed_everything(world, self.settings.seed, -1)
         figures, step = Figures(task.reducers()), self._step(training=False)
         data.set_epoch(0)

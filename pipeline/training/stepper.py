@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import math
+import operator
 import os
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,7 +18,8 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from pipeline.errors import ConfigError, PipelineError
+from pipeline import devices
+from pipeline.errors import ConfigError, DataError, PipelineError
 from pipeline.loader.dataset import Batch
 from pipeline.models.task import Step, Task
 from pipeline.ranks.world import World
@@ -24,6 +27,7 @@ from pipeline.training.batchnorm import SharedStatistics
 from pipeline.training.feed import Feed
 from pipeline.training.figures import Figures, mean
 from pipeline.training.optimization import Scheduled
+from pipeline.training.recomputing import recomputed
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _MOST_NAMED_SAMPLES = 32
@@ -39,6 +43,7 @@ class StepSettings:
     deterministic: bool
     sync_batch_norm: bool
     compile: bool | str
+    activation_checkpointing: bool | tuple[str, ...]
 
 
 class Stepper:
@@ -58,6 +63,7 @@ class Stepper:
         self._statistics = SharedStatistics()
         self._parts = min(settings.accumulate, -(-feed.batches.batch_size // world.size))
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=settings.precision == "fp16")
+        self._unscaled = False
         self.figures = Figures()
         """What the task's steps have reported besides the loss."""
         self.counts: dict[str, list[float]] = {}
@@ -68,10 +74,14 @@ class Stepper:
         """Set torch and the model up for steps, and put them back afterwards."""
         settings, world = self._settings, self._world
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_kernels(settings))
+            stack.enter_context(devices.precision(tf32=settings.precision != "fp32"))
+            if settings.deterministic:
+                stack.enter_context(_deterministic_kernels())
+            if world.size > 1 and settings.sync_batch_norm:
+                stack.enter_context(self._statistics.applied(self._module, world))
+            if settings.activation_checkpointing:
+                stack.enter_context(recomputed(self._module, settings.activation_checkpointing))
             if world.size > 1:
-                if settings.sync_batch_norm:
-                    stack.enter_context(self._statistics.applied(self._module))
                 # Looking for unused parameters also keeps DDP from regrouping them after its first step,
                 # which would change the order of sums, and so the bits, of a resumed run.
                 self._forward = DistributedDataParallel(self._objective.to(world.device), find_unused_parameters=True)
@@ -95,18 +105,17 @@ class Stepper:
         They all travel with the gradient, so that ranks agree on them without a collective of their own.
         """
         seed_everything(self._world, step.seed, step.number)
-        parts, losses, scaled = self._cut(self._world.place(batch)), [], False
+        parts, losses, self._unscaled = self._cut(self._world.place(batch)), [], False
         for name, scheduled in self._optimizers.items():
             asked = replace(step, optimizer=name, rate=scheduled.share(step.number))
             with self._only(scheduled), scheduled.warmed(step.number):
-                total, count, *tally = self._gradient(parts, asked, scheduled, votes)
+                (total, count, *tally), is_finite = self._gradient(parts, asked, scheduled, votes)
                 if count and scheduled.reevaluates:
                     scheduled.optimizer.step(self._closure(mean(total, count), parts, asked, scheduled))
-                elif count:
-                    self.scaler.step(scheduled.optimizer)
-                    scaled = True
+                elif count and is_finite:
+                    scheduled.optimizer.step()
             losses.append([total, count])
-        if scaled:
+        if self._unscaled:
             self.scaler.update()
         return losses, tally
 
@@ -119,17 +128,38 @@ class Stepper:
     def _cut(self, batch: Batch) -> list[Batch]:
         if self._parts == 1:
             return [batch]
-        pieces = {name: tensor.tensor_split(self._parts) for name, tensor in batch.items()}
-        parts = [{name: pieces[name][i] for name in batch} for i in range(self._parts)]
+        shares = torch.arange(len(batch["index"])).tensor_split(self._parts)
+        edges = itertools.accumulate(map(len, shares), initial=0)
+        cuts = [operator.itemgetter(slice(*ends)) for ends in itertools.pairwise(edges)]
+        parts = [{name: devices.alike(cut, tensor) for name, tensor in batch.items()} for cut in cuts]
         return parts if self._world.size > 1 else [part for part in parts if len(part["index"])]
 
-    def _gradient(self, parts: list[Batch], step: Step, scheduled: Scheduled, votes: Sequence[float]) -> list[float]:
-        """Leave the gradient of the global batch's mean loss. Returns its sum, its count and the votes' sums."""
+    def _gradient(
+        self, parts: list[Batch], step: Step, scheduled: Scheduled, votes: Sequence[float]
+    ) -> tuple[list[float], bool]:
+        """Leave the gradient of the global batch's mean loss.
+
+        Returns the loss's sum, its count and the votes' sums; and False if the gradient overflowed in fp16.
+        """
+        recent = self.counts.get(step.optimizer, [0.0, 0.0])
+        is_steady = self._world.size > 1 and recent[0] == recent[1] and recent[1]
+        sums, correction = self._backward(parts, step, votes, recent[1] if is_steady else None)
+        norm = self._finish(scheduled, correction)
+        *found, norm = _read([*sums, norm])  # the step's one wait for a GPU
+        if not math.isfinite(found[0]):
+            self._blame(parts, step, f"the loss is {found[0]}")
+        if found[1] and not math.isfinite(norm) and not self.scaler.is_enabled():  # fp16 skips such a step instead
+            self._blame(parts, step, f"the gradient's norm is {norm}")
+        self.counts[step.optimizer] = [recent[1], found[1]]
+        return found, math.isfinite(norm)
+
+    def _backward(
+        self, parts: list[Batch], step: Step, votes: Sequence[float], expected_count: Any
+    ) -> tuple[list[Any], Any]:
+        """Returns the sums over all ranks, and the factor that the gradient still lacks. On a GPU they stay there."""
         world, tally = self._world, self._objective.tally
         self._objective.zero_grad(set_to_none=True)
         sums: list[Any] = [0.0, 0.0, *votes]
-        recent = self.counts.get(step.optimizer, [0.0, 0.0])
-        expected_count: Any = recent[1] if world.size > 1 and recent[0] == recent[1] and recent[1] else None
         for number, part in enumerate(parts):
             real = self._statistics.counts = len(part["index"]) > 0
             last = number == len(parts) - 1
@@ -152,13 +182,11 @@ class Stepper:
                     torch.autograd.backward([scaled, carrier], [None, shares.to(tally.dtype)])
                 else:
                     scaled.backward()
-        found = [float(value) for value in (sums if tally.grad is None else tally.grad.tolist()[: len(sums)])]
-        if not math.isfinite(found[0]):
-            self._blame(parts, step, f"the loss is {found[0]}")
-        self.counts[step.optimizer] = [recent[1], found[1]]
-        if found[1]:
-            self._finish(scheduled, float(expected_count) / found[1], parts, step)
-        return found
+        if world.size == 1 and len(parts) == 1:
+            return sums, 1.0
+        if tally.grad is not None:
+            sums = (tally.grad.tolist() if tally.is_cpu else list(tally.grad.double()))[: len(sums)]
+        return sums, expected_count / (sums[1] + (sums[1] == 0) * expected_count)
 
     def _vector(self, values: list[Any]) -> Tensor:
         """On a GPU some are tensors, and neither reading those nor copying the others there may stall it."""
@@ -171,15 +199,24 @@ class Stepper:
         """For a rank without samples. Running the model marks its parameters as used, so only batch norm may ask it."""
         return self._feed.filler if self._settings.sync_batch_norm else None
 
-    def _finish(self, scheduled: Scheduled, correction: float, parts: list[Batch], step: Step) -> None:
+    def _finish(self, scheduled: Scheduled, correction: Any) -> Any:
+        """Unscale, correct and clip the gradient. Returns a norm of it, or 0 where nothing asks for one."""
+        gradients = [parameter.grad for parameter in scheduled.parameters if parameter.grad is not None]
+        if not gradients:
+            return 0.0
         if self.scaler.is_enabled():
             self.scaler.unscale_(scheduled.optimizer)
-        if correction != 1 and (gradients := [p.grad for p in scheduled.parameters if p.grad is not None]):
+            self._unscaled = True
+        if isinstance(correction, Tensor):
+            torch._foreach_mul_(gradients, correction.to(self._objective.tally.dtype))
+        elif correction != 1:
             torch._foreach_mul_(gradients, correction)
         if self._settings.clip_norm:
-            norm = torch.nn.utils.clip_grad_norm_(scheduled.parameters, self._settings.clip_norm)
-            if not self.scaler.is_enabled() and not norm.isfinite():  # fp16 skips such a step instead
-                self._blame(parts, step, f"the gradient's norm is {float(norm)}")
+            return _number(torch.nn.utils.clip_grad_norm_(scheduled.parameters, self._settings.clip_norm))
+        if self.scaler.is_enabled():  # the scaler's own `step` would wait for the device once more
+            values = [gradient._values() if gradient.is_sparse else gradient for gradient in gradients]
+            return _number(torch.nn.utils.get_total_norm([own for own in values if own.numel()], math.inf))
+        return 0.0
 
     def _closure(self, first: float, parts: list[Batch], step: Step, scheduled: Scheduled) -> Callable[[], float]:
         known = [first]
@@ -188,7 +225,7 @@ class Stepper:
             if known:
                 return known.pop()
             seed_everything(self._world, step.seed, step.number)  # a line search needs one function
-            return mean(*self._gradient(parts, step, scheduled, ()))
+            return mean(*self._gradient(parts, step, scheduled, ())[0])
 
         return evaluate
 
@@ -218,9 +255,8 @@ class Stepper:
                 one = {name: tensor[i : i + 1] for name, tensor in part.items()}
                 places = "".join(f" ({key} {one[key][0].tolist()})" for key in ("offset", "origin") if key in one)
                 names.append((int(one["index"]), places))
-                with contextlib.suppress(Exception), self.autocast():  # a task may be unable to take one sample
-                    if not self._objective(one, step)[0].isfinite():
-                        guilty.append(names[-1])
+                if self._spoils(one, step):
+                    guilty.append(names[-1])
         shares = self._world.gather((guilty, names))
         named = sorted(
             [name for share in shares for name in share[0]] or [name for share in shares for name in share[1]]
@@ -231,6 +267,15 @@ class Stepper:
             f"{what} at step {step.number + 1}, on the samples that start at rows [{', '.join(listed)}]",
             hint="check those rows for extreme values, lower the learning rate, or set `clip_norm`",
         )
+
+    def _spoils(self, sample: Batch, step: Step) -> bool:
+        try:
+            with self.autocast():
+                return not self._objective(sample, step)[0].isfinite()
+        except DataError:  # a check that training on a GPU leaves out
+            raise
+        except Exception:  # a task may be unable to take one sample
+            return False
 
 
 class _Objective(torch.nn.Module):
@@ -278,6 +323,13 @@ def _number(value: Any) -> Any:
     return value.item() if value.is_cpu else value.detach().double()
 
 
+def _read(numbers: list[Any]) -> list[float]:
+    """Floats, for which all those that are on a device come back together."""
+    tensors = [number for number in numbers if isinstance(number, Tensor)]
+    values = iter(torch.stack(tensors).tolist() if tensors else ())
+    return [float(next(values) if isinstance(number, Tensor) else number) for number in numbers]
+
+
 def seed_everything(world: World, seed: int, step: int) -> None:
     """Seed torch, numpy and Python anew for each step, so that a checkpoint needs no random state."""
     number = int.from_bytes(hashlib.blake2b(f"{seed} {step} {world.rank}".encode(), digest_size=8).digest())
@@ -289,19 +341,14 @@ def seed_everything(world: World, seed: int, step: int) -> None:
 
 
 @contextlib.contextmanager
-def _kernels(settings: StepSettings) -> Iterator[None]:
-    cudnn, tf32 = torch.backends.cudnn, settings.precision != "fp32"
-    switches: list[tuple[Any, str, Any]] = [
-        (torch.backends.cuda.matmul, "allow_tf32", tf32),
-        (cudnn, "allow_tf32", tf32),
-    ]
-    with contextlib.ExitStack() as stack:
-        if settings.deterministic:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            switches += [(cudnn, "benchmark", False), (cudnn, "deterministic", True)]
-            stack.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
-            torch.use_deterministic_algorithms(True)
-        for owner, name, value in switches:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
+def _deterministic_kernels() -> Iterator[None]:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    cudnn = torch.backends.cudnn
+    before = cudnn.benchmark, cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
+    cudnn.benchmark, cudnn.deterministic = False, True
+    torch.use_deterministic_algorithms(True)
+    try:
         yield
+    finally:
+        cudnn.benchmark, cudnn.deterministic = before[:2]
+        torch.use_deterministic_algorithms(before[2])

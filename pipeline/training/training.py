@@ -138,6 +138,8 @@ class Training(Trained):
     """The most that it may hold, such as `200GB`. What does not fit is downloaded each epoch."""
     compile: Annotated[bool | str, Role.OPERATIONAL] = False
     """Run the model through `torch.compile`; text names a backend."""
+    activation_checkpointing: Annotated[bool | Patterns, Role.OPERATIONAL] = False
+    """Save memory by running layers again in the backward pass: the model's blocks, or those named, `["blocks.*"]`."""
     checkpoint: Annotated[Checkpointing, Role.OPERATIONAL] = Field(default_factory=Checkpointing)
     log_every: Annotated[PositiveInt, Role.OPERATIONAL] = 50
     """Steps between lines of `metrics.jsonl`."""

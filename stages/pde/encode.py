@@ -23,6 +23,8 @@ from pipeline import (
     Spec,
     Stage,
     Trained,
+    borrowed_device,
+    devices,
     limits,
     replay,
 )
@@ -169,16 +171,15 @@ class Encode(ModelTransform):
         """Pass frames through the network, a batch at a time."""
         import torch
 
-        asked = self.resources.device if self.resources else "auto"
-        device = "cuda" if asked == "cuda" or (asked == "auto" and torch.cuda.is_available()) else "cpu"
-        module, count = self._network().to(device), len(next(iter(frames.values())))
+        count = len(next(iter(frames.values())))
         found: dict[str, NDArray[np.float32]] = {}
         # Without frames, a blank one shows the shapes: users' layers need not take an empty batch.
         given = frames if count else {name: np.zeros((1, *own.shape[1:])) for name, own in frames.items()}
-        for start in range(0, max(count, 1), self.batch_size):
-            part = slice(start, start + self.batch_size)
-            batch = {name: torch.from_numpy(own[part].astype(np.float32)).to(device) for name, own in given.items()}
-            with torch.no_grad():
+        with borrowed_device(self.resources) as device, torch.no_grad():
+            module = self._network().to(device)
+            for start in range(0, max(count, 1), self.batch_size):
+                part = slice(start, start + self.batch_size)
+                batch = {name: devices.send(own[part].astype(np.float32), device) for name, own in given.items()}
                 for name, output in function(module, batch).items():
                     if name not in found:
                         found[name] = np.empty((count, *output.shape[1:]), np.float32)

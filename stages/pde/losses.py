@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field, PositiveInt, model_validator
 
-from pipeline import ConfigError, Loss, Role
+from pipeline import ConfigError, Loss, Role, devices
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 
@@ -68,7 +68,7 @@ class Pyramid(Loss):
 
         with torch.autocast(field.device.type, enabled=False):
             for axis in range(-self.dimensions, 0) if stride > 1 else ():
-                matrix = torch.as_tensor(_blur(field.shape[axis], stride, self.padding == "periodic")).to(field)
+                matrix = _blur(field.shape[axis], stride, self.padding == "periodic", field.device, field.dtype)
                 field = (field.movedim(axis, -1) @ matrix).movedim(-1, axis)
         return field
 
@@ -91,7 +91,7 @@ def _masked(predicted: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @functools.lru_cache(maxsize=32)
-def _blur(length: int, stride: int, periodic: bool) -> NDArray[Any]:
+def _blur(length: int, stride: int, periodic: bool, device: torch.device, dtype: torch.dtype) -> Tensor:
     """`(length, kept)`: the blur and the thinning along one axis. Unlike padding, it wraps any number of times."""
     deviation = (stride - 1) / 2
     offsets = np.arange(-round(4 * deviation), round(4 * deviation) + 1)
@@ -101,4 +101,4 @@ def _blur(length: int, stride: int, periodic: bool) -> NDArray[Any]:
         places = centre + offsets
         inside = periodic | ((places >= 0) & (places < length))
         np.add.at(matrix[:, kept], places[inside] % length, kernel[inside] / kernel.sum())
-    return matrix
+    return devices.send(matrix, device, dtype)

@@ -107,7 +107,7 @@ def clamped(values: Tensor, low: Tensor, high: Tensor) -> Tensor:
 
 def months_of(seconds: Tensor, calendar: str) -> list[int]:
     """From 0, for times as the loader gives them."""
-    return [date.month - 1 for date in times.cftime_from_ticks(seconds.cpu().numpy() * 10**6, calendar)]
+    return [date.month - 1 for date in times.cftime_from_ticks(seconds.numpy() * 10**6, calendar)]
 
 
 class _Probe:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from pipeline import ConfigError, Schema, Spec, axes
+from pipeline import ConfigError, Schema, Spec, axes, devices
 from stages.arguments.variables import stepped_axes
 from stages.tokenize import PATCH, TOKEN, VALID
 
@@ -67,7 +67,7 @@ def stack(batch: Mapping[str, Tensor], spec: Spec, valid: Tensor | None = None) 
     if spec.extras["valid"] is None:
         return stacked
     # Whatever a later stage has put there, padding is not data.
-    valid = torch.as_tensor(spec.extras["valid"], device=stacked.device) if valid is None else valid
+    valid = devices.send(spec.extras["valid"], stacked.device) if valid is None else valid
     return stacked.where(valid, torch.nan)
 
 

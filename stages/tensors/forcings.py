@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline import ConfigError, Schema, axes, times
+from pipeline import ConfigError, Schema, axes, devices, times
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -75,9 +75,7 @@ def describe(names: Sequence[Forcing], schema: Schema, grid: Sequence[str]) -> d
 
 def on_grid(described: Mapping[str, Any], seconds: Tensor) -> Tensor:
     """From times `(batch, frames)`, as the loader gives them, to `(batch, frames, channel, *grid)`."""
-    import torch
-
-    lat, lon = (torch.as_tensor(described[name], device=seconds.device) for name in ("lat", "lon"))
+    lat, lon = (devices.send(described[name], seconds.device) for name in ("lat", "lon"))
     when = seconds.reshape(*seconds.shape, *[1] * lat.ndim)
     found = compute(described["names"], described["calendar"], when, lat, lon)
     return found.movedim(0, seconds.ndim).expand(*seconds.shape, -1, *described["shape"])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
-from pipeline import ConfigError, DataError, GridTask, Prediction, Role, Schema, Spec, Step, suggest
+from pipeline import ConfigError, DataError, GridTask, Prediction, Role, Schema, Spec, Step, devices, suggest
 from stages.arguments.options import ShareBelowOne
 from stages.arguments.variables import check_variables, row_data
 from stages.trained.outputs import Outputs
@@ -134,7 +134,7 @@ class Classify(GridTask):
         import torch
 
         truth, logits = self._truth(batch, step), self._logits(model, batch, step)
-        weights, known = logits.new_tensor(self._weights(step.spec)), truth != labels.NONE
+        weights, known = devices.send(self._weights(step.spec), logits.device, logits.dtype), truth != labels.NONE
         total = torch.nn.functional.cross_entropy(
             logits, truth, weights, ignore_index=labels.NONE, reduction="sum", label_smoothing=self.label_smoothing
         )

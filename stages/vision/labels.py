@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeline import ConfigError, DataError, Schema, Spec, suggest
+from pipeline import ConfigError, DataError, Schema, Spec, devices, suggest
 from stages.arguments.variables import row_data
 
 if TYPE_CHECKING:
@@ -54,9 +54,9 @@ def numbers(batch: Mapping[str, Tensor], label: str, spec: Spec, unlabeled: int 
     """Each sample's class number, or `NONE`."""
     import torch
 
-    classes, values = spec.extras["classes"], batch[label].double()
+    classes, values = spec.extras["classes"], devices.on_host(batch[label]).double()
     named = isinstance(classes[0], str)
-    known = torch.tensor(list(range(len(classes))) if named else classes, dtype=values.dtype, device=values.device)
+    known = torch.tensor(list(range(len(classes))) if named else classes, dtype=values.dtype)
     matches = values[:, None] == known
     found, blank = matches.any(dim=1), values.isnan()
     if (marker := NONE if named else unlabeled) is not None:
@@ -68,7 +68,7 @@ def numbers(batch: Mapping[str, Tensor], label: str, spec: Spec, unlabeled: int 
             f"which is not among the classes {shown(classes)}",
             hint="list all `classes` on the task, or name the number that means no label in `unlabeled`",
         )
-    return matches.byte().argmax(dim=1).where(found, NONE)
+    return devices.send(matches.byte().argmax(dim=1).where(found, NONE), batch[label].device)
 
 
 def shown(classes: Sequence[Any]) -> str:

@@ -86,6 +86,19 @@ class ShuffleNet(nn.Module):
         return logits
 
 
+class Pooling(nn.Module):
+    """Adaptive average pooling as two matrices. torch's own has no deterministic gradient on a GPU."""
+
+    def __init__(self, height: int, width: int) -> None:
+        super().__init__()
+        self.height, self.width = height, width
+
+    def forward(self, images: Tensor) -> Tensor:
+        rows, columns = (torch.eye(side, device=images.device, dtype=images.dtype) for side in images.shape[2:])
+        pool = nn.functional.adaptive_avg_pool1d
+        return pool(rows, self.height).T @ images @ pool(columns, self.width)
+
+
 class ConvNet(nn.Module):
     def __init__(self, shape: Sequence[int], classes: int, widths: Sequence[int], hidden: int, dropout: float) -> None:
         """`shape` is that of one image."""
@@ -99,7 +112,7 @@ class ConvNet(nn.Module):
             self.blocks.append(nn.Sequential(convolution, pool, nn.BatchNorm2d(after), nn.ReLU(inplace=True)))
             sides = [-(-side // 2) for side in sides]
         height, width = (min(side, _LAST_SIDE) for side in sides)
-        self.pool = nn.Identity() if [height, width] == sides else nn.AdaptiveAvgPool2d((height, width))
+        self.pool = nn.Identity() if [height, width] == sides else Pooling(height, width)
         self.hidden = nn.Linear(widths[-1] * height * width, hidden)
         self.dropout, self.head = nn.Dropout(dropout), nn.Linear(hidden, classes)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pipeline import Spec
+from pipeline import Spec, devices
 from stages.tensors import forcings
 from stages.weather.embedding import Embedded, Embedding
 from stages.weather.fields import layouts
@@ -99,14 +99,19 @@ class Decoder(nn.Module):
 
     def forward(self, encoded: Tensor, sources: Sequence[Tensor], embedded: Embedded, wanted: Tensor) -> Tensor:
         # Samples differ in how many tokens they want. Those come first, and others fill up to the most.
-        order = wanted.byte().argsort(dim=1, descending=True, stable=True)[:, : max(int(wanted.sum(1).max()), 1)]
-        tokens, real = encoded.take_along_dim(order[..., None], 1), wanted.gather(1, order)
+        flags, device = devices.on_host(wanted), encoded.device
+        order = flags.byte().argsort(dim=1, descending=True, stable=True)[:, : max(int(flags.sum(1).max()), 1)]
+        tokens = encoded.take_along_dim(devices.send(order[..., None], device), 1)
+        real = devices.send(flags.gather(1, order), device)
         for layer in self.layers:
             tokens = layer(tokens, sources, real)
-        tokens = _normalized(tokens[real])
+        tokens = _normalized(devices.chosen(tokens, real))
         weights = tokens @ self.stencil[1:] / tokens.shape[1] ** 0.5 + self.stencil[0]
-        departure = self.heads(tokens) + (weights[..., None] * embedded.differences[wanted]).sum(1)
-        return torch.unflatten(embedded.guess[wanted] + embedded.scale[wanted] * departure, -1, self.size)
+        guess, scale, differences = (
+            devices.chosen(values, wanted) for values in (embedded.guess, embedded.scale, embedded.differences)
+        )
+        departure = self.heads(tokens) + (weights[..., None] * differences).sum(1)
+        return torch.unflatten(guess + scale * departure, -1, self.size)
 
 
 class Network(nn.Module):
@@ -144,7 +149,8 @@ class Network(nn.Module):
         normal, found = list(map(_normalized, tokens)), {}
         for decode, i in zip(self.decoders, self.targets, strict=True):
             sources, wanted = [normal[other] for other in (i, *self.attended[i])], fields[self.names[i]].wanted
-            found[self.names[i]] = decode(tokens[i], sources, embedded[i], wanted.flatten(1))
+            flat = devices.alike(lambda mask: mask.flatten(1), wanted)
+            found[self.names[i]] = decode(tokens[i], sources, embedded[i], flat)
         return found
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline import ConfigError, Loss, Prediction, Spec, Step, Tiling
+from pipeline import ConfigError, Loss, Prediction, Spec, Step, Tiling, devices
 from stages import losses
 from stages.tensors import channels
 from stages.tensors.tokens import from_tokens, to_tokens
@@ -58,10 +58,11 @@ def loss(task: Masking, model: torch.nn.Module, batch: Batch, step: Step) -> tup
     figures = {}
     for name, members in found.items():
         layout, wanted = fields[name], given[name].wanted
-        target = to_tokens(samples.fields[name], layout.token)[wanted]
+        target = devices.chosen(to_tokens(samples.fields[name], layout.token), wanted)
         area = samples.area(layout)
         usual_area = area.mean(tuple(range(1, area.ndim)), keepdim=True).expand_as(area)
-        own = losses.total(task.loss.with_spec(spec), members, target, area[wanted], usual_area=usual_area[wanted])
+        area, usual_area = devices.chosen(area, wanted), devices.chosen(usual_area, wanted)
+        own = losses.total(task.loss.with_spec(spec), members, target, area, usual_area=usual_area)
         figures[f"{name}/loss"] = own
         # A field counts by its weight, not by its levels or its rate. Dividing by what it selects on average,
         # rather than in this part of the batch, keeps the sums the same however the ranks share that.
@@ -150,7 +151,7 @@ def _forward(
     output, found = model(given), dict[str, Tensor]()
     for name in step.spec.targets:
         own = output.get(name) if isinstance(output, Mapping) else None
-        shape = (int(given[name].wanted.sum()), *given[name].values.shape[-3:])
+        shape = (int(devices.on_host(given[name].wanted).sum()), *given[name].values.shape[-3:])
         # Anything else could broadcast against its target, and train on nonsense without a word.
         if not isinstance(own, Tensor) or own.shape[1:] != shape or any(len(own) != len(x) for x in found.values()):
             got = tuple(own.shape) if isinstance(own, Tensor) else "no tensor"

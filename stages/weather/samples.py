@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from pipeline import Spec, axes, times
+from pipeline import Spec, axes, devices, times
 from stages.tensors import channels, forcings
 from stages.tensors.tokens import to_tokens
 from stages.weather.fields import FieldLayout, Grid, layouts
@@ -55,7 +55,7 @@ class Samples:
         return cls(fields, batch[axes.TIME], batch[grid.lat].float(), batch[grid.lon].float())
 
     def cut(self, rows: NDArray[np.int64], columns: NDArray[np.int64]) -> Samples:
-        north, east = (torch.as_tensor(places, device=self.lat.device) for places in (rows, columns))
+        north, east = (devices.send(places, self.lat.device) for places in (rows, columns))
         fields = {name: values[..., north[:, None], east] for name, values in self.fields.items()}
         return replace(self, fields=fields, lat=self.lat[:, north], lon=self.lon[:, east])
 
@@ -95,12 +95,12 @@ class Samples:
     def _info(self, dates: Tensor, layout: FieldLayout, resolution: float) -> Tensor:
         steps, height, width = layout.token
         when = dates[:, None, steps - 1 :: steps, None, None].unbind(-1)
-        level = dates.new_tensor(layout.levels)[:, None, None, None]
+        level = devices.send(layout.levels, dates.device, dates.dtype)[:, None, None, None]
         lat, lon = (
             self.lat[:, None, None, height // 2 :: height, None],
             self.lon[:, None, None, None, width // 2 :: width],
         )
-        return torch.stack(torch.broadcast_tensors(*when, level, lat, lon, level, dates.new_tensor(resolution)), -1)
+        return torch.stack(torch.broadcast_tensors(*when, level, lat, lon, level, dates.new_full((), resolution)), -1)
 
 
 def restored(values: Tensor, layout: FieldLayout, grid: Grid) -> Tensor:
@@ -116,28 +116,33 @@ def restored(values: Tensor, layout: FieldLayout, grid: Grid) -> Tensor:
 def _ordered(values: Tensor, layout: FieldLayout, grid: Grid) -> Tensor:
     values = values[:, None] if layout.static else values
     values = channels.fold(values.float(), layout.sizes, (grid.lat, grid.lon)).transpose(1, 2)
-    return values if layout.places == list(range(values.shape[1])) else values[:, layout.places]
+    if layout.places == list(range(values.shape[1])):
+        return values
+    return values[:, devices.send(layout.places, values.device)]
 
 
 def _dates(seconds: Tensor, calendar: str) -> Tensor:
     """Adds an axis of the year, the day of the year from 0, and the hour."""
-    distinct, places = np.unique(seconds.cpu().numpy().ravel(), return_inverse=True)
+    distinct, places = np.unique(devices.on_host(seconds).numpy().ravel(), return_inverse=True)
     dates = times.cftime_from_ticks(distinct * 10**6, calendar)
     parts = np.array([(date.year, date.dayofyr - 1, date.hour + date.minute / 60) for date in dates], np.float32)
-    return torch.from_numpy(parts[places]).view(*seconds.shape, 3).to(seconds.device)
+    return devices.send(parts[places], seconds.device).view(*seconds.shape, 3)
 
 
 def _masked(clean: Tensor, known: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, Tensor, Tensor]:
     """The values as the model is shown them, where they are known, and the selected tokens."""
 
     def tensor(values: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(values).to(clean.device)
+        return devices.send(values, clean.device)
+
+    def places(mask: NDArray[np.bool_]) -> tuple[Tensor, ...]:
+        return tensor(np.stack(mask.nonzero())).unbind()
 
     shown = known & ~tensor(np.stack([draw.zeroed for draw in draws]))[..., None, None, None]
     values = clean.where(shown, 0)
     if (noised := np.stack([draw.noised for draw in draws])).any():
         fade = tensor(np.concatenate([draw.fade for draw in draws])).float()[:, None, None, None]
-        noise, chosen = tensor(np.concatenate([draw.noise for draw in draws])), tensor(noised)
+        noise, chosen = tensor(np.concatenate([draw.noise for draw in draws])), places(noised)
         # Over the sample's own tokens: the batch's spread would depend on how the ranks share it.
         spread = clean.std((2, 3, 4), correction=0, keepdim=True).expand_as(clean)[chosen]
         values[chosen] = (1 - fade) * values[chosen] + _NOISE * spread * noise
@@ -145,7 +150,7 @@ def _masked(clean: Tensor, known: Tensor, draws: Sequence[Draw]) -> tuple[Tensor
     if (coarsened := factors > 1).any():
         smaller = np.maximum(np.floor(size / factors[..., None]), np.ceil(size / 2)).astype(int)
         for coarse in np.unique(smaller[coarsened], axis=0):
-            chosen = tensor(coarsened & (smaller == coarse).all(-1))
+            chosen = places(coarsened & (smaller == coarse).all(-1))
             blurred = functional.interpolate(values[chosen], coarse.tolist(), mode="area")
             values[chosen] = functional.interpolate(blurred, size.tolist(), mode="bilinear")
     return values.where(known, 0), shown, tensor(np.stack([draw.selected for draw in draws]))

@@ -206,3 +206,23 @@ def test_the_graph_network_learns_a_wave_that_runs_round_scattered_cells(cache):
     result = run(Train(input=data, task="forecast", model=model, optimizer=optimizer, epochs=40), cache=cache)
     error = load_model(result.url)(data).u.values[:-1] - wave[1:]
     assert np.mean(error**2) < 0.05 * np.mean(np.diff(wave, axis=0) ** 2)
+
+
+def test_pooling_for_deterministic_gpus_equals_torchs():
+    from stages.pde.networks.layers import Layers
+    from stages.vision.networks import Pooling
+
+    volumes, functional = torch.randn(2, 3, 5, 7, 6), torch.nn.functional
+    halved = Layers(3, (False,) * 3).halve()(volumes)
+    torch.testing.assert_close(halved, functional.avg_pool3d(volumes, 2, ceil_mode=True))
+    torch.testing.assert_close(Pooling(4, 4)(volumes[:, 0]), functional.adaptive_avg_pool2d(volumes[:, 0], 4))
+
+
+def test_the_inverse_transform_is_given_a_real_mean(monkeypatch):
+    """cuFFT, unlike a CPU, does not ignore an imaginary part there."""
+    from stages.pde.networks.fourier import SpectralConvolution
+
+    given, irfft = [], torch.fft.irfft
+    monkeypatch.setattr(torch.fft, "irfft", lambda x, *rest, **named: given.append(x) or irfft(x, *rest, **named))
+    SpectralConvolution(2, [3, 3])(1 + torch.randn(1, 8, 8, 2))
+    assert not given[0][:, :, 0].imag.any() and given[0][:, :, 1].imag.all()

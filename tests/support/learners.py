@@ -37,6 +37,17 @@ class Net(torch.nn.Module):
         return self.last(self.dropout(self.middle(self.first(x))))
 
 
+class Transposed(Net):
+    """Has a buffer whose elements do not lie in order."""
+
+    def __init__(self, norm: bool = False):
+        super().__init__(norm=norm)
+        self.register_buffer("basis", (torch.arange(18.0).view(3, 6) / 18)[:, ::2].T)
+
+    def forward(self, x):
+        return super().forward(x @ self.basis)
+
+
 def training(**fields):
     """By default 22 samples to train on, so four steps an epoch, and four to validate on."""
     usual = {"task": {"use": "supervised", "inputs": ["x"], "targets": ["y"]}, "model": Net, "batch_size": 6}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pipeline import devices
 from stages.atoms.networks.geometry import Atoms
 from stages.atoms.networks.layers import Linear
 from stages.atoms.networks.smooth import Features, Standardized, contract
@@ -119,7 +120,8 @@ class Attention(Standardized):
         """
         environment, matrix = self.surroundings(atoms, kind, atoms.by_type[kind], slice(None))
         others = atoms.all_types[environment.others].where(environment.real, len(self.types))
-        present = (others[environment.real] if self.smooth else others).unique()
+        elements = [element for element in atoms.host_types.unique().tolist() if element >= 0]
+        present = devices.send(elements if self.smooth else [*elements, len(self.types)], others.device)
         of_type = (others == present[:, None, None]).to(matrix)
         faded = of_type * environment.switch.to(matrix) if self.smooth else of_type
         shares = torch.cat([torch.ones_like(matrix[:1]), faded])[:, None]

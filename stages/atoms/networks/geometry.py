@@ -14,8 +14,16 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from pipeline import devices
+
 if TYPE_CHECKING:
     from stages.atoms.neighbors import Neighborhood
+
+
+def may_check(network: torch.nn.Module, values: Tensor) -> bool:
+    """Training on a GPU does not stop to check values. Bad ones must make the loss NaN: the loop then runs their
+    samples again, as in a validation, and that raises the error."""
+    return values.is_cpu or not network.training
 
 
 class Atoms:
@@ -25,8 +33,9 @@ class Atoms:
         self.batch = batch
         self.frames, self.padded = batch["type"].shape
         self.all_types = batch["type"].flatten().long()
-        places = {kind: (self.all_types == kind).nonzero()[:, 0] for kind in types}
-        self.places = torch.cat(list(places.values()))
+        self.host_types = devices.on_host(batch["type"]).flatten()
+        places = {kind: (self.host_types == kind).nonzero()[:, 0] for kind in types}
+        self.places = devices.send(torch.cat(list(places.values())), self.all_types.device)
         """Where each lies along the batch's frames and atoms, flattened."""
         self.frame = self.places // self.padded
         self.types = self.all_types[self.places]
@@ -71,7 +80,8 @@ class Environment:
         self.rows, places, frame = rows, atoms.places[rows], atoms.frame[rows]
         index, shift = (atoms.batch[name].flatten(0, 1)[:, slots] for name in lists.variables)
         index, count = index.index_select(0, places), index.shape[1]
-        width = min(int((index.amax(0) >= 0).sum()) + 1, count)
+        listed = index if index.is_cpu else _slots_on_host(atoms, rows, lists, slots)
+        width = min(int((listed.amax(0) >= 0).sum()) + 1, count)
         self.weights = atoms.coord.new_ones(width)
         self.weights[-1] += count - width
         self.real = index[:, :width] >= 0
@@ -107,3 +117,8 @@ class Environment:
 
     def pull_switch(self, gradient: Tensor) -> Tensor:
         return gradient * (self._switch_slope * self._directions)
+
+
+def _slots_on_host(atoms: Atoms, rows: slice, lists: Neighborhood, slots: slice) -> Tensor:
+    neighbors = devices.on_host(atoms.batch[lists.variables[0]]).flatten(0, 1)
+    return neighbors[:, slots].index_select(0, devices.on_host(atoms.places)[rows])

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipeline import DataError
-from stages.atoms.networks.geometry import Atoms
+from pipeline import DataError, devices
+from stages.atoms.networks.geometry import Atoms, may_check
 
 
 class Fitted(nn.Module):
@@ -50,7 +50,7 @@ class EnergyModel(Fitted):
             energies = torch.cat(parts)
             found = atoms.derivatives(energies, virial=virial, create_graph=self.training)
         energies = energies if self.training else energies.detach()
-        each = atoms.spread(energies + self._bias.to(energies.device)[atoms.types])
+        each = atoms.spread(energies + devices.send(self._bias, energies.device)[atoms.types])
         return {"energy": each.sum(1), "atom_ener": each, **found}
 
     def _parameters_of(self, atoms: Atoms) -> list[Tensor]:
@@ -59,10 +59,10 @@ class EnergyModel(Fitted):
         for name, scale in self._scales.items():
             values = atoms.batch[name]
             values = values[atoms.frame] if name == "fparam" else values.flatten(0, 1)[atoms.places]
-            if values.isnan().any():
+            if may_check(self, values) and values.isnan().any():
                 hint = f"give every system its {name}.npy, or set `numb_{name}: 0`"
                 raise DataError(f"the model takes `{name}`, and some frames have none", hint=hint)
-            mean, std = scale.to(values.device)
+            mean, std = devices.send(scale, values.device)
             found.append((values - mean) / std)
         return found
 

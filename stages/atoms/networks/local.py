@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pipeline import DataError
-from stages.atoms.networks.geometry import Atoms, Environment
+from pipeline import DataError, devices
+from stages.atoms.networks.geometry import Atoms, Environment, may_check
 from stages.atoms.networks.smooth import Features
 
 if TYPE_CHECKING:
@@ -53,9 +53,10 @@ class LocalFrames(nn.Module):
             vectors, real = self._vectors(atoms, rows)
             inverse = vectors.square().sum(-1).rsqrt() * real
             x, y, z = self._axes(kind, vectors, inverse.detach())
-            turned = vectors[:, self.near] @ torch.stack([z, x, y], -1)
-            near = inverse[:, self.near, None]
-            features = torch.cat([torch.cat([near, turned * near**2], -1).flatten(1), inverse[:, self.far]], 1)
+            near_slots, far_slots = (devices.send(own, real.device, torch.long) for own in (self.near, self.far))
+            turned = vectors[:, near_slots] @ torch.stack([z, x, y], -1)
+            near = inverse[:, near_slots, None]
+            features = torch.cat([torch.cat([near, turned * near**2], -1).flatten(1), inverse[:, far_slots]], 1)
             scaled = (features.to(self.std.dtype) - self.mean[kind]) / self.std[kind]
             found[kind] = Features(scaled, scaled.new_zeros(len(scaled), 3, 0))
         return found
@@ -80,22 +81,24 @@ class LocalFrames(nn.Module):
         x = self._towards(kind, vectors, inverse, slots, places + place)
         second = self._towards(kind, vectors, inverse, second_slots, places + second_place)
         opposite = (x * second).sum(-1) < _OPPOSITE
-        if opposite.any():
+        if not opposite.is_cpu or opposite.any():
             second = self._towards(kind, vectors, inverse, second_slots, opposite.long() + second_place)
         across = second - (x * second).sum(-1, keepdim=True) * x
-        if (across.square().sum(-1) < _PARALLEL).any():
-            raise self._no_axes(kind, "lies on one line with the two neighbours")
-        y = functional.normalize(across, dim=-1)
+        parallel = across.square().sum(-1) < _PARALLEL
+        y = self._direction(across, parallel, kind, "lies on one line with the two neighbours")
         return x, y, torch.linalg.cross(x, y)
 
     def _towards(self, kind: int, vectors: Tensor, inverse: Tensor, slots: list[int], places: Tensor) -> Tensor:
         """The direction of each atom's neighbour that has its place, by distance, among some slots."""
-        nearness, order = inverse[:, slots].sort(dim=1, descending=True, stable=True)
-        each = torch.arange(len(places), device=places.device)
-        if places.max() >= len(slots) or not nearness[each, places].all():
-            raise self._no_axes(kind, "lacks one of the neighbours")
-        return functional.normalize(vectors[:, slots][each, order[each, places]], dim=-1)
+        among = devices.send(slots, places.device, torch.long)
+        nearness, order = inverse[:, among].sort(dim=1, descending=True, stable=True)
+        each, within = torch.arange(len(places), device=places.device), places.clamp(max=len(slots) - 1)
+        lacking = (places >= len(slots)) | (nearness[each, within] == 0)
+        towards = vectors[:, among][each, order[each, within]]
+        return self._direction(towards, lacking, kind, "lacks one of the neighbours")
 
-    def _no_axes(self, kind: int, cause: str) -> DataError:
-        message = f"an atom of {self.lists.type_map[kind]} {cause} that `axis_rule` takes its axes from"
-        return DataError(message, hint="choose other neighbours, or use se_e2_a, which needs no axes")
+    def _direction(self, vectors: Tensor, undefined: Tensor, kind: int, cause: str) -> Tensor:
+        if may_check(self, undefined) and undefined.any():
+            message = f"an atom of {self.lists.type_map[kind]} {cause} that `axis_rule` takes its axes from"
+            raise DataError(message, hint="choose other neighbours, or use se_e2_a, which needs no axes")
+        return functional.normalize(vectors, dim=-1).masked_fill(undefined[:, None], torch.nan)

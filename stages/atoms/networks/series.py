@@ -43,15 +43,18 @@ class Series:
 def expand(network: torch.nn.Module, x: Tensor, noise: float = 0.0) -> Series | None:
     """The series on the range of `x`; None if it does not converge in fewer terms than would pay, as for ReLU.
 
-    `noise` is the network's own relative error, if it has more than rounding.
+    `noise` is the network's own relative error, if it has more than rounding. A GPU gets no series: it would have to
+    stop at each test of convergence, and it runs the network on all pairs at once.
     """
+    if not x.is_cpu:
+        return None
     low, high = (float(end) for end in torch.aminmax(x))
     half = max((high - low) / 2, 0.5)  # a short interval would magnify noise in slopes
     middle = low + half
     for count in _NODES:
         if count * _PAIRS_FOR_EACH_NODE > x.numel():
             break
-        nodes, transform, derivative = _rule(count, x.device)
+        nodes, transform, derivative = _rule(count)
         coefficients = transform @ network(middle + half * nodes)
         sizes = coefficients.detach().abs().amax(1)
         needed = (sizes > max(_NEGLIGIBLE[x.dtype], noise) * sizes.max()).nonzero()
@@ -77,7 +80,7 @@ def _polynomials(x: Tensor, terms: int) -> Tensor:
 
 
 @functools.cache
-def _rule(count: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+def _rule(count: int) -> tuple[Tensor, Tensor, Tensor]:
     """The nodes in [-1, 1], the map from values there to coefficients, and that from those to the slope's."""
     k, signs = torch.arange(count), _signs(count)
     # Reduced as integers: the rounding of a large angle would hide the smallest coefficients.
@@ -86,4 +89,4 @@ def _rule(count: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     gap = k[:, None] - k
     derivative = ((gap > 0) & (gap % 2 == 1)) * torch.outer(k * signs, doubled * signs)
     transform = (signs * doubled / count)[:, None] * cosines
-    return cosines[1, :, None].to(device), transform.to(device), derivative.to(device)
+    return cosines[1, :, None], transform, derivative

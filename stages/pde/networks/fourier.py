@@ -36,6 +36,9 @@ class SpectralConvolution(nn.Module):
             for axis, dim in enumerate(dims[:-1]):
                 whole = spectrum.new_zeros(*spectrum.shape[:dim], grid[axis], *spectrum.shape[dim + 1 :])
                 spectrum = torch.fft.ifft(whole.index_copy(dim, places[axis], spectrum), dim=dim)
+            # The mean of a real field is real. A CPU ignores its imaginary part, but cuFFT may make stripes of it.
+            mean, waves = spectrum.tensor_split([1], dims[-1])
+            spectrum = torch.cat([torch.complex(mean.real, torch.zeros_like(mean.real)), waves], dims[-1])
             mixed: Tensor = torch.fft.irfft(spectrum, grid[-1], dim=dims[-1])
         return mixed
 

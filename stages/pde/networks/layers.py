@@ -37,7 +37,18 @@ class Layers:
         return (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)[self.dimensions - 1](channels)
 
     def halve(self) -> nn.Module:
-        return (nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d)[self.dimensions - 1](2, ceil_mode=True)
+        if self.dimensions == 3:
+            return _HalvedVolume()
+        return (nn.AvgPool1d, nn.AvgPool2d)[self.dimensions - 1](2, ceil_mode=True)
+
+
+class _HalvedVolume(nn.Module):
+    """Averages each plane and then the depth. torch's `AvgPool3d` has no deterministic gradient on a GPU."""
+
+    def forward(self, volumes: Tensor) -> Tensor:
+        planes = functional.avg_pool2d(volumes.flatten(1, 2), 2, ceil_mode=True)
+        stacked = planes.reshape(*volumes.shape[:3], -1)
+        return functional.avg_pool2d(stacked, (2, 1), ceil_mode=True).unflatten(3, planes.shape[2:])
 
 
 def _wrap(margins: Sequence[int], layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:

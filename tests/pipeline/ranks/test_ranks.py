@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 import pytest
 import torch
-from learners import Crash, Net, Rivals, assert_weights, crash_at, parts, table, training, weights
+from learners import Crash, Net, Rivals, Transposed, assert_weights, crash_at, parts, table, training, weights
 
 from pipeline import Outcome, PipelineError, launch, run
 from pipeline.training.fit import FitSettings, fit
@@ -59,12 +59,14 @@ class Counting(Supervised):
 
 UNEVEN = {"task": {"use": Uneven, "inputs": ["x"], "targets": ["y"]}, "batch_size": 3, "epochs": 1}
 SGD = {"optimizer": {"use": "sgd", "lr": 0.05, "momentum": 0.9, "weight_decay": 0.01}}
+RECOMPUTED = {"activation_checkpointing": ["middle.0", "last"]}
 DATA = parts(table(22), held_out=2)  # the last batch of 9 leaves two ranks empty, and validation one
 RUNS = {
     "noisy": {"model": {"use": Net, "dropout": 0.3}, "checkpoint": {"every_steps": 4}, "log_every": 1, **UNEVEN},
     "uneven": {**UNEVEN, **SGD},
     "plain": {"checkpoint": {"every_steps": 4}, "log_every": 1, **SGD},
     "synchronised": {"model": {"use": Net, "norm": True}, "sync_batch_norm": True, **SGD},
+    "recomputed": {"model": {"use": Transposed, "norm": True}, "sync_batch_norm": True, **RECOMPUTED, **SGD},
     "unused": {"model": Branches, "accumulate": 2, "clip_norm": 1, **SGD},
     "rivals": {"task": Rivals, **SGD},
     "double": {"model": Double, "optimizer": {"use": "lbfgs", "max_iter": 2, "lr": 0.1}, "epochs": 1},
@@ -118,7 +120,7 @@ def three(tmp_path_factory):
     return run(stage, cache=tmp_path_factory.mktemp("three"))
 
 
-@pytest.mark.parametrize("name", ["plain", "uneven", "synchronised", "unused", "rivals", "double"])
+@pytest.mark.parametrize("name", ["plain", "uneven", "synchronised", "recomputed", "unused", "rivals", "double"])
 def test_three_ranks_equal_one(three, cache, name):
     one = run(STAGES[name], cache=cache)
     assert_weights(weights(f"{three.url}/{name}"), weights(one), 2e-5)
