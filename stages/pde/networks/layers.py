@@ -48,7 +48,7 @@ class _HalvedVolume(nn.Module):
     def forward(self, volumes: Tensor) -> Tensor:
         planes = functional.avg_pool2d(volumes.flatten(1, 2), 2, ceil_mode=True)
         stacked = planes.reshape(*volumes.shape[:3], -1)
-        return functional.avg_pool2d(stacked, (2, 1), ceil_mode=True).unflatten(3, planes.shape[2:])
+        return torch.unflatten(functional.avg_pool2d(stacked, (2, 1), ceil_mode=True), 3, planes.shape[2:])
 
 
 def _wrap(margins: Sequence[int], layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
