@@ -1,4 +1,4 @@
-/* Moving one line of values. The loops are plain, for the compiler to vectorise, and on x86-64 they exist twice.
+/* Moving lines of values. The loops are plain, for the compiler to vectorise, and on x86-64 they exist twice.
  *
  * Every step rounds just as numpy's does, so that data read in place equal a stored copy bit for bit. The build
  * forbids fused multiplication and addition for that reason.
@@ -17,30 +17,30 @@
 static bool has_avx2;
 
 /* `to` and `length` are multiples of 32. */
-__attribute__((target("avx2"))) static void stream(char *to, const char *from, size_t length) {
+__attribute__((target("avx2"))) static void stream(char *to, const char *from, size_t length, uintptr_t ahead) {
 #pragma GCC unroll 4
-    for (size_t done = 0; done < length; done += 32)
+    for (size_t done = 0; done < length; done += 32) {
+        if (ahead && done % 64 == 0) __builtin_prefetch((const void *)((uintptr_t)from + ahead + done));
         _mm256_stream_si256((__m256i *)(to + done), _mm256_loadu_si256((const __m256i *)(from + done)));
+    }
 }
 #endif
 
-/* Memory that will not be read soon is quicker to write past the caches, since its old content is not fetched. */
-void copy_bytes(char *to, const char *from, size_t length, bool bypass_cache) {
+/* Memory that will not be read soon is quicker to write past the caches, since its old content is not fetched.
+ * Unless `ahead` is 0, the bytes that lie so far beyond these are fetched meanwhile, for the next copy. */
+void copy_bytes(char *to, const char *from, size_t length, bool bypass_cache, uintptr_t ahead) {
 #if defined(__x86_64__)
     if (bypass_cache && has_avx2 && length >= 64) {
         size_t head = -(uintptr_t)to & 31, done = head + (length - head) / 32 * 32;
         if (head) memcpy(to, from, head);
-        stream(to + head, from + head, done - head);
+        stream(to + head, from + head, done - head, ahead);
         if (done < length) memcpy(to + done, from + done, length - done);
         return;
     }
 #endif
     (void)bypass_cache;
+    for (size_t at = 0; ahead && at < length; at += 64) __builtin_prefetch((const void *)((uintptr_t)from + ahead + at));
     memcpy(to, from, length);
-}
-
-void copy_lines(char *to, int64_t to_step, const char *from, int64_t from_step, int64_t count, size_t length, bool bypass_cache) {
-    for (int64_t i = 0; i < count; i++) copy_bytes(to + i * to_step, from + i * from_step, length, bypass_cache);
 }
 
 /* Makes what bypassed the caches visible to other threads. */
@@ -103,6 +103,43 @@ INLINE void copy_strided(char *to, int64_t to_step, const char *from, int64_t fr
         case 8: copy_items(to, to_step, from, from_step, count, 8); break;
         default: copy_items(to, to_step, from, from_step, count, (size_t)size);
     }
+}
+
+/* With the size a constant and the step 1, the compiler vectorises this. */
+INLINE void join_bytes(char *restrict to, const Values *values, int64_t at, int64_t step, int64_t count, int64_t size) {
+    const Values own = *values;
+    for (int64_t i = 0; i < count; i++)
+        for (int64_t k = 0; k < size; k++) to[i * size + k] = own.planes[k][at + i * step];
+}
+
+/* Shuffled items of four bytes are most of all data. They go from their planes to their place in one pass. */
+INLINE void join_words(char *to, const Values *values, int64_t at, int64_t count, bool bypass_cache) {
+    int64_t done = 0;
+#if defined(__x86_64__)
+    const char *a = values->planes[0] + at, *b = values->planes[1] + at, *c = values->planes[2] + at, *d = values->planes[3] + at;
+    bypass_cache = bypass_cache && count >= 8 && (uintptr_t)to % 4 == 0;
+    if (bypass_cache) join_bytes(to, values, at, 1, done = (-(uintptr_t)to & 15) / 4, 4);
+#define EIGHT_OF(plane) _mm_loadl_epi64((const __m128i *)(plane + done))
+    for (; done + 8 <= count; done += 8) {
+        __m128i low = _mm_unpacklo_epi8(EIGHT_OF(a), EIGHT_OF(b)), high = _mm_unpacklo_epi8(EIGHT_OF(c), EIGHT_OF(d));
+        __m128i first = _mm_unpacklo_epi16(low, high), second = _mm_unpackhi_epi16(low, high), *out = (__m128i *)(to + 4 * done);
+        if (bypass_cache) _mm_stream_si128(out, first), _mm_stream_si128(out + 1, second);
+        else _mm_storeu_si128(out, first), _mm_storeu_si128(out + 1, second);
+    }
+#endif
+    (void)bypass_cache;
+    if (done < count) join_bytes(to + 4 * done, values, at + done, 1, count - done, 4);
+}
+
+/* Writes every `step`th item from `from` on, whole and side by side. */
+INLINE void pack(char *to, const Values *values, int64_t from, int64_t step, int64_t count, int64_t size, bool bypass_cache) {
+    bool is_shuffled_stretch = values->step == 1 && step == 1;
+    if (values->are_in_order && step == 1) copy_bytes(to, values->planes[0] + from * size, count * size, bypass_cache, 0);
+    else if (values->are_in_order) copy_strided(to, size, values->planes[0] + from * size, step * size, count, size);
+    else if (is_shuffled_stretch && size == 4) join_words(to, values, from, count, bypass_cache);
+    else if (is_shuffled_stretch && size == 2) join_bytes(to, values, from, 1, count, 2);
+    else if (is_shuffled_stretch && size == 8) join_bytes(to, values, from, 1, count, 8);
+    else join_bytes(to, values, from * values->step, step * values->step, count, size);
 }
 
 #define EACH for (int64_t i = 0; i < count; i++)
@@ -178,44 +215,55 @@ INLINE void copy_strided(char *to, int64_t to_step, const char *from, int64_t fr
 DEFINE_TILE(convert_floats, float)
 DEFINE_TILE(convert_doubles, double)
 
-INLINE void move(const Conversion *c, Line line, bool bypass_cache) {
-    bool from_is_dense = line.from_step == c->stored_size, to_is_dense = line.to_step == c->out_size;
-    if (c->work == BYTES) {
-        if (from_is_dense && to_is_dense) copy_bytes(line.to, line.from, line.count * c->out_size, bypass_cache);
-        else copy_strided(line.to, line.to_step, line.from, line.from_step, line.count, c->out_size);
-        return;
-    }
-    _Alignas(64) char packed[TILE * 8], converted[TILE * 8];
+INLINE void move_by_tiles(const Conversion *c, const Values *values, Line line, bool bypass_cache) {
+    bool from_is_dense = values->are_in_order && line.from_step == 1, to_is_dense = line.to_step == c->out_size;
+    _Alignas(64) char packed[TILE * LARGEST_ITEM], converted[TILE * 8];
     for (int64_t done = 0; done < line.count; done += TILE) {
         int64_t count = line.count - done < TILE ? line.count - done : TILE;
-        int64_t figure = line.figure + done * line.figure_step;
-        const char *from = line.from + done * line.from_step;
+        int64_t from = line.from + done * line.from_step, figure = line.figure + done * line.figure_step;
         char *to = line.to + done * line.to_step;
-        if (!from_is_dense) {
-            copy_strided(packed, c->stored_size, from, line.from_step, count, c->stored_size);
-            from = packed;
+        const char *items = from_is_dense ? values->planes[0] + from * c->stored_size : packed;
+        if (!from_is_dense) pack(packed, values, from, line.from_step, count, c->stored_size, false);
+        if (c->work != BYTES) {
+            char *target = to_is_dense && !bypass_cache ? to : converted;
+            if (c->work == F4) convert_floats(c, items, target, count, figure, line.figure_step);
+            else convert_doubles(c, items, target, count, figure, line.figure_step);
+            items = target;
         }
-        char *target = to_is_dense && !bypass_cache ? to : converted;
-        if (c->work == F4) convert_floats(c, from, target, count, figure, line.figure_step);
-        else convert_doubles(c, from, target, count, figure, line.figure_step);
-        if (!to_is_dense) copy_strided(to, line.to_step, converted, c->out_size, count, c->out_size);
-        else if (bypass_cache) copy_bytes(to, converted, count * c->out_size, true);
+        if (!to_is_dense) copy_strided(to, line.to_step, items, c->out_size, count, c->out_size);
+        else if (items != to) copy_bytes(to, items, count * c->out_size, bypass_cache, 0);
     }
 }
 
-static void move_portably(const Conversion *c, Line line, bool bypass_cache) { move(c, line, bypass_cache); }
+/* A line for each step of `along`. */
+INLINE void move(const Conversion *c, const Values *values, Line line, const Line *along, bool bypass_cache) {
+    bool is_plain = c->work == BYTES && line.to_step == c->out_size;
+    for (int64_t i = 0; i < along->count; i++) {
+        Line next = line;
+        next.from += i * along->from_step;
+        next.to += i * along->to_step;
+        next.figure += i * along->figure_step;
+        if (is_plain) pack(next.to, values, next.from, next.from_step, next.count, c->out_size, bypass_cache);
+        else move_by_tiles(c, values, next, bypass_cache);
+    }
+}
 
-void (*convert_line)(const Conversion *, Line, bool) = move_portably;
+static void move_portably(const Conversion *c, const Values *values, Line line, const Line *along, bool bypass_cache) {
+    move(c, values, line, along, bypass_cache);
+}
+
+void (*convert_lines)(const Conversion *, const Values *, Line, const Line *, bool) = move_portably;
 
 #if defined(__x86_64__)
-__attribute__((target("avx2"))) static void move_with_avx2(const Conversion *c, Line line, bool bypass_cache) {
-    move(c, line, bypass_cache);
+__attribute__((target("avx2"))) static void move_with_avx2(const Conversion *c, const Values *values, Line line,
+                                                           const Line *along, bool bypass_cache) {
+    move(c, values, line, along, bypass_cache);
 }
 #endif
 
 void convert_prepare(void) {
 #if defined(__x86_64__)
     has_avx2 = __builtin_cpu_supports("avx2");
-    if (has_avx2) convert_line = move_with_avx2;
+    if (has_avx2) convert_lines = move_with_avx2;
 #endif
 }

@@ -2,27 +2,22 @@
 #include "core.h"
 
 #define LONG_STRETCH 1024 /* bytes; shorter ones are slower when they bypass the caches */
-#define SHORT_SAMPLE 16384
-#define AHEAD 2 /* samples */
+#define SHORT_STRETCH 16384 /* it ends before the processor sees that it is reading one, so the next is fetched for it */
 
 /* Part of a chunk that is being scattered, and the steps of each axis that the current runs take from it. */
 typedef struct {
     const Layout *layout;
     const Target *target;
-    const char *values;
-    int64_t corner[MOST_AXES], stride[MOST_AXES]; /* of the chunk: in the array, and in bytes */
+    const Values *values;
+    int64_t corner[MOST_AXES], stride[MOST_AXES]; /* of the chunk: in the array, and in items */
     int64_t low[MOST_AXES], high[MOST_AXES];      /* of the part, in the array */
     Line taken[MOST_AXES];
 } Part;
 
-static void move_lines(const Conversion *conversion, const Line *axes, int axis, Line line, bool bypass_cache) {
-    if (!axis) {
-        convert_line(conversion, line, bypass_cache);
-        return;
-    }
+static void move_lines(const Part *part, const Line *axes, int axis, Line line, bool bypass_cache) {
     const Line *along = &axes[axis];
-    if (axis == 1 && conversion->work == BYTES && line.from_step == conversion->out_size && line.to_step == line.from_step) {
-        copy_lines(line.to, along->to_step, line.from, along->from_step, along->count, line.count * line.to_step, bypass_cache);
+    if (axis == 1) {
+        convert_lines(&part->target->conversion, part->values, line, along, bypass_cache);
         return;
     }
     for (int64_t i = 0; i < along->count; i++) {
@@ -30,7 +25,7 @@ static void move_lines(const Conversion *conversion, const Line *axes, int axis,
         next.from += i * along->from_step;
         next.to += i * along->to_step;
         next.figure += i * along->figure_step;
-        move_lines(conversion, axes, axis - 1, next, bypass_cache);
+        move_lines(part, axes, axis - 1, next, bypass_cache);
     }
 }
 
@@ -50,15 +45,15 @@ static void move_box(const Part *part, int64_t from, int64_t to, int64_t figure)
         else
             axes[count++] = *outer;
     }
-    if (!count) axes[count++] = (Line){.count = 1, .from_step = conversion->stored_size, .to_step = conversion->out_size};
+    while (count < 2) axes[count++] = (Line){.count = 1, .from_step = 1, .to_step = conversion->out_size};
     Line line = axes[0];
-    line.from = part->values + from;
+    line.from = from;
     line.to = target->out + to;
     line.figure = figure;
     int64_t line_bytes = line.count * conversion->out_size, stretch = line_bytes;
-    bool lines_join = count > 1 && axes[1].to_step == line_bytes && ((uintptr_t)line.to | line_bytes) % 32 == 0;
+    bool lines_join = axes[1].to_step == line_bytes && ((uintptr_t)line.to | line_bytes) % 32 == 0;
     if (lines_join) stretch *= axes[1].count;
-    move_lines(conversion, axes, count - 1, line, target->out_is_large && stretch >= LONG_STRETCH);
+    move_lines(part, axes, count - 1, line, target->out_is_large && stretch >= LONG_STRETCH);
 }
 
 static bool take_runs(Part *part, int axis, int64_t from, int64_t to, int64_t figure) {
@@ -67,7 +62,7 @@ static bool take_runs(Part *part, int axis, int64_t from, int64_t to, int64_t fi
         if (part->values) move_box(part, from, to, figure);
         return true;
     }
-    bool is_wanted = false;
+    bool wants_any = false;
     int64_t low = part->low[axis], high = part->high[axis];
     for (int64_t r = 0; r < target->run_counts[axis]; r++) {
         const Run *run = &target->runs[axis][r];
@@ -83,23 +78,23 @@ static bool take_runs(Part *part, int axis, int64_t from, int64_t to, int64_t fi
             .figure_step = run->figure_step,
         };
         int64_t in_chunk = run->start + first * run->step - part->corner[axis];
-        is_wanted = take_runs(part, axis + 1, from + in_chunk * part->stride[axis], to + run->out + first * run->out_step,
+        wants_any = take_runs(part, axis + 1, from + in_chunk * part->stride[axis], to + run->out + first * run->out_step,
                               figure + run->figure + first * run->figure_step);
-        if (!is_wanted || !part->values) break; /* the later axes are the same for every run of this one */
+        if (!wants_any || !part->values) break; /* the later axes are the same for every run of this one */
     }
-    return is_wanted;
+    return wants_any;
 }
 
 /* A span is a stretch of a chunk's bytes. It is cut into boxes: the rest of a line, the rest of a plane, and so on.
  * Returns whether the target wants any of it. Without `values` that is all that it does. */
-bool scatter(const Layout *layout, const Target *target, const Span *span, const char *values) {
+static bool take_span(const Layout *layout, const Target *target, const Span *span, const Values *values) {
     if (span->chunk < target->first_chunk || span->chunk > target->last_chunk) return false;
-    bool is_wanted = false;
+    bool wants_any = false;
     Part part;
     part.layout = layout;
     part.target = target;
     part.values = values;
-    int64_t number = span->chunk, stride = layout->item_size;
+    int64_t number = span->chunk, stride = 1, first = span->first / layout->item_size;
     for (int axis = layout->axis_count - 1; axis >= 0; axis--) {
         const Axis *own = &layout->axes[axis];
         part.corner[axis] = own->origin + number % own->grid * own->chunk;
@@ -107,7 +102,7 @@ bool scatter(const Layout *layout, const Target *target, const Span *span, const
         number /= own->grid;
         stride *= own->chunk;
     }
-    for (int64_t at = span->first, end = span->first + span->size; at < end;) {
+    for (int64_t at = first, end = first + span->size / layout->item_size; at < end;) {
         int cut = 0;
         while (at % part.stride[cut] || at + part.stride[cut] > end) cut++;
         for (int axis = 0; axis < layout->axis_count; axis++) {
@@ -117,16 +112,27 @@ bool scatter(const Layout *layout, const Target *target, const Span *span, const
             part.low[axis] = part.corner[axis] + place;
             part.high[axis] = part.low[axis] + count;
         }
-        is_wanted |= take_runs(&part, 0, -span->first, 0, 0);
+        wants_any |= take_runs(&part, 0, -first, 0, 0);
         at += (part.high[cut] - part.low[cut]) * part.stride[cut];
     }
-    return is_wanted;
+    return wants_any;
+}
+
+bool is_wanted(const Wish *wish, const Span *span) {
+    for (int64_t t = 0; t < wish->target_count; t++)
+        if (take_span(&wish->layout, &wish->targets[t], span, NULL)) return true;
+    return false;
+}
+
+void scatter(const Wish *wish, const Span *span, const Values *values) {
+    for (int64_t t = 0; t < wish->target_count; t++) take_span(&wish->layout, &wish->targets[t], span, values);
 }
 
 typedef struct {
     const Samples *samples;
     int64_t number, stride[MOST_AXES];
     bool out_is_large;
+    uintptr_t to_next; /* how far the next sample lies beyond this one in the pool */
 } Sample;
 
 static char *gather_axis(const Sample *sample, int axis, const char *from, char *to) {
@@ -140,8 +146,10 @@ static char *gather_axis(const Sample *sample, int axis, const char *from, char 
             int64_t count = 1;
             if (axis == samples->axis_count - 1) {
                 count = left < length - (int64_t)at ? left : length - (int64_t)at;
-                copy_bytes(to, from + at * stride, count * stride, sample->out_is_large && count * stride >= LONG_STRETCH);
-                to += count * stride;
+                int64_t bytes = count * stride;
+                bool bypass_cache = sample->out_is_large && bytes >= LONG_STRETCH;
+                copy_bytes(to, from + at * stride, bytes, bypass_cache, bytes <= SHORT_STRETCH ? sample->to_next : 0);
+                to += bytes;
             } else {
                 to = gather_axis(sample, axis + 1, from + at * stride, to);
             }
@@ -152,27 +160,26 @@ static char *gather_axis(const Sample *sample, int axis, const char *from, char 
     return to;
 }
 
-/* Short samples end before the processor sees that it is reading a stretch, so it is told of the next ones. */
-static void announce(const Sample *sample, int64_t number, int64_t length) {
+static uintptr_t distance_to_next(const Sample *sample) {
     const Samples *samples = sample->samples;
-    uint64_t start = (uintptr_t)samples->pool;
-    for (int axis = 0; axis < samples->axis_count; axis++)
-        if (samples->origins[axis]) start += (uint64_t)samples->origins[axis][number] * (uint64_t)sample->stride[axis];
-    for (int64_t at = 0; at < length; at += 64) __builtin_prefetch((const void *)(start + at), 0, 2);
+    uintptr_t distance = 0;
+    for (int axis = 0; axis < samples->axis_count && sample->number + 1 < samples->count; axis++) {
+        const int64_t *origins = samples->origins[axis];
+        if (origins) distance += ((uintptr_t)origins[sample->number + 1] - origins[sample->number]) * sample->stride[axis];
+    }
+    return distance;
 }
 
 /* Every axis wraps round, so no origin leads outside the pool. */
 void gather(const Samples *samples, bool out_is_large) {
-    Sample sample = {samples, 0, {0}, out_is_large};
-    int64_t stride = samples->item_size, length = 0;
+    Sample sample = {.samples = samples, .out_is_large = out_is_large};
+    int64_t stride = samples->item_size;
     for (int axis = samples->axis_count - 1; axis >= 0; axis--) {
         sample.stride[axis] = stride;
         stride *= samples->lengths[axis];
     }
     for (char *out = samples->out; sample.number < samples->count; sample.number++) {
-        if (length <= SHORT_SAMPLE && sample.number + AHEAD < samples->count) announce(&sample, sample.number + AHEAD, length);
-        char *end = gather_axis(&sample, 0, samples->pool, out);
-        length = end - out;
-        out = end;
+        sample.to_next = distance_to_next(&sample);
+        out = gather_axis(&sample, 0, samples->pool, out);
     }
 }

@@ -12,6 +12,7 @@
 #include <string.h>
 
 #define MOST_AXES 32
+#define LARGEST_ITEM 16
 #define INLINE static inline __attribute__((always_inline))
 
 /* These are numbered as in tables.py. */
@@ -77,12 +78,27 @@ typedef struct {
     int64_t base, length;
 } Source;
 
-/* Some values of one axis: where they lie, where they go, and which row of figures each has. Steps are in bytes. */
+/* Decoded items. Byte `k` of item `i` is `planes[k][i * step]`. That describes shuffled and swapped bytes too, so they
+ * are put in order only on the way to their destination, and only if they are wanted. */
 typedef struct {
-    const char *from;
+    const char *planes[LARGEST_ITEM];
+    int64_t step;
+    bool are_in_order; /* then the items lie whole, side by side, from `planes[0]` */
+} Values;
+
+/* Some steps of one axis: which items they are, the bytes that they go to, and which row of figures each has. */
+typedef struct {
+    int64_t from;
     char *to;
     int64_t count, from_step, to_step, figure, figure_step;
 } Line;
+
+/* What is wanted of one object. */
+typedef struct {
+    Layout layout;
+    Target *targets;
+    int64_t target_count;
+} Wish;
 
 /* crc.c */
 void crc_prepare(void);
@@ -90,13 +106,13 @@ uint32_t crc32c(const char *bytes, size_t length);
 
 /* convert.c */
 void convert_prepare(void);
-void copy_bytes(char *to, const char *from, size_t length, bool bypass_cache);
-void copy_lines(char *to, int64_t to_step, const char *from, int64_t from_step, int64_t count, size_t length, bool bypass_cache);
+void copy_bytes(char *to, const char *from, size_t length, bool bypass_cache, uintptr_t ahead);
 void finish_copies(void);
-extern void (*convert_line)(const Conversion *conversion, Line line, bool bypass_cache);
+extern void (*convert_lines)(const Conversion *conversion, const Values *values, Line line, const Line *along, bool bypass_cache);
 
 /* copy.c */
-bool scatter(const Layout *layout, const Target *target, const Span *span, const char *values);
+bool is_wanted(const Wish *wish, const Span *span);
+void scatter(const Wish *wish, const Span *span, const Values *values);
 void gather(const Samples *samples, bool out_is_large);
 
 /* decode.c */
@@ -105,6 +121,6 @@ extern const char *const SYSTEM_ERROR;
 void decode_prepare(void);
 Workspace *workspace_take(void);
 void workspace_return(Workspace *workspace);
-const char *decode(Workspace *workspace, const Layout *layout, const Source *source, const Span *span, const char **values);
+const char *decode(Workspace *workspace, const Wish *wish, const Source *source, const Span *span);
 
 #endif

@@ -1,4 +1,4 @@
-/* From a span's stored bytes to its values. No length or offset in those bytes is trusted. */
+/* From a span's stored bytes to its values, which are then scattered. No length or offset in those bytes is trusted. */
 #include <blosc2.h>
 #include <errno.h>
 #include <stdlib.h>
@@ -6,7 +6,8 @@
 
 #include "core.h"
 
-/* c-blosc2's library holds zstd and zlib-ng, but ships without their headers. */
+/* c-blosc2's library holds lz4, zstd and zlib-ng, but ships without their headers. */
+int LZ4_decompress_safe(const char *in, char *out, int length, int room);
 void *ZSTD_createDCtx(void);
 size_t ZSTD_decompressDCtx(void *context, void *out, size_t room, const void *in, size_t length);
 typedef struct {
@@ -25,10 +26,9 @@ int32_t zng_inflateInit2(Inflation *stream, int32_t window_bits);
 int32_t zng_inflate(Inflation *stream, int32_t flush);
 int32_t zng_inflateEnd(Inflation *stream);
 enum { GZIP_OR_ZLIB = 15 + 32, FINISH = 4, STREAM_END = 1 };
-enum { STORED_RAW = 0x2, NOT_SPLIT = 0x10 }; /* flags of a blosc frame */
+enum { BYTE_SHUFFLE = 0x1, STORED_RAW = 0x2, NOT_SPLIT = 0x10, LZ4 = 0x20 }; /* flags of a blosc frame */
 
 #define HEADER 16              /* of a blosc frame: versions, flags, item size; decoded, block and stored bytes */
-#define HEADROOM 64            /* before the stored bytes, for the header that makes a frame of one block */
 #define KEPT_BYTES (16 << 20)  /* a larger buffer is not kept between calls */
 #define WHOLE 0x48674BC7u      /* the CRC of any bytes followed by their own CRC */
 
@@ -42,7 +42,7 @@ typedef struct {
 } Buffer;
 
 struct Workspace {
-    Buffer stored, decoded, unshuffled;
+    Buffer stored, framed, decoded;
     blosc2_context *blosc;
     void *zstd;
     Workspace *next;
@@ -66,7 +66,7 @@ static void release(Buffer *buffer) {
 }
 
 void workspace_return(Workspace *workspace) {
-    Buffer *buffers[] = {&workspace->stored, &workspace->decoded, &workspace->unshuffled};
+    Buffer *buffers[] = {&workspace->stored, &workspace->framed, &workspace->decoded};
     for (int i = 0; i < 3; i++)
         if (buffers[i]->size > KEPT_BYTES) release(buffers[i]);
     workspace->next = idle;
@@ -105,41 +105,112 @@ static int64_t int32_at(const char *bytes) {
     return number;
 }
 
-/* A block is one stream, or one for each byte of an item, and each stream begins with its length. c-blosc2 takes a
- * length of 0 or less for a run of one byte. Zarr's format has no such runs, so a wiped block would read as zeros. */
-static bool streams_are_sound(const char *frame, int64_t length, int64_t size, int64_t block_size) {
-    int64_t blocks = (size + block_size - 1) / block_size, table_end = HEADER + 4 * blocks;
-    if (table_end > length) return false;
-    for (int64_t block = 0; block < blocks; block++) {
-        bool is_split = !(frame[2] & NOT_SPLIT) && (block + 1) * block_size <= size;
-        int64_t at = int32_at(frame + HEADER + 4 * block);
-        for (int streams = is_split ? (uint8_t)frame[3] : 1; streams; streams--) {
-            if (at < table_end || at > length - 4 || int32_at(frame + at) < 1) return false;
-            at += 4 + int32_at(frame + at);
+/* The items in `size` bytes that lie together. */
+static Values values_in(const char *bytes, int64_t size, int64_t item_size, bool is_shuffled) {
+    Values values = {.step = is_shuffled ? 1 : item_size, .are_in_order = !is_shuffled || item_size == 1};
+    for (int64_t k = 0; k < item_size; k++) values.planes[k] = bytes + k * (is_shuffled ? size / item_size : 1);
+    return values;
+}
+
+static void deliver(const Wish *wish, const Span *span, Values values) {
+    if (wish->layout.flags & SWAPPED) {
+        Values stored = values;
+        for (int64_t k = 0, size = wish->layout.item_size; k < size; k++) values.planes[k] = stored.planes[size - 1 - k];
+        values.are_in_order = false;
+    }
+    scatter(wish, span, &values);
+}
+
+/* A blosc frame, or one block of it, which has neither a header nor a table of offsets. */
+typedef struct {
+    const char *bytes;
+    int64_t length, size, block_size;
+    uint8_t version, codec_version, flags, item_size;
+    bool has_header;
+} Frame;
+
+/* A block is one stream, or one for each byte of an item. */
+static int stream_count(const Frame *frame, int64_t first) {
+    return frame->flags & NOT_SPLIT || first + frame->block_size > frame->size ? 1 : frame->item_size;
+}
+
+static int64_t block_start(const Frame *frame, int64_t first) {
+    return frame->has_header ? int32_at(frame->bytes + HEADER + 4 * (first / frame->block_size)) : 0;
+}
+
+/* Each stream begins with its length. c-blosc2 takes a length of 0 or less for a run of one byte. Zarr's format has no
+ * such runs, so a wiped block would read as zeros. */
+static bool streams_are_sound(const Frame *frame) {
+    int64_t blocks = (frame->size + frame->block_size - 1) / frame->block_size;
+    int64_t table_end = frame->has_header ? HEADER + 4 * blocks : 0;
+    if (table_end > frame->length) return false;
+    for (int64_t first = 0; first < frame->size; first += frame->block_size) {
+        int64_t at = block_start(frame, first);
+        for (int streams = stream_count(frame, first); streams; streams--) {
+            if (at < table_end || at > frame->length - 4 || int32_at(frame->bytes + at) < 1) return false;
+            at += 4 + int32_at(frame->bytes + at);
         }
+        if (at > frame->length) return false;
     }
     return true;
 }
 
-static const char *decode_frame(Workspace *workspace, const char *frame, int64_t length, char *out, int64_t size) {
-    if (length < HEADER || length > INT32_MAX || size > INT32_MAX) return UNREADABLE;
-    int32_t sizes[3];
-    memcpy(sizes, frame + 4, sizeof sizes);
-    uint8_t version = frame[0], flags = frame[2], item_size = frame[3];
+/* Returns whether the span holds a sound frame. A block's span has the first word of its frame's header. */
+static bool find_frame(const Span *span, const char *bytes, int64_t length, Frame *frame) {
+    *frame = (Frame){bytes, length, span->size, span->size, .has_header = (span->codec & 255) == BLOSC};
+    if (length > INT32_MAX - HEADER - 4 || span->size > INT32_MAX) return false;
+    uint32_t kind = (uint32_t)(span->codec >> 8);
+    if (frame->has_header) {
+        if (length < HEADER || int32_at(bytes + 4) != span->size || int32_at(bytes + 12) != length) return false;
+        kind = (uint32_t)int32_at(bytes), frame->block_size = int32_at(bytes + 8);
+    }
+    frame->version = kind, frame->codec_version = kind >> 8, frame->flags = kind >> 16, frame->item_size = kind >> 24;
     /* Only the first format, which is zarr's. The second can name plugins, which c-blosc2 would load and run. */
-    bool is_first_format = version <= 2 && (flags & 5) != 5 && !(flags & 8) && flags >> 5 <= 4;
-    if (!is_first_format || !item_size || sizes[0] != size || sizes[1] < 1 || sizes[2] != length) return UNREADABLE;
-    if (!(flags & STORED_RAW) && !streams_are_sound(frame, length, size, sizes[1])) return UNREADABLE;
-    if (!workspace->blosc) workspace->blosc = blosc2_create_dctx(BLOSC2_DPARAMS_DEFAULTS);
-    if (!workspace->blosc) return SYSTEM_ERROR;
-    return blosc2_decompress_ctx(workspace->blosc, frame, (int32_t)length, out, (int32_t)size) == size ? NULL : UNREADABLE;
+    bool is_first_format = frame->version <= 2 && (frame->flags & 5) != 5 && !(frame->flags & 8) && frame->flags >> 5 <= 4;
+    return is_first_format && frame->item_size && frame->block_size > 0 && (frame->flags & STORED_RAW || streams_are_sound(frame));
 }
 
-/* A block decodes alone, so a header and one offset before it make a frame. `kind` is the first word of its own. */
-static const char *decode_block(Workspace *workspace, char *block, int64_t length, uint32_t kind, char *out, int64_t size) {
-    uint32_t header[5] = {kind, (uint32_t)size, (uint32_t)size, (uint32_t)(length + HEADER + 4), HEADER + 4};
-    memcpy(block - sizeof header, header, sizeof header);
-    return decode_frame(workspace, block - sizeof header, length + sizeof header, out, size);
+/* Whether it is the usual kind: lz4, with a plane for each byte of the array's items. */
+static bool has_planes(const Frame *frame, const Layout *layout) {
+    return (frame->flags & ~NOT_SPLIT) == (LZ4 | BYTE_SHUFFLE) && frame->item_size == layout->item_size &&
+           frame->block_size % layout->item_size == 0 && !(layout->flags & SHUFFLED);
+}
+
+/* c-blosc2 would copy the planes that did not compress, as most of a float's do not, and then unshuffle into yet another
+ * copy. Here they stay where they lie, and each wanted block is scattered from them. */
+static const char *scatter_planes(const Wish *wish, const Span *span, const Frame *frame, char *decoded) {
+    for (int64_t first = 0; first < frame->size; first += frame->block_size) {
+        Span block = *span;
+        block.first += first;
+        block.size = frame->size - first < frame->block_size ? frame->size - first : frame->block_size;
+        if (!is_wanted(wish, &block)) continue;
+        Values values = {.step = 1, .are_in_order = frame->item_size == 1};
+        int streams = stream_count(frame, first), size = (int)(block.size / streams);
+        const char *stream = frame->bytes + block_start(frame, first);
+        for (int k = 0; k < streams; k++) {
+            int length = (int)int32_at(stream);
+            values.planes[k] = length == size ? stream + 4 : decoded + k * size;
+            if (length != size && LZ4_decompress_safe(stream + 4, decoded + k * size, length, size) != size) return UNREADABLE;
+            stream += 4 + length;
+        }
+        deliver(wish, &block, streams > 1 ? values : values_in(values.planes[0], block.size, frame->item_size, true));
+    }
+    return NULL;
+}
+
+static const char *decode_frame(Workspace *workspace, const Frame *frame, char *out) {
+    const char *bytes = frame->bytes;
+    int32_t length = (int32_t)frame->length, size = (int32_t)frame->size;
+    if (!frame->has_header) { /* a block decodes alone, so a header and one offset before it make a frame */
+        int32_t header[5] = {0, size, size, length + HEADER + 4, HEADER + 4};
+        memcpy(header, (uint8_t[]){frame->version, frame->codec_version, frame->flags, frame->item_size}, 4);
+        if (!(bytes = room(&workspace->framed, sizeof header + length))) return SYSTEM_ERROR;
+        memcpy(workspace->framed.bytes, header, sizeof header);
+        memcpy(workspace->framed.bytes + sizeof header, frame->bytes, length);
+        length += sizeof header;
+    }
+    if (!workspace->blosc && !(workspace->blosc = blosc2_create_dctx(BLOSC2_DPARAMS_DEFAULTS))) return SYSTEM_ERROR;
+    return blosc2_decompress_ctx(workspace->blosc, bytes, length, out, size) == size ? NULL : UNREADABLE;
 }
 
 static const char *decode_zstd(Workspace *workspace, const char *in, int64_t length, char *out, int64_t size) {
@@ -155,73 +226,48 @@ static const char *decode_deflate(const char *in, int64_t length, char *out, int
     return is_whole ? NULL : UNREADABLE;
 }
 
-static void swap_bytes(char *values, int64_t size, int64_t item_size) {
-    for (char *item = values; item < values + size; item += item_size)
-        for (char *low = item, *high = item + item_size - 1; low < high; low++, high--) {
-            char kept = *low;
-            *low = *high;
-            *high = kept;
-        }
-}
-
-static void repeat(char *values, int64_t size, const char *item, int64_t item_size) {
-    memcpy(values, item, item_size);
-    for (int64_t done = item_size; done < size; done *= 2) memcpy(values + done, values, done < size - done ? done : size - done);
-}
-
-/* Returns what is wrong with the span, or NULL once `*result` points to its values. */
-const char *decode(Workspace *workspace, const Layout *layout, const Source *source, const Span *span, const char **result) {
-    int64_t length = span->length, size = span->size, item_size = layout->item_size;
+/* Returns what is wrong with the span, or NULL once its values are where they are wanted. */
+const char *decode(Workspace *workspace, const Wish *wish, const Source *source, const Span *span) {
+    const Layout *layout = &wish->layout;
+    int64_t length = span->length, size = span->size;
     Codec codec = span->codec & 255;
-    const char *stored, *problem = NULL;
-    char *copy = NULL, *decoded = NULL;
-    if (codec != RAW || layout->flags & SWAPPED)
-        if (!(decoded = room(&workspace->decoded, size))) return SYSTEM_ERROR;
     if (codec == ABSENT) {
-        repeat(decoded, size, layout->fill, item_size);
-        *result = decoded;
+        Values fill = {.step = 0};
+        for (int64_t k = 0; k < layout->item_size; k++) fill.planes[k] = layout->fill + k;
+        scatter(wish, span, &fill);
         return NULL;
     }
 
     /* No codec grows its input by more than this, so a damaged index cannot ask for much memory. */
     if (length < 1 || length > 2 * size + 65536) return "a chunk has an impossible length";
     if (span->offset < source->base || span->offset - source->base > source->length - length) return CUT_SHORT;
-    if (!source->bytes || codec == BLOSC_BLOCK) {
-        if (!room(&workspace->stored, HEADROOM + length)) return SYSTEM_ERROR;
-        copy = workspace->stored.bytes + HEADROOM;
-    }
+    const char *stored, *problem = NULL;
     if (source->bytes) {
         stored = source->bytes + (span->offset - source->base);
-        if (copy) memcpy(copy, stored, length);
     } else {
-        if ((problem = read_file(source->descriptor, copy, span->offset, length))) return problem;
-        stored = copy;
+        if (!(stored = room(&workspace->stored, length))) return SYSTEM_ERROR;
+        if ((problem = read_file(source->descriptor, workspace->stored.bytes, span->offset, length))) return problem;
     }
     if (layout->flags & CHECKSUM) {
         if (length <= 4 || crc32c(stored, length) != WHOLE) return "a chunk fails its checksum";
         length -= 4;
     }
 
+    char *decoded = NULL;
+    if (codec != RAW && !(decoded = room(&workspace->decoded, size))) return SYSTEM_ERROR;
+    Frame frame;
     switch (codec) {
         case RAW: problem = length == size ? NULL : "a chunk has the wrong size"; break;
-        case BLOSC: problem = decode_frame(workspace, stored, length, decoded, size); break;
-        case BLOSC_BLOCK: problem = decode_block(workspace, copy, length, span->codec >> 8, decoded, size); break;
+        case BLOSC:
+        case BLOSC_BLOCK:
+            if (!find_frame(span, stored, length, &frame)) return UNREADABLE;
+            if (has_planes(&frame, layout)) return scatter_planes(wish, span, &frame, decoded);
+            problem = decode_frame(workspace, &frame, decoded);
+            break;
         case ZSTD: problem = decode_zstd(workspace, stored, length, decoded, size); break;
         case DEFLATE: problem = decode_deflate(stored, length, decoded, size); break;
         default: problem = UNREADABLE;
     }
-    if (problem) return problem;
-
-    const char *values = codec == RAW ? stored : decoded;
-    if (layout->flags & SHUFFLED) {
-        if (!(decoded = room(&workspace->unshuffled, size))) return SYSTEM_ERROR;
-        if (size > INT32_MAX || blosc2_unshuffle(item_size, size, values, decoded) < 0) return UNREADABLE;
-        values = decoded;
-    }
-    if (layout->flags & SWAPPED) {
-        if (values != decoded) values = memcpy(decoded, values, size);
-        swap_bytes(decoded, size, item_size);
-    }
-    *result = values;
-    return NULL;
+    if (!problem) deliver(wish, span, values_in(codec == RAW ? stored : decoded, size, layout->item_size, layout->flags & SHUFFLED));
+    return problem;
 }

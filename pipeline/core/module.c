@@ -28,7 +28,7 @@ static bool reach(int64_t first, int64_t step, int64_t count, int64_t *low, int6
 }
 
 static bool conversion_is_sound(const Conversion *c) {
-    if (c->work == BYTES) return within(c->stored_size, 1, 16) && c->stored_size == c->out_size;
+    if (c->work == BYTES) return c->stored_size == c->out_size;
     bool to_float = c->out == F2 || c->out == BF2 || c->out == F4 || c->out == F8;
     bool only_widens = !c->figures && !c->marker_count && c->scale == 1 && c->offset == 0 && c->work == F8 &&
                        ((c->out == I4 && c->stored <= I4) || (c->out == I8 && c->stored <= U4));
@@ -126,37 +126,27 @@ static bool parse_target(PyObject *given, const Layout *layout, Target *target, 
     return true;
 }
 
-static bool is_wanted(const Layout *layout, const Span *span, const Target *targets, Py_ssize_t target_count) {
-    for (Py_ssize_t t = 0; t < target_count; t++)
-        if (scatter(layout, &targets[t], span, NULL)) return true;
-    return false;
-}
-
-static PyObject *select_spans(const Layout *layout, const Span *spans, int64_t count, Target *targets, Py_ssize_t target_count) {
+static PyObject *select_spans(const Wish *wish, const Span *spans, int64_t count) {
     PyObject *result = PyByteArray_FromStringAndSize(NULL, count * sizeof(Span));
     if (!result) return NULL;
     Span *wanted = (Span *)PyByteArray_AsString(result);
     int64_t found = 0;
     for (const Span *span = spans; span < spans + count; span++)
-        if (is_wanted(layout, span, targets, target_count)) wanted[found++] = *span;
+        if (is_wanted(wish, span)) wanted[found++] = *span;
     if (PyByteArray_Resize(result, found * sizeof(Span))) Py_CLEAR(result);
     return result;
 }
 
-static PyObject *decode_spans(const Layout *layout, const Source *source, const Span *spans, int64_t count, Target *targets,
-                              Py_ssize_t target_count) {
+static PyObject *decode_spans(const Wish *wish, const Source *source, const Span *spans, int64_t count) {
     Workspace *workspace = workspace_take();
     if (!workspace) return PyErr_NoMemory();
     bool is_brief = source->bytes && count == 1 && spans->size < BRIEF_BYTES, overflowed = false;
-    for (Py_ssize_t t = 0; t < target_count; t++) targets[t].conversion.overflowed = &overflowed;
+    for (int64_t t = 0; t < wish->target_count; t++) wish->targets[t].conversion.overflowed = &overflowed;
     PyThreadState *thread = is_brief ? NULL : PyEval_SaveThread();
-    const char *problem = NULL, *values;
+    const char *problem = NULL;
     int64_t done = 0;
-    for (; done < count; done++) {
-        if (!is_wanted(layout, &spans[done], targets, target_count)) continue;
-        if ((problem = decode(workspace, layout, source, &spans[done], &values))) break;
-        for (Py_ssize_t t = 0; t < target_count; t++) scatter(layout, &targets[t], &spans[done], values);
-    }
+    for (; done < count; done++)
+        if (is_wanted(wish, &spans[done]) && (problem = decode(workspace, wish, source, &spans[done]))) break;
     int cause = errno;
     finish_copies();
     if (thread) PyEval_RestoreThread(thread);
@@ -184,14 +174,14 @@ static PyObject *carry_out(const Source *source, const Py_buffer *table, PyObjec
     if (!targets || !held) {
         PyErr_NoMemory();
     } else if (!is_aligned(table) || !is_aligned(&own[AXES]) || !within(axis_count, 1, MOST_AXES) ||
-               !within(layout.item_size, 1, 16) || !spans_are_sound(&layout, spans, span_count)) {
+               !within(layout.item_size, 1, LARGEST_ITEM) || !spans_are_sound(&layout, spans, span_count)) {
         refuse();
     } else {
         while (parsed < count &&
                parse_target(PyTuple_GetItem(given_targets, parsed), &layout, &targets[parsed], &held[parsed * BUFFERS_A_TARGET]))
             parsed++;
-        if (parsed == count && source) result = decode_spans(&layout, source, spans, span_count, targets, count);
-        if (parsed == count && !source) result = select_spans(&layout, spans, span_count, targets, count);
+        Wish wish = {layout, targets, count};
+        if (parsed == count) result = source ? decode_spans(&wish, source, spans, span_count) : select_spans(&wish, spans, span_count);
         release(held, count * BUFFERS_A_TARGET);
     }
     PyMem_Free(targets);
