@@ -48,7 +48,8 @@ def fuzz_plan(engine, seed, rng, outcomes):
     from plans import random_gathering, random_plan
 
     plan = random_plan(seed, wants_all=seed % 2)
-    target = plan.transfer.target(plan.values.dtype)
+    target, layout = plan.transfer.target(plan.values.dtype), plan.layout
+    sound = plan.stored, 0, plan.spans, layout, (target,)
     for offset, length in plan.spans[:12, :2].tolist():
         stored = (
             plan.stored[:offset] + damaged(plan.stored[offset : offset + length], rng) + plan.stored[offset + length :]
@@ -58,15 +59,11 @@ def fuzz_plan(engine, seed, rng, outcomes):
     pool, shape, origins, out = random_gathering(seed)[0]
     far = [None if along is None else np.frombuffer(unsound(along, rng), np.int64) for along in origins]
     for call in (
-        lambda: engine.decode(plan.stored, 0, unsound(plan.spans, rng), plan.layout, (target,)),
-        lambda: engine.decode(
-            plan.stored, 0, plan.spans, plan.layout._replace(axes=unsound(plan.layout.axes, rng)), (target,)
-        ),
-        lambda: engine.decode(
-            plan.stored, 0, plan.spans, plan.layout, (target._replace(runs=unsound(target.runs, rng)),)
-        ),
+        lambda: engine.decode(sound, (plan.stored, 0, unsound(plan.spans, rng), layout, (target,))),
+        lambda: engine.decode((*sound[:3], layout._replace(axes=unsound(layout.axes, rng)), (target,))),
+        lambda: engine.decode((*sound[:4], (target._replace(runs=unsound(target.runs, rng)),)), sound),
         lambda: engine.gather(((pool, unsound(shape, rng), far, out),), 0, len(out) + int(rng.integers(-1, 2))),
-        lambda: engine.select(unsound(plan.spans, rng), plan.layout, (target,)),
+        lambda: engine.select((b"", 0, unsound(plan.spans, rng), layout, (target,))),
     ) * 4:
         try:
             call()

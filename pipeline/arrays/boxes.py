@@ -18,7 +18,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline import core
 from pipeline.arrays.transfers import Transfer, core_casts, covering
+from pipeline.core.tables import Job
 
 Ints = NDArray[np.int64]
 Box = tuple[slice, ...]
@@ -27,6 +29,7 @@ Wait = Callable[[], object]
 """Returns once a read may write to its memory. The request is made before that, which hides its latency."""
 
 _REQUESTS = 16
+_JOBS_A_CALL = 8  # each holds a file open
 _ENDLESS = 1 << 60
 
 
@@ -34,6 +37,43 @@ class Read(Protocol):
     """Some work, with at most one request. It returns the reads that it has made possible; all may run together."""
 
     def __call__(self, wait: Wait, /) -> Sequence[Read]: ...
+
+
+class OneJob:
+    """A read that is a single job for the core, from a disk or from memory, so that several can share a call.
+
+    If that call fails, each is called by itself, and then says what is wrong.
+    """
+
+    __slots__ = ()
+
+    def job(self) -> Job:
+        raise NotImplementedError
+
+    def __call__(self, wait: Wait) -> Sequence[Read]:
+        job = self.job()
+        wait()
+        problem = core.engine().decode(job)
+        assert problem is None, problem
+        return ()
+
+
+def in_one_thread(reads: Sequence[Read], wait: Wait) -> Sequence[Read]:
+    """Carry out some reads, and all that they make possible."""
+    together = [read for read in reads if isinstance(read, OneJob)]
+    pending = [read for read in reads if not isinstance(read, OneJob)]
+    for start in range(0, len(together), _JOBS_A_CALL):
+        some = together[start : start + _JOBS_A_CALL]
+        wait()
+        try:
+            has_failed = core.engine().decode(*[read.job() for read in some])
+        except (OSError, ValueError, OverflowError):
+            has_failed = True
+        if has_failed:
+            pending += some
+    for read in pending:  # it grows meanwhile
+        pending += read(wait)
+    return ()
 
 
 @dataclass(frozen=True)
@@ -125,15 +165,12 @@ class Errand:
 
     def run(self, wait: Wait = at_once) -> None:
         reads = self.reads()
-        while reads:
-            further: list[Read] = []
-            if len(reads) > 1 and self.is_remote:
-                with ThreadPoolExecutor(_REQUESTS) as pool:
-                    further += itertools.chain(*pool.map(lambda read: read(wait), reads))
-            else:
-                for read in reads:
-                    further += read(wait)
-            reads = further
+        while len(reads) == 1:
+            reads = reads[0](wait)
+        while reads and self.is_remote:
+            with ThreadPoolExecutor(_REQUESTS) as pool:
+                reads = list(itertools.chain(*pool.map(lambda read: read(wait), reads)))
+        in_one_thread(reads, wait)
 
     def _finish(self, wait: Wait) -> Sequence[Read]:
         wait()

@@ -60,8 +60,9 @@ class Transfer:
     def target(self, stored: np.dtype[Any]) -> Target:
         """For values that are decoded to this type."""
         numbers = list(map(len, self.axes))
-        for run in itertools.chain(*self.axes):
-            numbers += run
+        for along in self.axes:
+            for run in along:
+                numbers += run
         runs, out = tables.table(numbers), self.out.dtype
         if self.arithmetic:
             work = self.arithmetic.work
@@ -75,11 +76,8 @@ class Transfer:
         """Carry out as much of it as lies in a box of the array, which is in memory."""
         usable = self.arithmetic or core_casts(values.dtype.newbyteorder("="), self.out.dtype)
         values = np.ascontiguousarray(values, values.dtype.newbyteorder("=") if usable else self.out.dtype)
-        axes = tables.table(itertools.chain(*zip(values.shape, itertools.repeat(1), corner, strict=False)))
-        spans = np.array([[0, values.nbytes, 0, tables.RAW, 0, values.nbytes]], np.int64)
-        layout, octets = Layout(axes, 0, bytes(values.itemsize)), values.reshape(-1).view(np.uint8)
         try:
-            problem = core.engine().decode(octets, 0, spans, layout, (self.target(values.dtype),))
+            problem = core.engine().decode((*in_memory(values, corner), (self.target(values.dtype),)))
         except OverflowError as error:
             raise too_large(f"an array whose largest magnitude is {np.nanmax(np.abs(values)):g}") from error
         assert problem is None, problem
@@ -94,6 +92,13 @@ class Transfer:
             there.append([Run(run.start, run.count, run.step, at * stride, stride) for at, run in placed])
             onward.append([run._replace(start=at, step=1) for at, run in placed])
         return Transfer(there, memory), Transfer(onward, self.out, self.arithmetic)
+
+
+def in_memory(values: NDArray[Any], corner: Sequence[int]) -> tuple[Any, int, Any, Layout]:
+    """All of a job but its targets, for a box of an array that lies in memory in C's order."""
+    axes = tables.table(itertools.chain(*zip(values.shape, itertools.repeat(1), corner, strict=False)))
+    spans = tables.table([0, values.nbytes, 0, tables.RAW, 0, values.nbytes])
+    return values.reshape(-1).view(np.uint8), 0, spans, Layout(axes, 0, bytes(values.itemsize))
 
 
 def too_large(place: str) -> DataError:

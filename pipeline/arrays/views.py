@@ -8,16 +8,16 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.arrays.boxes import Box, BoxReader, Errand, Fetched, Ints, Provider, Read, Wait, whole_box
-from pipeline.arrays.transfers import Arithmetic, Transfer, cells, core_casts
+from pipeline.arrays.boxes import Box, BoxReader, Errand, Fetched, Ints, OneJob, Provider, Read, whole_box
+from pipeline.arrays.transfers import Arithmetic, Transfer, cells, core_casts, in_memory
 from pipeline.conventions.packing import Packing
-from pipeline.core.tables import Run
+from pipeline.core.tables import Job, Run, Target
 
 _KEPT_READ_BYTES = 1 << 17
 
@@ -227,25 +227,23 @@ def standardized(array: BoxReader, centre: NDArray[Any], spread: NDArray[Any], d
 class Kept(Provider):
     """A small array, such as labels, whose rows are kept once they are read. That spares a request for each block."""
 
-    def __init__(self, array: BoxReader, shape: tuple[int, ...], rows: range, chunk_rows: int) -> None:
-        self._array, self._rows, self.dtype = array, rows, array.dtype
-        self._values = np.empty((len(rows), *shape[1:]), array.dtype)
+    def __init__(
+        self, array: BoxReader, dtype: np.dtype[Any], shape: tuple[int, ...], rows: range, chunk_rows: int
+    ) -> None:
+        self._array, self._rows, self.dtype = array, rows, dtype
+        self._values = np.empty((len(rows), *shape[1:]), dtype)
+        self.source = in_memory(self._values, [rows.start, *[0] * len(shape[1:])])
         self._step = max(_KEPT_READ_BYTES // (self._values[0].nbytes * chunk_rows), 1) * chunk_rows
         self._known: set[int] = set()
         self._locks: dict[int, threading.Lock] = {}
 
     def reads(self, transfers: Sequence[Transfer]) -> list[Read]:
-        return [functools.partial(self._deliver, transfers)]
+        needed = {cell for transfer in transfers for cell in cells(transfer.axes[0], self._step)}
+        return [_KeptRead(self, needed, tuple(transfer.target(self.dtype) for transfer in transfers))]
 
-    def _deliver(self, transfers: Sequence[Transfer], wait: Wait) -> Sequence[Read]:
-        for transfer in transfers:
-            for cell in cells(transfer.axes[0], self._step):
-                if cell not in self._known:
-                    self._learn(cell)
-        wait()
-        for transfer in transfers:
-            transfer.fill_from(self._values, [self._rows.start, *[0] * (self._values.ndim - 1)])
-        return ()
+    def learn(self, needed: set[int]) -> None:
+        for cell in needed - self._known:
+            self._learn(cell)
 
     def _learn(self, cell: int) -> None:
         with self._locks.setdefault(cell, threading.Lock()):
@@ -255,6 +253,17 @@ class Kept(Provider):
                 out = self._values[start - rows.start : stop - rows.start]
                 self._array.read_into((slice(start, stop), *whole_box(out.shape[1:])), out)
                 self._known.add(cell)
+
+
+@dataclass(slots=True)
+class _KeptRead(OneJob):
+    kept: Kept
+    cells: set[int]
+    targets: tuple[Target, ...]
+
+    def job(self) -> Job:
+        self.kept.learn(self.cells)
+        return *self.kept.source, self.targets
 
 
 def _after(run: Run, count: int) -> Run:

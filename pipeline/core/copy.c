@@ -89,6 +89,7 @@ static bool take_runs(Part *part, int axis, int64_t from, int64_t to, int64_t fi
  * Returns whether the target wants any of it. Without `values` that is all that it does. */
 static bool take_span(const Layout *layout, const Target *target, const Span *span, const Values *values) {
     if (span->chunk < target->first_chunk || span->chunk > target->last_chunk) return false;
+    if (span->first > target->last_byte || span->first + span->size <= target->first_byte) return false;
     bool wants_any = false;
     Part part;
     part.layout = layout;

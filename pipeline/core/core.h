@@ -59,6 +59,7 @@ typedef struct {
     char *out;
     bool out_is_large;
     int64_t first_chunk, last_chunk; /* it wants nothing of a chunk with a number outside these */
+    int64_t first_byte, last_byte;   /* nor, of any chunk, a byte outside these */
 } Target;
 
 /* Samples to copy out of a pool. An axis without origins starts at 0 in every sample. */

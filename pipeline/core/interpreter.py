@@ -17,28 +17,27 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from pipeline.core import tables
-from pipeline.core.tables import Copy, Layout, Run, Target
+from pipeline.core.tables import Copy, Job, Layout, Run, Target
 
 
-def select(spans: Any, layout: Layout, targets: Sequence[Target]) -> bytes:
-    """The spans that the targets want any value of."""
+def select(job: Job) -> bytes:
+    """The spans that its targets want any value of. Its source is not read."""
+    _, _, spans, layout, targets = job
     rows = np.frombuffer(spans, np.int64).reshape(-1, 6)
     return rows[[number for number, _ in _wanted(rows, layout, targets)]].tobytes()
 
 
-def decode(source: Any, base: int, spans: Any, layout: Layout, targets: Sequence[Target]) -> tuple[int, str] | None:
-    """Decode those spans into the targets. `source` is a descriptor, or the bytes of an object from its byte `base`.
-
-    Returns the number of the first damaged span, and what is wrong with it.
-    """
-    rows = np.frombuffer(spans, np.int64).reshape(-1, 6)
-    for number, moves in _wanted(rows, layout, targets):
-        try:
-            values = np.frombuffer(_decoded(source, base, rows[number].tolist(), layout), f"V{len(layout.fill)}")
-        except ValueError as error:
-            return number, str(error)
-        for first, shape, runs, target in moves:
-            _move(values[first : first + math.prod(shape)].reshape(shape), runs, target)
+def decode(*jobs: Job) -> tuple[int, str] | None:
+    """Decode those spans into the targets. Returns the offset of the first damaged one, and what is wrong with it."""
+    for source, base, spans, layout, targets in jobs:
+        rows = np.frombuffer(spans, np.int64).reshape(-1, 6)
+        for number, moves in _wanted(rows, layout, targets):
+            try:
+                values = np.frombuffer(_decoded(source, base, rows[number].tolist(), layout), f"V{len(layout.fill)}")
+            except ValueError as error:
+                return int(rows[number, tables.OFFSET]), str(error)
+            for first, shape, runs, target in moves:
+                _move(values[first : first + math.prod(shape)].reshape(shape), runs, target)
     return None
 
 

@@ -64,17 +64,24 @@ static bool runs_are_sound(Target *target, int axis_count, const Py_buffer *runs
     return has_figures && out->len && begin <= out_low && out_high + target->conversion.out_size <= end;
 }
 
-/* From the runs of the first axis alone, which is enough to pass over most chunks of a shard at a glance. */
-static void bound_chunks(Target *target, const Layout *layout) {
-    int64_t low = INT64_MAX, high = INT64_MIN, inner = 1;
-    const Axis *first = &layout->axes[0];
-    for (const Run *run = target->runs[0]; run < target->runs[0] + target->run_counts[0]; run++)
-        reach(run->start, run->step, run->count, &low, &high);
-    for (int axis = 1; axis < layout->axis_count; axis++) inner *= layout->axes[axis].grid;
-    low -= first->origin, high -= first->origin;
-    low = low < 0 ? 0 : low / first->chunk, high = high < 0 ? 0 : high / first->chunk;
-    target->first_chunk = (low < first->grid ? low : first->grid) * inner;
-    target->last_chunk = (high < first->grid ? high + 1 : first->grid) * inner - 1;
+static int64_t clamp(int64_t value, int64_t low, int64_t high) { return value < low ? low : value > high ? high : value; }
+
+/* From the corners of what it wants, so that most chunks of a shard and most blocks of a chunk are passed over at a glance. */
+static void bound_target(Target *target, const Layout *layout) {
+    int64_t first_item = 0, last_item = 0;
+    for (int axis = 0; axis < layout->axis_count; axis++) {
+        const Axis *own = &layout->axes[axis];
+        int64_t low = INT64_MAX, high = INT64_MIN, last = own->chunk * own->grid - 1;
+        for (const Run *run = target->runs[axis]; run < target->runs[axis] + target->run_counts[axis]; run++)
+            reach(run->start, run->step, run->count, &low, &high);
+        low = clamp(low - own->origin, 0, last), high = clamp(high - own->origin, 0, last);
+        target->first_chunk = target->first_chunk * own->grid + low / own->chunk;
+        target->last_chunk = target->last_chunk * own->grid + high / own->chunk;
+        bool in_one_chunk = low / own->chunk == high / own->chunk;
+        first_item = first_item * own->chunk + (in_one_chunk ? low % own->chunk : 0);
+        last_item = last_item * own->chunk + (in_one_chunk ? high % own->chunk : own->chunk - 1);
+    }
+    target->first_byte = first_item * layout->item_size, target->last_byte = (last_item + 1) * layout->item_size - 1;
 }
 
 static bool spans_are_sound(const Layout *layout, const Span *spans, int64_t count) {
@@ -122,96 +129,102 @@ static bool parse_target(PyObject *given, const Layout *layout, Target *target, 
     if (!is_aligned(&held[RUNS]) || !is_aligned(&held[MARKERS]) || !is_aligned(&held[FIGURES]) || !conversion_is_sound(c) ||
         !runs_are_sound(target, layout->axis_count, &held[RUNS], &held[OUT], figure_rows))
         return refuse();
-    bound_chunks(target, layout);
+    bound_target(target, layout);
     return true;
 }
 
-static PyObject *select_spans(const Wish *wish, const Span *spans, int64_t count) {
-    PyObject *result = PyByteArray_FromStringAndSize(NULL, count * sizeof(Span));
-    if (!result) return NULL;
-    Span *wanted = (Span *)PyByteArray_AsString(result);
-    int64_t found = 0;
-    for (const Span *span = spans; span < spans + count; span++)
-        if (is_wanted(wish, span)) wanted[found++] = *span;
-    if (PyByteArray_Resize(result, found * sizeof(Span))) Py_CLEAR(result);
+enum { STORED, SPANS, AXES, FILL, BUFFERS_A_JOB };
+
+typedef struct {
+    Source source;
+    const Span *spans;
+    int64_t span_count;
+    Wish wish;
+    Py_buffer own[BUFFERS_A_JOB], *held; /* its own, and its targets' */
+} Job;
+
+/* Returns false with an exception set. `job` starts as zeros, and the caller releases it either way. */
+static bool parse_job(PyObject *given, Job *job) {
+    Py_buffer *own = job->own;
+    Layout *layout = &job->wish.layout;
+    PyObject *stored, *targets;
+    long long base;
+    if (!PyArg_Parse(given, "(OLy*(y*iy*)O!)", &stored, &base, &own[SPANS], &own[AXES], &layout->flags, &own[FILL], &PyTuple_Type,
+                     &targets))
+        return false;
+    if (PyLong_Check(stored))
+        job->source = (Source){.descriptor = (int)PyLong_AsLong(stored), .length = LIMIT};
+    else if (!PyObject_GetBuffer(stored, &own[STORED], PyBUF_SIMPLE))
+        job->source = (Source){.bytes = own[STORED].len ? own[STORED].buf : "", .base = base, .length = own[STORED].len};
+    if (PyErr_Occurred()) return false;
+    int64_t axis_count = own[AXES].len / sizeof(Axis);
+    job->spans = own[SPANS].buf, job->span_count = own[SPANS].len / sizeof(Span);
+    layout->axes = own[AXES].buf, layout->axis_count = (int)axis_count;
+    layout->fill = own[FILL].buf, layout->item_size = own[FILL].len;
+    if (!within(base, 0, LIMIT) || !is_aligned(&own[SPANS]) || !is_aligned(&own[AXES]) || !within(axis_count, 1, MOST_AXES) ||
+        !within(layout->item_size, 1, LARGEST_ITEM) || !spans_are_sound(layout, job->spans, job->span_count))
+        return refuse();
+    Py_ssize_t count = PyTuple_Size(targets);
+    job->wish.targets = PyMem_Calloc(count, sizeof(Target));
+    job->held = PyMem_Calloc(count * BUFFERS_A_TARGET, sizeof(Py_buffer));
+    if (!job->wish.targets || !job->held) return PyErr_NoMemory();
+    job->wish.target_count = count;
+    for (Py_ssize_t t = 0; t < count; t++)
+        if (!parse_target(PyTuple_GetItem(targets, t), layout, &job->wish.targets[t], &job->held[t * BUFFERS_A_TARGET])) return false;
+    return true;
+}
+
+static void release_job(Job *job) {
+    release(job->held, job->wish.target_count * BUFFERS_A_TARGET);
+    release(job->own, BUFFERS_A_JOB);
+    PyMem_Free(job->wish.targets);
+    PyMem_Free(job->held);
+}
+
+static PyObject *module_select(PyObject *Py_UNUSED(module), PyObject *given) {
+    Job job = {0};
+    PyObject *result = parse_job(given, &job) ? PyByteArray_FromStringAndSize(NULL, job.span_count * sizeof(Span)) : NULL;
+    if (result) {
+        Span *wanted = (Span *)PyByteArray_AsString(result);
+        int64_t found = 0;
+        for (const Span *span = job.spans; span < job.spans + job.span_count; span++)
+            if (is_wanted(&job.wish, span)) wanted[found++] = *span;
+        if (PyByteArray_Resize(result, found * sizeof(Span))) Py_CLEAR(result);
+    }
+    release_job(&job);
     return result;
 }
 
-static PyObject *decode_spans(const Wish *wish, const Source *source, const Span *spans, int64_t count) {
+static PyObject *decode_jobs(Job *jobs, Py_ssize_t count) {
     Workspace *workspace = workspace_take();
     if (!workspace) return PyErr_NoMemory();
-    bool is_brief = source->bytes && count == 1 && spans->size < BRIEF_BYTES, overflowed = false;
-    for (int64_t t = 0; t < wish->target_count; t++) wish->targets[t].conversion.overflowed = &overflowed;
+    bool is_brief = count == 1 && jobs->source.bytes && jobs->span_count == 1 && jobs->spans->size < BRIEF_BYTES, overflowed = false;
     PyThreadState *thread = is_brief ? NULL : PyEval_SaveThread();
     const char *problem = NULL;
-    int64_t done = 0;
-    for (; done < count; done++)
-        if (is_wanted(wish, &spans[done]) && (problem = decode(workspace, wish, source, &spans[done]))) break;
+    const Span *span = NULL;
+    for (Job *job = jobs; job < jobs + count && !problem; job++) {
+        for (int64_t t = 0; t < job->wish.target_count; t++) job->wish.targets[t].conversion.overflowed = &overflowed;
+        for (span = job->spans; span < job->spans + job->span_count; span++)
+            if (is_wanted(&job->wish, span) && (problem = decode(workspace, &job->wish, &job->source, span))) break;
+    }
     int cause = errno;
     finish_copies();
     if (thread) PyEval_RestoreThread(thread);
     workspace_return(workspace);
     errno = cause;
     if (problem == SYSTEM_ERROR) return PyErr_SetFromErrno(PyExc_OSError);
-    if (problem) return Py_BuildValue("(Ls)", (long long)done, problem);
+    if (problem) return Py_BuildValue("(Ls)", (long long)span->offset, problem);
     return overflowed ? PyErr_Format(PyExc_OverflowError, "a value is too large for float16") : Py_NewRef(Py_None);
 }
 
-/* Decodes the spans that the targets want; or, without a source, returns those spans. */
-static PyObject *carry_out(const Source *source, const Py_buffer *table, PyObject *given_layout, PyObject *given_targets) {
-    enum { AXES, FILL, BUFFERS };
-    Py_buffer own[BUFFERS] = {0};
-    Layout layout;
-    if (!PyArg_Parse(given_layout, "(y*iy*)", &own[AXES], &layout.flags, &own[FILL])) return NULL;
-    const Span *spans = table->buf;
-    int64_t axis_count = own[AXES].len / sizeof(Axis), span_count = table->len / sizeof(Span);
-    layout.axes = own[AXES].buf, layout.axis_count = (int)axis_count;
-    layout.fill = own[FILL].buf, layout.item_size = own[FILL].len;
-    Py_ssize_t count = PyTuple_Size(given_targets), parsed = 0;
-    Target *targets = PyMem_Calloc(count, sizeof *targets);
-    Py_buffer *held = PyMem_Calloc(count * BUFFERS_A_TARGET, sizeof *held);
-    PyObject *result = NULL;
-    if (!targets || !held) {
-        PyErr_NoMemory();
-    } else if (!is_aligned(table) || !is_aligned(&own[AXES]) || !within(axis_count, 1, MOST_AXES) ||
-               !within(layout.item_size, 1, LARGEST_ITEM) || !spans_are_sound(&layout, spans, span_count)) {
-        refuse();
-    } else {
-        while (parsed < count &&
-               parse_target(PyTuple_GetItem(given_targets, parsed), &layout, &targets[parsed], &held[parsed * BUFFERS_A_TARGET]))
-            parsed++;
-        Wish wish = {layout, targets, count};
-        if (parsed == count) result = source ? decode_spans(&wish, source, spans, span_count) : select_spans(&wish, spans, span_count);
-        release(held, count * BUFFERS_A_TARGET);
-    }
-    PyMem_Free(targets);
-    PyMem_Free(held);
-    release(own, BUFFERS);
-    return result;
-}
-
-static PyObject *module_select(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    Py_buffer spans;
-    PyObject *layout, *targets;
-    if (!PyArg_ParseTuple(arguments, "y*OO!", &spans, &layout, &PyTuple_Type, &targets)) return NULL;
-    PyObject *result = carry_out(NULL, &spans, layout, targets);
-    PyBuffer_Release(&spans);
-    return result;
-}
-
-static PyObject *module_decode(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    Py_buffer spans, bytes = {0};
-    PyObject *stored, *layout, *targets, *result = NULL;
-    long long base;
-    if (!PyArg_ParseTuple(arguments, "OLy*OO!", &stored, &base, &spans, &layout, &PyTuple_Type, &targets)) return NULL;
-    Source source = {.length = LIMIT};
-    if (PyLong_Check(stored))
-        source.descriptor = (int)PyLong_AsLong(stored);
-    else if (!PyObject_GetBuffer(stored, &bytes, PyBUF_SIMPLE))
-        source = (Source){.bytes = bytes.len ? bytes.buf : "", .base = base, .length = bytes.len};
-    if (!PyErr_Occurred()) result = within(base, 0, LIMIT) ? carry_out(&source, &spans, layout, targets) : refuse();
-    PyBuffer_Release(&spans);
-    PyBuffer_Release(&bytes);
+static PyObject *module_decode(PyObject *Py_UNUSED(module), PyObject *given) {
+    Py_ssize_t count = PyTuple_Size(given), parsed = 0;
+    Job *jobs = PyMem_Calloc(count, sizeof *jobs);
+    if (!jobs) return PyErr_NoMemory();
+    while (parsed < count && parse_job(PyTuple_GetItem(given, parsed), &jobs[parsed])) parsed++;
+    PyObject *result = parsed == count ? decode_jobs(jobs, count) : NULL;
+    for (Py_ssize_t i = 0; i < count; i++) release_job(&jobs[i]);
+    PyMem_Free(jobs);
     return result;
 }
 
@@ -281,7 +294,7 @@ static PyObject *module_gather(PyObject *Py_UNUSED(module), PyObject *arguments)
 
 static PyMethodDef methods[] = {
     {"decode", module_decode, METH_VARARGS, "As `decode` in interpreter.py."},
-    {"select", module_select, METH_VARARGS, "As `select` in interpreter.py."},
+    {"select", module_select, METH_O, "As `select` in interpreter.py."},
     {"gather", module_gather, METH_VARARGS, "As `gather` in interpreter.py."},
     {NULL, NULL, 0, NULL},
 };

@@ -15,7 +15,7 @@ target wants anything of is not read, so a plan may simply have all the spans of
 
 from __future__ import annotations
 
-from array import array
+import struct
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -86,6 +86,13 @@ class Target(NamedTuple):
     """Of the type `work`."""
 
 
+Job = tuple[Any, int, Any, Layout, tuple[Target, ...]]
+"""The plan for one object: its source, `base`, spans, layout and targets.
+
+The source is a descriptor, or the bytes of the object from its byte `base`.
+"""
+
+
 class Copy(NamedTuple):
     """Samples to gather from a pool into `out`, whose first axis counts them. Every axis of the pool wraps round."""
 
@@ -98,4 +105,5 @@ class Copy(NamedTuple):
 
 
 def table(numbers: Iterable[int]) -> bytes:
-    return array("q", numbers).tobytes()
+    listed = tuple(numbers)
+    return struct.pack(f"{len(listed)}q", *listed)

@@ -11,24 +11,23 @@ from typing import Any
 _MOST = 1024
 
 
-class OpenFile:
-    """To the core it is a `Part` whose data is a descriptor. It is closed once it is neither kept nor being read."""
+class OpenFile(int):
+    """A descriptor that is closed once it is neither kept nor being read. It can stand for a `Part` too."""
 
-    data: Any = -1
     start = 0
 
-    def __init__(self, path: str) -> None:
-        self.data = os.open(path, os.O_RDONLY)
+    @property
+    def data(self) -> Any:
+        return self
 
     @property
     def version(self) -> str:
         """As a listing would give it now."""
-        status = os.fstat(self.data)
+        status = os.fstat(self)
         return str(status.st_mtime_ns) if status.st_nlink else "replaced"
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        if self.data >= 0:
-            close(self.data)
+        close(self)
 
 
 Files = dict[str, OpenFile]
@@ -47,7 +46,7 @@ def keep_open(owner: object, path: str) -> OpenFile:
     holdings = [_kept[holder] for holder in owners if holder is not None]
     if sum(map(len, holdings)) >= _budget():
         max(holdings, key=len).clear()
-    file = files_of(owner)[path] = OpenFile(path)
+    file = files_of(owner)[path] = OpenFile(os.open(path, os.O_RDONLY))
     return file
 
 

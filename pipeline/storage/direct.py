@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import glob
 import os
 import threading
@@ -69,7 +68,7 @@ class RangeReader:
     def part(self, url: str, start: int, stop: int | None) -> Part:
         """Bytes `start:stop`, or with a negative `start` the object's last."""
         if urls.is_local(url):
-            file = self._open(url)
+            file = self.open(url)
             first, last, _ = slice(start, stop).indices(size := os.fstat(file.data).st_size)
             return Part(os.pread(file.data, max(last - first, 0), first), first, size, file.version)
         with self._client.get(url, start, stop) as reply:
@@ -85,7 +84,7 @@ class RangeReader:
     def parts(self, url: str, groups: Sequence[Extents], have_checksums: bool) -> Generator[Part | OpenFile]:
         """For each group of extents, what holds them. One request brings them all, and any gaps between them."""
         if urls.is_local(url):
-            yield from [self._open(url)] * len(groups)
+            yield from [self.open(url)] * len(groups)
             return
         ranges = [(int(group[0, 0]), int(group[-1, 0] + group[-1, 1])) for group in groups]
         with self._client.get(url, ranges[0][0], ranges[-1][1]) as reply:
@@ -96,7 +95,7 @@ class RangeReader:
             rest, entry = self.storage.read(url, start, stop), self.storage.stat(url)
             yield Part(rest, start, entry.size, entry.version)
 
-    def _open(self, path: str) -> OpenFile:
-        with contextlib.suppress(KeyError):
-            return self._files[path]
-        return attempt("read", path, lambda: descriptors.keep_open(self, path))
+    def open(self, path: str) -> OpenFile:
+        if (file := self._files.get(path)) is None:
+            file = attempt("read", path, lambda: descriptors.keep_open(self, path))
+        return file

@@ -16,10 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline import core
-from pipeline.arrays.boxes import Cost, Provider, Read, Wait, at_once
+from pipeline.arrays.boxes import Cost, OneJob, Provider, Read, Wait, at_once
 from pipeline.arrays.transfers import Transfer, cells, too_large
 from pipeline.core import tables
-from pipeline.core.tables import Layout, Target
+from pipeline.core.tables import Job, Layout, Target
 from pipeline.storage import urls
 from pipeline.storage.descriptors import OpenFile
 from pipeline.storage.direct import Part, RangeReader
@@ -56,12 +56,27 @@ class _Object:
 
 @dataclass(slots=True)
 class _Visit:
-    """What some transfers want of one object."""
+    """The read of what some transfers want of one object."""
 
+    array: ChunkedArray
     object: _Object
     targets: tuple[Target, ...]
     costs: list[Cost] | None = None
     """Where this is a list, what would be decoded is only noted in it."""
+
+    def __call__(self, wait: Wait) -> Sequence[Read]:
+        return self.array._step(self.array._visit, self, wait)
+
+
+class _PlainVisit(_Visit, OneJob):
+    """To one of our shards on a disk. The core is left to pick the chunks."""
+
+    __slots__ = ()
+
+    def job(self) -> Job:
+        array, stored = self.array, self.object
+        spans = array._table(stored, _INDEX, array._index)
+        return array._reader.open(stored.url), 0, spans, stored.layout, self.targets
 
 
 class ChunkedArray(Provider):
@@ -81,8 +96,8 @@ class ChunkedArray(Provider):
         self._has_blocks = frames.has_blocks(encoding)
         self.reply_bytes = _GROUP_BYTES if self._has_blocks else max(encoding.chunk_bytes, _GROUP_BYTES)
         self._has_checksums = bool(encoding.flags & tables.CHECKSUM)
-        self._is_plain = not (self.is_remote or self._has_blocks or versions)
-        """Whether the core can be left to pick the chunks from a shard."""
+        is_ours_on_a_disk = urls.is_local(url) and not (self.is_remote or versions)
+        self._visit_type = _PlainVisit if is_ours_on_a_disk and encoding.index_at and not self._has_blocks else _Visit
         lengths = map(operator.mul, encoding.chunk, encoding.grid)
         self._cut_axes = [(axis, n) for axis, n in enumerate(lengths) if n < shape[encoding.order[axis]]]
         """Those with several objects, each with an object's length."""
@@ -90,14 +105,14 @@ class ChunkedArray(Provider):
         self._kept_bytes = 0
 
     def reads(self, transfers: Sequence[Transfer]) -> list[Read]:
-        return [functools.partial(self._step, self._visit, visit) for visit in self._visits(transfers)]
+        return [*self._visits(transfers)]
 
     def cost(self, transfers: Sequence[Transfer]) -> Cost:
         """From the tables of a few objects, which stand for all."""
         costs, visits = list[Cost](), self._visits(transfers)
         for visit in (sample := visits[:: -(-len(visits) // _SAMPLED_OBJECTS)]):
             visit.costs = costs
-            reads = list(self._step(self._visit, visit, at_once))
+            reads = list(visit(at_once))
             while reads:
                 reads += reads.pop()(at_once)
         return sum(costs, Cost()) * (len(visits) / len(sample))
@@ -121,7 +136,8 @@ class ChunkedArray(Provider):
             target = transfer.target(self.dtype)
             for place in itertools.product(*numbers):
                 found.setdefault(place, []).append(target)
-        return [_Visit(self._objects.get(at) or self._object(at), tuple(targets)) for at, targets in found.items()]
+        visit, known = self._visit_type, self._objects
+        return [visit(self, known.get(at) or self._object(at), tuple(targets)) for at, targets in found.items()]
 
     def _object(self, place: Place) -> _Object:
         encoding, axes = self.encoding, list[int]()
@@ -156,8 +172,6 @@ class ChunkedArray(Provider):
         if self.encoding.index_at is None:
             return self._read_blocks(visit, 0, 0, None, wait) if self._has_blocks else self._read_whole(visit, wait)
         spans = self._table(visit.object, _INDEX, self._index)
-        if self._is_plain and visit.costs is None:
-            return self._request(visit, [spans], wait)
         spans = _wanted(visit, spans)
         if spans[0, tables.OFFSET] < 0:
             if self._versions is None:
@@ -264,16 +278,17 @@ class ChunkedArray(Provider):
 
 
 def _wanted(visit: _Visit, spans: Spans) -> Spans:
-    return np.frombuffer(core.engine().select(spans, visit.object.layout, visit.targets), np.int64).reshape(-1, 6)
+    wanted = core.engine().select((b"", 0, spans, visit.object.layout, visit.targets))
+    return np.frombuffer(wanted, np.int64).reshape(-1, 6)
 
 
 def _decode(visit: _Visit, part: Part | OpenFile, spans: Spans) -> None:
-    start, placed = part.start, spans
-    if start < 0:  # the object lies within a larger file, and `part` is all of that file
-        start, placed = 0, spans.copy()
-        placed[:, tables.OFFSET] -= part.start
-    if problem := core.engine().decode(part.data, start, placed, visit.object.layout, visit.targets):
-        offset, cause = spans[problem[0], tables.OFFSET], problem[1]
+    shift = max(-part.start, 0)
+    if shift:  # the object lies within a larger file, and `part` is all of that file
+        spans = spans.copy()
+        spans[:, tables.OFFSET] += shift
+    if problem := core.engine().decode((part.data, part.start + shift, spans, visit.object.layout, visit.targets)):
+        offset, cause = problem[0] - shift, problem[1]
         raise ValueError(f"at byte {offset}, {cause}" if offset >= 0 else "it lacks a chunk")
 
 

@@ -12,11 +12,18 @@ from pipeline.arrays.transfers import Arithmetic, Transfer, core_casts
 from pipeline.core import tables
 from pipeline.core.tables import Copy, Layout, Run
 
+
+def _blosc(data, size, rng):
+    """Half are lz4 with a shuffle, which the core takes apart by itself."""
+    name, shuffle = rng.choice([b"lz4", b"zstd", b"zlib", b"blosclz"]), int(rng.integers(3))
+    name, shuffle = (b"lz4", blosc.SHUFFLE) if rng.random() < 0.5 else (name, shuffle)
+    block_bytes, item_size = int(rng.choice([0, 200])), int(rng.choice([size, size, size, 3]))
+    return blosc.compress(data, name, 5, shuffle, block_bytes, typesize=item_size)
+
+
 COMPRESS = {
     tables.RAW: lambda data, size, rng: data,
-    tables.BLOSC: lambda data, size, rng: blosc.compress(
-        data, rng.choice([b"lz4", b"zstd", b"zlib", b"blosclz"]), 5, int(rng.integers(3)), typesize=size
-    ),
+    tables.BLOSC: _blosc,
     tables.ZSTD: lambda data, size, rng: zstd.compress(data),
     tables.DEFLATE: lambda data, size, rng: gzip.compress(data),
 }
@@ -36,7 +43,7 @@ class Plan:
     def run(self, engine, source=None):
         self.transfer.out[...] = np.zeros((), self.transfer.out.dtype)
         targets = (self.transfer.target(self.values.dtype),)
-        return engine.decode(self.stored if source is None else source, 0, self.spans, self.layout, targets)
+        return engine.decode((self.stored if source is None else source, 0, self.spans, self.layout, targets))
 
 
 def random_plan(seed, wants_all=False):

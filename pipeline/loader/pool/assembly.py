@@ -20,6 +20,7 @@ from pipeline.loader.order.samples import Samples
 from pipeline.loader.order.schedule import Bundle
 from pipeline.loader.pool.columns import Held
 from pipeline.loader.pool.memory import Recycler
+from pipeline.loader.pool.rolling import BUNDLES_AHEAD
 from pipeline.loader.pool.slots import Slots
 from pipeline.loader.variables import Variables
 
@@ -46,7 +47,7 @@ class Assembler:
         size = share * sum(math.prod(shape) * dtype.itemsize for shape, dtype in entries.values())
         self.longest = min(max(_BUNDLE_BYTES // size, 1), _LONGEST_BUNDLE)
         """How many batches are worth gathering at once."""
-        self._parts = max(min(size // _BYTES_A_THREAD, threads, share), 1)
+        self._parts = max(min(size // _BYTES_A_THREAD, math.ceil(threads / BUNDLES_AHEAD), share), 1)
         entries |= {name: (shape, np.dtype(np.int64)) for name, shape in place_entries(samples).items()}
         self._recyclers = {
             name: Recycler((self.longest * share, *shape), dtype, pinned) for name, (shape, dtype) in entries.items()

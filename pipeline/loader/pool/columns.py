@@ -50,8 +50,9 @@ class Column:
             crops, extents[self._apart.dim] = extents[self._apart.dim] // self._apart.size, self._apart.size
         shape = [extents.get(dim, size) for dim, size in variable.sizes.items()]
         self._array = allocate((count, crops, *shape), variable.delivered)
-        self._axes = list(zip(variable.sizes.items(), self._array.strides[2:], strict=True))
-        self._whole = {dim: [Run(0, size, 1, 0, stride)] for (dim, size), stride in self._axes}
+        self._slot_stride, self._crop_stride, *strides = self._array.strides
+        self._axes = list(zip(variable.sizes.items(), strides, strict=True))
+        self._whole = [[Run(0, size, 1, 0, stride)] for (_, size), stride in self._axes]
         self._segments = blocks.segments if samples.is_windowed(variable) and len(blocks.segments) > 1 else []
         # A slot that is just as wide as a crop holds it from its start, so that the crop is one stretch of memory.
         whole = [axis.dim for axis in samples.crop if not blocks.resident and extents[axis.dim] == axis.size]
@@ -63,12 +64,10 @@ class Column:
 
     def transfer(self, slot: int, box: Mapping[str, slice]) -> Transfer:
         """What makes a slot hold a piece's box."""
-        axes = [
-            self._runs(dim, box[dim], size, stride) if dim in box else self._whole[dim]
-            for (dim, size), stride in self._axes
-        ]
-        start = slot * self._array.strides[0]
-        axes[0] = [Run(first, count, 1, start + out, stride) for first, count, _, out, stride, _, _ in axes[0]]
+        axes, out = self._whole.copy(), slot * self._slot_stride
+        for axis, ((dim, size), stride) in enumerate(self._axes):
+            if dim in box:  # as the first always is
+                axes[axis] = self._runs(dim, box[dim], size, stride, 0 if axis else out)
         return Transfer(axes, self._array)
 
     def copy(self, slots: Ints, bundle: Bundle, out: NDArray[Any]) -> Copy:
@@ -76,21 +75,22 @@ class Column:
         crop = bundle.within[self._apart.dim] // self._apart.size if self._apart else None
         return Copy(self._array, self._shape, [slots, crop, *map(bundle.within.get, self._moving)], out)
 
-    def _runs(self, dim: str, wanted: slice, size: int, stride: int) -> list[Run]:
+    def _runs(self, dim: str, wanted: slice, size: int, stride: int, base: int) -> list[Run]:
         first, last = wanted.start, wanted.stop
         if self._apart and dim == self._apart.dim:
             starts = range(first, last, self._apart.size)
-            stretches = [(start, self._apart.size, i * self._array.strides[1]) for i, start in enumerate(starts)]
+            stretches = [(start, self._apart.size, base + i * self._crop_stride) for i, start in enumerate(starts)]
         elif self._segments and dim == self._samples.window_axis:
             more = last - first - self._samples.span
-            stretches = [(first + distance, count + more, at * stride) for distance, count, at in self._segments]
+            stretches = [(first + away, count + more, base + at * stride) for away, count, at in self._segments]
         else:
-            stretches = [(first, last - first, 0)]
+            stretches = [(first, last - first, base)]
         runs = []
         for start, count, out in stretches:  # each may run past the end of a periodic axis
             head = min(size - start % size, count)
             runs.append(Run(start % size, head, 1, out, stride))
-            runs += [Run(0, count - head, 1, out + head * stride, stride)] if head < count else []
+            if head < count:
+                runs.append(Run(0, count - head, 1, out + head * stride, stride))
         return runs
 
 

@@ -1,4 +1,9 @@
-"""The rolling pool: pieces are decoded into slots ahead of the batches that are gathered from them."""
+"""The rolling pool: pieces are decoded into slots ahead of the batches that are gathered from them.
+
+Each piece takes the slot whose last piece expires first. That follows from the schedule alone, so reads are planned
+many at a time, well before their slots are free. Python runs several times faster that way than it does in short bursts
+between the core's calls, each of which empties the processor's caches.
+"""
 
 from __future__ import annotations
 
@@ -8,39 +13,59 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from pipeline.arrays.boxes import Ints, Read, Wait, at_once
-from pipeline.loader.order.schedule import Bundle, Piece
+from pipeline.arrays.boxes import Ints, Read, at_once
+from pipeline.loader.order.schedule import Bundle
 from pipeline.loader.pool.slots import Slots
-from pipeline.loader.pool.threads import Threads, WorkItem
+from pipeline.loader.pool.threads import Results, Threads, WorkItem
 
 Batch = TypeVar("Batch")
 Copy = Callable[[], None]
 Assemble = Callable[[Ints, Bundle], tuple[Sequence[Copy], Callable[[], list[Batch]]]]
 """From each sample's slot: the copies that make a bundle, which may run together, and what then gives its batches."""
 
-_BUNDLES_AHEAD = 2
+BUNDLES_AHEAD = 2
 _PLANNED_BUNDLES = 1024
 _PLANNED_RESIDENT_BUNDLES = 16
+_PLANNED_AT_ONCE = 24  # reads, or bundles
+_START = -1
+"""The step after which an empty slot is free."""
 
 
 @dataclass(slots=True)
-class _Gathering(Generic[Batch]):
-    last_step: int
-    copies: int
-    batches: Callable[[], list[Batch]]
+class _Pending:
+    """A bundle on its way to the consumer."""
+
+    bundle: Bundle
+    slots: Ints = field(init=False)
+    """Each sample's."""
+    unfinished: int = 0
+    """The reads of its new pieces, and later its copies."""
+    batches: Callable[[], list[Any]] = list
+
+
+@dataclass(slots=True)
+class _Load:
+    """A piece on its way into a slot, which holds another until the step `free_after` is gathered."""
+
+    turn: int
+    free_after: int
+    needed_by: _Pending
+
+
+_Plan = tuple[list[tuple[_Load, Sequence[Read]]], list[_Pending]]
+"""Some pieces with their first reads, and the bundles whose pieces are all planned by now."""
 
 
 class _Vacancy:
-    """A slot that is promised to a piece, and holds another until `last_step` is gathered."""
+    """What a read waits for, if it was begun before its slot was free."""
 
-    def __init__(self, last_step: int) -> None:
-        self.last_step = last_step
+    def __init__(self) -> None:
         # Unlike an Event, it may be opened by the garbage collector in a thread that is waiting for it.
         self._tokens: queue.SimpleQueue[None] = queue.SimpleQueue()
 
@@ -50,6 +75,34 @@ class _Vacancy:
     def wait(self) -> None:
         self._tokens.get()
         self.open()
+
+
+def _plans(slots: Slots, schedule: Iterator[list[Bundle]], pieces: int, kept: set[int] | None) -> Iterator[_Plan]:
+    slot_of = np.zeros(pieces, np.int64)
+    expiries = [(_START, slot) for slot in range(slots.count)]  # a heap
+    turns, read_count = itertools.count(), 0
+    loads: list[tuple[_Load, Sequence[Read]]] = []
+    complete: list[_Pending] = []
+    for bundle in itertools.chain.from_iterable(schedule):
+        pending = _Pending(bundle)
+        for piece in bundle.new:
+            free_after, slot = _START, piece.number
+            if kept is None:
+                free_after, slot = heapq.heapreplace(expiries, (piece.last_step, expiries[0][1]))
+            slot_of[piece.number] = slot
+            if kept is None or slot not in kept:
+                reads = slots.reads(slot, piece.box)
+                loads.append((_Load(next(turns), free_after, pending), reads))
+                read_count += len(reads)
+            if read_count >= _PLANNED_AT_ONCE:
+                yield loads, complete
+                loads, complete, read_count = [], [], 0
+        pending.slots = slot_of[bundle.piece]
+        complete.append(pending)
+        if len(complete) >= _PLANNED_AT_ONCE:
+            yield loads, complete
+            loads, complete, read_count = [], [], 0
+    yield loads, complete
 
 
 class Pool(Generic[Batch]):
@@ -72,38 +125,33 @@ class Pool(Generic[Batch]):
         threads: int,
         readers: int,
     ) -> None:
-        self._slots, self._schedule, self._assemble, self._kept = slots, schedule, assemble, kept
-        self._results: queue.SimpleQueue[list[Batch] | BaseException | None] = queue.SimpleQueue()
+        self._plans, self._assemble, self._kept = _plans(slots, schedule, pieces, kept), assemble, kept
+        self._horizon = _PLANNED_BUNDLES if kept is None else _PLANNED_RESIDENT_BUNDLES
+        self._results: Results[list[Batch] | None] = Results()
         self._threads = threads
         self._may_plan, self._all_planned = True, False
-        self._planned: deque[Bundle] = deque()
-        self._waiting_for_slot: deque[Piece] = deque()
-        self._free = list(range(slots.count))[::-1]
-        self._slot_of = np.zeros(pieces, np.int64)
-        self._expiry: list[tuple[int, int]] = []
-        self._reads: list[tuple[int, int, WorkItem]] = []
+        self._planned: deque[_Pending] = deque()
+        self._reads: list[tuple[int, int, Read, _Load]] = []
         """A heap. The pieces that are needed first are read first, since later ones may be waiting for their slots."""
         self._tickets = itertools.count()
         self._idle_readers, self._asks_early = readers, threads > readers
-        self._vacancies: deque[_Vacancy] = deque()
-        self._unread: dict[int, int] = {}
-        """The planned pieces that are not in their slots yet, with the reads that each lacks."""
-        self._room = _BUNDLES_AHEAD
+        self._vacancies: dict[int, _Vacancy] = {}
+        """By the step that they wait for."""
+        self._room = BUNDLES_AHEAD
         self._copies: deque[WorkItem] = deque()
-        self._gathering: deque[_Gathering[Batch]] = deque()
+        self._gathering: deque[_Pending] = deque()
+        self._gathered = _START
         self.finished = False
         """Whether every thread has let go of the slots."""
 
     def batches(self) -> Generator[Batch, None, None]:
         """Each step's batch. Closing the generator ends every thread."""
         # A reader's error goes to the consumer at once, rather than when its step comes.
-        threads, consumer = Threads(self._threads, self._next_item, self._results.put), threading.current_thread()
+        threads, consumer = Threads(self._threads, self._next_item, self._results), threading.current_thread()
         try:
             with threads.lock:
                 threads.dispatch()
             while (result := self._results.get()) is not None:
-                if isinstance(result, BaseException):
-                    raise result
                 with threads.lock:
                     self._room += 1
                     threads.dispatch()
@@ -113,96 +161,76 @@ class Pool(Generic[Batch]):
                     consumer = threading.current_thread()
         finally:
             threads.stopped = True
-            for vacancy in list(self._vacancies):  # what is gathered from now on reaches nobody
+            for vacancy in list(self._vacancies.values()):  # what is gathered from now on reaches nobody
                 vacancy.open()
             # The garbage collector may get here in any thread, even in one that a reader is waiting for.
             self.finished = threading.current_thread() is consumer
             threads.close(wait=self.finished)
             if self.finished:  # these refer to the pool, which would keep its slots until the collector next runs
-                self._reads.clear()
                 self._copies.clear()
 
     def _next_item(self) -> WorkItem | None:
-        horizon = _PLANNED_BUNDLES if self._kept is None else _PLANNED_RESIDENT_BUNDLES
-        if self._may_plan and not self._waiting_for_slot and len(self._planned) < horizon:
+        if self._may_plan and len(self._reads) < _PLANNED_AT_ONCE and len(self._planned) < self._horizon:
             self._may_plan = False
-            return WorkItem(partial(next, self._schedule, []), self._add)
-        if self._room and self._planned and not any(piece.number in self._unread for piece in self._planned[0].new):
+            return WorkItem(partial(next, self._plans, None), self._was_planned)
+        if self._room and self._planned and not self._planned[0].unfinished:
             self._gather(self._planned.popleft())
         if self._copies:
             return self._copies.popleft()
-        starved = self._room == _BUNDLES_AHEAD  # a slow consumer would only leave connections to time out
-        if (
-            self._asks_early
-            and starved
-            and self._idle_readers
-            and self._waiting_for_slot
-            and self._expiry
-            and not self._reads
-        ):
-            last_step, slot = heapq.heappop(self._expiry)
-            self._vacancies.append(vacancy := _Vacancy(last_step))
-            self._assign_slot(self._waiting_for_slot.popleft(), slot, vacancy.wait)
-        if self._reads and self._idle_readers:
-            self._idle_readers -= 1
-            return heapq.heappop(self._reads)[-1]
-        return None
+        return self._next_read() if self._reads and self._idle_readers else None
 
-    def _add(self, bundles: list[Bundle]) -> None:
-        self._may_plan, self._all_planned = bool(bundles), not bundles
+    def _next_read(self) -> WorkItem | None:
+        _, _, read, load = self._reads[0]
+        is_free = load.free_after <= self._gathered
+        starved = self._room == BUNDLES_AHEAD  # a slow consumer would only leave connections to time out
+        if not is_free and not (self._asks_early and starved):
+            return None
+        wait = at_once if is_free else self._vacancies.setdefault(load.free_after, _Vacancy()).wait
+        heapq.heappop(self._reads)
+        self._idle_readers -= 1
+        return WorkItem(partial(read, wait), partial(self._was_read, load))
+
+    def _was_planned(self, plan: _Plan | None) -> None:
+        self._may_plan, self._all_planned = plan is not None, plan is None
+        loads, bundles = plan or ([], [])
+        for load, reads in loads:
+            self._add_reads(load, reads)
         self._planned += bundles
-        for bundle in bundles:
-            self._waiting_for_slot += bundle.new
-            self._unread.update((piece.number, 0) for piece in bundle.new)
-        self._advance()
+        self._hand_over()
 
-    def _assign_slot(self, piece: Piece, slot: int, wait: Wait) -> None:
-        if self._kept is None:
-            heapq.heappush(self._expiry, (piece.last_step, slot))
-        self._slot_of[piece.number] = slot
-        if self._kept is not None and slot in self._kept:
-            del self._unread[piece.number]
-            return
-        self._add_reads(piece.number, next(self._tickets), wait, [partial(self._slots.fill, slot, piece.box)])
-
-    def _add_reads(self, piece: int, turn: int, wait: Wait, reads: Sequence[Read]) -> None:
-        self._unread[piece] += len(reads)
+    def _add_reads(self, load: _Load, reads: Sequence[Read]) -> None:
+        load.needed_by.unfinished += len(reads)
         for read in reads:
-            item = WorkItem(partial(read, wait), partial(self._was_read, piece, turn, wait))
-            heapq.heappush(self._reads, (turn, next(self._tickets), item))
+            heapq.heappush(self._reads, (load.turn, next(self._tickets), read, load))
 
-    def _was_read(self, piece: int, turn: int, wait: Wait, further: Sequence[Read]) -> None:
+    def _was_read(self, load: _Load, further: Sequence[Read]) -> None:
         self._idle_readers += 1
-        self._add_reads(piece, turn, wait, further)
-        self._unread[piece] -= 1
-        if not self._unread[piece]:
-            del self._unread[piece]
-            if self._kept is not None:
-                self._kept.add(piece)
+        self._add_reads(load, further)
+        load.needed_by.unfinished -= 1
 
-    def _gather(self, bundle: Bundle) -> None:
+    def _gather(self, pending: _Pending) -> None:
+        if self._kept is not None:
+            self._kept.update(piece.number for piece in pending.bundle.new)
         self._room -= 1
-        copies, batches = self._assemble(self._slot_of[bundle.piece], bundle)
-        # A DataLoader's worker skips the others' steps, and the pieces that end at those must expire too.
-        last_step = bundle.steps[-1] + bundle.steps.step - 1
-        self._gathering.append(gathering := _Gathering(last_step, len(copies), batches))
-        self._copies += (WorkItem(copy, partial(self._was_copied, gathering)) for copy in copies)
+        copies, pending.batches = self._assemble(pending.slots, pending.bundle)
+        pending.unfinished = len(copies)
+        self._gathering.append(pending)
+        self._copies += [WorkItem(copy, partial(self._was_copied, pending)) for copy in copies]
 
-    def _was_copied(self, gathering: _Gathering[Batch], _: None) -> None:
-        gathering.copies -= 1
-        self._advance()
+    def _was_copied(self, pending: _Pending, _: None) -> None:
+        pending.unfinished -= 1
+        self._hand_over()
 
-    def _advance(self) -> None:
-        """Hand over what is finished, in order, and give the slots that this frees to the pieces needed next."""
-        while self._gathering and not self._gathering[0].copies:
+    def _hand_over(self) -> None:
+        """Give the consumer what is finished, in order. That frees the slots of the pieces that end there."""
+        while self._gathering and not self._gathering[0].unfinished:
             finished = self._gathering.popleft()
-            self._results.put(finished.batches())
-            while self._vacancies and self._vacancies[0].last_step <= finished.last_step:
-                self._vacancies.popleft().open()
-            while self._expiry and self._expiry[0][0] <= finished.last_step:
-                self._free.append(heapq.heappop(self._expiry)[1])
-        while self._waiting_for_slot and (self._free or self._kept is not None):
-            piece = self._waiting_for_slot.popleft()
-            self._assign_slot(piece, self._free.pop() if self._kept is None else piece.number, at_once)
+            batches, finished.batches = finished.batches(), list  # an idle thread may still refer to `finished`
+            self._results.put(batches)
+            # A DataLoader's worker skips the others' steps, and the pieces that end at those must expire too.
+            steps = finished.bundle.steps
+            self._gathered = steps[-1] + steps.step - 1
+            for step in [step for step in self._vacancies if step <= self._gathered]:
+                self._vacancies.pop(step).open()
         if self._all_planned and not self._planned and not self._gathering:
             self._results.put(None)

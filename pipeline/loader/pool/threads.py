@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from pipeline.storage.descriptors import OpenFile
+
+Result = TypeVar("Result")
 
 from pipeline.storage import outages
 
@@ -18,6 +24,36 @@ class WorkItem(NamedTuple):
     """Called with what `run` returned, under the lock of the `Threads`."""
 
 
+class Results(Generic[Result]):
+    """A queue for one consumer, which is woken through a pipe.
+
+    A woken thread often takes the core of the one that woke it. With `queue` that one would still hold the GIL.
+    """
+
+    def __init__(self) -> None:
+        self._items: deque[Result | BaseException] = deque()
+        self._ear, self._bell = map(OpenFile, os.pipe())
+        self._is_awaited = False
+
+    def put(self, item: Result | BaseException) -> None:
+        self._items.append(item)
+
+    def announce(self) -> None:
+        if self._items and self._is_awaited:
+            self._is_awaited = False
+            os.write(self._bell, b".")
+
+    def get(self) -> Result:
+        """Raises what was put, if that is an error."""
+        while not self._items:
+            self._is_awaited = True
+            if not self._items:
+                os.read(self._ear, 4096)
+        if isinstance(item := self._items.popleft(), BaseException):
+            raise item
+        return item
+
+
 class Threads:
     """Up to `threads` threads, started as they are needed. `next_item` is called under `lock`, and may have none.
 
@@ -25,10 +61,9 @@ class Threads:
     On a few cores that matters, since waking a thread costs as much as decoding a chunk.
     """
 
-    def __init__(
-        self, threads: int, next_item: Callable[[], WorkItem | None], on_error: Callable[[BaseException], None]
-    ) -> None:
-        self._most, self._next_item, self._on_error = threads, next_item, on_error
+    def __init__(self, threads: int, next_item: Callable[[], WorkItem | None], results: Results[Any]) -> None:
+        """`results` is announced after each item, and gets the error of one that fails."""
+        self._most, self._next_item, self._results = threads, next_item, results
         self.lock = threading.Lock()
         self.stopped = False
         self._threads: list[tuple[threading.Thread, queue.SimpleQueue[WorkItem | None]]] = []
@@ -72,6 +107,8 @@ class Threads:
                             self.dispatch()
                         else:
                             self._idle.append(inbox)
+                    self._results.announce()
         except BaseException as error:
-            self._on_error(error)
+            self._results.put(error)
             self.stopped = True
+            self._results.announce()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import weather
+from numcodecs import blosc
 from plans import random_gathering, random_plan
 
 from pipeline import ShardedDataset, core, run
@@ -44,11 +45,29 @@ def test_both_deliver_the_same_right_values(tmp_path):
             for engine in (_compiled, interpreter):
                 assert plan.run(engine, file.fileno() if seed % 2 else None) is None
                 found.append(as_float64(plan.transfer.out))
-        arguments = plan.spans, plan.layout, (plan.transfer.target(plan.values.dtype),)
-        assert _compiled.select(*arguments) == interpreter.select(*arguments)
+        job = b"", 0, plan.spans, plan.layout, (plan.transfer.target(plan.values.dtype),)
+        assert _compiled.select(job) == interpreter.select(job)
         np.testing.assert_array_equal(*found, err_msg=f"seed {seed}")
         tolerance = 2**-8 if plan.transfer.out.itemsize == 2 else 1e-5
         np.testing.assert_allclose(found[0], expected(plan), rtol=tolerance, atol=1e-5, err_msg=f"seed {seed}")
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "f8", "c16"])
+@pytest.mark.parametrize("start", [0, 1, 3])
+def test_shuffled_planes_reach_a_large_array_at_any_alignment(dtype, start):
+    """The low bytes are noise, so their planes are stored as they are. The frame's last block is short."""
+    size = np.dtype(dtype).itemsize
+    octets = np.random.default_rng(0).integers(0, 256, (2_400_000 // size + 7, size), "u1")
+    octets[:, size // 2 :] //= 128
+    values, frame = octets.view(dtype).ravel(), blosc.compress(octets, b"lz4", 5, blosc.SHUFFLE, typesize=size)
+    halves = [slice(5, 1000), slice(1003, len(values))]
+    out = np.zeros(start + len(values), dtype)[start:]
+    layout = tables.Layout(tables.table([len(values), 1, 0]), 0, bytes(size))
+    spans = tables.table([0, len(frame), 0, tables.BLOSC, 0, values.nbytes])
+    jobs = [(frame, 0, spans, layout, (Transfer.of([half], out[half]).target(out.dtype),)) for half in halves]
+    assert _compiled.decode(*jobs) is None
+    values[:5] = values[1000:1003] = 0
+    assert out.tobytes() == values.tobytes()
 
 
 @ENGINES

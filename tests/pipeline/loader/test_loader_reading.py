@@ -44,10 +44,10 @@ def stores(tmp_path_factory):
 def bytes_read(monkeypatch):
     counts, engine = [], core.engine()
 
-    def counting(source, base, spans, layout, targets):
-        wanted = np.frombuffer(engine.select(spans, layout, targets), np.int64)
-        counts.append(0 if isinstance(source, np.ndarray) else wanted[1::6].sum())
-        return decode(source, base, spans, layout, targets)
+    def counting(*jobs):
+        stored = [job for job in jobs if not isinstance(job[0], np.ndarray)]
+        counts.extend(np.frombuffer(engine.select(job), np.int64)[1::6].sum() for job in stored)
+        return decode(*jobs)
 
     decode = engine.decode
     monkeypatch.setattr(engine, "decode", counting)
@@ -295,15 +295,15 @@ def test_missing_coordinate_is_damage_too(tmp_path):
 
 
 def test_error_in_a_read_ahead_does_not_wait_for_its_step(stores, monkeypatch):
-    failed, calls, parts = threading.Event(), itertools.count(), RangeReader.parts
+    failed, calls, opening = threading.Event(), itertools.count(), RangeReader.open
 
     def failing(*given):
         if next(calls) == 60:  # needed at the fourth step, or later
             threading.Timer(0.2, failed.set).start()
             raise DataError("broken")
-        return parts(*given)
+        return opening(*given)
 
-    monkeypatch.setattr(RangeReader, "parts", failing)
+    monkeypatch.setattr(RangeReader, "open", failing)
     taken = 0
     with pytest.raises(DataError, match="broken"):
         for _ in ShardedDataset(stores["lz4"], buffer=STREAMED["buffer"], batch_size=2):
@@ -415,15 +415,15 @@ def test_a_slow_store_is_asked_before_slots_are_free(stores, bucket, monkeypatch
 
 def test_an_iterator_may_be_collected_in_a_thread_that_its_readers_wait_for(stores, monkeypatch):
     waiting, served = threading.Event(), threading.Event()
-    calls, parts = itertools.count(), RangeReader.parts
+    calls, opening = itertools.count(), RangeReader.open
 
     def stalling(*given):
         if next(calls) == 40:  # read ahead, and needed only after some steps
             waiting.set()
             served.wait(60)
-        return parts(*given)
+        return opening(*given)
 
-    monkeypatch.setattr(RangeReader, "parts", stalling)
+    monkeypatch.setattr(RangeReader, "open", stalling)
     held = [iter(ShardedDataset(stores["lz4"], buffer=STREAMED["buffer"], batch_size=2, threads=2))]
     next(held[0])
     assert waiting.wait(60)
