@@ -5,12 +5,17 @@ import importlib
 import warnings
 from types import ModuleType
 
+_VERSION = 2  # as in module.c; both are raised when the functions' arguments change
+
 
 @functools.cache
 def engine() -> ModuleType:
     """The module whose `select`, `decode` and `gather` carry out the tables: compiled, or else interpreted."""
     try:
-        return importlib.import_module("pipeline.core._compiled")
+        compiled = importlib.import_module("pipeline.core._compiled")
+        if getattr(compiled, "VERSION", None) != _VERSION:
+            raise ImportError(f"{compiled.__file__} is from older C code, and must be compiled again")
+        return compiled
     except ImportError as error:
         warnings.warn(
             f"chunkline's compiled core is missing ({error}), so data are read several times more slowly; "

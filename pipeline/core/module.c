@@ -305,5 +305,7 @@ PyMODINIT_FUNC PyInit__compiled(void) {
     crc_prepare();
     convert_prepare();
     decode_prepare();
-    return PyModule_Create(&definition);
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddIntConstant(module, "VERSION", 2)) Py_CLEAR(module); /* as in __init__.py */
+    return module;
 }

@@ -9,11 +9,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from pipeline.storage import outages
 from pipeline.storage.descriptors import OpenFile
 
 Result = TypeVar("Result")
-
-from pipeline.storage import outages
 
 _NAME = "chunkline-loader"
 

@@ -170,6 +170,7 @@ def test_s3_is_read_directly_and_falls_back_on_s3fs(stores, bucket, monkeypatch)
     assert_true_values(ShardedDataset(url, storage=bucket.storage, **STREAMED))
     assert not ranged
     monkeypatch.setattr("urllib3.HTTPResponse.read", lambda *_, **__: b"cut short")
+    monkeypatch.setattr("pipeline.storage.web.PAUSE_SECONDS", 0)  # what ends sooner is taken for an outage
     with pytest.warns(UserWarning, match="its replies break off.*go through fsspec"):
         assert_true_values(ShardedDataset(url, storage=bucket.storage, **STREAMED))
     monkeypatch.undo()
