@@ -45,7 +45,11 @@ stages:
 
 # Children are forked from a process that has the imports behind it, or starting them would take most of the time.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["stress.case", "pipeline.training.fit", "torch._dynamo", "dask.threaded", "s3fs"])
+_LIBRARIES = ("torch._dynamo", "dask.array", "dask.threaded", "h5netcdf", "h5py", "s3fs", "safetensors.torch", "zarr")
+_STAGES = ("fetch.stage", "split", "normalize", "tokenize", "train", "forecast", "models", "evaluate.scoring")
+PROCESSES.set_forkserver_preload(
+    ["stress.case", "pipeline.training.fit", *_LIBRARIES, *(f"stages.{s}" for s in _STAGES)]
+)
 
 
 class Broken(Exception):

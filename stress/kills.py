@@ -5,7 +5,9 @@ from __future__ import annotations
 import random
 import shutil
 import time
+import warnings
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -51,27 +53,38 @@ def _watch(case: Case, cache: str, target: str | None, delay: float) -> tuple[st
     return current if process.exitcode else None, seconds
 
 
+def _kill(case: Case, on_s3: bool, count: int, seed: str) -> tuple[Counter[str], int, int]:
+    """Returns the kills by stage, on how many caches they were, and how many of those resumed from a checkpoint."""
+    warnings.simplefilter("ignore")
+    rng = random.Random(seed)
+    _, seconds = _watch(case, case.new_cache(on_s3), None, 0)
+    killed, resumed, caches = Counter[str](), 0, 0
+    while killed.total() < count:
+        require(caches <= 4 * count, "runs last long enough to be killed")
+        cache, caches = case.new_cache(on_s3), caches + 1
+        targets = rng.choices(STAGES, _ODDS, k=min(rng.randint(1, 3), count - killed.total()))
+        for target in sorted(targets, key=STAGES.index):
+            if stage := _watch(case, cache, target, rng.uniform(0, seconds[target]))[0]:
+                killed[stage] += 1
+            case.check_stores(cache)
+        result = case.run(cache)
+        case.check_result(cache, result)
+        resumed += bool(result.stages["model"].details.get("resumed_from"))
+        if not on_s3:
+            shutil.rmtree(cache)
+    return killed, caches, resumed
+
+
 def main(case: Case, count: int, seed: int) -> str:
-    rng, lines = random.Random(seed), []
-    for on_s3 in (False, True):
-        _, seconds = _watch(case, case.new_cache(on_s3), None, 0)
-        killed, resumed, caches = Counter[str](), 0, 0
-        while killed.total() < count // 2:
-            require(caches <= 2 * count, "runs last long enough to be killed")
-            cache, caches = case.new_cache(on_s3), caches + 1
-            targets = rng.choices(STAGES, _ODDS, k=min(rng.randint(1, 3), count // 2 - killed.total()))
-            for target in sorted(targets, key=STAGES.index):
-                if stage := _watch(case, cache, target, rng.uniform(0, seconds[target]))[0]:
-                    killed[stage] += 1
-                case.check_stores(cache)
-            result = case.run(cache)
-            case.check_result(cache, result)
-            resumed += bool(result.stages["model"].details.get("resumed_from"))
-            if not on_s3:
-                shutil.rmtree(cache)
-        where = ", ".join(f"{times} in {stage}" for stage, times in killed.items())
-        place = "MinIO" if on_s3 else "disk"
-        lines.append(
-            f"{place}: {killed.total()} kills ({where}) on {caches} caches, {resumed} resumed from a checkpoint"
-        )
+    """The kills are shared between two processes, each with caches of its own."""
+    _ = case.undisturbed  # once, so that all are held to the same result
+    shares, lines = (count // 4, count // 2 - count // 4), []
+    with ProcessPoolExecutor(len(shares), PROCESSES) as pool:
+        for place, on_s3 in (("disk", False), ("MinIO", True)):
+            halves = [pool.submit(_kill, case, on_s3, own, f"{seed} {place} {n}") for n, own in enumerate(shares)]
+            kills, caches, resumed = zip(*(half.result() for half in halves), strict=True)
+            killed = sum(kills, Counter[str]())
+            where = ", ".join(f"{times} in {stage}" for stage, times in killed.items())
+            outcome = f"{killed.total()} kills ({where}) on {sum(caches)} caches"
+            lines.append(f"{place}: {outcome}, {sum(resumed)} resumed from a checkpoint")
     return "; ".join(lines)

@@ -3,6 +3,8 @@
 import csv
 import gzip
 import io
+import json
+import tracemalloc
 
 import h5py
 import numpy as np
@@ -11,10 +13,10 @@ import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline import DataError, run, serial
+from pipeline import DataError, plan, run, serial
 from stages import Fetch
 from stages.fetch.readers.delimited import find_table
-from stages.fetch.readers.tables import Csv
+from stages.fetch.readers.tables import Csv, Json
 
 
 def fetched(cache, path, **fields):
@@ -144,3 +146,84 @@ def test_attributes_that_are_not_utf8_stay_apart():
     assert serial.plain_attrs({"names": np.array([b"\xe4", b"\xfc", "ä".encode()])}) == {
         "names": [r"\xe4", r"\xfc", "ä"]
     }
+
+
+def test_a_table_takes_little_more_memory_than_its_text():
+    text = "".join(f"{row % 7},{row % 251},0,0,0,1,0,{row % 2}\n" for row in range(100)) * 200
+    reader = Csv(columns={"pixels": (0, 7)})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("stages.fetch.readers.delimited._CELLS_AT_ONCE", 1)
+        patch.setattr("stages.fetch.readers.delimited._CHARACTERS_AT_ONCE", 1000)
+        tracemalloc.start()
+        pixels = reader.parse(text)["pixels"]
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert pixels[:, 1].tolist() == list(range(100)) * 200 and peak < 4 * len(text)
+
+
+@pytest.mark.parametrize("form", ["csv", "json"])
+def test_one_long_cell_pads_no_other(tmp_path, cache, form):
+    names, labels = [*map(str, range(299)), "n" * 10_000], ["a", "b"] * 149 + ["", "c" * 10_000]
+    rows = list(zip(names, labels, strict=True))
+    text = "id,y\n" + "".join(f"{name},{label}\n" for name, label in rows)
+    text = text if form == "csv" else json.dumps([{"id": name, "y": label} for name, label in rows])
+    assert sum(column.nbytes for column in {"csv": Csv, "json": Json}[form]().parse(text).values()) < len(text)
+    (path := tmp_path / f"a.{form}").write_text(text)
+    with pytest.warns(UserWarning, match="blank in 1 rows"):
+        table = fetched(cache, path)
+        assert plan(Fetch(url=path), cache=cache)["fetch"].status == "cached"  # from the notes
+    assert table["sample"].values.tolist() == names and table.y.classes == ["a", "b", "c" * 10_000]
+    assert table.y.values.tolist() == [0, 1] * 149 + [-1, 2] and table.y.dtype == np.int64
+
+
+@pytest.mark.parametrize("value", [1, {"label": 1}])
+def test_records_with_keys_of_their_own_are_refused(tmp_path, cache, value):
+    (tmp_path / "a.json").write_text(json.dumps([{f"key{row}": value} for row in range(1500)]))
+    with pytest.raises(DataError, match=r"a\.json: its records do not share their keys(.|\n)*2,000,000 cells"):
+        fetched(cache, tmp_path / "a.json")
+
+
+def test_a_mapping_by_sample_has_keys_of_its_own_and_is_a_table():
+    columns = Json().parse(json.dumps({"labels": {f"key{row}": {"y": row} for row in range(3000)}}))
+    assert columns["y"].tolist() == list(range(3000))
+
+
+SPELT_DATES = [
+    (["03/04/2020", "04/04/2020"], "%d/%m/%Y"),
+    (["4/3/2020 0:00", "4/4/2020 0:00"], "%m/%d/%Y %H:%M"),
+    (["2020/04/03", "2020/04/04"], "%Y/%m/%d"),
+    (["03-Apr-2020", "04-Apr-2020"], "%d-%b-%Y"),
+    (["April 3, 2020", "April 4, 2020"], "%B %d, %Y"),
+    (["3.4.2020", "4.4.2020"], "%d.%m.%Y"),
+]
+
+
+@pytest.mark.parametrize(("cells", "form"), SPELT_DATES)
+def test_dates_that_are_not_iso_are_read_as_the_message_advises(cells, form):
+    text, doubts = "day;x\n" + "".join(f"{cell};1\n" for cell in cells), []
+    try:
+        assert Csv().parse(text, doubts)["day"].tolist() == cells  # classes, as released catalogs have them
+    except DataError as error:
+        assert "." in form
+        doubts.append(str(error))
+    assert len(doubts) == 1 and all(part in doubts[0] for part in (f"'{cells[0]}'", "'day'", "ISO", f"'{form}'"))
+    expected = np.array(["2020-04-03", "2020-04-04"], "M8[us]")
+    np.testing.assert_array_equal(Csv(dates=form).parse(text, doubts)["day"], expected)
+    np.testing.assert_array_equal(Json(dates=form).parse(json.dumps({"day": cells}), doubts)["day"], expected)
+    assert Csv(dates="none").parse(text, doubts)["day"].tolist() == cells and len(doubts) == 1
+
+
+def test_dates_by_column_make_a_series_and_others_are_reported(tmp_path, cache):
+    (path := tmp_path / "a.csv").write_text("day,seen,x\n20200403,2020-01-01,1\n20200404,2020-01-02,2\n20200405,?,3\n")
+    with pytest.warns(UserWarning, match=r"a\.csv: the column 'seen' is taken for classes, not dates, as '\?'"):
+        table = fetched(cache, path, format={"use": "csv", "dates": {"day": "%Y%m%d"}})
+    assert table.x.sel(time="2020-04-04").item() == 2
+
+
+@pytest.mark.parametrize(
+    ("form", "message"),
+    [("%m/%d/%Y", "line 3: '13/04/2020' in the column 'day' is not a date of the format"), ("%Q", "is no format")],
+)
+def test_dates_that_miss_their_format_are_refused(form, message):
+    with pytest.raises(DataError, match=message):
+        Csv(dates=form).parse("day,x\n12/04/2020,1\n13/04/2020,2\n")

@@ -28,6 +28,7 @@ from pipeline import (
 )
 from stages import Evaluate, Export, Fetch, Normalize, Predict, Prune, Split, Train
 from stages.vision import AUC, Augment, Classify, ShuffleNetV2, SmallCNN, networks
+from stages.vision.metrics import Confusion
 
 NAMES = np.array(["cat", "dog", "eel"])
 TINY = {"use": "small_cnn", "widths": [4], "hidden": 8}
@@ -223,6 +224,40 @@ def test_auc_is_the_rank_statistic_however_sure_the_model_is(confidence):
         pairs = (truth == k).sum() * (truth != k).sum()
         expected = scipy.stats.mannwhitneyu(odds[truth == k], odds[truth != k]).statistic / pairs
         assert float(scores["class_auc"][k]) == pytest.approx(expected, abs=5e-4)
+
+
+def sums_of_many_classes(metric, logits, truth):
+    """Of two batches, merged."""
+    parts = []
+    for own, right in zip(np.array_split(logits, 2), np.array_split(truth, 2), strict=True):
+        predicted, labels = (xr.DataArray(array.astype(float), dims="sample") for array in (own.argmax(axis=1), right))
+        given = xr.DataArray(scipy.special.softmax(own, axis=1), {"class": range(own.shape[1])}, ["sample", "class"])
+        parts.append(metric.sums(Comparison(predicted, labels, xr.ones_like(labels), right, probabilities=given)))
+    return metric.merge(*parts)
+
+
+@pytest.mark.parametrize("confidence", [0.5, 4])
+def test_auc_of_thousands_of_classes_is_close_to_the_rank_statistic(confidence):
+    random = np.random.default_rng(1)
+    truth = random.integers(2, size=400)
+    logits = confidence * (random.normal(size=(400, 3000)) + (np.arange(3000) == truth[:, None]))
+    sums = sums_of_many_classes(AUC(), logits, truth)
+    chances = scipy.special.softmax(logits, axis=1)[:, 1]
+    ranked = scipy.stats.mannwhitneyu(chances[truth == 1], chances[truth == 0]).statistic
+    assert float(AUC().score(sums)["class_auc"][1]) == pytest.approx(ranked / np.bincount(truth).prod(), abs=2e-3)
+    assert sums["counts"].size == 3000 * 512
+
+
+def test_thousands_of_classes_have_their_commonest_confusions_and_no_matrix():
+    truth = np.array([7] * 10 + [2999, 0])
+    taken = np.array([9, 1, 2, 3, 7, 4, 9, 5, 9, 5, 0, 0])
+    sums = sums_of_many_classes(Confusion(), 1.0 * (np.arange(3000) == taken[:, None]), truth)
+    scores = Confusion().score(sums)
+    assert scores["confused_with"][7].values.tolist() == [9, 5, 1, 2, 3]
+    assert scores["confused_samples"][7].values.tolist() == [3, 2, 1, 1, 1]
+    np.testing.assert_array_equal(scores["confused_with"][[0, 2999], :2], [[np.nan, np.nan], [0, np.nan]])
+    (table,) = Confusion().pictures(xr.Dataset(), sums)
+    assert table.rows[:2] == [["7", "9", 3], ["7", "5", 2]] and len(table.rows) == sums["counts"].size == 7
 
 
 @pytest.fixture(scope="module")
