@@ -48,11 +48,11 @@ http {{
 
 
 @contextlib.contextmanager
-def minio(folder: Path) -> Iterator[str]:
+def minio(folder: Path, address: str | None = None) -> Iterator[str]:
     """Yields its endpoint. This process and its children get throw-away keys."""
     if not shutil.which("minio"):
         raise SystemExit("this benchmark needs `minio` on the PATH: conda-forge has it as minio-server")
-    address = _free_address()
+    address = address or _free_address()
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
     os.environ.update(AWS_ACCESS_KEY_ID=KEY, AWS_SECRET_ACCESS_KEY=SECRET, AWS_DEFAULT_REGION="us-east-1")

@@ -12,10 +12,10 @@ from pathlib import Path
 import s3fs
 
 from benchmarks import servers
-from stress import disk, faults, growth, in_place, kills, limits, races, scale
+from stress import disk, faults, growth, in_place, kills, limits, outage, races, scale
 from stress.case import Broken, Case
 
-SCENARIOS = ("kills", "faults", "races", "disk", "growth", "limits", "scale", "in_place")
+SCENARIOS = ("kills", "faults", "outage", "races", "disk", "growth", "limits", "scale", "in_place")
 
 
 def main() -> int:
@@ -34,6 +34,7 @@ def main() -> int:
         scenarios = {
             "kills": lambda: kills.main(case, options.kills, options.seed),
             "faults": lambda: faults.main(case, endpoint, options.rounds, options.seed),
+            "outage": lambda: outage.main(case),
             "races": lambda: races.main(case, options.rounds, options.seed),
             "disk": lambda: disk.main(case),
             "growth": lambda: growth.main(Path(name)),

@@ -138,16 +138,17 @@ def _weights(result: Result) -> bytes:
 
 def command(log: Path, *arguments: object, endpoint: str | None = None) -> BaseProcess:
     """Start `pipeline` with these arguments. All that it prints goes to `log`."""
-    process = PROCESSES.Process(target=_command, args=(log, list(map(str, arguments)), endpoint))
+    environment = {**os.environ, **({"AWS_ENDPOINT_URL": endpoint} if endpoint else {})}
+    process = PROCESSES.Process(target=_command, args=(log, list(map(str, arguments)), environment))
     process.start()
     return process
 
 
-def _command(log: Path, arguments: list[str], endpoint: str | None) -> None:
+def _command(log: Path, arguments: list[str], environment: dict[str, str]) -> None:
     from pipeline.cli.main import main
 
-    if endpoint:
-        os.environ["AWS_ENDPOINT_URL"] = endpoint
+    os.environ.clear()  # it is that of the first command, which started the process that this one is forked from
+    os.environ.update(environment)
     with log.open("w") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())

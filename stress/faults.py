@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import http.client
+import itertools
 import random
 import socket
 import struct
@@ -12,8 +13,8 @@ from collections import Counter
 from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from pipeline import Catalog, Storage, run
-from stress.case import Case, command, require, status
+from stress.case import Case, require, status
+from stress.variants import Variant, upload_source
 
 SHARE = 0.05
 FAULTS = ("throttled", "reset before", "reset after", "cut short")
@@ -84,17 +85,17 @@ def _proxy(endpoint: str, seed: int) -> Iterator[_Proxy]:
 
 
 def main(case: Case, endpoint: str, runs: int, seed: int) -> str:
-    source, log = case.new_cache(on_s3=True), case.folder / "faults.log"
-    for file in (case.folder / "source").iterdir():
-        Storage().write(f"{source}/{file.name}", file.read_bytes())
+    source, log = upload_source(case), case.folder / "faults.log"
+    variants = [Variant(case, source, in_place, ranks) for ranks in (1, 2) for in_place in (False, True)]
+    chosen = list(itertools.islice(itertools.cycle(variants), runs))
     with _proxy(endpoint, seed) as proxy:
-        address = f"http://127.0.0.1:{proxy.server_port}"
-        for _ in range(runs):
+        for variant in chosen:
             cache = case.new_cache(on_s3=True)
-            process = command(log, "run", case.catalog, "--cache", cache, "--set", f"data={source}", endpoint=address)
-            require(status(process) == 0, f"a run outlasts passing faults:\n{log.read_text()}")
-            result = run(Catalog.load(case.catalog, set={"data": source})["scores"], cache=cache)
-            require(result.status == "cached", "the scores were committed")
-            case.check_result(cache, result)
+            process = variant.start(cache, log, f"http://127.0.0.1:{proxy.server_port}")
+            require(status(process) == 0, f"{variant}: a run outlasts passing faults:\n{log.read_text()}")
+            variant.check(cache)
+            stores = 0 if variant.in_place else 2
+            require(case.check_stores(cache) == stores, f"{variant}: the cache holds {stores} stores")
+    kinds = ", ".join(f"{count} {name}" for name, count in Counter(map(str, chosen)).items())
     faults = ", ".join(f"{proxy.counts[fault]} {fault}" for fault in FAULTS)
-    return f"{runs} runs finished at the first try; of {proxy.counts.total():,} requests, {faults}"
+    return f"{runs} runs finished at the first try ({kinds}); of {proxy.counts.total():,} requests, {faults}"
