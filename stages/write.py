@@ -46,7 +46,7 @@ class Write(Job):
         return self.url
 
     def identify_sources(self, storage: Storage) -> Any:
-        return urls.identity(self.url)  # as an ordinary field, its key would hold the version of its own output
+        return storage.name_in_keys(self.url)  # as an ordinary field, it would put its own output in its key
 
     def outputs_stand(self, storage: Storage, details: Mapping[str, Any]) -> bool:
         return self._version(storage) == details.get("version")

@@ -126,6 +126,7 @@ def _needed_records(cache: Cache, records: Iterable[str], needs: Needs, kept: li
     whole = [name for name in records if name.endswith(".json")]
     # Without its generation, a forced stage would go back to the results that it was forced to replace.
     prefixes = ("generations/", "names/", *(f"summaries/{family}/" for family in needs.families))
+    prefixes += ("files/",) if kept or needs.families else ()  # all keys of local files rest on these
     pointers = contents.in_parallel(cache, cache.get, [name for name in whole if name.startswith("names/")])
     keys = {*(pointer["key"] for pointer in pointers if pointer), *(item.key for item in kept)}
     return {*needs.records, *(n for n in whole if n.startswith(prefixes)), *(f"recipes/{key}.json" for key in keys)}

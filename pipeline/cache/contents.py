@@ -24,6 +24,7 @@ RECORD_AREAS = (
     "summaries",
     "templates",
     "notes",
+    "files",
     "recipes",
     "names",
     "generations",

@@ -178,7 +178,7 @@ def _settings(tree: Tree | None, file: Path, folder: Path, problems: list[Config
         storage[urls.absolute(prefix, folder)] = {**options, **text}
     compute = sections.compute or _Compute()
     cache = sections.cache or str(folder / ".pipeline")
-    return Settings(file.name, cache, storage, compute.scheduler, compute.workers, slurm=compute.slurm or {})
+    return Settings(file.name, cache, storage, compute.scheduler, compute.workers, compute.slurm or {}, str(folder))
 
 
 class _Unbuilt(Exception):

@@ -102,7 +102,7 @@ def checkpoint_folder(node: JobNode) -> str:
     recipe = node.unmasked_recipe
     fields = {name: value for name, value in recipe["fields"].items() if name not in node.stage.length_fields}
     inputs = node.input_digests(node.rows_used(), exact=True)
-    sources = node.stage.identify_sources(node.cache.storage)
+    sources = node.stage.identify_sources(node.storage)
     identity = [{**recipe, "fields": fields}, node.files, inputs, sources, node.generation]
     return f"checkpoints/{serial.digest(identity)}"
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from pipeline import secrets
 from pipeline.arrays import serial
 from pipeline.arrays.schema import Index, Rows, as_ranges
-from pipeline.cache.cache import Cache, Record
+from pipeline.cache.cache import Record
+from pipeline.cache.sources import Sources, StageStorage
 from pipeline.cache.verify import Damage, first_lost
 from pipeline.errors import ConfigError, PipelineError, StageError
 from pipeline.graph.component import Role, overrides
@@ -37,25 +38,29 @@ class Node:
     stage: Stage
     area: str
 
-    def __init__(self, stage: Stage, name: str, inputs: Mapping[str, Node], cache: Cache) -> None:
-        self.stage, self.name, self.inputs, self.cache = stage, name, inputs, cache
+    def __init__(self, stage: Stage, name: str, inputs: Mapping[str, Node], sources: Sources) -> None:
+        self.stage, self.name, self.inputs, self.cache = stage, name, inputs, sources.cache
         self.data_inputs = {key: node for key, node in inputs.items() if isinstance(node, DataNode)}
         self.job_inputs = {key: node for key, node in inputs.items() if isinstance(node, JobNode)}
         self.depth: int = 1 + max((node.depth for node in inputs.values()), default=0)
         """The stages in the longest chain that ends in this one."""
-        whole, named = recipe(stage), list[str]()
-        self.unmasked_recipe: Record = whole
-        """Only for digests, in which two values that are masked alike must differ."""
+        paths, named = list[str](), list[str]()
+        whole = recipe(stage, files=paths)
+        tracks = isinstance(stage, DataStage) and overrides(stage, DataStage, "source_versions")
+        self.storage = StageStorage(sources, paths, stage._origin.settings.folder if stage._origin else "", tracks)
+        """What its key is made with."""
+        self.unmasked_recipe: Record = self.storage.renamed(whole)
+        """Only for digests, in which two values that are masked alike must differ. Its paths outlast a move."""
         self.recipe: Record = secrets.mask(whole)
         """Fit to be stored and shown."""
-        of_rows = recipe(stage, without=[Role.PICKS_ROWS], files=named)
-        tracks = isinstance(stage, DataStage) and overrides(stage, DataStage, "source_versions")
-        self.files = {} if tracks else {urls.identity(url): _version(url, cache) for url in sorted(named)}
+        of_rows = self.storage.renamed(recipe(stage, without=[Role.PICKS_ROWS], files=named))
+        by_name = {} if tracks else {self.storage.renamed(url): url for url in named}
+        self.files = {urls.identity(own): self._version(by_name[own]) for own in sorted(by_name)}
         """What the stage reads for itself, by its fields. A source that tracks its files row by row has none here."""
         self.row_recipe = serial.digest([_KEY_VERSION, of_rows, *([self.files] if self.files else [])])
         self.family: str = serial.digest([self.row_recipe, [[k, n.family] for k, n in inputs.items()]])
         """Shared by stages that differ only in which rows they have, and so may share partitions."""
-        self.lineage: str = serial.digest([whole, [[k, n.lineage] for k, n in inputs.items()]])
+        self.lineage: str = serial.digest([self.unmasked_recipe, [[k, n.lineage] for k, n in inputs.items()]])
         """The recipe of the stage and all before it, whatever their sources hold today."""
         self._manifest: Record | None = None
         self._looked_up = False
@@ -143,6 +148,14 @@ class Node:
     def _identify(self, exact: bool) -> str:
         raise NotImplementedError
 
+    def _version(self, url: str) -> str:
+        """Changes when a file does, or any file in a folder or among a glob's matches. Absence is a version too."""
+        files, cache = [], self.cache.url
+        for entry in self.storage.glob(url):
+            files += self.storage.walk(entry.url) if entry.is_folder else [entry]
+        outside = [file for file in files if urls.contains(cache, url) or not urls.contains(cache, file.url)]
+        return serial.digest([[file.url, file.size, file.version] for file in self.storage.in_keys(outside)])
+
 
 class JobNode(Node):
     stage: Job
@@ -172,7 +185,7 @@ class JobNode(Node):
 
     def _identify(self, exact: bool) -> str:
         inputs = self.input_digests(self.rows_used(), exact)
-        sources = self.stage.identify_sources(self.cache.storage)
+        sources = self.stage.identify_sources(self.storage)
         return serial.digest(
             [self.row_recipe, inputs, self.generation if exact else "", *([sources] if sources else [])]
         )
@@ -182,13 +195,13 @@ class DataNode(Node):
     stage: DataStage
     area = "stores"
 
-    def __init__(self, stage: DataStage, name: str, inputs: Mapping[str, Node], cache: Cache, forced: bool) -> None:
-        super().__init__(stage, name, inputs, cache)
+    def __init__(self, stage: DataStage, name: str, inputs: Mapping[str, Node], sources: Sources, forced: bool) -> None:
+        super().__init__(stage, name, inputs, sources)
         self.notes_name = f"notes/{self.lineage}.json"
-        found = stage.survey(Surveyor(cache.storage, f"{cache.url}/{self.notes_name}", forced))
+        found = stage.survey(Surveyor(self.storage, f"{self.cache.url}/{self.notes_name}", forced))
         indexes = {key: node.index for key, node in self.data_inputs.items()}
         folders = {key: job.url or "" for key, job in self.job_inputs.items() if stage.planned_after_jobs}
-        self.context = Context(cache.storage, indexes, {}, folders, found)
+        self.context = Context(self.cache.storage, indexes, {}, folders, found)
         self.index: Index = stage.output_index(self.context)
         if self.index.size < 1:
             raise ConfigError("it has no rows")
@@ -310,15 +323,6 @@ def _fingerprinted_ranges(rows: Rows) -> tuple[Sequence[range], str | None]:
     start = min(min(part[0], part[-1]) for part in parts)
     stop = max(max(part[0], part[-1]) for part in parts) + 1
     return [range(start, stop)], serial.digest_of_list([part.start - start, len(part), part.step] for part in parts)
-
-
-def _version(url: str, cache: Cache) -> str:
-    """Changes when a file does, or any file in a folder or among a glob's matches. Absence is a version too."""
-    files = []
-    for entry in cache.storage.glob(url):
-        files += cache.storage.walk(entry.url) if entry.is_folder else [entry]
-    outside = [file for file in files if urls.contains(cache.url, url) or not urls.contains(cache.url, file.url)]
-    return serial.digest([[urls.identity(file.url), file.size, file.version] for file in outside])
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ What reads a job's store, such as predictions, learns its rows from that store. 
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +15,8 @@ from typing import Any
 
 from pipeline.arrays.schema import Schema, as_ranges
 from pipeline.cache.cache import Cache, unique_name
-from pipeline.errors import ConfigError
+from pipeline.cache.sources import Sources
+from pipeline.errors import ConfigError, StorageError
 from pipeline.execution import reasons, storing
 from pipeline.execution.node import DataNode, JobNode, Node, blaming
 from pipeline.execution.resolver import Resolver
@@ -119,6 +121,8 @@ def make_plan(
 
 def _plan(graph: _Graph) -> Plan:
     wanted = [node for node in dict.fromkeys(map(graph.add, graph.targets)) if isinstance(node, Node)]
+    with contextlib.suppress(StorageError):  # a read-only cache serves all the same; a run that has work tries again
+        graph.sources.save()
     nodes, deferred = list(graph.nodes), list(graph.deferred)
     known: list[Node | Deferred] = [*nodes, *deferred]
     jobs = [job for job in known if isinstance(job.stage, Job)]
@@ -176,6 +180,7 @@ class _Graph:
         self, targets: list[Stage], complete: bool, cache: Cache, force: Collection[Stage], failed: Collection[str]
     ) -> None:
         self.targets, self.complete, self.cache = targets, complete, cache
+        self.sources = Sources(cache)
         self.is_for_a_loader = False
         self.nodes: list[Node] = []
         self.deferred: list[Deferred] = []
@@ -238,9 +243,9 @@ class _Graph:
         # Equal stages are one node, unless a catalog has named each of them.
         forced = any(other is stage or (other._origin is None and other == stage) for other in self._force)
         if isinstance(stage, DataStage):
-            node = DataNode(stage, name, inputs, self.cache, forced)
+            node = DataNode(stage, name, inputs, self.sources, forced)
         elif isinstance(stage, Job):
-            node = JobNode(stage, name, inputs, self.cache)
+            node = JobNode(stage, name, inputs, self.sources)
         else:
             raise ConfigError(f"{type(stage).__name__} cannot run", hint="derive it from Transform, DataStage or Job")
         if forced:

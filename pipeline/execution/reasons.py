@@ -20,7 +20,7 @@ _MOST_NAMED = 10
 def ingredients(node: Node) -> Record:
     """What a node's key is made of, in a form that can be compared part by part."""
     inputs = {name: serial.digest(digest) for name, digest in node.input_digests(node.rows_used(), False).items()}
-    record = {**node.recipe, "recipe": node.row_recipe, "files": node.files, "inputs": inputs}
+    record = {**secrets.mask(node.unmasked_recipe), "recipe": node.row_recipe, "files": node.files, "inputs": inputs}
     if isinstance(node, DataNode):
         record["rows"] = node.index.size
         record["fit"] = node.fit_fingerprint(exact=False)
@@ -92,7 +92,7 @@ def changed_sources(node: Node) -> Record:
     if not isinstance(node, DataNode) or node.data_inputs or not (before := _last_run(node)[1]):
         return {}
     found = _source_changes(before.get("sources", {}), _source_versions(node))
-    named = {kind: names[:_MOST_NAMED] for kind, names in found.items() if names}
+    named = {kind: list(map(node.storage.url_named, names[:_MOST_NAMED])) for kind, names in found.items() if names}
     return {"sources": named} if named else {}
 
 

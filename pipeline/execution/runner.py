@@ -97,6 +97,7 @@ class Runner:
             self._run_nodes()
             return
         plan.cache.claim()
+        plan.graph.sources.save()
         names, families = {node.key: node.name for node in plan.nodes}, [node.family for node in plan.nodes]
         with leases.holding(plan.cache, {"keys": list(names), "names": names, "families": families}):
             leases.wait_for_collection(plan.cache)
@@ -124,7 +125,9 @@ class Runner:
         try:
             with node.blame():
                 result = self._finish(node)
-                reasons.remember(node)
+                # A cache that may only be read still serves what it has.
+                with contextlib.nullcontext() if result.reason else contextlib.suppress(StorageError):
+                    reasons.remember(node)
         except PipelineError as error:
             self._fail(node, error)
         else:

@@ -40,6 +40,8 @@ class Settings:
     workers: int | None = None
     slurm: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """Arguments of dask-jobqueue's `SLURMCluster`."""
+    folder: str = ""
+    """The one that the catalog lies in."""
 
 
 @dataclass(frozen=True)

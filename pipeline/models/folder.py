@@ -96,7 +96,7 @@ class ModelFolder:
         """Changes when the weights do. `field` is the stage's field that names them."""
         for url in (self.weights_url, f"{self.url}/{CHECKPOINT}"):
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                entry = self.storage.stat(url)
+                [entry] = self.storage.in_keys([self.storage.stat(url)])
                 return [entry.size, entry.version]
         hint = "give a train stage's name, the `url` that a run reported for one, a checkpoint, a file of weights, "
         hint += "or a model on the Hugging Face hub as hf://owner/name"

@@ -35,7 +35,7 @@ def version(storage: Storage, url: str) -> list[Any]:
         # The hub's cache names each file by the digest of its content.
         return [os.path.basename(os.path.realpath(path)) for path in _download(url)]
     if _is_file(storage, url):
-        entry = storage.stat(url)
+        [entry] = storage.in_keys([storage.stat(url)])
         return [entry.size, entry.version]
     return ModelFolder(storage, url).version(_FIELD)
 

@@ -194,6 +194,22 @@ class Storage:
         except FileNotFoundError:
             return None
 
+    def in_keys(self, entries: Iterable[Entry], group: str = "") -> Iterator[Entry]:
+        """What stands for each entry in keys. `group` is the folder of many files that are always asked for together.
+
+        While a run is planned, a local file that was moved, copied or touched keeps the `url` and the `version` that
+        it had, and one whose content has changed gets a new version. Such an entry is not for reading.
+        """
+        return (Entry(urls.identity(entry.url), entry.size, entry.version, entry.is_folder) for entry in entries)
+
+    def name_in_keys(self, url: str) -> str:
+        """For a URL whose content is in no key. While a run is planned, it outlasts a move of the whole project."""
+        return urls.identity(url)
+
+    def url_named(self, name: str) -> str:
+        """Where the file of such a name is now."""
+        return name
+
     def exists(self, url: str) -> bool:
         try:
             self.stat(url)

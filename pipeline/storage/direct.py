@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import itertools
 import os
 import threading
 from collections.abc import Generator, Iterator, Sequence
@@ -54,6 +55,11 @@ class RangeReader:
     def scan(self, folder: str) -> Iterator[Entry]:
         """As `Storage.scan`. A subclass whose objects are not where their URLs say overrides this and `names`."""
         return self.storage.scan(folder)
+
+    def scan_for_keys(self, folder: str) -> Iterator[tuple[Entry, str]]:
+        """As `scan`, each with the version that stands for it in keys."""
+        listed, again = itertools.tee(self.scan(folder))
+        return zip(listed, (entry.version for entry in self.storage.in_keys(again, folder)), strict=True)
 
     def names(self, folder: str) -> list[str]:
         """Those of the objects and folders directly in a folder."""

@@ -95,10 +95,10 @@ class ZarrGroup(ArrayGroup):
         array = self._arrays[name]
         return Listing(array.shape, array.shards or array.chunks)
 
-    def objects_of(self, name: str) -> Iterator[tuple[str, Entry]]:
-        """Every object below an array, with its key."""
+    def objects_of(self, name: str) -> Iterator[tuple[str, Entry, str]]:
+        """Every object below an array: its key, its entry, and the version that stands for it in cache keys."""
         folder = f"{self.url}/{name}"
-        return ((entry.url[len(folder) + 1 :], entry) for entry in self._reader.scan(folder))
+        return ((entry.url[len(folder) + 1 :], entry, own) for entry, own in self._reader.scan_for_keys(folder))
 
     def versions(self, name: str) -> Versions:
         """What holds the objects of another tool's array to the versions that they had when they were first read."""

@@ -113,6 +113,18 @@ class _Redirected(RangeReader):
                 version = "" if own.is_immutable else self._entry(own.url).version
                 yield Entry(f"{folder}/{key}", self._size(own), _version(own, version))
 
+    def scan_for_keys(self, folder: str) -> Iterator[tuple[Entry, str]]:
+        entries, chunks = list(self.scan(folder)), self._chunks_of(self._key(folder))
+        mutable = sorted({own.url for own in chunks.values() if isinstance(own, Reference) and not own.is_immutable})
+        targets = dict(zip(mutable, self.storage.in_keys(map(self._entry, mutable)), strict=True))
+        for entry, own in zip(entries, chunks.values(), strict=True):
+            if isinstance(own, bytes) or not urls.is_local(own.url):
+                yield entry, entry.version
+            elif own.is_immutable:
+                yield entry, _version(own._replace(url=self.storage.name_in_keys(own.url)), "")
+            else:
+                yield entry, _version(own._replace(url=targets[own.url].url), targets[own.url].version)
+
     def listed_version(self, url: str) -> str | None:
         try:
             own = self._find(url)

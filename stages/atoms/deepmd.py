@@ -53,6 +53,9 @@ class DeePMD(AtomReader):
             matched = [entry for entry in matched if entry.is_folder or entry.url.endswith((*_HDF5, *_PARTS))]
         return [unit for entry in matched for unit in _units(storage, entry)]
 
+    def in_keys(self, storage: Storage, units: Sequence[Entry]) -> Sequence[Entry]:
+        return [_in_keys(storage, unit) for unit in units]
+
     @contextlib.contextmanager
     def systems(self, storage: Storage, entry: Entry) -> Iterator[Sequence[System]]:
         group = _GROUP.fullmatch(entry.url)
@@ -224,6 +227,16 @@ def _own_files(root: str, below: Sequence[Entry]) -> list[Entry]:
 
 def _version(root: str, files: Sequence[Entry]) -> str:
     return serial.digest([[file.url[len(root) :], file.size, file.version] for file in files])
+
+
+def _in_keys(storage: Storage, unit: Entry) -> Entry:
+    if not unit.is_folder or not urls.is_local(unit.url):
+        return next(storage.in_keys([unit]))
+    if group := _GROUP.fullmatch(unit.url):
+        [file] = storage.in_keys([storage.stat(group[1])])
+        return Entry(file.url + unit.url[len(group[1]) :], 0, f"{file.size} {file.version}", is_folder=True)
+    folder, *files = storage.in_keys([unit, *_own_files(unit.url, storage.walk(unit.url))])
+    return Entry(folder.url, 0, _version(folder.url, files), is_folder=True)
 
 
 def _changed() -> DataError:

@@ -33,6 +33,8 @@ _OLDEST_LISTING_FORMAT = 4
 @dataclass(frozen=True)
 class File:
     entry: Entry
+    known_as: str
+    """Its name in keys, which a move does not change."""
     header: Header
     template: xr.Dataset
     versions: Sequence[Version]
@@ -76,6 +78,8 @@ class Scanner:
     immutable: bool
     units: str = ""
     """A digest of the units, where the reader has found its own."""
+    in_keys: Mapping[Entry, Entry] = field(default_factory=dict)
+    """What stands for each listed entry."""
 
     def scan(self, patterns: Mapping[str, Sequence[str]]) -> tuple[list[File], Reader | None]:
         """The files that match each split's patterns, in natural order, and the reader as it settled on them."""
@@ -86,17 +90,18 @@ class Scanner:
             notes = serial.unseal(text) if text else {}
         # An immutable source may be gone by now, so a listing from an earlier release must still serve.
         if self.immutable and "listing" in notes and _OLDEST_LISTING_FORMAT <= notes["format"] <= _NOTES_FORMAT:
-            reader = self.reader and type(self.reader).model_validate(notes["reader"])
-            return _recall(notes, [pattern for group in patterns.values() for pattern in group]), reader
+            if files := _recall(storage, notes, [pattern for group in patterns.values() for pattern in group]):
+                return files, self.reader and type(self.reader).model_validate(notes["reader"])
         if notes.get("format") != _NOTES_FORMAT:
             notes = {"headers": {}, "templates": {}}
         splits, gathered = self._list(patterns)
         reader = self.reader
-        units = serial.digest(list(map(_identity, splits))) if gathered else ""
+        keyed = list(reader.in_keys(storage, list(splits)) if reader and gathered else storage.in_keys(splits))
+        units = serial.digest(list(map(_identity, keyed))) if gathered else ""
         if reader and gathered:
             known = notes.get("units") == units
             reader = type(reader).model_validate(notes["reader"]) if known else reader.settle(storage, list(splits))
-        settled = replace(self, reader=reader, units=units)
+        settled = replace(self, reader=reader, units=units, in_keys=dict(zip(splits, keyed, strict=True)))
         if notes.get("reader", {}) != _options(reader):  # it has settled otherwise, and reads every file otherwise
             notes = {"headers": {}, "templates": {}}
         by_entry: dict[Entry, File] = {}
@@ -145,10 +150,13 @@ class Scanner:
             files[entry] = replace(file, template=templates.setdefault(file.header.template, file.template))
 
         for entry in entries:
-            noted = notes["headers"].get(_identity(entry))
-            if noted and _sources_stand(self.surveyor.storage, entry, header := packed.recalled(noted)):
-                files[entry] = File(entry, header, templates[header.template], _whole(entry, header))
-            elif noted:
+            if not (noted := notes["headers"].get(_identity(entry))):
+                continue
+            header, version = packed.recalled(noted), notes.get("versions", {}).get(_identity(entry))
+            if _sources_stand(self.surveyor.storage, entry, header) and version == self._version(entry, header):
+                whole = [(0, header.rows, version)]
+                files[entry] = File(entry, self.in_keys[entry].url, header, templates[header.template], whole)
+            else:
                 del notes["headers"][_identity(entry)]
         _each([entry for entry in entries if entry not in files], partial(read, self.choices.along))
         if self.choices.along is None:  # a file of static fields, such as a land mask, would prefer an axis of the grid
@@ -178,11 +186,14 @@ class Scanner:
                 other_kind = True
             form = form if other_kind else ""
         reader = reader_of(form, self.reader)
+        known_as = self.in_keys[entry].url
         with naming(entry):
             entry = reader.pinned(storage, entry)
+        if self.immutable and not self._is_versioned(entry):  # nothing shows that a copy of it holds the same
+            known_as = storage.name_in_keys(entry.url)
         with opened(reader, storage, entry, self.choices, along) as decoded:
             header, template = read_header(decoded, form, along)
-            file = File(entry, header, template, self._versions(entry, decoded, header, template))
+            file = File(entry, known_as, header, template, self._versions(entry, decoded, header, template))
             if (store := decoded.contents.store) is None:
                 return file
             written = store.written_rows(decoded.row_axes(header.axis, template, header.labels), header.rows)
@@ -190,13 +201,23 @@ class Scanner:
 
     def _versions(self, entry: Entry, decoded: DecodedFile, header: Header, template: xr.Dataset) -> Sequence[Version]:
         if self._is_versioned(entry):
-            return _whole(entry, header)
+            return [(0, header.rows, self._version(entry, header))]
         if self.immutable:  # a public archive may have millions of chunks
             return [(0, header.rows, "immutable")]
         if decoded.contents.versions:
             return decoded.contents.versions(decoded.row_axes(header.axis, template, header.labels))
-        below = [[e.url[len(entry.url) :], version_of(e)] for e in self.surveyor.storage.walk(entry.url)]
-        return [(0, header.rows, serial.digest(below))]
+        listed = self.surveyor.storage.walk(entry.url)
+        pairs = zip(listed, self.surveyor.storage.in_keys(listed, entry.url), strict=True)
+        return [(0, header.rows, serial.digest([[e.url[len(entry.url) :], version_of(own)] for e, own in pairs]))]
+
+    def _version(self, entry: Entry, header: Header) -> str:
+        """The one version of all a file's rows, which covers the files that it points at."""
+        storage, sources = self.surveyor.storage, dict(header.sources)
+        for path in sources:
+            if urls.is_local(url := beside(entry.url, path)) and storage.exists(url):
+                sources[path] = version_of(next(storage.in_keys([storage.stat(url)])))
+        behind = f" {serial.digest(sorted(sources.items()))}" if sources else ""
+        return version_of(self.in_keys.get(entry, entry)) + behind
 
     def _note(self, files: Sequence[File]) -> None:
         notes: dict[str, Any] = {
@@ -204,6 +225,7 @@ class Scanner:
             "reader": _options(self.reader),
             "units": self.units,
             "headers": {_identity(f.entry): packed.noted(f.header) for f in files if self._is_versioned(f.entry)},
+            "versions": {_identity(f.entry): f.versions[0][2] for f in files if self._is_versioned(f.entry)},
             "templates": {file.header.template: file.template for file in files},
         }
         if self.immutable:
@@ -216,6 +238,7 @@ class Scanner:
                 ]
                 for f in files
             ]
+            notes["names"] = [[self.surveyor.storage.name_in_keys(f.entry.url), f.known_as] for f in files]
         try:
             self.surveyor.storage.write(self.surveyor.notes, serial.seal(notes))
         except StorageError as error:  # a read-only cache can still be planned against
@@ -239,16 +262,24 @@ def _options(reader: Reader | None) -> dict[str, Any]:
     return reader.model_dump(mode="json", exclude_defaults=True) if reader else {}
 
 
-def _recall(notes: Mapping[str, Any], patterns: Sequence[str]) -> list[File]:
-    """The noted listing. It holds no password or signature, so those come from the patterns."""
+def _recall(storage: Storage, notes: Mapping[str, Any], patterns: Sequence[str]) -> list[File]:
+    """The noted listing. It holds no password or signature, so those come from the patterns.
+
+    It is empty if the files have moved with their project, and are there to be listed again.
+    """
     whole = {urls.identity(pattern): pattern for pattern in patterns}
     hosts = {"/".join(urls.redact(p).split("/")[:3]): "/".join(p.split("/")[:3]) for p in patterns if "://" in p}
     files = []
-    for fields, noted, versions, split in notes["listing"]:
+    names = notes.get("names") or [[fields["url"]] * 2 for fields, *_ in notes["listing"]]
+    for (fields, noted, versions, split), (place, known_as) in zip(notes["listing"], names, strict=True):
         name, host = fields["url"], "/".join(fields["url"].split("/")[:3])
         entry = Entry(**{**fields, "url": whole.get(name) or hosts.get(host, host) + name[len(host) :]})
         header = packed.recalled(noted or notes["headers"][_identity(entry)])
-        files.append(File(entry, header, notes["templates"][header.template], versions, split))
+        if urls.is_local(name) and (url := storage.url_named(place)) != name:
+            if storage.exists(url):
+                return []
+            entry = replace(entry, url=url)
+        files.append(File(entry, known_as, header, notes["templates"][header.template], versions, split))
     return files
 
 
@@ -262,12 +293,6 @@ def _each(entries: Sequence[Entry], read: Callable[[Entry], None]) -> None:
         list(pool.map(read, entries))
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _whole(entry: Entry, header: Header) -> list[Version]:
-    """The one version of all a file's rows, which covers the files that it points at."""
-    behind = f" {serial.digest(sorted(header.sources.items()))}" if header.sources else ""
-    return [(0, header.rows, version_of(entry) + behind)]
 
 
 def _sources_stand(storage: Storage, entry: Entry, header: Header) -> bool:

@@ -188,14 +188,13 @@ class Fetch(DataStage):
                 continue
             plain = len(own) == 1 or ((np.diff(own) == 1).all() and (np.diff(places) == 1).all())
             pattern = [] if plain else [serial.digest([places, own])]
-            parts.append(
-                [file.name, file.header.template, int(own.min()), int(own.max()) + 1, file.versions_of(own), *pattern]
-            )
+            span = int(own.min()), int(own.max()) + 1
+            parts.append([file.known_as, file.header.template, *span, file.versions_of(own), *pattern])
         return [found.layout, parts]
 
     def source_versions(self, context: Context) -> Mapping[str, str]:
         files = _found(context).files
-        return {file.name: serial.digest([file.header.template, file.header.rows, file.versions]) for file in files}
+        return {f.known_as: serial.digest([f.header.template, f.header.rows, f.versions]) for f in files}
 
     def compute(self, rows: range, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
         found = _found(context)

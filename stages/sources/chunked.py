@@ -57,10 +57,10 @@ class ChunkedStore:
             metadata = {key: value for key, value in group.metadata(name).items() if key != "shape"}
             sums[ALL_ROWS] += int(serial.digest([name, metadata]), 16)
             listing = self.listings[name] = group.empty_listing(name)
-            for key, entry in group.objects_of(name):
+            for key, entry, version in group.objects_of(name):
                 if box := listing.add(key, entry.version):
                     rows = (box[axis].start, box[axis].stop) if axis >= 0 else ALL_ROWS
-                    sums[rows] += int(serial.digest(f"{name} {key} {entry.size} {entry.version}"), 16)
+                    sums[rows] += int(serial.digest(f"{name} {key} {entry.size} {version}"), 16)
         return [(start, stop, f"{total:x}") for (start, stop), total in sorted(sums.items())]
 
     def written_rows(self, axes: Mapping[str, int], count: int) -> NDArray[np.bool_] | None:

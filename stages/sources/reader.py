@@ -101,6 +101,10 @@ class Reader(Component):
         matches. The `version` of each must change whenever anything in it does."""
         return None
 
+    def in_keys(self, storage: Storage, units: Sequence[Entry]) -> Sequence[Entry]:
+        """What stands for each unit in keys. Make a version of several files from `storage.in_keys` of those."""
+        return list(storage.in_keys(units))
+
     def settle(self, storage: Storage, units: Sequence[Entry]) -> Self:
         """The reader to open `units` with, whose fields may be filled in from all of them.
 

@@ -1,7 +1,6 @@
 """Nothing is computed twice, and nothing stale is served. These count partitions; none of them times."""
 
 import json
-import os
 from pathlib import Path
 
 import numpy as np
@@ -49,7 +48,7 @@ def test_changed_file_redoes_only_what_depends_on_it(tmp_path, cache):
     result = run(tokens(url), cache=cache)
     assert counts(result) == {"fetch": (1, 3), "tokenize": (1, 3)}
     assert result.stages["fetch"].reason == "1 changed source file (air_3.nc)"
-    os.utime(tmp_path / "air_0.nc", ns=(0, 0))  # a training file: the statistics may have changed
+    weather(8).assign(air=lambda d: d.air.copy(data=d.air.values + 1)).to_netcdf(tmp_path / "air_0.nc")  # in training
     assert counts(run(tokens(url), cache=cache)) == {"fetch": (1, 3), "tokenize": (4, 0)}
 
 
