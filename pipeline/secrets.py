@@ -34,6 +34,11 @@ def register(options: Mapping[str, Any]) -> None:
             _options.add(value)
 
 
+def is_secret(variable: str) -> bool:
+    """Whether the name of an environment variable says that it holds one."""
+    return bool(_VARIABLE.search(variable))
+
+
 def mask(value: Any, by_value: bool = True) -> Any:
     """Text, or plain data, without its secrets.
 
@@ -42,7 +47,7 @@ def mask(value: Any, by_value: bool = True) -> Any:
     """
     known = dict.fromkeys(_options, MASK)
     for name, text in os.environ.items():
-        if len(text) >= _SHORTEST and _VARIABLE.search(name) and not os.path.isabs(text):
+        if len(text) >= _SHORTEST and is_secret(name) and not os.path.isabs(text):
             known[text] = f"${{env:{name}}}"
     longest_first = sorted(known, key=len, reverse=True)
 

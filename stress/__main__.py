@@ -12,10 +12,10 @@ from pathlib import Path
 import s3fs
 
 from benchmarks import servers
-from stress import disk, faults, growth, in_place, kills, limits, outage, races, scale
+from stress import disk, faults, growth, in_place, kills, limits, moved, outage, races, scale
 from stress.case import Broken, Case
 
-SCENARIOS = ("kills", "faults", "outage", "races", "disk", "growth", "limits", "scale", "in_place")
+SCENARIOS = ("kills", "faults", "outage", "races", "disk", "moved", "growth", "limits", "scale", "in_place")
 
 
 def main() -> int:
@@ -37,6 +37,7 @@ def main() -> int:
             "outage": lambda: outage.main(case),
             "races": lambda: races.main(case, options.rounds, options.seed),
             "disk": lambda: disk.main(case),
+            "moved": lambda: moved.main(case),
             "growth": lambda: growth.main(Path(name)),
             "limits": lambda: limits.main(Path(name)),
             "scale": lambda: scale.main(Path(name), options.gigabytes),

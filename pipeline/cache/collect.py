@@ -20,6 +20,9 @@ from pipeline.cache.store import GROUP
 from pipeline.storage import local, s3, urls
 from pipeline.storage.access import Entry
 
+_MODEL = "model.json"
+"""The file that tells a model's folder from any other job's."""
+
 
 @dataclass
 class Needs:
@@ -31,12 +34,16 @@ class Needs:
     records: set[str] = field(default_factory=set)
     families: set[str] = field(default_factory=set)
     """The families whose summaries may serve a later fit."""
+    untrained: set[tuple[str, str]] = field(default_factory=set)
+    """The catalog and the name of each job that has no current result. If it has had a model, the last one stays."""
 
 
 @dataclass(frozen=True)
 class Garbage:
     results: list[Held]
     kept: list[Held]
+    last_models: list[Held]
+    """Those of `kept` that are no longer current."""
     leftovers: list[Entry]
     """Records that nothing needs, drafts, and the files of attempts that lost a race or were killed."""
     freed_bytes: int
@@ -56,11 +63,14 @@ def collect(cache: Cache, needs: Needs, *, delete: bool) -> Garbage:
     contents.require_cache(cache)
     with leases.holding(cache, {"collecting": True}) if delete else contextlib.nullcontext():
         live = leases.live(cache)
-        runs = [lease for lease in live.values() if not lease.get("collecting")]
+        runs = [lease for lease in live.values() if not lease.get("collecting") and "reading" not in lease]
         held = contents.results(cache, ("stores", "jobs", "checkpoints"))
         records = contents.records(cache)
         markers = _markers(cache, records)
         wanted = _wanted(held, needs, runs, markers) | tags.kept_folders(cache)
+        wanted |= {folder for lease in live.values() for folder in lease.get("reading", ())}
+        last_models = [item for item in _last_models(held, needs.untrained) if item.folder not in wanted]
+        wanted |= {item.folder for item in last_models}
         kept = [item for item in held if item.folder in wanted]
         doomed = [item for item in held if item.folder not in wanted]
         moved, orphans = _redirect(cache, markers, kept, {item.folder for item in doomed}, busy=bool(runs))
@@ -69,7 +79,7 @@ def collect(cache: Cache, needs: Needs, *, delete: bool) -> Garbage:
             spared = {*_needed_records(cache, records, needs, kept), *markers, *live}
             leftovers += [entry for name, entry in records.items() if name not in spared]
             leftovers += [entry for item in kept for entry in _litter(cache, item)]
-        garbage = Garbage(doomed, kept, leftovers, _freed(cache, doomed, leftovers), len(runs))
+        garbage = Garbage(doomed, kept, last_models, leftovers, _freed(cache, doomed, leftovers), len(runs))
         if delete:
             contents.for_each(cache, lambda name: cache.put(name, {**cache.get(name), **moved[name]}), moved)
             _delete(cache, doomed, leftovers)
@@ -101,6 +111,21 @@ def _wanted(held: list[Held], needs: Needs, runs: list[Record], markers: Mapping
         elif item.area == "checkpoints" and runs:
             wanted.add(item.folder)
     return wanted
+
+
+def _last_models(held: list[Held], untrained: Iterable[tuple[str, str]]) -> list[Held]:
+    """After a change to a stage's sweep or to its catalog's name, that is the last of the nearest name."""
+    models = [(item, item.manifest) for item in held if item.manifest and _MODEL in item.manifest.get("files", ())]
+    last: dict[str, Held] = {}
+    for catalog, name in sorted(untrained):
+        ranked = [
+            ((made.get("catalog", catalog) == catalog, made["name"] == name, made["created"]), item)
+            for item, made in models
+            if made["name"].partition("[")[0] == name.partition("[")[0]
+        ]
+        best = max((rank for rank, _ in ranked), default=None)
+        last |= {item.folder: item for rank, item in ranked if rank == best}  # times are known to a second
+    return list(last.values())
 
 
 def _redirect(

@@ -1,7 +1,7 @@
 """What a local file's version is in keys: the one that it had when the cache first met that content under its name.
 
-A time of modification says too much, since touching or copying a file changes it, and too little, since another file may
-have the same. So the ledger keeps a digest of each content that a name has had. It reads a file again only when the
+A time of modification says too much, since touching or copying a file changes it, and too little, since another file
+may have the same. So the ledger keeps a digest of each content that a name has had. It reads a file again only when the
 file's *signature* is new: its time, its inode and the inode's time of change, which no program can set back.
 
     the file                       signature   digest   version in keys
@@ -85,7 +85,7 @@ class Ledger:
         """By table, the names whose contents are yet to be saved."""
 
     def judge(self, files: Sequence[tuple[Entry, str]], group: str, allowance: Allowance) -> list[Verdict]:
-        """The versions of some files, each given with its name. Those of a `group` share a table, else those of a folder."""
+        """The versions of some files, each given with its name. A `group` shares one table, as a folder does."""
         verdicts, questions = [Verdict(entry.version) for entry, _ in files], []
         for number, (entry, name) in enumerate(files):
             history = self._table(_table_name(name, group)).get(name, [])
@@ -108,15 +108,15 @@ class Ledger:
             stored = self._cache.get(table) or {}
             self._cache.put(table, {**stored, **{name: self._tables[table][name] for name in names}})
             del self._changed[table]
+        self._tables.clear()  # they may be large, and a run lasts long after its plan
 
     def _enter(self, question: _Question, digest: str, table: str) -> Verdict:
         entry, is_sampled = question.entry, digest.startswith(_SAMPLED)
         history = self._table(table).setdefault(question.name, [])
         self._changed.setdefault(table, set()).add(question.name)
         for known in history:
-            if (known.size, known.digest) == (entry.size, digest) and (
-                known.modified == entry.version or not is_sampled
-            ):
+            is_comparable = known.modified == entry.version or not is_sampled
+            if is_comparable and (known.size, known.digest) == (entry.size, digest):
                 known.signatures[:] = [*known.signatures, _signature(question.status)][-_KEPT_SIGNATURES:]
                 return Verdict(known.version, is_doubtful=is_sampled)
         version = f"{entry.version} {digest}" if history else entry.version
@@ -150,7 +150,7 @@ def digest_of(path: str, whole: bool) -> str | None:
 
 
 def _digests(questions: Sequence[_Question], allowance: Allowance) -> list[str | None]:
-    """A file is read as the content that it may equal was. The others are read whole if the allowance covers them all."""
+    """A file is read as its name's earlier content was. Others are read whole if the allowance covers them all."""
     if not questions:
         return []
     ways = [_was_read_whole(question) for question in questions]

@@ -1,8 +1,8 @@
 """What a local path is called in keys: by the name that it had when the cache first met it.
 
 A cache remembers every place that it has been at. Once `/old/.pipeline` has become `/new/.pipeline`, the folder
-`/new/data` lies where `/old/data` lay as seen from the cache, and so takes that name. A name says nothing of what a file
-holds; `ledger.py` does that.
+`/new/data` lies where `/old/data` lay as seen from the cache, and so takes that name. A name says nothing of what a
+file holds; `ledger.py` does that.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ class Places:
         return self._tables.setdefault(name, {})
 
     def of_folder(self, folder: str, url: str) -> str:
-        """The name of the folder that the path or pattern `url` starts in. It outlasts a move together with the cache."""
+        """The name of the folder that a path or pattern starts in. It outlasts a move together with the cache."""
         known = self.table("folders")
         if folder not in known:
             self._find_earlier_home(url)
@@ -47,7 +47,7 @@ class Places:
         return name
 
     def of_field(self, url: str, project: str) -> str:
-        """The name of what a field names, whose content is in the key too. It also outlasts a move without the cache."""
+        """The name of a path whose content is in the key too. It also outlasts a move without the cache."""
         known, folder = self.table("fields"), folder_of(url)
         if url not in known:
             name = rebased(url, folder, self.of_folder(folder, url))
@@ -128,7 +128,7 @@ def _as_seen_from(path: str, anchor: str, former_anchors: Iterable[str]) -> Iter
 
 
 def _project_of(path: str, anchor: str) -> str:
-    """The folder that holds both; empty if none does. A cache behind a link is not held: other projects may share it."""
+    """The folder that holds both; empty if none does. A cache behind a link is not held, as projects may share it."""
     if not os.path.isabs(anchor) or (project := os.path.commonpath([path, anchor])) == "/":
         return ""
     return project if os.path.realpath(anchor) == rebased(anchor, project, os.path.realpath(project)) else ""

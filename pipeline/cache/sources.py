@@ -39,12 +39,13 @@ class Sources:
 class StageStorage(Storage):
     """The storage that one stage is planned with.
 
-    `named` are the URLs in its fields. A source that `tracks` its files has only their contents in its key, so a copy of
-    their folder will do. Any other stage may go by a path itself, which keeps its name only as part of the `project`.
+    `named` are the URLs in its fields. A source that `tracks` its files has only their contents in its key, so a copy
+    of their folder will do. Any other stage may go by a path itself, which keeps its name only within the `project`.
     """
 
     def __init__(self, sources: Sources, named: Iterable[str], project: str, tracks: bool) -> None:
-        vars(self).update(vars(sources.cache.storage))  # its connections too
+        self._plain = sources.cache.storage
+        vars(self).update(vars(self._plain))  # its connections too
         self._places, self._ledger, self._tracks = sources.places, sources.ledger, tracks
         self._allowance = Allowance(parse_bytes(os.environ.get(DIGEST_SIZE, "4GB")), MOST_FILES)
         self._names: dict[str, str] = {}
@@ -62,6 +63,13 @@ class StageStorage(Storage):
                 self._names[url] = self._places.of_field(url, project)
                 self._folders[folder] = os.path.normpath(f"{self._names[url]}/{os.path.relpath(folder, url)}")
         sources.storages.append(self)
+
+    def __eq__(self, other: object) -> bool:
+        """Readers keep what they have parsed by storage and file, and planning must spare the run that work."""
+        return self._plain is (other._plain if isinstance(other, StageStorage) else other)
+
+    def __hash__(self) -> int:
+        return hash(self._plain)
 
     def renamed(self, part: Any) -> Any:
         """Plain data, with the name of each path of the stage's fields in place of the path."""
@@ -109,8 +117,9 @@ class StageStorage(Storage):
                 self._offer_witness(entries[number])
         if doubted := [entry for (entry, _), verdict in zip(named, verdicts, strict=True) if verdict.is_doubtful]:
             warnings.warn(
-                f"large files in {self._folder_around(doubted[0].url)} were copied, replaced or given other permissions. "
-                "Their sizes, times and samples are the same, so they count as unchanged; if they are not, use --force",
+                f"files in {self._folder_around(doubted[0].url)} were copied, replaced or given other permissions, and "
+                "are too much to read whole. Their sizes, times and samples are the same, so they count as unchanged; "
+                "if they are not, use --force",
                 stacklevel=1,
             )
         return [Entry(names[n], entry.size, versions[n], entry.is_folder) for n, entry in enumerate(entries)]

@@ -17,10 +17,13 @@ from pipeline.units import format_bytes, plural
 
 _CATALOGS = click.Argument(["catalogs"], nargs=-1, type=click.Path(), metavar="[CATALOG]...")
 _DELETE = click.Option(["--delete/--dry-run"], help="Delete, or only say what would go.  [default: dry-run]")
+_LAST_MODELS = click.Option(
+    ["--last-models"], is_flag=True, help="Also take the last model of a stage that has no current one."
+)
 
 
-@click.command(params=[_CATALOGS, _DELETE, *COMMON])
-def gc(catalogs: Sequence[str], delete: bool, **options: Any) -> None:
+@click.command(params=[_CATALOGS, _DELETE, _LAST_MODELS, *COMMON])
+def gc(catalogs: Sequence[str], delete: bool, last_models: bool, **options: Any) -> None:
     """Delete what neither these catalogs nor a running job needs."""
     from pipeline.cache.collect import collect
     from pipeline.execution.needs import needs_of
@@ -35,11 +38,13 @@ def gc(catalogs: Sequence[str], delete: bool, **options: Any) -> None:
         if len(places := {urls.redact(plan.cache.url) for plan in plans}) > 1:
             message = f"the catalogs use different caches: {', '.join(sorted(places))}"
             raise ConfigError(message, hint="collect each cache by itself, or choose one with --cache")
-        garbage = collect(cache, needs_of(plans), delete=delete)
+        needs = needs_of(plans)
+        garbage = collect(cache, replace(needs, untrained=set()) if last_models else needs, delete=delete)
         report |= {
             "deleted": delete,
             "garbage": [describe_held(cache, item) for item in garbage.results],
             "kept": [describe_held(cache, item) for item in garbage.kept],
+            "last_models": [describe_held(cache, item) for item in garbage.last_models],
             "leftover_files": len(garbage.leftovers),
             "freed_bytes": garbage.freed_bytes,
             "live_runs": garbage.live_runs,
@@ -47,6 +52,8 @@ def gc(catalogs: Sequence[str], delete: bool, **options: Any) -> None:
     if request.as_json:
         return
     print_held(report["garbage"])
+    for entry in report["last_models"]:
+        print(f"The last model of '{entry['name']}' is kept, though it is not current; --last-models takes it too.")
     what = f"{plural(len(garbage.results), 'result')} and {plural(len(garbage.leftovers), 'leftover file')}"
     running = f", some for {plural(garbage.live_runs, 'run')} in progress" if garbage.live_runs else ""
     kept = f"{plural(len(garbage.kept), 'result')} kept{running}"

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pipeline.arrays.groups import ArrayGroup
+from pipeline.cache import leases
 from pipeline.cache.cache import Cache
 from pipeline.errors import ConfigError
 from pipeline.events import Event, Listener
@@ -74,7 +75,11 @@ def plan(
 
 
 def open_stage(
-    stage: Any, cache: str | os.PathLike[str] | None, storage: Options | Storage | None, disk_cache: DiskCache | None
+    stage: Any,
+    cache: str | os.PathLike[str] | None,
+    storage: Options | Storage | None,
+    disk_cache: DiskCache | None,
+    reader: object,
 ) -> ArrayGroup:
     """A data stage's arrays, after storing and fitting whatever they cannot be read without."""
     stage = stage.as_data_stage() if isinstance(stage, GivesRows) else stage
@@ -86,6 +91,7 @@ def open_stage(
         planned = make_plan([stage], _cache(settings, cache, storage), for_a_loader=True)
         with running(planned, settings.scheduler, settings.workers, [], 1) as runner:
             runner.run()
+    leases.hold_for(reader, planned.cache.storage, runner.urls)
     return runner.data_of(stage).open(planned.cache.storage, disk_cache)
 
 

@@ -7,16 +7,22 @@ from collections.abc import Iterable
 from pipeline.cache import contents
 from pipeline.cache.cache import marker_name
 from pipeline.cache.collect import Needs
+from pipeline.execution import unkeyed
 from pipeline.execution.history import failure_name
 from pipeline.execution.jobs import checkpoint_folder, earlier_name, earlier_results
-from pipeline.execution.node import DataNode, JobNode
-from pipeline.execution.plan import Plan
+from pipeline.execution.node import DataNode, JobNode, Node
+from pipeline.execution.plan import Deferred, Plan
+from pipeline.graph.job import Job
 from pipeline.zarr.chunking import partitions
 
 
 def needs_of(plans: Iterable[Plan]) -> Needs:
     needs = Needs()
     for plan in plans:
+        needs.records |= {unkeyed.record_name(watch.node) for watch in plan.watches}
+        waiting: list[Node | Deferred] = [*plan.deferred, *(node for node in plan.graph.nodes if not node.manifest)]
+        origins = (item.stage._origin for item in waiting if isinstance(item.stage, Job))
+        needs.untrained |= {(origin.settings.name, origin.name) for origin in origins if origin}
         for node in plan.nodes:
             needs.families.add(node.family)
             needs.records.add(failure_name(node.key))

@@ -17,7 +17,7 @@ from pipeline.arrays.schema import Schema, as_ranges
 from pipeline.cache.cache import Cache, unique_name
 from pipeline.cache.sources import Sources
 from pipeline.errors import ConfigError, StorageError
-from pipeline.execution import reasons, storing
+from pipeline.execution import reasons, storing, unkeyed
 from pipeline.execution.node import DataNode, JobNode, Node, blaming
 from pipeline.execution.resolver import Resolver
 from pipeline.execution.result import Result
@@ -28,6 +28,7 @@ from pipeline.graph.stage import Stage, name_of
 from pipeline.graph.walk import inputs_first
 from pipeline.storage import urls
 from pipeline.units import format_bytes
+from pipeline.zarr.cases import check_cases
 from pipeline.zarr.chunking import Chunking, partitions
 
 _WORTH_SPARING_BYTES = 10**9
@@ -49,6 +50,7 @@ class Plan:
     """What is expected of each."""
     deferred: list[Deferred]
     graph: _Graph
+    watches: Sequence[unkeyed.Watch] = ()
 
     def following(self, failed: Collection[str]) -> Plan:
         """The plan for what is left after this one has run, and the stages of these keys have failed."""
@@ -142,7 +144,8 @@ def _plan(graph: _Graph) -> Plan:
     for item in deferred:
         if not is_blocked(item, graph.failed):
             _check_deferred(item, plan.resolver)
-    return replace(plan, results={node: _expect(plan, node, node in needed, feeds) for node in nodes})
+    results = {node: _expect(plan, node, node in needed, feeds) for node in nodes}
+    return replace(plan, results=results, watches=unkeyed.watch(graph.nodes, plan.resolver))
 
 
 def _check_destinations(jobs: Sequence[Node | Deferred]) -> None:
@@ -332,6 +335,7 @@ def _check_deferred(item: Deferred, resolver: Resolver) -> None:
 
 def _estimate(node: DataNode, schema: Schema, result: Result) -> Result:
     with node.blame():
+        check_cases(node.cache.url, [*schema.template.variables, *node.index.coords])
         parts = partitions(node.index.size, Chunking.of(schema).partition_rows)
         marked = node.cache.marked(node.family) if node.settled else set()
         reused = [rows for rows in parts if marked and node.fingerprint(rows) in marked]

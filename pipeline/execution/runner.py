@@ -81,6 +81,11 @@ class Runner:
     def name_of(self, stage: Stage) -> str:
         return self._plan.graph.by_stage[id(stage)].name
 
+    @property
+    def urls(self) -> list[str]:
+        """Those of the results that the plan has."""
+        return [node.url for node in self._plan.nodes if node.url]
+
     def data_of(self, stage: Stage) -> StoredData:
         """A data stage that has been run, for a loader to read."""
         node = self._plan.graph.by_stage[id(stage)]
@@ -94,6 +99,9 @@ class Runner:
     def _run_plan(self) -> None:
         plan = self._plan
         if not plan.forced and not any(result.reason for result in plan.results.values()):
+            for watch in plan.watches:
+                with contextlib.suppress(StorageError):
+                    watch.begin()
             self._run_nodes()
             return
         plan.cache.claim()
@@ -106,7 +114,12 @@ class Runner:
                     raise StorageError(f"'{node.name}' left the cache while the run was planned", hint="run again")
             for node in plan.forced:
                 plan.cache.start_generation(node.force_scope, node.generation, node.source_names)
+            for watch in plan.watches:
+                watch.begin()
             self._run_nodes()
+            for watch in plan.watches:
+                with contextlib.suppress(StorageError):  # the results stand without it
+                    watch.end()
 
     def _run_nodes(self) -> None:
         if self._side_by_side:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, SecretStr
+from pydantic.fields import FieldInfo
 
 from pipeline.arrays import serial
 from pipeline.errors import ConfigError
@@ -65,7 +66,7 @@ def _fields(model: BaseModel, without: Collection[Role], defaults: bool, files: 
         default = info.get_default(call_default_factory=True) if info and optional else None
         if optional and (value is default and (value is None or not defaults)):
             continue
-        walk = _Walk(files, Role.URL in roles or (info is not None and _holds_urls(info.annotation)))
+        walk = _Walk(files, info is not None and holds_urls(info))
         try:
             plain = walk.canonical(value, Role.UNORDERED in roles)
             usual = _Walk([], walk.texts_are_urls).canonical(default, Role.UNORDERED in roles)
@@ -76,8 +77,13 @@ def _fields(model: BaseModel, without: Collection[Role], defaults: bool, files: 
     return found
 
 
-def _holds_urls(annotation: Any) -> bool:
-    return annotation is Role.URL or any(map(_holds_urls, typing.get_args(annotation)))
+def holds_urls(info: FieldInfo) -> bool:
+    """Whether the texts in a field are paths or URLs."""
+    return any(map(_mentions_url, [*info.metadata, info.annotation]))
+
+
+def _mentions_url(annotation: Any) -> bool:
+    return annotation is Role.URL or any(map(_mentions_url, typing.get_args(annotation)))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -159,7 +159,7 @@ class ShardedDataset(Mixable):
             {"variables": variables, "window": window, "stride": stride, "step": step, "lead": lead, "crop": crop}
             | {"along": along, "favour": favour}
         )
-        group = open_group(url, cache, storage, DiskCache.of(disk_cache, disk_cache_size))
+        group = open_group(url, cache, storage, DiskCache.of(disk_cache, disk_cache_size), self)
         self._variables = Variables(group, sampling, _float_type(dtype))
         self._samples = find_samples(self._variables, split, sampling)
         self._variables.watch_rows(self._samples.rows)

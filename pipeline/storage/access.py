@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import functools
 import glob
 import os
@@ -187,8 +188,6 @@ class Storage:
         """An object's version as `scan` gives it; a proxy may word a reply's otherwise. None if it is gone."""
         if urls.is_s3(url) and not s3.is_express(url):
             return s3.listed_etag(self._call_s3, url)
-        if urls.scheme(url) == "memory":  # its listings word a time otherwise than its `info` does
-            return next((entry.version for entry in self.scan(url)), None)
         try:
             return self.stat(url).version
         except FileNotFoundError:
@@ -324,6 +323,8 @@ def _sibling(url: str, path: str, name: str) -> str:
 
 def version_in(info: Mapping[str, Any]) -> str:
     """An object's version, from what a listing or a reply's headers say of it."""
+    if isinstance(info.get("created"), float):  # a listing may give as seconds what `info` gives as a date
+        info = {**info, "created": datetime.datetime.fromtimestamp(info["created"], datetime.UTC)}
     names = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "CRC", "created")
     return next((str(info[name]).strip('"') for name in names if info.get(name)), "")
 

@@ -49,6 +49,11 @@ _THROTTLING_CODES = {
     "ThrottlingException",
     "TooManyRequestsException",
 }
+_SHARED_BY_A_GROUP = (
+    "if a Unix group shares this cache, the owners of its files run `chgrp -R GROUP . && chmod -R g+rwX . && "
+    "find . -type d -exec chmod g+s {} +` in it once, and all work with `umask 002`; or give another --cache"
+)
+_UNREADABLE = "ask its owner to run `chmod -R g+rX` on it; where a group shares a cache, all work with `umask 002`"
 _CREDENTIAL_CODES = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
 _DENIED_CODES = {"AccessDenied", "403"}
 # Matched by name, so that neither botocore nor aiohttp is imported for a local run.
@@ -209,4 +214,8 @@ def explain(action: str, url: str, error: Exception) -> Exception:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return fault("the disk is full", "free some space and run again: finished work is kept")
     detail = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    if isinstance(error, OSError) and error.errno == errno.EROFS:
+        return fault(detail, "a read-only cache serves only what it has; for new results, give another --cache")
+    if isinstance(error, PermissionError) and urls.is_local(url):
+        return fault(detail, _SHARED_BY_A_GROUP if action in ("write", "delete") else _UNREADABLE)
     return fault(detail.replace(url, urls.redact(url)))

@@ -10,14 +10,24 @@ import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline.usercode import imported, modules, syntax
 
 Identity = dict[str, str]
 """Digests or versions, by the file or package that each stands for."""
 
-_snapshots: weakref.WeakKeyDictionary[Any, tuple[Identity, dict[Path, bytes]]] = weakref.WeakKeyDictionary()
+Statements = dict[Path, list[ast.stmt]]
+"""Those that were hashed, by file."""
+
+
+class _Hashed(NamedTuple):
+    identity: Identity
+    sources: dict[Path, bytes]
+    statements: Statements
+
+
+_snapshots: weakref.WeakKeyDictionary[Any, _Hashed] = weakref.WeakKeyDictionary()
 
 
 def hash_definition(target: Any) -> Identity | None:
@@ -25,7 +35,7 @@ def hash_definition(target: Any) -> Identity | None:
     module, path = sys.modules.get(target.__module__), modules.defined_in(target)
     with contextlib.suppress(OSError, SyntaxError):
         if target in _snapshots:
-            identity, sources = _snapshots[target]
+            identity, sources, _ = _snapshots[target]
             replaced = getattr(module, target.__name__, None) is not target  # by a reload; it keeps its own identity
             if replaced or all(imported.source_of(f, module if f == path else None) == s for f, s in sources.items()):
                 modules.hashed_files.update({} if replaced else sources)
@@ -36,20 +46,30 @@ def hash_definition(target: Any) -> Identity | None:
             and _is_top_level(target, imported.parse(imported.source_of(path, module)))
         ):
             _snapshots[target] = _hash(path, target.__name__, module)
-    return _snapshots[target][0] if target in _snapshots else None
+    return _snapshots[target].identity if target in _snapshots else None
+
+
+def statements_of(target: Any) -> Statements | None:
+    """Those behind `hash_definition`."""
+    return _snapshots[target].statements if hash_definition(target) else None
+
+
+def statements_in(path: Path) -> Statements:
+    """Those behind `hash_files`."""
+    return _hash(path, None, None).statements
 
 
 def hash_files(path: Path) -> Identity:
     """Hash a file, and the user's modules that it imports."""
-    return _hash(path, None, None)[0]
+    return _hash(path, None, None).identity
 
 
 def sources_of(path: Path) -> dict[Path, bytes]:
     """A file, and the user's modules that it imports, as they were run."""
-    return _hash(path, None, None)[1]
+    return _hash(path, None, None).sources
 
 
-def _hash(path: Path, name: str | None, module: ModuleType | None) -> tuple[Identity, dict[Path, bytes]]:
+def _hash(path: Path, name: str | None, module: ModuleType | None) -> _Hashed:
     """The identity of what `name` in a file can reach (or of all of it), and the sources that went into it."""
     sources = {path: imported.source_of(path, module)}
     tree = imported.parse(sources[path])
@@ -73,7 +93,7 @@ def _hash(path: Path, name: str | None, module: ModuleType | None) -> tuple[Iden
     for file, statements in hashed.items():
         label = f"{file.parent.name}/{file.name}" if file.name == "__init__.py" else file.name
         digests.setdefault(label, []).append(syntax.digest(statements))
-    return {label: "+".join(sorted(digests[label])) for label in sorted(digests)}, sources
+    return _Hashed({label: "+".join(sorted(digests[label])) for label in sorted(digests)}, sources, hashed)
 
 
 def hash_imports(names: Iterable[str]) -> Identity:

@@ -14,6 +14,7 @@ import contextlib
 import functools
 import importlib.metadata
 import sys
+from pathlib import Path
 from typing import Any
 
 from pipeline.errors import ConfigError
@@ -31,7 +32,9 @@ def identify(target: Any) -> Identity:
         return {"version": str(getattr(target, "version", 1))}
     if isinstance(vars(target).get("version"), int):
         return {package: str(target.version)}
-    return {package: _package_version(package)}
+    if package.startswith(modules.PREFIX):  # it lies in a catalog's folder, and was named by its file
+        package = target.__module__.split(".")[1]
+    return {package: _package_version(package, path)}
 
 
 def snapshot(target: Any) -> None:
@@ -41,9 +44,11 @@ def snapshot(target: Any) -> None:
 
 
 @functools.cache
-def _package_version(package: str) -> str:
+def _package_version(package: str, path: Path | None) -> str:
     version = getattr(sys.modules.get(package), "__version__", None)
     if version is None and package not in sys.stdlib_module_names:
-        names = importlib.metadata.packages_distributions().get(package, [])
-        version = importlib.metadata.version(names[0]) if names else None
+        if names := importlib.metadata.packages_distributions().get(package):
+            version = importlib.metadata.version(names[0])
+        elif path and (distribution := modules.distribution_of(path)):  # a catalog's folder is not on `sys.path`
+            version = distribution.version
     return str(version).partition("+")[0]  # a CPU and a CUDA build of torch are one version

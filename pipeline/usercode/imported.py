@@ -79,7 +79,7 @@ def _agrees(module: ModuleType, path: Path, source: bytes) -> bool:
     """Whether a module's functions and plain constants are those of a source."""
     if type(module.__spec__ and module.__spec__.loader) is not importlib.machinery.SourceFileLoader:
         return True  # another loader, such as pytest's, may rewrite the code
-    written = list(_blocks(compile(source, path, "exec", dont_inherit=True)))
+    written = list(blocks_in(compile(source, path, "exec", dont_inherit=True)))
     for function in _functions(module):
         block = function.__code__
         namesakes = (bytecode(other) for other in written if other.co_qualname == block.co_qualname)
@@ -125,11 +125,11 @@ def _functions(module: ModuleType) -> Iterator[FunctionType]:
                 yield inspect.unwrap(function)
 
 
-def _blocks(block: CodeType) -> Iterator[CodeType]:
+def blocks_in(block: CodeType) -> Iterator[CodeType]:
     yield block
     for constant in block.co_consts:
         if isinstance(constant, CodeType):
-            yield from _blocks(constant)
+            yield from blocks_in(constant)
 
 
 def _stale(message: str, module: ModuleType) -> ConfigError:

@@ -29,19 +29,26 @@ def digest(target: Any) -> str:
     return serial.digest(_Walk(target).describe(target))
 
 
+def reached(target: Any) -> list[Any]:
+    """The functions, classes, modules and other objects that go into its digest."""
+    walk = _Walk(target)
+    walk.describe(target)
+    return list(walk.seen.values())
+
+
 class _Walk:
     def __init__(self, root: Any) -> None:
         self._root = root
-        self._seen: dict[int, Any] = {}
+        self.seen: dict[int, Any] = {}
 
     def describe(self, value: Any) -> Any:
         if value is None or isinstance(value, str | bool | int | float):
             return value
         if isinstance(value, tuple):
             return [self.describe(item) for item in value]
-        if id(value) in self._seen:
-            return ["again", list(self._seen).index(id(value))]
-        self._seen[id(value)] = value
+        if id(value) in self.seen:
+            return ["again", list(self.seen).index(id(value))]
+        self.seen[id(value)] = value
         match value:
             case list():
                 return ["list", *map(self.describe, value)]

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import csv
 import functools
 import hashlib
 import importlib
 import importlib.abc
 import importlib.machinery
+import importlib.metadata
 import importlib.util
 import os
 import site
@@ -28,6 +30,8 @@ PREFIX = "_chunkline_user_"
 _lock = threading.RLock()
 _loaded: dict[str, tuple[Path, bytes]] = {}
 """The modules imported from catalogs' folders, and the source that each was run from."""
+_settings: dict[Any, Any] = {}
+"""The `Settings` that those modules may have read as they were imported, with their facts then."""
 hashed_files: dict[Path, bytes] = {}
 """Files that some key depends on, as they were hashed. This is what runs, here and on workers."""
 hashed_roots: dict[Path, None] = {}
@@ -48,7 +52,29 @@ def is_users(path: Path) -> bool:
     roots = [*(paths[key] for key in ("stdlib", "purelib", "platlib")), *site.getsitepackages()]
     if {"site-packages", "dist-packages"} & set(path.parts) or is_builtin(path):
         return False
-    return not any(path.resolve().is_relative_to(Path(root).resolve()) for root in roots)
+    is_pythons = any(path.resolve().is_relative_to(Path(root).resolve()) for root in roots)
+    return not is_pythons and distribution_of(path) is None
+
+
+def distribution_of(path: Path) -> importlib.metadata.Distribution | None:
+    """The package that an installer put a file in place for, in whichever folder: see `pip install --target`.
+
+    The sources of an editable install are in no installer's record, and so stay the user's.
+    """
+    for folder in path.parents:
+        for record in folder.glob("*.dist-info/RECORD"):
+            if path.relative_to(folder).as_posix() in _recorded_files(record):
+                return importlib.metadata.Distribution.at(record.parent)
+    return None
+
+
+@functools.cache
+def _recorded_files(record: Path) -> frozenset[str]:
+    try:
+        lines = record.read_text(encoding="utf-8", errors="replace").splitlines()
+    except OSError:  # another user's, in a folder above the project
+        return frozenset()
+    return frozenset(row[0] for row in csv.reader(lines) if row)
 
 
 def file_of(module: ModuleType | None) -> Path | None:
@@ -98,6 +124,12 @@ def aside() -> Iterator[None]:
             sys.modules.update(imported)
             _loaded.update(loaded)
             use_folders([*folders, *search_folders()])
+
+
+def reload_after_change(targets: Sequence[Any], settings: Any, facts: Any) -> None:
+    """Have `load` import the modules of some classes or functions anew, once their settings have other facts."""
+    if any(target.__module__ in _loaded for target in targets):
+        _settings.setdefault(settings, facts)
 
 
 def loaded_source(module: ModuleType) -> bytes | None:
@@ -205,10 +237,12 @@ def _enter(folders: Sequence[Path]) -> None:
         return home is not None and not path.is_relative_to(home)
 
     edited = [path for path, source in hashed_files.items() if not path.is_file() or path.read_bytes() != source]
-    if edited or any(stale(name, *origin) for name, origin in _loaded.items()):
+    has_other_settings = any(settings.facts() != facts for settings, facts in _settings.items())
+    if edited or has_other_settings or any(stale(name, *origin) for name, origin in _loaded.items()):
         for name in [*_loaded, *packages]:
             sys.modules.pop(name, None)
         _loaded.clear()
+        _settings.clear()
     for path in edited:
         del hashed_files[path]
     use_folders(folders)

@@ -47,6 +47,14 @@ def imports(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
             yield from ((0, str(name.value)) for name in node.args[:1] if isinstance(name, ast.Constant))
 
 
+def name_in(node: ast.AST) -> str | None:
+    """The name, the attribute or the imported name that a node is."""
+    match node:
+        case ast.Name(id=name) | ast.Attribute(attr=name) | ast.alias(name=name):
+            return name
+    return None
+
+
 def _removable_names(statement: ast.stmt) -> set[str]:
     """The names that a statement binds, if binding them is all that it does."""
     if isinstance(statement, _DEFINITIONS):

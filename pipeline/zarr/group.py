@@ -95,8 +95,13 @@ class ZarrGroup(ArrayGroup):
         array = self._arrays[name]
         return Listing(array.shape, array.shards or array.chunks)
 
-    def objects_of(self, name: str) -> Iterator[tuple[str, Entry, str]]:
-        """Every object below an array: its key, its entry, and the version that stands for it in cache keys."""
+    def objects_of(self, name: str) -> Iterator[tuple[str, Entry]]:
+        """Every object below an array, with its key."""
+        folder = f"{self.url}/{name}"
+        return ((entry.url[len(folder) + 1 :], entry) for entry in self._reader.scan(folder))
+
+    def objects_in_keys(self, name: str) -> Iterator[tuple[str, Entry, str]]:
+        """As `objects_of`, each with the version that stands for it in a stage's key."""
         folder = f"{self.url}/{name}"
         return ((entry.url[len(folder) + 1 :], entry, own) for entry, own in self._reader.scan_for_keys(folder))
 

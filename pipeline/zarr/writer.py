@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from pipeline.conventions import times
 from pipeline.conventions.axes import SPLIT
 from pipeline.storage.access import Storage
+from pipeline.zarr.cases import check_cases
 from pipeline.zarr.files import check_names, strict_attrs
 from pipeline.zarr.marks import AXIS_ATTR, FORMAT, FORMAT_ATTR, seal_group
 from pipeline.zarr.shards import ShardFormat, checksum
@@ -51,6 +52,7 @@ class GroupWriter:
 
     def __post_init__(self) -> None:
         check_names(self.data.variables)
+        check_cases(self.url, self.data.variables)
 
     def write(
         self, name: str, corner: Sequence[int], values: NDArray[Any], encoded: Callable[[], None] = lambda: None

@@ -89,9 +89,9 @@ class Scanner:
         with contextlib.suppress(ValueError, KeyError, TypeError):  # damaged notes are made again
             notes = serial.unseal(text) if text else {}
         # An immutable source may be gone by now, so a listing from an earlier release must still serve.
-        if self.immutable and "listing" in notes and _OLDEST_LISTING_FORMAT <= notes["format"] <= _NOTES_FORMAT:
-            if files := _recall(storage, notes, [pattern for group in patterns.values() for pattern in group]):
-                return files, self.reader and type(self.reader).model_validate(notes["reader"])
+        is_noted = self.immutable and "listing" in notes and _OLDEST_LISTING_FORMAT <= notes["format"] <= _NOTES_FORMAT
+        if is_noted and (files := _recall(storage, notes, [own for group in patterns.values() for own in group])):
+            return files, self.reader and type(self.reader).model_validate(notes["reader"])
         if notes.get("format") != _NOTES_FORMAT:
             notes = {"headers": {}, "templates": {}}
         splits, gathered = self._list(patterns)
@@ -193,6 +193,7 @@ class Scanner:
             known_as = storage.name_in_keys(entry.url)
         with opened(reader, storage, entry, self.choices, along) as decoded:
             header, template = read_header(decoded, form, along)
+            header = _with_first_name(header, entry.url, storage.name_in_keys(entry.url))
             file = File(entry, known_as, header, template, self._versions(entry, decoded, header, template))
             if (store := decoded.contents.store) is None:
                 return file
@@ -251,6 +252,17 @@ def reader_of(form: str, named: Reader | None) -> Reader:
 
 def unchanged(storage: Storage, entry: Entry) -> bool:
     return entry.is_folder or version_of(storage.stat(entry.url)) == version_of(entry)
+
+
+def _with_first_name(header: Header, url: str, name: str) -> Header:
+    """A label may be the file's path, as that of a system of atoms is. It stays as it was before the project moved."""
+    if name == url or not urls.is_local(url):
+        return header
+    labels = dict(header.labels)
+    for label, values in header.labels.items():
+        if values.dtype.kind == "U":
+            labels[label] = np.array([name + t[len(url) :] if t.startswith(url) else t for t in values.tolist()], str)
+    return replace(header, labels=labels)
 
 
 def _asks_for_arrays(choices: Choices) -> bool:

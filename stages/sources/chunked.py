@@ -57,7 +57,7 @@ class ChunkedStore:
             metadata = {key: value for key, value in group.metadata(name).items() if key != "shape"}
             sums[ALL_ROWS] += int(serial.digest([name, metadata]), 16)
             listing = self.listings[name] = group.empty_listing(name)
-            for key, entry, version in group.objects_of(name):
+            for key, entry, version in group.objects_in_keys(name):
                 if box := listing.add(key, entry.version):
                     rows = (box[axis].start, box[axis].stop) if axis >= 0 else ALL_ROWS
                     sums[rows] += int(serial.digest(f"{name} {key} {entry.size} {version}"), 16)

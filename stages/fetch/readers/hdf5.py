@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -76,7 +77,7 @@ def _named(group: Any, datasets: Any, links: Links) -> Contents:
             f"its variables lie in groups ({', '.join(list(group.groups)[:5])}), not at its root",
             hint=f"on fetch, add `format: {{use: netcdf4, group: {next(_groups_below(group), '...')}}}`",
         )
-    described = _described(links.entry, group.name) if links.entry.version else {}
+    described = _described(links.entry, _changed_at(links.entry), group.name) if links.entry.version else {}
     if not described:
         described |= {"attrs": _attrs(group), "arrays": {n: _describe(v, v.dimensions) for n, v in variables.items()}}
     arrays: dict[str, ArrayInfo] = dict(described["arrays"])
@@ -103,9 +104,14 @@ def _named(group: Any, datasets: Any, links: Links) -> Contents:
 
 
 @functools.lru_cache(maxsize=1024)
-def _described(entry: Entry, group: str) -> dict[str, Any]:
+def _described(entry: Entry, changed_at: int, group: str) -> dict[str, Any]:
     """A place for a group's attributes, which take most of the time of opening a file, for each of its partitions."""
     return {}
+
+
+def _changed_at(entry: Entry) -> int:
+    """It tells a local file from an earlier one of the same size and time."""
+    return os.stat(entry.url).st_ctime_ns if os.path.isfile(entry.url) else 0
 
 
 def _groups_below(group: Any, depth: int = 0) -> Iterator[str]:

@@ -229,7 +229,7 @@ def test_gc_keeps_the_checkpoints_that_a_longer_training_continues_from(tmp_path
     for options in ((), ("--set", "stages.model.seed=1")):
         assert cli("run", catalog, *options).status == 0
     assert len(list(tmp_path.glob(".pipeline/checkpoints/*"))) == 2
-    assert cli("gc", catalog, "--delete", *longer).status == 0
+    assert cli("gc", catalog, "--delete", "--last-models", *longer).status == 0
     assert len(list(tmp_path.glob(".pipeline/checkpoints/*"))) == 1
     assert not list(tmp_path.glob(".pipeline/jobs/*"))
     assert cli("run", catalog, "--json", *longer).stages["model"]["resumed_from"] == 3  # 20 or 21 samples, by sevens

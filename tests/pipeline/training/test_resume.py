@@ -182,6 +182,8 @@ def test_init_from_a_stage_or_a_folder(tmp_path, cache):
     stage = training(init_from=folder, **frozen)
     assert_weights(weights(run(stage, cache=cache)), weights(source))
     os.utime(folder / "model.safetensors", ns=(0, 0))
+    assert plan(stage, cache=cache)["train"].status == "cached"
+    shutil.copy(f"{run(training(epochs=1), cache=cache).url}/model.safetensors", folder)
     assert plan(stage, cache=cache)["train"].status == "run"
     other = {"use": torch.nn.Linear, "in_features": 3, "out_features": 1}
     with pytest.raises(ConfigError, match="do not fit the model: Missing key"):

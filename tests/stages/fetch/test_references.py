@@ -117,6 +117,9 @@ def test_a_changed_target_changes_only_its_rows_and_a_missing_one_is_an_error(ca
     later = os.path.getmtime(stage.url) + 3600
     os.utime(tmp_path / "files/1.nc", (later, later))
     with pytest.warns(UserWarning, match="1.nc is newer than the references"):
+        assert run(stage, cache=cache).status == "cached"
+        with open(tmp_path / "files/1.nc", "ab") as file:
+            file.write(b"\0")
         run(stage, cache=cache)
         assert len(partitions(cache) - before) == 2
         with pytest.raises(DataError, match="has changed during the run"):

@@ -1,0 +1,62 @@
+"""The texts in a user's code, among which are the names of the files and the variables that it reads."""
+
+from __future__ import annotations
+
+import ast
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any
+
+from pipeline.usercode import files, imported, live, modules, syntax
+
+_ENVIRONMENT = {"environ", "getenv", "expandvars"}
+
+
+@dataclass(frozen=True)
+class Texts:
+    texts: frozenset[str] = frozenset()
+    folders: frozenset[Path] = frozenset()
+    """Those that the code lies in."""
+    reads_environment: bool = False
+
+    def __or__(self, other: Texts) -> Texts:
+        reads_environment = self.reads_environment or other.reads_environment
+        return Texts(self.texts | other.texts, self.folders | other.folders, reads_environment)
+
+
+def texts_of(target: Any) -> Texts:
+    """Of all the code that stands for a class or a function of the user's in its key."""
+    if (statements := files.statements_of(target)) is not None:
+        return _in_files(statements)
+    found = Texts()
+    for value in live.reached(target):
+        if isinstance(value, ModuleType) and (path := modules.file_of(value)) and modules.is_users(path):
+            found |= _in_files(files.statements_in(path))
+        elif isinstance(value, type | FunctionType) and modules.is_users_own(value):
+            statements = files.statements_of(value)
+            found |= _in_function(value) if statements is None else _in_files(statements)
+    return found
+
+
+def _in_files(statements: files.Statements) -> Texts:
+    nodes = [node for own in statements.values() for statement in own for node in ast.walk(statement)]
+    texts = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    # `Path(__file__).with_suffix(".yaml")` names a file after the module.
+    texts |= {path.stem + text for path in statements for text in texts if text.startswith(".")}
+    names = {syntax.name_in(node) for node in nodes}
+    return Texts(frozenset(texts), frozenset(path.parent for path in statements), bool(names & _ENVIRONMENT))
+
+
+def _in_function(function: Any) -> Texts:
+    """One of a notebook or a script. A class there has no code but its functions."""
+    if not isinstance(function, FunctionType):
+        return Texts()
+    blocks = list(imported.blocks_in(function.__code__))
+    names = {name for block in blocks for name in block.co_names}
+    values = [constant for block in blocks for constant in block.co_consts]
+    values += [function.__globals__.get(name) for name in names]
+    texts = frozenset(str(value) for value in values if isinstance(value, str | Path))
+    folder = Path(os.path.abspath(function.__code__.co_filename)).parent
+    return Texts(texts, frozenset([folder]), bool(names & _ENVIRONMENT))
