@@ -260,7 +260,7 @@ def _with_first_name(header: Header, url: str, name: str) -> Header:
         return header
     labels = dict(header.labels)
     for label, values in header.labels.items():
-        if values.dtype.kind == "U":
+        if values.size and str(values[0]).startswith(url):
             labels[label] = np.array([name + t[len(url) :] if t.startswith(url) else t for t in values.tolist()], str)
     return replace(header, labels=labels)
 

@@ -184,7 +184,7 @@ class Fetch(DataStage):
         found, parts = _found(context), []
         for file, places, own in found.reading.compact_parts(rows):
             if places is None or isinstance(own, range):
-                parts.append([file.name, file.header.template, own[0], own[-1] + 1, file.versions_of(own)])
+                parts.append([file.known_as, file.header.template, own[0], own[-1] + 1, file.versions_of(own)])
                 continue
             plain = len(own) == 1 or ((np.diff(own) == 1).all() and (np.diff(places) == 1).all())
             pattern = [] if plain else [serial.digest([places, own])]
