@@ -193,6 +193,7 @@ def test_s3_express_lists_only_whole_folders(server):
     assert storage.listed_version(f"s3://{bucket}/ncep/air_3.nc") is None
 
 
+@pytest.mark.slow
 def test_a_large_copy_may_be_silent_for_longer_than_a_read(server, monkeypatch):
     def answer(request):
         if "x-amz-copy-source" in request.headers:

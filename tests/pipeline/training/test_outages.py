@@ -7,7 +7,9 @@ import signal
 import warnings
 
 import pytest
+import xarray as xr
 from gateway import Gateway
+from helpers import weather, write_files
 from learners import Net, parts, table, training
 
 from pipeline import PipelineError, ShardedDataset, Storage, StorageError, events, run
@@ -133,6 +135,14 @@ def test_a_run_that_cannot_read_saves_before_it_ends(tmp_path, bucket, gateway, 
     result = run(stage, cache=tmp_path / "a", storage=bucket.storage)
     assert 5 <= result.details["resumed_from"] == steps[-1] < 72
     assert outcome(result, {}) == outcome(run(stage, cache=tmp_path / "b", storage=bucket.storage), {})
+
+
+def test_a_data_stage_waits_too(tmp_path, bucket, gateway):
+    source = Fetch(url=write_files(tmp_path, 4), partition_rows=8)
+    gateway.outages[b"air/c/2/"] = 1
+    stored = run(source, cache=bucket.url, storage=gateway.storage)
+    assert not gateway.outages
+    xr.testing.assert_equal(stored.open(), weather(32))
 
 
 def test_a_loader_that_is_closed_stops_waiting(tmp_path, gateway, in_place, monkeypatch):
