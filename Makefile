@@ -73,6 +73,7 @@ bench: bench-loader .venv-deepmd/.installed
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.forecast
 	$(BIN)/python -m benchmarks.tiles
+	$(BIN)/python -m benchmarks.volumes
 	$(BIN)/python -m benchmarks.masked
 	$(BIN)/python -m benchmarks.pde
 	$(BIN)/python -m benchmarks.vision

@@ -26,7 +26,7 @@ from pipeline import (
     grids,
     times,
 )
-from stages.coordinates import matching
+from stages.coordinates import images, matching
 from stages.coordinates.indexes import as_ranges, take_rows, with_known
 from stages.coordinates.matching import comparable, show
 from stages.coordinates.periods import stamp_of
@@ -48,6 +48,7 @@ class Merge(DataStage):
     def output_index(self, context: Context) -> Index:
         taken = {name: take_rows(context.indexes[name], rows) for name, rows in self._rows(context).items()}
         first = taken["of.0"]
+        images.check_on_top(taken)
         splits = [(name, index.coords[axes.SPLIT].values) for name, index in taken.items() if index.splits]
         for name, own in splits:
             if (rows := np.flatnonzero(own != splits[0][1])).size:

@@ -71,7 +71,7 @@ class Whole:
 
 def wholes_of(labels: Mapping[Any, xr.Variable], rows: Ints | None = None) -> list[Whole]:
     """Those that some rows belong to, in the order of their first rows. There are none where no label names them."""
-    names = next((label.values.tolist() for label in labels.values() if NAMES_WHOLES in label.attrs), [])
+    names: list[str] = next((label.values.tolist() for label in labels.values() if NAMES_WHOLES in label.attrs), [])
     corners, lengths = (
         {str(label.attrs[key]): label.values for label in labels.values() if key in label.attrs}
         for key in (CORNER_OF, EXTENT_OF)
@@ -108,7 +108,7 @@ def blank(values: NDArray[Any], dims: Sequence[Hashable], lengths: Mapping[str, 
         return
     for axis, dim in enumerate(dims):
         for row, length in enumerate(lengths.get(str(dim), ())):
-            values[(row, *[slice(None)] * (axis - 1), slice(length, None))] = np.nan
+            values[row].swapaxes(0, axis - 1)[length:] = np.nan
 
 
 def _padded(labels: Sequence[tuple[Mapping[Any, Any], NDArray[Any]]], sizes: Mapping[Any, int]) -> dict[str, Ints]:

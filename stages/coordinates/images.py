@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from pipeline import ConfigError, Index, Schema, extents
+from pipeline import ConfigError, DataError, Index, Schema, extents
 from stages.sources.placement import Placement
 
 NAME, PLACEMENT = "image_name", "placement"
@@ -48,6 +48,17 @@ def placed(index: Index, rows: NDArray[np.int64] | None = None) -> list[Image]:
         placement = Placement.parse(str(texts[whole.rows[0]]))
         found.append(Image(whole.name, placement.shape, whole.rows, whole.corners, whole.extents, placement))
     return found
+
+
+def check_on_top(indexes: Mapping[str, Index]) -> None:
+    """Rows of images that are put side by side must be of one place. The indexes are by their fields."""
+    texts = {field: index.coords[PLACEMENT].values for field, index in indexes.items() if PLACEMENT in index.coords}
+    for (first, ours), (field, theirs) in itertools.pairwise(texts.items()):
+        for (a, b), row in {pair: row for row, pair in enumerate(zip(ours, theirs, strict=True))}.items():
+            if difference := Placement.parse(a).difference(Placement.parse(b)):
+                name, (what, one, other) = indexes[first].coords[NAME].values[row], difference
+                message = f"{what} of '{name}' is {one} in one stage, but {other} in another"
+                raise DataError(message, hint="resample one onto the other's grid", field=field)
 
 
 def by_areas(index: Index, areas: Mapping[str, Area | Sequence[Area] | Literal["rest"]]) -> NDArray[np.int64]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
 import warnings
 from collections import Counter
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pipeline import Context, DataError, DataStage, Storage, Surveyor, axes, moments, times
+from pipeline import Context, DataError, DataStage, Schema, Storage, Surveyor, axes, moments, times
 from stages.coordinates.matching import comparable, show
 from stages.fetch.survey import Survey
 from stages.fetch.traits import traits
@@ -93,6 +94,13 @@ def _extent(label: xr.Variable | None) -> str:
     return f"{text}, step {differences[0]:.6g}" if np.allclose(differences, differences[0], rtol=1e-3) else text
 
 
+def _cells(array: xr.DataArray, rows: range, schema: Schema) -> int:
+    """Those of some rows that are no padding."""
+    lengths = {dim: own[rows.start : rows.stop] for dim, own in schema.extents.items() if dim in array.dims}
+    others = math.prod(size for dim, size in array.sizes.items() if dim != schema.axis and dim not in lengths)
+    return others * int(np.prod(list(lengths.values()), axis=0).sum()) if lengths else array.size
+
+
 def _sample(stage: DataStage, survey: Survey, storage: Storage, variables: dict[str, Any]) -> dict[str, Any]:
     """Statistics of rows at the start, the middle and the end, and where files overlap."""
     size, count = survey.schema.index.size, max(_SAMPLE_BYTES // max(survey.schema.row_bytes, 1), 1)
@@ -106,7 +114,8 @@ def _sample(stage: DataStage, survey: Survey, storage: Storage, variables: dict[
         for name, array in stage.compute(rows, {}, context).data_vars.items():
             if array.dtype.kind in "biuf":
                 found, (earlier, seen) = moments.summarize(array.variable), totals.get(name, (None, 0))
-                totals[name] = (found if earlier is None else moments.merge(earlier, found), seen + array.size)
+                seen += _cells(array, rows, survey.schema)
+                totals[name] = (found if earlier is None else moments.merge(earlier, found), seen)
     for name, ((finite, mean, _, low, high), seen) in totals.items():
         variables[name] |= {"missing": 1 - finite / seen} | ({"min": low, "mean": mean, "max": high} if finite else {})
         if (not finite and len(parts) == 1) or (low == high and seen > 1 and variables[name]["type"] != "bool"):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import xarray as xr
 
 from pipeline import canonical_unit, grids, quantities, same_unit, times
-from stages.coordinates import globe, meshes
+from stages.coordinates import globe, images, meshes
 from stages.coordinates.indexes import PERIOD_LENGTH, known_values, source_grid
 from stages.fetch.readers.cells import NUMBER
 from stages.fetch.survey import Survey
@@ -24,7 +24,7 @@ def traits(survey: Survey) -> list[str]:
     data = survey.schema.empty()
     found = [remark for header in headers for remark in (*header.remarks, *header.corrections)]
     found += [*survey.reading.joined.remarks, *_of_time(survey, data), *_of_space(survey, data), *_of_variables(data)]
-    found += _of_spellings(survey, data)
+    found += [*_of_spellings(survey, data), *_of_images(survey)]
     if sources := {name for header in headers for name in header.sources}:
         found.append(f"some values lie in {len(sources)} other files, such as {min(sources)}, which are tracked too")
     return list(dict.fromkeys(found))
@@ -54,6 +54,23 @@ def _of_space(survey: Survey, data: xr.Dataset) -> Iterator[str]:
         yield "the longitudes are a box that is stored in two pieces"
     if lat is not None and lon is not None and globe.open_poles(lat, lon):
         yield "the grid is global but has no row at a pole, where `regrid` takes the mean of the row around it"
+
+
+def _of_images(survey: Survey) -> Iterator[str]:
+    schema = survey.schema
+    found = images.placed(schema.index)
+    if not found:
+        return
+    if len(found) < schema.index.size:
+        yield f"images are cut into tiles, so {len(found):,} of them make {schema.index.size:,} rows"
+    if spans := [f"{dim} {own.min()} to {own.max()}" for dim, own in schema.extents.items()]:
+        yield f"the rows differ in shape ({', '.join(spans)}), and are padded with NaN"
+    if spacings := [image.placement.spacing for image in found if image.placement.affine]:
+        sizes = {dim: [f"{end(own[dim] for own in spacings):.4g}" for end in (min, max)] for dim in spacings[0]}
+        yield "a cell measures " + ", ".join(f"{' to '.join(dict.fromkeys(own))} in {d}" for d, own in sizes.items())
+    if projections := list(dict.fromkeys(image.placement.crs for image in found if image.placement.crs)):
+        others = f" and {len(projections) - 1} others" if projections[1:] else ""
+        yield f"the projection is {projections[0][:60]}{others}"
 
 
 def _of_variables(data: xr.Dataset) -> Iterator[str]:

@@ -29,6 +29,7 @@ _WHOLE_VALUES, _TILE_VALUES = 1 << 26, 1 << 24
 """By default, the most that an image has if it stays one row, and the most that a tile has: 256 and 64 MB of floats."""
 _LONGEST_TILE = 1024
 _BY_CLASS = {"image": "{label}/{name}"}
+_IF_CLASSES = 'if the folders are classes, add `patterns: {image: "{label}/{name}"}`'
 
 
 def lay_out(
@@ -168,10 +169,8 @@ def _unpaired(
     )
     if choices.patterns or any(len(sample) > 1 for sample in samples):
         return Undeclared(message, hint="add the missing files, narrow `url`, or list the `variables` that all have")
-    hint = (
-        'on fetch, say how the names pair, as in `patterns: {image: "{name}_0000", mask: "{name}_seg"}`; '
-        'or, if the folders are classes, add `patterns: {image: "{label}/{name}"}`'
-    )
+    hint = 'on fetch, say how the names pair, as in `patterns: {image: "{name}_0000", mask: "{name}_seg"}`'
+    hint += f"; or, {_IF_CLASSES}"
     is_by_class = len({variable for sample in samples for variable in sample}) > 2
     return Undeclared(message, hint=hint, fields={"patterns": _BY_CLASS} if is_by_class else {})
 
@@ -182,7 +181,8 @@ def _agreed_placement(files: Sequence[File]) -> Placement:
     lead = next((number for number, own in enumerate(placements) if own.affine), 0)
     for file, own in zip(files, placements, strict=True):
         if difference := placements[lead].difference(own):
-            hint = "they are of one sample, so they must lie on top of each other: resample one onto the other's grid"
+            hint = "files of one name are one sample, so resample one onto the other's grid"
+            hint += f"; or, {_IF_CLASSES}" if own.format == "picture" else ""
             raise disagree(files[lead], file, difference[0], difference[1:], hint)
     return placements[lead]
 
@@ -242,8 +242,8 @@ def _on_canvas(template: xr.Dataset, labels: Mapping[str, NDArray[Any]], canvas:
     for name, own in variables.items():
         if own.ndim > 1:
             shape = [canvas.shape.get(str(dim), size) for dim, size in own.sizes.items()]
-            floats = np.result_type(own.dtype, np.float32) if own.dtype.kind in "fc" else np.float32
-            floats = np.float64 if name in canvas.float64 else floats
+            least = np.dtype(np.float64 if name in canvas.float64 else np.float32)
+            floats = np.result_type(own.dtype, least) if own.dtype.kind in "fc" else least
             variables[name] = xr.Variable(
                 own.dims, np.empty(shape, floats if canvas.is_padded else own.dtype), own.attrs
             )

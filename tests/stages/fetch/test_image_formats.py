@@ -17,8 +17,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageOps
 from sources import opened
 
-from pipeline import DataError, PipelineError, ShardedDataset, run
+from pipeline import DataError, PipelineError, ShardedDataset, Storage, StorageError, run
 from stages import Fetch
+from stages.fetch.readers.geotiff import GeoTiff
 from stages.sources.placement import Placement
 
 NAMED = {"v": "{name}"}
@@ -240,6 +241,20 @@ def test_every_format_is_read_from_a_bucket(tmp_path, cache, bucket):
         stage = Fetch(url=f"{url}/{form}", patterns=NAMED, tile={"y": 32})
         data = run(stage, cache=cache, storage=bucket.storage).open()
         assert_array_equal(np.concatenate(data.v.values, axis=-2), values[0] if form == "png" else values)
+
+
+def test_a_request_that_fails_under_gdal_is_not_taken_for_damage(tmp_path, bucket, monkeypatch):
+    storage = Storage(bucket.storage)
+    entry = storage.stat(bucket.upload(Path(geotiff(tmp_path / "a.tif", noise(1, 600, 600)))))
+
+    def read(self, url, start=0, stop=None, read=Storage.read):
+        if start > 500_000:
+            raise StorageError("the server is down")
+        return read(self, url, start, stop)
+
+    monkeypatch.setattr(Storage, "read", read)
+    with pytest.raises(StorageError, match="the server is down"), GeoTiff().open(storage, entry) as contents:
+        contents.read("", contents.arrays[""].whole)
 
 
 def test_the_real_files_are_read_as_their_libraries_read_them(tmp_path, cache):

@@ -11,7 +11,7 @@ from sources import opened
 
 from pipeline import ConfigError, DataError, PipelineError, Schema, ShardedDataset, Storage, ZarrGroup, extents, run
 from pipeline.arrays.schema import Index
-from stages import Derive, Fetch, Fill, Normalize, Rename, Select, Split
+from stages import Derive, Fetch, Fill, Merge, Normalize, Rename, Select, Split
 from stages.coordinates.images import images_of
 from stages.fetch.images import layout
 
@@ -113,6 +113,36 @@ def test_a_pair_may_differ_by_rounding_or_have_a_mask_without_a_place(tmp_path, 
     Image.fromarray(noise(8, 8, dtype="u1")).save(tmp_path / "set/cover/a.png")
     data = opened(Fetch(url=str(tmp_path / "set"), format="geotiff"), cache)
     assert sorted(data.data_vars) == ["cover", "height", "image"] and "EPSG:32633" in str(data.placement.values[0])
+
+
+def test_merge_refuses_images_that_lie_elsewhere(tmp_path, cache):
+    places = {"a": utm(), "b": utm(), "c": utm(east=0)}
+    a, b, c = (Fetch(url=geotiff(tmp_path / name / "one.tif", noise(1, 8, 8), own)) for name, own in places.items())
+    assert list(opened(Merge(of=[a, b]), cache).data_vars) == ["a", "b"]
+    with pytest.raises(DataError, match="the transform of 'one' is"):
+        run(Merge(of=[a, c]), cache=cache)
+
+
+def test_named_channels_are_matched_by_their_names(tmp_path, cache):
+    values = noise(2, 8, 8)
+    for name, order in {"a": slice(None), "b": slice(None, None, -1)}.items():
+        channels = [{"label": label} for label in ["dapi", "gfp"][order]]
+        ome_zarr(tmp_path / f"set/{name}.zarr", [values[order]], "cyx", omero={"channels": channels})
+    assert_array_equal(opened(Fetch(url=str(tmp_path / "set")), cache).image, [values, values])
+
+
+def test_series_of_unequal_length_give_windows_within_each(tmp_path, cache):
+    for name, steps in {"a": 4, "b": 2}.items():
+        ome_zarr(tmp_path / f"set/{name}.zarr", [noise(steps, 6, 6)], "tyx")
+    stage = Fetch(url=str(tmp_path / "set"), in_place=True)
+    (batch,) = ShardedDataset(stage, cache=cache, window=2, shuffle=False)
+    assert_array_equal(batch["image"], [*(noise(4, 6, 6)[start : start + 2] for start in range(3)), noise(2, 6, 6)])
+
+
+def test_inspect_tells_of_shapes_and_counts_no_padding_as_missing(volumes):
+    report = Fetch.inspect({"url": volumes.url}, Storage(None))
+    assert report["variables"]["images"]["missing"] == 0
+    assert "the rows differ in shape (z 5 to 6, y 3 to 9, x 4 to 7), and are padded with NaN" in report["traits"]
 
 
 def test_images_of_other_channels_are_refused(tmp_path, cache):
