@@ -58,6 +58,8 @@ class RangeReader:
 
     def scan_for_keys(self, folder: str) -> Iterator[tuple[Entry, str]]:
         """As `scan`, each with the version that stands for it in keys."""
+        if not urls.is_local(folder):
+            return ((entry, entry.version) for entry in self.scan(folder))
         listed, again = itertools.tee(self.scan(folder))
         return zip(listed, (entry.version for entry in self.storage.in_keys(again, folder)), strict=True)
 

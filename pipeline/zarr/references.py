@@ -114,10 +114,11 @@ class _Redirected(RangeReader):
                 yield Entry(f"{folder}/{key}", self._size(own), _version(own, version))
 
     def scan_for_keys(self, folder: str) -> Iterator[tuple[Entry, str]]:
-        entries, chunks = list(self.scan(folder)), self._chunks_of(self._key(folder))
-        mutable = sorted({own.url for own in chunks.values() if isinstance(own, Reference) and not own.is_immutable})
-        targets = dict(zip(mutable, self.storage.in_keys(map(self._entry, mutable)), strict=True))
-        for entry, own in zip(entries, chunks.values(), strict=True):
+        chunks = self._chunks_of(self._key(folder))
+        mutable = {own.url for own in chunks.values() if isinstance(own, Reference) and not own.is_immutable}
+        local = sorted(filter(urls.is_local, mutable))
+        targets = dict(zip(local, self.storage.in_keys(map(self._entry, local)), strict=True))
+        for entry, own in zip(self.scan(folder), chunks.values(), strict=True):
             if isinstance(own, bytes) or not urls.is_local(own.url):
                 yield entry, entry.version
             elif own.is_immutable:
