@@ -30,7 +30,7 @@ BUFFER = 2 * int(np.prod(SHAPE)) // 10
 """A tenth of the volume's uint16 values."""
 MEAN, STD = 400.0, 150.0
 SCANS = Path(__file__).resolve().parents[2] / "shared/data/volumes/msd_hippocampus"
-SCAN_COPIES, SCAN_CROP, SMALL_BUFFER = 4, 32, "16MB"
+SCAN_COPIES, SCAN_CROP = 4, 32
 TARGETS = {"zarr": ("tensorstore", 2), "nifti": ("monai", 3)}
 
 
@@ -159,8 +159,9 @@ CONTENDERS = {
         "tensorstore": (tensorstore, settings(cache=(0, 0.9), ahead=(1, 4), mapped=(False, True))),
     },
     "nifti": {
-        "chunkline": (ours_on_scans, settings(buffer=[SMALL_BUFFER])),
-        "chunkline, all in its buffer": (ours_on_scans, settings(buffer=["2GB"])),
+        "chunkline": (ours_on_scans, settings(buffer=["2GB"])),
+        "chunkline, reading volumes each epoch": (ours_on_scans, settings(buffer=["64MB"])),
+        "chunkline, reading single crops": (ours_on_scans, settings(buffer=["16MB"])),
         "monai": (monai, settings(workers=sorted({0, 1, min(CORES, 8)}), threads=(False, True))),
     },
 }
@@ -206,6 +207,8 @@ def work(source: str, name: str, folder: Path, seconds: float, chosen: dict | No
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     start, options = CONTENDERS[source][name]
+    for file in folder.glob("volume.zarr/0/*/*/*" if source == "zarr" else "monai/*"):
+        file.read_bytes()  # into the page cache
     if chosen is None:
         print(json.dumps(max(options, key=lambda own: timed(start(folder, **own), seconds / 4)["rate"])))
         return
