@@ -4,7 +4,7 @@ python -m benchmarks.volumes [--only zarr|nifti] [--folder DIR] [--seconds 4]
 
 Every contender delivers batches of normalised float32 crops at uniformly random places, in a process of its own. A peer
 first tries each of its settings, and is timed with the fastest. All read from a warm page cache, which counts against
-nobody's memory. The NIfTI volumes are the hippocampus scans in ../shared, or else noise of such shapes.
+nobody's memory. The values are those of the microscope's image and the hippocampus scans in ../shared, or else noise.
 """
 
 import argparse
@@ -28,14 +28,15 @@ BATCH = 8
 SHAPE, CHUNK, CROP = (1024, 1280, 2048), 64, 64
 BUFFER = 2 * int(np.prod(SHAPE)) // 10
 """A tenth of the volume's uint16 values."""
-MEAN, STD = 400.0, 150.0
-SCANS = Path(__file__).resolve().parents[2] / "shared/data/volumes/msd_hippocampus"
+MEAN, STD = 80.0, 150.0
+SHARED = Path(__file__).resolve().parents[2] / "shared/data/volumes"
+CELLS, SCANS = SHARED / "idr_6001240.zarr/2", SHARED / "msd_hippocampus"
 SCAN_COPIES, SCAN_CROP = 4, 32
 TARGETS = {"zarr": ("tensorstore", 2), "nifti": ("monai", 3)}
 
 
 def write_ome_zarr(path: Path) -> None:
-    """Version 0.4 as ome-zarr-py writes it, with blosc-lz4. A camera's noise lies over a background that varies."""
+    """Version 0.4 as ome-zarr-py writes it, with blosc-lz4. Each chunk is a random box of the real image."""
     import zarr
 
     group = zarr.open_group(path, mode="w", zarr_format=2)
@@ -45,9 +46,10 @@ def write_ome_zarr(path: Path) -> None:
         "0", shape=SHAPE, chunks=(CHUNK,) * 3, dtype="u2", compressors=codec, chunk_key_encoding=keys
     )
     random = np.random.default_rng(0)
-    noise = random.poisson(100, 2 * CHUNK**3).astype("u2")
+    image = zarr.open_array(CELLS, mode="r")[0] if CELLS.exists() else random.poisson(300, (2, 236, 68, 67))
     for place in np.ndindex(array.cdata_shape):
-        values = noise[random.integers(CHUNK**3) :][: CHUNK**3] + np.uint16(random.integers(500))
+        channel, *corner = random.integers(np.subtract(image.shape, [0, CHUNK, CHUNK, CHUNK]))
+        values = image[(channel, *(slice(at, at + CHUNK) for at in corner))].astype("u2")
         file = path.joinpath("0", *map(str, place))
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(array.compressors[0].encode(values))

@@ -32,6 +32,8 @@ EXTENT_OF = "extent_of"
 """The attribute that names the axis whose real lengths a label holds."""
 PADDED_TO = "padded_to"
 """The attribute that holds that axis's own length."""
+CHUNKED_BY = "chunked_by"
+"""The attribute that holds the length of the source's chunks along it, if that source is read in place."""
 CORNER_OF = "corner_of"
 """The attribute that names the axis along which a label holds where each row starts in its whole."""
 NAMES_WHOLES = "names_wholes"
@@ -100,6 +102,16 @@ def in_group(group: ArrayGroup, sizes: Mapping[str, int]) -> dict[str, Ints]:
     """The same, for the rows of a group of arrays."""
     marked = {name: info for name, info in group.arrays.items() if EXTENT_OF in info.attrs}
     return _padded([(info.attrs, group.read(name, info.whole)) for name, info in marked.items()], sizes)
+
+
+def axes_in(group: ArrayGroup) -> set[str]:
+    """The axes along which the rows of a group have lengths of their own, padded or not."""
+    return {str(info.attrs[EXTENT_OF]) for info in group.arrays.values() if EXTENT_OF in info.attrs}
+
+
+def source_chunks(labels: Mapping[Any, xr.Variable]) -> dict[str, int]:
+    """By axis, the length of the chunks that rows are cut from, where those are read in place."""
+    return {own.attrs[EXTENT_OF]: own.attrs[CHUNKED_BY] for own in labels.values() if CHUNKED_BY in own.attrs}
 
 
 def blank(values: NDArray[Any], dims: Sequence[Hashable], lengths: Mapping[str, Ints]) -> None:

@@ -16,6 +16,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from pipeline.arrays import extents
 from pipeline.arrays.boxes import BoxReader, Cost, Errand, Provider, Read, Wait, whole_box
 from pipeline.arrays.groups import ArrayGroup
 from pipeline.arrays.named import View
@@ -54,8 +55,10 @@ class _Group(ArrayGroup):
         self._group = schema.group(lambda name: views.of(unstored.rows, name).reader)
         self.attrs, self.sample_axis = self._group.attrs, schema.axis
         self.arrays = arrays = dict(self._group.arrays)
+        known = {schema.axis: unstored.chunk_rows, **extents.source_chunks(schema.index.coords)}
         for name, form in Chunking.of(schema).formats.items():
-            arrays[name] = replace(arrays[name], chunks=(unstored.chunk_rows or form.chunk[0], *form.chunk[1:]))
+            chunks = (known.get(dim) or length for dim, length in zip(arrays[name].dims, form.chunk, strict=True))
+            arrays[name] = replace(arrays[name], chunks=tuple(chunks))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy opens the sources for itself."""

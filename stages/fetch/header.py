@@ -75,6 +75,8 @@ class Header:
     """Those that it says have no values."""
     placement: str = ""
     """That of an image, as text."""
+    image_chunks: Mapping[str, int] = field(default_factory=dict)
+    """The shape of that image's chunks, if it has any."""
     colours: str = ""
     """Whether a picture is `grey` or has a `palette`, if it could be read as RGB."""
 
@@ -190,6 +192,7 @@ def read_header(decoded: DecodedFile, form: str, along: str | None) -> tuple[Hea
         identities=_identities(decoded, template, axis),
         sources={path: version_of(entry) for path, entry in sources.items()},
         placement=decoded.contents.placement.text if decoded.contents.placement else "",
+        image_chunks=_image_chunks([decoded.info(name) for name in data]) if decoded.contents.placement else {},
         colours=decoded.contents.colours,
     )
     return header, template
@@ -234,6 +237,10 @@ def _identities(decoded: DecodedFile, template: xr.Dataset, axis: str) -> dict[s
         if len(info.dims) == 1 and info.dims[0] in unlabelled and numbers_steps(name, info):
             found[info.dims[0]] = [name, serial.digest(decoded.read_coordinate(name)[0].astype(np.float64))]
     return found
+
+
+def _image_chunks(arrays: Sequence[ArrayInfo]) -> dict[str, int]:
+    return next((dict(zip(info.dims, info.chunks, strict=True)) for info in arrays if info.chunks), {})
 
 
 def _chunk_rows(arrays: Sequence[ArrayInfo], axis: str) -> int:

@@ -113,7 +113,7 @@ class Fetch(DataStage):
         choices = Choices.of(self)
         check_patterns(self.patterns)
         files, reader = Scanner(surveyor, choices, self.format, self.immutable).scan(globs)
-        files, canvas = lay_out(files, choices, self.tile, self.float64)
+        files, canvas = lay_out(files, choices, self.tile, self.float64, self.in_place)
         choices = replace(choices, canvas=canvas)
         if canvas and (cut := sorted(self.select.keys() & canvas.shape.keys())):
             hint = f"cut them with `tile`, and select those by `corner_{cut[0]}`"

@@ -1,16 +1,21 @@
 """Crops that are placed row by row: inside each row's own extent, and in part around favoured places.
 
-A row gives about as many crops as it has room for, and at least one. They lie in bands, as on a shared grid: a band
-is one place on all the cropped axes but the last, along which each of its columns draws from its own share.
+A row gives about as many crops as it has room for, and at least one. Along each axis its origins are cut into equal
+shares, and each sample draws from one combination of those, so that an epoch covers the row evenly.
 
-    a row's samples    | window 0                          | window 1 ...
-                       | band 0          | band 1          |
-                       | 0 | 1 | 2 | 3 | 4 | 0 | 1 | 2 | 3 | 4 |      columns
-    its blocks         |   .   |   .   | . |   .   |   .   | . |      or several whole rows, if they fit in a slot
+A block is some whole rows, if they fit in a slot. Otherwise it is a *patch* of one row: crops of neighbouring shares,
+which all draw alike, and so lie in a lattice that decodes few chunks for its number of crops.
+
+    shares    | 0 | 1 | 2 | 3 | 4 |
+            --+---+---+---+---+---+
+            0 | a   a | b   b | c |       patches of 2 x 2
+            1 | a   a | b   b | c |
+            2 | d   d | e   e | f |
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -33,15 +38,16 @@ def blocks_of(samples: Samples, variables: Sequence[Variable], batch_size: int, 
 
 
 class RowBlocks(Blocks):
-    """Samples are numbered row by row, and a block is a run of them."""
+    """A patch of one crop is a sample, so those are numbered alike: by row, then by window, then by place."""
 
     samples: RowSamples
 
     def __init__(
         self, samples: RowSamples, variables: Sequence[Variable], batch_size: int, buffer: int, shuffle: bool
     ) -> None:
-        self._in_bands = False
-        """Whether a row is too large for a slot, so that a block is some columns of one band."""
+        self._in_patches = False
+        self._patch = np.ones(len(samples.crop), np.int64)
+        """The most crops that a patch has along each axis."""
         self._places = samples.places if shuffle else None
         super().__init__(samples, variables, batch_size, buffer, shuffle)
         self.staggered = True  # no two crops are known to lie side by side
@@ -55,27 +61,32 @@ class RowBlocks(Blocks):
 
     def locate(self, block: Ints, number: Ints, key: Keys) -> Located:
         samples = self.samples
-        sample = self._firsts[block] + number
-        nth_row = np.searchsorted(samples.edges, sample, "right") - 1
-        row, extents, columns = samples.starts[nth_row], samples.extents[nth_row], samples.row_columns[nth_row]
-        band, column = np.divmod(sample - samples.edges[nth_row], columns)
-        offset = samples.offsets[band // samples.row_bands[nth_row]]
-        # The crops of a block that is one band lie in line. Any others are drawn each by itself.
-        key = mix(key, row, band, column // self._group if self._in_bands else column)
-        origin = np.empty_like(extents)
-        for i, axis in enumerate(samples.crop):
-            origins = axis.length if axis.wraps else np.maximum(extents[:, i] - axis.size + 1, 1)
-            origin[:, i] = below(mix(key, i), origins)
-        if samples.crop:
-            origin[:, -1] = (column * origins + origin[:, -1]) // columns
+        patch, number = (block, number) if self._in_patches else (self._firsts[block] + number, np.zeros_like(number))
+        nth_row, window, first, shape = self._describe(patch)
+        row, origins, strata = samples.starts[nth_row], samples.origins[nth_row], samples.strata[nth_row]
+        key = mix(key, row, patch - self._edges[nth_row])
+        origin = np.empty_like(origins)
+        for i in reversed(range(len(samples.crop))):
+            number, nth = np.divmod(number, shape[:, i])
+            origin[:, i] = ((first[:, i] + nth) * origins[:, i] + below(mix(key, i), origins[:, i])) // strata[:, i]
         if self._places:
-            self._favour(self._places, row, extents, key, origin)
-        return Located(row, offset, origin)
+            self._favour(self._places, row, samples.extents[nth_row], key, origin)
+        return Located(row, samples.offsets[window], origin)
+
+    def _describe(self, patch: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+        """For some patches: the row's place among `starts`, the window, and by axis the first share and how many."""
+        nth_row = np.searchsorted(self._edges, patch, "right") - 1
+        rest, strata = patch - self._edges[nth_row], self.samples.strata[nth_row]
+        first = np.empty_like(strata)
+        for i, most in reversed(list(enumerate(self._patch))):
+            rest, nth = np.divmod(rest, -(-strata[:, i] // most))
+            first[:, i] = nth * most
+        return nth_row, rest, first, np.minimum(strata - first, self._patch)
 
     def boxes(self, block: Ints, start: Ints, stop: Ints, key: Keys) -> dict[str, tuple[Ints, Ints]]:
         samples, zeros = self.samples, np.zeros_like(block)
-        if self._in_bands:
-            first, last = self.locate(block, start, key), self.locate(block, stop - 1, key)
+        if self._in_patches:
+            first, last = self.locate(block, zeros, key), self.locate(block, self.counts[block] - 1, key)
             boxes = {samples.window_axis: (first.offset, first.offset + samples.span)}
             boxes[samples.axis] = first.row, first.row + 1
             return boxes | {a.dim: (first.origin[:, i], last.origin[:, i] + a.size) for i, a in enumerate(samples.crop)}
@@ -99,35 +110,50 @@ class RowBlocks(Blocks):
         samples = self.samples
         self.tracks_per_lane = -(-MIXED_BLOCKS // batch_size)
         slot = int(buffer / (batch_size * self.tracks_per_lane * (1 + SPARE)))
-        self._in_bands = self._bytes({samples.axis: 1}) > slot
-        if self._in_bands:
-            one = {samples.axis: 1, samples.window_axis: self._steps_held(1), **{a.dim: a.size for a in samples.crop}}
-            is_in_line = samples.crop and not samples.crop[-1].wraps and not self._places
-            self._group = min(max(slot // self._bytes(one), 1), samples.columns) if is_in_line else 1
+        self._in_patches = self._bytes({samples.axis: 1}) > slot
+        if self._in_patches and not self._places:  # a favoured crop may lie anywhere, so each is read alone
+            self._grow_patch(slot)
         self._cut(min(slot, LARGE_BLOCK))
         affordable = int(buffer / (self.slot_bytes * batch_size * (1 + SPARE)))
         self.tracks_per_lane = max(self.tracks_per_lane, affordable)
 
+    def _grow_patch(self, slot: int) -> None:
+        """Add a layer of crops at a time, while they fit, on the side that saves the most decoding for its memory."""
+        samples, widest = self.samples, max(self._variables, key=lambda variable: variable.bytes_of({}))
+        one = {samples.axis: 1, samples.window_axis: self._steps_held(1), **{a.dim: a.size for a in samples.crop}}
+        most = np.where([axis.wraps for axis in samples.crop], 1, samples.strata.max(axis=0))
+
+        def decoded(patch: Ints) -> float:
+            sides = zip(samples.crop, patch.tolist(), strict=True)
+            return math.prod(min(n * a.size + widest.chunks.get(a.dim, 1) - 1, a.length) / n for a, n in sides)
+
+        def saving(patch: Ints) -> float:
+            return math.log(decoded(self._patch) / decoded(patch)) / math.log(patch.prod() / self._patch.prod())
+
+        while True:
+            larger = [own for own in self._patch + np.eye(len(most), dtype=np.int64)[::-1] if (own <= most).all()]
+            if not (fitting := [own for own in larger if own.prod() * self._bytes(one) <= slot]):
+                return
+            self._patch = max(fitting, key=saving)
+
     def _cut(self, slot: int) -> None:
         samples = self.samples
-        rows = 1 if self._in_bands else max(slot // self._bytes({samples.axis: 1}), 1)
+        rows = 1 if self._in_patches else max(slot // self._bytes({samples.axis: 1}), 1)
         self._rows = Cells.of(samples.starts, rows)
-        self._offsets = Cells.of(samples.offsets, 1 if self._in_bands else int(samples.offsets[-1]) + 1)
+        self._offsets = Cells.of(samples.offsets, 1 if self._in_patches else int(samples.offsets[-1]) + 1)
 
     def _count(self) -> Ints:
         samples = self.samples
-        if self._in_bands:
-            columns = np.repeat(samples.row_columns, np.diff(samples.edges) // samples.row_columns)
-            groups = -(-columns // self._group)
-            counts = np.full(groups.sum(), self._group)
-            counts[np.cumsum(groups) - 1] = columns - (groups - 1) * self._group
-        else:
-            counts = np.diff(samples.edges[self._rows.bounds])
-            self._reach = np.maximum.reduceat(samples.extents, self._rows.bounds[:-1])
-        self._firsts = np.cumsum(counts) - counts
-        return counts
+        patches = samples.row_windows * (-(-samples.strata // self._patch)).prod(axis=1)
+        self._edges = np.append(0, np.cumsum(patches))
+        if self._in_patches:
+            return np.asarray(self._describe(np.arange(self._edges[-1]))[3].prod(axis=1))
+        self._firsts = self._edges[self._rows.bounds]
+        self._reach = np.maximum.reduceat(samples.extents, self._rows.bounds[:-1])
+        return np.diff(self._firsts)
 
     def _crop_extents(self) -> dict[str, int]:
-        if self._in_bands:
-            return super()._crop_extents()
-        return {} if self.resident else {axis.dim: axis.length for axis in self.samples.crop}
+        crop = () if self.resident else self.samples.crop
+        if self._in_patches:
+            return {a.dim: min(int(count) * a.size, a.length) for a, count in zip(crop, self._patch, strict=True)}
+        return {axis.dim: axis.length for axis in crop}

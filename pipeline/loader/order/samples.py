@@ -121,19 +121,28 @@ class RowSamples(Samples):
     places: Places | None
 
     @cached_property
-    def row_columns(self) -> Ints:
-        return np.maximum(self.extents[:, -1] // self.crop[-1].size, 1) if self.crop else np.ones_like(self.starts)
+    def strata(self) -> Ints:
+        """Into how many equal shares each row's origins are cut along each axis. A sample draws from one of each.
+
+        They make an epoch draw a row's area / crop area crops, and none is longer than the crop.
+        """
+        counts, owed = np.empty_like(self.extents), np.ones(len(self.starts))
+        for i, axis in enumerate(self.crop):
+            room = np.maximum(self.extents[:, i] / axis.size, 1)
+            counts[:, i] = np.maximum(np.rint(owed * room), -(-self.origins[:, i] // axis.size))
+            owed *= room / counts[:, i]
+        return counts
 
     @cached_property
-    def row_bands(self) -> Ints:
-        """As many as make an epoch draw a row's area / crop area crops."""
-        crops = np.maximum(self.extents / [axis.size for axis in self.crop], 1).prod(axis=1)
-        return np.asarray(np.rint(crops / self.row_columns), np.int64)
+    def origins(self) -> Ints:
+        """At how many places a crop can start, by row and axis."""
+        lost = np.array([0 if axis.wraps else axis.size - 1 for axis in self.crop], np.int64)
+        return np.asarray(np.maximum(self.extents - lost, 1))
 
     @cached_property
     def edges(self) -> Ints:
         """The number of each row's first sample, and then that of all."""
-        return np.append(0, np.cumsum(self.row_windows * self.row_bands * self.row_columns))
+        return np.append(0, np.cumsum(self.row_windows * self.strata.prod(axis=1)))
 
     def order_text(self) -> str:
         shapes = hashlib.sha256(np.append(self.extents, self.row_windows).astype("<i8").tobytes()).hexdigest()
@@ -161,7 +170,8 @@ def find_samples(variables: Variables, split: str | None, sampling: Sampling) ->
             rows = _window_starts(timeline, rows, sampling, f"split '{split}'" if split else "the data")
     samples = Samples(axis, variables.window_axis, sampling, rows, offsets, _crop_axes(variables, sampling.crop))
     lengths = extents.in_group(variables.group, variables.sizes)
-    is_by_row = sampling.favour or lengths.keys() & {*sampling.crop, samples.window_axis}
+    has_extents = extents.axes_in(variables.group) & {*sampling.crop}
+    is_by_row = sampling.favour or has_extents or samples.window_axis in lengths
     return _by_row(samples, variables, lengths) if is_by_row else samples
 
 

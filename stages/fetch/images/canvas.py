@@ -84,7 +84,8 @@ def as_rows(image: Contents, url: str, patterns: Mapping[str, str], canvas: Canv
         shape = (count, *(canvas.shape.get(dim, sizes[dim]) for dim in dims))
         own = f"{name}_{CHANNEL}"
         names = (SAMPLE, *(own if dim == CHANNEL else dim for dim in dims))
-        arrays[name] = ArrayInfo(names, shape, view.reader.dtype, info.attrs)
+        chunks = info.chunks and (1, *(info.chunks[info.dims.index(dim)] for dim in dims))
+        arrays[name] = ArrayInfo(names, shape, view.reader.dtype, info.attrs, chunks)
         if CHANNEL in dims:
             is_named = origin == UNNAMED and CHANNEL in image.arrays
             labels[own] = image.read(CHANNEL, image.arrays[CHANNEL].whole) if is_named else np.arange(sizes[CHANNEL])

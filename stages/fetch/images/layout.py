@@ -33,7 +33,7 @@ _IF_CLASSES = 'if the folders are classes, add `patterns: {image: "{label}/{name
 
 
 def lay_out(
-    files: Sequence[File], choices: Choices, tile: Tile, float64: Sequence[str]
+    files: Sequence[File], choices: Choices, tile: Tile, float64: Sequence[str], in_place: bool
 ) -> tuple[list[File], Canvas | None]:
     """The files with the rows and the templates that their images have on the canvas that they share."""
     chosen = [file for file in files if file.header.placement and file.template.data_vars]
@@ -57,6 +57,7 @@ def lay_out(
     lengths = {dim: np.concatenate([own[dim] for _, own in cut.values()]) for dim in sides}
     shape = {dim: int(own.max()) for dim, own in lengths.items()}
     canvas = Canvas(most, shape, any(own.min() < own.max() for own in lengths.values()), in_colour, float64)
+    chunks = chosen[0].header.image_chunks if in_place else {}
     templates: dict[str, tuple[str, xr.Dataset]] = {}
     laid = []
     for name, group in samples.items():
@@ -64,7 +65,7 @@ def lay_out(
         count = len(labels[SAMPLE])
         for file in group:
             if file.header.template not in templates:
-                template = _on_canvas(file.template, labels, canvas)
+                template = _on_canvas(file.template, labels, canvas, chunks)
                 templates[file.header.template] = serial.digest(template), template
             digest, template = templates[file.header.template]
             given, known = (
@@ -236,7 +237,9 @@ def _labels(
     }
 
 
-def _on_canvas(template: xr.Dataset, labels: Mapping[str, NDArray[Any]], canvas: Canvas) -> xr.Dataset:
+def _on_canvas(
+    template: xr.Dataset, labels: Mapping[str, NDArray[Any]], canvas: Canvas, chunks: Mapping[str, int]
+) -> xr.Dataset:
     """A template of one cell, with the canvas's shape and with a place for the rows' labels."""
     variables = dict(template.data_vars.variables)
     for name, own in variables.items():
@@ -250,6 +253,7 @@ def _on_canvas(template: xr.Dataset, labels: Mapping[str, NDArray[Any]], canvas:
     coords = {name: xr.Variable(SAMPLE, np.empty(0)) for name in labels}
     for dim, length in canvas.shape.items():
         coords[images.EXTENT + dim].attrs = {extents.EXTENT_OF: dim, extents.PADDED_TO: length}
+        coords[images.EXTENT + dim].attrs |= {extents.CHUNKED_BY: chunks[dim]} if dim in chunks else {}
         coords[images.CORNER + dim].attrs = {extents.CORNER_OF: dim}
     coords[images.NAME].attrs = {extents.NAMES_WHOLES: 1}
     return xr.Dataset(variables, {**template.coords.variables, **coords})

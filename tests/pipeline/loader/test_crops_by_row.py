@@ -4,14 +4,16 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
+from images import noise, ome_zarr
 from numpy.testing import assert_array_equal
 
 from pipeline import ConfigError, DataError, ShardedDataset, run
 from pipeline.graph.data import InMemory
+from stages import Fetch
 
 HEIGHTS, WIDTHS = np.array([40, 5, 23, 8, 31, 40] * 2), np.array([50, 30, 9, 8, 47, 17] * 2)
 CROP = {"y": 8, "x": 8}
-BUFFERS = pytest.mark.parametrize("buffer", ["1GB", 1_000_000, 100_000, 1], ids=["kept", "rows", "bands", "crops"])
+BUFFERS = pytest.mark.parametrize("buffer", ["1GB", 1_000_000, 100_000, 1], ids=["kept", "rows", "patches", "crops"])
 FAVOUR = {"variable": "mask", "share": 0.5, "ignore": [0, 255]}
 
 
@@ -44,6 +46,10 @@ def joined(batches):
     return {name: torch.cat([batch[name] for batch in batches]).numpy() for name in batches[0]}
 
 
+def epochs(dataset, count):
+    return joined(batch for epoch in range(count) for batch in dataset.batches(epoch, range(len(dataset))))
+
+
 @BUFFERS
 @pytest.mark.parametrize("options", [{}, {"favour": FAVOUR}, {"shuffle": False}])
 def test_crops_stay_inside_their_rows_and_are_as_many_as_fit(store, buffer, options):
@@ -61,8 +67,8 @@ def test_crops_stay_inside_their_rows_and_are_as_many_as_fit(store, buffer, opti
 @pytest.mark.parametrize("buffer", ["1GB", 100_000])
 def test_every_origin_of_a_row_is_reached_evenly(store, buffer):
     dataset = ShardedDataset(store[1], variables=["v"], crop=CROP, batch_size=48, buffer=buffer)
-    epochs = joined(batch for epoch in range(4) for batch in dataset.batches(epoch, range(len(dataset))))
-    origins = epochs["origin"][epochs["index"] % 6 == 4]
+    drawn = epochs(dataset, 8)
+    origins = drawn["origin"][drawn["index"] % 6 == 4]
     for own, count in zip(origins.T, (31 - 7, 47 - 7), strict=True):
         assert len(set(own)) == count and abs(own.mean() / (count - 1) - 0.5) < 0.05
 
@@ -83,14 +89,22 @@ def test_the_order_is_the_same_on_any_ranks_and_after_a_resume(store, buffer):
         ShardedDataset(store[1], crop=CROP, batch_size=12, buffer=buffer, seed=3).load_state_dict(ranks[0].state_dict())
 
 
+@pytest.mark.parametrize("chunks, patch", [((8, 8, 8), (2, 2, 2)), ((1, 8, 64), (1, 1, 8)), ((64, 1, 1), (8, 1, 1))])
+def test_crops_that_are_read_together_lie_along_the_sources_chunks(tmp_path, cache, chunks, patch):
+    stage = Fetch(url=ome_zarr(tmp_path / "a.zarr", [noise(64, 64, 64)], "zyx", chunks=chunks), in_place=True)
+    options = {"crop": dict.fromkeys("zyx", 8), "batch_size": 48, "buffer": 60 * 8 * 8**3 * 4, "shuffle": False}
+    origins = next(iter(ShardedDataset(stage, cache=cache, **options)))["origin"][:8].numpy()
+    assert tuple(len(set(along)) for along in origins.T) == patch
+
+
 def test_a_share_of_crops_holds_a_class_and_a_small_class_is_as_likely_as_a_large_one(store):
     def shares(**options):
-        epoch = joined(ShardedDataset(store[1], crop=CROP, batch_size=64, **options))
-        masks = epoch["mask"][epoch["index"] % 6 == 0]
+        drawn = epochs(ShardedDataset(store[1], variables=["mask"], crop=CROP, batch_size=256, **options), 20)
+        masks = drawn["mask"][drawn["index"] % 6 == 0]
         return np.array([(masks == value).any(axis=(1, 2)).mean() for value in (1, 2)])
 
     plain, favoured = shares(), shares(favour=FAVOUR)
-    assert plain.max() < 0.08 and np.abs(favoured - (0.25 + plain / 2)).max() < 0.07
+    assert plain.max() < 0.08 and np.abs(favoured - (0.25 + plain / 2)).max() < 0.02
     assert shares(favour={**FAVOUR, "share": 1}).sum() == pytest.approx(1)
 
 
