@@ -216,6 +216,8 @@ class Panels(_Chart):
     kind: Literal["panels"] = "panels"
     rows: list[list[Panel]]
     row_titles: _Labels = Field(default_factory=list)
+    legend: dict[str, Annotated[str, Field(pattern="^[0-9a-f]{6}$")]] = Field(default_factory=dict)
+    """What the colours that are painted on the images mean: `{"water": "0077bb"}`."""
 
     @model_validator(mode="after")
     def _bound(self) -> Self:

@@ -12,10 +12,10 @@ from pathlib import Path
 import s3fs
 
 from benchmarks import servers
-from stress import disk, faults, growth, in_place, kills, limits, moved, outage, races, scale
+from stress import disk, faults, growth, in_place, kills, limits, mosaic, moved, outage, races, scale
 from stress.case import Broken, Case
 
-SCENARIOS = ("kills", "faults", "outage", "races", "disk", "moved", "growth", "limits", "scale", "in_place")
+SCENARIOS = ("kills", "faults", "outage", "races", "disk", "moved", "growth", "limits", "scale", "in_place", "mosaic")
 
 
 def main() -> int:
@@ -42,6 +42,7 @@ def main() -> int:
             "limits": lambda: limits.main(Path(name)),
             "scale": lambda: scale.main(Path(name), options.gigabytes),
             "in_place": lambda: in_place.main(Path(name), endpoint, options.gigabytes),
+            "mosaic": lambda: mosaic.main(Path(name)),
         }
         for scenario in options.only:
             started = time.monotonic()

@@ -58,11 +58,12 @@ class Whole:
         wanted = {dim: box.get(dim, slice(0, sizes[dim])) for dim in info.dims[1:]}
         dtype = np.result_type(info.dtype, np.float32)
         out = np.full([part.stop - part.start for part in wanted.values()], np.nan, dtype)
-        starts = {dim: np.maximum(corner, wanted[dim].start) for dim, corner in self.corners.items()}
+        corners = {dim: corner for dim, corner in self.corners.items() if dim in wanted}
+        starts = {dim: np.maximum(corner, wanted[dim].start) for dim, corner in corners.items()}
         stops = {dim: np.minimum(self.corners[dim] + self.extents[dim], wanted[dim].stop) for dim in starts}
         for tile in np.flatnonzero(np.logical_and.reduce([starts[dim] < stops[dim] for dim in starts])):
             source, target = dict(wanted), dict.fromkeys(wanted, slice(None))
-            for dim, corner in self.corners.items():
+            for dim, corner in corners.items():
                 start, stop = int(starts[dim][tile]), int(stops[dim][tile])
                 source[dim] = slice(start - int(corner[tile]), stop - int(corner[tile]))
                 target[dim] = slice(start - wanted[dim].start, stop - wanted[dim].start)
@@ -91,6 +92,11 @@ def wholes_of(labels: Mapping[Any, xr.Variable], rows: Ints | None = None) -> li
             starts, sizes = ({dim: column[dim][chosen] for dim in corners} for column in (corners, lengths))
             found.append(Whole(name, shape, chosen, starts, sizes))
     return found
+
+
+def are_tiles(labels: Mapping[Any, xr.Variable]) -> bool:
+    """Whether any row is only a part of its whole."""
+    return any(label.values.any() for label in labels.values() if CORNER_OF in label.attrs)
 
 
 def of(labels: Mapping[Any, xr.Variable], sizes: Mapping[Any, int]) -> dict[str, Ints]:

@@ -21,6 +21,8 @@ Kind = Literal["measurement", "class", "index", "direction"]
 KIND = "quantity_kind"
 CLASSES = "classes"
 """The attribute that lists the names behind a variable's class numbers."""
+CLASS_VALUES, BACKGROUND = "class_values", "background"
+"""The attributes of a predicted mask that list its classes, and those of them that mean that nothing is there."""
 
 _NO_UNIT = re.compile(r"|1|-|~|none|n/?a|unitless|dimensionless|no ?units?|flags?|class\w*|categor\w*|codes?", re.I)
 _CODE_UNIT = re.compile(r"\(?(code|flag) ?table.*|categor\w*|class(es)?|flags?|boolean|bit ?(field|mask)", re.I)

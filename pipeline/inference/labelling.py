@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from pipeline.arrays.boxes import Ints
 from pipeline.arrays.schema import Schema
-from pipeline.conventions import times
+from pipeline.conventions import quantities, times
 from pipeline.conventions.axes import TIME
 from pipeline.errors import ConfigError
 from pipeline.graph.chain import Chain
@@ -61,11 +61,18 @@ class Labeller:
         """The rows, and the steps within them, that lie `frame` steps after each sample's first."""
         return (self.rows + frame, None) if self.steps is None else (self.rows, self.steps + frame)
 
-    def predicted(self, prediction: Prediction) -> dict[str, xr.DataArray]:
-        """With the axis `member` or `class` second, where there is one."""
-        found = {}
+    def predicted(self, prediction: Prediction, probabilities: bool = True) -> dict[str, xr.DataArray]:
+        """With the axis `member` or `class` second, where there is one.
+
+        Without `probabilities`, those stay on their device, and give way to the likeliest class, counted from 0.
+        """
+        found: dict[str, xr.DataArray] = {}
         for name in [name for name in prediction.predicted if name in prediction.classes]:
             classes = prediction.classes[name]
+            if not probabilities:
+                greatest, place = prediction.predicted[name].max(dim=1)
+                found |= self.tensors(prediction, {name: place.float().masked_fill(greatest.isnan(), np.nan)})
+                continue
             scores = self.tensors(prediction, {name: prediction.predicted[name]}, CLASS)[name]
             if scores.sizes[CLASS] != len(classes):
                 raise ConfigError(f"'{name}' has {len(classes)} classes and {scores.sizes[CLASS]} probabilities")
@@ -93,6 +100,10 @@ class Labeller:
             attrs = self.schema.template[name].attrs if name in labels and name in self.schema.template else {}
             units = {"units": prediction.units[name]} if prediction.units.get(name) else {}
             found[name] = xr.DataArray(values, coords, dims, name, {**attrs, **units})
+        if prediction.background is not None:
+            for name in found.keys() & prediction.classes.keys():
+                found[name].attrs[quantities.CLASS_VALUES] = list(prediction.classes[name])
+                found[name].attrs[quantities.BACKGROUND] = list(prediction.background)
         return found
 
     def arrays(

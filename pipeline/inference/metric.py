@@ -40,7 +40,8 @@ class Comparison:
     members: xr.DataArray | None = None
     """`(sample, member, *grid)`, for an ensemble."""
     probabilities: xr.DataArray | None = None
-    """`(sample, class, *grid)`, for a classifier. The truth then counts from 0 along `class`."""
+    """`(sample, class, *grid)`, for a classifier. The truth then counts from 0 along `class`. A mask's truth lists its
+    classes in the attribute `class_values`, and comes without these if all metrics have `needs = "masks"`."""
     climatology: xr.DataArray | None = None
     """If a metric `needs_climatology`. It is NaN where it is not known."""
     batch: Mapping[str, Any] = field(default_factory=dict)
@@ -70,6 +71,8 @@ class Metric(Adaptable):
     """The score of a perfect forecast. By it, a scorecard tells better from worse."""
     averaged: ClassVar[bool] = False
     """Whether its figure for several leads or levels is the mean of theirs, and not that of their merged sums."""
+    records: ClassVar[tuple[str, ...]] = ()
+    """Those of its sums that are lists, as of each sample's counts. For an interval it gets only the others."""
 
     @classmethod
     def adapter(cls) -> type[Adapter]:

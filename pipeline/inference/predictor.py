@@ -11,14 +11,16 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from pipeline.arrays import extents
 from pipeline.arrays.boxes import Box, BoxReader, Fetched, Ints
 from pipeline.arrays.groups import ArrayGroup
 from pipeline.arrays.sampling import Sampling
-from pipeline.arrays.schema import Index, Rows, Schema
+from pipeline.arrays.schema import Index, Rows, Schema, as_ranges
 from pipeline.conventions import forecasts, times
 from pipeline.graph.chain import Chain
 from pipeline.inference.bands import Bands
 from pipeline.inference.labelling import CLASS, MEMBER, SAMPLE, Labeller
+from pipeline.inference.surroundings import Surroundings
 from pipeline.inference.windows import Windows
 from pipeline.models.grid_task import Geometry, GridTask
 from pipeline.models.task import Prediction, Step, Task
@@ -57,20 +59,37 @@ class Predictor:
         device: str | torch.device,
         truth: Truth | None = None,
         never_known: Mapping[str, xr.Variable] | None = None,
+        among: Rows | None = None,
+        probabilities: bool = True,
     ) -> None:
         """`read` has the schema's values: `schema.group(...)`, or a function that gives them.
 
         With `truth`, only samples that have one are predicted, and it is given beside them as `air_truth`.
-        The points that were `never_known` in training are missing.
+        The points that were `never_known` in training are missing. Where rows are pieces of a whole, the model sees
+        those around a row too, if they are `among` those to be predicted; by default all are. Without `probabilities`,
+        only the likeliest class is given.
         """
-        self._never_known = never_known or {}
+        self._never_known, self._probabilities = never_known or {}, probabilities
         self._module, self._task, self._step, self._chain, self._device = module, task, step, chain, device
         group = read if isinstance(read, ArrayGroup) else schema.group(partial(_reader_of, read, schema))
         self._windows = Windows(schema, Sampling.of(task.inference_sampling(schema)), group, time_step)
         self._unit, self._truth = Labeller.lead_unit(schema, time_step), truth
-        geometry, self._bands = Geometry.of(step.spec), None
-        if geometry and geometry.along and isinstance(task, GridTask):
-            self._bands = Bands(module, task, step, schema.index, partial(self._batch, steps=None))
+        self._beyond: Bands | Surroundings | None = None
+        if isinstance(task, GridTask) and self.looks_beyond_rows(task, step, schema):
+            if (geometry := Geometry.of(step.spec)) and geometry.along:
+                self._beyond = Bands(module, task, step, schema.index, partial(self._batch, steps=None))
+            else:
+                rows = None if among is None else np.concatenate(as_ranges(among))
+                wholes = extents.wholes_of(schema.index.coords, rows)
+                self._beyond = Surroundings(module, task, step, wholes, self._box)
+
+    @staticmethod
+    def looks_beyond_rows(task: Task, step: Step, schema: Schema) -> bool:
+        """Whether a batch of rows is not enough to predict from, since tiles cross rows or must end before padding."""
+        geometry = Geometry.of(step.spec)
+        if geometry is None or not geometry.crop or Sampling.of(task.inference_sampling(schema)).frames:
+            return False
+        return bool(geometry.along or schema.extents or extents.are_tiles(schema.index.coords))
 
     def starts(self, rows: Rows, complete: bool = True) -> tuple[Ints, Ints | None]:
         """The grid of all samples within some rows. Unless `complete`, they may lack what is needed at their leads."""
@@ -81,15 +100,20 @@ class Predictor:
 
     def predictions(self, rows: Ints, steps: Ints | None) -> Iterator[Prediction]:
         """One batch, in the model's space."""
-        if self._bands:
-            yield from self._bands.predictions(rows)
+        if self._beyond:
+            yield from self._beyond.predictions(rows)
         else:
             yield from self._task.predictions(self._module, self._batch(rows, steps), self._step)
 
     def _batch(self, rows: Ints, steps: Ints | None) -> dict[str, torch.Tensor]:
+        return self._placed(self._windows.batch(rows, steps, None if self._truth else self._task.known_ahead()))
+
+    def _box(self, row: int, whole: extents.Whole, box: Mapping[str, slice]) -> dict[str, torch.Tensor]:
+        return self._placed(self._windows.box(row, whole, box))
+
+    def _placed(self, arrays: Mapping[str, NDArray[Any]]) -> dict[str, torch.Tensor]:
         import torch
 
-        arrays = self._windows.batch(rows, steps, None if self._truth else self._task.known_ahead())
         return {name: torch.from_numpy(values).to(self._device) for name, values in arrays.items()}
 
     def run(self, rows: Ints, steps: Ints | None) -> Iterator[Predicted]:
@@ -103,7 +127,7 @@ class Predictor:
             if prediction is None:
                 return
             prediction = self._masked(prediction)
-            found = self._labeller(rows, steps, prediction.frame).predicted(prediction)
+            found = self._labeller(rows, steps, prediction.frame).predicted(prediction, self._probabilities)
             samples = Labeller(self._windows.schema, self._chain, rows, steps)
             truth = self._truth(samples, prediction, list(found)) if self._truth else {}
             outputs: dict[str, xr.DataArray] = {}
@@ -195,16 +219,21 @@ class Predictor:
             numbers = classes if classes.dtype.kind in "iu" else np.arange(len(classes))
             attrs |= {} if numbers is classes else {"classes": classes.tolist()}
 
+            table = np.append(numbers, min(numbers.min(), 0) - 1)  # the last stands for no class
+            if prediction.background is not None:  # a mask is large
+                table = table.astype(np.min_scalar_type(-1 - np.abs(table).max()))
+
             def chosen(like: xr.DataArray, places: NDArray[Any]) -> xr.DataArray:
-                values = np.where(
-                    places >= 0, numbers[np.nan_to_num(places).clip(min=0).astype(int)], min(numbers.min(), 0) - 1
-                )
+                values = table[np.where(places >= 0, places, -1).astype(int)]
                 return xr.DataArray(values, like.coords, like.dims, attrs=attrs)
 
-            places = np.where(np.isnan(array.values).any(axis=1), -1, array.values.argmax(axis=1))
-            likeliest = chosen(array.isel({CLASS: 0}, drop=True), places)
-            probability = found[name].drop_attrs(deep=False).assign_attrs(long_name=f"probability of {name}", units="1")
-            found = {name: likeliest, f"{name}_probability": probability}
+            if CLASS in array.dims:
+                places = np.where(np.isnan(array.values).any(axis=1), -1, array.values.argmax(axis=1))
+                words = {"long_name": f"probability of {name}", "units": "1"}
+                probability = found[name].drop_attrs(deep=False).assign_attrs(words)
+                found = {name: chosen(array.isel({CLASS: 0}, drop=True), places), f"{name}_probability": probability}
+            else:
+                found = {name: chosen(array, array.values)}
             return found if truth is None else {**found, f"{name}_truth": chosen(truth, truth.values)}
         if prediction.members:
             numbered = xr.Variable(MEMBER, np.arange(array.sizes[MEMBER]), forecasts.member())

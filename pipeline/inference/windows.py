@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline.arrays.boxes import Ints
+from pipeline.arrays.extents import Whole
 from pipeline.arrays.groups import ArrayGroup
 from pipeline.arrays.sampling import Sampling
 from pipeline.arrays.schema import Rows, Schema, as_ranges
@@ -77,6 +78,19 @@ class Windows:
             values = self._values(variable, rows, steps, shown is None or variable.name in shown)
             batch[variable.name] = np.ascontiguousarray(values, variable.dtype)
         return {**batch, "index": rows} if steps is None else {**batch, "index": rows, "offset": steps}
+
+    def box(self, row: int, whole: Whole, box: Mapping[str, slice]) -> dict[str, NDArray[Any]]:
+        """A batch of one row, with a box of the whole that it belongs to in place of its own values."""
+        rows = np.array([row])
+        batch = {"index": rows}
+        for variable in (*self._variables.pooled, *self._variables.held):
+            if self.schema.axis in variable.sizes and variable.sizes.keys() & box.keys():
+                values = whole.read(self._variables.group, variable.name, box)[None]
+            else:
+                values = self._values(variable, rows, None, shown=True)
+            has_gaps = variable.dtype.kind != "f" and np.isnan(values).any()  # where the whole lacks a piece
+            batch[variable.name] = np.ascontiguousarray(values, np.float32 if has_gaps else variable.dtype)
+        return batch
 
     def _values(self, variable: Variable, rows: Ints, steps: Ints | None, shown: bool) -> NDArray[Any]:
         group, sampling, axis = self._variables.group, self.sampling, self.schema.axis

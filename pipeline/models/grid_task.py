@@ -99,12 +99,19 @@ class GridTask(Task):
         """Those that hold classes as floats, and so must not be interpolated. Whole numbers never are."""
         return [str(name) for name, own in schema.template.variables.items() if quantities.is_code(own.attrs)]
 
+    def usual_crop(self, schema: Schema) -> Mapping[str, int]:
+        """The crop along the axes that `crop` leaves out. By default they stay whole, and so must keep their length."""
+        return {}
+
     def model_spec(self, schema: Schema) -> Spec:
         crop = self._crop(schema)
         for field in ("overlap", "blend"):
             is_ours = type(self).model_fields[field].annotation == GridTask.model_fields[field].annotation
-            if is_ours and self.crop is None and getattr(self, field) is not None:
+            if is_ours and self.crop is None and not crop and getattr(self, field) is not None:
                 raise ConfigError("without `crop` there are no tiles", hint="add one", field=f"task.{field}")
+        if crop:  # only for training: data that is predicted may be smaller than a tile
+            _check_axes(schema, Sampling.of(self.sampling(schema)), crop)
+            _check_sizes(schema, crop)
         spec = self._spec_of_crop(schema, crop)
         if self._augment and (geometry := Geometry.of(spec)):
             _check_augment(self._augment, geometry, spec)
@@ -220,8 +227,9 @@ class GridTask(Task):
         return found
 
     def serving(self, trained: Spec, schema: Schema, any_resolution: bool) -> Spec:
-        geometry, crop = Geometry.of(trained), self._crop(schema)
+        geometry = Geometry.of(trained)
         trained_crop = geometry.crop if geometry else {}
+        crop = self._crop(schema, trained_crop)
         if not (crop or trained_crop):
             return self._fitted_to(trained, self.spec(schema), schema, any_resolution)
         if (schema.axis in crop) != (schema.axis in trained_crop):
@@ -242,11 +250,6 @@ class GridTask(Task):
             return self.spec(schema)
         sampling = Sampling.of(self.sampling(schema))
         _check_axes(schema, sampling, crop)
-        for axis, size in crop.items():
-            length = _stretch_lengths(schema.index).max() if axis == schema.axis else schema.template.sizes[axis]
-            if size > length:
-                message = f"a crop of {size} does not fit the {length} points of '{axis}'"
-                raise ConfigError(message, hint="shrink it, or leave the axis whole", field=f"task.crop.{axis}")
         whole = _with_rows_inside(schema, crop[schema.axis]) if schema.axis in crop else schema
         spec = self.spec(_cropped(whole, crop))
         grid = self.grid_axes(whole, spec)
@@ -271,10 +274,14 @@ class GridTask(Task):
         kept = {name: tables[name] for name in self.whole_grid if name in tables}
         return replace(spec, extras={**spec.extras, **kept, GEOMETRY: asdict(geometry)})
 
-    def _crop(self, schema: Schema) -> dict[str, int]:
-        """Empty where a subclass has a `crop` of its own kind, or gives it to the loader itself."""
+    def _crop(self, schema: Schema, trained: Mapping[str, int] | None = None) -> dict[str, int]:
+        """Empty where a subclass has a `crop` of its own kind, or gives it to the loader itself.
+
+        A usual crop depends on the data, so a `trained` model keeps the one that it had.
+        """
         is_ours = isinstance(self.crop, Mapping) and not self.sampling(schema).get("crop")
-        return dict(self.crop or {}) if is_ours else {}
+        usual = {axis: (trained or {}).get(axis, size) for axis, size in self.usual_crop(schema).items()}
+        return {**usual, **(self.crop or {})} if is_ours else usual
 
     @property
     def _augment(self) -> Augment | None:
@@ -325,6 +332,14 @@ def _check_axes(schema: Schema, sampling: Sampling, crop: Mapping[str, int]) -> 
         if axis == schema.axis and (axes.has_independent_rows(axis, known) or schema.window_axis != axis):
             hint = "crop the axes within a row, or fetch the data `along` an axis of space or time"
             raise ConfigError(f"the rows along '{axis}' do not continue each other", hint=hint, field=field)
+
+
+def _check_sizes(schema: Schema, crop: Mapping[str, int]) -> None:
+    for axis, size in crop.items():
+        length = _stretch_lengths(schema.index).max() if axis == schema.axis else schema.template.sizes[axis]
+        if size > length:
+            message = f"a crop of {size} does not fit the {length} points of '{axis}'"
+            raise ConfigError(message, hint="shrink it, or leave the axis whole", field=f"task.crop.{axis}")
 
 
 def _along(given: Any, axis: str, usual: int) -> int:

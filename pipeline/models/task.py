@@ -117,6 +117,8 @@ class Prediction:
     bounds: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     """The least and the greatest value of some variables, in physical units. They are clipped to these once the
     stages are undone, which would otherwise round some values to just beyond."""
+    background: Sequence[int] | None = None
+    """Given where those are masks: the classes, if any, that mean that nothing is there."""
 
 
 class Task(Component):

@@ -40,7 +40,9 @@ def panels(picture: pictures.Panels) -> Content:
         room -= max(costs, default=0)
         left += len(row) - len(shown)
     gaps = any(not drawable(panel.values).all() for row in picture.rows for panel in row)
-    return rows, note("Hatched: missing." if gaps else ""), left_out(left, "panel")
+    keys = [tag("li", tag("i", class_="fill", style=f"--c:#{own}"), name) for name, own in picture.legend.items()]
+    legend = tag("ul", keys, class_="legend") if keys else None
+    return rows, legend, note("Hatched: missing." if gaps else ""), left_out(left, "panel")
 
 
 def _row(row: Sequence[pictures.Panel], picture: pictures.Panels) -> list[Markup]:

@@ -63,7 +63,7 @@ def write_dataset(data: xr.Dataset, url: str, storage: Storage, replace: bool = 
         draft = Path(work, "draft")
         _encode(data, draft, is_file)
         if not urls.is_local(url):
-            _upload(draft, url, storage)
+            upload(draft, url, storage)
         elif is_file or not replace:
             draft.replace(target)
         else:
@@ -113,7 +113,12 @@ def _attributes(attrs: dict[Any, Any]) -> dict[Any, Any]:
     return {name: own.get(name, value) if fits(value) else json.dumps(value) for name, value in plain.items()}
 
 
-def _upload(draft: Path, url: str, storage: Storage) -> None:
+def upload(draft: Path, url: str, storage: Storage) -> None:
+    """Put a local file or zarr at a URL, without holding it in memory. It may be moved there."""
+    if urls.is_local(url):
+        Path(url).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(draft, url)
+        return
     if draft.is_file():
         filesystem, path = storage.filesystem(url)
         storage.attempt("write", url, lambda: filesystem.put_file(str(draft), path))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from pipeline import axes, pictures
 from stages.evaluate.labels import REGION
 from stages.evaluate.ledger import EVERYWHERE
 from stages.evaluate.results import ENDS, FORECASTER, LEAD, Scored, is_end, text_of
-from stages.evaluate.tally import CLASS, MEMBER, MODEL, Frame
+from stages.evaluate.tally import CLASS, MEMBER, MODEL, Frame, is_classified
 
 _MOST_OF_A_KIND = 24
 _MOST_LEVELS = 3
@@ -31,9 +31,10 @@ class Examples:
         """Only for frames whose first sample is the first of all."""
         for name, truth in frame.truth.items():
             forecast = frame.forecasts[MODEL][name]
+            if is_classified(forecast, truth):
+                truth = truth.where(truth >= 0)
             if CLASS in forecast.dims and CLASS not in truth.dims:
                 forecast = forecast.copy(data=np.nan_to_num(forecast.values)).argmax(CLASS)
-                truth = truth.where(truth >= 0)
             if (chosen := _plane(truth[0])) is None or not np.isfinite(truth[0].isel(chosen).values).any():
                 continue
             timed = axes.TIME in truth.coords and axes.TIME not in truth.dims
@@ -44,9 +45,10 @@ class Examples:
             kept = self._kept.setdefault(name, [])
             kept[1:] = [(", ".join(when), truth[0].isel(chosen).copy(), forecast[0].isel(chosen).copy())]
 
-    def pictures(self) -> Iterator[pictures.Picture]:
+    def pictures(self, without: Container[str]) -> Iterator[pictures.Picture]:
         for name, kept in self._kept.items():
-            yield _maps(name, kept) if kept[0][1].ndim == 2 else _profile(name, *kept[-1])
+            if name not in without:
+                yield _maps(name, kept) if kept[0][1].ndim == 2 else _profile(name, *kept[-1])
 
 
 def draw(results: Sequence[Scored], examples: Examples) -> list[pictures.Picture]:
@@ -57,7 +59,8 @@ def draw(results: Sequence[Scored], examples: Examples) -> list[pictures.Picture
         if any(cell.who == MODEL for cell in result.cells)
         for picture in result.metric.pictures(result.arrays, result.overall_sums())
     )
-    kinds = (itertools.chain(*map(_against_baselines, results)), examples.pictures(), own, _tables(results))
+    overlaid = {result.variable for result in results if result.metric.name == "overlays"}
+    kinds = (itertools.chain(*map(_against_baselines, results)), examples.pictures(overlaid), own, _tables(results))
     return [picture for kind in kinds for picture in itertools.islice(kind, _MOST_OF_A_KIND)]
 
 

@@ -17,7 +17,7 @@ from pipeline import ConfigError, DataError, GroupWriter, JobContext, Metric, Ou
 from stages.evaluate.bootstrap import Bootstrap, Confidence, longest_memory
 from stages.evaluate.labels import REGION
 from stages.evaluate.ledger import EVERYWHERE, FILE, Cell, Labels, Page
-from stages.evaluate.tally import CLASS, MODEL, Sums
+from stages.evaluate.tally import CLASS, MODEL, SAMPLE, Sums
 
 FORECASTER, LEAD = "forecaster", "lead"
 ENDS = ("_low", "_high")
@@ -104,6 +104,11 @@ class Scored:
         found: dict[str, xr.DataArray] = {}
         for cell, place in zip(cells, places, strict=True):
             for name, value in self._pool([cell]).items():
+                is_by_sample = SAMPLE in getattr(value, "dims", ())
+                if is_by_sample and cell.group:  # a group would only repeat some of them
+                    continue
+                if is_by_sample and name in found:  # a region may miss some samples
+                    value = value.reindex({SAMPLE: found[name][SAMPLE]})
                 if name not in found:
                     like = value if isinstance(value, xr.DataArray) else xr.DataArray(value)
                     blank = np.full((*map(len, labels.values()), *like.shape), np.nan)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xarray as xr
 
 from pipeline import (
     ConfigError,
@@ -29,6 +30,7 @@ from pipeline import (
     events,
     pictures,
 )
+from stages.coordinates import images
 from stages.evaluate import results
 from stages.evaluate.climatology import Normals, average
 from stages.evaluate.details import Details
@@ -38,7 +40,7 @@ from stages.evaluate.foreign import ForeignFrames, Pairing, as_it_is
 from stages.evaluate.given import Given
 from stages.evaluate.labels import Labelling
 from stages.evaluate.linear import LINEAR, Design, Linear
-from stages.evaluate.tally import MODEL, Arrays, Frame, Sums, Tally, sample_ids
+from stages.evaluate.tally import MODEL, SAMPLE, Arrays, Frame, Sums, Tally, sample_ids
 from stages.predict.writing import write
 from stages.tensors.ports import Forecaster
 from stages.trained.job import Truth
@@ -54,15 +56,15 @@ def score(stage: Evaluation, context: JobContext, world: World) -> Outcome:
     sampling = stage.used_sampling(stored.schema)
     data = _dataset(stage, context, world, task.inference_sampling(stored.schema))
     normals = _normals(stage, context, world, spec.targets, sampling)
-    frames = _Frames(stage, context, sampling, normals)
+    geometry = Geometry.of(spec)
+    frames = _Frames(stage, context, sampling, normals, is_one_image=bool(geometry and geometry.along))
     tally, examples = Tally(scoring.metrics, stage.regions, scoring.by, bool(sampling.crop)), Examples()
     tally.sums.ledger.in_sequence = frames.labels.in_sequence
     linear = _linear(stage, context, spec) if stage.fits_linear else None
     own, predicts = Figures(task.reducers()), task.defines("predict")
     has_figures = not predicts or (task.defines("evaluation_step") and not task.defines("scoring"))
-    geometry = Geometry.of(spec)
     cropped = bool(geometry and geometry.crop)
-    predict = _predicting(module, task, step, context, world)
+    predict = _predicting(module, task, step, stage.used_split(stored.schema.index), context, world)
     details = Details() if stage.detail else None
     torch.manual_seed(stage.training.seed + world.rank)
     if has_figures and cropped:  # the task's step takes crops, as in a validation
@@ -156,14 +158,13 @@ def _conclude(
 
 
 def _predicting(
-    module: torch.nn.Module, task: Task, step: Step, context: JobContext, world: World
+    module: torch.nn.Module, task: Task, step: Step, split: str | None, context: JobContext, world: World
 ) -> Callable[[Batch], Iterator[Prediction]]:
-    geometry, stored = Geometry.of(step.spec), context.data["data"]
-    if geometry is None or geometry.along is None:
+    stored = context.data["data"]
+    if not Predictor.looks_beyond_rows(task, step, stored.schema):
         return lambda batch: task.predictions(module, world.place(batch), step)
-    # The model needs the rows around a batch's too.
-    group = stored.open(context.storage)
-    predictor = Predictor(module, task, step, stored.schema, stored.chain, group, None, world.device)
+    group, rows = stored.open(context.storage), stored.schema.index.rows_of(split)
+    predictor = Predictor(module, task, step, stored.schema, stored.chain, group, None, world.device, among=rows)
     return lambda batch: predictor.predictions(batch["index"].numpy(), None)
 
 
@@ -220,7 +221,12 @@ def _normals(
 class _Frames:
     """Puts predictions beside their truth and the baselines, in physical units."""
 
-    def __init__(self, stage: Evaluation, context: JobContext, sampling: Sampling, normals: Normals | None) -> None:
+    def __init__(
+        self, stage: Evaluation, context: JobContext, sampling: Sampling, normals: Normals | None, is_one_image: bool
+    ) -> None:
+        """The data `is_one_image` if crops run along its rows."""
+        self._is_one_image = is_one_image
+        self._masks_suffice = all(getattr(metric, "needs", None) == "masks" for metric in stage.scoring.metrics)
         self._stored, self._baselines, self._normals = context.data["data"], stage.scoring.baseline_names, normals
         reader, schema = FrameReader(self._stored, context.storage), self._stored.schema
         rows = sum(map(len, schema.index.rows_of(stage.used_split(schema.index))))
@@ -253,8 +259,12 @@ class _Frames:
         steps = batch["offset"].numpy().copy() if "offset" in batch else None
         samples = Labeller(self._stored.schema, self._stored.chain, batch["index"].numpy().copy(), steps, box)
         places = [samples.rows, *([] if steps is None else [steps]), *(points[0] for points in (box or {}).values())]
-        forecasts: dict[str, Arrays] = {MODEL: samples.predicted(prediction)}
+        probabilities = prediction.background is None or not self._masks_suffice
+        forecasts: dict[str, Arrays] = {MODEL: samples.predicted(prediction, probabilities)}
         truth = self._truth(samples, prediction, list(forecasts[MODEL]))
+        if self._is_one_image:  # a score by sample is then not of each line of pixels
+            name = xr.Variable(SAMPLE, np.full(len(samples.rows), "all"))
+            truth = {variable: array.assign_coords({images.NAME: name}) for variable, array in truth.items()}
         normal = self._normals.like(truth) if self._normals else {}
         lead = None if prediction.initial is None else (prediction.frame - prediction.initial) * self._unit
         initial = samples.places(prediction.frame if prediction.initial is None else prediction.initial)[0]

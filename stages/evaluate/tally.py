@@ -104,7 +104,7 @@ class Tally:
             self._check_regions(frame.truth)
         for name, truth in frame.truth.items():
             self.sums.units[name] = str(truth.attrs.get("units", ""))
-            classified = CLASS in _second_axes(frame.forecasts[MODEL][name], truth)
+            classified = is_classified(frame.forecasts[MODEL][name], truth)
             self.sums.classified |= {name} if classified else set()
             for levels, chosen in self._levels(truth):
                 self._add_level(frame, name, levels, chosen, classified)
@@ -156,14 +156,15 @@ class Tally:
                     hint = 'return them by name: {"total": ..., "weight": ...}'
                     raise ConfigError(f"the sums of {metric.name} are no dict", hint=hint, field="metrics")
                 self.sums.put(name, number, cell, sums, metric)
-                kept += [number] if units and Ledger.takes(metric, sums) else []
+                kept += [number] if units and Ledger.takes(metric, _without_records(metric, sums)) else []
         for unit in dict.fromkeys(units or ()):
             part = _some(case, np.flatnonzero([own == unit for own in units or ()]))
             if part.weights.values.any():
                 self.sums.ledger.add(Page(name, POINTS, cell), unit, _points(part))
                 for number in kept:
                     if (sums := self._metrics[number].sums(part)) is not None:
-                        self.sums.ledger.add(Page(name, number, cell), unit, sums)
+                        additive = _without_records(self._metrics[number], sums)
+                        self.sums.ledger.add(Page(name, number, cell), unit, additive)
 
     def _levels(self, truth: xr.DataArray) -> Iterator[tuple[Labels, dict[str, int]]]:
         found = axes.level_axes(truth.to_dataset(name="__truth__"))
@@ -214,6 +215,10 @@ def _groups_in(region: str, groupings: Sequence[tuple[Grouping, list[Group]]]) -
             yield from groups
 
 
+def _without_records(metric: Metric, sums: Mapping[str, Any]) -> Mapping[str, Any]:
+    return {name: own for name, own in sums.items() if name not in metric.records}
+
+
 def _points(case: Comparison) -> dict[str, float]:
     return {"weight": case.weights.values.sum(), "squares": (case.weights.values * case.truth.values**2).sum()}
 
@@ -238,6 +243,10 @@ def _shortened(groups: Collection[Labels]) -> dict[Labels, Labels]:
         shared = [*alike[:-1], False].index(False)
         found |= {(by, "/".join(own)): (by, "/".join(own[shared:])) for own in parts}
     return {group: tuple(found.get(pair, pair) for pair in group) for group in groups}
+
+
+def is_classified(forecast: xr.DataArray, truth: xr.DataArray) -> bool:
+    return CLASS in _second_axes(forecast, truth) or quantities.CLASS_VALUES in truth.attrs
 
 
 def _second_axes(forecast: xr.DataArray, truth: xr.DataArray) -> list[str]:

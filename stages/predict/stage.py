@@ -1,11 +1,12 @@
-"""`predict`: writes a trained model's predictions as zarr."""
+"""`predict`: writes a trained model's predictions as zarr, and those for images as files like their sources too."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
+import numpy as np
 from pydantic import NonNegativeInt, model_validator
 
 from pipeline import (
@@ -23,6 +24,9 @@ from pipeline import (
     launch,
     row_for_row,
 )
+from stages.coordinates.images import Image, images_of
+from stages.predict.image_files import check_files, write_files
+from stages.predict.image_formats import FormatName
 from stages.predict.known import Completed
 from stages.predict.rows import Predictions
 from stages.trained.job import Inference
@@ -36,6 +40,7 @@ class Predict(Inference, GivesRows):
 
     No truth is needed, so the last forecasts reach beyond the data's end, and targets may be absent. Any stage
     that takes data takes it. Rows that an earlier result of the same model has are not computed again.
+    Predictions for images are also in `files/<variable>/`, a file for each image, which lies on top of its source.
     """
 
     builds_on_earlier: ClassVar[bool] = True
@@ -48,6 +53,10 @@ class Predict(Inference, GivesRows):
     """With a row's own labels, such as its initial time, it decides that row's random draws. By default the model's."""
     known: DataStage | None = None
     """The task's `known` variables beyond the data's end, named and gridded as in the model's source."""
+    probabilities: bool | None = None
+    """Write each class's probability beside the likeliest class. By default not for masks, where they are large."""
+    format: FormatName | Literal["none"] | None = None
+    """That of the files for images. By default each image's own, and PNG for JPEG."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -73,8 +82,21 @@ class Predict(Inference, GivesRows):
     def check(self, schemas: Mapping[str, Schema]) -> None:
         schema = schemas["data"]
         schema.index.rows_of(self.used_split(schema.index))
+        if self.format != "none":
+            check_files(self.images(schema), self.format)
         if self.data is None:  # other data may lack the targets, which the task would ask for
             self.check_whole(schema, "input")
+
+    def images(self, schema: Schema) -> list[Image]:
+        """Those that get a file, with their rows as the predictions number them."""
+        if not self.format and self.used_task.class_variables() and not self.gives_masks:
+            return []  # a classifier has only one class for each
+        rows = np.concatenate(schema.index.rows_of(self.used_split(schema.index)))
+        return images_of(Schema(Index(schema.axis, len(rows), schema.index.labels(rows)), schema.template))
+
+    @property
+    def gives_masks(self) -> bool:
+        return "masks" in getattr(self.used_task, "gives", ())
 
     def run(self, context: JobContext, emit: events.Listener) -> Outcome:
         return launch(partial(_predict, self, context), self.used_resources, emit)
@@ -83,5 +105,10 @@ class Predict(Inference, GivesRows):
 def _predict(stage: Predict, context: JobContext, world: World) -> Outcome:
     from stages.predict.writing import write
 
-    counts = write(stage, context, world, "", stage.members, seed=stage.seed)
-    return Outcome({"samples": sum(counts.values())}, {"store": ".", "samples": counts})
+    probabilities = not stage.gives_masks if stage.probabilities is None else stage.probabilities
+    counts = write(stage, context, world, "", stage.members, seed=stage.seed, probabilities=probabilities)
+    figures = {"samples": sum(counts.values())}
+    if stage.format != "none" and (images := stage.images(context.data["data"].schema)):
+        world.share(None)  # the first rank has finished the store by then
+        figures["files"] = write_files(images, stage.format, context, world)
+    return Outcome(figures, {"store": ".", "samples": counts})

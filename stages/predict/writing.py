@@ -33,6 +33,7 @@ from pipeline import (
     World,
     __version__,
     events,
+    extents,
 )
 from stages.coordinates.matching import show
 from stages.predict.earlier import Earlier, row_digests
@@ -54,6 +55,7 @@ def write(
     members: bool = True,
     truth: Truth | None = None,
     seed: int | None = None,
+    probabilities: bool = True,
 ) -> dict[str, int]:
     """Write the predictions for a job's `data` at `path` in its folder, on all ranks.
 
@@ -69,9 +71,9 @@ def write(
     labels = Identities(schema, sampling)
     identify = None if truth else labels.of  # beside the truth, the draws are those that were scored
     step, never_known = Step(spec, seed, identify=identify), trained.never_known_in(schema.template)
-    predictor = Predictor(
-        module, task, step, schema, stored.chain, values, trained.time_step, world.device, truth, never_known
-    )
+    among = schema.index.rows_of(inference.used_split(stored.schema.index))
+    given = (module, task, step, schema, stored.chain, values, trained.time_step, world.device, truth, never_known)
+    predictor = Predictor(*given, among=among, probabilities=probabilities)
     rows, steps = _starts(predictor, inference, context, schema, world, has_truth=truth is not None)
     runner = _Runner(predictor, labels, seed, -(-inference.used_batch_size(schema) // world.size))
     blank = runner.blank(rows, steps)
@@ -80,8 +82,9 @@ def write(
     identity = world.share({} if world.rank else _identity(inference, context, seed))
     blank.attrs = {"Conventions": "CF-1.11", "source": f"chunkline {__version__}", "space": stored.chain.space}
     blank.attrs |= identity
-    # A model that was trained on crops of several rows looks beyond each sample's own, so none is taken over.
-    reach = context.keys["data"] if schema.axis in (getattr(task, "crop", None) or ()) else None
+    # Where tiles cross rows, the model looks beyond each sample's own, so none is taken over from other data.
+    crosses_rows = schema.axis in (getattr(task, "crop", None) or ()) or extents.are_tiles(schema.index.coords)
+    reach = context.keys["data"] if crosses_rows else None
     common = [
         context.recipe,
         context.generation,

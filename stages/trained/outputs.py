@@ -10,9 +10,13 @@ from typing import Literal
 
 from pipeline import ConfigError, Metric, Model, Task
 
-Output = Literal["members", "probabilities"]
+Output = Literal["members", "probabilities", "masks"]
 Outputs = tuple[Output, ...]
-_WORDS: dict[Output, str] = {"members": "an ensemble", "probabilities": "a classifier's probabilities"}
+_WORDS: dict[Output, str] = {
+    "members": "an ensemble",
+    "probabilities": "a classifier's probabilities",
+    "masks": "a class at each point",
+}
 
 
 def check_training(metrics: Sequence[Metric], task: Task, model: Model) -> None:

@@ -1,4 +1,4 @@
-"""Image classification."""
+"""Classification and segmentation of images."""
 
 from typing import TYPE_CHECKING
 
@@ -15,5 +15,9 @@ if TYPE_CHECKING:
     from stages.vision.metrics import Recall as Recall
     from stages.vision.models import ShuffleNetV2 as ShuffleNetV2
     from stages.vision.models import SmallCNN as SmallCNN
+    from stages.vision.overlap import Dice as Dice
+    from stages.vision.overlap import IoU as IoU
+    from stages.vision.overlays import Overlays as Overlays
+    from stages.vision.segment import Segment as Segment
 else:
     __all__, __getattr__ = lazy_exports(__name__, __file__)

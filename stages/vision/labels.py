@@ -43,7 +43,8 @@ def count(batches: Iterable[Mapping[str, Tensor]], label: str) -> Counter[int]:
     for batch in batches:
         values = batch[label].double().numpy()
         if (odd := np.flatnonzero((values != values.round()) & ~np.isnan(values) | np.isinf(values))).size:
-            message = f"'{label}' is {values[odd[0]]:g} in row {int(batch['index'][odd[0]])}, which is no class"
+            row = int(batch["index"][odd[0] // values[0].size])
+            message = f"'{label}' is {values.flat[odd[0]]:g} in row {row}, which is no class"
             raise DataError(message, hint="labels are whole numbers or names; for a quantity, use `supervised`")
         found, times = np.unique(values[~np.isnan(values)], return_counts=True)
         counts.update(dict(zip(map(int, found), times.tolist(), strict=True)))

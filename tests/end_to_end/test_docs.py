@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from helpers import ROOT, cli, layered, weather, write, write_files
+from images import nifti
 from systems import write_system
 
 import pipeline
@@ -68,6 +69,13 @@ def digits(path):
             (path / f"{split}-{kind}-ubyte").write_bytes(header + array.tobytes())
 
 
+def scans(path):
+    for number in range(10):
+        mask = np.random.default_rng(number).integers(0, 3, (32, 48, 32), "u1")
+        nifti(path / f"images/{number}.nii", mask.astype("f4"))
+        nifti(path / f"labels/{number}.nii", mask)
+
+
 def shipped(path):
     shutil.copytree(ROOT / path.name, path, ignore=shutil.ignore_patterns(".pipeline"))
 
@@ -99,6 +107,7 @@ FILES = {
     "today.nc": lambda path: weather(4, start=100).to_netcdf(path),
     "FILE": simulated,
     "mnist": digits,
+    "hippocampus": scans,
     "deepmd-kit/examples/water/data": systems,
     "data_0": lambda path: systems(path.parent),
     "water": systems,
