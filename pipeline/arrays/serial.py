@@ -34,7 +34,7 @@ def loads(text: bytes) -> Any:
 def seal(record: Any) -> bytes:
     """JSON whose last entry is the checksum of the rest: a flipped digit in a fitted mean would still parse."""
     text = dumps(record)
-    return b'%b,"crc32":"%08x"}' % (memoryview(text)[:-1], zlib.crc32(text)) if text.startswith(b'{"') else text
+    return b"".join([memoryview(text)[:-1], b',"crc32":"%08x"}' % zlib.crc32(text)]) if text[:2] == b'{"' else text
 
 
 def unseal(text: bytes) -> Any:

@@ -166,7 +166,7 @@ def _equal(a: Any, b: Any) -> bool:
         a, b = pending.popleft()
         if a is b:
             continue
-        if type(a) is type(b) and type(a).__eq__ is Component.__eq__:
+        if type(a) is type(b) and not overrides(a, Component, "__eq__"):
             if (id(a), id(b)) not in compared:
                 compared.add((id(a), id(b)))
                 pending.append((a.__dict__, b.__dict__))

@@ -208,7 +208,7 @@ def _known(
                 classes = sorted({str(text) for part in parts if part is not None for text in set(part)} - {""})
                 numbers = {text: number for number, text in enumerate(["", *classes], start=-1)}
                 known[name] = narrowed(np.fromiter(map(numbers.__getitem__, values), np.int32, len(values)))
-                _check_classes(name, classes, np.count_nonzero(known[name] < 0))
+                _check_classes(name, classes, int((known[name] < 0).sum()))
                 template = template.assign({name: template[name].assign_attrs({quantities.CLASSES: classes})})
             elif not track.repeats.size and (values := track.column(parts)) is not None:
                 known[name] = values if template[name].dtype.kind == "i" else values.astype(template[name].dtype)

@@ -87,7 +87,7 @@ class Track:
             return None
         if any(part.dtype.kind in "UO" for part in given):
             given = [part if part.dtype.kind in "UO" else part.astype(str) for part in given]
-        whole = np.concatenate(given) if given[1:] else given[0]
+        whole = _joined(given)
         return whole if self.stretch(range(len(self.places))) == range(len(whole)) else whole[self.places]
 
 
@@ -210,6 +210,11 @@ def check_gaps(joined: JoinedRows, rows: range) -> None:
         )
 
 
+def _joined(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """In the machine's byte order. A single part is not copied for nothing."""
+    return np.concatenate(parts) if parts[1:] or not parts[0].dtype.isnative else parts[0]
+
+
 def _label(file: File, name: str, values: NDArray[Any]) -> xr.Variable:
     calendar = file.header.calendars.get(name)
     dates = times.from_ticks(values, calendar) if calendar else values
@@ -226,7 +231,7 @@ def _by_coordinate(
     parts = [[file.header.labels[axis] for file in track.files] for track in tracks]
     # One time in float32 and in float64 is one step.
     narrow = any(part.dtype == np.float32 for own in parts for part in own)
-    keys = [np.concatenate(own, dtype=np.float32 if narrow else None) if narrow or own[1:] else own[0] for own in parts]
+    keys = [np.concatenate(own, dtype=np.float32) if narrow else _joined(own) for own in parts]
     if axis == axes.TIME and axis in tracks[0].files[0].header.calendars:  # a file of one step cannot tell alone
         keys = [times.tidied(key) for key in keys]
     known = [(key == key) & (key != times.MISSING) for key in keys]
