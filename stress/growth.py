@@ -23,6 +23,7 @@ from stress.case import require
 MB = 10**6
 _PATIENCE = 1200
 _SLACK = 1.5
+_TABLE_MB = 93
 _NOISE_SECONDS, _NOISE_BYTES = 0.5, 10 * MB
 
 # A process starts with its parent's peak memory as its own, so the command is started by a small one.
@@ -97,22 +98,22 @@ def rows(folder: Path, count: int, dated: bool = False) -> dict[str, Usage]:
     return used
 
 
-def _table(folder: Path, idle: Usage, name: str, expected: Any, **fields: Any) -> dict[str, Usage]:
+def _table(folder: Path, idle: Usage, limit: int, name: str, expected: Any, **fields: Any) -> dict[str, Usage]:
     write_catalog(folder, {"raw": {"use": "fetch", "url": "table.csv", **fields}})
     run, size = pipeline(folder, "run"), (folder / "table.csv").stat().st_size
     require(np.array_equal(stored(run, "raw")[name], expected), f"the column '{name}' is right")
-    promise = f"a CSV of {size:,} bytes takes under 5 times that, over an idle {idle.peak / MB:.0f} MB: {run}"
-    require(run.peak - idle.peak < 5 * size + _NOISE_BYTES, promise)
+    promise = f"a CSV of {size:,} bytes takes under {limit / MB:.0f} MB over an idle {idle.peak / MB:.0f} MB: {run}"
+    require(run.peak - idle.peak < limit, promise)
     return {"run": run}
 
 
 def measurements(folder: Path, megabytes: int, idle: Usage) -> dict[str, Usage]:
-    count, random = megabytes * MB // 93, np.random.default_rng(0)
+    count, random = megabytes * MB // 83, np.random.default_rng(0)
     table = pd.DataFrame(random.integers(-(10**7), 10**7, (count, 8)) / 10**6, columns=list("abcdefgh"))
     table.insert(0, "id", np.arange(count))
     table["label"] = random.choice(["cat", "dog", "horse"], count)
     table.to_csv(folder / "table.csv", index=False)
-    return _table(folder, idle, "h", table.h)
+    return _table(folder, idle, 5 * _TABLE_MB * MB, "h", table.h)
 
 
 def pixels(folder: Path, megabytes: int, idle: Usage) -> dict[str, Usage]:
@@ -121,13 +122,13 @@ def pixels(folder: Path, megabytes: int, idle: Usage) -> dict[str, Usage]:
     some = random.integers(256, size=(541, 785)) * (random.random((541, 785)) < 0.2)  # a megabyte
     (folder / "table.csv").write_text("".join(",".join(map(str, row)) + "\n" for row in some.tolist()) * megabytes)
     form = {"use": "csv", "columns": {"image": [0, 783], "label": 784}}
-    return _table(folder, idle, "image", np.tile(some[:, :784], (megabytes, 1)), format=form)
+    return _table(folder, idle, 5 * _TABLE_MB * MB, "image", np.tile(some[:, :784], (megabytes, 1)), format=form)
 
 
 def long_cell(folder: Path, count: int, idle: Usage) -> dict[str, Usage]:
     cells = [("a", "b")[row % 2] for row in range(count - 1)] + ["c" * 10_000]
     (folder / "table.csv").write_text("x,label\n" + "".join(f"1,{cell}\n" for cell in cells))
-    return _table(folder, idle, "label", [*(np.arange(count - 1) % 2), 2])
+    return _table(folder, idle, 5 * 130_000 + _NOISE_BYTES, "label", [*(np.arange(count - 1) % 2), 2])
 
 
 def own_keys(folder: Path, count: int) -> dict[str, Usage]:
@@ -218,8 +219,8 @@ def main(folder: Path) -> str:
     cases: dict[str, tuple[Callable[[Path, int], dict[str, Usage]], int]] = {
         "rows": (rows, 10**7),
         "dated rows": (lambda own, size: rows(own, size, dated=True), 10**7),
-        "MB of measurements": (lambda own, size: measurements(own, size, idle), 93),
-        "MB of pixels": (lambda own, size: pixels(own, size, idle), 93),
+        "MB of measurements": (lambda own, size: measurements(own, size, idle), _TABLE_MB),
+        "MB of pixels": (lambda own, size: pixels(own, size, idle), _TABLE_MB),
         "rows beside a long cell": (lambda own, size: long_cell(own, size, idle), 30_000),
         "keys of JSON": (own_keys, 10**6),
         "classes": (classes, 10_000),
