@@ -231,7 +231,7 @@ def _by_coordinate(
     parts = [[file.header.labels[axis] for file in track.files] for track in tracks]
     # One time in float32 and in float64 is one step.
     narrow = any(part.dtype == np.float32 for own in parts for part in own)
-    keys = [np.concatenate(own, dtype=np.float32) if narrow else _joined(own) for own in parts]
+    keys: list[NDArray[Any]] = [np.concatenate(own, dtype=np.float32) if narrow else _joined(own) for own in parts]
     if axis == axes.TIME and axis in tracks[0].files[0].header.calendars:  # a file of one step cannot tell alone
         keys = [times.tidied(key) for key in keys]
     known = [(key == key) & (key != times.MISSING) for key in keys]
