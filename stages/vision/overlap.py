@@ -26,7 +26,7 @@ Sums = Mapping[str, Any]
 class _Overlap(Metric):
     needs: ClassVar[Output] = "masks"
     ideal = 1
-    records: ClassVar[tuple[str, ...]] = ("samples",)
+    records: ClassVar[tuple[str, ...]] = ("samples", "classes")
 
     def of_counts(self, true: Floats, taken: Floats, right: Floats) -> Floats:
         raise NotImplementedError
@@ -36,10 +36,10 @@ class _Overlap(Metric):
             return None
         counts, names, images = count_points(case), sample_names(case), image_names(case)
         scores = self._scores(counts)
-        classes = list(map(str, classes_of(case)))
         return {
             "samples": list(zip(images, counts, strict=True)),
-            "pooled": xr.DataArray(counts.sum(axis=0), {CLASS: classes}, ("count", CLASS)),
+            "classes": [list(map(str, classes_of(case)))],
+            "pooled": counts.sum(axis=0),
             "foreground": foreground(case).astype(float),
             # An interval has no records to go by. These give it the same mean, unless some samples are only tiles.
             "total": np.nansum(scores, axis=0),
@@ -48,23 +48,24 @@ class _Overlap(Metric):
         }
 
     def score(self, sums: Sums) -> Mapping[str, Any]:
-        name, classes, in_front = self.name, {CLASS: sums["pooled"][CLASS].values}, sums["foreground"] > 0
-        found: dict[str, Any] = {}
-        if "samples" in sums:
-            images, scores = self._by_image(sums)
-            by_class = mean_of_known(scores, axis=0)
-            found[name] = mean_of_known(by_class[in_front])
-            found[f"class_{name}"] = xr.DataArray(by_class, classes)
-            found[f"sample_{name}"] = xr.DataArray(scores, {SAMPLE: images, **classes})
-        elif not sums["tiles"]:
-            found[name] = mean_of_known((sums["total"] / sums["scored"])[in_front])
-        pooled = self._scores(sums["pooled"].values)
-        found[f"pooled_{name}"] = mean_of_known(pooled[in_front])
-        return {**found, f"class_pooled_{name}": xr.DataArray(pooled, classes)}
+        name, in_front, pooled = self.name, sums["foreground"] > 0, self._scores(sums["pooled"])
+        overall = {f"pooled_{name}": mean_of_known(pooled[in_front])}
+        if "samples" not in sums:  # for an interval
+            by_class = sums["total"] / sums["scored"]
+            return overall if sums["tiles"] else {name: mean_of_known(by_class[in_front]), **overall}
+        (images, scores), classes = self._by_image(sums), {CLASS: sums["classes"][0]}
+        by_class = mean_of_known(scores, axis=0)
+        return {
+            name: mean_of_known(by_class[in_front]),
+            **overall,
+            f"class_{name}": xr.DataArray(by_class, classes),
+            f"class_pooled_{name}": xr.DataArray(pooled, classes),
+            f"sample_{name}": xr.DataArray(scores, {SAMPLE: images, **classes}),
+        }
 
     def pictures(self, scores: xr.Dataset, sums: Sums) -> Iterable[pictures.Picture]:
         (images, found), in_front = self._by_image(sums), sums["foreground"] > 0
-        classes, pooled = sums["pooled"][CLASS].values, self._scores(sums["pooled"].values)
+        classes, pooled = np.array(sums["classes"][0]), self._scores(sums["pooled"])
         yield pictures.Bars(
             title=f"{self.name} by class",
             section=SECTION,

@@ -154,6 +154,9 @@ class Segment(GridTask):
         return replace(spec, extras={**spec.extras, "spacing": _spacings(schema, grid)})
 
     def serving(self, trained: Spec, schema: Schema, any_resolution: bool) -> Spec:
+        if lacking := [name for name in trained.variables if name not in schema.template]:
+            hint = f'name it so on fetch, as with `patterns: {{{lacking[0]}: "{{name}}"}}`'
+            raise ConfigError(f"the model takes '{lacking[0]}', which the data does not have", hint=hint, field="data")
         spec = super().serving(trained, schema, any_resolution)
         for axis, found in _spacings(schema, spec.extras["grid"]).items():
             least, most = trained.extras["spacing"].get(axis, found)

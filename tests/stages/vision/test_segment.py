@@ -199,6 +199,10 @@ def test_new_volumes_of_any_shape_get_masks_on_top_of_them(tmp_path):
         loaded(run(new, cache=tmp_path / "cache").open()).labels.variable, result.open().labels.variable
     )
 
+    misnamed = Fetch(url=tmp_path / "new", patterns={"scan": "{name}"})
+    with pytest.raises(ConfigError, match=r"takes 'images'.*\n.*patterns"):
+        run(Predict(input=model, data=misnamed), cache=tmp_path / "cache")
+
     volumes(tmp_path / "coarse", shapes[:1], labelled=False, affine=np.diag([5, 5, 5, 1]))
     coarse = Fetch(url=tmp_path / "coarse", patterns={"images": "{name}"})
     with pytest.warns(UserWarning, match="cells of 5 along .* trained on"):
@@ -217,7 +221,8 @@ def test_a_raster_in_tiles_has_no_seams_and_keeps_its_place_and_its_gaps(tmp_pat
         assert (file.crs.to_epsg(), file.transform, file.nodata, file.dtypes) == (32633, UTM, 255, ("uint8",))
         np.testing.assert_array_equal(file.read(1), np.where(np.isnan(image), 255, nearest(image)))
 
-    scores = run(Evaluate(input=model, split=None), cache=tmp_path / "cache").metrics
+    scores = run(Evaluate(input=model, split=None, confidence=True), cache=tmp_path / "cache").metrics
+    assert "pooled_dice_low" in scores and "dice_low" not in scores
     known = ~np.isnan(image)
     expected = f1_score(mask[known], nearest(image)[known], labels=[1, 2], average="macro")
     assert scores["dice"] == scores["pooled_dice"] == pytest.approx(expected)  # nine tiles, and one sample
