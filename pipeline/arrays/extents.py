@@ -94,6 +94,13 @@ def wholes_of(labels: Mapping[Any, xr.Variable], rows: Ints | None = None) -> li
     return found
 
 
+def still_true(labels: Mapping[Any, xr.Variable], sizes: Mapping[Any, int]) -> dict[Any, xr.Variable]:
+    """The labels, less the corners and extents along any axis that a stage has since cut short or taken apart."""
+    padded = {own.attrs[EXTENT_OF]: own.attrs[PADDED_TO] for own in labels.values() if EXTENT_OF in own.attrs}
+    changed = {dim for dim, length in padded.items() if sizes.get(dim) != length}
+    return {n: own for n, own in labels.items() if own.attrs.get(EXTENT_OF, own.attrs.get(CORNER_OF)) not in changed}
+
+
 def are_tiles(labels: Mapping[Any, xr.Variable]) -> bool:
     """Whether any row is only a part of its whole."""
     return any(label.values.any() for label in labels.values() if CORNER_OF in label.attrs)

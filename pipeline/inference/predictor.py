@@ -80,7 +80,7 @@ class Predictor:
                 self._beyond = Bands(module, task, step, schema.index, partial(self._batch, steps=None))
             else:
                 rows = None if among is None else np.concatenate(as_ranges(among))
-                wholes = extents.wholes_of(schema.index.coords, rows)
+                wholes = extents.wholes_of(extents.still_true(schema.index.coords, schema.template.sizes), rows)
                 self._beyond = Surroundings(module, task, step, wholes, self._box)
 
     @staticmethod
@@ -89,7 +89,8 @@ class Predictor:
         geometry = Geometry.of(step.spec)
         if geometry is None or not geometry.crop or Sampling.of(task.inference_sampling(schema)).frames:
             return False
-        return bool(geometry.along or schema.extents or extents.are_tiles(schema.index.coords))
+        labels = extents.still_true(schema.index.coords, schema.template.sizes)
+        return bool(geometry.along or schema.extents or extents.are_tiles(labels))
 
     def starts(self, rows: Rows, complete: bool = True) -> tuple[Ints, Ints | None]:
         """The grid of all samples within some rows. Unless `complete`, they may lack what is needed at their leads."""

@@ -13,7 +13,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline import ArrayGroup, ArrayInfo, ConfigError, JobContext, World, ZarrGroup, events, files, quantities
+from pipeline import (
+    ArrayGroup,
+    ArrayInfo,
+    ConfigError,
+    JobContext,
+    World,
+    ZarrGroup,
+    events,
+    extents,
+    files,
+    quantities,
+)
 from stages.coordinates.images import Image
 from stages.predict.image_formats import FORMATS, FormatName, Raster, Tiles
 
@@ -45,11 +56,16 @@ def write_files(images: Sequence[Image], format: FormatName | None, context: Job
     Every variable that lies on the images' grid is written. Returns how many files that makes.
     """
     group, count = ZarrGroup(context.storage, context.folder), 0
+    marked = [info.attrs for info in group.arrays.values() if extents.EXTENT_OF in info.attrs]
+    grid = {attrs[extents.EXTENT_OF]: attrs[extents.PADDED_TO] for attrs in marked}
+    variables = {
+        name: info
+        for name, info in group.arrays.items()
+        if grid.items() <= set(zip(info.dims, info.shape, strict=True))
+    }
     for number in range(world.rank, len(images), world.size):
         image = images[number]
-        for variable, info in group.arrays.items():
-            if not set(image.placement.shape) <= set(info.dims[1:]):
-                continue
+        for variable, info in variables.items():
             name = format or _usual_format(image)
             if name == "png" and _number_type(info) not in (np.uint8, np.uint16):  # it holds only masks
                 name = "tiff"

@@ -24,7 +24,7 @@ from pipeline import (
     launch,
     row_for_row,
 )
-from stages.coordinates.images import Image, images_of
+from stages.coordinates.images import Image, images_of, placed
 from stages.predict.image_files import check_files, write_files
 from stages.predict.image_formats import FormatName
 from stages.predict.known import Completed
@@ -92,7 +92,14 @@ class Predict(Inference, GivesRows):
         if not self.format and self.used_task.class_variables() and not self.gives_masks:
             return []  # a classifier has only one class for each
         rows = np.concatenate(schema.index.rows_of(self.used_split(schema.index)))
-        return images_of(Schema(Index(schema.axis, len(rows), schema.index.labels(rows)), schema.template))
+        index = Index(schema.axis, len(rows), schema.index.labels(rows))
+        if not (self.format or self.gives_masks):
+            return placed(index)  # whether the predictions lie on their grid shows only once they are made
+        try:
+            return images_of(Schema(index, schema.template))
+        except ConfigError as error:
+            hint = f"{error.hint}; or add `format: none`, to write only the zarr"
+            raise ConfigError(error.message, hint=hint, field="format") from error
 
     @property
     def gives_masks(self) -> bool:

@@ -22,7 +22,7 @@ from learners import FROZEN, assert_weights, weights
 from sklearn.metrics import f1_score, jaccard_score
 
 from pipeline import ConfigError, DataError, Index, Schema, StageError, Step, load_model, run
-from stages import Evaluate, Export, Fetch, Predict, Split, Train
+from stages import Evaluate, Export, Fetch, Predict, Select, Split, Train
 from stages.vision import Segment
 
 SHAPES = [(9, 12, 7), (14, 10, 11), (11, 13, 9), (5, 15, 10)]
@@ -236,6 +236,30 @@ def test_a_held_out_area_is_predicted_from_itself_alone(tmp_path):
     model = frozen(Split(input=Fetch(url=tmp_path / "data", tile=16), areas=areas), crop={"y": 12, "x": 12})
     with rasterio.open(run(Predict(input=model), cache=tmp_path / "cache").url + "/files/masks/land.tif") as file:
         np.testing.assert_array_equal(file.read(1), np.c_[np.full((32, 32), 255), nearest(image[:, 32:])])
+
+
+def test_images_that_a_stage_has_cut_short_get_no_files(tmp_path):
+    scenes = [scene((12, 20)), scene((12, 15))]
+    for number, (image, mask) in enumerate(scenes):
+        geotiff(tmp_path / f"data/images/{number}.tif", image[None])
+        geotiff(tmp_path / f"data/masks/{number}.tif", mask[None])
+    model = frozen(Select(input=Fetch(url=tmp_path / "data"), where={"y": {"start": 3}}))
+    with pytest.raises(ConfigError, match=r"changed the axis 'y'.*\n.*format: none"):
+        run(Predict(input=model, split=None), cache=tmp_path / "cache")
+    masks = run(Predict(input=model, split=None, format="none"), cache=tmp_path / "cache").open().masks
+    np.testing.assert_array_equal(masks[1], np.c_[nearest(scenes[1][0][3:]), np.full((9, 5), -1)])
+
+
+def test_quantities_that_are_predicted_for_images_get_files_too(tmp_path):
+    image, _ = scene((12, 20))
+    for kind in ("bands", "height"):
+        geotiff(tmp_path / f"data/{kind}/land.tif", image[None])
+    task = {"use": "supervised", "inputs": ["bands"], "targets": ["height"], "crop": {"y": 8, "x": 8}}
+    model = Train(input=Fetch(url=tmp_path / "data"), task=task, model={"use": "unet", "width": 2, "depth": 1}, steps=1)
+    result = run(Predict(input=model, split=None), cache=tmp_path / "cache")
+    with rasterio.open(f"{result.url}/files/height/land.tif") as file:
+        assert file.transform == UTM
+        np.testing.assert_array_equal(file.read(), result.open().height)
 
 
 def test_lines_of_one_image_are_scored_as_one_sample(tmp_path):
