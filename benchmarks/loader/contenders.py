@@ -14,6 +14,7 @@ import itertools
 import math
 import mmap
 import multiprocessing
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -25,6 +26,8 @@ from numpy.typing import NDArray
 
 from benchmarks.loader.values import anemoi_names, statistics
 from benchmarks.loader.workloads import PRESSURES, Workload
+
+_REQUESTS = 64
 
 Starts = NDArray[np.int64]
 """As `Workload.draw` gives them."""
@@ -229,12 +232,15 @@ def beluga(workload: Workload, at: Location, ahead: int, mode: str) -> Pass:
     return serve
 
 
-def newest_zarr(workload: Workload, at: Location, workers: int, method: str = "each", rust: bool = False) -> Pass:
-    """Each worker reads all of a batch at once, into shared memory: a DataLoader without torch, or its copy."""
+def newest_zarr(workload: Workload, at: Location, workers: int, method: str = "each", threads: int = 0) -> Pass:
+    """Each worker reads all of a batch at once, into shared memory: a DataLoader without torch, or its copy.
+
+    With `threads`, zarrs reads and decodes on that many.
+    """
     buffers = _buffers(workload, workers + 1, shared=True)
     # Forked before anything is opened: neither zarrs nor obstore works in the fork of a process that has used it.
     context = multiprocessing.get_context("fork")
-    pool = ProcessPoolExecutor(workers, context, _ZarrWorker.start, (workload, at, buffers, method, rust))
+    pool = ProcessPoolExecutor(workers, context, _ZarrWorker.start, (workload, at, buffers, method, threads))
     slots = itertools.cycle(range(len(buffers)))
 
     def start(starts: Starts) -> tuple[Starts, int, Any]:
@@ -251,13 +257,15 @@ def newest_zarr(workload: Workload, at: Location, workers: int, method: str = "e
 class _ZarrWorker:
     current: _ZarrWorker
 
-    def __init__(self, workload: Workload, at: Location, buffers: list[Any], method: str, rust: bool) -> None:
+    def __init__(self, workload: Workload, at: Location, buffers: list[Any], method: str, threads: int) -> None:
         import obstore.store
         import zarr
 
-        if rust:
+        if threads:
+            os.environ["RAYON_NUM_THREADS"] = str(threads)
+            zarr.config.set({"threading.max_workers": threads, "codec_pipeline.chunk_concurrent_maximum": threads})
             zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline", "codec_pipeline.strict": True})
-        zarr.config.set({"async.concurrency": 64})
+        zarr.config.set({"async.concurrency": _REQUESTS})
         store: Any = at.url
         if at.endpoint:
             store = zarr.storage.ObjectStore(obstore.store.from_url(at.url, **_obstore_options(at)), read_only=True)
@@ -267,7 +275,7 @@ class _ZarrWorker:
         self.workload, self.buffers, self.method, self.normalize = workload, buffers, method, _normalizer(workload)
         self.wrap = zarr.core.buffer.cpu.NDBuffer.from_numpy_array
         self.loop = asyncio.new_event_loop()
-        self.loop.set_default_executor(ThreadPoolExecutor(64 if at.endpoint else 4))
+        self.loop.set_default_executor(ThreadPoolExecutor(_REQUESTS if at.endpoint else 4))
 
     @classmethod
     def start(cls, *arguments: Any) -> None:
@@ -458,7 +466,7 @@ CONTENDERS = {
     "tensorstore": Contender(tensorstore, ("tensorstore",), "tensorstore"),
     "insitubatch": Contender(insitubatch, ("insitubatch",), "insitubatch", whole_epochs=True, newer_python=True),
     "beluga": Contender(beluga, ("beluga",), "zarr-beluga", newer_python=True),
-    "zarrs": Contender(functools.partial(newest_zarr, rust=True), ("zarrs", "obstore"), "zarrs", newer_python=True),
+    "zarrs": Contender(newest_zarr, ("zarrs", "obstore"), "zarrs", newer_python=True),
     "newest-zarr": Contender(newest_zarr, ("zarr", "obstore"), "zarr", newer_python=True),
     "zarr": Contender(zarr, ("torch", "zarr"), "zarr"),
     "xbatcher": Contender(xbatcher, ("torch", "zarr", "xbatcher"), "xbatcher"),

@@ -6,14 +6,15 @@ import contextlib
 import statistics
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from benchmarks.loader import stores
 from benchmarks.loader.contenders import CONTENDERS, PEERS, RELEASED
-from benchmarks.loader.meter import ContenderError, Metered
+from benchmarks.loader.meter import PATIENCE_SECONDS, ContenderError, Launcher, Metered
 from benchmarks.loader.values import check
+from benchmarks.loader.worker import FEWEST_BATCHES
 from benchmarks.loader.workloads import Workload
 
 Settings = dict[str, Any]
@@ -21,6 +22,8 @@ Figures = dict[str, Any]
 
 PLACES = ("disk", "minio", "nginx", "nginx+25ms")
 _WARM_UP_SECONDS, _TICK_SECONDS = 0.4, 0.01
+_START_SECONDS = 10
+_PLANNING = ("stages.fetch.stage", "stages.normalize", "pipeline.execution.plan")
 _BUFFER_SHARES = (1.0, 0.85, 0.7, 0.5)
 
 
@@ -31,10 +34,23 @@ class Arena:
     data: Path
     endpoints: dict[str, str]
     peer_python: str
+    _launchers: dict[tuple[str, tuple[str, ...]], Launcher] = field(default_factory=dict)
 
     @property
     def released(self) -> Path:
         return self.data / RELEASED
+
+    def launcher(self, name: str, workload: Workload) -> Launcher:
+        contender = CONTENDERS[name]
+        modules = contender.modules + (_PLANNING if name == "chunkline" and workload.in_place else ())
+        if (name, modules) not in self._launchers:
+            python = self.peer_python if contender.newer_python else sys.executable
+            self._launchers[name, modules] = Launcher(python, name, modules, [self.released] * (name == RELEASED))
+        return self._launchers[name, modules]
+
+    def close(self) -> None:
+        for launcher in self._launchers.values():
+            launcher.close()
 
 
 class Entry:
@@ -54,37 +70,34 @@ class Entry:
         self._cleanup.close()
         self.worker = None
 
-    def start(self) -> None:
-        """Does not wait, so that several contenders can import their libraries at once."""
-        arena = self.contest.arena
-        python = arena.peer_python if CONTENDERS[self.name].newer_python else sys.executable
-        self._scratch = self._cleanup.enter_context(tempfile.TemporaryDirectory())
-        self.worker = Metered(python, self.name, self.workload, [arena.released] if self.name == RELEASED else [])
+    def _start(self, to_beat: float | None) -> None:
+        contest, workload = self.contest, self.workload
+        scratch = self._cleanup.enter_context(tempfile.TemporaryDirectory())
+        self.worker = Metered(contest.arena.launcher(self.name, workload))
         self._cleanup.callback(self.worker.close)
-        plans = self.name == "chunkline" and self.workload.in_place
-        self.worker.send("load", ["stages.fetch.stage", "stages.normalize", "pipeline.execution.plan"] if plans else [])
-        self._idle_bytes: int | None = None
+        self.version, self._idle_bytes = self.worker.version, self.worker.memory()
+        if to_beat:
+            self.worker.most_memory = self._idle_bytes + workload.memory_limit
+        contest.warm(self.store)
+        settings = {key: value for key, value in self.settings.items() if key != "layout"}
+        self.worker.ask("open", asdict(workload), [*contest.address_of(self.store), scratch], settings)
+        if not self.first_epoch_only:
+            self.worker.ask("warm_up", _WARM_UP_SECONDS, patience=self._patience(_START_SECONDS, to_beat))
 
-    def wait(self) -> None:
-        """Until it has imported its libraries, which gives the size of its idle process."""
-        if self._idle_bytes is None:
-            self.version = self.worker.receive()
-            self._idle_bytes = self.worker.memory()
-            self._is_open = False
+    def _patience(self, seconds: float, to_beat: float | None) -> float:
+        """By then a timing of these seconds has ended, unless its shortest pass is slower than a rate."""
+        if not to_beat:
+            return PATIENCE_SECONDS
+        if CONTENDERS[self.name].whole_epochs:
+            return seconds + self.workload.samples / to_beat
+        return 2 * (seconds + FEWEST_BATCHES * self.workload.batch / to_beat)
 
-    def time(self, seconds: float) -> None:
+    def time(self, seconds: float, to_beat: float | None = None) -> None:
+        """With `to_beat`, a rate, it raises `OverLimit` once it cannot both beat that and keep to the memory."""
         if self.worker is None:
-            self.start()
-        self.wait()
-        stores.warm(self.contest.files_behind(self.store))
-        if not self._is_open:
-            settings = {key: value for key, value in self.settings.items() if key != "layout"}
-            self.worker.ask("open", [*self.contest.address_of(self.store), self._scratch], settings)
-            self._is_open = True
-            if not self.first_epoch_only:
-                self.worker.ask("warm_up", _WARM_UP_SECONDS)
+            self._start(to_beat)
         single_pass = self.first_epoch_only and CONTENDERS[self.name].whole_epochs
-        self.timings.append(self.worker.time(1e-9 if single_pass else seconds))
+        self.timings.append(self.worker.time(1e-9 if single_pass else seconds, self._patience(seconds, to_beat)))
         self.peak_bytes = max(self.peak_bytes, self.worker.peak)
         self.added_bytes = max(self.added_bytes, self.worker.peak - self._idle_bytes)
         try:
@@ -133,6 +146,7 @@ class Contest:
     def __init__(self, arena: Arena, own_stores: stores.Stores, place: str) -> None:
         self.arena, self.stores, self.place = arena, own_stores, place
         self.workload = own_stores.workload
+        self._warm: set[Path] = set()
 
     def store_for(self, name: str, settings: Settings) -> Path:
         """Writes and uploads it if need be. nginx needs only those in MinIO that are listed."""
@@ -147,15 +161,18 @@ class Contest:
             return str(store), None
         return stores.url_of(store, self.arena.data), self.arena.endpoints[self.place]
 
-    def files_behind(self, store: Path) -> Path:
+    def warm(self, store: Path) -> None:
+        """Brings a store into the page cache. Once is enough, since all of a contest's stores fit there."""
         if self.place == "minio":
-            return self.arena.data / "minio/data" / stores.url_of(store, self.arena.data).removeprefix("s3://")
-        return store
+            store = self.arena.data / "minio/data" / stores.url_of(store, self.arena.data).removeprefix("s3://")
+        if store not in self._warm:
+            self._warm.add(store)
+            stores.warm(store)
 
-    def trial(self, name: str, settings: Settings, seconds: float, workload: Workload | None = None) -> Figures:
+    def trial(self, name: str, settings: Settings, seconds: float, to_beat: float | None = None) -> Figures:
         """One timing in a new process."""
-        with contextlib.closing(Entry(self, name, settings, workload)) as entry:
-            entry.time(seconds)
+        with contextlib.closing(Entry(self, name, settings)) as entry:
+            entry.time(seconds, to_beat)
             return entry.figures()
 
     def run(self, tuned: dict[str, Figures], seconds: float, rounds: int) -> Figures:
@@ -169,7 +186,6 @@ class Contest:
         with contextlib.ExitStack() as stack:
             for entry in entries.values():
                 stack.callback(entry.close)
-                entry.start()
             self._take_turns(entries, result["failures"], seconds, rounds)
             result["contenders"] = {name: entry.figures() for name, entry in entries.items()}
             if "chunkline" in entries:
@@ -190,8 +206,6 @@ class Contest:
                 failures[entry.name] = str(error)
                 entries.pop(entry.name).close()
 
-        for entry in list(entries.values()):
-            attempt(entry, entry.wait)
         if "chunkline" in entries:
             attempt(entries["chunkline"], self._first_turn_of_ours, entries["chunkline"], seconds)
         for turn in range(rounds):
@@ -210,7 +224,10 @@ class Contest:
 
     def _moved_share(self) -> float:
         """The bytes that chunkline reads for the wanted levels of each row, as a share of the rows' whole chunks."""
-        figures = self.trial("chunkline", {}, 1e-9, replace(self.workload, window=None))
+        with contextlib.closing(Entry(self, "chunkline", {}, replace(self.workload, window=None))) as entry:
+            entry.first_epoch_only = True
+            entry.time(1e-9)
+            figures = entry.figures()
         return figures["disk_bytes" if self.place == "disk" else "network_bytes"] / figures["stored_bytes"]
 
 

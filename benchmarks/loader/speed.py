@@ -72,6 +72,7 @@ def open_arena(options: argparse.Namespace) -> Iterator[Arena]:
         with tarfile.open(fileobj=io.BytesIO(archive)) as files:
             files.extractall(arena.released, filter="data")
     with contextlib.ExitStack() as stack:
+        stack.callback(arena.close)
         if options.places != ["disk"]:
             minio = arena.endpoints["minio"] = stack.enter_context(servers.minio(data / "minio"))
             arena.endpoints["nginx"] = stack.enter_context(servers.nginx(data, minio))
@@ -86,6 +87,8 @@ def write_stores(contest: Contest, rivals: list[str]) -> None:
         for settings in itertools.chain(*choices(name, contest.workload, contest.place != "disk")):
             if "layout" in settings:
                 contest.stores.plain(settings["layout"])
+                if contest.place != "minio":
+                    contest.store_for(name, settings)
 
 
 def tune(contest: Contest, rivals: list[str], deadline: float) -> tuple[dict[str, Figures], dict[str, str]]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import os
 import sys
 import time
 from collections import ChainMap
@@ -14,7 +15,7 @@ from typing import Any
 
 from benchmarks.loader.contenders import RELEASED
 from benchmarks.loader.contest import Contest, Figures, Settings, keeps_the_rules
-from benchmarks.loader.meter import ContenderError
+from benchmarks.loader.meter import ContenderError, OverLimit
 from benchmarks.loader.workloads import Workload
 
 TUNED_IN = {"disk": "disk", "minio": "nginx", "nginx": "nginx", "nginx+25ms": "nginx+25ms"}
@@ -63,7 +64,9 @@ def choices(name: str, workload: Workload, remote: bool) -> list[list[Settings]]
         methods = ["all-levels", "fields"] if name == "zarrs" and workload.levels else ["each"]
         methods += ["indexed"] if name == "newest-zarr" and workload.labels else []
         workers = [2, 1] if workload.in_place else [4, 2] if remote else [2]
-        return _each(layout=layouts[:2], method=methods, workers=workers)
+        # A request blocks one of zarrs's threads, and by default it has only one for each core.
+        threads = [] if name != "zarrs" else [16, 4, 64] if remote else [os.cpu_count()]
+        return _each(layout=layouts[:2], method=methods, threads=threads, workers=workers)
     if name in ("zarr", "xbatcher") and stored and not remote:  # over HTTP, `newest-zarr` stands for them
         return _each(layout=layouts[:1], workers=[2])
     if name == "xarray" and workload.in_place:
@@ -94,13 +97,14 @@ class Tuner:
         for answer in itertools.chain(*decisions):
             if name == RELEASED and _merit(best)[0] == _FITS:  # like chunkline, it only gives way to the limit
                 break
+            to_beat = best["rate"] if _merit(best)[0] == _FITS else None
             if (settings := best["settings"] | answer) != best["settings"]:
-                best = max(best, self._trial(name, settings), key=_merit)
+                best = max(best, self._trial(name, settings, to_beat), key=_merit)
         if "failure" in best:
             raise ContenderError(best["failure"])
         return best
 
-    def _trial(self, name: str, settings: Settings) -> Figures:
+    def _trial(self, name: str, settings: Settings, to_beat: float | None = None) -> Figures:
         key = f"{name} {json.dumps(settings, sort_keys=True)}"
         if key in self._trials:
             return self._trials[key]
@@ -108,12 +112,14 @@ class Tuner:
             raise OutOfTime
         title = f"{self._contest.workload.name}, {self._contest.place}: {key}"
         try:
-            figures = self._contest.trial(name, settings, _TRIAL_SECONDS)
-        except ContenderError as error:  # it is not kept, so the next run tries it again
-            print(f"{title} failed: {error}", file=sys.stderr)
-            return {"settings": settings, "failure": str(error)}
-        verdict = "" if keeps_the_rules(figures) else ", against the rules"
-        print(f"{title}: {figures['rate']:,.1f}/s, {figures['added_bytes'] / 1e6:.0f} MB{verdict}", file=sys.stderr)
+            figures = self._contest.trial(name, settings, _TRIAL_SECONDS, to_beat)
+            verdict = f"{figures['rate']:,.1f}/s, {figures['added_bytes'] / 1e6:.0f} MB"
+            print(f"{title}: {verdict}{'' if keeps_the_rules(figures) else ', against the rules'}", file=sys.stderr)
+        except ContenderError as error:
+            figures, is_beaten = {"settings": settings, "failure": str(error)}, to_beat and isinstance(error, OverLimit)
+            print(f"{title} {'was stopped' if is_beaten else 'failed'}: {error}", file=sys.stderr)
+            if not is_beaten:  # it is not kept, so the next run tries it again
+                return figures
         self._trials[key] = figures
         self._path.with_suffix(".partial").write_text(json.dumps(self._trials, indent=1))
         self._path.with_suffix(".partial").rename(self._path)

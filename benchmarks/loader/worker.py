@@ -1,4 +1,8 @@
-"""A contender in a process of its own. It reads a request a line, as JSON, and answers in the same way."""
+"""A contender in a process of its own. It reads a request a line, as JSON, and answers in the same way.
+
+Importing a library takes longer than a trial, so a launcher does that once, and forks a worker for each socket that it
+is sent. The launcher never uses the library, so each worker starts as a new process would.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +13,10 @@ import importlib.util
 import json
 import math
 import os
+import socket
 import sys
 import time
+import traceback
 from typing import Any
 
 import numpy as np
@@ -18,25 +24,25 @@ import numpy as np
 from benchmarks.loader.contenders import CONTENDERS, Batch, Location
 from benchmarks.loader.workloads import Workload
 
-_FEWEST_BATCHES = 4
+FEWEST_BATCHES = 4
 _POOL_SECONDS = 1.2  # to touch all of a pool's pages, which can halve the speed of a first epoch
 _PROBES, _POINTS = 12, 64
 
 
 class Worker:
-    def __init__(self, name: str, workload: Workload) -> None:
-        self._contender, self._workload = CONTENDERS[name], workload
+    def __init__(self, name: str) -> None:
+        self._contender = CONTENDERS[name]
         self._rng = np.random.default_rng(0)
         self._rate = 0.0
         self._last: Batch | None = None
 
-    def load(self, modules: list[str]) -> str:
-        """Imports the libraries, and returns the contender's version."""
-        for module in [*self._contender.modules, *modules]:
-            importlib.import_module(module)
-        return importlib.metadata.version(self._contender.package)
+    def identify(self) -> tuple[int, str]:
+        """Its process, and the contender's version."""
+        return os.getpid(), importlib.metadata.version(self._contender.package)
 
-    def open(self, location: list[Any], settings: dict[str, Any]) -> None:
+    def open(self, workload: dict[str, Any], location: list[Any], settings: dict[str, Any]) -> None:
+        fields = {key: tuple(value) if isinstance(value, list) else value for key, value in workload.items()}
+        self._workload = Workload(**fields)
         self._serve = self._contender.open(self._workload, Location(*location), **settings)
 
     def warm_up(self, seconds: float) -> None:
@@ -55,7 +61,7 @@ class Worker:
         self._last, samples, elapsed = None, 0, 0.0
         while elapsed < 0.7 * seconds:
             wanted = math.ceil(self._rate * (seconds - elapsed) / self._workload.batch)
-            count = 0 if self._contender.whole_epochs else max(wanted, _FEWEST_BATCHES)
+            count = 0 if self._contender.whole_epochs else max(wanted, FEWEST_BATCHES)
             starts = self._workload.draw(self._rng, count)
             delivered, started = 0, time.perf_counter()
             for batch in self._serve(starts):
@@ -92,18 +98,30 @@ class Worker:
         return probes
 
 
-def main(name: str, workload: str, *paths: str) -> None:
+def serve(name: str, descriptor: int) -> None:
+    try:
+        worker, channel = Worker(name), socket.socket(fileno=descriptor).makefile("rw")
+        for line in channel:
+            method, arguments = json.loads(line)
+            print(json.dumps(getattr(worker, method)(*arguments)), file=channel, flush=True)
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def main(name: str, modules: str, *paths: str) -> None:
     """`paths` come first on the import path, which is how an older commit is run."""
     sys.path[:0] = paths
     if paths and not importlib.util.find_spec("pipeline").origin.startswith(paths):
         raise SystemExit(f"`pipeline` would not be imported from {paths[0]}: delete that folder, and run again")
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # so that a library that prints cannot garble an answer
-    fields = {key: tuple(value) if isinstance(value, list) else value for key, value in json.loads(workload).items()}
-    worker = Worker(name, Workload(**fields))
-    for line in sys.stdin:
-        method, arguments = json.loads(line)
-        print(json.dumps(getattr(worker, method)(*arguments)), file=answers, flush=True)
+    for module in modules.split(","):
+        importlib.import_module(module)
+    control = socket.socket(fileno=0)
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        if not (worker := os.fork()):
+            serve(name, descriptors[0])
+        os.close(descriptors[0])
+        os.waitpid(worker, 0)
 
 
 if __name__ == "__main__":
