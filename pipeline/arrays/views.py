@@ -60,13 +60,19 @@ class Rearranged(BoxReader):
     def __init__(self, array: BoxReader, axes: Sequence[int | None], steps: Sequence[Steps | None] = ()) -> None:
         self._array, self.dtype = array, array.dtype
         self._sources = list(itertools.zip_longest(axes, steps))
-        self._used = set(axes)
+        self._used = set(axes) - {None}
+        first = Run(0, 1, 1, 0, 0)
+        self._fixed = [[*shown.of(first)] if shown and axis is None else [first] for axis, shown in self._sources]
 
     def ask(self, transfer: Transfer, errand: Errand) -> None:
-        axes = []
-        for axis, steps in self._sources:
-            runs = [Run(0, 1, 1, 0, 0)] if axis is None else transfer.axes[axis]
-            axes.append([part for run in runs for part in steps.of(run)] if steps else runs)
+        axes: list[Sequence[Run]] = [*self._fixed]
+        for own, (axis, steps) in enumerate(self._sources):
+            if axis is not None:
+                runs = transfer.axes[axis]
+                axes[own] = [part for run in runs for part in steps.of(run)] if steps else runs
+        if len(transfer.axes) == len(self._used):
+            self._array.ask(Transfer(axes, transfer.out, transfer.arithmetic), errand)
+            return
         further = [_singly(runs) for axis, runs in enumerate(transfer.axes) if axis not in self._used]
         for places in itertools.product(*further):
             first = axes[0]

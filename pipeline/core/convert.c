@@ -112,31 +112,12 @@ INLINE void join_bytes(char *restrict to, const Values *values, int64_t at, int6
         for (int64_t k = 0; k < size; k++) to[i * size + k] = own.planes[k][at + i * step];
 }
 
-/* Shuffled items of four bytes are most of all data. They go from their planes to their place in one pass. */
-INLINE void join_words(char *to, const Values *values, int64_t at, int64_t count, bool bypass_cache) {
-    int64_t done = 0;
-#if defined(__x86_64__)
-    const char *a = values->planes[0] + at, *b = values->planes[1] + at, *c = values->planes[2] + at, *d = values->planes[3] + at;
-    bypass_cache = bypass_cache && count >= 8 && (uintptr_t)to % 4 == 0;
-    if (bypass_cache) join_bytes(to, values, at, 1, done = (-(uintptr_t)to & 15) / 4, 4);
-#define EIGHT_OF(plane) _mm_loadl_epi64((const __m128i *)(plane + done))
-    for (; done + 8 <= count; done += 8) {
-        __m128i low = _mm_unpacklo_epi8(EIGHT_OF(a), EIGHT_OF(b)), high = _mm_unpacklo_epi8(EIGHT_OF(c), EIGHT_OF(d));
-        __m128i first = _mm_unpacklo_epi16(low, high), second = _mm_unpackhi_epi16(low, high), *out = (__m128i *)(to + 4 * done);
-        if (bypass_cache) _mm_stream_si128(out, first), _mm_stream_si128(out + 1, second);
-        else _mm_storeu_si128(out, first), _mm_storeu_si128(out + 1, second);
-    }
-#endif
-    (void)bypass_cache;
-    if (done < count) join_bytes(to + 4 * done, values, at + done, 1, count - done, 4);
-}
-
 /* Writes every `step`th item from `from` on, whole and side by side. */
 INLINE void pack(char *to, const Values *values, int64_t from, int64_t step, int64_t count, int64_t size, bool bypass_cache) {
     bool is_shuffled_stretch = values->step == 1 && step == 1;
     if (values->are_in_order && step == 1) copy_bytes(to, values->planes[0] + from * size, count * size, bypass_cache, 0);
     else if (values->are_in_order) copy_strided(to, size, values->planes[0] + from * size, step * size, count, size);
-    else if (is_shuffled_stretch && size == 4) join_words(to, values, from, count, bypass_cache);
+    else if (is_shuffled_stretch && size == 4) join_bytes(to, values, from, 1, count, 4);
     else if (is_shuffled_stretch && size == 2) join_bytes(to, values, from, 1, count, 2);
     else if (is_shuffled_stretch && size == 8) join_bytes(to, values, from, 1, count, 8);
     else join_bytes(to, values, from * values->step, step * values->step, count, size);
@@ -235,15 +216,73 @@ INLINE void move_by_tiles(const Conversion *c, const Values *values, Line line, 
     }
 }
 
+#if defined(__x86_64__)
+/* Shuffled floats that are at most masked and standardized are most of all data. They go from their planes to memory in
+ * one loop, so that the arithmetic is done while the stores drain. Each line starts and ends at a multiple of 32 bytes. */
+__attribute__((target("avx2"), noinline)) static void stream_floats(const Conversion *c, const Values *values, Line line, Line along) {
+    const char *first = values->planes[0], *second = values->planes[1], *third = values->planes[2], *fourth = values->planes[3];
+    bool converts = c->work != BYTES;
+    float marker = c->marker_count ? (float)c->markers[0] : NAN, other = c->marker_count > 1 ? (float)c->markers[1] : NAN;
+    for (int64_t i = 0; i < along.count; i++) {
+        const float *row = converts && c->figures ? (const float *)c->figures + 3 * (line.figure + i * along.figure_step) : NULL;
+        float coarse = row ? row[0] : 0, fine = row ? row[1] : 0, spread = row ? row[2] : 1;
+        float *to = (float *)(line.to + i * along.to_step);
+        for (int64_t at = line.from + i * along.from_step, end = at + line.count; at < end; at += 8, to += 8) {
+#define INTERLEAVE(one, next) _mm_unpacklo_epi8(_mm_loadl_epi64((const void *)(one + at)), _mm_loadl_epi64((const void *)(next + at)))
+            __m128i low = INTERLEAVE(first, second), high = INTERLEAVE(third, fourth);
+            __m256 floats = (__m256)_mm256_set_m128i(_mm_unpackhi_epi16(low, high), _mm_unpacklo_epi16(low, high));
+            if (converts) floats = _mm256_blendv_ps(floats, _mm256_set1_ps(NAN), (__m256)((floats == marker) | (floats == other)));
+            if (row) floats = (floats - coarse - fine) / spread;
+            _mm256_stream_ps(to, floats);
+        }
+    }
+}
+
+INLINE bool are_plain_floats(const Conversion *c, const Values *values, Line line) {
+    bool only_standardizes = c->stored == F4 && c->work == F4 && c->out == F4 && c->marker_count <= 2 && c->scale == 1 &&
+                             c->offset == 0 && !line.figure_step;
+    bool are_dense = c->stored_size == 4 && values->step == 1 && line.from_step == 1 && line.to_step == 4;
+    return are_dense && (c->work == BYTES || only_standardizes);
+}
+
+INLINE Line after(Line line, int64_t count) {
+    line.from += count, line.to += 4 * count, line.count -= count;
+    return line;
+}
+
+/* Moves a line as far as its last multiple of 32 bytes, and returns the rest. */
+INLINE Line stream_line(const Conversion *c, const Values *values, Line line) {
+    Line head = line;
+    head.count = (-(uintptr_t)line.to & 31) / 4;
+    if ((uintptr_t)line.to % 4 || line.count < head.count + 8) return line;
+    if (head.count) move_by_tiles(c, values, head, false);
+    Line middle = line = after(line, head.count);
+    middle.count -= middle.count % 8;
+    stream_floats(c, values, middle, (Line){.count = 1});
+    return after(line, middle.count);
+}
+#endif
+
 /* A line for each step of `along`. */
 INLINE void move(const Conversion *c, const Values *values, Line line, const Line *along, bool bypass_cache) {
-    bool is_plain = c->work == BYTES && line.to_step == c->out_size;
+    bool is_copy = c->work == BYTES && line.to_step == c->out_size && (values->are_in_order || !bypass_cache);
+#if defined(__x86_64__)
+    bool streams = bypass_cache && has_avx2 && are_plain_floats(c, values, line);
+    if (streams && ((uintptr_t)line.to | along->to_step | 4 * line.count) % 32 == 0) {
+        stream_floats(c, values, line, *along);
+        return;
+    }
+#endif
     for (int64_t i = 0; i < along->count; i++) {
         Line next = line;
         next.from += i * along->from_step;
         next.to += i * along->to_step;
         next.figure += i * along->figure_step;
-        if (is_plain) pack(next.to, values, next.from, next.from_step, next.count, c->out_size, bypass_cache);
+#if defined(__x86_64__)
+        if (streams) next = stream_line(c, values, next);
+        if (!next.count) continue;
+#endif
+        if (is_copy) pack(next.to, values, next.from, next.from_step, next.count, c->out_size, bypass_cache);
         else move_by_tiles(c, values, next, bypass_cache);
     }
 }

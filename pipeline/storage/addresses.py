@@ -78,7 +78,9 @@ class Addresses:
         bucket = url.split("/")[2]
         with self._lock:
             if bucket not in self._signers:
-                self._signers[bucket] = s3.signer(self._storage.options(url), self._regions.get(bucket))
+                # A session of its own would load botocore's description of S3 again, which takes 20 MB.
+                options = {**self._storage.options(url), "session": self._storage.filesystem(url)[0].session}
+                self._signers[bucket] = s3.signer(options, self._regions.get(bucket))
             signer = self._signers[bucket]
         address = attempt("read", url, lambda: signer.sign(url, expiration=4 * _SIGNED_SECONDS, **signer.req_kw))
         headers = {_PAYER: "requester"} if signer.req_kw and f"{_PAYER}=" not in address else {}

@@ -84,6 +84,7 @@ class Client:
         self._storage, self._addresses = storage, Addresses(storage)
         self._warned: set[str] = set()
         self._pools: dict[str, urllib3.PoolManager] = {}
+        self._hosts: dict[tuple[urllib3.PoolManager, str, str], urllib3.HTTPConnectionPool] = {}
         self._failures = 0
         self._paused_until = 0.0
         self._lock = threading.Lock()
@@ -117,9 +118,7 @@ class Client:
             return None
         wanted = f"bytes={start}" if start < 0 else f"bytes={start}-{'' if stop is None else stop - 1}"
         try:
-            response = self._pool(url, address).urlopen(
-                "GET", address, not urls.is_s3(url), headers={**headers, "Range": wanted}, preload_content=False
-            )
+            response = self._send(url, address, {**headers, "Range": wanted})
             if response.status in (200, 206):
                 with contextlib.suppress(ValueError):
                     return Reply(response, start, stop)
@@ -141,6 +140,17 @@ class Client:
         if response.status != 416:  # the object is too short, which is no fault of the request
             self._note(url, f"the server answers {response.status}", may_be_outage=response.status in BUSY_STATUS)
         return None
+
+    def _send(self, url: str, address: str, headers: dict[str, str]) -> urllib3.BaseHTTPResponse:
+        manager = self._pool(url, address)
+        if not urls.is_s3(url) or manager.proxy:
+            return manager.urlopen("GET", address, not urls.is_s3(url), headers=headers, preload_content=False)
+        # With no redirect to follow, the manager would only parse the long address again, a quarter of the work.
+        scheme, _, host, target = address.split("/", 3)
+        if (pool := self._hosts.get((manager, scheme, host))) is None:
+            pool = self._hosts[manager, scheme, host] = manager.connection_from_url(address)
+        options: dict[str, Any] = {"redirect": False, "assert_same_host": False, "preload_content": False}
+        return pool.urlopen("GET", f"/{target}", headers=headers, **options)
 
     def _note(self, url: str, failure: str | None, may_be_outage: bool) -> None:
         """An outage is no fault of the direct way, so what may be one is reported only if it outlasts the pause."""

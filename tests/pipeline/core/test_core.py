@@ -10,7 +10,7 @@ from numcodecs import blosc
 from plans import random_gathering, random_plan
 
 from pipeline import ShardedDataset, core, run
-from pipeline.arrays.transfers import Transfer
+from pipeline.arrays.transfers import Arithmetic, Transfer
 from pipeline.core import _compiled, interpreter, tables  # without the compiled core, the tests fail here
 from stages import Split
 
@@ -68,6 +68,21 @@ def test_shuffled_planes_reach_a_large_array_at_any_alignment(dtype, start):
     assert _compiled.decode(*jobs) is None
     values[:5] = values[1000:1003] = 0
     assert out.tobytes() == values.tobytes()
+
+
+def test_a_large_array_is_standardized_to_numpys_bits():
+    values = np.random.default_rng(0).normal(280, 9, (3, 200_003)).astype("f4")
+    values[:, ::1001], values[:, 5::997] = -999, 1e20
+    frame, out = blosc.compress(values, b"lz4", 5, blosc.SHUFFLE), np.zeros_like(values)
+    figures = np.float32([[280, 1e-5, 9], [270, -2e-6, 7], [0, 0, 3]])
+    runs = [[tables.Run(0, 3, 1, 0, out.strides[0], 0, 1)], [tables.Run(0, 200_003, 1, 0, 4)]]
+    target = Transfer(runs, out, Arithmetic(out.dtype, (-999, 1e20), figures=figures)).target(out.dtype)
+    layout = tables.Layout(tables.table([3, 1, 0, 200_003, 1, 0]), 0, bytes(4))
+    spans = tables.table([0, len(frame), 0, tables.BLOSC, 0, values.nbytes])
+    assert _compiled.decode((frame, 0, spans, layout, (target,))) is None
+    values[:, ::1001] = values[:, 5::997] = np.nan
+    coarse, fine, spread = figures.T[..., None]
+    np.testing.assert_array_equal(out, (values - coarse - fine) / spread)
 
 
 @ENGINES
