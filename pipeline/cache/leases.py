@@ -45,7 +45,8 @@ def hold_for(reader: object, storage: Storage, stores: Sequence[str]) -> None:
     if not found or urls.scheme(stores[0]) in ("http", "https") or "::" in stores[0]:
         return
     record = {"keys": [], "families": [], "reading": [match["folder"] for match in found]}
-    with contextlib.suppress(StorageError):  # a cache that may only be read is read without a lease
+    # A cache that may only be read is read without a lease. Some such servers answer a write with 404.
+    with contextlib.suppress(StorageError, FileNotFoundError):
         if storage.exists(f"{found[0]['cache']}/chunkline.json"):
             lease = contextlib.ExitStack()
             lease.enter_context(_holding(storage, found[0]["cache"], record))
