@@ -86,7 +86,7 @@ class Surroundings:
         for name, tensor in tensors.items():
             axes = self._geometry.axes.get(name, [])
             box = [kept.get(axis, slice(None)) for axis in axes]
-            own = tensor[..., *box]
+            own = tensor[*[slice(None)] * (tensor.ndim - len(box)), *box]
             shape = list(own.shape)
             for dim, axis in enumerate(axes, start=-len(axes)):
                 shape[dim] = self._geometry.grid.get(axis, shape[dim])

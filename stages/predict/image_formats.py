@@ -99,7 +99,7 @@ def _nifti(raster: Raster, tiles: Tiles, path: Path) -> None:
         if len(header.get("shape", raster.placement.shape)) == 2 and volume.ndim == 3:
             volume = volume[:, :, 0]
         is_large = max(volume.shape) > np.iinfo(np.int16).max
-        kind = nibabel.Nifti2Image if header.get("version") == 2 or is_large else nibabel.Nifti1Image
+        kind: Any = nibabel.Nifti2Image if header.get("version") == 2 or is_large else nibabel.Nifti1Image
         spacing = [raster.placement.spacing.get(dim, 1.0) for dim in "xyz"]
         image = kind(volume, None if header else np.diag([*spacing, 1]), dtype=raster.dtype)
         if header:

@@ -129,7 +129,7 @@ def _channels(case: Comparison, sample: int) -> NDArray[Any]:
         if name != case.truth.name and values.shape[-len(grid) :] == grid:
             return np.asarray(values.reshape(-1, *grid))
         if name != case.truth.name and values.shape[:-1] == grid:
-            return np.moveaxis(values, -1, 0)
+            return np.asarray(np.moveaxis(values, -1, 0))
     return np.where(case.weights.values[sample] > 0, 0.0, np.nan)[None]
 
 
