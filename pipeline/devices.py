@@ -8,14 +8,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
 _MOST_AXES_KEPT = 2
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_UNCOMPILED: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
 def send(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
@@ -25,12 +28,7 @@ def send(values: Any, device: torch.device, dtype: torch.dtype | None = None) ->
     tensor = torch.as_tensor(values, dtype=dtype)
     if device.type == "cpu" or not tensor.is_cpu:
         return tensor.to(device)
-    # From ordinary memory, CUDA may wait before it copies.
-    source = tensor.contiguous().pin_memory() if device.type == "cuda" else tensor
-    sent = source.to(device, non_blocking=True)
-    if not tensor.is_floating_point() or tensor.ndim <= _MOST_AXES_KEPT:
-        _remember(sent, source)
-    return sent
+    return _uncompiled(_upload)(tensor, device)
 
 
 def on_host(tensor: Tensor) -> Tensor:
@@ -39,7 +37,7 @@ def on_host(tensor: Tensor) -> Tensor:
     It does not wait for an entry of a batch, or anything else that `send` gave, if that holds whole numbers or has
     at most two axes: places, times, labels and masks.
     """
-    known = None if tensor.is_cpu else _remembered(tensor)
+    known = None if tensor.is_cpu else _uncompiled(_remembered)(tensor)
     return tensor.cpu() if known is None else known
 
 
@@ -52,8 +50,8 @@ def chosen(values: Tensor, mask: Tensor) -> Tensor:
 def alike(change: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     """`change(tensor)`, which `on_host` then has as readily as the tensor itself."""
     changed = change(tensor)
-    if not tensor.is_cpu and (known := _remembered(tensor)) is not None:
-        _remember(changed, change(known))
+    if not tensor.is_cpu and (known := _uncompiled(_remembered)(tensor)) is not None:
+        _uncompiled(_remember)(changed, change(known))
     return changed
 
 
@@ -91,6 +89,25 @@ def precision(tf32: bool = False) -> Iterator[None]:
         cudnn.allow_tf32 = convolutions
         for switch, value in newer:
             switch.fp32_precision = value
+
+
+def _uncompiled(function: _Function) -> _Function:
+    """torch.compile fails on pinning memory, and would give each use of the host's copies an empty table."""
+    import torch
+
+    # `is_compiling` will not do: once the compiler has given up on a caller, it starts afresh on what that calls.
+    if "torch._dynamo" in sys.modules and function not in _UNCOMPILED:
+        _UNCOMPILED[function] = torch.compiler.disable(function)
+    return cast("_Function", _UNCOMPILED.get(function, function))
+
+
+def _upload(tensor: Tensor, device: torch.device) -> Tensor:
+    # From ordinary memory, CUDA may wait before it copies.
+    source = tensor.contiguous().pin_memory() if device.type == "cuda" else tensor
+    sent = source.to(device, non_blocking=True)
+    if not tensor.is_floating_point() or tensor.ndim <= _MOST_AXES_KEPT:
+        _remember(sent, source)
+    return sent
 
 
 def _remember(tensor: Tensor, values: Tensor) -> None:
