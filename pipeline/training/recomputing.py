@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -69,7 +69,7 @@ def _checkpointed(layer: nn.Module) -> Iterator[None]:
 
 
 def _without_state(layer: nn.Module, forward: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
-    return checkpoint(partial(forward, **named) if named else forward, *arguments, use_reentrant=False)
+    return _checkpoint(layer, forward, arguments, named)
 
 
 def _with_state(layer: nn.Module, forward: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
@@ -78,7 +78,23 @@ def _with_state(layer: nn.Module, forward: Callable[..., Any], /, *arguments: An
         return forward(*arguments, **named)
     before = [(part, name, own.clone()) for part in layer.modules() for name, own in part.named_buffers(recurse=False)]
     contexts = contextlib.nullcontext(), _Replaced(before)
-    return checkpoint(partial(forward, **named), *arguments, use_reentrant=False, context_fn=lambda: contexts)
+    return _checkpoint(layer, forward, arguments, named, context_fn=lambda: contexts)
+
+
+def _checkpoint(
+    layer: nn.Module, forward: Callable[..., Any], arguments: Sequence[Any], named: Mapping[str, Any], **options: Any
+) -> Any:
+    """torch replays a GPU's random numbers only if it finds a tensor of that GPU among the positional arguments.
+
+    So the named ones are passed by position too, and a parameter stands in for tensors that lie inside objects.
+    """
+    count, names = len(arguments), list(named)
+
+    def run(_: Tensor | None, *values: Any) -> Any:
+        return forward(*values[:count], **dict(zip(names, values[count:], strict=True)))
+
+    parameter = next(layer.parameters(), None)
+    return checkpoint(run, parameter, *arguments, *named.values(), use_reentrant=False, **options)
 
 
 class _Replaced:

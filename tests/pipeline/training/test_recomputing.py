@@ -1,5 +1,7 @@
 """Activation checkpointing keeps less, and changes no result."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from learners import Net, assert_weights, training, weights
@@ -55,3 +57,33 @@ def test_only_the_inputs_of_blocks_are_kept():
 def test_a_choice_of_nothing_is_refused(cache, given, message):
     with pytest.raises(ConfigError, match=message):
         run(training(model=Net, steps=1, activation_checkpointing=given), cache=cache)
+
+
+class Boxed(nn.Linear):
+    def forward(self, box):
+        return super().forward(box.values)
+
+
+def test_torch_learns_the_device_whose_random_numbers_it_must_replay(monkeypatch):
+    """It looks among the positional arguments. A CPU's numbers are always replayed, so only a GPU would go wrong."""
+    found, infer = [], torch.utils.checkpoint._infer_device_type
+    monkeypatch.setattr(torch.utils.checkpoint, "_infer_device_type", lambda *own: found.append(infer(*own)) or "cpu")
+    with torch.device("meta"):
+        model, values = nn.Sequential(nn.Dropout(), Boxed(2, 2)), torch.ones(3, 2)
+    with recomputed(model, ["*"]):
+        model[0](input=values)
+        model[1](SimpleNamespace(values=values))
+    assert found == ["meta", "meta"]
+
+
+@pytest.mark.slow
+def test_a_compiled_block_without_buffers_gets_its_named_arguments():
+    class Scaled(nn.Linear):
+        def forward(self, x, *, by):
+            return super().forward(x).sin() * by
+
+    blocks, x = nn.ModuleList([Scaled(2, 2)]), torch.ones(3, 2)
+    expected = torch.autograd.grad(blocks[0](x, by=3).sum(), blocks[0].weight)
+    with recomputed(blocks, True):
+        loss = torch.compile(lambda x: blocks[0](x, by=3).sum(), backend="aot_eager", fullgraph=True)(x)
+        torch.testing.assert_close(torch.autograd.grad(loss, blocks[0].weight), expected)
