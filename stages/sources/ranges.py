@@ -7,6 +7,7 @@ import struct
 import sys
 import zipfile
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
@@ -26,6 +27,9 @@ GZIP = b"\x1f\x8b"
 CHEAP_GAP = 1 << 18
 """Unwanted bytes that are quicker to read than to skip."""
 _LARGEST_REQUEST = 1 << 24  # glibc reuses memory of this size; from 32 MB it maps fresh pages each time
+_LARGEST_CHECKED = 10**9
+"""Of the stored members of a zip file. Testing one means that a single task reads all of it once more."""
+_sound_members: deque[object] = deque(maxlen=256)
 
 
 @dataclass(frozen=True)
@@ -133,7 +137,7 @@ def archive(storage: Storage, entry: Entry) -> Iterator[tuple[zipfile.ZipFile, C
             lengths = storage.read(entry.url, info.header_offset + 26, info.header_offset + 30)
             base = info.header_offset + 30 + sum(struct.unpack("<HH", lengths))
             if info.compress_type == zipfile.ZIP_STORED:
-                return lambda a, b: storage.read(entry.url, base + a, base + max(min(b, info.file_size), a))
+                return _checked(entry, info, lambda start, stop: storage.read(entry.url, base + start, base + stop))
             return Inflating((entry, base, info.CRC), _as_gzip(of_stream(file), base, info))
 
         def member(name: str) -> Bytes:
@@ -142,6 +146,29 @@ def archive(storage: Storage, entry: Entry) -> Iterator[tuple[zipfile.ZipFile, C
             return sources[name]
 
         yield zipped, member
+
+
+def _checked(entry: Entry, info: zipfile.ZipInfo, source: Bytes) -> Bytes:
+    """A stored member. As with a deflated one, the read that reaches the end tests the checksum of all of it."""
+    size, member = info.file_size, (entry, info.header_offset, info.CRC)
+
+    def read(start: int, stop: int) -> bytes:
+        stop = max(min(stop, size), start)
+        # torch.save can be told to write 0 for every checksum.
+        if not start < stop == size <= _LARGEST_CHECKED or not info.CRC or member in _sound_members:
+            return source(start, stop)
+        first = 0 if start <= CHEAP_GAP else start
+        checksum = 0
+        for earlier in range(0, first, _LARGEST_REQUEST):
+            checksum = zlib.crc32(source(earlier, min(earlier + _LARGEST_REQUEST, first)), checksum)
+        data = source(first, stop)
+        if zlib.crc32(data, checksum) != info.CRC:
+            raise zipfile.BadZipFile(f"'{info.filename}' does not match its checksum")
+        if first:
+            _sound_members.append(member)
+        return data[start - first :]
+
+    return read
 
 
 def _as_gzip(source: Bytes, base: int, info: zipfile.ZipInfo) -> Bytes:

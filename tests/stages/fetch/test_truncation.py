@@ -10,7 +10,7 @@ import pytest
 import scipy.io
 from helpers import weather
 
-from pipeline import Storage
+from pipeline import DataError, Storage, run
 from stages import Fetch
 
 X = np.arange(30, dtype="f4").reshape(6, 5)
@@ -71,3 +71,20 @@ def test_a_damaged_directory_is_refused_by_name(tmp_path, name, landmark, offset
     data = bytearray(FILES[name]())
     data[data.index(landmark) + offset] ^= 0xF0
     assert f"{name}: it is" in problems(tmp_path / name, data)
+
+
+@pytest.mark.parametrize("rows", [6, 100_000])
+@pytest.mark.parametrize("name", ["a.npz", "a.pt"])
+def test_a_flipped_bit_in_an_uncompressed_array_is_refused_by_name(tmp_path, cache, name, rows):
+    import torch
+
+    x = np.arange(rows * 5, dtype="f4").reshape(rows, 5)
+    save = (lambda f: np.savez(f, x=x)) if name == "a.npz" else (lambda f: torch.save({"x": torch.tensor(x)}, f))
+    data = bytearray(saved(save))
+    (tmp_path / name).write_bytes(data)
+    stage = Fetch(url=tmp_path / name, partition_rows=rows // 2 + 1)
+    np.testing.assert_array_equal(run(stage, cache=cache).open().to_dataarray()[0], x)
+    data[data.index(x[1].tobytes())] ^= 1
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(DataError, match=f"{name}.*does not match its checksum"):
+        run(stage, cache=cache)
