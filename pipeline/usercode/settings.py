@@ -67,12 +67,13 @@ class Settings:
                 urls.contains(folders[name], os.path.abspath(inner)) for inner in (self.cache, *map(str, bases))
             ):
                 paths[name] = folders[name]
-        return {name: path for name, path in paths.items() if self._may_be_setting(path)}
+        return {name: path for name, path in paths.items() if self._may_be_setting(name, path)}
 
-    def _may_be_setting(self, path: str) -> bool:
-        """Code is in the key already, and the kernel's files change by themselves."""
+    def _may_be_setting(self, name: str, path: str) -> bool:
+        """Code is in the key already, unless a field names it. The kernel's files change by themselves."""
+        is_code = path.endswith(".py") and name not in self.given
         is_kernels = path.startswith(("/proc/", "/sys/", "/dev/"))
-        return not (is_kernels or path.endswith(".py") or urls.contains(self.cache, path))
+        return not (is_code or is_kernels or urls.contains(self.cache, path))
 
 
 def _may_be_path(text: str) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 from pipeline.usercode import files, imported, live, modules, syntax
 
 _ENVIRONMENT = {"environ", "getenv", "expandvars"}
+_WRITERS = {"save", "savefig", "savetxt", "savez", "savez_compressed", "to_csv", "to_json", "to_netcdf", "to_parquet"}
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,29 @@ def texts_of(target: Any) -> Texts:
 
 def _in_files(statements: files.Statements) -> Texts:
     nodes = [node for own in statements.values() for statement in own for node in ast.walk(statement)]
-    texts = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    destinations = {inner for node in nodes for place in _destinations(node) for inner in ast.walk(place)}
+    constants = (node for node in nodes if isinstance(node, ast.Constant) and node not in destinations)
+    texts = {node.value for node in constants if isinstance(node.value, str)}
     # `Path(__file__).with_suffix(".yaml")` names a file after the module.
     texts |= {path.stem + text for path in statements for text in texts if text.startswith(".")}
     names = {syntax.name_in(node) for node in nodes}
     return Texts(frozenset(texts), frozenset(path.parent for path in statements), bool(names & _ENVIRONMENT))
+
+
+def _destinations(node: ast.AST) -> list[ast.expr]:
+    """If it is a call that overwrites a file, the expression that names the file. Such a file is no setting."""
+    if not isinstance(node, ast.Call):
+        return []
+    name, owner = syntax.name_in(node.func), [node.func.value] if isinstance(node.func, ast.Attribute) else []
+    if name in ("write_text", "write_bytes"):
+        return owner
+    if name == "save" and list(map(syntax.name_in, owner)) == ["torch"]:
+        return node.args[1:2]
+    if name == "open":
+        modes = [*node.args[1:2], *(keyword.value for keyword in node.keywords if keyword.arg == "mode")]
+        overwrites = any(isinstance(mode, ast.Constant) and mode.value in ("w", "wb", "wt") for mode in modes)
+        return node.args[:1] if overwrites else []
+    return node.args[:1] if name in _WRITERS else []
 
 
 def _in_function(function: Any) -> Texts:

@@ -89,6 +89,29 @@ def test_logs_secrets_and_ranks_are_no_settings(project, tmp_path, monkeypatch):
         assert plan(Catalog.load(catalog)["shifted"])["shifted"].status == "cached"
 
 
+@pytest.mark.parametrize(
+    "writing",
+    [
+        'print(os.urandom(9), file=open("last.txt", "w"))',
+        '(Path.cwd() / "last.txt").write_bytes(os.urandom(9))',
+        'data.air[0].to_pandas().to_csv("last.txt")',
+    ],
+)
+def test_a_file_that_a_stage_overwrites_is_no_setting(project, tmp_path, writing):
+    catalog = project("", f"({writing}, 1)[1]")
+    write(tmp_path / "last.txt", "left by an earlier version of the stage")
+    assert cli("run", catalog).status == 0
+    assert "warning" not in cli("run", catalog).err
+
+
+def test_settings_in_a_python_file_that_a_field_names_count(project, tmp_path):
+    catalog = project("import runpy", 'runpy.run_path(self.path)["BY"]', "conf/by.py")
+    write(tmp_path / "conf/by.py", "BY = 1")
+    assert cli("run", catalog).status == 0
+    write(tmp_path / "conf/by.py", "BY = 2")
+    assert "conf/by.py, which changed" in cli("run", catalog).err
+
+
 def test_a_setting_that_is_mended_after_a_failure_is_not_warned_of(project, tmp_path):
     catalog = project(*CASES["a file as it runs"])
     write(tmp_path / "conf/by.txt", "oops")
