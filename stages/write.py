@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -21,6 +22,8 @@ from pipeline import (
     urls,
 )
 from stages.predict.rows import with_valid_time
+
+_MOST_DIGESTED_BYTES = 10**9
 
 
 class Write(Job):
@@ -49,7 +52,10 @@ class Write(Job):
         return storage.name_in_keys(self.url)  # as an ordinary field, it would put its own output in its key
 
     def outputs_stand(self, storage: Storage, details: Mapping[str, Any]) -> bool:
-        return self._version(storage) == details.get("version")
+        if (version := self._version(storage)) == details.get("version"):
+            return True
+        # A copy of the project has other times.
+        return bool(version and details.get("digest")) and self._digest(storage) == details["digest"]
 
     def run(self, context: JobContext, emit: events.Listener) -> Outcome:
         if urls.contains(context.cache, self.url) or urls.contains(self.url, context.cache):
@@ -57,7 +63,8 @@ class Write(Job):
         stored = context.data["input"]
         data = with_valid_time(stored.schema.lazy(stored.open(context.storage)))
         files.write_dataset(data.assign_attrs(self.attrs), self.url, context.storage, self.replace)
-        return Outcome(details={"written": urls.redact(self.url), "version": self._version(context.storage)})
+        marks = {"version": self._version(context.storage), "digest": self._digest(context.storage)}
+        return Outcome(details={"written": urls.redact(self.url), **marks})
 
     def _version(self, storage: Storage) -> str | None:
         url = self.url if self.url.lower().endswith(files.NETCDF) else f"{self.url}/zarr.json"
@@ -65,3 +72,16 @@ class Write(Job):
             return None
         entry = storage.stat(url)
         return f"{entry.size} {entry.version}"
+
+    def _digest(self, storage: Storage) -> str | None:
+        """Of all that it wrote, if that is on a disk and little enough for a plan to read."""
+        if not urls.is_local(self.url):
+            return None
+        entries = [storage.stat(self.url)] if self.url.lower().endswith(files.NETCDF) else storage.walk(self.url)
+        if sum(entry.size for entry in entries) > _MOST_DIGESTED_BYTES:
+            return None
+        hasher = hashlib.sha256()
+        for entry in entries:
+            with storage.open(entry.url) as file:
+                hasher.update(entry.url.removeprefix(self.url).encode() + hashlib.file_digest(file, "sha256").digest())
+        return hasher.hexdigest()

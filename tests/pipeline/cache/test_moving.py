@@ -265,8 +265,15 @@ def test_units_that_a_reader_finds_move_too(tmp_path, way):
     assert run(stage("b"), cache=tmp_path / "b/cache").status == "ran"
 
 
-def test_a_written_file_moves_with_its_project(tmp_path):
-    text = "stages: {raw: {use: fetch, url: ../data/air_*.nc}, out: {use: write, input: raw, url: ../out/air.nc}}"
-    assert ran(make_project(tmp_path / "a", text)) == {"raw", "out"}
-    os.rename(tmp_path / "a", tmp_path / "b")
-    assert ran(tmp_path / "b") == set()
+@pytest.mark.parametrize("way", ["mv", "cp -r"])
+@pytest.mark.parametrize("name", ["air.nc", "air.zarr"])
+def test_a_written_file_moves_with_its_project(tmp_path, way, name):
+    text = "stages: {raw: {use: fetch, url: ../data/air_*.nc}, out: {use: write, input: raw, url: ../out/NAME}}"
+    assert ran(make_project(tmp_path / "a", text.replace("NAME", name))) == {"raw", "out"}
+    WAYS[way](tmp_path / "a", tmp_path / "b")
+    assert cli("run", tmp_path / "b/catalogs/c.yaml", "--json").statuses == {"raw": "cached", "out": "cached"}
+    if way == "cp -r":
+        written = tmp_path / "b/out" / name
+        written = written if written.is_file() else written / "air/c/0/0/0"
+        written.write_bytes(written.read_bytes()[::-1])
+        assert ran(tmp_path / "b", "--set", "stages.out.replace=true") == {"out"}
