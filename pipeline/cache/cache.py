@@ -120,6 +120,11 @@ def marker_name(family: str, fingerprint: str) -> str:
     return f"partitions/{family}/{fingerprint}.json"
 
 
+def pointer_name(catalog: str, stage: str) -> str:
+    """The record of what last ran under a stage's name."""
+    return f"names/{serial.digest([catalog, stage])}.json"
+
+
 def unique_name() -> str:
     return uuid.uuid4().hex[:12]
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from pipeline.arrays import serial
 from pipeline.cache import contents, leases, tags
-from pipeline.cache.cache import Cache, Record, marker_name
+from pipeline.cache.cache import Cache, Record, marker_name, pointer_name
 from pipeline.cache.contents import Held
 from pipeline.cache.inventory import Inventory, Shards
 from pipeline.cache.store import GROUP
@@ -36,6 +36,10 @@ class Needs:
     """The families whose summaries may serve a later fit."""
     untrained: set[tuple[str, str]] = field(default_factory=set)
     """The catalog and the name of each job that has no current result. If it has had a model, the last one stays."""
+    jobs: set[tuple[str, str]] = field(default_factory=set)
+    """The catalog and the name of every job. The last model of any other stage stays too."""
+    last_models: bool = True
+    """Whether they do."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class Garbage:
     results: list[Held]
     kept: list[Held]
     last_models: list[Held]
-    """Those of `kept` that are no longer current."""
+    """Those of `kept` that are not current in the given catalogs."""
     leftovers: list[Entry]
     """Records that nothing needs, drafts, and the files of attempts that lost a race or were killed."""
     freed_bytes: int
@@ -69,7 +73,10 @@ def collect(cache: Cache, needs: Needs, *, delete: bool) -> Garbage:
         markers = _markers(cache, records)
         wanted = _wanted(held, needs, runs, markers) | tags.kept_folders(cache)
         wanted |= {folder for lease in live.values() for folder in lease.get("reading", ())}
-        last_models = [item for item in _last_models(held, needs.untrained) if item.folder not in wanted]
+        models = [item for item in held if item.manifest and _MODEL in item.manifest.get("files", ())]
+        last = _last_of_untrained(models, needs.untrained) | _last_of_others(cache, models, needs.jobs)
+        last_models = [item for item in models if needs.last_models and item.folder in last]
+        last_models = [item for item in last_models if item.folder not in wanted]
         wanted |= {item.folder for item in last_models}
         kept = [item for item in held if item.folder in wanted]
         doomed = [item for item in held if item.folder not in wanted]
@@ -113,19 +120,31 @@ def _wanted(held: list[Held], needs: Needs, runs: list[Record], markers: Mapping
     return wanted
 
 
-def _last_models(held: list[Held], untrained: Iterable[tuple[str, str]]) -> list[Held]:
+def _last_of_untrained(models: list[Held], untrained: Iterable[tuple[str, str]]) -> set[str]:
     """After a change to a stage's sweep or to its catalog's name, that is the last of the nearest name."""
-    models = [(item, item.manifest) for item in held if item.manifest and _MODEL in item.manifest.get("files", ())]
-    last: dict[str, Held] = {}
+    last: set[str] = set()
     for catalog, name in sorted(untrained):
         ranked = [
             ((made.get("catalog", catalog) == catalog, made["name"] == name, made["created"]), item)
-            for item, made in models
-            if made["name"].partition("[")[0] == name.partition("[")[0]
+            for item in models
+            if (made := item.manifest) and _unswept(made["name"]) == _unswept(name)
         ]
         best = max((rank for rank, _ in ranked), default=None)
-        last |= {item.folder: item for rank, item in ranked if rank == best}  # times are known to a second
-    return list(last.values())
+        last |= {item.folder for rank, item in ranked if rank == best}  # times are known to a second
+    return last
+
+
+def _last_of_others(cache: Cache, models: list[Held], jobs: set[tuple[str, str]]) -> set[str]:
+    """The models that last ran under any other name: in another catalog, in Python, or in a stage that is gone."""
+    stages = {(catalog, _unswept(name)) for catalog, name in jobs}
+    catalogs, trained = {catalog for catalog, _ in jobs}, {item.manifest["name"] for item in models if item.manifest}
+    variants = {(catalog, name) for catalog in catalogs for name in trained if (catalog, _unswept(name)) in stages}
+    others = set(cache.names("names")) - {pointer_name(*job) for job in jobs | variants}
+    return {pointer["folder"] for pointer in contents.in_parallel(cache, cache.get, others) if pointer}
+
+
+def _unswept(name: str) -> str:
+    return name.partition("[")[0]
 
 
 def _redirect(

@@ -18,7 +18,7 @@ from pipeline.units import format_bytes, plural
 _CATALOGS = click.Argument(["catalogs"], nargs=-1, type=click.Path(), metavar="[CATALOG]...")
 _DELETE = click.Option(["--delete/--dry-run"], help="Delete, or only say what would go.  [default: dry-run]")
 _LAST_MODELS = click.Option(
-    ["--last-models"], is_flag=True, help="Also take the last model of a stage that has no current one."
+    ["--last-models"], is_flag=True, help="Also take each stage's last model, unless it is current in these catalogs."
 )
 
 
@@ -38,8 +38,8 @@ def gc(catalogs: Sequence[str], delete: bool, last_models: bool, **options: Any)
         if len(places := {urls.redact(plan.cache.url) for plan in plans}) > 1:
             message = f"the catalogs use different caches: {', '.join(sorted(places))}"
             raise ConfigError(message, hint="collect each cache by itself, or choose one with --cache")
-        needs = needs_of(plans)
-        garbage = collect(cache, replace(needs, untrained=set()) if last_models else needs, delete=delete)
+        needs = replace(needs_of(plans), last_models=bool(plans) and not last_models)
+        garbage = collect(cache, needs, delete=delete)
         report |= {
             "deleted": delete,
             "garbage": [describe_held(cache, item) for item in garbage.results],
@@ -53,7 +53,9 @@ def gc(catalogs: Sequence[str], delete: bool, last_models: bool, **options: Any)
         return
     print_held(report["garbage"])
     for entry in report["last_models"]:
-        print(f"The last model of '{entry['name']}' is kept, though it is not current; --last-models takes it too.")
+        print(
+            f"The last model of '{entry['name']}' is kept, though it is not current here; --last-models takes it too."
+        )
     what = f"{plural(len(garbage.results), 'result')} and {plural(len(garbage.leftovers), 'leftover file')}"
     running = f", some for {plural(garbage.live_runs, 'run')} in progress" if garbage.live_runs else ""
     kept = f"{plural(len(garbage.kept), 'result')} kept{running}"

@@ -21,8 +21,8 @@ def needs_of(plans: Iterable[Plan]) -> Needs:
     for plan in plans:
         needs.records |= {unkeyed.record_name(watch.node) for watch in plan.watches}
         waiting: list[Node | Deferred] = [*plan.deferred, *(node for node in plan.graph.nodes if not node.manifest)]
-        origins = (item.stage._origin for item in waiting if isinstance(item.stage, Job))
-        needs.untrained |= {(origin.settings.name, origin.name) for origin in origins if origin}
+        needs.untrained |= _job_names(waiting)
+        needs.jobs |= _job_names([*plan.deferred, *plan.graph.nodes])
         for node in plan.nodes:
             needs.families.add(node.family)
             needs.records.add(failure_name(node.key))
@@ -42,6 +42,11 @@ def needs_of(plans: Iterable[Plan]) -> Needs:
                 if node in plan.stored and not node.manifest:
                     needs.folders |= _donors(node, plan)
     return needs
+
+
+def _job_names(items: Iterable[Node | Deferred]) -> set[tuple[str, str]]:
+    origins = (item.stage._origin for item in items if isinstance(item.stage, Job))
+    return {(origin.settings.name, origin.name) for origin in origins if origin}
 
 
 def _donors(node: DataNode, plan: Plan) -> set[str]:

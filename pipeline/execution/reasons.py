@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline import secrets
 from pipeline.arrays import serial
-from pipeline.cache.cache import Record
+from pipeline.cache.cache import Record, pointer_name
 from pipeline.execution.node import DataNode, JobNode, Node
 from pipeline.graph.component import overrides
 from pipeline.graph.data import DataStage
@@ -116,8 +116,7 @@ def _last_run(node: Node) -> tuple[Record, Record]:
 
 
 def _pointer(node: Node) -> str:
-    catalog = node.stage._origin.settings.name if node.stage._origin else ""
-    return f"names/{serial.digest([catalog, node.name])}.json"
+    return pointer_name(node.stage._origin.settings.name if node.stage._origin else "", node.name)
 
 
 def _changes(node: Node, before: Record, now: Record) -> Iterator[str]:

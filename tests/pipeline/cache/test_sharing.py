@@ -141,6 +141,32 @@ def test_gc_keeps_a_stages_last_model_until_it_has_a_new_one_or_is_told(tmp_path
     assert str(model) in garbage()
 
 
+@pytest.mark.slow
+def test_gc_keeps_the_last_models_of_catalogs_that_it_was_not_given(tmp_path):
+    table().to_netcdf(tmp_path / "table.nc")
+    model = (
+        "{use: train, input: raw, task: {use: supervised, inputs: [x], targets: [y]}, model: learners:Net, steps: 1}"
+    )
+    mine, theirs = (
+        write(tmp_path / name, f"stages: {{raw: {{use: fetch, url: table.nc}}, model: {model}}}")
+        for name in ("mine.yaml", "theirs.yaml")
+    )
+
+    def trained(catalog, seed):
+        return cli("run", catalog, "--json", "--set", f"stages.model.seed={seed}").stages["model"]["url"]
+
+    def doomed(*options):
+        garbage = json.loads(cli("gc", mine, "--json", *options).out)["garbage"]
+        return {item["url"] for item in garbage if "/jobs/" in item["url"]}
+
+    outdated, borrowed = trained(theirs, 1), trained(mine, 2)
+    assert trained(theirs, 2) == borrowed
+    trained(mine, 0)
+    tried = trained(mine, 3)
+    assert doomed() == {outdated, tried}
+    assert doomed("--last-models") == {outdated, tried, borrowed}
+
+
 def test_names_that_differ_in_case_are_refused_only_where_the_disk_ignores_it(tmp_path, cache, monkeypatch):
     data = weather(8).rename(air="q").assign(Q=lambda d: d.q + 1)
     data.to_netcdf(tmp_path / "a.nc")

@@ -169,7 +169,7 @@ def test_gc_keeps_what_any_of_several_catalogs_needs(local):
     other = write(local.folder / "d.yaml", local.catalog.read_text().replace("input: scaled", "input: scaled, seed: 1"))
     assert cli("run", other).status == 0
     assert json.loads(local("gc", other, "--json").out)["garbage"] == []
-    assert [item["name"] for item in json.loads(local("gc", "--json").out)["garbage"]] == ["model"]
+    assert [item["name"] for item in json.loads(local("gc", "--last-models", "--json").out)["garbage"]] == ["model"]
 
 
 def test_gc_spares_a_running_job_but_not_a_dead_one(local):
