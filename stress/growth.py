@@ -24,6 +24,8 @@ MB = 10**6
 _PATIENCE = 1200
 _SLACK = 1.5
 _TABLE_MB = 93
+_PARTITIONS_BYTES = 40 * MB
+"""What a smaller table may take besides. Parsing a block and writing a partition cost as much as in a large one."""
 _NOISE_SECONDS, _NOISE_BYTES = 0.5, 10 * MB
 
 # A process starts with its parent's peak memory as its own, so the command is started by a small one.
@@ -98,13 +100,18 @@ def rows(folder: Path, count: int, dated: bool = False) -> dict[str, Usage]:
     return used
 
 
-def _table(folder: Path, idle: Usage, limit: int, name: str, expected: Any, **fields: Any) -> dict[str, Usage]:
+def _table(folder: Path, idle: Usage, besides: int, name: str, expected: Any, **fields: Any) -> dict[str, Usage]:
     write_catalog(folder, {"raw": {"use": "fetch", "url": "table.csv", **fields}})
     run, size = pipeline(folder, "run"), (folder / "table.csv").stat().st_size
     require(np.array_equal(stored(run, "raw")[name], expected), f"the column '{name}' is right")
+    limit = 5 * size + besides
     promise = f"a CSV of {size:,} bytes takes under {limit / MB:.0f} MB over an idle {idle.peak / MB:.0f} MB: {run}"
     require(run.peak - idle.peak < limit, promise)
     return {"run": run}
+
+
+def _besides(megabytes: int) -> int:
+    return _PARTITIONS_BYTES if megabytes < _TABLE_MB else 0
 
 
 def measurements(folder: Path, megabytes: int, idle: Usage) -> dict[str, Usage]:
@@ -113,7 +120,7 @@ def measurements(folder: Path, megabytes: int, idle: Usage) -> dict[str, Usage]:
     table.insert(0, "id", np.arange(count))
     table["label"] = random.choice(["cat", "dog", "horse"], count)
     table.to_csv(folder / "table.csv", index=False)
-    return _table(folder, idle, 5 * _TABLE_MB * MB, "h", table.h)
+    return _table(folder, idle, _besides(megabytes), "h", table.h)
 
 
 def pixels(folder: Path, megabytes: int, idle: Usage) -> dict[str, Usage]:
@@ -122,13 +129,13 @@ def pixels(folder: Path, megabytes: int, idle: Usage) -> dict[str, Usage]:
     some = random.integers(256, size=(541, 785)) * (random.random((541, 785)) < 0.2)  # a megabyte
     (folder / "table.csv").write_text("".join(",".join(map(str, row)) + "\n" for row in some.tolist()) * megabytes)
     form = {"use": "csv", "columns": {"image": [0, 783], "label": 784}}
-    return _table(folder, idle, 5 * _TABLE_MB * MB, "image", np.tile(some[:, :784], (megabytes, 1)), format=form)
+    return _table(folder, idle, _besides(megabytes), "image", np.tile(some[:, :784], (megabytes, 1)), format=form)
 
 
 def long_cell(folder: Path, count: int, idle: Usage) -> dict[str, Usage]:
     cells = [("a", "b")[row % 2] for row in range(count - 1)] + ["c" * 10_000]
     (folder / "table.csv").write_text("x,label\n" + "".join(f"1,{cell}\n" for cell in cells))
-    return _table(folder, idle, 5 * 130_000 + _NOISE_BYTES, "label", [*(np.arange(count - 1) % 2), 2])
+    return _table(folder, idle, _NOISE_BYTES, "label", [*(np.arange(count - 1) % 2), 2])
 
 
 def own_keys(folder: Path, count: int) -> dict[str, Usage]:
