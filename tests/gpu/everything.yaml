@@ -87,6 +87,13 @@ stages:
     task: {use: classify, log_predictions: true}
     model: {use: shufflenet_v2, units: [1, 1, 1]}
     optimizer: {use: sgd, lr: 1e-6}
+  scenes: {use: fetch, url: scenes.npz, dims: [sample, y, x]}
+  drawn:  {use: split, input: scenes, fractions: {train: 0.5, val: 0.25, test: 0.25}}
+  segmented:
+    <<: *short
+    input: drawn
+    task: {use: segment, crop: {y: 8, x: 8}, ignore: 3, class_weights: {1: 2}, augment: {flip: both, rotate: 10}}
+    model: {use: unet, width: 4, depth: 1}
 
   frames: {use: fetch, format: deepmd, url: {train: [large, small], val: held, test: other}}
   stats:  {use: neighbor_stats, input: frames, rcut: 3.0, sel: [6, 6]}

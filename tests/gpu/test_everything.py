@@ -39,6 +39,9 @@ def folder(tmp_path_factory):
         labels = {"virial": (4, 9), "fparam": (4, 1), "atomic_dipole": (4, 3 * count)}
         labels = {label: random.normal(size=shape) for label, shape in labels.items()}
         write_system(folder / name, ["O", "H"], [0, 1, 1, 0, 1, 0, 0, 1][:count], [4], 5.0, coord=coord, **labels)
+    np.savez(
+        folder / "scenes.npz", image=random.random((16, 10, 12), "float32"), mask=random.integers(0, 4, (16, 10, 12))
+    )
     shutil.copy(FILE, folder)
     return folder
 
