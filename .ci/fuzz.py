@@ -79,7 +79,7 @@ def sound_stores(folder):
 
     values = np.random.default_rng(0).normal(size=(2, 3, 90_001)).round(1).astype("float32")
     group, unchecked = zarr.open_group(folder, mode="w"), [zarr.codecs.BytesCodec()]
-    for name in ("lz4", "zstd", "blosclz"):
+    for name in ("blosclz", "zstd", "lz4"):  # the shard has the last, and is large enough to bypass the caches
         codec = zarr.codecs.BloscCodec(cname=name, clevel=1, shuffle="shuffle", typesize=4)
         group.create_array(name, data=values[:1], chunks=(1, *values.shape[1:]), compressors=codec)
     inner = [*unchecked, codec]

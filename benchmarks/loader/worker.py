@@ -65,7 +65,7 @@ class Worker:
             starts = self._workload.draw(self._rng, count)
             delivered, started = 0, time.perf_counter()
             for batch in self._serve(starts):
-                delivered += len(batch.rows)
+                delivered += batch.rows.shape[0]
                 self._last = batch
             spent = time.perf_counter() - started
             expected = count * self._workload.batch or self._workload.samples
