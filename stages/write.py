@@ -24,6 +24,7 @@ from pipeline import (
 from stages.predict.rows import with_valid_time
 
 _MOST_DIGESTED_BYTES = 10**9
+_BLOCK_BYTES = 1 << 20
 
 
 class Write(Job):
@@ -82,6 +83,8 @@ class Write(Job):
             return None
         hasher = hashlib.sha256()
         for entry in entries:
+            hasher.update(f"{entry.url.removeprefix(self.url)} {entry.size}\n".encode())
             with storage.open(entry.url) as file:
-                hasher.update(entry.url.removeprefix(self.url).encode() + hashlib.file_digest(file, "sha256").digest())
+                while block := file.read(_BLOCK_BYTES):
+                    hasher.update(block)
         return hasher.hexdigest()
