@@ -1,6 +1,6 @@
 """Random 3-D crops: from an OME-Zarr against tensorstore, and from fetched NIfTI volumes against MONAI.
 
-python -m benchmarks.volumes [--only zarr|nifti] [--folder DIR] [--seconds 4]
+python -m benchmarks.volumes [--only cubes|planes|scans] [--folder DIR] [--seconds 4]
 
 Every contender delivers batches of normalised float32 crops at uniformly random places, in a process of its own. A peer
 first tries each of its settings, and is timed with the fastest. All read from a warm page cache, which counts against
@@ -9,6 +9,7 @@ nobody's memory. The values are those of the microscope's image and the hippocam
 
 import argparse
 import collections
+import functools
 import itertools
 import json
 import os
@@ -25,31 +26,34 @@ import numpy as np
 import psutil
 
 BATCH = 8
-SHAPE, CHUNK, CROP = (1024, 1280, 2048), 64, 64
+SHAPE, CROP = (1280, 2048, 2048), 64
+CHUNKS = {"cubes": (64, 64, 64), "planes": (1, 1024, 1024)}
+"""Cubes of the crop's size suit a reader of single crops best. Planes are what bioformats2raw writes."""
 BUFFER = 2 * int(np.prod(SHAPE)) // 10
 """A tenth of the volume's uint16 values."""
 MEAN, STD = 80.0, 150.0
 SHARED = Path(__file__).resolve().parents[2] / "shared/data/volumes"
 CELLS, SCANS = SHARED / "idr_6001240.zarr/2", SHARED / "msd_hippocampus"
 SCAN_COPIES, SCAN_CROP = 4, 32
-TARGETS = {"zarr": ("tensorstore", 2), "nifti": ("monai", 3)}
+TARGETS = {"cubes": ("tensorstore", 2), "planes": ("tensorstore", 2), "scans": ("monai", 3)}
 
 
-def write_ome_zarr(path: Path) -> None:
-    """Version 0.4 as ome-zarr-py writes it, with blosc-lz4. Each chunk is a random box of the real image."""
+def write_ome_zarr(path: Path, chunks: tuple[int, int, int]) -> None:
+    """Version 0.4 as ome-zarr-py writes it, with blosc-lz4. It is a mosaic of random boxes of the real image."""
     import zarr
 
     group = zarr.open_group(path, mode="w", zarr_format=2)
     codec = {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 1}
     keys = {"name": "v2", "separator": "/"}
-    array = group.create_array(
-        "0", shape=SHAPE, chunks=(CHUNK,) * 3, dtype="u2", compressors=codec, chunk_key_encoding=keys
-    )
+    array = group.create_array("0", shape=SHAPE, chunks=chunks, dtype="u2", compressors=codec, chunk_key_encoding=keys)
     random = np.random.default_rng(0)
     image = zarr.open_array(CELLS, mode="r")[0] if CELLS.exists() else random.poisson(300, (2, 236, 68, 67))
+    box, values = (chunks[0], 64, 64), np.empty(chunks, "u2")
     for place in np.ndindex(array.cdata_shape):
-        channel, *corner = random.integers(np.subtract(image.shape, [0, CHUNK, CHUNK, CHUNK]))
-        values = image[(channel, *(slice(at, at + CHUNK) for at in corner))].astype("u2")
+        starts = list(itertools.product(range(0, chunks[1], 64), range(0, chunks[2], 64)))
+        corners = random.integers(np.subtract(image.shape, [0, *box]), size=(len(starts), 4)).tolist()
+        for (y, x), (channel, k, j, i) in zip(starts, corners, strict=True):
+            values[:, y : y + 64, x : x + 64] = image[channel, k : k + box[0], j : j + 64, i : i + 64]
         file = path.joinpath("0", *map(str, place))
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(array.compressors[0].encode(values))
@@ -85,7 +89,7 @@ def ours_on_zarr(folder: Path):
     from pipeline import ShardedDataset
     from stages import Fetch, Normalize
 
-    raw = Fetch(url=folder / "volume.zarr", in_place=True, tile="none", immutable=True)
+    raw = Fetch(url=folder / "source", in_place=True, tile="none", immutable=True)
     scaled = Normalize(input=raw, statistics={"image": {"mean": MEAN, "std": STD}})
     crop = dict.fromkeys("zyx", CROP)
     dataset = ShardedDataset(scaled, cache=folder / "cache", crop=crop, batch_size=BATCH, buffer=BUFFER)
@@ -98,7 +102,7 @@ def tensorstore(folder: Path, cache: float, ahead: int, mapped: bool):
 
     limits = {"cache_pool": {"total_bytes_limit": round(cache * BUFFER)}}
     context = ts.Context(limits | ({"file_io_mode": {"mode": "memmap"}} if mapped else {}))
-    spec = {"driver": "zarr", "kvstore": f"file://{folder}/volume.zarr/0", "recheck_cached_data": False}
+    spec = {"driver": "zarr", "kvstore": f"file://{folder}/source/0", "recheck_cached_data": False}
     array, random = ts.open(spec, context=context).result(), np.random.default_rng(0)
     stored = itertools.cycle(np.empty((ahead + 1, BATCH, CROP, CROP, CROP), np.uint16))
     out, pending = np.empty((BATCH, CROP, CROP, CROP), np.float32), collections.deque()
@@ -120,7 +124,7 @@ def ours_on_scans(folder: Path, buffer: str):
     from pipeline import ShardedDataset, run
     from stages import Fetch, Normalize
 
-    scaled = Normalize(input=Fetch(url=folder / "scans", kinds={"labels": "class"}), by_sample=True)
+    scaled = Normalize(input=Fetch(url=folder / "source", kinds={"labels": "class"}), by_sample=True)
     url = run(scaled, cache=folder / "cache").url
     dataset = ShardedDataset(url, crop=dict.fromkeys("zyx", SCAN_CROP), batch_size=BATCH, buffer=buffer)
     return ((batch["images"], batch["labels"]) for batch in endless(dataset))
@@ -138,7 +142,7 @@ def monai(folder: Path, workers: int, threads: bool):
         transforms.EnsureTyped(keys, track_meta=False),
         transforms.RandSpatialCropSamplesd(keys, size, num_samples=2),
     ]
-    files = [{key: str(folder / "scans" / key / file.name) for key in keys} for file in folder.glob("scans/images/*")]
+    files = [{key: str(folder / "source" / key / file.name) for key in keys} for file in folder.glob("source/images/*")]
     dataset = data.PersistentDataset(files, steps, cache_dir=folder / "monai")
     if not any((folder / "monai").iterdir()):
         data.set_track_meta(True)
@@ -155,12 +159,13 @@ def settings(**choices):
 
 
 CORES = len(os.sched_getaffinity(0))
+ON_ZARR = {
+    "chunkline": (ours_on_zarr, settings()),
+    "tensorstore": (tensorstore, settings(cache=(0, 0.9), ahead=(1, 4), mapped=(False, True))),
+}
 CONTENDERS = {
-    "zarr": {
-        "chunkline": (ours_on_zarr, settings()),
-        "tensorstore": (tensorstore, settings(cache=(0, 0.9), ahead=(1, 4), mapped=(False, True))),
-    },
-    "nifti": {
+    **dict.fromkeys(CHUNKS, ON_ZARR),
+    "scans": {
         "chunkline": (ours_on_scans, settings(buffer=["2GB"])),
         "chunkline, reading volumes each epoch": (ours_on_scans, settings(buffer=["64MB"])),
         "chunkline, reading single crops": (ours_on_scans, settings(buffer=["16MB"])),
@@ -171,11 +176,11 @@ CONTENDERS = {
 
 def check(source: str, folder: Path, batch) -> None:
     crops, beside = map(np.asarray, batch)
-    assert crops.dtype == np.float32 and crops.shape == (BATCH, *[CROP if source == "zarr" else SCAN_CROP] * 3)
-    if source == "zarr":
+    assert crops.dtype == np.float32 and crops.shape == (BATCH, *[CROP if source in CHUNKS else SCAN_CROP] * 3)
+    if source in CHUNKS:
         import zarr
 
-        stored = zarr.open_array(folder / "volume.zarr/0", mode="r")[tuple(slice(at, at + CROP) for at in beside[-1])]
+        stored = zarr.open_array(folder / "source/0", mode="r")[tuple(slice(at, at + CROP) for at in beside[-1])]
         np.testing.assert_allclose(crops[-1], (stored - MEAN) / STD, atol=1e-5)
     else:
         assert beside.shape == crops.shape and 0.5 < np.nanstd(crops) < 1.5
@@ -209,7 +214,7 @@ def work(source: str, name: str, folder: Path, seconds: float, chosen: dict | No
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     start, options = CONTENDERS[source][name]
-    for file in folder.glob("volume.zarr/0/*/*/*" if source == "zarr" else "monai/*"):
+    for file in folder.glob("source/0/*/*/*" if source in CHUNKS else "monai/*"):
         file.read_bytes()  # into the page cache
     if chosen is None:
         print(json.dumps(max(options, key=lambda own: timed(start(folder, **own), seconds / 4)["rate"])))
@@ -236,15 +241,13 @@ def contest(source: str, folder: Path, seconds: float) -> str:
         )
     peer, target = TARGETS[source]
     ratio, per_cpu = (found["chunkline"][key] / found[peer][key] for key in ("rate", "per_cpu"))
-    return (
-        f"| {target}x {peer} | {ratio:.1f}x, and {per_cpu:.1f}x a CPU second | {'yes' if ratio >= target else 'NO'} |"
-    )
+    return f"| {source}: {target}x {peer} | {ratio:.1f}x, and {per_cpu:.1f}x a CPU second | {'yes' if ratio >= target else 'NO'} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", choices=list(CONTENDERS))
-    parser.add_argument("--folder", type=Path, help="keep the data here for later runs; they take 4 GB")
+    parser.add_argument("--folder", type=Path, help="keep the data here for later runs; they take 12 GB")
     parser.add_argument("--seconds", type=float, default=4.0, help="of each timing")
     parser.add_argument("--work", type=json.loads, help=argparse.SUPPRESS)
     given = parser.parse_args()
@@ -252,15 +255,16 @@ def main() -> None:
         source, name, folder, seconds, chosen = given.work
         work(source, name, Path(folder), seconds, chosen)
         return
-    with tempfile.TemporaryDirectory() as temporary:
-        folder, verdicts = (given.folder or Path(temporary)).absolute(), []
-        print("| Source | Contender | Setting | Crops/s | Crops a CPU second | Memory |\n|---|---|---|--:|--:|--:|")
-        for source, name, write in (("zarr", "volume.zarr", write_ome_zarr), ("nifti", "scans", write_scans)):
-            if given.only in (None, source):
-                if not (folder / name).exists():
-                    write(folder / f"unfinished-{name}")
-                    (folder / f"unfinished-{name}").rename(folder / name)
-                verdicts.append(contest(source, folder, given.seconds))
+    verdicts = []
+    print("| Source | Contender | Setting | Crops/s | Crops a CPU second | Memory |\n|---|---|---|--:|--:|--:|")
+    for source in [given.only] if given.only else CONTENDERS:
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = (given.folder or Path(temporary)).absolute() / source
+            if not (folder / "source").exists():
+                write = functools.partial(write_ome_zarr, chunks=CHUNKS[source]) if source in CHUNKS else write_scans
+                write(folder / "unfinished")
+                (folder / "unfinished").rename(folder / "source")
+            verdicts.append(contest(source, folder, given.seconds))
     print("\n| Target | Measured | Met |\n|---|---|---|", *verdicts, sep="\n")
 
 
