@@ -1,6 +1,6 @@
 """Random 3-D crops: from an OME-Zarr against tensorstore, and from fetched NIfTI volumes against MONAI.
 
-python -m benchmarks.volumes [--only cubes|planes|scans] [--folder DIR] [--seconds 4]
+python -m benchmarks.volumes [--only cubes|planes|scans] [--folder DIR] [--seconds 8]
 
 Every contender delivers batches of normalised float32 crops at uniformly random places, in a process of its own. A peer
 first tries each of its settings, and is timed with the fastest. All read from a warm page cache, which counts against
@@ -207,6 +207,12 @@ def timed(batches, seconds: float) -> dict[str, float]:
     return {"rate": count / wall, "per_cpu": count / cpu, "memory": memory}
 
 
+def read_all(folder: Path) -> None:
+    """Into the page cache."""
+    for file in filter(Path.is_file, folder.rglob("*")):
+        file.read_bytes()
+
+
 def work(source: str, name: str, folder: Path, seconds: float, chosen: dict | None) -> None:
     """Prints the fastest of a contender's settings, or else its figures with the chosen one."""
     import torch
@@ -214,13 +220,13 @@ def work(source: str, name: str, folder: Path, seconds: float, chosen: dict | No
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     start, options = CONTENDERS[source][name]
-    for file in folder.glob("source/0/*/*/*" if source in CHUNKS else "monai/*"):
-        file.read_bytes()  # into the page cache
     if chosen is None:
-        print(json.dumps(max(options, key=lambda own: timed(start(folder, **own), seconds / 4)["rate"])))
+        read_all(folder)
+        print(json.dumps(max(options, key=lambda own: timed(start(folder, **own), seconds / 8)["rate"])))
         return
     batches = start(folder, **chosen)
     check(source, folder, next(batches))
+    read_all(folder)  # only now, since some machines drop what has lain unread for a minute
     print(json.dumps(timed(batches, seconds)))
 
 
@@ -241,14 +247,15 @@ def contest(source: str, folder: Path, seconds: float) -> str:
         )
     peer, target = TARGETS[source]
     ratio, per_cpu = (found["chunkline"][key] / found[peer][key] for key in ("rate", "per_cpu"))
-    return f"| {source}: {target}x {peer} | {ratio:.1f}x, and {per_cpu:.1f}x a CPU second | {'yes' if ratio >= target else 'NO'} |"
+    verdict = "yes" if ratio >= target else "NO"
+    return f"| {source}: {target}x {peer} | {ratio:.1f}x, and {per_cpu:.1f}x a CPU second | {verdict} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", choices=list(CONTENDERS))
     parser.add_argument("--folder", type=Path, help="keep the data here for later runs; they take 12 GB")
-    parser.add_argument("--seconds", type=float, default=4.0, help="of each timing")
+    parser.add_argument("--seconds", type=float, default=8.0, help="of each timing")
     parser.add_argument("--work", type=json.loads, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.work:
