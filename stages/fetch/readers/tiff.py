@@ -89,6 +89,8 @@ class Tiff(ImageReader):
         return pixels
 
     def _dims(self, letters: str) -> tuple[tuple[str, ...], list[str]]:
+        if not {"Y", "X"} <= set(letters):
+            raise damaged("it holds no image")
         dims = tuple(_AXES.get(letter, self.pages or "z") for letter in letters)
         if len(set(dims)) < len(dims):
             hint = "say what its pages are with `pages` in `format`, or save it as an OME-TIFF with axes among TCZYX"

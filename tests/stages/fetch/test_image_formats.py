@@ -241,6 +241,10 @@ def test_every_format_is_read_from_a_bucket(tmp_path, cache, bucket):
         stage = Fetch(url=f"{url}/{form}", patterns=NAMED, tile={"y": 32})
         data = run(stage, cache=cache, storage=bucket.storage).open()
         assert_array_equal(np.concatenate(data.v.values, axis=-2), values[0] if form == "png" else values)
+    stage, crop = Fetch(url=f"{url}/zarr", in_place=True), {"z": 3, "y": 16, "x": 16}
+    for batch in ShardedDataset(stage, cache=cache, storage=bucket.storage, crop=crop, buffer=20_000, batch_size=8):
+        for found, (z, y, x) in zip(batch["image"], batch["origin"], strict=True):
+            assert_array_equal(found, values[z : z + 3, y : y + 16, x : x + 16])
 
 
 def test_a_request_that_fails_under_gdal_is_not_taken_for_damage(tmp_path, bucket, monkeypatch):

@@ -9,7 +9,18 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from sources import opened
 
-from pipeline import ConfigError, DataError, PipelineError, Schema, ShardedDataset, Storage, ZarrGroup, extents, run
+from pipeline import (
+    ConfigError,
+    DataError,
+    PipelineError,
+    Schema,
+    ShardedDataset,
+    Storage,
+    ZarrGroup,
+    extents,
+    replay,
+    run,
+)
 from pipeline.arrays.schema import Index
 from stages import Derive, Fetch, Fill, Merge, Normalize, Rename, Select, Split
 from stages.coordinates.images import images_of
@@ -243,6 +254,15 @@ def test_a_tiled_image_is_scaled_by_the_percentiles_of_all_its_tiles(tmp_path, c
             batch["image"][row, :, :9, :9], ((values - low) / (high - low)).clip(0, 1)[:, :9, :9], atol=1e-6
         )
     assert batch["image"][4].isfinite().sum() == 2 * 9 * 9
+
+
+def test_other_images_of_the_same_name_are_scaled_by_their_own_statistics(mosaic, tmp_path, cache):
+    scaled, values = Normalize(input=mosaic, by_sample=True), noise(2, 64, 64, seed=1) * 7
+    other = Fetch(url=geotiff(tmp_path / "other/v/a.tif", values), tile=32, partition_rows=1)
+    expected = (values - values.mean(axis=(1, 2), keepdims=True)) / values.std(axis=(1, 2), keepdims=True)
+    assert_allclose(opened(replay(scaled, other, free_axes="yx"), cache).v[3], expected[:, 32:, 32:], atol=1e-5)
+    in_memory = run(scaled, cache=cache)._chain().apply(opened(other, cache))
+    assert_allclose(in_memory.v[3], expected[:, 32:, 32:], atol=1e-5)
 
 
 def test_percentiles_are_of_the_training_rows_whatever_the_partitions(cache):
