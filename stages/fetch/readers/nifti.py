@@ -84,8 +84,9 @@ def _header(head: bytes) -> tuple[Any, int]:
     if not Nifti.recognises(head, ""):
         raise DataError("it is no NIfTI file", hint="narrow `url`, or leave out `format`")
     version = 1 if _VERSION_1.match(head) else 2
+    kind: Any = nibabel.Nifti1Header if version == 1 else nibabel.Nifti2Header
     try:
-        header = (nibabel.Nifti1Header if version == 1 else nibabel.Nifti2Header)(head[: _HEADER_BYTES[version]])
+        header = kind(head[: _HEADER_BYTES[version]])
         header.get_slope_inter()
         is_sound = np.isfinite(header.get_best_affine()).all() and min(header.get_data_shape()) > 0
     except (nibabel.spatialimages.HeaderDataError, nibabel.wrapstruct.WrapStructError, ValueError) as error:
