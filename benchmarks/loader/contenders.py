@@ -301,8 +301,15 @@ class _ZarrWorker:
             self.normalize(values)
 
     async def read_sample(self, array: Any, box: Any, out: Any) -> None:
-        """zarrs takes no list of levels, so it reads either all of them or a field at a time."""
-        if self.method == "all-levels":
+        """zarrs takes no list of levels, so it reads all of them or a field at a time, or else whole chunks."""
+        if self.method == "chunks":
+            around, inside = [], []
+            for part, step, size in zip(box, array.chunks, array.shape, strict=True):
+                first, last, _ = part.indices(size) if isinstance(part, slice) else (0, size, 1)
+                around.append(slice(start := first - first % step, min(last + -last % step, size)))
+                inside.append(slice(first - start, last - start) if isinstance(part, slice) else part)
+            out[...] = (await array.getitem(tuple(around)))[tuple(inside)]
+        elif self.method == "all-levels":
             np.take(await array.getitem(box[0]), box[1], axis=1, out=out, mode="clip")
         elif self.method == "fields":
             fields = itertools.product(range(box[0].start, box[0].stop), box[1])

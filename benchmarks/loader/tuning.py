@@ -62,6 +62,8 @@ def choices(name: str, workload: Workload, remote: bool) -> list[list[Settings]]
         return _each(layout=unsharded, mode=["fetch_decode", "concurrent"], ahead=ahead)
     if name in ("zarrs", "newest-zarr"):
         methods = ["all-levels", "fields"] if name == "zarrs" and workload.levels else ["each"]
+        if name == "zarrs" and remote:  # it asks for parts of chunks one call at a time, but for whole ones all at once
+            methods.insert(0, "chunks")
         methods += ["indexed"] if name == "newest-zarr" and workload.labels else []
         workers = [2, 1] if workload.in_place else [4, 2] if remote else [2]
         # A request blocks one of zarrs's threads, and by default it has only one for each core.
