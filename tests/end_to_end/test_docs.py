@@ -60,6 +60,13 @@ def deepmd_input(path):
     path.write_text(json.dumps({"model": {**model, "fitting_net": {"neuron": [4]}}, "training": training}))
 
 
+def stage_for_lammps(_):
+    """The guide has its reader add its first fragment to the imported catalog."""
+    stage = next(example for example in manual.examples(ROOT / "docs/lammps.md") if example.language == "yaml")
+    with Path("catalog.yaml").open("a") as file:
+        file.write(f"  {stage.text}")
+
+
 def digits(path):
     path.mkdir()
     for split, count in (("train", 40), ("t10k", 10)):
@@ -112,6 +119,7 @@ FILES = {
     "data_0": lambda path: systems(path.parent),
     "water": systems,
     "input.json": deepmd_input,
+    "for-lammps": stage_for_lammps,
 }
 """What a reader is taken to have. Each is made when an example first names it."""
 

@@ -161,9 +161,8 @@ class Reader:
         with mock.patch.dict(os.environ, dict.fromkeys(re.findall(r"\$\{env:(\w+)\}", text), "http://127.0.0.1:1")):
             if not re.search(r"^stages:", text, re.MULTILINE):
                 for fragment in _alternatives(text):
-                    _load_fragment(
-                        fragment, {**TRAINED, "model": POTENTIAL} if "atoms" in example.page.name else TRAINED
-                    )
+                    about_atoms = example.page.name.startswith(("atoms", "lammps"))
+                    _load_fragment(fragment, {**TRAINED, "model": POTENTIAL} if about_atoms else TRAINED)
                 return
             file = example.file or Path("example.yaml")
             file.write_text(text)
