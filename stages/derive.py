@@ -18,7 +18,13 @@ from stages.coordinates.periods import stamp_of
 
 
 class Derive(Transform):
-    """Adds or replaces variables. Each expression may use coordinates, and the results before it."""
+    """Adds or replaces variables. Each expression may use coordinates, and the results before it.
+
+    An expression may hold numbers, `pi`, `nan`, `+ - * / ** % //`, comparisons, `and`, `or`, `not`, and the functions
+    abs, sqrt, exp, expm1, log, log1p, log2, log10, sin, cos, tan, arcsin, arccos, arctan, arctan2, sinh, cosh, tanh,
+    sign, floor, ceil, radians, degrees, isnan, hypot, minimum, maximum, clip and where. Quote a name that is not one
+    word. It is computed in float64 and stored as float32, unless a variable is declared float64.
+    """
 
     cheap = True
     keeps_units = True

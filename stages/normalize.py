@@ -60,6 +60,11 @@ class Normalize(Transform):
 
     NaN is skipped and stays NaN; a constant field becomes 0. The state maps each variable to its `mean`
     and `std` (or `min` and `max`), which the stored variable also carries in its attributes if they are few.
+
+    A level axis has the role `level`, the attribute `axis: Z` or `positive`, or a name such as `level`, `plev`,
+    `depth`, `band` or `channel`. In a netCDF or zarr file of statistics, levels are matched by their labels and units
+    are compared. `statistics: source` is refused after `resample` or a stage of your own, which may have changed the
+    values.
     """
 
     cheap = True

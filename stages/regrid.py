@@ -61,7 +61,11 @@ class Steps(Options):
 
 
 class Regrid(Transform):
-    """A global grid wraps round, and reaches the poles. Other points beyond the input's extent are missing."""
+    """A global grid wraps round, and reaches the poles. Other points beyond the input's extent are missing.
+
+    Both grids must be rectilinear. Cells' edges come from the source's bounds, or else lie half way between points.
+    Each pole gets the mean of the row around it. The `weights` of `fetch` go to the cells that cover them.
+    """
 
     keeps_units = True
 

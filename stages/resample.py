@@ -53,7 +53,11 @@ class _Bins:
 
 
 class Resample(DataStage):
-    """Reduces each period to one step, labelled by the period's start. A missing value makes its period missing."""
+    """Reduces each period to one step, labelled by the period's start. A missing value makes its period missing.
+
+    Weeks start on Monday, and quarters in January. Steps count equally, unless the source's bounds give them unequal
+    lengths. A period that lies in two splits is in neither.
+    """
 
     input: DataStage
     every: str

@@ -16,7 +16,17 @@ from stages.coordinates.indexes import as_ranges, classes_of, known_names, known
 
 
 class Select(DataStage):
-    """Keeps the steps that `where` names. The same on `fetch`, as `select`, spares reading the rest."""
+    """Keeps the steps that `where` names. The same on `fetch`, as `select`, spares reading the rest.
+
+    A range includes both ends, in either order, and counts steps on an axis without labels. On time, latitude and
+    longitude, a list of two is a range. A date names its whole period. The axis stays even if one step is left, and
+    an empty selection is an error. Rows can also be picked by `split`, or by a source's class label that no stage has
+    changed.
+
+    Longitudes run eastwards and take the box's numbering. A falling pair that would go over half way round is taken
+    as written backwards. On an unstructured grid, latitude and longitude keep the points in the box; on a curvilinear
+    one, the smallest block around them.
+    """
 
     cheap = True
     applies_as_read = True

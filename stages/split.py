@@ -26,6 +26,10 @@ class Split(DataStage):
     """Adds the coordinate `split`. It cuts between rows, so a trajectory stays whole.
 
     Without `fractions`, `ranges`, `areas` or `folds`, it keeps the splits that the files give.
+
+    `fractions` cut at `round(cumulative fraction * rows)`. The end of a range includes the whole period that it
+    names, and names go in natural order, 9 before 10. A row in no split has the empty string. Holding out rows that
+    an earlier stage was fitted on is refused as a leak.
     """
 
     cheap = True

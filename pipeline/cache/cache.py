@@ -1,4 +1,4 @@
-"""The cache's folders and records. docs/cache.md describes the format."""
+"""The cache's folders and records. docs/architecture.md describes the format."""
 
 from __future__ import annotations
 

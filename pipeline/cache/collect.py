@@ -1,4 +1,9 @@
-"""Garbage collection: removing what no given catalog and no running job needs."""
+"""Garbage collection: removing what no given catalog and no running job needs.
+
+Beside current results it keeps the stores whose partitions a next run would reuse, last models, tagged results and
+the models behind them, the catalogs' checkpoints, whatever is leased, `tracking/`, and files that are not the cache's
+own.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The limit on a disk cache's size, which all the processes that share its folder keep to together."""
+"""The limit on a disk cache's size, which all the processes that share its folder keep to together.
+
+At the limit it drops what this run has not used, the oldest first. Then it takes nothing more, and the rest is
+downloaded in each epoch.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,8 @@
 
 fsspec spends more processor time on a request than decoding its bytes takes, all of it on one thread and under the GIL.
 So the loader asks here first. What fails here is left to `Storage`, which has the retries and the messages.
+
+After three failures in a row, a warning gives the cause, and fsspec serves for 30 s before urllib3 is tried again.
 """
 
 from __future__ import annotations

@@ -47,7 +47,24 @@ _COSTLY_BYTES = 10**9
 
 
 class Fetch(DataStage):
-    """Reads files of any known format into physical values, with NaN where they are missing."""
+    """Reads files of any known format into physical values, with NaN where they are missing.
+
+    A folder stands for the files and zarr groups below it, without hidden files, documents, and a `.gz` beside its
+    unpacked copy. Grids that differ only in direction or by rounding are joined. A file with one date and no axis for
+    it is one row. A number that each file has once, such as a viscosity, is given to each of its rows if it differs
+    between files of samples, or if `variables` lists it.
+
+    An axis of dates is named `time`, in any CF calendar. Dates beside the axis, as in WRF and NEMO, become that axis.
+    Times that all just miss round ones are rounded. ERA5's `expver` axis is folded, final data first. Radians of
+    latitude and longitude become degrees.
+
+    A map projection and a UGRID mesh's connectivity are kept as coordinates. Cells' areas become the coordinate
+    `area_weight`, unless cos(latitude) misplaces under 1% of the weight (0.1% on a map). Units are converted by
+    UDUNITS, and a difference of temperatures without an offset.
+
+    In names, a slash or a backslash becomes `_`, and a name that no zarr array can have gets `_` in front. In netCDF
+    and HDF5, a byte that is not UTF-8 is spelt out, so that different labels stay different.
+    """
 
     url: Annotated[Urls | Annotated[dict[str, Urls], Field(min_length=1)], Role.PICKS_ROWS]
     """A file, a folder, a glob, or a list of those; a path or any fsspec URL. Or those by split: `{train: ...}`."""

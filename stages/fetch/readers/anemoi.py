@@ -23,7 +23,11 @@ _KEPT_ATTRS = ("description", "attribution", "licence", "resolution")  # the oth
 
 
 class Anemoi(Reader):
-    """A dataset of Anemoi. Each name in its attribute `variables` becomes a variable."""
+    """A dataset of Anemoi. Each name in its attribute `variables` becomes a variable.
+
+    Its axes are `(time, [ensemble], cell)`, with latitude and longitude on the cells. The `missing_dates` are left
+    out, and no window crosses them.
+    """
 
     in_place = True
 

@@ -55,6 +55,11 @@ class Grib(Reader):
     """Variables are `(time, [step], [number], [level], *grid)`, named as cfgrib names them.
 
     A name that stands for several kinds of level, step, grid or product gets each as a suffix.
+
+    It reads editions 1 and 2 in any scanning mode, and needs `chunkline[grib]`. Spherical harmonics are refused, and
+    so are two messages that differ for one field. The attributes `GRIB_level`, `GRIB_product` and
+    `GRIB_uvRelativeToGrid` mark a variable's only level, a probability or spread, and a wind along the grid, which is
+    not turned.
     """
 
     where: dict[str, tuple[str, ...]] = Default(default_factory=dict)

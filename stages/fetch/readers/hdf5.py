@@ -24,7 +24,11 @@ _DEEPEST = 8
 
 
 class HDF5(Reader):
-    """Plain HDF5. Groups that hold alike datasets are samples, as in PDEBench; other groups are folders."""
+    """Plain HDF5. Groups that hold alike datasets are samples, as in PDEBench; other groups are folders.
+
+    It needs `dims`. A dataset beside the samples' groups that shares a name with theirs is `root/NAME`. The files
+    behind virtual datasets, links and external storage are checked, and a change of them is noticed.
+    """
 
     group: str | None = None
     """Read this group instead of the root."""
@@ -50,7 +54,10 @@ class HDF5(Reader):
 
 
 class NetCDF4(HDF5):
-    """netCDF-4. A file whose datasets have no dimension scales is read as plain HDF5."""
+    """netCDF-4. A file whose datasets have no dimension scales is read as plain HDF5.
+
+    A group sees the coordinates of its parents.
+    """
 
     @classmethod
     def recognises(cls, head: bytes, name: str) -> bool:

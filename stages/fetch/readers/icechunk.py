@@ -34,7 +34,11 @@ _NODE_ID_BYTES = 8
 
 
 class Icechunk(Reader):
-    """An Icechunk repository. A run reads the one snapshot that it found when it was planned."""
+    """An Icechunk repository. A run reads the one snapshot that it found when it was planned.
+
+    It reads formats 1 and 2, and needs `chunkline[icechunk]`. After an append, only the new rows are computed.
+    Virtual chunks are read if their URLs are written in full.
+    """
 
     in_place = True
 

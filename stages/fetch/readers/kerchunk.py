@@ -31,7 +31,12 @@ _COPYING_SECONDS = 600  # files that were copied together have times this far ap
 
 
 class Kerchunk(Reader):
-    """References to the chunks of other files: a JSON file, or a folder of Parquet files."""
+    """References to the chunks of other files: a JSON file, or a folder of Parquet files.
+
+    Parquet needs `chunkline[parquet]`. A relative path starts in the folder of the references. A missing file is an
+    error, and a changed one reruns its rows. Make the references again after rewriting a file, since they hold no
+    checksums.
+    """
 
     in_place = True
 

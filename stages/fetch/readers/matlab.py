@@ -22,7 +22,11 @@ _NUMERIC = {"double", "single", "logical", *(f"{sign}int{bits}" for sign in ("",
 
 
 class Matlab(Reader):
-    """Version 7.3, which is HDF5, streams. Older versions, whose arrays are below 2 GB, are loaded whole."""
+    """Version 7.3, which is HDF5, streams. Older versions, whose arrays are below 2 GB, are loaded whole.
+
+    It needs `dims`, and for older versions `chunkline[matlab]`. Cell arrays, sparse matrices, objects and arrays of
+    structures are left out, with a warning.
+    """
 
     @classmethod
     def recognises(cls, head: bytes, name: str) -> bool:

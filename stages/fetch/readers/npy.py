@@ -12,7 +12,11 @@ from stages.sources.reader import UNNAMED, Contents, Reader, damaged
 
 
 class Npy(Reader):
-    """One array, gzipped or not."""
+    """One array, gzipped or not.
+
+    It is named after the file, less numbers and the names of splits, or else after its folder. Each process unpacks a
+    gzipped array from its start, up to the last row that it needs.
+    """
 
     samples_first = True
 
@@ -33,7 +37,10 @@ class Npy(Reader):
 
 
 class Npz(Reader):
-    """Several arrays, compressed or not."""
+    """Several arrays, compressed or not.
+
+    An array's checksum is tested when its end is read, unless it is uncompressed and over 1 GB.
+    """
 
     samples_first = True
 

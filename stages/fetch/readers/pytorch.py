@@ -53,7 +53,11 @@ class _Tensor:
 
 
 class Torch(Reader):
-    """A tensor, or dicts, lists and tuples of them. Nested names are joined by `/`."""
+    """A tensor, or dicts, lists and tuples of them. Nested names are joined by `/`.
+
+    It reads what `torch.save` has written since version 1.6. The pickle is parsed as data, and never run. Checksums
+    are tested as for `npz`.
+    """
 
     samples_first = True
 

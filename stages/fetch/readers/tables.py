@@ -143,7 +143,13 @@ class Table(Reader):
 
 
 class Csv(Table):
-    """Delimited text, gzipped or not. Each column is a variable. Lines above the table are skipped."""
+    """Delimited text, gzipped or not. Each column is a variable. Lines above the table are skipped.
+
+    A column holds numbers, flags, ISO dates or text, which includes codes such as `001`. A mixture is refused, and so
+    is a row that is cut short. Labels that differ only in their Unicode form are one class, with a warning. A column
+    of ISO dates that runs on becomes the axis `time`; other dates label the rows. Dates that are not ISO need
+    `dates`: without it they are classes, with a warning, or an error if they are written with dots.
+    """
 
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
     """By default whichever of comma, semicolon, tab and bar cuts the most lines alike."""
@@ -254,7 +260,10 @@ class Csv(Table):
 
 
 class Json(Table):
-    """A list of labels or of records, a record a line, columns by name, or labels or records by sample."""
+    """A list of labels or of records, a record a line, columns by name, or labels or records by sample.
+
+    Values are read as the columns of `csv` are. Records must share most of their keys.
+    """
 
     @classmethod
     def recognises(cls, head: bytes, name: str) -> bool:

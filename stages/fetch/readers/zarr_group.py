@@ -14,7 +14,10 @@ from stages.sources.reader import POINTERS, Contents, Reader
 
 
 class Zarr(Reader):
-    """A zarr group."""
+    """A zarr group.
+
+    It may be of version 2 or 3, sharded or not. A rectilinear chunk grid is refused.
+    """
 
     in_place = True
 
