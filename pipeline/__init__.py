@@ -1,7 +1,7 @@
 """The engine: catalogs, the cache, the loader and the training loop. It knows no science.
 
-Every public name is exported here, and listed in docs/api.md. Each is imported on first use, so that the
-command starts fast and torch is loaded only by what needs it.
+Every public name is exported here, and listed in docs/api.md or docs/extending.md. Each is imported on first use,
+so that the command starts fast and torch is loaded only by what needs it.
 """
 
 from typing import TYPE_CHECKING

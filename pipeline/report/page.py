@@ -1,4 +1,8 @@
-"""The page: an overview, then what the jobs found, then the data that they rest on."""
+"""The page: an overview, then what the jobs found, then the data that they rest on.
+
+It holds no script. A stage's time leaves out earlier, interrupted runs, and the first making of partitions that were
+reused. A fused stage's time is that of its fit; its other work counts towards its consumers.
+"""
 
 from __future__ import annotations
 

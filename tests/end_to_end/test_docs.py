@@ -17,7 +17,7 @@ import manual
 import numpy as np
 import pytest
 import xarray as xr
-from helpers import ROOT, cli, layered, weather, write, write_files
+from helpers import ROOT, anemoi, cli, layered, weather, write, write_files
 from images import nifti
 from systems import write_system
 
@@ -47,6 +47,11 @@ def ncep(path):
 def catalog(path):
     ncep(Path("ncep"))
     write(path, CATALOG)
+
+
+def analyses(path):
+    path.mkdir(parents=True)
+    weather(64).assign_coords(time=xr.date_range("2020", periods=64, freq="30D")).to_netcdf(path / "air.nc")
 
 
 def systems(path):
@@ -110,6 +115,8 @@ FILES = {
     "remote/lab/ncep": ncep,
     "remote/bucket/data.zarr": lambda path: weather().rename(air="t2m").to_zarr(path, consolidated=False),
     "remote/lab/levels.zarr": lambda path: layered(40).to_zarr(path, consolidated=False),
+    "remote/lab/analyses": analyses,
+    "remote/lab/aifs-o96.zarr": lambda path: anemoi(path, rows=30),
     "air_temperature.zarr": lambda path: weather(80, lat=10, lon=12).to_zarr(path, consolidated=False),
     "today.nc": lambda path: weather(4, start=100).to_netcdf(path),
     "FILE": simulated,
@@ -157,6 +164,16 @@ def parts(data):
 def python():
     page = yield {}
     assert page.scores.metrics["air_temperature/rmse"] < page.scores.metrics["persistence/air_temperature/rmse"]
+    raw = xr.open_dataset("data/A1B_north_america.nc").air_temperature
+    np.testing.assert_allclose(page.kelvin.air_temperature, raw, atol=1e-3)
+
+
+@setting("from-a-dataloader.md")
+def from_a_dataloader():
+    import torch
+
+    torch.manual_seed(0)
+    page = yield {}
     truth = xr.open_dataset("data/A1B_north_america.nc").air_temperature[195:]
     assert list(page.forecasts.time.values) == list(truth.time.values)
     assert abs(page.forecasts.air_temperature.values - truth.values).mean() < 1
@@ -393,5 +410,10 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"^\| \[[^]]+\]\((docs/[\w-]+\.md)\)", manual.PAGES[0].read_text(), re.MULTILINE)
+    listed = re.findall(r"\((docs/[\w-]+\.md)\)", manual.PAGES[0].read_text().partition("## Documentation")[2])
     assert {ROOT / path for path in listed} == set(manual.PAGES[1:])
+
+
+def test_the_readme_lists_every_extra():
+    listed = re.findall(r"`(\w+)`", manual.PAGES[0].read_text().partition("## Extras")[2].partition("##")[0])
+    assert set(listed) == manual.PROJECT["optional-dependencies"].keys() - {"bench", "dev"}

@@ -71,7 +71,7 @@ def described(name, value, with_members):
 
 
 def exports():
-    listed = dict(re.findall(r"^\| `(\w+)` \| (.*) \|$", (ROOT / "docs/api.md").read_text(), re.M))
+    listed = dict(re.findall(r"^- `(\w+)`: (.*)$", (ROOT / "docs/extending.md").read_text(), re.M))
     for package in map(importlib.import_module, PACKAGES):
         for name in package.__all__:
             value = getattr(package, name)
