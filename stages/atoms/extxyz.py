@@ -49,7 +49,11 @@ class _Kind:
 
 
 class ExtXYZ(AtomReader):
-    """Extended XYZ files, gzipped or not, in Å and eV. Frames keep their order; a stress becomes a virial."""
+    """Extended XYZ files, gzipped or not, in Å and eV. Frames keep their order; a stress becomes a virial.
+
+    It reads `energy`, `forces`, `virial`, `stress`, `dipole`, `energies`, `fparam` and `aparam`, in any case of
+    letters. Any other key is read if `keys` names it, under a name that starts with `atom_` if it is a column.
+    """
 
     keys: Annotated[dict[str, str], Role.UNORDERED] = Field(default_factory=dict)
     """The files' names for quantities: `{energy: REF_energy, force: REF_forces, stress: REF_stress}`."""

@@ -167,7 +167,11 @@ class NeighborStats(Transform):
 
 
 class NeighborList(Transform):
-    """Adds each atom's neighbours and their cell shifts, for every `neighbor_stats` before it."""
+    """Adds each atom's neighbours and their cell shifts, for every `neighbor_stats` before it.
+
+    The variable `<name>` holds each neighbour's atom, or -1, with each element's nearest first. `<name>_shift` holds
+    its image: the vector from atom i to it is `coord[j] - coord[i] + shift @ box`.
+    """
 
     def output_template(self, context: Context) -> xr.Dataset | None:
         data = context.templates["input"]

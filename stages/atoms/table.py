@@ -65,7 +65,8 @@ class AtomReader(Reader):
     """A label that a system lacks is NaN, and so is padding. Define `systems`.
 
     `type` numbers each atom by `type_map`, with -1 for padding, where `mask` is false. The rows of `box`
-    are the cell's vectors.
+    are the cell's vectors, and are NaN where a frame is not periodic. Atoms keep their order, and are not wrapped
+    into the cell. A quantity of another name is taken to be per atom if that starts with `atom_` or `atomic_`.
     """
 
     version: ClassVar[int] = 2

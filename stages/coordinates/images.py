@@ -1,4 +1,8 @@
-"""The labels of rows that hold images, and the way back from those rows to images that have a place in the world."""
+"""The labels of rows that hold images, and the way back from those rows to images that have a place in the world.
+
+For each axis, `extent_` is a row's real length, `corner_` is where it starts in its image, and `spacing_` is the size
+of a cell. `placement` holds the image's shape, affine transform, projection and header, as JSON.
+"""
 
 from __future__ import annotations
 
