@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 from pydantic import Field, model_validator
 
-from pipeline import ConfigError, Context, Role, Transform, axes, grids, quantities, suggest, times
+from pipeline import ConfigError, Context, Role, Transform, axes, extents, grids, quantities, suggest, times
 from stages.arguments import expressions
 from stages.arguments.variables import check_variables
 from stages.coordinates.periods import stamp_of
@@ -56,6 +56,7 @@ class Derive(Transform):
         known = {str(name): variable.to_base_variable() for name, variable in data.variables.items()}
         wide = any(variable.attrs.get(axes.FLOAT64) for variable in known.values())
         layout = list(dict.fromkeys(d for v in sorted(known.values(), key=lambda v: -v.ndim) for d in v.dims))
+        sides = {own.attrs.get(extents.EXTENT_OF) for own in known.values()}
         derived = {}
         for name, text in self.variables.items():
             with _blaming(name), np.errstate(all="ignore"):
@@ -68,6 +69,8 @@ class Derive(Transform):
                 dtype = np.bool_ if result.dtype == bool else np.float64 if wide else np.float32
                 attrs = {"units": self.units.get(name), axes.FLOAT64: int(wide and result.dtype != bool)}
                 attrs |= {quantities.KIND: self.kinds.get(name), times.STAMP: "end" if at_end else None}
+                if dtype is np.bool_ and sides & {*result.dims}:  # an image's padding is NaN, which a flag cannot be
+                    dtype, attrs[quantities.KIND] = np.float32, self.kinds.get(name, "class")
                 known[name] = xr.Variable(result.dims, result.data, attrs)
                 derived[name] = (result.dims, result.values.astype(dtype), {k: v for k, v in attrs.items() if v})
         if weights := derived.pop(grids.AREA, None):

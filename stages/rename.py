@@ -69,7 +69,7 @@ class Rename(Transform):
 
 def _attrs(own: xr.Variable, names: Mapping[str, str]) -> dict[str, Any]:
     """Some attributes name another variable, or an axis."""
-    keys = ("grid_mapping", meshes.COUNTS, extents.EXTENT_OF)
+    keys = ("grid_mapping", meshes.COUNTS, extents.EXTENT_OF, extents.CORNER_OF)
     pointers = [key for key in keys if isinstance(own.attrs.get(key), str)]
     return own.attrs | {key: names.get(own.attrs[key], own.attrs[key]) for key in pointers}
 

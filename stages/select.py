@@ -9,7 +9,21 @@ import numpy as np
 import xarray as xr
 from pydantic import Field
 
-from pipeline import ConfigError, Context, DataError, DataStage, Index, Role, Rows, Surveyor, View, Views, axes, suggest
+from pipeline import (
+    ConfigError,
+    Context,
+    DataError,
+    DataStage,
+    Index,
+    Role,
+    Rows,
+    Surveyor,
+    View,
+    Views,
+    axes,
+    extents,
+    suggest,
+)
 from stages.arguments.variables import check_variables
 from stages.coordinates import meshes, picks
 from stages.coordinates.indexes import as_ranges, classes_of, known_names, known_values, known_variables, take_rows
@@ -97,11 +111,21 @@ class Select(DataStage):
     def _cut(self, data: xr.Dataset, context: Context) -> xr.Dataset:
         index = context.indexes["input"]
         check_variables(self.variables or (), data)
-        data = picks.cut(data, self._parts(index)[1], "where", also=[index.axis])[0]
+        data, steps = picks.cut(data, self._parts(index)[1], "where", also=[index.axis])
+        _check_order(index, steps)
         if not self.variables:
             return data
         mesh = {name: coord for name, coord in data.coords.variables.items() if meshes.is_part(coord)}
         return data[list(self.variables)].assign_coords(mesh)
+
+
+def _check_order(index: Index, steps: Mapping[str, picks.Steps]) -> None:
+    """An axis of images that keeps its length is taken to be as it was read."""
+    for label in index.coords.values():
+        dim, length = label.attrs.get(extents.EXTENT_OF), label.attrs.get(extents.PADDED_TO)
+        if dim in steps and len(steps[dim]) == length and (np.diff(steps[dim]) != 1).any():
+            message = f"in another order along '{dim}', images would lose their ends and their places"
+            raise ConfigError(message, hint="leave that axis as it is", field=f"where.{dim}")
 
 
 def _numbered(name: str, pick: picks.Pick, index: Index) -> picks.Pick:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from pipeline import ConfigError, Context, DataStage, Index, Role, Transform, View, Views, axes, limits, times
-from stages.coordinates.images import Area, by_areas
+from stages.coordinates.images import Area, by_areas, label_of_tiles
 from stages.coordinates.indexes import narrowed, row_labels, take_rows
 from stages.coordinates.matching import show
 from stages.coordinates.periods import Period
@@ -52,7 +52,8 @@ class Split(DataStage):
     within: Annotated[str | None, Role.PICKS_ROWS] = None
     """Divide only this split of the input, and keep its others: validation rows out of the files' `train`."""
     group: Annotated[str | None, Role.PICKS_ROWS] = None
-    """A label whose rows stay together: `patient`, `time.year`. The shares are then as near as whole groups allow."""
+    """A label whose rows stay together: `patient`, `time.year`. The shares are then as near as whole groups allow.
+    By default the tiles of each of several images stay together; `group: sample` deals them out one by one."""
     folds: Annotated[Annotated[limits.Width, Field(ge=2)] | None, Role.PICKS_ROWS] = None
     """Cut the rows into so many parts, for cross-validation. Any `fractions` divide what is not held out."""
     fold: Annotated[NonNegativeInt | None, Role.PICKS_ROWS] = None
@@ -128,7 +129,7 @@ class Split(DataStage):
         index = context.indexes["input"]
         if not self.fractions or index.size <= previous_rows or self.shuffle or self.stratify or self.within:
             return None
-        if self.group or self.folds:
+        if self._group_of(index) or self.folds:
             return None
         labels, cuts = _labels(index), self._cuts(previous_rows)
         ranges = []
@@ -188,16 +189,23 @@ class Split(DataStage):
         counts = np.diff([*cuts, count])
         for name, own in zip(shares, counts, strict=True):
             if own < 1:
-                among = f"groups of '{self.group}'" if self.group else f"rows along '{index.axis}'"
-                hint = "give it a larger fraction" if field == "fractions" and not self.group else "make fewer parts"
+                group = self._group_of(index)
+                among = f"groups of '{group}'" if group else f"rows along '{index.axis}'"
+                hint = "give it a larger fraction" if field == "fractions" and not group else "make fewer parts"
+                if group != self.group:
+                    hint += f"; or cut the images apart, by `areas` or with `group: {index.axis}`"
                 raise ConfigError(f"'{name}' gets none of the {count} {among}", hint=hint, field=f"{field}.{name}")
         return np.repeat(narrowed(np.arange(len(counts))), counts)
 
+    def _group_of(self, index: Index) -> str | None:
+        """Fetch cuts large images unasked, and one patient's tiles must not end up in training and in testing."""
+        return self.group or label_of_tiles(index)
+
     def _groups(self, index: Index) -> NDArray[np.int64] | None:
         """Each row's, numbered in the order in which they first appear."""
-        if self.group is None:
+        if (group := self._group_of(index)) is None:
             return None
-        labels = row_labels(index, self.group, "group")
+        labels = row_labels(index, group, "group")
         if (blank := np.flatnonzero((labels == "") | (labels != labels))).size:
             message = f"{blank.size:,} rows have no '{self.group}', the first being row {blank[0]}"
             raise ConfigError(message, hint="give each its group, or `select` the others", field="group")

@@ -33,9 +33,9 @@ class Image(extents.Whole):
 
 def images_of(schema: Schema, rows: NDArray[np.int64] | None = None) -> list[Image]:
     """The images that some rows are of. There are none if the data are no images."""
-    for label in schema.index.coords.values():
+    for name, label in schema.index.coords.items():
         dim, length = label.attrs.get(extents.EXTENT_OF), label.attrs.get(extents.PADDED_TO)
-        if dim is not None and schema.template.sizes.get(dim) != length:
+        if dim is not None and (schema.template.sizes.get(dim) != length or name != EXTENT + dim):
             raise ConfigError(
                 f"a stage has changed the axis '{dim}' since the images were read, so their cells cannot be placed",
                 hint="leave the axes of space as fetch gives them",
@@ -52,6 +52,12 @@ def placed(index: Index, rows: NDArray[np.int64] | None = None) -> list[Image]:
         placement = Placement.parse(str(texts[whole.rows[0]]))
         found.append(Image(whole.name, placement.shape, whole.rows, whole.corners, whole.extents, placement))
     return found
+
+
+def label_of_tiles(index: Index) -> str | None:
+    """The label that names each row's image, if the rows are tiles of more than one."""
+    is_tiled = NAME in index.coords and extents.are_tiles(index.coords)
+    return NAME if is_tiled and len(set(index.coords[NAME].values.tolist())) > 1 else None
 
 
 def check_on_top(indexes: Mapping[str, Index]) -> None:
