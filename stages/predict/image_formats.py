@@ -167,6 +167,8 @@ def _png(raster: Raster, tiles: Tiles, path: Path) -> None:
 
     with _whole(raster, tiles, path) as values:
         image = Image.fromarray(values[0])
+        if sides := raster.header("picture").get("resized_from"):
+            image = image.resize((sides["x"], sides["y"]), Image.Resampling.NEAREST)
         if image.mode == "L":  # the numbers stay, and can be told apart by eye
             image.putpalette([part for number in range(256) for part in (_rgba(number)[:3] if number else [0, 0, 0])])
         image.save(path)

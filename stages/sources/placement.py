@@ -17,6 +17,8 @@ SIDES = (axes.TIME, "z", "y", "x")
 """The axes along which images may differ in length, and may be cut into tiles."""
 _FROM_CENTRES = ("nifti", "ome_zarr")
 """The formats whose transforms start at the centre of the first cell, rather than at its corner."""
+_UNTURNED = [[0, 1], [1, 1], [2, 1]]
+"""The `undo` of a NIfTI whose axes were neither swapped nor flipped."""
 _SAME_PLACE = 0.02  # of a cell. Programs round a transform differently, and a real shift is half a cell or more.
 
 
@@ -63,10 +65,15 @@ class Placement:
         """
         if self.shape != other.shape:
             return "the shape", _shown(self.shape), _shown(other.shape)
+        before = [own.header.get("resized_from", own.shape) for own in (self, other)]
+        if before[0] != before[1]:
+            return "the shape", _shown(before[0]), _shown(before[1])
         if self.crs and other.crs and not _same_projection(self.crs, other.crs):
             return "the projection", self.crs[:60], other.crs[:60]
         if not (self.affine and other.affine):
-            return None
+            turns = [own.header.get("undo", _UNTURNED) != _UNTURNED for own in (self, other)]
+            words = ["turned by `orientation` in `format`" if is_turned else "as stored" for is_turned in turns]
+            return ("the order of the cells", words[0], words[1]) if any(turns) else None
         ends = np.meshgrid(*([0, length] for length in self.shape.values()))
         ours, theirs = (own.centres(dict(zip(self.shape, ends, strict=True))) for own in (self, other))
         apart = np.sqrt(sum((ours[dim] - theirs[dim]) ** 2 for dim in ours.keys() & theirs.keys()))

@@ -193,7 +193,10 @@ class Segment(GridTask):
                 raise DataError(f"'{label}' has more than {_MOST_CLASSES:,} different values", hint=hint)
         classes = sorted(number for number in counts if number != self.ignore)
         if len(classes) < 2:
-            hint = f"check '{label}', the split, and `ignore`"
+            hint = (
+                f"check '{label}', the split, and `ignore`; if its files mark the background as no data, "
+                f"add `attrs: {{{label}: {{_FillValue: null}}}}` on fetch"
+            )
             raise DataError(f"the training split holds only the classes {labels.shown(classes)}", hint=hint)
         if classes[2:] and (marker := next((own for own in (-1, 255) if own in classes), None)):
             raise DataError(

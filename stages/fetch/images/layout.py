@@ -28,6 +28,7 @@ Tile = int | Mapping[str, int] | Literal["none"] | None
 _WHOLE_VALUES, _TILE_VALUES = 1 << 26, 1 << 24
 """By default, the most that an image has if it stays one row, and the most that a tile has: 256 and 64 MB of floats."""
 _LONGEST_TILE = 1024
+_FIRST_QUARTER_TURN = 5  # of EXIF's orientations
 _BY_CLASS = {"image": "{label}/{name}"}
 _IF_CLASSES = 'if the folders are classes, add `patterns: {image: "{label}/{name}"}`'
 
@@ -50,6 +51,8 @@ def lay_out(
     _check_alike(chosen)
     samples = _paired(chosen, choices)
     placements = {name: _agreed_placement(group) for name, group in samples.items()}
+    _warn_of_depths(chosen, choices)
+    _warn_of_turns(samples)
     most = _tile(tile, samples, placements)
     _check_count(samples, placements, most)
     cut = {name: tiles_of(placement.shape, most) for name, placement in placements.items()}
@@ -126,6 +129,37 @@ def _check_alike(files: Sequence[File]) -> None:
                 raise disagree(other, file, f"the list of channels of '{name}'", shown, hint)
 
 
+def _warn_of_depths(files: Sequence[File], choices: Choices) -> None:
+    """White is 255 in a picture of 8 bits, and up to 65,535 in one of 16."""
+    examples: dict[tuple[str, str], File] = {}
+    for file in files:
+        for name, own in file.template.data_vars.variables.items():
+            examples.setdefault((str(name), own.dtype.name), file)
+    for (name, dtype), deep in examples.items():
+        if dtype == "uint16" and (shallow := examples.get((name, "uint8"))) and name not in choices.kinds:
+            warnings.warn(
+                f"'{name}' has 8 bits in {shallow.name} and 16 in {deep.name}, and their numbers are kept as they are; "
+                "if their scales differ, convert the files, or normalize with `by_sample: true`",
+                stacklevel=1,
+            )
+
+
+def _warn_of_turns(samples: Mapping[str, Sequence[File]]) -> None:
+    """A mask may have been drawn on a picture as it is stored, and not every turn changes the shape to show that."""
+    for files in (files for files in samples.values() if len(files) > 1):
+        placements = [Placement.parse(file.header.placement) for file in files]
+        turns = [own.header.get("exif", 1) for own in placements]
+        sides = placements[0].header.get("resized_from", placements[0].shape)
+        if min(turns) < max(turns) and (max(turns) < _FIRST_QUARTER_TURN or sides["y"] == sides["x"]):
+            turned, other = (files[turns.index(turn)].name for turn in (max(turns), min(turns)))
+            warnings.warn(
+                f"{turned} is turned upright by its EXIF, and {other} is taken to match it so; if that was drawn on "
+                "the picture as it is stored, remove the pictures' EXIF orientation",
+                stacklevel=1,
+            )
+            return
+
+
 def _paired(files: Sequence[File], choices: Choices) -> dict[str, list[File]]:
     """The files of each sample, by its name. Every sample has every variable once."""
     fields = {file.header.template: _fields(file) for file in {f.header.template: f for f in files}.values()}
@@ -183,6 +217,8 @@ def _agreed_placement(files: Sequence[File]) -> Placement:
     for file, own in zip(files, placements, strict=True):
         if difference := placements[lead].difference(own):
             hint = "files of one name are one sample, so resample one onto the other's grid"
+            if any("exif" in each.header for each in placements):
+                hint += "; a picture counts as its EXIF turns it, so its mask must be upright too"
             hint += f"; or, {_IF_CLASSES}" if own.format == "picture" else ""
             raise disagree(files[lead], file, difference[0], difference[1:], hint)
     return placements[lead]

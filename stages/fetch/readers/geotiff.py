@@ -7,11 +7,11 @@ import functools
 import io
 import math
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import NonNegativeInt
+from pydantic import NonNegativeInt, PrivateAttr
 
 from pipeline import ArrayInfo, ConfigError, DataError, Entry, PipelineError, Storage, urls
 from stages.sources.placement import CHANNEL, Placement
@@ -26,16 +26,27 @@ class GeoTiff(ImageReader):
     """A map image, with its scale applied and NaN where it has no data. Bands without names are numbered from 1."""
 
     overview: NonNegativeInt = 0
-    """Which of the file's smaller copies to read, from 1. With 0, the full resolution."""
+    """Which of the file's smaller copies to read, from 1. With 0, the full resolution. Those copies may be averages, so
+    a mask that `kinds` declares takes the nearest values of its full resolution instead."""
+
+    _is_mask: bool = PrivateAttr(default=False)
+
+    def for_masks(self) -> Self:
+        if not self.overview:
+            return self
+        reader = self.model_copy()
+        reader._is_mask = True
+        return reader
 
     @contextlib.contextmanager
     def open(self, storage: Storage, entry: Entry) -> Iterator[Contents]:
-        with _dataset(storage, entry, self.overview) as dataset:
+        with _datasets(storage, entry, self.overview, self._is_mask) as (dataset, source):
             stored = np.dtype("complex64" if dataset.dtypes[0] == "complex_int16" else dataset.dtypes[0])
             attrs = {"units": dataset.units[0]} if dataset.units[0] and len(set(dataset.units)) == 1 else {}
             # One `Packing` says neither a mask nor a scale for each band, so those are applied here.
             flags = {flag.name for flag in dataset.mask_flag_enums[0]}
-            is_unpacked = flags == {"per_dataset"} or len(set(zip(dataset.scales, dataset.offsets, strict=True))) > 1
+            has_mask = "per_dataset" in flags and "nodata" not in flags
+            is_unpacked = has_mask or len(set(zip(dataset.scales, dataset.offsets, strict=True))) > 1
             dtype = np.result_type(stored, np.float32) if is_unpacked else stored
             attrs |= {} if is_unpacked else _packing(dataset)
             bands = _band_names(dataset)
@@ -44,10 +55,14 @@ class GeoTiff(ImageReader):
                 if name == CHANNEL:
                     return bands[box]
                 numbers = list(range(box[0].start + 1, box[0].stop + 1))
-                window = tuple((part.start, part.stop) for part in box[1:])
-                values = dataset.read(numbers, window=window, masked=is_unpacked)
+                sides = zip(box[1:], source.shape, dataset.shape, strict=True)
+                window = tuple((part.start * full / own, part.stop * full / own) for part, full, own in sides)
+                shape = tuple(part.stop - part.start for part in box)
+                values = source.read(numbers, window=window, out_shape=shape, masked=is_unpacked)
                 if not is_unpacked:
                     return np.asarray(values)
+                if "alpha" in flags:  # GDAL masks every band but the alpha band itself
+                    values[:, source.read_masks(1, window=window, out_shape=shape[1:]) == 0] = np.ma.masked
                 scales, offsets = (np.array(own)[box[0], None, None] for own in (dataset.scales, dataset.offsets))
                 return np.asarray((values * scales + offsets).astype(dtype).filled(np.nan))
 
@@ -79,7 +94,8 @@ def _placement(dataset: Any) -> Placement:
 
 
 @contextlib.contextmanager
-def _dataset(storage: Storage, entry: Entry, overview: int) -> Iterator[Any]:
+def _datasets(storage: Storage, entry: Entry, overview: int, is_mask: bool) -> Iterator[tuple[Any, Any]]:
+    """The image at that overview, and the one that its values are taken from."""
     try:
         import rasterio
     except ImportError as error:
@@ -100,8 +116,11 @@ def _dataset(storage: Storage, entry: Entry, overview: int) -> Iterator[Any]:
                     if (count := len(full.overviews(1))) < overview:
                         hint = "lower `overview`, or add some with gdaladdo"
                         raise DataError(f"it has {count} overviews, so no overview {overview}", hint=hint)
-            with open_file(**({"overview_level": overview - 1} if overview else {})) as dataset:
-                yield dataset
+            with (
+                open_file(**({"overview_level": overview - 1} if overview else {})) as dataset,
+                open_file(OVERVIEW_LEVEL="NONE") if is_mask else contextlib.nullcontext(dataset) as source,
+            ):
+                yield dataset, source
     except rasterio.errors.RasterioError as error:
         raise damaged(f"GDAL cannot read it: {error.__cause__ or error}") from error
     finally:

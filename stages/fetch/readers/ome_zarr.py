@@ -165,7 +165,12 @@ def _is_nested_unsaid(group: ZarrGroup, path: str, version: str) -> bool:
 def is_ome(attrs: Mapping[str, Any]) -> bool:
     """Whether a group's attributes are those of an image, or of a collection of them."""
     own = attrs.get("ome", attrs)
-    return isinstance(own, dict) and (isinstance(own.get("multiscales"), list) or bool(own.keys() & {"plate", _SERIES}))
+    if not isinstance(own, dict):
+        return False
+    # The pyramids of maps have `multiscales` too, but with neither a version nor axes.
+    pyramids = own["multiscales"] if isinstance(own.get("multiscales"), list) else []
+    is_image = any(isinstance(pyramid, dict) and pyramid.keys() & {"version", "axes"} for pyramid in pyramids)
+    return is_image or bool(own.keys() & {"plate", _SERIES})
 
 
 def _image_in(storage: Storage, url: str) -> str:

@@ -70,8 +70,12 @@ class Picture(ImageReader):
         from PIL import Image
 
         with _decoding():  # a PNG's own method would decode all of it, to look behind its values
-            swaps, flips = _TURNS.get(Image.Image.getexif(picture).get(_ORIENTATION, 1), (False, ()))
-        height, width = self.size or (picture.size if swaps else picture.size[::-1])
+            orientation = Image.Image.getexif(picture).get(_ORIENTATION, 1)
+        swaps, flips = _TURNS.get(orientation, (False, ()))
+        upright = picture.size if swaps else picture.size[::-1]
+        height, width = self.size or upright
+        header: dict[str, Any] = {"exif": int(orientation)} if orientation in _TURNS else {}
+        header |= {"resized_from": dict(zip("yx", upright, strict=True))} if self.size else {}
         channels = np.array(list(mode) if mode.startswith("RGB") else [mode])
         dtype = np.dtype(np.uint16 if is_deep else np.uint8)
 
@@ -102,7 +106,7 @@ class Picture(ImageReader):
             UNNAMED: ArrayInfo(("y", "x", CHANNEL), (height, width, len(channels)), dtype, {}),
             CHANNEL: ArrayInfo((CHANNEL,), channels.shape, channels.dtype, {}),
         }
-        return Contents(arrays, read, placement=Placement("picture", {"y": height, "x": width}))
+        return Contents(arrays, read, placement=Placement("picture", {"y": height, "x": width}, header=header))
 
 
 @contextlib.contextmanager

@@ -279,3 +279,30 @@ def test_the_real_files_are_read_as_their_libraries_read_them(tmp_path, cache):
         for variable in ("images", "labels"):
             expected = nibabel.load(Path(tmp_path, "msd", variable, f"{name}.nii.gz")).get_fdata()
             assert_array_equal(unpadded(data, variable, row).T, expected)
+
+
+def test_a_geotiff_has_no_data_where_it_is_transparent(tmp_path, cache):
+    values = noise(4, 5, 6, dtype="u1")
+    values[3, :2] = 0
+    url = geotiff(tmp_path / "a.tif", values, photometric="RGB", alpha="YES")
+    assert_array_equal(read(url, cache)[0].v[0], np.where(values[3] == 0, np.nan, values))
+
+
+def test_a_mask_takes_no_classes_from_an_averaged_overview(tmp_path, cache):
+    def average(file):
+        file.build_overviews([4], rasterio.enums.Resampling.average)
+
+    mask = (noise(1, 37, 50) > 100).astype("u1") * 10
+    url = geotiff(tmp_path / "a.tif", mask, then=average)
+    fields = {"format": {"use": "geotiff", "overview": 1}, "kinds": {"v": "class"}}
+    whole, placement = read(url, cache, **fields)
+    rows, columns = (((np.arange(own) + 0.5) * full / own).astype(int) for own, full in [(10, 37), (13, 50)])
+    assert_array_equal(whole.v[0], mask[0][np.ix_(rows, columns)])
+    assert_array_equal(unpadded(read(url, cache, tile=5, **fields)[0], "v", -1), whole.v[0, 5:, 10:])
+    assert placement.spacing["y"] == pytest.approx(37)
+
+
+def test_a_zarr_whose_multiscales_are_not_omes_is_plain_zarr(tmp_path, cache):
+    group = zarr.open_group(tmp_path / "a.zarr", attributes={"multiscales": [{"datasets": [{"path": "."}]}]})
+    group.create_array("height", data=noise(3, 4), dimension_names=["sample", "x"])
+    assert_array_equal(opened(Fetch(url=str(tmp_path / "a.zarr")), cache).height, noise(3, 4))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tifffile
 import xarray as xr
 import zarr
 from images import geotiff, nifti, noise, ome_zarr, unpadded, utm
@@ -64,7 +65,9 @@ def test_no_stage_lets_padding_into_a_statistic(volumes, cache):
     assert_allclose(filled.images.attrs["normalize_mean"], every.mean())
     assert filled.images.count() == every.size
     flags = Derive(input=volumes, variables={"bright": "images > 100"}, cache=True)
-    scaled = opened(Normalize(input=flags, variables=["bright"]), cache)
+    assert opened(Normalize(input=flags), cache).bright.mean() == pytest.approx((every > 100).mean())
+    with pytest.warns(UserWarning, match="holds codes"):
+        scaled = opened(Normalize(input=flags, variables=["bright"]), cache)
     assert_allclose(scaled.bright.attrs["normalize_mean"], (every > 100).mean())
 
 
@@ -73,6 +76,8 @@ def test_an_axis_with_extents_can_be_renamed_but_not_cut(volumes, cache):
     assert extents.of(renamed.coords.variables, renamed.sizes)["i"].tolist() == [4, 7, 5]
     with pytest.raises(PipelineError, match="no longer known where each of them ends"):
         opened(Select(input=volumes, where={"x": {"start": 2}}), cache)
+    with pytest.raises(ConfigError, match="in another order along 'x'"):
+        opened(Select(input=volumes, where={"x": [6, 5, 4, 3, 2, 1, 0]}), cache)
 
 
 def test_whole_numbers_that_float32_would_round_are_refused(tmp_path, cache):
@@ -273,3 +278,66 @@ def test_percentiles_are_of_the_training_rows_whatever_the_partitions(cache):
     found = [result.open().v.attrs[f"normalize_{key}"] for key in ("min", "max")]
     assert_allclose(found, np.nanpercentile(values[:20], [1, 99], axis=(0, 2)), rtol=2**-13)
     assert_allclose(result.invert(result.open()).v, values, rtol=1e-6)
+
+
+def test_the_tiles_of_an_image_stay_in_one_split_unless_asked(tmp_path, cache):
+    for name in "abcd":
+        nifti(tmp_path / f"scans/{name}.nii", noise(4, 4, 4))
+    tiles = Fetch(url=str(tmp_path / "scans"), tile=2)
+
+    def places(**fields):
+        data = opened(Split(input=tiles, fractions={"train": 0.7, "test": 0.3}, shuffle=True, **fields), cache)
+        return set(zip(data.image_name.values.tolist(), data.split.values.tolist(), strict=True))
+
+    assert sorted(split for _, split in places()) == ["test", "train", "train", "train"]
+    assert len(places(group="sample")) > 4
+    with pytest.raises(ConfigError, match="group: sample"):
+        run(Split(input=tiles, folds=5, fold=0), cache=cache)
+
+
+def test_images_whose_axes_are_renamed_can_be_scaled_but_not_placed(volumes, cache):
+    scaled = opened(Normalize(input=Rename(input=volumes, names={"z": "depth"}), by_sample=True), cache)
+    assert_allclose(scaled.images.std(["depth", "y", "x"]), 1, rtol=1e-5)
+    index = Index("sample", 3, {name: own.variable for name, own in scaled.coords.items()})
+    with pytest.raises(ConfigError, match="changed the axis 'depth'"):
+        images_of(Schema.like(scaled, index))
+
+
+def picture(path, values, orientation=1):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(values).save(path, exif=exif)
+
+
+def test_resizing_hides_no_pair_that_disagrees(tmp_path, cache):
+    picture(tmp_path / "set/images/a.png", noise(4, 8, dtype="u1"), orientation=6)
+    picture(tmp_path / "set/masks/a.png", noise(4, 8, dtype="u1"))
+    stage = Fetch(url=str(tmp_path / "set"), format={"use": "picture", "size": [4, 4]}, kinds={"masks": "class"})
+    with pytest.raises(DataError, match=r"y 8, x 4\) in .*images/a.png.*y 4, x 8\) in .*masks/a.png.*\n.*EXIF"):
+        run(stage, cache=cache)
+
+
+def test_a_turn_that_keeps_the_shape_and_that_the_mask_lacks_draws_a_warning(tmp_path, cache):
+    picture(tmp_path / "set/images/a.png", noise(4, 8, dtype="u1"), orientation=3)
+    picture(tmp_path / "set/masks/a.png", noise(4, 8, dtype="u1"))
+    with pytest.warns(UserWarning, match="images/a.png is turned upright by its EXIF, and .*masks/a.png"):
+        run(Fetch(url=str(tmp_path / "set")), cache=cache)
+
+
+def test_pictures_of_8_and_of_16_bits_are_not_mixed_in_silence(tmp_path, cache):
+    picture(tmp_path / "images/a.png", noise(4, 4, dtype="u1"))
+    picture(tmp_path / "images/b.png", noise(4, 4, dtype="u2") * 257)
+    with pytest.warns(UserWarning, match="8 bits in .*a.png and 16 in .*b.png"):
+        run(Fetch(url=str(tmp_path / "images")), cache=cache)
+
+
+def test_a_mask_without_a_place_is_not_laid_on_a_volume_that_was_turned(tmp_path, cache):
+    values = noise(5, 6, 7)
+    nifti(tmp_path / "set/images/a.nii", values, np.diag([-1, 1, 1, 1]))
+    (tmp_path / "set/masks").mkdir()
+    tifffile.imwrite(tmp_path / "set/masks/a.tif", values.T, metadata={"axes": "ZYX"})
+    with pytest.raises(DataError, match="turned by `orientation`"):
+        run(Fetch(url=str(tmp_path / "set")), cache=cache)
+    data = opened(Fetch(url=str(tmp_path / "set"), format={"use": "nifti", "orientation": "stored"}), cache)
+    assert_array_equal(data.images, data.masks)

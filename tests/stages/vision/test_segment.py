@@ -22,7 +22,7 @@ from learners import FROZEN, assert_weights, weights
 from sklearn.metrics import f1_score, jaccard_score
 
 from pipeline import ConfigError, DataError, Index, Schema, StageError, Step, load_model, run
-from stages import Evaluate, Export, Fetch, Predict, Select, Split, Train
+from stages import Derive, Evaluate, Export, Fetch, Predict, Select, Split, Train
 from stages.vision import Segment
 
 SHAPES = [(9, 12, 7), (14, 10, 11), (11, 13, 9), (5, 15, 10)]
@@ -262,6 +262,26 @@ def test_quantities_that_are_predicted_for_images_get_files_too(tmp_path):
         np.testing.assert_array_equal(file.read(), result.open().height)
 
 
+@pytest.mark.parametrize("task", [{"use": "segment", "label": "high"}, {"use": "supervised", "targets": ["high"]}])
+def test_the_padding_of_a_derived_mask_enters_no_score(tmp_path, task):
+    images = [scene(shape)[0] for shape in [(8, 8), (12, 16)]]
+    for number, image in enumerate(images):
+        geotiff(tmp_path / f"bands/{number}.tif", image[None])
+    data = Derive(input=Fetch(url=tmp_path / "bands"), variables={"high": "bands > 0.5"})
+    network = {"use": "unet", "width": 2, "depth": 1}
+    model = Train(input=data, task={**task, "inputs": ["bands"]}, model=network, steps=1, batch_size=2)
+    predicted = run(Predict(input=model, split=None), cache=tmp_path / "cache").open().high.values
+    pairs = [
+        (image > 0.5, own[: image.shape[0], : image.shape[1]]) for image, own in zip(images, predicted, strict=True)
+    ]
+    truth, taken = (np.concatenate([own.ravel() for own in side]) for side in zip(*pairs, strict=True))
+    scores = run(Evaluate(input=model, split=None), cache=tmp_path / "cache").metrics
+    if task["use"] == "segment":
+        assert scores["pooled_dice"] == pytest.approx(f1_score(truth, taken))
+    else:
+        assert scores["high/rmse"] == pytest.approx(np.sqrt(np.mean((truth - taken) ** 2)), rel=1e-5)
+
+
 def test_lines_of_one_image_are_scored_as_one_sample(tmp_path):
     image, mask = scene((40, 30))
     xr.Dataset({"image": (("y", "x"), image), "mask": (("y", "x"), mask)}).to_netcdf(tmp_path / "land.nc")
@@ -316,6 +336,18 @@ def test_pictures_get_masks_as_png_or_in_a_format_of_choice(tmp_path):
     assert not Path(
         run(Predict(input=model, split=None, format="none"), cache=tmp_path / "cache").url, "files"
     ).exists()
+
+
+def test_the_mask_of_a_resized_picture_has_the_pictures_own_size(tmp_path):
+    _, mask = scene((10, 13))
+    doubled = np.ones((2, 2), "uint8")
+    for kind in ("images", "masks"):
+        (tmp_path / "data" / kind).mkdir(parents=True)
+        PIL.Image.fromarray(np.kron(mask, doubled)).save(tmp_path / "data" / kind / "a.png")
+    raw = Fetch(url=tmp_path / "data", format={"use": "picture", "size": [10, 13]}, kinds={"masks": "class"})
+    result = run(Predict(input=frozen(raw), split=None), cache=tmp_path / "cache")
+    written = PIL.Image.open(f"{result.url}/files/masks/a.png")
+    np.testing.assert_array_equal(written, np.kron(result.open().masks[0], doubled))
 
 
 @pytest.mark.slow
