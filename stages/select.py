@@ -122,8 +122,8 @@ class Select(DataStage):
 def _check_order(index: Index, steps: Mapping[str, picks.Steps]) -> None:
     """An axis of images that keeps its length is taken to be as it was read."""
     for label in index.coords.values():
-        dim, length = label.attrs.get(extents.EXTENT_OF), label.attrs.get(extents.PADDED_TO)
-        if dim in steps and len(steps[dim]) == length and (np.diff(steps[dim]) != 1).any():
+        dim, length = label.attrs.get(extents.EXTENT_OF, ""), label.attrs.get(extents.PADDED_TO)
+        if dim in steps and len(steps[dim]) == length and not np.array_equal(steps[dim], np.arange(length)):
             message = f"in another order along '{dim}', images would lose their ends and their places"
             raise ConfigError(message, hint="leave that axis as it is", field=f"where.{dim}")
 

@@ -45,7 +45,10 @@ def count(batches: Iterable[Mapping[str, Tensor]], label: str) -> Counter[int]:
         if (odd := np.flatnonzero((values != values.round()) & ~np.isnan(values) | np.isinf(values))).size:
             row = int(batch["index"][odd[0] // values[0].size])
             message = f"'{label}' is {values.flat[odd[0]]:g} in row {row}, which is no class"
-            raise DataError(message, hint="labels are whole numbers or names; for a quantity, use `supervised`")
+            hint = "labels are whole numbers or names; for a quantity, use `supervised`"
+            if values.ndim > 2:
+                hint += f"; if a file's scaling has blurred them, `derive` them as `floor({label} + 0.5)`"
+            raise DataError(message, hint=hint)
         found, times = np.unique(values[~np.isnan(values)], return_counts=True)
         counts.update(dict(zip(map(int, found), times.tolist(), strict=True)))
     return counts

@@ -53,6 +53,7 @@ def lay_out(
     placements = {name: _agreed_placement(group) for name, group in samples.items()}
     _warn_of_depths(chosen, choices)
     _warn_of_turns(samples)
+    _warn_of_palettes(chosen, in_colour)
     most = _tile(tile, samples, placements)
     _check_count(samples, placements, most)
     cut = {name: tiles_of(placement.shape, most) for name, placement in placements.items()}
@@ -158,6 +159,25 @@ def _warn_of_turns(samples: Mapping[str, Sequence[File]]) -> None:
                 stacklevel=1,
             )
             return
+
+
+def _warn_of_palettes(files: Sequence[File], in_colour: frozenset[str]) -> None:
+    """Programs that shrink a PNG number its colours anew, and then a number is no longer one class."""
+    first: dict[tuple[str, int], tuple[str, File]] = {}
+    for file in {(file.header.template, file.header.placement): file for file in files}.values():
+        if (name := next(iter(_fields(file)), "")) in in_colour:
+            continue
+        for number, colour in enumerate(Placement.parse(file.header.placement).header.get("palette", ())):
+            if number and colour == "000000":  # palettes are filled up with black
+                continue
+            usual, other = first.setdefault((name, number), (colour, file))
+            if colour != usual:
+                warnings.warn(
+                    f"the number {number} of '{name}' is the colour #{usual} in {other.name}, but #{colour} in "
+                    f"{file.name}; the numbers are read, so if colours mean classes, save all with one palette",
+                    stacklevel=1,
+                )
+                return
 
 
 def _paired(files: Sequence[File], choices: Choices) -> dict[str, list[File]]:

@@ -20,6 +20,7 @@ from stages.sources.reader import UNNAMED, Box, Contents, ImageReader, damaged
 _PNG, _JPEG = b"\x89PNG\r\n", b"\xff\xd8\xff"
 _BIT_DEPTH = 24  # its place in a PNG
 _ORIENTATION = 0x0112
+_NOTED_COLOURS = 8  # enough to show that two palettes differ
 _TURNS = {2: (False, (1,)), 3: (False, (0, 1)), 4: (False, (0,)), 5: (True, ()), 6: (True, (1,))}
 _TURNS |= {7: (True, (0, 1)), 8: (True, (0,))}
 """For each of EXIF's orientations: whether to swap the axes, and then which to flip."""
@@ -76,6 +77,8 @@ class Picture(ImageReader):
         height, width = self.size or upright
         header: dict[str, Any] = {"exif": int(orientation)} if orientation in _TURNS else {}
         header |= {"resized_from": dict(zip("yx", upright, strict=True))} if self.size else {}
+        if mode == "P" and picture.palette:
+            header["palette"] = bytes(picture.palette.getdata()[1][: 3 * _NOTED_COLOURS]).hex(" ", -3).split()
         channels = np.array(list(mode) if mode.startswith("RGB") else [mode])
         dtype = np.dtype(np.uint16 if is_deep else np.uint8)
 

@@ -341,3 +341,16 @@ def test_a_mask_without_a_place_is_not_laid_on_a_volume_that_was_turned(tmp_path
         run(Fetch(url=str(tmp_path / "set")), cache=cache)
     data = opened(Fetch(url=str(tmp_path / "set"), format={"use": "nifti", "orientation": "stored"}), cache)
     assert_array_equal(data.images, data.masks)
+
+
+def test_masks_whose_palettes_disagree_draw_a_warning(tmp_path, cache):
+    red, green, black = [255, 0, 0], [0, 255, 0], [0, 0, 0]
+    (tmp_path / "masks").mkdir()
+    for name, colours in {"a": red + green, "b": red + black, "c": green + red}.items():
+        mask = Image.fromarray(np.eye(3, dtype="u1"))
+        mask.putpalette(black + colours)
+        mask.save(tmp_path / f"masks/{name}.png")
+    with pytest.warns(
+        UserWarning, match="number 1 of 'masks' is the colour #ff0000 in .*a.png, but #00ff00 in .*c.png"
+    ):
+        run(Fetch(url=str(tmp_path / "masks"), kinds={"masks": "class"}), cache=cache)
