@@ -131,6 +131,12 @@ def test_lower_precision_waits_once_and_gives_about_the_same_loss(folder, both, 
     assert found.metrics["train/loss"] == pytest.approx(both(stages[1])[1].metrics["train/loss"], rel=0.05)
 
 
+@pytest.mark.parametrize("name", ["rolled", "ensemble", "masked", "cnn"])
+def test_compiled_models_learn_as_on_a_cpu(folder, catalog, both, cuda, tmp_path, name):
+    compiled = Catalog.load(folder / FILE.name, {f"stages.{name}.compile": True})[name]
+    assert_same_figures(run(compiled, cache=tmp_path), both(catalog[name])[1])
+
+
 def test_a_loaded_model_runs_on_the_device(catalog, both, folder, device):
     url, data = both(catalog["cropped"])[0].url, xr.load_dataset(folder / "weather.nc", engine="h5netcdf")
     model = load_model(url, device=device)
