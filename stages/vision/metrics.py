@@ -145,7 +145,8 @@ class Confusion(_OfClasses):
 class AUC(_OfClasses):
     """The area under each class's ROC curve against all others; `auc` is the mean over the classes.
 
-    It is taken from fine histograms of the log-odds. Samples that share a bin count as tied.
+    It is taken from fine histograms of the log-odds. Samples that share a bin count as tied. There are 16,384 bins
+    for up to 16 classes, fewer for more, and 256 beyond 2,048 classes.
     """
 
     def _count(self, case: Comparison, probabilities: xr.DataArray) -> Sums:

@@ -109,7 +109,8 @@ class BertMask(Mask):
     zero: Share | dict[str, Share] = 0.9
     """The chance that a selected token is zeroed."""
     noise: Share | dict[str, Share] = 0.2
-    """The chance that it is faded and given noise."""
+    """The chance that it becomes `(1 - u) x + 0.1 s e`, for a uniform `u`, a normal `e`, and the spread `s` of the
+    sample's tokens."""
     coarsen: Share | dict[str, Share] = 0.05
     """The chance that it loses up to half of its resolution."""
     synchronized: bool = False
