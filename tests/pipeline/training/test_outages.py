@@ -145,13 +145,15 @@ def test_a_data_stage_waits_too(tmp_path, bucket, gateway):
     xr.testing.assert_equal(stored.open(), weather(32))
 
 
-def test_a_loader_that_is_closed_stops_waiting(tmp_path, gateway, in_place, monkeypatch):
+def test_a_loader_that_is_closed_stops_waiting(request, gateway, in_place, monkeypatch):
     """As on Ctrl-C. Were it to wait out the outage, the test would run into its time limit."""
 
     def interrupt(message, *_):
         if isinstance(message, outages.OutageWarning):
             os.kill(os.getpid(), signal.SIGINT)
 
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     monkeypatch.setattr(warnings, "showwarning", interrupt)
     batches = iter(ShardedDataset(in_place["input"].input.url, batch_size=8, buffer=1500, storage=gateway.storage))
     next(batches)
