@@ -41,6 +41,7 @@ class View:
     def take(self, steps: Mapping[str, Ints]) -> View:
         """Some steps of the axes that it has, among those given."""
         chosen = [views.Steps(steps[str(dim)]) if dim in steps else None for dim in self.dims]
+        chosen = [None if own and own.are_in_place else own for own in chosen]
         return View(views.Rearranged(self.reader, range(len(chosen)), chosen), self.dims) if any(chosen) else self
 
     def at(self, axis: int, step: int) -> View:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,8 @@ from pipeline.core.tables import Layout, Run, Target
 from pipeline.errors import DataError
 
 _CODES = {dtype: code for code, dtype in enumerate(tables.TYPES)} | {np.dtype(bool): tables.TYPES.index(np.dtype("u1"))}
+_pack_run = struct.Struct(f"{len(Run._fields)}q").pack
+_FEW_FIGURES = 1024
 _F4, _F8 = np.dtype("f4"), np.dtype("f8")
 
 
@@ -37,7 +40,9 @@ class Arithmetic:
     @functools.cached_property
     def arguments(self) -> tuple[Any, ...]:
         """The last fields of a `Target`."""
-        figures = b"" if self.figures is None else self.figures.reshape(-1)
+        figures: Any = b"" if self.figures is None else self.figures.reshape(-1)
+        if len(figures) <= _FEW_FIGURES:  # the core gets at bytes far sooner than at an array
+            figures = bytes(figures)
         return self.scale, self.offset, np.array(self.markers, np.float64).tobytes(), figures
 
 
@@ -59,11 +64,9 @@ class Transfer:
 
     def target(self, stored: np.dtype[Any]) -> Target:
         """For values that are decoded to this type."""
-        numbers = list(map(len, self.axes))
+        runs, out = tables.table(map(len, self.axes)), self.out.dtype
         for along in self.axes:
-            for run in along:
-                numbers += run
-        runs, out = tables.table(numbers), self.out.dtype
+            runs += b"".join(itertools.starmap(_pack_run, along))
         if self.arithmetic:
             work = self.arithmetic.work
             return Target(runs, self.out, _CODES[stored], _CODES[work], _CODES[out], *self.arithmetic.arguments)

@@ -36,6 +36,11 @@ class Steps:
             self._lines.append((int(positions[first]), gap or 1))
             self._edges.append((bends[bisect.bisect_right(bends, first)] if gap else first) + 1)
 
+    @property
+    def are_in_place(self) -> bool:
+        """Whether each step of the view is the same step of the array."""
+        return self._lines == [(0, 1)]
+
     def of(self, run: Run) -> Iterator[Run]:
         """A run of the view, as runs of the array."""
         while run.count:
@@ -59,10 +64,18 @@ class Rearranged(BoxReader):
 
     def __init__(self, array: BoxReader, axes: Sequence[int | None], steps: Sequence[Steps | None] = ()) -> None:
         self._array, self.dtype = array, array.dtype
-        self._sources = list(itertools.zip_longest(axes, steps))
+        self._sources: list[tuple[int | None, Steps | None]] = list(itertools.zip_longest(axes, steps))
         self._used = set(axes) - {None}
+        # Each view costs time for each variable of each block, so two in a row become one where they can.
+        if isinstance(array, Rearranged) and array._only_drops_and_turns(len(axes)):
+            self._array = array._array
+            self._sources = [(None, shown) if axis is None else self._sources[axis] for axis, shown in array._sources]
         first = Run(0, 1, 1, 0, 0)
         self._fixed = [[*shown.of(first)] if shown and axis is None else [first] for axis, shown in self._sources]
+
+    def _only_drops_and_turns(self, axis_count: int) -> bool:
+        is_whole = all(shown is None for axis, shown in self._sources if axis is not None)
+        return is_whole and len(self._used) == axis_count
 
     def ask(self, transfer: Transfer, errand: Errand) -> None:
         axes: list[Sequence[Run]] = [*self._fixed]

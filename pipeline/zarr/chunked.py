@@ -36,6 +36,7 @@ _GROUP_BYTES = 1 << 20  # of a reply, that are held and decoded at once
 _KEPT_TABLE_BYTES = 32_000_000
 _OBJECT_BYTES = 1000
 _SAMPLED_OBJECTS = 4
+_MANY_TARGETS = 32
 _INDEX = -1
 
 Place = tuple[int, ...]
@@ -203,7 +204,11 @@ class ChunkedArray(Provider):
                 head = self._part(stored, offset, offset + needed)
             return frames.blocks_of(self.encoding, head.data, offset, length or head.size, chunk)
 
-        return self._read_spans(visit, _wanted(visit, self._table(visit.object, chunk, read_table)), wait)
+        spans = self._table(visit.object, chunk, read_table)
+        # The core picks the wanted blocks in any case. Doing so beforehand as well is dear for many variables.
+        if self.is_remote or visit.costs is not None or len(visit.targets) < _MANY_TARGETS:
+            spans = _wanted(visit, spans)
+        return self._read_spans(visit, spans, wait)
 
     def _read_spans(self, visit: _Visit, spans: Spans, wait: Wait) -> Sequence[Read]:
         """If one request brings them, it is made at once."""

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from pipeline.core.tables import BFLOAT16
 from pipeline.loader.pool.columns import aligned
 
-_IDLE_BYTES = 16_000_000
+_KEPT_BYTES = 16_000_000
 _SMALL = 1 << 16  # malloc recycles these by itself
-_MOST_IDLE = 32
+_FEWEST_KEPT, _MOST_KEPT = 5, 32
 
 
 class Recycler:
@@ -27,7 +27,9 @@ class Recycler:
         self._shape, self._pinned, self._is_bfloat16 = shape, pinned, dtype == BFLOAT16
         self._dtype = np.dtype(np.int16) if self._is_bfloat16 else dtype
         self._size = size = math.prod(shape) * dtype.itemsize
-        self._idle: deque[NDArray[Any]] = deque(maxlen=max(4, min(_MOST_IDLE, _IDLE_BYTES // max(size, 1))))
+        kept = max(_FEWEST_KEPT, min(_MOST_KEPT, _KEPT_BYTES // max(size, 1)))
+        self._lent: deque[tuple[weakref.ref[NDArray[Any]], memoryview]] = deque(maxlen=kept)
+        """The latest first. Finalizers would do too, but so many of them set off the collector's full passes."""
 
     def take(self, count: int) -> NDArray[Any]:
         """Room for `count` samples."""
@@ -36,10 +38,17 @@ class Recycler:
             return torch.empty((count, *self._shape[1:]), dtype=dtype, pin_memory=True).numpy()
         if self._size <= _SMALL:
             return np.empty((count, *self._shape[1:]), self._dtype)
-        memory = self._idle.pop() if self._idle else aligned((self._size,), np.dtype(np.uint8))
-        owner = np.frombuffer(memory.data, self._dtype)  # every view holds this very object until it is freed
-        weakref.finalize(owner, self._idle.append, memory).atexit = False
+        memory = self._free_memory()
+        owner = np.frombuffer(memory, self._dtype)  # every view holds this very object until it is freed
+        self._lent.appendleft((weakref.ref(owner), memory))
         return owner.reshape(self._shape)[:count]
+
+    def _free_memory(self) -> memoryview:
+        for place, (owner, memory) in enumerate(self._lent):
+            if owner() is None:
+                del self._lent[place]
+                return memory
+        return aligned((self._size,), np.dtype(np.uint8)).data
 
     def tensors(self, array: NDArray[Any], edges: Sequence[int]) -> Iterable[torch.Tensor]:
         """What `take` gave, cut into batches, uncopied. Saving or sending an unpinned one takes no others along."""

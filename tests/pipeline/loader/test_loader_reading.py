@@ -283,9 +283,10 @@ def test_damage_is_named_and_never_read_as_fill(stores, tmp_path, codec, damage)
     content = bytearray(shard.read_bytes())
     content[len(content) // 2] ^= 4
     shard.unlink() if damage == "delete" else shard.write_bytes(content if damage == "flip" else content[:-999])
+    others = set(threading.enumerate())  # an earlier test's loader may not have been collected yet
     with pytest.raises(DataError, match="v/c/2/0/0 is damaged"):
         assert_true_values(ShardedDataset(tmp_path / "copy.zarr", **STREAMED))
-    assert not any(thread.name.startswith("chunkline-") for thread in threading.enumerate())
+    assert not any(thread.name.startswith("chunkline-") for thread in set(threading.enumerate()) - others)
 
 
 def test_missing_coordinate_is_damage_too(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import zarr
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, TransposeCodec, ZstdCodec
 
-from pipeline import DataError, ShardedDataset, Storage, ZarrGroup, core
+from pipeline import DataError, ShardedDataset, Storage, View, ZarrGroup, core
 from pipeline.arrays import views
 from pipeline.core import interpreter
 from pipeline.storage.direct import RangeReader
@@ -146,3 +146,16 @@ def test_another_codec_is_read_with_a_word_on_its_cost(tmp_path):
     with pytest.warns(UserWarning, match="uses the codec 'bz2', so zarr-python decodes it"):
         (batch,) = ShardedDataset(tmp_path, shuffle=False)
     np.testing.assert_array_equal(batch["v"], SMALL)
+
+
+def test_many_views_of_one_chunk_are_read_together(tmp_path):
+    values = np.random.default_rng(0).normal(size=(2, 60, 1, 9000)).astype("f4")
+    group = zarr.open_group(tmp_path, mode="w", zarr_format=2)
+    dims = ["time", "variable", "member", "cell"]
+    codec = {"id": "blosc", "cname": "lz4", "blocksize": 1 << 15}
+    attributes = {"_ARRAY_DIMENSIONS": dims}
+    group.create_array("a", data=values, chunks=(1, *values.shape[1:]), compressors=codec, attributes=attributes)
+    whole = View(ZarrGroup(Storage(), str(tmp_path)).reader("a"), dims)
+    views = [whole.at(2, 0).at(1, step).take({"time": [1, 0]}).transposed(["cell", "time"]) for step in range(20, 60)]
+    found = View.read_together([(view, (9000, 2)) for view in views])
+    np.testing.assert_array_equal(found, values[::-1, 20:, 0].transpose(1, 2, 0))
