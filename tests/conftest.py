@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 import uuid
@@ -116,6 +117,13 @@ def s3_endpoint(tmp_path_factory):
 @pytest.fixture
 def bucket(s3_endpoint):
     return Bucket(s3_endpoint, f"test-{uuid.uuid4().hex[:12]}")
+
+
+@pytest.fixture
+def loader_threads():
+    """Gives those that this test has started. An earlier test's loader may not have been collected yet."""
+    earlier = set(threading.enumerate())
+    return lambda: [thread for thread in set(threading.enumerate()) - earlier if thread.name.startswith("chunkline-")]
 
 
 @pytest.fixture

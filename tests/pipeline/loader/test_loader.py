@@ -3,7 +3,6 @@
 import itertools
 import subprocess
 import sys
-import threading
 
 import numpy as np
 import pytest
@@ -212,11 +211,11 @@ def test_mistakes(stores):
         ShardedDataset(stores["series"], seed=1).load_state_dict(ShardedDataset(stores["series"]).state_dict())
 
 
-def test_leaving_early_leaves_no_thread(stores):
+def test_leaving_early_leaves_no_thread(stores, loader_threads):
     for _ in ShardedDataset(stores["series"], buffer=20_000, batch_size=4):
-        assert any(thread.name.startswith("chunkline-") for thread in threading.enumerate())
+        assert loader_threads()
         break
-    assert not any(thread.name.startswith("chunkline-") for thread in threading.enumerate())
+    assert not loader_threads()
 
 
 def test_numpy_integers_give_the_same_order(stores):

@@ -278,15 +278,14 @@ def test_float64_arrives_only_where_it_is_declared(tmp_path):
 
 @pytest.mark.parametrize("codec", ["lz4", "none"])
 @pytest.mark.parametrize("damage", ["delete", "flip", "truncate"])
-def test_damage_is_named_and_never_read_as_fill(stores, tmp_path, codec, damage):
+def test_damage_is_named_and_never_read_as_fill(stores, tmp_path, codec, damage, loader_threads):
     shard = Path(shutil.copytree(stores[codec], tmp_path / "copy.zarr"), "v/c/2/0/0")
     content = bytearray(shard.read_bytes())
     content[len(content) // 2] ^= 4
     shard.unlink() if damage == "delete" else shard.write_bytes(content if damage == "flip" else content[:-999])
-    others = set(threading.enumerate())  # an earlier test's loader may not have been collected yet
     with pytest.raises(DataError, match="v/c/2/0/0 is damaged"):
         assert_true_values(ShardedDataset(tmp_path / "copy.zarr", **STREAMED))
-    assert not any(thread.name.startswith("chunkline-") for thread in set(threading.enumerate()) - others)
+    assert not loader_threads()
 
 
 def test_missing_coordinate_is_damage_too(tmp_path):
@@ -336,12 +335,12 @@ def test_few_large_chunks_are_downloaded_at_once(tmp_path, bucket, monkeypatch):
     assert max(most) <= 2  # two chunks of 4 MB are a quarter of the buffer
 
 
-def test_abandoned_iterator_leaves_no_thread(stores):
+def test_abandoned_iterator_leaves_no_thread(stores, loader_threads):
     batches = iter(ShardedDataset(stores["lz4"], **STREAMED))
     next(batches)
     del batches
     gc.collect()
-    assert not any(thread.name.startswith("chunkline-") for thread in threading.enumerate())
+    assert not loader_threads()
 
 
 def test_batches_arrive_on_the_device(stores):
@@ -402,7 +401,7 @@ def test_a_buffer_too_small_for_its_crops_names_one_that_is_not(stores, bytes_re
 
 
 @pytest.mark.parametrize("crop", [None, {"lat": 100, "lon": 128}])
-def test_a_slow_store_is_asked_before_slots_are_free(stores, bucket, monkeypatch, crop):
+def test_a_slow_store_is_asked_before_slots_are_free(stores, bucket, monkeypatch, crop, loader_threads):
     url, parts = bucket.upload(Path(stores["lz4"])), RangeReader.parts
     arguments = {"window": 2, "crop": crop, "batch_size": 2, "buffer": 1}
     waits, wait = [], pool._Vacancy.wait
@@ -412,10 +411,10 @@ def test_a_slow_store_is_asked_before_slots_are_free(stores, bucket, monkeypatch
     found = list(itertools.islice(ShardedDataset(url, storage=bucket.storage, **arguments), 60))
     assert waits
     assert all(torch.equal(a["v"], b["v"]) for a, b in zip(found, expected, strict=True))
-    assert not any(thread.name.startswith("chunkline-") for thread in threading.enumerate())
+    assert not loader_threads()
 
 
-def test_an_iterator_may_be_collected_in_a_thread_that_its_readers_wait_for(stores, monkeypatch):
+def test_an_iterator_may_be_collected_in_a_thread_that_its_readers_wait_for(stores, monkeypatch, loader_threads):
     waiting, served = threading.Event(), threading.Event()
     calls, opening = itertools.count(), RangeReader.open
 
@@ -429,7 +428,7 @@ def test_an_iterator_may_be_collected_in_a_thread_that_its_readers_wait_for(stor
     held = [iter(ShardedDataset(stores["lz4"], buffer=STREAMED["buffer"], batch_size=2, threads=2))]
     next(held[0])
     assert waiting.wait(60)
-    readers = [thread for thread in threading.enumerate() if thread.name.startswith("chunkline-")]
+    readers = loader_threads()
     event_loop = threading.Thread(target=held.clear)  # as zarr's or fsspec's, when it collects garbage
     event_loop.start()
     event_loop.join(20)
