@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import statistics
 import sys
 import tempfile
@@ -206,21 +207,22 @@ class Contest:
                 failures[entry.name] = str(error)
                 entries.pop(entry.name).close()
 
-        if "chunkline" in entries:
-            attempt(entries["chunkline"], self._first_turn_of_ours, entries["chunkline"], seconds)
-        for turn in range(rounds):
-            for entry in list(entries.values()):
-                if len(entry.timings) == turn and _needs_a_turn(entry, entries, seconds * rounds):
-                    attempt(entry, entry.time, seconds)
-
-    def _first_turn_of_ours(self, entry: Entry, seconds: float) -> None:
-        """chunkline is not tuned. It only gives up some of its buffer if it is over the limit."""
+        # chunkline is not tuned. If any turn takes it over the limit, all start again, and it has less buffer.
+        ours = entries["chunkline"]
         for share in _BUFFER_SHARES:
-            entry.settings, entry.timings, entry.added_bytes, entry.peak_bytes = {"share": share}, [], 0, 0
-            entry.time(seconds)
-            if entry.added_bytes <= self.workload.memory_limit or share == _BUFFER_SHARES[-1]:
+            ours.close()
+            ours.settings, ours.added_bytes, ours.peak_bytes = {"share": share}, 0, 0
+            for entry in entries.values():
+                entry.timings = []
+            for turn, entry in itertools.product(range(rounds), list(entries.values())):
+                is_due = entry.name in entries and len(entry.timings) == turn
+                if is_due and _needs_a_turn(entry, entries, seconds * rounds):
+                    attempt(entry, entry.time, seconds)
+                is_over = "chunkline" in entries and ours.added_bytes > self.workload.memory_limit
+                if is_over and share != _BUFFER_SHARES[-1]:
+                    break
+            else:
                 return
-            entry.close()
 
     def _moved_share(self) -> float:
         """The bytes that chunkline reads for the wanted levels of each row, as a share of the rows' whole chunks."""
