@@ -21,7 +21,7 @@ from stages.fetch.declare import Choices
 from stages.fetch.decoded import INDEPENDENT_AXES, DecodedFile, opened
 from stages.fetch.header import Header, read_header, version_of
 from stages.fetch.images.patterns import matching
-from stages.fetch.readers import anemoi
+from stages.fetch.readers import anemoi, ome_zarr
 from stages.fetch.readers.tables import Table
 from stages.sources.files import beside, expand, match, naming
 from stages.sources.reader import ImageReader, Reader, Version
@@ -174,6 +174,11 @@ class Scanner:
                 form = "zarr"  # its one array is asked for as it is stored
             if form == "ome_zarr" and _asks_for_arrays(self.choices):
                 form = "zarr"
+            is_alone = not (mixed or self.choices.patterns)
+            if form == "ome_zarr" and is_alone and ome_zarr.is_also_plain_zarr(storage, entry.url):
+                form = "zarr"
+                advice = "add `format: ome_zarr` to read it as an image, or `format: zarr` to keep it so"
+                warnings.warn(f"{urls.redact(entry.url)} has one level, and is read as arrays; {advice}", stacklevel=1)
         elif mixed and not entry.is_folder and not self.units:
             # Arrays often come with a table of labels, and `format` can be meant for only one of the two.
             with contextlib.suppress(DataError):

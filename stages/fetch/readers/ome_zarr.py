@@ -173,6 +173,18 @@ def is_ome(attrs: Mapping[str, Any]) -> bool:
     return is_image or bool(own.keys() & {"plate", _SERIES})
 
 
+def is_also_plain_zarr(storage: Storage, url: str) -> bool:
+    """Whether an image has one level, whose array names its axes. Catalogs have always read that as any zarr."""
+    with _parsing():
+        pyramids = _attributes(storage, url).get("multiscales") or [{}]
+        paths = [level["path"] for level in pyramids[0].get("datasets", ())]
+        if len(paths) != 1 or "/" in paths[0]:
+            return False
+        if metadata := storage.read_if_present(f"{url}/{paths[0]}/zarr.json"):
+            return bool(json.loads(metadata).get("dimension_names"))
+        return "_ARRAY_DIMENSIONS" in _attributes(storage, f"{url}/{paths[0]}")
+
+
 def _image_in(storage: Storage, url: str) -> str:
     """The group of the one image that a store holds."""
     attrs, name = _attributes(storage, url), urls.redact(url)

@@ -306,3 +306,14 @@ def test_a_zarr_whose_multiscales_are_not_omes_is_plain_zarr(tmp_path, cache):
     group = zarr.open_group(tmp_path / "a.zarr", attributes={"multiscales": [{"datasets": [{"path": "."}]}]})
     group.create_array("height", data=noise(3, 4), dimension_names=["sample", "x"])
     assert_array_equal(opened(Fetch(url=str(tmp_path / "a.zarr")), cache).height, noise(3, 4))
+
+
+def test_one_level_with_named_axes_is_read_as_the_release_read_it(tmp_path):
+    values = noise(4, 5, 6)
+    url = ome_zarr(tmp_path / "a.zarr", [values], "zyx", "0.5")
+    zarr.open_group(url).create_array("0", data=values, dimension_names=list("zyx"), overwrite=True)
+    with pytest.warns(UserWarning, match="add `format: ome_zarr`"):
+        plain = run(Fetch(url=url), cache=tmp_path / "cache").open()
+    assert plain["0"].dims == ("z", "y", "x")
+    assert_array_equal(plain["0"], values)
+    assert_array_equal(run(Fetch(url=url, format="ome_zarr"), cache=tmp_path / "cache").open().image[0], values)
