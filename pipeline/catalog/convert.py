@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import collections.abc
 import contextlib
 import inspect
 import types
 import typing
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from pipeline.catalog import tree as trees
@@ -19,6 +20,7 @@ from pipeline.errors import ConfigError, Location, suggest
 from pipeline.graph import registry
 from pipeline.graph.component import Component, Role
 from pipeline.graph.data import DataStage
+from pipeline.graph.description import short_name
 from pipeline.graph.stage import Stage, name_of
 from pipeline.graph.transform import Transform
 from pipeline.storage import urls
@@ -26,8 +28,8 @@ from pipeline.storage import urls
 Kind = TypeVar("Kind", bound=Component)
 Fields = TypeVar("Fields", bound=BaseModel)
 
-_SEQUENCES = (list, tuple, set, frozenset, collections.abc.Sequence)
-_MAPPINGS = (dict, collections.abc.Mapping)
+_SEQUENCES = (list, tuple, set, frozenset, Sequence)
+_MAPPINGS = (dict, Mapping)
 
 
 class Invalid(Exception):
@@ -58,8 +60,7 @@ class Converter:
 
     def component(self, kind: type[Kind], tree: Tree, path: str = "") -> Kind:
         """`{use: name, **fields}`, or the name alone."""
-        if isinstance(tree, Scalar) and not tree.is_null:
-            tree = Table({"use": tree}, {"use": tree.at}, tree.at)
+        tree = trees.spelled_out(tree)
         use = tree.entries.get("use") if isinstance(tree, Table) else None
         if not isinstance(tree, Table) or not isinstance(use, Scalar):
             names = ", ".join(sorted(registry.installed(kind.entry_points)))
@@ -67,7 +68,7 @@ class Converter:
             raise self._fail(f"{_name(path, 'the stage')} does not say what it uses", hint, tree.at)
         try:
             target = registry.resolve(kind.entry_points, use.text, use.base if ":" in use.text else self._folder)
-            if kind is not Stage and isinstance(target, type) and issubclass(target, Stage):
+            if kind is not Stage and _derives(target, Stage):
                 raise ConfigError(f"{target.__name__} is a stage, not one of the {kind.entry_points}")
             schema = schema_for(kind, target)
         except ConfigError as error:
@@ -76,10 +77,13 @@ class Converter:
             raise Invalid from error
         return kind.create(target, self.model(schema, tree.without("use"), path, use.text))
 
-    def model(self, schema: type[Fields], table: Table, path: str, title: str) -> Fields:
+    def model(
+        self, schema: type[Fields], table: Table, path: str, title: str, given: Mapping[str, Any] | None = None
+    ) -> Fields:
+        """The table's entries as the fields of `schema`, on top of any values that are `given` already."""
         if not schema.__pydantic_complete__:
             schema.model_rebuild()
-        values, failed = {}, set()
+        values, failed = dict(given or {}), set()
         for name, tree in table.entries.items():
             inner = f"{path}.{name}".lstrip(".")
             self.lines[inner] = table.lines[name]
@@ -88,8 +92,7 @@ class Converter:
                 if info is None and schema.model_config.get("extra") != "allow":
                     hint = suggest(name, schema.model_fields, "fields")
                     raise self._fail(f"`{title}` has no field '{name}'", hint, table.lines[name])
-                annotation: Any = Annotated[info.annotation, None, *info.metadata] if info else Any
-                values[name] = self._value(tree, annotation, inner)
+                values[name] = self._field(tree, info, inner) if info else self._value(tree, Any, inner)
             except Invalid:
                 failed.add(name)
         try:
@@ -110,42 +113,69 @@ class Converter:
             raise Invalid
         return built
 
+    def _field(self, tree: Tree, info: FieldInfo, path: str) -> Any:
+        """Where the default is a component, a table without `use` changes its fields: `optimizer: {lr: 1e-4}`."""
+        default = info.default
+        is_component = isinstance(default, Component) and not isinstance(default, Stage)
+        if not is_component or not isinstance(tree, Table) or "use" in tree.entries:
+            return self._value(tree, Annotated[info.annotation, None, *info.metadata], path)
+        target, fields = default.definition()
+        given = {name: value for name, value in fields if name in fields.model_fields_set}
+        return default.create(target, self.model(type(fields), tree, path, short_name(default), given))
+
     def _value(self, tree: Tree, annotation: Any, path: str) -> Any:
+        if isinstance(tree, Scalar):
+            return self._from_scalar(tree, annotation, path)
+        if isinstance(tree, Items):
+            return self._from_list(tree, annotation, path)
+        return self._from_table(tree, annotation, path)
+
+    def _from_scalar(self, tree: Scalar, annotation: Any, path: str) -> Any:
         kinds = [kind for kind, _ in members(annotation)]
-        if isinstance(tree, Scalar) and tree.is_null and (type(None) in kinds or Any in kinds):
+        if tree.is_null and (type(None) in kinds or Any in kinds):
             return None
-        if isinstance(tree, Scalar) and str in kinds and "/" in tree.text:  # a path: a stage's name has no slash
-            return trees.plain(tree) if Any in kinds else _scalar(tree, annotation)
-        if isinstance(tree, Scalar) and _stage_kinds(annotation) and self._is_text(tree, annotation):
+        if str in kinds and "/" in tree.text:  # a path: a stage's name has no slash
+            return tree.guess() if Any in kinds else _scalar(tree, annotation)
+        if _stage_kinds(annotation) and self._is_text(tree, annotation):
             return tree.text
         for kind, arguments in members(annotation):
-            held = (*arguments, Any, Any)[1 if kind in _MAPPINGS else 0]
-            if isinstance(tree, Scalar) and kind in _MAPPINGS and _stage_kinds(held) and self._names.gathers(tree):
-                return {name_of(stage): stage for stage in self._stages(tree, _stage_kinds(held), path)}
-            any_length = kind in _SEQUENCES and (kind is not tuple or ... in arguments)
-            if isinstance(tree, Items) and any_length and _stage_kinds(held):
-                return self._with_stages(tree, held, path)
-            if isinstance(tree, Items) and kind in _SEQUENCES:
-                fixed = kind is tuple and len(arguments) == len(tree.items) and ... not in arguments
-                each = arguments if fixed else [(*arguments, Any)[0]] * len(tree.items)
-                return list(self._all(dict(enumerate(zip(tree.items, each, strict=True))), path).values())
-            if isinstance(tree, Table) and kind in _MAPPINGS:
-                inner = (*arguments, Any, Any)[1]
-                return self._all({key: (value, inner) for key, value in tree.entries.items()}, path)
-            if isinstance(kind, type) and issubclass(kind, Stage) and not isinstance(tree, Items):
+            if kind in _MAPPINGS and (held := _stage_kinds(_argument(arguments, 1))) and self._names.gathers(tree):
+                return {name_of(stage): stage for stage in self._stages(tree, held, path)}
+            if _derives(kind, Stage):
                 return self._stage(tree, _stage_kinds(annotation), path)
-            if isinstance(kind, type) and issubclass(kind, Component) and not isinstance(tree, Items):
+            if _derives(kind, Component):
                 return self.component(kind, tree, path)
-            if isinstance(kind, type) and issubclass(kind, BaseModel) and isinstance(tree, Table):
-                return self.model(kind, tree, path, path)
-        if not isinstance(tree, Scalar) or Any in kinds:
-            return trees.plain(tree)
+        if Any in kinds:
+            return tree.guess()
         if tree.is_null:
             raise self._fail(f"'{path}' has no value", "give it one, or remove the line", tree.at)
         if set(kinds) & set(_SEQUENCES) and all(kind in (*_SEQUENCES, *_MAPPINGS, type(None)) for kind in kinds):
-            # One value stands for a list of one.
-            return self._value(Items([tree], tree.at), annotation, path)
+            return self._from_list(Items([tree], tree.at), annotation, path)  # one value stands for a list of one
         return _scalar(tree, annotation)
+
+    def _from_list(self, tree: Items, annotation: Any, path: str) -> Any:
+        for kind, arguments in members(annotation):
+            if kind not in _SEQUENCES:
+                continue
+            item = _argument(arguments, 0)
+            has_fixed_length = kind is tuple and ... not in arguments
+            if not has_fixed_length and _stage_kinds(item):
+                return self._with_stages(tree, item, path)
+            each = arguments if has_fixed_length and len(arguments) == len(tree.items) else [item] * len(tree.items)
+            return list(self._all(dict(enumerate(zip(tree.items, each, strict=True))), path).values())
+        return trees.plain(tree)
+
+    def _from_table(self, tree: Table, annotation: Any, path: str) -> Any:
+        for kind, arguments in members(annotation):
+            if kind in _MAPPINGS:
+                return self._all({key: (value, _argument(arguments, 1)) for key, value in tree.entries.items()}, path)
+            if _derives(kind, Stage):
+                raise self._fail(f"'{path}' names a stage", "define it under `stages`, and give its name here", tree.at)
+            if _derives(kind, Component):
+                return self.component(kind, tree, path)
+            if _derives(kind, BaseModel):
+                return self.model(kind, tree, path, path)
+        return trees.plain(tree)
 
     def _all(self, children: dict[Any, tuple[Tree, Any]], path: str) -> dict[Any, Any]:
         values = {}
@@ -180,9 +210,7 @@ class Converter:
         others = self._all({i: (item, annotation) for i, item in enumerate(tree.items) if i not in gathered}, path)
         return [value for i in range(len(tree.items)) for value in (gathered[i] if i in gathered else [others[i]])]
 
-    def _stage(self, tree: Tree, kinds: list[type[Stage]], path: str) -> Stage:
-        if not isinstance(tree, Scalar):
-            raise self._fail(f"'{path}' names a stage", "define it under `stages`, and give its name here", tree.at)
+    def _stage(self, tree: Scalar, kinds: list[type[Stage]], path: str) -> Stage:
         if self._names.gathers(tree):
             hint = "name one variant, or leave the brackets out to run this stage for each; a star belongs in a list"
             raise self._fail(f"'{path}' takes one stage, and '{tree.text}' stands for several", hint, tree.at)
@@ -204,7 +232,16 @@ class Converter:
 
 
 def _stage_kinds(annotation: Any) -> list[type[Stage]]:
-    return [kind for kind, _ in members(annotation) if isinstance(kind, type) and issubclass(kind, Stage)]
+    return [kind for kind, _ in members(annotation) if _derives(kind, Stage)]
+
+
+def _derives(kind: Any, base: type) -> bool:
+    return isinstance(kind, type) and issubclass(kind, base)
+
+
+def _argument(arguments: tuple[Any, ...], place: int) -> Any:
+    """One of a container's type arguments. A bare `list` or `dict` holds anything."""
+    return arguments[place] if place < len(arguments) else Any
 
 
 def schema_for(kind: type[Component], target: Any) -> type[BaseModel]:
@@ -236,9 +273,7 @@ def _scalar(scalar: Scalar, annotation: Any) -> Any:
             for choice in typing.get_args(option):
                 if choice == scalar.text or (type(choice) is type(guess) and choice == guess):
                     return choice
-        elif (kind is str and any(mark is Role.URL for mark in marks)) or (
-            isinstance(kind, type) and issubclass(kind, PurePath)
-        ):
+        elif _derives(kind, PurePath) or (kind is str and any(mark is Role.URL for mark in marks)):
             return urls.absolute(scalar.text, scalar.base)
     if type(guess) in kinds or (type(guess) is int and float in kinds):
         return guess

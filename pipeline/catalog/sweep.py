@@ -99,15 +99,21 @@ def variants(stage: str, entry: Table) -> list[tuple[Choice, Table]]:
         raise ConfigError(f"a sweep has at most {MOST_VARIANTS} combinations", at=sweep.at)
     made: list[tuple[Choice, Table]] = []
     for values in itertools.product(*lists):
-        choice = {}
+        by_path = dict(zip(sweep.entries, values, strict=True))
+        choice = {(stage, path): _label(value) for path, value in by_path.items()}
         changed = entry.without("sweep")
-        for path, value in zip(sweep.entries, values, strict=True):
-            choice[stage, path] = _label(value)
-            changed = cast("Table", trees.assign(changed, path.split("."), value))
+        # `optimizer` is set before `optimizer.lr`, which it would otherwise replace.
+        for path in sorted(by_path, key=lambda path: _owners(path, by_path)):
+            changed = cast("Table", trees.assign(changed, path.split("."), by_path[path]))
         if any(choice == earlier for earlier, _ in made):
             raise ConfigError("the sweep lists a value twice", hint="remove the repeat", at=sweep.at)
         made.append((choice, changed))
     return made
+
+
+def _owners(path: str, paths: Iterable[str]) -> int:
+    """How many of the `paths` name something that holds this one."""
+    return sum(path.startswith(f"{other}.") for other in paths)
 
 
 def combine(swept: Choice, inputs: Iterable[list[Choice]]) -> Iterator[Choice]:

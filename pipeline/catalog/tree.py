@@ -168,6 +168,13 @@ def texts(tree: Tree) -> Iterator[str]:
         yield from texts(child)
 
 
+def spelled_out(tree: Tree) -> Tree:
+    """A component's long form: `optimizer: adamw` is short for `optimizer: {use: adamw}`."""
+    if isinstance(tree, Scalar) and not tree.is_null:
+        return Table({"use": tree}, {"use": tree.at}, tree.at)
+    return tree
+
+
 def assign(tree: Tree | None, path: list[str], value: Tree) -> Tree:
     """A copy of a tree with the value at a path replaced or added."""
     if not path:
@@ -180,8 +187,7 @@ def assign(tree: Tree | None, path: list[str], value: Tree) -> Tree:
             [assign(item, rest, value) if i == int(key) else item for i, item in enumerate(tree.items)],
             tree.at,
         )
-    if isinstance(tree, Scalar) and not tree.is_null:  # `optimizer: adamw` is short for {use: adamw}
-        tree = Table({"use": tree}, {"use": tree.at}, tree.at)
+    tree = tree and spelled_out(tree)
     table = tree if isinstance(tree, Table) else Table({}, {}, value.at)
     changed = table.with_entry(key, assign(table.entries.get(key), rest, value))
     if rest and key in table.lines:

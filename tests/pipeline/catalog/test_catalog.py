@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from pipeline import Catalog, CatalogError
 from pipeline.catalog import tree
 from pipeline.errors import Location
+from stages.optimizers import AdamW
 
 TYPED = """
     from pathlib import Path
@@ -344,3 +345,20 @@ def test_a_stage_takes_one_variant_or_is_told_why_not(tmp_path):
     ]
     with pytest.warns(UserWarning, match=r'runs once for each of the 2 variants.*"raw\[\*\]"'):
         load('{use: "mine.py:Gather", of: [raw]}')
+
+
+def test_a_swept_field_is_not_lost_when_its_owner_is_swept_after_it(tmp_path):
+    sweep = "steps: 2\n        sweep: {optimizer.lr: [0.25, 0.5], optimizer: [sgd]}"
+    variants = Catalog.load(write(tmp_path / "c.yaml", TRAIN.replace("steps: 2", sweep))).select("model")
+    assert [stage.optimizer.definition()[1].lr for stage in variants] == [0.25, 0.5]
+
+
+def test_fields_of_a_default_component_can_be_swept_and_set(tmp_path):
+    text = TRAIN.replace('optimizer: {use: adamw, lr: "${rate}"}', "sweep: {optimizer.lr: [0.25, 0.5]}")
+    path = write(tmp_path / "c.yaml", text)
+    variants = Catalog.load(path, {"stages.model.optimizer.eps": "1e-4"}).select("model")
+    assert [stage.optimizer for stage in variants] == [AdamW(lr=0.25, eps=1e-4), AdamW(lr=0.5, eps=1e-4)]
+    with pytest.raises(CatalogError, match="`adamw` has no field 'rate'"):
+        Catalog.load(path, {"stages.model.optimizer.rate": 1})
+    with pytest.raises(CatalogError, match="'scheduler' does not say what it uses"):
+        Catalog.load(path, {"stages.model.scheduler.warmup_steps": 1})
