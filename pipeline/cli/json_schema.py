@@ -71,6 +71,8 @@ def _object(model: type[BaseModel]) -> Json:
         }
         converts = any(isinstance(mark, BeforeValidator) for mark in info.metadata)
         properties[name] = {} if converts else {**_value(info.annotation), **bounds}
+        if isinstance(info.default, Component) and not converts:  # without `use`, these are the default's fields
+            properties[name]["anyOf"].append(_object(type(info.default)))
         if doc := field_docs(model).get(name):
             properties[name]["description"] = doc
         if isinstance(info.default, str | int | float):
