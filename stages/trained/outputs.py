@@ -24,7 +24,8 @@ def check_training(metrics: Sequence[Metric], task: Task, model: Model) -> None:
         return  # such a task may make an ensemble of any model
     check_needs(metrics, given, f"the task {type(task).__name__}")
     if (given := _declared(model, "build")) is not None:
-        check_needs(metrics, given, f"this {type(model).__name__}")
+        # Only an ensemble is the model's doing. Classes are what the task makes of any model's output.
+        check_needs(metrics, (*given, "probabilities", "masks"), f"this {type(model).__name__}")
 
 
 def check_needs(metrics: Sequence[Metric], given: Outputs, giver: str) -> None:
