@@ -82,6 +82,7 @@ if TYPE_CHECKING:
     from pipeline.inference.predictor import Predictor as Predictor
     from pipeline.inference.saved import SavedModel as SavedModel
     from pipeline.loader.dataset import ShardedDataset as ShardedDataset
+    from pipeline.loader.order.shuffle import mix as mix
     from pipeline.loader.sampler import Population as Population
     from pipeline.loader.sampler import Sampler as Sampler
     from pipeline.models.augment import Augment as Augment
@@ -100,6 +101,7 @@ if TYPE_CHECKING:
     from pipeline.models.task import Spec as Spec
     from pipeline.models.task import Step as Step
     from pipeline.models.task import Task as Task
+    from pipeline.models.tiles import Mosaic as Mosaic
     from pipeline.models.tiles import Tiling as Tiling
     from pipeline.ranks.launch import borrowed_device as borrowed_device
     from pipeline.ranks.launch import launch as launch

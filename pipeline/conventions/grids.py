@@ -297,7 +297,7 @@ def _is_regular(lat: NDArray[Any], lon: NDArray[Any]) -> bool:
     return False
 
 
-def _on_sphere(lat: NDArray[Any], lon: NDArray[Any]) -> NDArray[np.float64]:
+def on_sphere(lat: NDArray[Any], lon: NDArray[Any]) -> NDArray[np.float64]:
     """Unit vectors, along a new last axis. Unlike degrees, they have no trouble at the poles or the date line."""
     north, east = np.radians(lat, dtype=np.float64), np.radians(lon, dtype=np.float64)
     return np.stack([np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)], axis=-1)
@@ -305,7 +305,7 @@ def _on_sphere(lat: NDArray[Any], lon: NDArray[Any]) -> NDArray[np.float64]:
 
 def _spanned_areas(lat: NDArray[Any], lon: NDArray[Any]) -> NDArray[np.float64]:
     """The parallelogram that one step along each axis spans at each point."""
-    points = _on_sphere(lat, lon)
+    points = on_sphere(lat, lon)
     steps = [np.gradient(points, axis=axis, edge_order=2 if lat.shape[axis] > 2 else 1) for axis in (0, 1)]
     spanned = np.linalg.norm(np.cross(steps[0], steps[1]), axis=-1)
     if np.isnan(spanned).any() and not np.isnan(spanned).all():  # a point beside one that has no place
@@ -315,7 +315,7 @@ def _spanned_areas(lat: NDArray[Any], lon: NDArray[Any]) -> NDArray[np.float64]:
 
 def _polygon_areas(lat: NDArray[Any], lon: NDArray[Any]) -> NDArray[np.float64]:
     """Of cells whose corners lie along the last axis, as a fan of spherical triangles. Spare corners may be missing."""
-    corners = _on_sphere(lat, lon)
+    corners = on_sphere(lat, lon)
     a, b, c = corners[..., :1, :], corners[..., 1:-1, :], corners[..., 2:, :]
     volume = (a * np.cross(b, c)).sum(axis=-1)
     angles = 2 * np.arctan2(volume, 1 + (a * b + b * c + c * a).sum(axis=-1))

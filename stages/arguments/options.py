@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
+from collections.abc import Hashable, Iterable
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
@@ -35,3 +37,8 @@ def check_heads(width: int, heads: int, field: str) -> None:
         raise ConfigError(
             f"{heads} heads do not divide a width of {width}", hint="change `width` or `heads`", field=field
         )
+
+
+def check_distinct(items: Iterable[Hashable], field: str | None, hint: str = "remove one") -> None:
+    if repeated := [item for item, count in Counter(items).items() if count > 1]:
+        raise ConfigError(f"'{repeated[0]}' is listed twice", hint=hint, field=field)
