@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any
 
 import xarray as xr
 from pydantic import Field
 
-from pipeline import ConfigError, Context, Index, Role, Transform, View, Views, axes, extents, suggest
+from pipeline import ConfigError, Context, Index, Role, Transform, View, Views, axes, extents, grids, suggest
 from stages.coordinates import meshes
 from stages.coordinates.indexes import classes_of, known_variables, with_known
 
@@ -75,13 +75,16 @@ def _attrs(own: xr.Variable, names: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _renamed(data: xr.Dataset, names: Mapping[str, str]) -> xr.Dataset:
-    def moved(keys: Container[object]) -> dict[str, xr.Variable]:
-        return {
-            names.get(str(key), str(key)): xr.Variable(
-                [names.get(str(d), d) for d in own.dims], own.data, _attrs(own, names)
-            )
-            for key, own in data.variables.items()
-            if key in keys
-        }
+    # The edges of an axis's cells are known by that axis's name.
+    edges = {old + ending: new + ending for old, new in names.items() for ending in (grids.BELOW, grids.ABOVE)}
+    names = {**edges, **names}
 
-    return xr.Dataset(moved(data.data_vars), moved(data.coords), data.attrs)
+    def renamed(variables: Mapping[Any, xr.Variable]) -> dict[str, xr.Variable]:
+        found = {}
+        for name, variable in variables.items():
+            dims = [names.get(dim, dim) for dim in map(str, variable.dims)]
+            found[names.get(name, name)] = xr.Variable(dims, variable.data, _attrs(variable, names))
+        return found
+
+    coords = {name: variable for name, variable in data.variables.items() if name in data.coords}
+    return xr.Dataset(renamed(data.data_vars.variables), renamed(coords), data.attrs)

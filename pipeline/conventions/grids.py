@@ -32,6 +32,7 @@ _REMARKS = ("long_name", "standard_name", "comment", "description", "units", "Ge
 _EQUAL_AREA = ("equal_area", "sinusoidal")
 # The share of the weight that may lie on the wrong cells before cos(latitude) no longer serves.
 _SLACK_ON_AXES, _SLACK_ON_MAPS = 0.01, 0.001
+_FEWEST_RINGS = 3
 
 
 def is_mapping(attrs: Attrs) -> bool:
@@ -146,38 +147,42 @@ def with_bounds(data: xr.Dataset, rows: str, bounds: Mapping[str, xr.Variable]) 
         low, high = _edges(dim, label, edges.values)
         if _is_off_centre(label.values.astype(np.float64), low, high):
             data = data.assign_coords({dim + BELOW: (dim, label.values - low), dim + ABOVE: (dim, high - label.values)})
-        if is_latitude(dim, label.attrs) or _is_rotated(label):
+        if is_latitude(dim, label.attrs) or is_rotated(label):
             low, high = np.sin(np.radians(np.clip([low, high], -90, 90)))
         widths = widths * xr.Variable(dim, high - low)
     if not widths.ndim or not widths.values.all() or mappings(data).keys() - _geographic_mappings(data):
         return data
     for name, label in data.coords.variables.items():  # where only the longitude has bounds
         if label.dims == (name,) and name not in widths.dims and is_latitude(str(name), label.attrs):
-            widths = widths * _cosine(label)
-    latitudes = [str(d) for d in widths.dims if is_latitude(str(d), data[d].attrs) or _is_rotated(data.variables[d])]
+            widths = widths * cosine(label)
+    latitudes = [str(d) for d in widths.dims if is_latitude(str(d), data[d].attrs) or is_rotated(data.variables[d])]
     return _if_unusual(data, widths, next(iter(latitudes), None), "the bounds of the cells", _SLACK_ON_AXES)
 
 
 def with_geometry(data: xr.Dataset, rows: str) -> xr.Dataset:
-    """With the areas that follow from a projection, or from the places of a curvilinear grid's points."""
-    projections = [own.attrs for own in mappings(data).values() if is_projection(own.attrs)]
-    if any(_is_rotated(coord) for coord in data.coords.variables.values()):
+    """With the areas that follow from a projection, or from the places of the points."""
+    if any(is_rotated(coord) for coord in data.coords.variables.values()):
         return data
+    projections = [own.attrs for own in mappings(data).values() if is_projection(own.attrs)]
     plane = _plane(data, rows)
-    places = [(lat, lon) for lat, lon in _places(data, rows) if len({*data[lat].dims, *data[lon].dims}) == 2]
+    surfaces = []
+    for lat, lon in _places(data, rows):
+        axis_count = len({*data[lat].dims, *data[lon].dims})
+        if axis_count == 2:
+            surfaces.append((lat, lon))
+        elif axis_count == 1 and (found := _ring_areas(data[lat].values, data[lon].values)) is not None:
+            data = _if_unusual(data, xr.Variable(data[lat].dims, found), lat, "the rings of latitude", _SLACK_ON_MAPS)
     if projections and plane and str(projections[0].get("grid_mapping_name")).endswith(_EQUAL_AREA):
         x, y = (xr.Variable(own.dims, np.abs(np.gradient(own.values.astype(np.float64)))) for own in plane)
-        return _if_unusual(data, y * x, places[0][0] if places else None, "the projection", _SLACK_ON_MAPS)
-    for lat, lon in places:
-        north, east = xr.broadcast(
-            xr.DataArray(data.variables[lat].to_base_variable()), data[lon].reset_coords(drop=True)
-        )
+        return _if_unusual(data, y * x, surfaces[0][0] if surfaces else None, "the projection", _SLACK_ON_MAPS)
+    for lat, lon in surfaces:
+        north, east = xr.broadcast(*(xr.DataArray(data.variables[name].to_base_variable()) for name in (lat, lon)))
         is_curvilinear = data[lat].ndim == 2 and not _is_regular(north.values, east.values)
         if min(north.shape) > 1 and (projections or is_curvilinear):
             spanned = xr.Variable(north.dims, _spanned_areas(north.values, east.values))
             data = _if_unusual(data, spanned, lat, "the places of the points", _SLACK_ON_MAPS)
-    if projections and plane and not places and (found := _unprojected(projections[0], *plane)):
-        spanned = xr.Variable((*plane[1].dims, *plane[0].dims), _spanned_areas(*found))
+    if projections and plane and not surfaces and (places := _unprojected(projections[0], *plane)):
+        spanned = xr.Variable((*plane[1].dims, *plane[0].dims), _spanned_areas(*places))
         data = _if_unusual(data, spanned, None, "the projection", _SLACK_ON_MAPS)
     return _without_repeated_meridian(data)
 
@@ -193,7 +198,7 @@ def _without_repeated_meridian(data: xr.Dataset) -> xr.Dataset:
             continue
         name, weights = next(((n, own) for n, own in areas(data).items() if dim in own.dims), (AREA, None))
         if weights is None:
-            cosines = [_cosine(own) for n, own in data.coords.variables.items() if is_latitude(str(n), own.attrs)]
+            cosines = [cosine(own) for n, own in data.coords.variables.items() if is_latitude(str(n), own.attrs)]
             weights = cosines[0] if cosines else xr.Variable((), 1.0)
         data = data.assign_coords({name: _as_weights(weights * once, "a grid whose repeated meridian counts once")})
     return data
@@ -214,17 +219,19 @@ def _if_unusual(data: xr.Dataset, found: xr.Variable, lat: str | None, origin: s
         return data
     weights = _as_weights(found, origin)
     is_list = lat is None or (data.variables[lat].ndim == 1 and data.variables[lat].dims != (lat,))
-    usual = xr.Variable((), 1.0) if is_list else _cosine(data.variables[lat])
+    usual = xr.Variable((), 1.0) if is_list else cosine(data.variables[lat])
     ours, theirs = weights.values, usual.set_dims(dict(weights.sizes)).values
     misplaced = np.abs(ours / ours.sum(dtype=np.float64) - theirs / theirs.sum()).sum() / 2
     return _with_weights(data, weights) if misplaced > slack else data
 
 
-def _cosine(latitude: xr.Variable) -> xr.Variable:
+def cosine(latitude: xr.Variable) -> xr.Variable:
+    """What a point of a plain grid of latitude and longitude counts. It is 0 where the latitude is missing."""
     return xr.Variable(latitude.dims, np.nan_to_num(np.cos(np.radians(latitude.values, dtype=np.float64))).clip(min=0))
 
 
-def _is_rotated(coord: xr.Variable) -> bool:
+def is_rotated(coord: xr.Variable) -> bool:
+    """Whether a coordinate is a rotated grid's own latitude, which its cells' areas follow."""
     return bool(coord.attrs.get("standard_name") == "grid_latitude")
 
 
@@ -311,6 +318,39 @@ def _spanned_areas(lat: NDArray[Any], lon: NDArray[Any]) -> NDArray[np.float64]:
     if np.isnan(spanned).any() and not np.isnan(spanned).all():  # a point beside one that has no place
         spanned = np.where(np.isnan(spanned) & np.isfinite(lat), np.nanmedian(spanned), spanned)
     return np.asarray(spanned)
+
+
+def _ring_areas(lat: NDArray[Any], lon: NDArray[Any]) -> NDArray[np.float64] | None:
+    """The areas of a list of points that runs through a grid, one ring of latitude after another. None for any other.
+
+    That is how GRIB and Anemoi hold a reduced Gaussian grid such as O96, and Anemoi a regular one too. A cell reaches
+    half way to the next point of its ring, and half way to the next ring.
+    """
+    starts = np.flatnonzero(np.diff(lat, prepend=np.nan) != 0)
+    if not _FEWEST_RINGS <= len(starts) <= len(lat) / 3:
+        return None
+    rings = lat[starts].astype(np.float64)
+    steps = np.diff(rings)
+    growth = steps[1:] / steps[:-1]
+    if not ((growth > 1 / 1.6) & (growth < 1.6)).all():  # they turn back, or one is missing
+        return None
+    edges = np.concatenate([[rings[0] - steps[0] / 2], rings[:-1] + steps / 2, [rings[-1] + steps[-1] / 2]])
+    for end in (0, -1):
+        outwards = edges[end] - rings[end]
+        if abs(rings[end] + 1.8 * outwards) >= 90:  # a Gaussian grid stops less than a step short of the pole
+            edges[end] = np.copysign(90, outwards)
+    heights = np.abs(np.diff(np.sin(np.radians(edges))))
+    widths = np.array([_step_in_ring(ring) for ring in np.split(lon.astype(np.float64), starts[1:])])
+    return np.repeat(heights * widths, np.diff(starts, append=len(lat))) if (widths > 0).all() else None
+
+
+def _step_in_ring(longitudes: NDArray[np.float64]) -> float:
+    """The degrees from one point to the next; 0 unless they are evenly spaced. A box across Greenwich has one jump."""
+    steps = np.abs((np.diff(longitudes) + 180) % 360 - 180)
+    if not steps.size:
+        return 0.0
+    is_usual = np.isclose(steps, np.quantile(steps, 0.5, method="lower"), rtol=0.05, atol=0)
+    return float(steps[is_usual].mean()) if is_usual.any() and np.count_nonzero(~is_usual) <= 1 else 0.0
 
 
 def _polygon_areas(lat: NDArray[Any], lon: NDArray[Any]) -> NDArray[np.float64]:

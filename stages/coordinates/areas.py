@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from stages.tokenize import PATCH, VALID
 
 Region = Mapping[str, tuple[float, float]]
 """The least and the greatest value of some coordinates."""
+_CELL = "cell"
 
 
 def area_weights(array: xr.DataArray) -> NDArray[Any]:
@@ -29,37 +30,40 @@ def area_weights(array: xr.DataArray) -> NDArray[Any]:
     elif (measure := grids.measure_named(array.attrs)) and array.ndim > 1:
         message = f"all cells of '{array.name}' count alike, because their areas, '{measure}', are not in its source"
         warnings.warn(f"{message}; add the file that has them to `url` on fetch", stacklevel=1)
+    elif _has_placed_cells(array):
+        message = f"all points along '{_CELL}' count alike in the scores, because nothing tells their areas"
+        warnings.warn(f"{message}; to weigh them, name a variable of areas as `weights` on fetch", stacklevel=1)
     return np.asarray(weights.set_dims(dict(array.sizes)).values)
 
 
-def cell_areas(data: xr.DataArray | xr.Dataset, dims: Sequence[str] | None = None) -> xr.Variable | None:
-    """The areas that the source has given to the grid along `dims`, else cos(latitude)."""
-    for given in grids.areas(data).values():
-        if dims is None or set(given.dims) <= set(dims):
-            return xr.Variable(given.dims, np.nan_to_num(given.values.astype(np.float64)))
-    return latitude_cosine(data)
+def cell_areas(data: xr.DataArray | xr.Dataset, dims: Sequence[Hashable] | None = None) -> xr.Variable | None:
+    """The areas that the source has given to the grid along `dims`, else cos(latitude); None if it has neither.
 
-
-def latitude_cosine(data: xr.DataArray | xr.Dataset) -> xr.Variable | None:
-    """0 where the latitude is padding. On a rotated grid, cells' areas follow its own latitude, not the true one.
-
-    None without a grid of latitudes: that of a sample, a station or an unstructured cell says nothing of its area.
+    The latitude of a sample, a station or an unstructured cell says nothing of its area.
     """
-    coords = _numeric(data)
-    rotated = [coord for coord in coords.values() if coord.attrs.get("standard_name") == "grid_latitude"]
-    found = [*rotated, *(coord for name, coord in coords.items() if axes.is_latitude(name, coord.attrs))]
-    places = {("sample",), *(coord.dims for name, coord in coords.items() if axes.is_longitude(name, coord.attrs))}
-    if not found or (found[0].dims in places and _is_one_axis(found[0])):
+    along = set(data.dims if dims is None else dims)
+    for given in grids.areas(data).values():
+        if set(given.dims) <= along:
+            return xr.Variable(given.dims, np.nan_to_num(given.values.astype(np.float64)))
+    coords = {name: coord for name, coord in _numeric(data).items() if set(coord.dims) <= along}
+    rotated = [coord for coord in coords.values() if grids.is_rotated(coord)]
+    true = [coord for name, coord in coords.items() if axes.is_latitude(name, coord.attrs)]
+    latitude = next(iter(rotated + true), None)
+    if latitude is None:
         return None
-    return xr.Variable(found[0].dims, np.nan_to_num(np.cos(np.deg2rad(found[0].values, dtype=np.float64))).clip(min=0))
+    lists = {("sample",), *(coord.dims for name, coord in coords.items() if axes.is_longitude(name, coord.attrs))}
+    return None if latitude.dims in lists and _is_one_axis(latitude) else grids.cosine(latitude)
 
 
 def cosine_on(template: xr.Dataset, dims: Sequence[str]) -> NDArray[np.float32] | None:
     """The cells' areas for a loss, to be broadcast against these axes; None if nothing along them tells any."""
-    cosine = cell_areas(template, dims)
-    if cosine is None or not set(cosine.dims) <= set(dims):
-        return None
-    return np.asarray(cosine.set_dims(dims).values, np.float32)
+    areas = cell_areas(template, dims)
+    return None if areas is None else np.asarray(areas.set_dims(dims).values, np.float32)
+
+
+def _has_placed_cells(array: xr.DataArray) -> bool:
+    """Whether its points are a list of cells of the globe, as Anemoi's are. Nobody expects stations to have areas."""
+    return any(own.dims == (_CELL,) and axes.is_latitude(name, own.attrs) for name, own in _numeric(array).items())
 
 
 def _is_one_axis(coord: xr.Variable) -> bool:

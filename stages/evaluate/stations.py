@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline import ConfigError, axes
+from pipeline import ConfigError, axes, grids
 
 Interpolation = Literal["nearest", "bilinear"]
 
@@ -57,18 +57,13 @@ def _position(array: xr.DataArray) -> list[xr.Variable]:
     return [max(own, key=lambda coord: coord.ndim) for own in found] if all(found) else []
 
 
-def _on_sphere(lat: NDArray[Any], lon: NDArray[Any]) -> NDArray[np.float64]:
-    north, east = np.deg2rad(lat, dtype=np.float64), np.deg2rad(lon, dtype=np.float64)
-    return np.stack([np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)], axis=-1)
-
-
 def _nearest(
     lat: xr.Variable, lon: xr.Variable, their_lat: NDArray[Any], their_lon: NDArray[Any]
 ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
     """A station is outside where it lies further from its point than half a cell's diagonal."""
-    grid = _on_sphere(lat.values, lon.values)
+    grid = grids.on_sphere(lat.values, lon.values)
     flat, points, weights = np.nan_to_num(grid.reshape(-1, 3)), [], []
-    for station in _on_sphere(their_lat, their_lon):
+    for station in grids.on_sphere(their_lat, their_lon):
         points.append(point := int(np.argmax(flat @ np.nan_to_num(station))))
         if lat.ndim == 1:  # a list of cells has no neighbours but the nearest
             sides = [np.sqrt(2) * np.partition(np.linalg.norm(flat - flat[point], axis=1), 1)[1]] * 2

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline import ConfigError, Mesh
+from pipeline import ConfigError, Mesh, grids
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -72,10 +72,7 @@ def neighbor_pairs(mesh: Mesh, neighbors: int) -> Ints:
 
 def _places(mesh: Mesh) -> Floats:
     """Where straight lines measure distance: on the sphere, unit vectors."""
-    if not mesh.spherical:
-        return mesh.coordinates
-    lat, lon = np.radians(mesh.coordinates.T)
-    return np.stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], axis=1)
+    return grids.on_sphere(*mesh.coordinates.T) if mesh.spherical else mesh.coordinates
 
 
 def _sides(cells: Ints) -> tuple[Ints, Ints]:

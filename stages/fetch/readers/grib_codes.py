@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline import ConfigError, DataError, grids
+from pipeline import ConfigError, DataError
 from stages.sources.reader import damaged
 
 _lock = threading.Lock()
@@ -169,12 +169,6 @@ def grid_of(message: bytes, suffix: str) -> Grid:
             dims = (f"values{suffix}",)
             places = () if kind == "unstructured_grid" else zip(("latitude", "longitude"), _places(keys), strict=True)
             listed = {name + suffix: (dims, own) for name, own in places}
-            if kind.startswith("reduced_") and keys.get("global", int):  # a row's points share its band of the globe
-                _, row, points = np.unique(
-                    lat := listed[f"latitude{suffix}"][1], return_inverse=True, return_counts=True
-                )
-                areas = np.cos(np.radians(lat)) / points[row]
-                listed[grids.AREA + suffix] = dims, (areas / areas.max()).astype(np.float32)
             return Grid(dims, (count,), dict(listed))
         mapping = (
             {"grid_mapping_name": _PROJECTIONS[kind], "proj4": keys.get("projString")} if kind in _PROJECTIONS else {}

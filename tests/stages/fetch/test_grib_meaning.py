@@ -26,6 +26,15 @@ def fetch(path, *messages, **fields):
     return Fetch(url=str(path), **fields)
 
 
+def test_a_reduced_grids_rings_count_by_their_gaussian_weights(tmp_path, cache):
+    handle = eccodes.codes_grib_new_from_samples("reduced_gg_pl_32_grib2")
+    counts = eccodes.codes_get_array(handle, "pl")
+    weights = opened(fetch(tmp_path / "a.grib", eccodes.codes_get_message(handle)), cache).area_weight
+    expected = np.repeat(np.polynomial.legendre.leggauss(64)[1] / counts, counts)
+    # Next to a pole, a ring's area is a little more than its weight in the quadrature.
+    np.testing.assert_allclose(weights, expected / expected.max(), atol=0.015)
+
+
 @pytest.mark.parametrize(
     ("keys", "stored"),
     [

@@ -6,10 +6,12 @@ import pyproj
 import pytest
 import xarray as xr
 from helpers import shared
+from scipy.spatial import SphericalVoronoi
 from sources import EAST, NORTH, characters, hours, netcdf, on_a_map, opened, put
 
 from pipeline import Context, DataError, Storage, Surveyor, run
-from stages import Concat, Derive, Evaluate, Fetch, Merge, Normalize, Regrid, Select
+from stages import Concat, Derive, Evaluate, Fetch, Merge, Normalize, Regrid, Rename, Select
+from stages.coordinates.areas import cosine_on
 
 
 def scene(path, step, mapping):
@@ -76,6 +78,9 @@ def test_bounds_give_the_areas_of_an_uneven_grid(tmp_path, cache):
     raw = Fetch(url=str(tmp_path / "forecast.nc"))
     halves = opened(Regrid(input=raw, to={"lat": [15, 45]}, method="conservative"), cache)
     np.testing.assert_allclose(halves.v[0, :, 0], [0, 1], atol=1e-6)
+    renamed = Rename(input=raw, names={"lat": "latitude"})
+    halves = opened(Regrid(input=renamed, to={"latitude": [15, 45]}, method="conservative"), cache)
+    np.testing.assert_allclose(halves.v[0, :, 0], [0, 1], atol=1e-6)
 
 
 def test_corners_give_the_areas_of_unstructured_cells(tmp_path, cache):
@@ -99,6 +104,47 @@ def test_a_projection_gives_the_areas_of_its_cells(tmp_path, cache, with_places)
     areas = (1 + np.sin(np.radians(lat))) ** 2  # the map's scale is 2 / (1 + sin(latitude))
     expected = areas[lat > 65].sum() / areas.sum()
     assert mae(tmp_path, cache, 1.0 * (lat > 65), "y x", grid, attrs) == pytest.approx(expected, rel=0.003)
+
+
+def octahedral(rings):
+    """The points of ECMWF's grid with so many rings from a pole to the equator."""
+    lat = np.degrees(np.arcsin(np.polynomial.legendre.leggauss(2 * rings)[0]))[::-1]
+    counts = 20 + 4 * np.r_[0:rings, rings - 1 : -1 : -1]
+    return np.repeat(lat, counts), np.concatenate([np.arange(count) * 360 / count for count in counts])
+
+
+def cells(lat, lon):
+    return {"lat": ("cell", lat, NORTH), "lon": ("cell", lon, EAST)}
+
+
+def test_a_reduced_gaussian_grid_has_the_areas_that_anemoi_gives_it(tmp_path, cache):
+    """Anemoi takes those of a spherical Voronoi diagram."""
+    lat, lon = octahedral(24)
+    north, east = np.radians([lat, lon])
+    points = np.c_[np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)]
+    areas, is_polar = SphericalVoronoi(points).calculate_areas(), np.abs(lat) > 60
+    found = mae(tmp_path, cache, 1.0 * is_polar, "cell", cells(lat, lon), {"coordinates": "lat lon"})
+    assert found == pytest.approx(areas[is_polar].sum() / areas.sum(), rel=0.005)
+    assert is_polar.mean() > 1.2 * found
+    weights = opened(Fetch(url=str(tmp_path / "truth.nc")), cache).area_weight
+    np.testing.assert_allclose(weights, areas / areas.max(), rtol=0.03)
+
+
+def test_a_flattened_box_across_greenwich_counts_as_it_does_on_two_axes(tmp_path, cache):
+    lon, lat = (own.ravel() for own in np.meshgrid([0.0, 10, 20, 340, 350], [70.0, 50, 30, 10]))
+    found = mae(tmp_path, cache, 1.0 * (lat == 70), "cell", cells(lat, lon), {"coordinates": "lat lon"})
+    assert found == pytest.approx(np.cos(np.radians(70)) / np.cos(np.radians([70, 50, 30, 10])).sum())
+
+
+def test_scores_say_that_cells_count_alike_where_their_areas_are_not_known(tmp_path, cache):
+    lon, lat = (own.ravel() for own in np.meshgrid([0.0, 10, 20, 30], [80.0, 70, 20, 10]))
+    with pytest.warns(UserWarning, match="all points along 'cell' count alike"):
+        assert mae(tmp_path, cache, 1.0 * (lat == 80), "cell", cells(lat, lon), {"coordinates": "lat lon"}) == 0.25
+
+
+def test_a_loss_takes_the_latitudes_of_its_own_grid():
+    data = xr.Dataset(coords={"coarse": ("coarse", [0.0, 40], NORTH), "lat": [0.0, 60]})
+    np.testing.assert_allclose(cosine_on(data, ["lat"]), [1, 0.5])
 
 
 def test_a_repeated_meridian_counts_once(tmp_path, cache):
