@@ -155,6 +155,15 @@ def closes_circle(longitudes: NDArray[Any], period: float = 360) -> bool:
     return bool(np.allclose(shortest_way, period / len(longitudes), rtol=0.01))
 
 
+def rounding(labels: NDArray[Any]) -> float:
+    """How far another source's labels may lie from an axis's, and still be the same but rounded.
+
+    It is well within a step: the metres of a projection are large numbers, and lie close together.
+    """
+    distinct = np.unique(labels[np.isfinite(labels)].astype(np.float64))
+    return float(min(1e-5 * np.abs(distinct).max(initial=0), np.diff(distinct).min(initial=np.inf) / 10))
+
+
 def attrs_by_axis(data: xr.Dataset) -> dict[str, Attrs]:
     return {str(dim): data.variables[dim].attrs if dim in data.variables else {} for dim in data.dims}
 

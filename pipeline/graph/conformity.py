@@ -11,7 +11,7 @@ import xarray as xr
 from pipeline.arrays.named import View
 from pipeline.arrays.schema import Rows, Schema
 from pipeline.conventions import grids, times
-from pipeline.conventions.axes import attrs_by_axis, is_level, time_axis
+from pipeline.conventions.axes import attrs_by_axis, is_level, rounding, time_axis
 from pipeline.conventions.spellings import same_unit
 from pipeline.errors import ConfigError
 from pipeline.graph.data import Context, DataStage, Views
@@ -90,7 +90,8 @@ def check_grid(
             _check_spacing(name, theirs, ours)
             continue
         resized = any_resolution and not free_axes and theirs.shape != ours.shape and not is_level(name, ours.attrs)
-        if not (_same_extent if resized else _close)(theirs.values, ours.values):
+        is_axis = ours.dims == (name,)
+        if not (_same_extent(theirs.values, ours.values) if resized else _close(theirs.values, ours.values, is_axis)):
             hint = f"select the same {'extent' if resized else 'points'}, in the same order"
             raise _unlike(
                 f"'{name}' is {_span(theirs.values)}, but the model was trained on {_span(ours.values)}", hint
@@ -132,11 +133,12 @@ def _same_extent(a: Any, b: Any) -> bool:
     return bool(np.all(np.abs(ends[0] - ends[1]) <= 1.001 * cell))
 
 
-def _close(a: Any, b: Any) -> bool:
+def _close(a: Any, b: Any, is_axis: bool) -> bool:
     if a.shape != b.shape or a.dtype.kind not in "iuf" or b.dtype.kind not in "iuf":
         return bool(np.array_equal(a, b))
     # One source may have rounded its coordinates to float32.
-    return bool(np.allclose(a, b, rtol=0, atol=1e-5 * float(np.nanmax(np.abs(b), initial=0)), equal_nan=True))
+    slack = rounding(b) if is_axis else 1e-5 * float(np.nanmax(np.abs(b), initial=0))
+    return bool(np.allclose(a, b, rtol=0, atol=slack, equal_nan=True))
 
 
 def _span(values: Any) -> str:

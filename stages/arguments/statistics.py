@@ -12,6 +12,7 @@ from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from pipeline import ConfigError, Storage, urls
 from stages.arguments.options import Options
+from stages.coordinates.matching import matching_points, show
 
 Figures = FiniteFloat | tuple[FiniteFloat, ...]
 FigureName = Literal["mean", "std", "min", "max"]
@@ -73,13 +74,11 @@ def pick(array: xr.DataArray, like: xr.DataArray, title: str) -> xr.DataArray:
                 message = f"{title} has {array.sizes[dim]} steps of '{dim}', but the data has {like.sizes[dim]}"
                 raise ConfigError(message, hint="give that axis a coordinate, in the file and in the data", field=FILE)
             continue
-        wanted, offered = like[dim].values, array[dim].values
-        if wanted.dtype.kind in "iuf" and offered.dtype.kind in "iuf":  # one of them may be rounded to float32
-            wanted, offered = wanted.astype(np.float32), offered.astype(np.float32)
-        places = {label: place for place, label in enumerate(offered.tolist())}
-        if absent := [label for label in wanted.tolist() if label not in places]:
-            raise ConfigError(f"{title} has no figure for {dim} {absent[0]}", field=FILE)
-        array = array.isel({dim: [places[label] for label in wanted.tolist()]})
+        wanted = like[dim].values
+        if (places := matching_points(array[dim], wanted)) is None:
+            absent = next(label for label in wanted if matching_points(array[dim], np.array([label])) is None)
+            raise ConfigError(f"{title} has no figure for {dim} {show(absent)}", field=FILE)
+        array = array.isel({dim: places})
     if not np.isfinite(array.values).all():
         raise ConfigError(f"{title} is not finite everywhere", field=FILE)
     return array

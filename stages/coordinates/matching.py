@@ -17,6 +17,9 @@ def comparable(labels: NDArray[Any]) -> tuple[NDArray[Any], str | None]:
 
 
 def show(label: Any) -> str:
+    """A label as a catalog would name it."""
+    if isinstance(label, np.timedelta64):
+        return f"{label / np.timedelta64(1, 'h'):g}h"
     if isinstance(label, np.datetime64):
         return str(np.datetime_as_string(label, "s"))
     return str(label.isoformat() if hasattr(label, "isoformat") else label)
@@ -64,11 +67,7 @@ def matching_points(labels: xr.DataArray, wanted: NDArray[Any]) -> NDArray[np.in
         places = {label: i for i, label in enumerate(labels.values.tolist())}
         return np.array([places[label] for label in wanted.tolist()]) if set(wanted.tolist()) <= places.keys() else None
     ours, theirs = labels.values.astype(np.float64), wanted.astype(np.float64)
-    rounding = 1e-5 * np.abs(ours).max()
-    if labels.dtype.kind != "f" and wanted.dtype.kind != "f":
-        rounding = 0
-    elif len(spacings := np.diff(np.unique(ours))):
-        rounding = min(rounding, spacings.min() / 10)  # metres of a projection are large, and lie close together
+    rounding = axes.rounding(ours) if "f" in (labels.dtype.kind, wanted.dtype.kind) else 0
     if ours.shape == theirs.shape and (np.abs(ours - theirs) <= rounding).all():
         return np.arange(len(ours))  # also where a meridian is there twice
     if axes.is_longitude(str(labels.name), labels.attrs):

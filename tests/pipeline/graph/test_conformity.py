@@ -7,6 +7,7 @@ from helpers import weather
 from learners import frozen
 
 from pipeline import ConfigError, Transform, plan, run
+from pipeline.graph.conformity import check_grid
 from stages import Evaluate, Train
 
 
@@ -25,6 +26,14 @@ def test_transposed_data_is_refused_until_it_is_turned(cache):
         plan(Evaluate(input=model, data=transposed), cache=cache)
     usual, turned = (run(Evaluate(input=model, data=own), cache=cache) for own in (data, Turned(input=transposed)))
     assert turned.metrics == usual.metrics
+
+
+def test_a_map_that_lies_a_few_cells_away_is_refused_and_one_that_is_rounded_is_not():
+    northings = 5_300_000.3 + 10 * np.arange(50)
+    trained_on = xr.Dataset(coords={"y": northings})
+    check_grid(xr.Dataset(coords={"y": northings.astype("f4")}), trained_on, "sample")
+    with pytest.raises(ConfigError, match="'y' is 50 points from 5300040"):
+        check_grid(xr.Dataset(coords={"y": northings + 40}), trained_on, "sample")
 
 
 def test_data_that_was_stored_for_one_model_is_checked_for_the_next(cache):
