@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from pipeline.errors import PipelineError as PipelineError
     from pipeline.errors import StageError as StageError
     from pipeline.errors import StorageError as StorageError
+    from pipeline.errors import blaming as blaming
     from pipeline.errors import suggest as suggest
     from pipeline.execution.api import plan as plan
     from pipeline.execution.api import run as run

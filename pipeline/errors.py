@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from pipeline import secrets
@@ -77,6 +78,16 @@ class StorageError(PipelineError):
 
 class StageError(PipelineError):
     """An unexpected exception inside a stage, which is its `__cause__`."""
+
+
+@contextlib.contextmanager
+def blaming(field: str) -> Iterator[None]:
+    """Any `ConfigError` within the block is the fault of this field."""
+    try:
+        yield
+    except ConfigError as error:
+        error.field = field
+        raise
 
 
 def suggest(name: str, known: Iterable[str], noun: str = "choices") -> str:

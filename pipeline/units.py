@@ -1,9 +1,11 @@
-"""Sizes, durations and counts, as users write and read them."""
+"""Sizes, durations, counts and settings, as users write and read them."""
 
 from __future__ import annotations
 
+import json
 import os
 import re
+from typing import Any
 
 from pipeline.errors import ConfigError
 
@@ -49,6 +51,16 @@ def format_number(value: float | None) -> str:
         return "nan"
     counts = isinstance(value, int) or (1000 <= abs(value) < 1e7 and not value % 1)
     return f"{int(value):,}" if counts else f"{value:.5g}"
+
+
+def format_setting(value: Any) -> str:
+    """Plain data as a catalog would have it: `{lat: [20, 60], unit: K}`."""
+    return json.dumps(value, ensure_ascii=False).replace('"', "")
+
+
+def format_minute(moment: str) -> str:
+    """An ISO 8601 time, to the minute."""
+    return moment[:16].replace("T", " ")
 
 
 def plural(count: int, noun: str) -> str:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
-from collections.abc import Iterator
 from typing import Annotated, Self
 
 import numpy as np
 import xarray as xr
 from pydantic import Field, model_validator
 
-from pipeline import ConfigError, Context, Role, Transform, axes, extents, grids, quantities, suggest, times
+from pipeline import ConfigError, Context, Role, Transform, axes, blaming, extents, grids, quantities, suggest, times
 from stages.arguments import expressions
 from stages.arguments.variables import check_variables
 from stages.coordinates.periods import stamp_of
@@ -41,7 +39,7 @@ class Derive(Transform):
     @model_validator(mode="after")
     def _check(self) -> Self:
         for name, text in self.variables.items():
-            with _blaming(name):
+            with blaming(f"variables.{name}"):
                 expressions.parse(text)
         for field, names in (("units", self.units), ("kinds", self.kinds)):
             if unknown := sorted(names.keys() - self.variables.keys()):
@@ -59,7 +57,7 @@ class Derive(Transform):
         sides = {own.attrs.get(extents.EXTENT_OF) for own in known.values()}
         derived = {}
         for name, text in self.variables.items():
-            with _blaming(name), np.errstate(all="ignore"):
+            with blaming(f"variables.{name}"), np.errstate(all="ignore"):
                 if (name in data.coords or name in data.dims) and name != grids.AREA:
                     raise ConfigError(f"'{name}' is a coordinate", hint="give the result another name")
                 result = expressions.evaluate(expressions.parse(text), known)
@@ -83,12 +81,3 @@ class Derive(Transform):
         data = data.assign(derived)
         check_variables(self.drop, data, "drop")
         return data.drop_vars(self.drop)
-
-
-@contextlib.contextmanager
-def _blaming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        error.field = f"variables.{name}"
-        raise

@@ -32,7 +32,7 @@ from pipeline import (
 from stages.arguments.variables import check_variables
 from stages.coordinates import matching
 from stages.coordinates.indexes import PERIOD_LENGTH, SourceIndex, with_known
-from stages.coordinates.periods import SECONDS, without_stamp
+from stages.coordinates.periods import SECONDS, singular, without_stamp
 
 How = Literal["mean", "sum", "min", "max", "first", "last", "mode"]
 _EVERY = re.compile(r"(\d*) ?([a-z]+)")
@@ -222,7 +222,7 @@ class Resample(DataStage):
 
 def _parse(text: str) -> tuple[int, str]:
     match = _EVERY.fullmatch(text.strip().lower())
-    unit = match and (match[2].removesuffix("s") if len(match[2]) > 2 else match[2])
+    unit = match and singular(match[2])
     if not match or unit not in (*SECONDS, *_MONTHS, "step") or int(match[1] or 1) < 1:
         raise ConfigError(
             f"'{text}' is not a period", hint="write it like 30min, 6h, 1 day, month, 3 months, year or 4 steps"

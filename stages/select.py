@@ -48,7 +48,8 @@ class Select(DataStage):
     input: DataStage
     where: Annotated[dict[str, picks.Pick], Role.PICKS_ROWS] = Field(default_factory=dict)
     """By axis or coordinate: `{time: {start: 2000, end: 2009, every: 4}, lon: [-20, 40], level: [500, 850]}`.
-    `{time: {last: 8}}` takes the latest steps, and `{site: [oslo, lima]}` the rows of a table by their text."""
+    `{time: {last: 8}}` takes the latest steps, `{lead: 12h}` a lead of predictions, and `{site: [oslo, lima]}` the
+    rows of a table by their text."""
     variables: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
 
     def survey(self, surveyor: Surveyor) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import xarray as xr
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
-from pipeline import ConfigError, Context, DataStage, Index, Role, Transform, View, Views, axes, limits, times
+from pipeline import ConfigError, Context, DataStage, Index, Role, Transform, View, Views, axes, blaming, limits, times
 from stages.coordinates.images import Area, by_areas, label_of_tiles
 from stages.coordinates.indexes import narrowed, row_labels, take_rows
 from stages.coordinates.matching import show
@@ -243,13 +243,10 @@ class Split(DataStage):
             labels = times.within_periods(labels, index.coords[index.axis].attrs)
         for number, (name, given) in enumerate((self.ranges or {}).items()):
             field = f"ranges.{name}"
-            try:
+            with blaming(field):
                 inside = np.logical_or.reduce(
                     [period.holds(labels) for period in ([given] if isinstance(given, Period) else given)]
                 )
-            except ConfigError as error:
-                error.field = field
-                raise
             if not inside.any():
                 hint = f"'{index.axis}' runs from {show(labels[0])} to {show(labels[-1])}"
                 raise ConfigError(f"the range of '{name}' holds no rows", hint=hint, field=field)

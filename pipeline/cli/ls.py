@@ -10,7 +10,7 @@ import click
 from pipeline.cli.reply import replying
 from pipeline.cli.request import COMMON, OPTIONAL_CATALOG, Request
 from pipeline.storage import urls
-from pipeline.units import format_bytes, format_number, plural
+from pipeline.units import format_bytes, format_minute, format_number, plural
 
 if TYPE_CHECKING:
     from pipeline.cache.cache import Cache, Record
@@ -70,7 +70,7 @@ def print_held(entries: Sequence[Record]) -> None:
     for entry in entries:
         count = "" if entry["rows"] is None else format_number(entry["rows"])
         size = format_bytes(entry["bytes"])
-        created = (entry["created"] or "")[:16].replace("T", " ")
+        created = format_minute(entry["created"] or "")
         rows.append([entry["name"] or "", entry["state"], entry["kind"], entry["key"][:12], count, size, created])
         rows[-1].append(", ".join(entry.get("tags", ())))
     print_table(

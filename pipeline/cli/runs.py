@@ -11,7 +11,7 @@ import click
 from pipeline.cli.reply import replying
 from pipeline.cli.request import CATALOG, COMMON, STAGES, Request
 from pipeline.errors import PipelineError
-from pipeline.units import format_number, plural
+from pipeline.units import format_minute, format_number, plural
 
 if TYPE_CHECKING:
     from pipeline.execution.past import Past
@@ -82,7 +82,7 @@ def _print_runs(results: Sequence[Past], settings: Sequence[str], states: Mappin
         [
             f"{past.stage}@{past.id}",
             states[past],
-            past.manifest["created"][:16].replace("T", " "),
+            format_minute(past.manifest["created"]),
             ", ".join(past.tags),
             *(past.settings.get(name, "default") for name in settings),
             *(figures[past].get(name, "") for name in columns),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,7 @@ import click
 from pipeline.cli.reply import replying, write_file
 from pipeline.cli.request import CATALOG, COMMON, STAGE, Request, only_target
 from pipeline.errors import ConfigError
-from pipeline.units import format_bytes, format_number, plural
+from pipeline.units import format_bytes, format_number, format_setting, plural
 
 if TYPE_CHECKING:
     from pipeline.execution.result import Result
@@ -106,7 +105,7 @@ def _print_stage(report: Mapping[str, Any]) -> None:
     print_table(["metric", "value"], [] if "tables" in report else metrics, right={"value"})
     rows = []
     for link in report["lineage"]:
-        fields = json.dumps(link["fields"], ensure_ascii=False).replace('"', "")[1:-1]
+        fields = format_setting(link["fields"])[1:-1]
         fields += f" ({plural(link['source_files'], 'file')})" if "source_files" in link else ""
         code = pairs({name: version[:8] for name, version in link["code"].items() if version})
         inputs = ", ".join(dict.fromkeys(link["inputs"].values()))

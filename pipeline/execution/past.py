@@ -6,7 +6,6 @@ of a result further on, such as the model's scores.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +17,7 @@ from pipeline.cache.lineage import whole_lineage
 from pipeline.errors import ConfigError, suggest
 from pipeline.execution import reasons
 from pipeline.execution.result import Result
+from pipeline.units import format_setting
 
 _SHORTEST_ID = 4
 
@@ -143,4 +143,4 @@ def _flat(fields: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, str]
         if isinstance(value, Mapping) and value:
             yield from _flat(value, f"{path}{name}.")
         else:
-            yield f"{path}{name}", json.dumps(value, ensure_ascii=False).replace('"', "")
+            yield f"{path}{name}", format_setting(value)

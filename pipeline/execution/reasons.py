@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ from pipeline.cache.cache import Record, pointer_name
 from pipeline.execution.node import DataNode, JobNode, Node
 from pipeline.graph.component import overrides
 from pipeline.graph.data import DataStage
-from pipeline.units import plural
+from pipeline.units import format_setting, plural
 
 _MOST_NAMED = 10
 
@@ -180,5 +179,5 @@ def plain(item: Any) -> Any:
 
 
 def _show(value: Any) -> str:
-    text = "default" if value is ... else json.dumps(plain(value), ensure_ascii=False).replace('"', "")
+    text = "default" if value is ... else format_setting(plain(value))
     return text if len(text) <= 60 else f"{text[:28]}...{text[-28:]}"

@@ -13,7 +13,7 @@ from pipeline import devices
 from pipeline.arrays.sampling import Sampling
 from pipeline.arrays.schema import Schema
 from pipeline.conventions.axes import level_axes
-from pipeline.errors import ConfigError
+from pipeline.errors import ConfigError, blaming
 from pipeline.graph.chain import Chain
 from pipeline.graph.component import Component, overrides
 from pipeline.loader.order.samples import find_samples
@@ -284,8 +284,5 @@ class Task(Component):
         """Refuse a split that has no sample; by default, one of training."""
         parsed = Sampling.of(self.training_sampling(schema) if sampling is None else sampling)
         schema.index.rows_of(split, field=field)
-        try:
+        with blaming(field):
             find_samples(Variables(schema.group(), parsed), split, parsed)
-        except ConfigError as error:
-            error.field = field
-            raise

@@ -7,7 +7,6 @@ reused. A fused stage's time is that of its fit; its other work counts towards i
 from __future__ import annotations
 
 import datetime
-import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
@@ -23,7 +22,7 @@ from pipeline.report.facts import CatalogEntry, Variant
 from pipeline.report.gallery import Gallery
 from pipeline.report.markup import Content, Markup, folded, left_out, note, number, table, tag
 from pipeline.storage import urls
-from pipeline.units import format_bytes, format_seconds, plural
+from pipeline.units import format_bytes, format_minute, format_seconds, format_setting, plural
 
 GENERATOR = "chunkline report"
 PICTURE_BYTES = 4_000_000
@@ -201,7 +200,7 @@ def _record(variant: Variant) -> Markup:
         "files": ", ".join(files),
         "versions": ", ".join(f"{name} {version}" for name, version in manifest.get("versions", {}).items()),
     }
-    settings = [(name, json.dumps(value, ensure_ascii=False).replace('"', "")) for name, value in fields.items()]
+    settings = [(name, format_setting(value)) for name, value in fields.items()]
     return tag("div", _terms(settings), _terms(item for item in known.items() if item[1]))
 
 
@@ -229,4 +228,4 @@ def _pairs(sizes: Mapping[str, int]) -> str:
 
 
 def _moment(iso: str) -> str:
-    return f"{iso[:16].replace('T', ' ')} UTC"
+    return f"{format_minute(iso)} UTC"

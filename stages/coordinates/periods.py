@@ -19,6 +19,8 @@ from stages.arguments.options import Options
 SECONDS = {"s": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "hour": 3600, "d": 86400, "day": 86400}
 SECONDS |= {"week": 7 * 86400}
 _DATE = re.compile(r"(\d{1,4})(?:-(\d\d?)(?:-(\d\d?)(?:[T ](\d\d?)(?::(\d\d)(?::(\d\d)(?:\.0*)?)?)?Z?)?)?)?")
+_DURATION = re.compile(r"(-?\d+\.?\d*) ?([a-z]+)")
+_FLAGS = {"true": True, "false": False, "1": True, "0": False}
 _LIMITS = ((0, 9999), (1, 12), (1, 31), (0, 23), (0, 59), (0, 59))
 
 
@@ -30,7 +32,7 @@ Bound = Annotated[str, BeforeValidator(_text)]
 
 
 class Period(Options):
-    """Dates (`2017`, `2017-06`, `2017-06-30T18`) on a time axis, and numbers on any other. Both ends count."""
+    """Dates (`2017`, `2017-06`, `2017-06-30T18`) on a time axis, `12h` on leads, else numbers. Both ends count."""
 
     start: Bound | None = None
     end: Bound | None = None
@@ -45,14 +47,19 @@ class Period(Options):
     def holds(self, labels: NDArray[Any]) -> NDArray[np.bool_]:
         """Which of the labels lie in the period."""
         dated = times.is_time(labels)
-        values = _as_numbers(labels) if dated else labels
+        values = _date_numbers(labels) if dated else labels
         inside = np.ones(len(labels), bool)
+        # The parts that a date leaves out are as low as can be in a start, and as high in an end.
         for text, filler, compare in ((self.start, 0, operator.ge), (self.end, 99, operator.le)):
-            if text is not None and not dated and labels.dtype.kind in "OTU":  # as files are ordered: 9 before 10
+            if text is None:
+                continue
+            if dated:
+                inside &= compare(values, _date_number(text, filler))
+            elif labels.dtype.kind in "OTU":  # as files are ordered: 9 before 10
                 limit = urls.natural_key(text)
                 inside &= np.array([compare(urls.natural_key(str(label)), limit) for label in labels.tolist()], bool)
-            elif text is not None:
-                bound = _date_number(text, filler) if dated else as_number(text, labels)
+            else:
+                bound = as_label(text, labels)
                 inside &= compare(values, bound) | _is_rounded(values, bound)
         return inside
 
@@ -75,7 +82,7 @@ def _is_rounded(values: NDArray[Any], bound: Any) -> NDArray[np.bool_] | bool:
     return np.asarray(np.abs(values - np.float64(bound)) <= min(1e-6 * max(abs(bound), step), 1e-2 * step))
 
 
-def _as_numbers(dates: NDArray[Any]) -> NDArray[np.int64]:
+def _date_numbers(dates: NDArray[Any]) -> NDArray[np.int64]:
     """Dates as YYYYMMDDhhmmss, which orders them in any calendar."""
     parts = xr.DataArray(dates).dt
     total = np.zeros(len(dates), np.int64)
@@ -97,7 +104,27 @@ def _date_number(text: str, filler: int) -> int:
     return total
 
 
-def as_number(text: str, labels: NDArray[Any]) -> Any:
+def _duration(text: str) -> np.timedelta64:
+    match = _DURATION.fullmatch(text.strip().lower())
+    seconds = SECONDS.get(singular(match[2])) if match else None
+    if match is None or seconds is None:
+        raise ConfigError(f"'{text}' is not a duration", hint="write it like 30min, 6h or 2 days")
+    return np.timedelta64(round(float(match[1]) * seconds * 10**6), "us")
+
+
+def singular(unit: str) -> str:
+    """`days` is `day`, but neither `s` nor `ms` is a plural."""
+    return unit.removesuffix("s") if len(unit) > 2 else unit
+
+
+def as_label(text: str, labels: NDArray[Any]) -> Any:
+    """What some text means among labels that are no dates."""
+    if labels.dtype.kind == "m":
+        return _duration(text)
+    if labels.dtype.kind == "b":
+        if text.lower() not in _FLAGS:
+            raise ConfigError(f"'{text}' is neither true nor false")
+        return _FLAGS[text.lower()]
     if labels.dtype.kind not in "iuf":
         return text
     try:

@@ -12,10 +12,10 @@ import xarray as xr
 from numpy.typing import NDArray
 from pydantic import PositiveInt
 
-from pipeline import ConfigError, axes, suggest, times
+from pipeline import ConfigError, axes, blaming, suggest, times
 from stages.coordinates import meshes
 from stages.coordinates.matching import comparable, show
-from stages.coordinates.periods import Bound, Period, as_number
+from stages.coordinates.periods import Bound, Period, as_label
 
 Steps = NDArray[np.int64]
 
@@ -89,7 +89,7 @@ def _steps(name: str, label: xr.Variable, pick: Pick, field: str) -> tuple[Steps
     if label.attrs.get(times.STAMP) == "mixed" and times.usual_step(comparable(values)[0]) >= 86400e6:
         message = f"'{name}' is selected by its stamps, but by their bounds some variables cover the period before each"
         warnings.warn(f"{message}; fetch those in a stage of their own to select them by period", stacklevel=1)
-    try:
+    with blaming(f"{field}.{name}"):
         if not isinstance(pick, Span):
             listed = [pick] if isinstance(pick, str) else pick
             found = [_inside(name, _dates_for(one, label), Span(start=one, end=one), longitude)[0] for one in listed]
@@ -110,9 +110,6 @@ def _steps(name: str, label: xr.Variable, pick: Pick, field: str) -> tuple[Steps
             )
         kept = kept[-(pick.last or len(kept)) :]
         return steps[kept], (labels if longitude else values[steps])[kept]
-    except ConfigError as error:
-        error.field = f"{field}.{name}"
-        raise
 
 
 def _dates_for(text: str, label: xr.Variable) -> NDArray[Any]:
@@ -125,7 +122,7 @@ def _dates_for(text: str, label: xr.Variable) -> NDArray[Any]:
 
 def _inside(name: str, values: NDArray[Any], span: Span, longitude: bool) -> tuple[Steps, NDArray[Any]]:
     if longitude and span.start is not None and span.end is not None and values.dtype.kind in "iuf":
-        steps, labels = _eastwards(values, as_number(span.start, values), as_number(span.end, values))
+        steps, labels = _eastwards(values, as_label(span.start, values), as_label(span.end, values))
     else:
         mask = span.holds(values)
         if not mask.any() and span.start is not None and span.end is not None:

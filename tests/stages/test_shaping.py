@@ -220,6 +220,17 @@ def test_select(cache, box, expected):
         output(cache, Select(input=data, where={"lat": [71, 80]}))
 
 
+def test_select_by_a_duration_and_by_a_flag(cache):
+    data = xr.Dataset({"v": (("sample", "lead"), np.arange(8.0).reshape(2, 4))})
+    data = data.assign_coords(lead=np.timedelta64(12, "h") * np.arange(1, 5), is_good=("sample", [False, True]))
+    where = {"lead": {"start": "24h", "end": "1.5 days"}, "is_good": "true"}
+    assert output(cache, Select(input=data, where=where)).v.values.tolist() == [[5, 6]]
+    with pytest.raises(ConfigError, match=r"'lead' has no step at 6h\n.* it has 12h, 24h, 36h, 48h"):
+        output(cache, Select(input=data, where={"lead": "6h"}))
+    with pytest.raises(ConfigError, match="'12' is not a duration"):
+        output(cache, Select(input=data, where={"lead": 12}))
+
+
 def test_rename_inverts(cache):
     names = {"air": "t", "time": "date", "lat": "lon", "lon": "lat"}
     result = run(Rename(input=weather(), names=names), cache=cache)
