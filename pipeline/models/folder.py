@@ -117,15 +117,19 @@ class ModelFolder:
     def spec_if_any(self) -> Spec | None:
         """Weights from elsewhere may come without one."""
         if self.is_file:
-            with self._reading(self.url):
-                size = int.from_bytes(self.storage.read(self.url, 0, 8), "little")
-                header = json.loads(self.storage.read(self.url, 8, min(8 + size, self.storage.stat(self.url).size)))
-            text = header.get("__metadata__", {}).get("spec")
+            text = self.metadata().get("spec")
             return None if text is None else Spec(**serial.loads(text))
         if self.storage.exists(f"{self.url}/{DESCRIPTION}"):
             return self.spec()
         state = self._checkpoint()
         return Spec(**state["spec"]) if state else None
+
+    def metadata(self) -> dict[str, str]:
+        """The texts in the header of the file of weights."""
+        with self._reading(url := self.weights_url):
+            size = int.from_bytes(self.storage.read(url, 0, 8), "little")
+            header = json.loads(self.storage.read(url, 8, min(8 + size, self.storage.stat(url).size)))
+        return dict(header.get("__metadata__", {}))
 
     def parts(self) -> Parts:
         return Parts(**self._record(PARTS))
@@ -247,7 +251,8 @@ class ModelFolder:
             lost = error.filename or url
             raise DataError(f"{urls.redact(lost)} is missing", hint=hint) from error
         except (safetensors.SafetensorError, ValueError) as error:
-            raise DataError(f"{urls.redact(url)} is damaged: {error}", hint="train it again with --force") from error
+            hint = "if it is a copy, copy it again; otherwise run its stage again with --force"
+            raise DataError(f"{urls.redact(url)} is damaged: {error}", hint=hint) from error
 
 
 def restore_model(model: Model, storage: Storage, folder: str) -> tuple[torch.nn.Module, Spec]:
