@@ -11,8 +11,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from pipeline import ConfigError, DataError, Storage, urls
 from stages.atoms import deviation
-from stages.atoms.frozen import Configuration, Frozen
+from stages.atoms.frames import Configuration
+from stages.atoms.frozen import Frozen
 from stages.atoms.models import DeepPotential
+from stages.atoms.table import PARAMETERS
 
 try:
     from ase.calculators import calculator
@@ -20,6 +22,7 @@ except ImportError as error:
     raise ConfigError("ASE is not installed", hint="pip install 'chunkline[ase]'") from error
 
 Path = str | os.PathLike[str]
+_TO_VOIGT = [0, 4, 8, 5, 2, 1]
 
 
 class Calculator(calculator.Calculator):
@@ -72,7 +75,7 @@ class Calculator(calculator.Calculator):
         energy = float(found["energy"])
         results = {"energy": energy, "free_energy": energy, "forces": found["force"], "energies": found["atom_ener"]}
         if own.cell.rank == 3:
-            results["stress"] = (-found["virial"] / own.get_volume()).flat[[0, 4, 8, 5, 2, 1]]
+            results["stress"] = (-found["virial"] / own.get_volume()).flat[_TO_VOIGT]
         self.results = {name: value for name, value in results.items() if name in self.implemented_properties}
 
     def get_deviation(self, atoms: Any, relative: float | None = None) -> dict[str, float]:
@@ -91,9 +94,11 @@ class Calculator(calculator.Calculator):
         return Configuration(atoms.positions, atoms.get_chemical_symbols(), box, atoms.pbc, self._given(len(atoms)))
 
     def _given(self, atoms: int) -> dict[str, NDArray[np.float64]]:
-        wanted, found = self.model.recipe.parameters, {}
-        for name in ("fparam", "aparam"):
-            given, count = self.parameters[name], wanted.get(name, 0)
+        """The parameters that the user has set, in the shapes that the model takes."""
+        found = {}
+        for name in PARAMETERS:
+            given = self.parameters[name]
+            count = self.model.recipe.parameters.get(name, 0)
             shape = (count,) if name == "fparam" else (atoms, count)
             if (size := 0 if given is None else np.size(given)) != np.prod(shape):
                 hint = f"pass `{name}` with the shape {shape}" if count else f"leave `{name}` out"

@@ -8,7 +8,7 @@ import functools
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,12 +22,12 @@ from stages.sources.hdf5 import calling_hdf5, opened
 from stages.sources.reader import damaged
 from stages.sources.text import decode, lines
 
+ALWAYS_READ = ("coord", "box", MIXED_TYPES)
 _TYPES, _TYPE_MAP = "type.raw", "type_map.raw"
 _HDF5, _PARTS = (".hdf5", ".h5"), (".raw", ".npy")
 _GROUP = re.compile(r"(.*\.(?:hdf5|h5))#(.*)", re.IGNORECASE)
 _SPELLINGS = {"atom_dipole": "atomic_dipole", "atomic_ener": "atom_ener", "atomic_pref": "atom_pref"}
 _SPELLINGS |= {"atom_polarizability": "atomic_polarizability"}
-_ALWAYS_WANTED = ("coord", "box", MIXED_TYPES)
 _USUAL_LABELS = ("energy", "force", "virial")
 _REMEMBERED_FILES = 1 << 16
 
@@ -104,61 +104,63 @@ class DeePMD(AtomReader):
     def _system(
         self, name: str, paths: Sequence[str], words: Callable[[str], Sequence[str]], frames: Callable[[str], Frames]
     ) -> System:
-        def invalid(cause: str, hint: str = "complete it, or narrow `url` to leave it out") -> DataError:
-            return DataError(f"the system {name} {cause}", hint=hint)
-
-        try:
-            given = np.array(words(_TYPES), float)
-        except ValueError:
-            given = np.array([np.nan])
-        if not given.size or not np.isfinite(given).all() or (given % 1).any() or given.min() < 0:
-            raise invalid(f"needs a whole number from 0 for each atom in {_TYPES}")
-        types = given.astype(np.int64)
+        """From the paths below its root. `words` reads a short text among them, and `frames` describes an array."""
+        types = _types(name, words)
         type_map = (words(_TYPE_MAP) or None) if _TYPE_MAP in paths else None
         if type_map and types.max() >= len(type_map):
-            raise invalid(f"has the type {types.max()} in {_TYPES}, which {_TYPE_MAP} does not name")
+            raise _invalid(name, f"has the type {types.max()} in {_TYPES}, which {_TYPE_MAP} does not name")
         files = self._sets(paths)
         if not files:
-            others = sorted({path.partition(".")[0] for path in paths if path.endswith("/coord.npy")})
-            hint = [f"add `set_prefix: {others[0]}` to the format"] if others else []
-            raise invalid(f"has neither {self.set_prefix}.*/coord.npy nor coord.raw", *hint)
+            prefixes = sorted({path.partition(".")[0] for path in paths if path.endswith("/coord.npy")})
+            hint = f"add `set_prefix: {prefixes[0]}` to the format" if prefixes else None
+            raise _invalid(name, f"has neither {self.set_prefix}.*/coord.npy nor coord.raw", hint)
         for label in filter(self._wants, _USUAL_LABELS):
             stray = next((path for path in (f"{label}.raw", f"{label}.npy") if path in paths), None)
             if stray and not any(label in quantities for quantities in files.values()):
                 warnings.warn(f"the system {name} has {stray}, which is not read: no set has {label}.npy", stacklevel=1)
         periodic = "nopbc" not in paths or list(words("nopbc")) in (["False"], ["0"])
-        sets, unfit = [], {}
-        for folder, quantities in files.items():
+        sets = []
+        unfit: dict[str, str] = {}
+        for place, quantities in files.items():
             if "coord" not in quantities:
-                raise invalid(f"has no coord{folder}")
+                raise _invalid(name, f"has no coord{place}")
             if periodic and "box" not in quantities:
-                raise invalid(f"has no box{folder}, and no nopbc file")
+                raise _invalid(name, f"has no box{place}, and no nopbc file")
             if MIXED_TYPES in quantities and not type_map:
-                raise invalid(f"has {MIXED_TYPES}, but no {_TYPE_MAP}")
-            arrays: dict[str, Frames] = {}
-            for key in sorted(filter(self._wants, quantities), key=lambda key: key != "coord"):
-                if key == "box" and not periodic:
-                    continue
-                try:
-                    stored = frames(quantities[key])
-                    count = arrays["coord"].count if arrays else None
-                    if (fitted := _by_frame(stored, key, count, len(types))) is None:
-                        fit = f"{count} frames of {len(types)} atoms" if count else f"{len(types)} atoms"
-                        raise invalid(
-                            f"has {stored.count} rows of {stored.width} in {quantities[key]}, which is not {fit}"
-                        )
-                    arrays[key] = fitted
-                except DataError as error:
-                    if self.quantities or key in (*_ALWAYS_WANTED, *_USUAL_LABELS):
-                        raise
-                    unfit[key] = error.message  # nobody has asked for it
+                raise _invalid(name, f"has {MIXED_TYPES}, but no {_TYPE_MAP}")
+            wanted = {key: path for key, path in quantities.items() if self._wants(key) and (periodic or key != "box")}
+            arrays, faults = self._set(name, len(types), wanted, frames)
             sets.append(arrays)
+            unfit |= faults
         return System(name, types, type_map, (periodic,) * 3, sets, unfit=unfit)
 
+    def _set(
+        self, system: str, atoms: int, paths: Mapping[str, str], frames: Callable[[str], Frames]
+    ) -> tuple[dict[str, Frames], dict[str, str]]:
+        """The quantities of one set; and those that cannot be read, but that nobody has asked for, with the cause."""
+
+        def fitted(key: str, count: int | None) -> Frames:
+            stored = frames(paths[key])
+            if (found := _by_frame(stored, key, count, atoms)) is None:
+                shape = f"{count} frames of {atoms} atoms" if count else f"{atoms} atoms"
+                raise _invalid(
+                    system, f"has {stored.count} rows of {stored.width} in {paths[key]}, which is not {shape}"
+                )
+            return found
+
+        arrays = {"coord": fitted("coord", None)}
+        faults = {}
+        for key in [key for key in paths if key != "coord"]:
+            try:
+                arrays[key] = fitted(key, arrays["coord"].count)
+            except DataError as error:
+                if self.quantities or key in (*ALWAYS_READ, *_USUAL_LABELS):
+                    raise
+                faults[key] = error.message
+        return arrays, faults
+
     def _wants(self, quantity: str) -> bool:
-        return quantity in _ALWAYS_WANTED or (
-            quantity in (self.quantities or [quantity]) and quantity not in self.ignore
-        )
+        return quantity in ALWAYS_READ or (quantity in (self.quantities or [quantity]) and quantity not in self.ignore)
 
     def _sets(self, paths: Sequence[str]) -> dict[str, dict[str, str]]:
         """The file of each quantity, by where it lies. Raw text counts only where it has not been converted."""
@@ -174,6 +176,18 @@ class DeePMD(AtomReader):
             elif not folder and ending == "raw" and file not in (_TYPES, _TYPE_MAP):
                 raw[_SPELLINGS.get(stem, stem)] = path
         return sets or ({".raw": raw} if raw else {})
+
+
+def _invalid(system: str, cause: str, hint: str | None = None) -> DataError:
+    return DataError(f"the system {system} {cause}", hint=hint or "complete it, or narrow `url` to leave it out")
+
+
+def _types(system: str, words: Callable[[str], Sequence[str]]) -> NDArray[np.int64]:
+    with contextlib.suppress(ValueError):
+        given = np.array(words(_TYPES), float)
+        if given.size and np.isfinite(given).all() and not (given % 1).any() and given.min() >= 0:
+            return given.astype(np.int64)
+    raise _invalid(system, f"needs a whole number from 0 for each atom in {_TYPES}")
 
 
 def _units(storage: Storage, entry: Entry) -> list[Entry]:
@@ -214,15 +228,17 @@ def _roots(paths: Sequence[str], show: Callable[[str], str]) -> list[str]:
 
 
 def _below(ordered: Sequence[str], root: str) -> slice:
+    """Where the paths below a folder lie among sorted ones."""
     return slice(bisect.bisect_left(ordered, f"{root}/"), bisect.bisect_left(ordered, f"{root}0"))  # "0" follows "/"
 
 
 def _own_files(root: str, below: Sequence[Entry]) -> list[Entry]:
     """Those that a system may be read from: a log or a cache that is put beside them changes nothing."""
-    inner = ((file, file.url[len(root) :]) for file in below)
-    return [
-        f for f, path in inner if path.count("/") < 3 and "/." not in path and path.endswith((".raw", ".npy", "/nopbc"))
-    ]
+
+    def is_own(path: str) -> bool:
+        return path.count("/") < 3 and "/." not in path and path.endswith((*_PARTS, "/nopbc"))
+
+    return [file for file in below if is_own(file.url[len(root) :])]
 
 
 def _version(root: str, files: Sequence[Entry]) -> str:

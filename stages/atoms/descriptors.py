@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from stages.atoms.networks.statistics import Moments
 
 Activation = Literal["tanh", "gelu", "gelu_tf", "relu", "relu6", "softplus", "sigmoid", "silu"]
+OTHER_NAMES = {"se_a": "se_e2_a", "se_r": "se_e2_r", "dpa1": "se_atten"}
+"""What deepmd-kit's inputs and files also call some descriptors."""
 
 
 def type_numbers(names: Sequence[str], spec: Spec, field: str) -> list[int]:
@@ -133,11 +135,13 @@ class ByType(Single):
         from stages.atoms.networks.layers import embedding_network
         from stages.atoms.networks.smooth import Smooth
 
-        lists, (features, vectors) = self.lists(spec), self.sizes
+        lists = self.lists(spec)
+        features, vectors = self.sizes
         count = len(lists.sel) ** (1 if self.type_one_side else 2)
         networks = [embedding_network(1, self.neuron, self.activation_function, self.resnet_dt) for _ in range(count)]
-        moments, axis = self._moments(statistics, 4 if vectors else 1), features // vectors if vectors else None
-        return Smooth(lists, self.rcut_smth, *moments, networks, self.neuron[-1], axis, self._excluded(spec))
+        mean, std = self._moments(statistics, 4 if vectors else 1)
+        axis_neuron = features // vectors if vectors else None
+        return Smooth(lists, self.rcut_smth, mean, std, networks, self.neuron[-1], axis_neuron, self._excluded(spec))
 
     def _excluded(self, spec: Spec) -> set[tuple[int, int]]:
         pairs = [type_numbers(pair, spec, "model.descriptor.exclude_types") for pair in self.exclude_types]
@@ -274,7 +278,8 @@ class LocFrame(Part):
 
     def check(self, spec: Spec) -> None:
         super().check(spec)
-        lists, wanted = self.lists(spec), [a + r for a, r in zip(self.sel_a, self.sel_r, strict=True)]
+        lists = self.lists(spec)
+        wanted = [near + far for near, far in zip(self.sel_a, self.sel_r, strict=True)]
         if list(lists.sel) != wanted:
             message = f"`sel_a` and `sel_r` add up to {wanted}, for the elements {list(lists.type_map)}"
             hint = f"give a number for each element, and set `sel: {wanted}` on the `neighbor_stats` of '{lists.name}'"

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stages.atoms.table import run_starts
+
 Arrays = Mapping[str, NDArray[Any]]
 
 _VIRIAL = [f"v{a}{b}" for a in "xyz" for b in "xyz"]
@@ -26,14 +28,17 @@ _FILES = {
 
 def render(predicted: Arrays, truth: Arrays, systems: NDArray[Any]) -> dict[str, str]:
     """A file for each label that the data has. A row is a frame, or an atom of one; a label that it lacks is nan."""
-    starts = np.flatnonzero(np.append(True, systems[1:] != systems[:-1]))
     files = {}
     for name in truth.keys() & _FILES.keys():
-        (file, columns), text = _FILES[name], io.StringIO()
+        file, columns = _FILES[name]
         titles = " ".join(f"{side}_{column}" for side in ("data", "pred") for column in columns)
-        for start, stop in itertools.pairwise([*starts, len(systems)]):
+        is_per_atom = predicted[name].ndim == 3 and len(columns) == 3
+        text = io.StringIO()
+        for start, stop in itertools.pairwise([*run_starts(systems), len(systems)]):
             labels, found = (side[name][start:stop].reshape(-1, len(columns)) for side in (truth, predicted))
-            real = ~np.isnan(found).all(1) if predicted[name].ndim == 3 and len(columns) == 3 else slice(None)
-            np.savetxt(text, np.hstack([labels, found])[real], header=f"{systems[start]}: {titles}")
+            table = np.hstack([labels, found])
+            if is_per_atom:
+                table = table[~np.isnan(found).all(1)]  # padding, and atoms that the model does not answer for
+            np.savetxt(text, table, header=f"{systems[start]}: {titles}")
         files[file] = text.getvalue()
     return files

@@ -6,17 +6,17 @@ import csv
 import io
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
+import xarray as xr
 from numpy.typing import NDArray
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from pipeline import (
     ConfigError,
-    DataError,
     DataStage,
     Index,
     Job,
@@ -26,19 +26,15 @@ from pipeline import (
     Schema,
     Trained,
     Url,
+    World,
     events,
     launch,
 )
 from stages.atoms import deviation
-from stages.atoms.neighbor_stages import type_map
-from stages.atoms.table import NUMBER, PBC, SYSTEM
-
-if TYPE_CHECKING:
-    from pipeline import World
-    from stages.atoms.frozen import Configuration
+from stages.atoms.frames import INPUTS, Configuration, configurations, naming, type_map
+from stages.atoms.table import NUMBER, SYSTEM
 
 _FRAMES_AT_ONCE = 32
-_PARAMETERS = ("fparam", "aparam")
 
 
 class ModelDeviation(Job):
@@ -74,62 +70,56 @@ class ModelDeviation(Job):
         return {"input": indexes["input"].rows_of(self.split, field="split")}
 
     def check(self, schemas: Mapping[str, Schema]) -> None:
-        type_map(schemas["input"].template)
+        type_map(schemas["input"].empty())
 
     def run(self, context: JobContext, emit: events.Listener) -> Outcome:
         return launch(partial(_measure, self, context), self.resources, emit)
 
 
 class _Frames:
-    """The rows of a job's input as configurations."""
+    """The rows of a job's input that it measures. A frame's *place* is its number among those."""
 
-    def __init__(self, context: JobContext, rows: NDArray[np.int64]) -> None:
+    def __init__(self, context: JobContext, split: str | None) -> None:
         stored = context.data["input"]
-        self._group, self.rows = stored.open(context.storage), rows
+        self._schema = stored.schema
+        self._group = stored.open(context.storage)
+        self.axis = stored.schema.axis
         self.elements = type_map(stored.schema.template)
-        labels = {name: label.values for name, label in stored.schema.index.labels(rows).items()}
-        self.systems, self.numbers = labels.get(SYSTEM, np.full(len(rows), "frames")), labels.get(NUMBER, rows)
+        self.rows = np.concatenate([np.arange(part.start, part.stop) for part in stored.schema.index.rows_of(split)])
+        labels = {name: label.values for name, label in stored.schema.index.labels(self.rows).items()}
+        self.systems = labels.get(SYSTEM, np.full(len(self.rows), "frames"))
+        self.numbers = labels.get(NUMBER, self.rows)
 
-    def read(self, places: NDArray[np.int64]) -> Iterator[Configuration]:
-        """Some of the rows, by their places among those."""
-        from stages.atoms.frozen import Configuration
-
-        arrays = self._group.arrays
-        names = [name for name in ("coord", "type", "box", "periodic", PBC, *_PARAMETERS) if name in arrays]
+    def read(self, places: NDArray[np.int64]) -> xr.Dataset:
         rows = self.rows[places]
-        for run in np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1) if len(rows) else []:
-            span = slice(int(run[0]), int(run[-1]) + 1)
-            found = {name: self._group.read(name, (span, *arrays[name].whole[1:])) for name in names}
-            for row in range(len(run)):
-                frame = {name: values[row] for name, values in found.items()}
-                real, periodic = frame["type"] >= 0, frame.get(PBC, frame.get("periodic", True))
-                given = {name: frame[name] for name in _PARAMETERS if name in frame}
-                given |= {"aparam": given["aparam"][real]} if "aparam" in given else {}
-                elements = [self.elements[kind] for kind in frame["type"][real]]
-                box = frame.get("box") if np.any(periodic) else None
-                yield Configuration(frame["coord"][real], elements, box, periodic, given)
+        names = [name for name in INPUTS if name in self._schema.row_variables]
+        data = self._schema.assemble(rows, {name: self._group.take(name, {self.axis: rows}) for name in names})
+        return data.assign_coords(
+            {SYSTEM: (self.axis, self.systems[places]), NUMBER: (self.axis, self.numbers[places])}
+        )
 
 
 def _measure(stage: ModelDeviation, context: JobContext, world: World) -> Outcome:
+    """The ranks take blocks of frames in turn, and the first one writes the results."""
     from stages.atoms.frozen import Frozen
 
     urls = [own if isinstance(own, str) else context.folders[f"models.{i}"] for i, own in enumerate(stage.models)]
     models = [Frozen.read(context.storage, url).on(world.device) for url in urls]
     deviation.check_models(models)
-    parts = context.data["input"].schema.index.rows_of(stage.split)
-    frames = _Frames(context, np.concatenate([np.arange(part.start, part.stop) for part in parts]))
-    blocks = np.split(np.arange(len(frames.rows)), range(_FRAMES_AT_ONCE, len(frames.rows), _FRAMES_AT_ONCE))
+    frames = _Frames(context, stage.split)
+    count = len(frames.rows)
     found: dict[int, dict[str, float]] = {}
-    for block in blocks[world.rank :: world.size]:
-        for place, atoms in zip(block.tolist(), frames.read(block), strict=True):
-            try:
-                found[place] = deviation.deviation([model(atoms) for model in models], stage.relative)
-            except DataError as error:
-                error.message = f"in frame {frames.numbers[place]} of {frames.systems[place]}, {error.message}"
-                raise
-        world.emit(events.Progress(context.name, "frames", int(block[-1]) + 1, len(frames.rows)))
-    figures = [own for _, own in sorted(item for share in world.gather(found) for item in share.items())]
-    return Outcome() if world.rank else _conclude(stage, context, frames, figures)
+    for start in range(0, count, _FRAMES_AT_ONCE)[world.rank :: world.size]:
+        stop = min(start + _FRAMES_AT_ONCE, count)
+        data = frames.read(np.arange(start, stop))
+        for row, atoms in enumerate(configurations(data, frames.axis)):
+            with naming(data, row):
+                found[start + row] = deviation.deviation([model(atoms) for model in models], stage.relative)
+        world.emit(events.Progress(context.name, "frames", stop, count))
+    found = {place: figures for share in world.gather(found) for place, figures in share.items()}
+    if world.rank:
+        return Outcome()
+    return _conclude(stage, context, frames, [found[place] for place in range(count)])
 
 
 def _conclude(
@@ -155,14 +145,16 @@ def _conclude(
 def _write_candidates(context: JobContext, frames: _Frames, chosen: NDArray[np.int64], largest: NDArray[Any]) -> None:
     """A system for each sequence of atoms, and a table that says where each frame came from."""
     systems: dict[Any, tuple[str, list[Configuration]]] = {}
-    table = csv.writer(text := io.StringIO(), lineterminator="\n")
+    text = io.StringIO()
+    table = csv.writer(text, lineterminator="\n")
     table.writerow(["system", "frame", "max_devi_f", "candidate_system", "candidate_frame"])
-    for place, atoms in zip(chosen.tolist(), frames.read(chosen), strict=True):
+    candidates = list(configurations(frames.read(chosen), frames.axis)) if len(chosen) else []
+    for place, atoms in zip(chosen.tolist(), candidates, strict=True):
         form = tuple(atoms.elements), atoms.box is None
         folder, members = systems.setdefault(form, (f"candidates/{len(systems):03d}", []))
         table.writerow([frames.systems[place], frames.numbers[place], largest[place], folder, len(members)])
         members.append(atoms)
-    if any(atoms.box is not None and not np.all(atoms.periodic) for _, own in systems.values() for atoms in own):
+    if any(atoms.box is not None and not np.all(atoms.periodic) for atoms in candidates):
         warnings.warn(
             "some candidates repeat along only one or two vectors, which a DeePMD system cannot say, so they are "
             "written as periodic along all three; give them vacuum, or take the frames that candidates.csv names",
@@ -175,6 +167,7 @@ def _write_candidates(context: JobContext, frames: _Frames, chosen: NDArray[np.i
 
 
 def _system_files(members: Sequence[Configuration], elements: Sequence[str]) -> dict[str, bytes]:
+    """The files of a DeePMD system, by their paths in its folder."""
     first = members[0]
     files = {
         "type.raw": "".join(f"{elements.index(name)}\n" for name in first.elements).encode(),
@@ -188,6 +181,7 @@ def _system_files(members: Sequence[Configuration], elements: Sequence[str]) -> 
         arrays["box"] = [atoms.box for atoms in members]
     for name, values in arrays.items():
         if not np.isnan(values).all():
-            np.save(file := io.BytesIO(), np.reshape(values, (len(members), -1)))
+            file = io.BytesIO()
+            np.save(file, np.reshape(values, (len(members), -1)))
             files[f"set.000/{name}.npy"] = file.getvalue()
     return files

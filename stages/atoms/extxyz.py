@@ -73,7 +73,8 @@ class ExtXYZ(AtomReader):
 
     def settle(self, storage: Storage, units: Sequence[Entry]) -> Self:
         """A label may be in some files only, but a key that none has is a slip."""
-        settled, present = super().settle(storage, units), set[str]()
+        settled = super().settle(storage, units)
+        present: set[str] = set()
         for unit in units:
             if set(self.keys.values()) <= present:
                 break
@@ -100,8 +101,10 @@ class ExtXYZ(AtomReader):
         with super().open(storage, entry) as contents:
             kinds = {kind for kind, _ in _survey(storage, entry)[1]}
             read = {key for kind in kinds for key in self._sources({key for key, _ in kind.widths}).values()}
-            respelt = any(key != key.lower() for key in read - set(self.keys.values())) or any(k.respelt for k in kinds)
-            yield replace(contents, corrections=["some keys are read though they are in other letters"] * respelt)
+            usual = read - set(self.keys.values())
+            respelt = any(key != key.lower() for key in usual) or any(kind.respelt for kind in kinds)
+            corrections = ["some keys are read though they are in other letters"] if respelt else []
+            yield replace(contents, corrections=corrections)
 
     def _require(self, names: Sequence[str], present: set[str]) -> None:
         for name, key in self.keys.items():
@@ -128,8 +131,11 @@ class ExtXYZ(AtomReader):
         return {name: key for name, keys in options.items() for key in reversed(keys) if key and key in present}
 
     def _system(self, file: str, kind: _Kind, frames: range, parsed: Any) -> System:
-        elements, widths = [element for element, _ in kind.formula], dict(kind.widths)
-        atoms, sources = sum(count for _, count in kind.formula), self._sources(set(widths))
+        """A run of alike frames. `parsed` gives the file's frames from one number up to another."""
+        elements = [element for element, _ in kind.formula]
+        atoms = sum(count for _, count in kind.formula)
+        widths = dict(kind.widths)
+        sources = self._sources(set(widths))
 
         def quantity(width: int, value: Any) -> Frames:
             def read(rows: slice) -> NDArray[Any]:
@@ -226,10 +232,12 @@ def _respelt(present: Collection[str], usual: str) -> str | None:
 
 
 def _kind(comment: str, atoms: Sequence[bytes]) -> _Kind:
+    """What a frame is like, from its second line and the lines of its atoms."""
     ase = _ase()
     info = _comment(comment)
     words = str(info.get("Properties", "species:S:1:pos:R:3")).split(":")
-    columns = {name: (form, int(width)) for name, form, width in zip(*[iter(words)] * 3, strict=True)}
+    triples = zip(words[0::3], words[1::3], words[2::3], strict=True)
+    columns = {name: (form, int(width)) for name, form, width in triples}
     places = dict(zip(columns, itertools.accumulate((width for _, width in columns.values()), initial=0), strict=False))
     if "pos" not in columns or not columns.keys() & {"Z", "species"}:
         raise ValueError("its Properties lack `pos`, or both `species` and `Z`")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from pipeline import ConfigError, DataError, Model, ModelFolder, ModelFormat, Spec, Storage, load_model, serial, urls
 from stages.atoms.charges import Charges
+from stages.atoms.frames import Configuration
 from stages.atoms.models import AtomicModel
 from stages.atoms.networks.ewald import reciprocal_energy
 from stages.atoms.networks.geometry import Atoms
@@ -26,20 +27,9 @@ _DIPOLES = "dipoles/"
 
 
 @dataclass(frozen=True)
-class Configuration:
-    """Some atoms. Positions are in Å."""
-
-    coord: NDArray[Any]
-    elements: Sequence[str]
-    box: NDArray[Any] | None
-    periodic: Any = True
-    """One flag, or one for each of the box's vectors."""
-    parameters: Mapping[str, NDArray[Any]] = dataclasses.field(default_factory=dict)
-    """`fparam` and `aparam`."""
-
-
-@dataclass(frozen=True)
 class Frozen:
+    """A model of atoms that needs no dataset. Call it with a `Configuration`."""
+
     description: Mapping[str, Any]
     """The model, as a catalog writes it."""
     recipe: AtomicModel
@@ -53,29 +43,26 @@ class Frozen:
     def read(cls, storage: Storage, url: str) -> Frozen:
         """From a frozen file, from the folder of a stage that left a model, or from deepmd-kit's file."""
         folder = ModelFormat.opened(storage, url) or ModelFolder(storage, url)
-        file = folder.weights_url
         try:
-            data = storage.read(file)
-            weights = safetensors.torch.load(data)
+            storage.stat(folder.weights_url)
         except (FileNotFoundError, NotADirectoryError):
             hint = "give the `url` that a run reported for a `freeze`, `compress` or `train` stage, or a frozen file"
-            raise ConfigError(f"there is no {urls.redact(file)}", hint=hint) from None
-        except safetensors.SafetensorError as error:
-            raise DataError(f"{urls.redact(file)} is damaged: {error}", hint="freeze the model again") from error
-        metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__", {})
+            raise ConfigError(f"there is no {urls.redact(folder.weights_url)}", hint=hint) from None
+        metadata = folder.metadata()
         if "model" in metadata:
-            return cls._unpack(metadata, weights)
+            return cls._unpack(metadata, folder.weights())
         if folder.is_file:
             hint = "give its folder, or freeze it with a stage `{use: freeze}`"
             raise ConfigError(f"{urls.redact(url)} holds weights alone", hint=hint)
         with building():
             loaded = load_model(folder.url, storage=storage)
-        description = folder.parts().model
-        model_steps = [step for _, step in loaded.chain.steps if isinstance(step, ModelTransform)]
-        modifiers = [Modifier.of(step) for step in model_steps if isinstance(step, Charges)]
-        recipe, catalog = _recipe(description), folder.catalog()
         assert isinstance(loaded.module, Fitted)
-        return cls(description, recipe, loaded.spec, loaded.module, catalog, modifiers[0] if modifiers else None)
+        description = folder.parts().model
+        charged = [
+            step for _, step in loaded.chain.steps if isinstance(step, ModelTransform) and isinstance(step, Charges)
+        ]
+        modifier = Modifier.of(charged[0]) if charged else None
+        return cls(description, _recipe(description), loaded.spec, loaded.module, folder.catalog(), modifier)
 
     def on(self, device: str | torch.device) -> Frozen:
         """Move it to a device, for inference alone."""
@@ -85,6 +72,7 @@ class Frozen:
         return self
 
     def dumps(self) -> bytes:
+        """The frozen file. All but the weights is JSON in its metadata."""
         metadata, weights = self._pack()
         return safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in weights.items()}, metadata)
 
@@ -124,12 +112,14 @@ class Frozen:
 
     @classmethod
     def _unpack(cls, metadata: Mapping[str, str], weights: Mapping[str, Tensor]) -> Frozen:
-        description, spec = serial.loads(metadata["model"].encode()), Spec(**serial.loads(metadata["spec"].encode()))
-        recipe, modifier = _recipe(description), None
+        description = serial.loads(metadata["model"].encode())
+        spec = Spec(**serial.loads(metadata["spec"].encode()))
+        recipe = _recipe(description)
         with building():
             module = recipe.build(spec).eval()
         assert isinstance(module, Fitted)
         module.load_state_dict({name: tensor for name, tensor in weights.items() if not name.startswith(_DIPOLES)})
+        modifier = None
         if "charges" in metadata:
             more = {name[len(_DIPOLES) :]: tensor for name, tensor in weights.items() if name.startswith(_DIPOLES)}
             dipoles = cls._unpack(json.loads(metadata["dipoles"]), more)
@@ -168,19 +158,23 @@ class Modifier:
         """Its `energy`, `force` and `virial`, which follow the sites as they move with the atoms."""
         if configuration.box is None or np.isnan(configuration.box).any() or not np.all(configuration.periodic):
             raise DataError("an Ewald sum needs a cell that repeats in all three directions")
-        model, own, batch = self.dipoles.module, self.charges, self.dipoles.batch(configuration)
+        model, settings = self.dipoles.module, self.charges
         assert isinstance(model, DipoleModel)
-        coord, box = batch["coord"][0].double(), batch["box"][0].double()
+        batch = self.dipoles.batch(configuration)
+        box = batch["box"][0].double()
         with torch.enable_grad():
             atoms = Atoms(batch, model.types)
             offsets = model.dipoles(atoms)
-            moved, strain = coord.clone().requires_grad_(), torch.eye(3).to(box).requires_grad_()
-            sites = torch.cat([moved @ strain, (moved @ strain)[atoms.places] + offsets])
-            of_sites = box.new_zeros(len(own.sys_charge_map))
-            of_sites[model.types] = box.new_tensor(own.model_charge_map)
-            charge = torch.cat([box.new_tensor(own.sys_charge_map)[atoms.all_types], of_sites[atoms.types]])
-            energy = reciprocal_energy(sites, charge, box @ strain, own.ewald_beta, own.ewald_h)
-            pull, stress = torch.autograd.grad(energy, [moved, strain], retain_graph=True)
+            coord = batch["coord"][0].double().clone().requires_grad_()
+            strain = torch.eye(3).to(box).requires_grad_()
+            sites = torch.cat([coord @ strain, (coord @ strain)[atoms.places] + offsets])
+            of_atoms = box.new_tensor(settings.sys_charge_map)
+            of_tips = torch.zeros_like(of_atoms)
+            of_tips[model.types] = box.new_tensor(settings.model_charge_map)
+            charge = torch.cat([of_atoms[atoms.all_types], of_tips[atoms.types]])
+            energy = reciprocal_energy(sites, charge, box @ strain, settings.ewald_beta, settings.ewald_h)
+            # The energy changes as the sites move with their atoms, and as the dipoles themselves change.
+            pull, stress = torch.autograd.grad(energy, [coord, strain], retain_graph=True)
             through = atoms.derivatives(energy, virial=True, create_graph=False)
         found = {"energy": energy, "force": through["force"][0] - pull, "virial": through["virial"][0] - stress}
         return {name: values.detach().cpu().numpy() for name, values in found.items()}

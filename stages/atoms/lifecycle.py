@@ -66,7 +66,8 @@ class Freeze(Trained):
 
         source = self.input if isinstance(self.input, str) else context.folders["input"]
         frozen, metrics = self._changed(Frozen.read(context.storage, source))
-        folder, weights = ModelFolder(context.storage, context.folder), frozen.dumps()
+        weights = frozen.dumps()
+        folder = ModelFolder(context.storage, context.folder)
         folder.copy_parts(ModelFormat.opened(context.storage, source) or ModelFolder(context.storage, source))
         folder.save_model(weights, frozen.spec, context.recipe)
         return Outcome({**metrics, "bytes": len(weights)})
@@ -77,6 +78,7 @@ class Freeze(Trained):
             raise ConfigError("the model is not one of atoms", hint=hint, field="input")
 
     def _changed(self, frozen: Frozen) -> tuple[Frozen, dict[str, float]]:
+        """The model to write, and figures of how it was made."""
         return frozen, {}
 
 

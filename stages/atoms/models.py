@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, FiniteFloat, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from pipeline import ConfigError, Model, ModelFormat, Role, Spec, Storage, limits
 from stages.arguments.options import Options
 from stages.atoms.descriptors import Activation, Descriptor, SeA, type_numbers
+from stages.atoms.skips import SKIPS, Skips, skip_copies
+from stages.atoms.table import PARAMETERS
 
 if TYPE_CHECKING:
     import torch
@@ -22,9 +23,6 @@ if TYPE_CHECKING:
     from stages.atoms.networks.heads import Fitted
 
     Batch = Mapping[str, torch.Tensor]
-
-Skips = Literal["equal", "torch", "tensorflow"]
-SKIPS: tuple[Skips, ...] = get_args(Skips)
 
 
 class Fitting(Options):
@@ -40,10 +38,7 @@ class Fitting(Options):
 
     def copies(self, inputs: int, skips: Skips | None = None) -> list[int]:
         """How many copies of its input each hidden layer adds to its output; with `skips`, by that rule instead."""
-        skips = skips or self.skips
-        allowed = (1, 2) if skips == "torch" else (1,)
-        copies = [b // a if b / a in allowed else 0 for a, b in itertools.pairwise([inputs, *self.neuron])]
-        return [0, *copies[1:]] if copies and skips == "tensorflow" else copies
+        return skip_copies([inputs, *self.neuron], skips or self.skips)
 
 
 class AtomicModel(Model):
@@ -107,7 +102,7 @@ class AtomicModel(Model):
 
     def _settings(self, spec: Spec) -> dict[str, Any]:
         """Those that decide what a set of weights computes, by their paths."""
-        found: dict[str, Any] = {f"numb_{name}": self.parameters.get(name, 0) for name in ("fparam", "aparam")}
+        found: dict[str, Any] = {f"numb_{name}": self.parameters.get(name, 0) for name in PARAMETERS}
         found |= {f"fitting.{name}": value for name, value in self.fitting.model_dump(mode="json").items()}
         parts = self.descriptor.parts
         for number, part in enumerate(parts):
@@ -123,7 +118,7 @@ class AtomicModel(Model):
     def build(self, spec: Spec) -> torch.nn.Module:
         import torch
 
-        from stages.atoms.networks.smooth import Joined
+        from stages.atoms.networks.smooth import side_by_side
         from stages.atoms.networks.tables import install_tables
 
         statistics, parts = spec.extras["statistics"], self.descriptor.parts
@@ -137,7 +132,7 @@ class AtomicModel(Model):
             hint = "give the model the fields that it was trained with"
             raise ConfigError("the weights are those of another kind of model", hint=hint, field="init_from")
         built = [part.build(spec, own) for part, own in zip(parts, statistics["matrices"], strict=True)]
-        module = self._assemble(spec, Joined(built) if len(built) > 1 else built[0])
+        module = self._assemble(spec, side_by_side(built))
         if "tables" in spec.extras:
             install_tables(module, spec.extras["tables"])
         return module.to(getattr(torch, self.precision))
@@ -164,7 +159,7 @@ class AtomicModel(Model):
         return set()
 
     def _statistics(self, spec: Spec, batches: Iterator[Batch]) -> dict[str, Any]:
-        """Take all the batches."""
+        """Those of `_needed`. It must go through all the batches, since the descriptor's are taken on the way."""
         for _ in batches:
             pass
         return {}
@@ -172,17 +167,17 @@ class AtomicModel(Model):
     def _assemble(self, spec: Spec, descriptor: torch.nn.Module) -> Fitted:
         raise NotImplementedError
 
-    def networks(self, types: Sequence[int], outputs: int) -> tuple[dict[int, torch.nn.Module], bool]:
-        """A fitting network for each type, and whether all have the same one."""
+    def networks(self, types: Sequence[int], outputs: int) -> dict[int, torch.nn.Module]:
+        """A fitting network for each type. With `shares_fitting`, all have the same one."""
         from stages.atoms.networks.layers import fitting_network
 
-        fitting, inputs, shared = self.fitting, self.fitting_inputs, self.shares_fitting
-        layers = fitting.neuron, fitting.copies(inputs)
-        built = [
-            fitting_network(inputs, *layers, outputs, fitting.activation_function, fitting.resnet_dt)
-            for _ in types[: 1 if shared else None]
-        ]
-        return {kind: built[0 if shared else i] for i, kind in enumerate(types)}, shared
+        fitting, inputs = self.fitting, self.fitting_inputs
+
+        def network() -> torch.nn.Module:
+            sizes = [inputs, *fitting.neuron]
+            return fitting_network(sizes, fitting.skips, outputs, fitting.activation_function, fitting.resnet_dt)
+
+        return dict.fromkeys(types, network()) if self.shares_fitting else {kind: network() for kind in types}
 
 
 class DeepPotential(AtomicModel):
@@ -234,7 +229,7 @@ class DeepPotential(AtomicModel):
         from stages.atoms.networks.heads import EnergyModel
 
         networks = self.networks(range(len(spec.extras["type_map"])), 1)
-        return EnergyModel(descriptor, *networks, spec.extras["statistics"])
+        return EnergyModel(descriptor, networks, self.shares_fitting, spec.extras["statistics"])
 
 
 class DeepDipole(AtomicModel):
@@ -265,7 +260,7 @@ class DeepDipole(AtomicModel):
         from stages.atoms.networks.heads import DipoleModel
 
         vectors = sum(part.sizes[1] for part in self.descriptor.parts)
-        return DipoleModel(descriptor, *self.networks(self.types(spec), vectors))
+        return DipoleModel(descriptor, self.networks(self.types(spec), vectors), self.shares_fitting)
 
 
 def _differ(a: Any, b: Any) -> bool:

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import xarray as xr
+from numpy.typing import NDArray
 from pydantic import model_validator
 
-from pipeline import ConfigError, Context, Trained, axes
+from pipeline import ConfigError, Context, Trained
 from stages.atoms.charges import Charges
+from stages.atoms.frames import by_frame, configurations, naming, type_map
 from stages.atoms.models import DeepDipole
-from stages.atoms.neighbor_stages import configurations, naming, type_map
-from stages.atoms.table import ATOM, UNITS, VECTOR, XYZ
+from stages.atoms.table import ATOM, attrs_of, axes_of
 from stages.atoms.tasks import MODIFIED
 from stages.trained.transform import ModelTransform
-
-_LAYOUTS = {"energy": (), "force": (ATOM, XYZ), "virial": (VECTOR, XYZ)}
 
 
 class DipoleCharge(ModelTransform, Charges):
@@ -45,26 +44,25 @@ class DipoleCharge(ModelTransform, Charges):
         return self.bound(context).apply(data)
 
     def apply(self, data: xr.Dataset) -> xr.Dataset:
-        axis, sizes = self.sample_axis, {VECTOR: 3, XYZ: 3, **data.sizes}
-        arrays = {name: np.full([sizes[dim] for dim in (axis, *dims)], np.nan) for name, dims in _LAYOUTS.items()}
-        if sizes[axis]:
+        axis = self.sample_axis
+        layouts = {name: {axis: data.sizes[axis], **axes_of(name, data.sizes[ATOM])} for name in MODIFIED}
+        arrays = {name: np.full(list(sizes.values()), np.nan) for name, sizes in layouts.items()}
+        if data.sizes[axis]:
             self._fill(arrays, data)
-        added = {
-            MODIFIED[name]: ((axis, *dims), arrays[name], {"units": UNITS[name], axes.FLOAT64: 1})
-            for name, dims in _LAYOUTS.items()
-        }
+        added = {MODIFIED[name]: (tuple(sizes), arrays[name], attrs_of(name)) for name, sizes in layouts.items()}
         return data.assign(added)
 
     def invert(self, data: xr.Dataset) -> xr.Dataset:
         return data.drop_vars(list(MODIFIED.values()), errors="ignore")
 
-    def _fill(self, arrays: dict[str, Any], data: xr.Dataset) -> None:
-        from stages.atoms.frozen import Configuration, Modifier
+    def _fill(self, arrays: dict[str, NDArray[np.float64]], data: xr.Dataset) -> None:
+        from stages.atoms.frozen import Modifier
 
-        modifier, names = Modifier.of(self), type_map(data)
-        for row, (coord, types, box, periodic) in enumerate(configurations(data, self.sample_axis)):
-            real = types >= 0
+        modifier = Modifier.of(self)
+        real = by_frame(data, self.sample_axis, "type") >= 0
+        for row, atoms in enumerate(configurations(data, self.sample_axis)):
             with naming(data, row):
-                found = modifier(Configuration(coord[real], [names[kind] for kind in types[real]], box, periodic))
-            arrays["energy"][row], arrays["virial"][row] = found["energy"], found["virial"]
-            arrays["force"][row, real] = found["force"]
+                found = modifier(atoms)
+            arrays["energy"][row] = found["energy"]
+            arrays["virial"][row] = found["virial"]
+            arrays["force"][row, real[row]] = found["force"]

@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from pipeline import ConfigError, Context, DataError, Rows, Transform, limits
+from stages.atoms.frames import Geometry, geometries, naming, repeats, type_map
 from stages.atoms.neighbors import ATTRIBUTE, Neighborhood, neighborhoods
 from stages.atoms.pairs import find_pairs
-from stages.atoms.table import ATOM, NUMBER, SET, SYSTEM, VECTOR
+from stages.atoms.table import ATOM, VECTOR
 
 _AUTO = re.compile(r"auto(?::(\d+\.?\d*))?")
 _USUAL_RATIO = 1.1
-
-Geometry = tuple[NDArray[Any], NDArray[Any], NDArray[Any] | None, Any]
-"""One frame's positions, types, cell, and whether that repeats."""
 
 
 def auto_sel(most: int, ratio: float) -> int:
@@ -72,15 +68,19 @@ class NeighborStats(Transform):
 
     def fit(self, data: xr.Dataset) -> dict[str, Any]:
         count = len(type_map(data))
-        least, most, together = math.inf, np.zeros(count, np.int64), 0
-        frames = [] if self.skip else configurations(data, self.sample_axis)
+        least = math.inf
+        most = np.zeros(count, np.int64)  # neighbours of each element
+        together = 0  # neighbours of all elements
+        frames = [] if self.skip else geometries(data, self.sample_axis)
         for number, (coord, types, box, periodic) in enumerate(frames):
             with naming(data, number):
                 pairs = find_pairs(coord, types, box, periodic, self.rcut, half=True)
-            ends = [(pairs.centre, pairs.other), (pairs.other, pairs.centre)]
-            found = np.add(*(np.bincount(a * count + types[b], minlength=len(types) * count) for a, b in ends))
-            most = np.maximum(most, found.reshape(-1, count).max(axis=0))
-            together = max(together, int(found.reshape(-1, count).sum(axis=1).max()))
+            size = len(types) * count
+            forwards = np.bincount(pairs.centre * count + types[pairs.other], minlength=size)
+            backwards = np.bincount(pairs.other * count + types[pairs.centre], minlength=size)
+            neighbors = (forwards + backwards).reshape(-1, count)  # (atom, element)
+            most = np.maximum(most, neighbors.max(axis=0))
+            together = max(together, int(neighbors.sum(axis=1).max()))
             least = min(least, float(pairs.distance.min(initial=math.inf)))
         if least == math.inf:
             least = min((_least_distance(frame, self.rcut) for frame in frames), default=least)
@@ -100,9 +100,8 @@ class NeighborStats(Transform):
         if not self.skip:
             metrics |= {f"max_neighbors/{name}": most for name, most in zip(names, state["most"], strict=True)}
             metrics["max_neighbors"] = state["together"]
-        return metrics | dict(
-            zip([f"sel/{name}" for name in names] if self.by_type else ["sel"], found.sel, strict=True)
-        )
+        titles = [f"sel/{name}" for name in names] if self.by_type else ["sel"]
+        return metrics | dict(zip(titles, found.sel, strict=True))
 
     def settled_fields(self) -> Mapping[str, Any]:
         sel = self._neighborhood(self.state).sel
@@ -150,7 +149,9 @@ class NeighborStats(Transform):
 
     def _neighborhood(self, state: Mapping[str, Any]) -> Neighborhood:
         names = tuple(state["type_map"])
-        most = None if "most" not in state else tuple(state["most"]) if self.by_type else (state["together"],)
+        most = None
+        if "most" in state:
+            most = tuple(state["most"]) if self.by_type else (state["together"],)
         if isinstance(self.sel, str):
             sel = tuple(auto_sel(count, self._ratio) for count in most or ())
             if most and not any(sel):
@@ -179,7 +180,8 @@ class NeighborList(Transform):
         return self.bound(context).apply(data) if settled else None
 
     def apply(self, data: xr.Dataset) -> xr.Dataset:
-        frames, added = configurations(data, self.sample_axis), dict[str, Any]()
+        frames = geometries(data, self.sample_axis)
+        added: dict[str, Any] = {}
         for own in neighborhoods(data).values():
             shape = (len(frames), data.sizes[ATOM], sum(own.sel))
             index, shift = np.empty(shape, np.int32), np.empty((*shape, 3), np.int16)
@@ -187,26 +189,13 @@ class NeighborList(Transform):
                 with naming(data, number):
                     index[number], shift[number] = own.lists(*frame)
             dims = (self.sample_axis, ATOM, f"{own.name}_slot")
-            added |= dict(zip(own.variables, [(dims, index), ((*dims, VECTOR), shift)], strict=True))
+            index_name, shift_name = own.variables
+            added |= {index_name: (dims, index), shift_name: ((*dims, VECTOR), shift)}
         return data.assign(added)
 
     def invert(self, data: xr.Dataset) -> xr.Dataset:
         described = neighborhoods(data).values() if ATTRIBUTE in data.attrs else ()
         return data.drop_vars([name for own in described for name in own.variables], errors="ignore")
-
-
-def type_map(data: xr.Dataset) -> list[str]:
-    if "coord" not in data or "type" not in data or "classes" not in data["type"].attrs or ATOM not in data.dims:
-        raise ConfigError(
-            "the data holds no atoms: that takes `coord`, and `type` with the elements in its attribute `classes`",
-            hint="fetch it with `format: deepmd` or `format: extxyz`, and keep both among its `variables`",
-            field="input",
-        )
-    # Where both were left out of `variables`, a crystal would pass for a molecule.
-    if "box" not in data and (data["periodic"].values.any() if "periodic" in data else SET in data.coords):
-        message = "the data has no `box`, and nothing says that its frames are not periodic"
-        raise ConfigError(message, hint="keep `box` and `periodic` among the `variables`", field="input")
-    return [str(name) for name in data["type"].attrs["classes"]]
 
 
 def _described(data: xr.Dataset, found: Neighborhood, axis: str) -> xr.Dataset:
@@ -221,33 +210,13 @@ def _described(data: xr.Dataset, found: Neighborhood, axis: str) -> xr.Dataset:
     return data.assign_attrs({ATTRIBUTE: {**data.attrs.get(ATTRIBUTE, {}), found.name: found.as_dict()}})
 
 
-def configurations(data: xr.Dataset, axis: str) -> list[Geometry]:
-    def values(name: str) -> NDArray[Any]:
-        variable, count = data.variables[name], data.sizes[axis]
-        return (variable if axis in variable.dims else variable.set_dims({axis: count, **variable.sizes})).values
-
-    nothing, always = [None] * data.sizes[axis], [True] * data.sizes[axis]
-    periodic = next((values(name) for name in ("pbc", "periodic") if name in data), always)
-    return list(
-        zip(values("coord"), values("type"), values("box") if "box" in data else nothing, periodic, strict=True)
-    )
-
-
 def _least_distance(frame: Geometry, rcut: float) -> float:
-    """Of a frame that has no pair within `rcut`."""
+    """Of a frame that has no pair within `rcut`. The search widens until it finds one."""
     _, types, box, periodic = frame
-    if (types >= 0).sum() + (box is not None and np.any(periodic) and not np.isnan(box).all()) < 2:
+    if (types >= 0).sum() + repeats(box, periodic) < 2:  # an atom in a cell has its own images
         return math.inf
-    while not (found := find_pairs(*frame, rcut := 2 * rcut).distance).size:
-        pass
-    return float(found.min())
-
-
-@contextlib.contextmanager
-def naming(data: xr.Dataset, row: int) -> Iterator[None]:
-    try:
-        yield
-    except DataError as error:
-        if SYSTEM in data.coords and NUMBER in data.coords:
-            error.message = f"in frame {data[NUMBER].values[row]} of {data[SYSTEM].values[row]}, {error.message}"
-        raise
+    while True:
+        rcut *= 2
+        distances = find_pairs(*frame, rcut).distance
+        if distances.size:
+            return float(distances.min())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -39,6 +40,12 @@ class Neighborhood:
         """The names of its lists in a dataset: the neighbours, and their shifts."""
         return self.name, f"{self.name}_shift"
 
+    @property
+    def slots(self) -> list[slice]:
+        """Where the slots of each element lie in an atom's list."""
+        ends = itertools.accumulate(self.sel, initial=0)
+        return [slice(start, stop) for start, stop in itertools.pairwise(ends)]
+
     def lists(
         self, coord: ArrayLike, types: ArrayLike, box: ArrayLike | None, periodic: ArrayLike = True
     ) -> tuple[NDArray[np.int32], NDArray[np.int16]]:
@@ -60,17 +67,23 @@ class Neighborhood:
         pairs = find_pairs(coord, kinds, box, periodic, self.rcut)
         if np.abs(pairs.shift).max(initial=0) > _FARTHEST_IMAGE:
             raise DataError(f"its atoms lie more than {_FARTHEST_IMAGE} cells apart", hint="wrap them into the cell")
+        # A block is the slots that one atom has for one element.
         block = pairs.centre * len(sel) + (kinds[pairs.other] if self.by_type else 0)
         # Stable, so that equal distances, as in a crystal, come in one order on every processor.
         order = np.argsort(block * (2 * self.rcut) + pairs.distance, kind="stable")
-        counts, block = np.bincount(block), block[order]
-        nth, (centre, kind) = np.arange(len(block)) - (np.cumsum(counts) - counts)[block], np.divmod(block, len(sel))
-        fits, slots = nth < sel[kind], int(sel.sum())
+        block = block[order]
+        centre, kind = np.divmod(block, len(sel))
+        place_in_block = np.arange(len(block)) - _starts(np.bincount(block))[block]
+        fits = place_in_block < sel[kind]
         self._warn_of(np.unique(kind[~fits]).tolist())
-        places, kept = (centre * slots + (np.cumsum(sel) - sel)[kind] + nth)[fits], order[fits]
-        index, shift = np.full(len(kinds) * slots, -1, np.int32), np.zeros((len(kinds) * slots, 3), np.int16)
-        index[places], shift[places] = pairs.other[kept], pairs.shift[kept]
-        return index.reshape(len(kinds), slots), shift.reshape(len(kinds), slots, 3)
+        width = int(sel.sum())
+        places = (centre * width + _starts(sel)[kind] + place_in_block)[fits]
+        kept = order[fits]
+        index = np.full(len(kinds) * width, -1, np.int32)
+        shift = np.zeros((len(kinds) * width, 3), np.int16)
+        index[places] = pairs.other[kept]
+        shift[places] = pairs.shift[kept]
+        return index.reshape(len(kinds), width), shift.reshape(len(kinds), width, 3)
 
     def _warn_of(self, overfull: list[int]) -> None:
         """Held-out frames and dynamics may be more crowded than any training frame. `neighbor_stats` warns of those."""
@@ -91,6 +104,11 @@ class Neighborhood:
     def from_dict(cls, fields: Mapping[str, Any]) -> Neighborhood:
         plain: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
         return cls(**plain)
+
+
+def _starts(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Where each of some stretches starts, if they lie end to end."""
+    return np.cumsum(lengths) - lengths
 
 
 def neighborhoods(data: xr.Dataset) -> dict[str, Neighborhood]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from pydantic import Field, model_validator
 
 from pipeline import ConfigError, Population, Sampler, events, limits
-from stages.atoms.table import ATOMS, SET, SYSTEM
+from stages.atoms.table import ATOMS, SET, SYSTEM, run_starts
 
 AUTO_BATCH = re.compile(r"auto(:[1-9]\d*)?")
 _BLOCK = re.compile(r"\s*(\d+):(\d+):(\d*\.?\d+(?:e[-+]?\d+)?)\s*", re.IGNORECASE)
@@ -48,8 +49,9 @@ class Systems(Sampler):
         if self.sys_probs is not None:
             if self.auto_prob != _BY_SIZE:
                 raise ConfigError("both `sys_probs` and `auto_prob` are given", hint="keep one", field="sys_probs")
-            total, rest = sum(p for p in self.sys_probs if p >= 0), any(p < 0 for p in self.sys_probs)
-            if not (math.isclose(total, 1, abs_tol=1e-8) or (rest and total < 1)):
+            total = sum(p for p in self.sys_probs if p >= 0)
+            rest_is_shared = total < 1 and any(p < 0 for p in self.sys_probs)
+            if not (math.isclose(total, 1, abs_tol=1e-8) or rest_is_shared):
                 hint = "make them add up to 1, or write -1 for systems that share the rest"
                 raise ConfigError(f"the probabilities add up to {total:.10g}", hint=hint, field="sys_probs")
         return self
@@ -60,7 +62,7 @@ class Systems(Sampler):
 
     def groups(self, population: Population) -> NDArray[np.int64]:
         names = population.label(SYSTEM)
-        starts = np.flatnonzero(np.append(True, names[1:] != names[:-1]))
+        starts = run_starts(names)
         numbers: dict[Any, int] = {}
         runs = [numbers.setdefault(name, len(numbers)) for name in names[starts].tolist()]
         return np.repeat(runs, np.diff(starts, append=len(names)))
@@ -89,9 +91,10 @@ class Systems(Sampler):
     ) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float64]]:
         """Each system's batch size, batch count and probability."""
         sets = population.label(SET)
-        starts = np.flatnonzero(np.append(True, (groups[1:] != groups[:-1]) | (sets[1:] != sets[:-1])))
-        (system, _), run = np.unique([groups[starts], sets[starts]], axis=1, return_inverse=True)
-        frames = np.bincount(run.ravel(), np.diff(starts, append=len(groups))).astype(np.int64)
+        starts = run_starts(groups, sets)
+        # `system` and `frames` have an entry for each set. A split may have cut a set into several runs.
+        (system, _), set_of_run = np.unique([groups[starts], sets[starts]], axis=1, return_inverse=True)
+        frames = np.bincount(set_of_run.ravel(), np.diff(starts, append=len(groups))).astype(np.int64)
         atoms = np.zeros(system[-1] + 1, np.int64)
         atoms[groups[starts]] = population.label(ATOMS)[starts]
         sizes = self._sizes(population.batch_size, atoms)
@@ -116,7 +119,9 @@ class Systems(Sampler):
             _check_length("sampler.sys_probs", self.sys_probs, len(counts))
             given = np.array(self.sys_probs)
             sharing = counts * (given < 0)
-            return np.asarray(given.clip(0) + max(1 - given.clip(0).sum(), 0) * sharing / max(sharing.sum(), 1))
+            fixed = given.clip(0)
+            rest = max(1 - fixed.sum(), 0)
+            return np.asarray(fixed + rest * sharing / max(sharing.sum(), 1))
         if self.auto_prob == _UNIFORM:
             return np.full(len(counts), 1 / len(counts))
         weights = np.zeros(len(counts))
@@ -128,17 +133,16 @@ class Systems(Sampler):
         return np.asarray(weights / weights.sum())
 
     def _blocks(self) -> list[tuple[int, int, float]]:
+        """The first system, the end and the weight of each block that `auto_prob` lists."""
         style, *parts = self.auto_prob.split(";")
         matches = [_BLOCK.fullmatch(part) for part in parts]
         if not all(matches) or (style != _BY_SIZE and self.auto_prob != _UNIFORM):
             hint = f"write {_BY_SIZE}, {_UNIFORM}, or {_BY_SIZE};first:end:weight;first:end:weight"
             raise ConfigError(f"auto_prob cannot be '{self.auto_prob}'", hint=hint, field="auto_prob")
         blocks = sorted((int(match[1]), int(match[2]), float(match[3])) for match in matches if match)
-        starts = [*(start for start, _, _ in blocks[1:]), math.inf]
-        if blocks and not (
-            all(start < stop <= following for (start, stop, _), following in zip(blocks, starts, strict=True))
-            and any(weight for _, _, weight in blocks)
-        ):
+        any_empty = any(start >= stop for start, stop, _ in blocks)
+        any_overlap = any(stop > start for (_, stop, _), (start, _, _) in itertools.pairwise(blocks))
+        if any_empty or any_overlap or (blocks and not any(weight for _, _, weight in blocks)):
             hint = "each first:end holds at least one system and none of another's, and some weight is above 0"
             raise ConfigError(f"the blocks of '{self.auto_prob}' do not fit together", hint=hint, field="auto_prob")
         return blocks

@@ -23,5 +23,10 @@ class ExponentialDecay(Scheduler):
     def build(self, optimizer: torch.optim.Optimizer, steps: int) -> torch.optim.lr_scheduler.LRScheduler:
         import torch
 
-        stair = self.decay_steps if self.decay_steps < steps else 100 if steps // 10 > 100 else steps // 100 + 1
+        if self.decay_steps < steps:
+            stair = self.decay_steps
+        elif steps // 10 > 100:
+            stair = 100
+        else:
+            stair = steps // 100 + 1
         return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.floor ** (step // stair * stair / steps))

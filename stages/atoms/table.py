@@ -24,6 +24,8 @@ FRAME, ATOM, XYZ, VECTOR = "frame", "atom", "xyz", "vector"
 SYSTEM, SET, NUMBER, ATOMS = "system", "set", "system_frame", "atoms"
 """The coordinates of a frame: its system, its set and its number within that, and its count of atoms."""
 MIXED_TYPES, PBC = "real_atom_types", "pbc"
+PARAMETERS = ("fparam", "aparam")
+"""What a model may be told besides the positions: values of the frame, and values of each atom."""
 
 _ARROW, _MATRIX = {XYZ: 3}, {VECTOR: 3, XYZ: 3}
 _PER_FRAME: dict[str, dict[str, int]] = {"energy": {}, "box": _MATRIX, "virial": _MATRIX, "dipole": _ARROW}
@@ -88,6 +90,7 @@ class AtomReader(Reader):
         return names or None
 
     def systems(self, storage: Storage, entry: Entry) -> AbstractContextManager[Sequence[System]]:
+        """Open one of the reader's units, and describe the systems in it."""
         raise NotImplementedError
 
     def settle(self, storage: Storage, units: Sequence[Entry]) -> Self:
@@ -97,15 +100,14 @@ class AtomReader(Reader):
 
         with ThreadPoolExecutor(1 if urls.is_local(units[0].url) else 16) as pool:
             systems = [system for own in pool.map(describe, units) for system in own]
-        names = dict.fromkeys(name for system in systems for name in system.type_map or ())
-        if names and not self.type_map and (bare := next((s for s in systems if s.type_map is None), None)):
+        unnamed = [system for system in systems if system.type_map is None]
+        if not self.type_map and 0 < len(unnamed) < len(systems):
             hint = "add one, or say what its numbers mean with `format: {use: deepmd, type_map: [...]}`"
-            raise DataError(f"the system {bare.name} has no type_map.raw, but others do", hint=hint, field="url")
-        numbers = map(str, range(max(int(system.types.max()) for system in systems) + 1))
+            raise DataError(f"the system {unnamed[0].name} has no type_map.raw, but others do", hint=hint, field="url")
         slabs = any(any(system.pbc) != all(system.pbc) for system in systems)
         settled = self.model_copy(
             update={
-                "type_map": self.type_map or tuple(names or numbers),
+                "type_map": self.type_map or elements_of(systems),
                 "atoms": self.atoms or max(len(system.types) for system in systems),
                 "quantities": (self.quantities or _widths(systems)) | ({PBC: 3} if slabs else {}),
             }
@@ -129,8 +131,8 @@ class AtomReader(Reader):
 
             arrays = {}
             for name in sorted(self.quantities, key=lambda name: (name != "coord", name)):
-                attrs: dict[str, Any] = {axes.FLOAT64: 1, **({"units": UNITS[name]} if name in UNITS else {})}
-                arrays[name] = info(_KNOWN[PBC], bool) if name == PBC else info(self._axes(name), np.float64, **attrs)
+                sizes = self._axes(name)
+                arrays[name] = info(sizes, bool) if name == PBC else info(sizes, np.float64, **attrs_of(name))
             arrays["type"] = info({ATOM: self.atoms}, np.int32, classes=list(self.type_map))
             arrays |= {"mask": info({ATOM: self.atoms}, bool), "periodic": info({}, bool), SYSTEM: info({}, object)}
             arrays |= dict.fromkeys((SET, NUMBER, ATOMS), info({}, np.int32))
@@ -146,8 +148,8 @@ class AtomReader(Reader):
             yield Contents(arrays, read, {"coordinates": " ".join((SYSTEM, SET, NUMBER, ATOMS))})
 
     def _axes(self, name: str) -> dict[str, int]:
-        own = _KNOWN.get(name, {f"{name}_value": (self.quantities or {})[name]})
-        return {ATOM: self.atoms or 0, **own} if is_atomic(name) else own
+        assert self.atoms and self.quantities, "the reader must be settled"
+        return axes_of(name, self.atoms, self.quantities[name])
 
     def _check(self, system: System) -> None:
         """Find what would fail later, while the run is planned."""
@@ -159,39 +161,49 @@ class AtomReader(Reader):
             if MIXED_TYPES not in own or system.types.any():  # in a mixed-type system they are all 0, and mean nothing
                 self._renumber(system, system.types)
             for name in own.keys() & (self.quantities or {}).keys():
-                each = math.prod(size for dim, size in self._axes(name).items() if dim != ATOM)
-                if own[name].width != (wanted := each * (count if is_atomic(name) else 1)):
-                    if not name.startswith("atomic_") or own[name].width % each or MIXED_TYPES in own:
-                        message = f"the system {system.name} has {own[name].width} values of {name} a frame"
-                        hint = f"correct it, or list what to read in the format's `quantities`: {self.quantities}"
-                        raise DataError(f"{message}, not {wanted}", hint=hint, field="url")
-                    self._covered(system, name, own[name].width // each)
+                self._check_width(system, name, own[name].width, is_mixed=MIXED_TYPES in own)
+
+    def _check_width(self, system: System, name: str, width: int, is_mixed: bool) -> None:
+        each = math.prod(size for dim, size in self._axes(name).items() if dim != ATOM)
+        wanted = each * len(system.types) if is_atomic(name) else each
+        if width == wanted:
+            return
+        may_cover_some_atoms = name.startswith("atomic_") and width % each == 0 and not is_mixed
+        if not may_cover_some_atoms:
+            message = f"the system {system.name} has {width} values of {name} a frame, not {wanted}"
+            hint = f"correct it, or list what to read in the format's `quantities`: {self.quantities}"
+            raise DataError(message, hint=hint, field="url")
+        self._covered(system, name, width // each)
 
     def _fill(self, out: NDArray[Any], name: str, run: _Run, rows: slice) -> None:
-        system, own, count = run.system, run.quantities, len(run.system.types)
+        """Write some rows of one set into `out`, with their padding."""
+        system, stored = run.system, run.quantities
+        count = len(system.types)
         facts = {SYSTEM: system.name, SET: run.set, ATOMS: count, "periodic": any(system.pbc), PBC: system.pbc}
         if name in facts:
             out[...] = facts[name]
         elif name == NUMBER:
             out[...] = run.first + np.arange(rows.start, rows.stop)
         elif name in ("type", "mask"):
+            given = stored[MIXED_TYPES].read(rows).reshape(len(out), count) if MIXED_TYPES in stored else system.types
             types = np.full(out.shape, -1)
-            stored = own[MIXED_TYPES].read(rows).reshape(len(out), count) if MIXED_TYPES in own else system.types
-            types[:, :count] = self._renumber(system, stored)
+            types[:, :count] = self._renumber(system, given)
             out[...] = types if name == "type" else types >= 0
-        else:
+        elif name not in stored:
             out[...] = np.nan
-            if name in own and is_atomic(name):
-                values = own[name].read(rows).reshape(len(out), -1, *out.shape[2:])
-                out[:, slice(count) if values.shape[1] == count else self._covered(system, name, values.shape[1])] = (
-                    values
-                )
-            elif name in own:
-                out[...] = own[name].read(rows).reshape(out.shape)
+        elif is_atomic(name):
+            values = stored[name].read(rows).reshape(len(out), -1, *out.shape[2:])
+            labelled = slice(count) if values.shape[1] == count else self._covered(system, name, values.shape[1])
+            out[...] = np.nan
+            out[:, labelled] = values
+        else:
+            out[...] = stored[name].read(rows).reshape(out.shape)
 
     def _renumber(self, system: System, stored: NDArray[Any]) -> NDArray[np.int64]:
-        ours, types = list(self.type_map or ()), stored.astype(np.int64)
+        """A system's types, numbered by the reader's type map instead of its own."""
+        ours = list(self.type_map or ())
         theirs = list(system.type_map or ours)
+        types = stored.astype(np.int64)
         if (types != stored).any():
             raise DataError(f"the system {system.name} has types that are not whole numbers", field="url")
         for number in np.unique(types[types >= 0]).tolist():
@@ -222,6 +234,8 @@ class AtomReader(Reader):
 
 @dataclass(frozen=True)
 class _Run:
+    """One set of a system, and the number of its first frame there."""
+
     system: System
     set: int
     first: int
@@ -237,33 +251,63 @@ def is_atomic(name: str) -> bool:
     return name in _PER_ATOM or name == "aparam" or name.startswith(("atom_", "atomic_"))
 
 
+def axes_of(name: str, atoms: int, width: int = 1) -> dict[str, int]:
+    """The axes of a quantity after `frame`. `width` counts only where the name does not tell the shape."""
+    sizes = _KNOWN.get(name, {f"{name}_value": width})
+    return {ATOM: atoms, **sizes} if is_atomic(name) else sizes
+
+
+def attrs_of(name: str) -> dict[str, Any]:
+    return {axes.FLOAT64: 1, "units": UNITS[name]} if name in UNITS else {axes.FLOAT64: 1}
+
+
+def elements_of(systems: Sequence[System]) -> tuple[str, ...]:
+    """All that the systems name, as they first appear. Where none is named, their numbers stand for them."""
+    names = dict.fromkeys(name for system in systems for name in system.type_map or ())
+    count = max((int(system.types.max()) + 1 for system in systems), default=0)
+    return tuple(names or map(str, range(count)))
+
+
+def run_starts(*labels: NDArray[Any]) -> NDArray[np.int64]:
+    """The first row, and each row where any of some labels changes, such as the system."""
+    changes = np.logical_or.reduce([label[1:] != label[:-1] for label in labels])
+    return np.flatnonzero(np.append(True, changes))
+
+
 def _widths(systems: Sequence[System]) -> dict[str, int]:
     """Every quantity that a table can hold, with its values for a frame or an atom."""
-    found: dict[str, dict[float, str]] = {}
-    for system in systems:
-        for name, frames in (item for own in system.sets for item in own.items()):
-            width = frames.width / (len(system.types) if is_atomic(name) else 1)
-            found.setdefault(name, {}).setdefault(
-                math.prod(_KNOWN[name].values()) if name in _KNOWN else width, system.name
-            )
-    widths = {}
-    found.pop(MIXED_TYPES, None)
-    for name, cause in {name: cause for system in systems for name, cause in system.unfit.items()}.items():
+    found = _widths_found(systems)
+    unfit = {name: cause for system in systems for name, cause in system.unfit.items()}
+    for name, cause in unfit.items():
         found.pop(name, None)
         warnings.warn(f"'{name}' is left out: {cause}", stacklevel=1)
+    widths = {}
     for name, seen in found.items():
         width = next(iter(seen))
-        if len(seen) == 1 and width == int(width) > 0 and name not in _MADE:
+        if name in _MADE:
+            cause = "its name is taken"
+        elif len(seen) > 1 or width < 1 or width != int(width):
+            sizes = " and ".join(f"{size:g} in {system}" for size, system in itertools.islice(seen.items(), 2))
+            cause = f"its values for each {ATOM if is_atomic(name) else FRAME} are {sizes}"
+        else:
             widths[name] = int(width)
             continue
-        sizes = " and ".join(f"{size:g} in {system}" for size, system in itertools.islice(seen.items(), 2))
-        cause = (
-            "its name is taken"
-            if name in _MADE
-            else f"its values for each {ATOM if is_atomic(name) else FRAME} are {sizes}"
-        )
-        if name in ("fparam", "aparam"):
+        if name in PARAMETERS:
             hint = f"give every system as many; or, if the model does not take it, add `ignore: [{name}]` to the format"
             raise DataError(f"'{name}' cannot be read: {cause}", hint=hint, field="url")
         warnings.warn(f"'{name}' is left out: {cause}", stacklevel=1)
     return widths
+
+
+def _widths_found(systems: Sequence[System]) -> dict[str, dict[float, str]]:
+    """For each quantity, the widths that it comes in, each with the first system that has it."""
+    found: dict[str, dict[float, str]] = {}
+    for system in systems:
+        for name, frames in itertools.chain.from_iterable(own.items() for own in system.sets):
+            if name in _KNOWN:
+                width: float = math.prod(_KNOWN[name].values())
+            else:
+                width = frames.width / (len(system.types) if is_atomic(name) else 1)
+            found.setdefault(name, {}).setdefault(width, system.name)
+    found.pop(MIXED_TYPES, None)
+    return found

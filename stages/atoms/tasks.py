@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -11,9 +11,9 @@ from pydantic import NonNegativeFloat, PositiveFloat
 
 from pipeline import ConfigError, Prediction, Schema, Spec, Step, Task
 from stages.atoms import details, lcurve
-from stages.atoms.neighbors import neighborhoods
+from stages.atoms.neighbors import Neighborhood, neighborhoods
 from stages.atoms.sampling import Systems
-from stages.atoms.table import ATOM, SYSTEM, UNITS
+from stages.atoms.table import ATOM, PARAMETERS, SYSTEM, UNITS
 from stages.trained.outputs import Outputs
 
 if TYPE_CHECKING:
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 MODIFIED = {name: f"modifier_{name}" for name in ("energy", "force", "virial")}
 """The labels that a modifier explains a part of, and the variables that hold that part."""
-_PARAMETERS = ("fparam", "aparam")
 _ATOMS_AT_ONCE = 512
 
 
@@ -43,22 +42,31 @@ class AtomicTask(Task):
         if not set(lists) <= set(data.variables):
             hint = "put `{use: neighbor_list}` after the last `neighbor_stats`, and train on that"
             raise ConfigError("the data has no neighbour lists", hint=hint, field="input")
-        optional = ["box", *_PARAMETERS, *self.labels, *MODIFIED.values()]
+        optional = ["box", *PARAMETERS, *self.labels, *MODIFIED.values()]
         return {"variables": ["coord", "type", *lists, *(name for name in optional if name in data)]}
 
     def sampler(self) -> Systems:
         return Systems()
 
     def spec(self, schema: Schema) -> Spec:
-        data, given = schema.template, self.sampling(schema)["variables"]
+        data = schema.template
+        given = self.sampling(schema)["variables"]
+        parameters = {name: data[name].shape[-1] for name in PARAMETERS if name in given}
+        labels = [name for name in self.labels if name in given]
+        return self.spec_of(data["type"].attrs["classes"], neighborhoods(data).values(), parameters, labels)
+
+    def spec_of(
+        self, type_map: Sequence[str], lists: Iterable[Neighborhood], parameters: Mapping[str, int], labels: list[str]
+    ) -> Spec:
+        """The spec for data that has these. It has no sizes, since a model takes any number of atoms."""
         extras = {
             "task": self.name,
-            "type_map": list(data["type"].attrs["classes"]),
-            "neighbors": {name: own.as_dict() for name, own in neighborhoods(data).items()},
-            "parameters": {name: data[name].shape[-1] for name in _PARAMETERS if name in given},
-            "labels": [name for name in self.labels if name in given],
+            "type_map": list(type_map),
+            "neighbors": {own.name: own.as_dict() for own in lists},
+            "parameters": parameters,
+            "labels": labels,
         }
-        return Spec(["coord", "type"], [], {}, extras)  # no sizes, since a model takes any number of atoms
+        return Spec(["coord", "type"], [], {}, extras)
 
     def check_training(self, spec: Spec) -> None:
         self._require(spec.extras["labels"], "the data has")
@@ -141,29 +149,35 @@ class Potential(AtomicTask):
 
     def training_step(self, model: torch.nn.Module, batch: Batch, step: Step) -> Losses:
         terms = {name: ends for name, ends in self._prefactors().items() if name in batch}
-        found, atoms = model(batch, virial="virial" in terms), (batch["type"] >= 0).sum(1)
-        loss, figures = 0 * found["energy"].sum(), {}
+        found = model(batch, virial="virial" in terms)
+        atoms = (batch["type"] >= 0).sum(1)
+        loss = 0 * found["energy"].sum()  # it has a gradient even if no term is added
+        figures = {}
         for name, (start, limit) in terms.items():
             if name == "atom_pref" and "force" not in batch:
                 continue
             squares, known = self._mean_squares(name, found, batch)
             extensive = name in ("energy", "virial")
-            loss = loss + (limit + (start - limit) * step.rate) * (squares / atoms if extensive else squares).sum()
+            prefactor = limit + (start - limit) * step.rate
+            loss = loss + prefactor * (squares / atoms if extensive else squares).sum()
             figures[f"{name}_mse"] = ((squares / atoms**2 if extensive else squares).sum().detach(), known.sum())
         return loss, len(atoms), figures
 
     def predict(self, model: torch.nn.Module, batch: Batch, step: Step) -> Prediction:
-        found, real = model(batch), batch["type"] >= 0
+        found = model(batch)
+        real = batch["type"] >= 0
         predicted = {name: found[name] + batch.get(part, 0) for name, part in MODIFIED.items()}
         predicted["force"] = predicted["force"].where(real[:, :, None], float("nan"))
         if "atom_ener" in batch:
             predicted["atom_ener"] = found["atom_ener"].where(real, float("nan"))
-        truth, atoms = {name: batch[name] for name in predicted if name in batch}, real.sum(1)
+        truth = {name: batch[name] for name in predicted if name in batch}
+        atoms = real.sum(1)
         units = {name: UNITS[name] for name in MODIFIED if name not in batch}
         for name, divisor in (("energy", atoms), ("virial", atoms[:, None, None])):
             units[f"{name}_per_atom"] = UNITS[name]
-            for values in (predicted, truth) if name in truth else (predicted,):
-                values[f"{name}_per_atom"] = values[name] / divisor
+            predicted[f"{name}_per_atom"] = predicted[name] / divisor
+            if name in truth:
+                truth[f"{name}_per_atom"] = truth[name] / divisor
         return Prediction(predicted, truth, units=units)
 
     def _prefactors(self) -> dict[str, tuple[float, float]]:
@@ -210,7 +224,9 @@ class Dipole(AtomicTask):
 
     def training_step(self, model: torch.nn.Module, batch: Batch, step: Step) -> Losses:
         found = model(batch)
-        labels, loss, figures = _dipole_labels(found, batch), 0 * found["dipole"].sum(), {}
+        labels = _dipole_labels(found, batch)
+        loss = 0 * found["dipole"].sum()  # it has a gradient even if no term is added
+        figures = {}
         for name in [name for name in self._fitted() if name in batch]:
             squares, known = _mean_squares(found[name], labels[name], None)
             loss = loss + (self.pref if name == "dipole" else self.pref_atomic) * squares.sum()

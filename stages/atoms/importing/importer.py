@@ -14,8 +14,11 @@ from pipeline import ConfigError, Imported, Importer, Url, urls
 from stages.atoms.importing.keys import Findings, read_input
 from stages.atoms.importing.model import Backend
 from stages.atoms.importing.run import RunImport
+from stages.atoms.tasks import Dipole
 
 _CHARGES = ("model_charge_map", "sys_charge_map")
+_LARGEST_INPUT = 1 << 24
+"""In bytes. A larger file beside the input holds data, and is not parsed."""
 
 
 class DeePMDInput(Importer):
@@ -40,39 +43,38 @@ class DeePMDInput(Importer):
         for run in runs:
             run.place(root, self.data or root)
         wanted = {name for run in runs for name in run.model.reads(run.task)}
+        if charges:
+            wanted |= set(Dipole.labels)
         for run in runs:
             run.label((dipole or main).model.fields.get("elements", ()))
-            run.ignore_all_but(wanted | ({"atomic_dipole", "dipole"} if charges else set()))
-        stages = {"frames": main.frames()}
-        if dipole:
-            own = "frames" if dipole.frames() == main.frames() else "dipole_frames"
-            stages |= {own: dipole.frames(), **dipole.stages(own, "dipole_", "dipole", self.ranks)}
-        trained = main.stages("charged" if charges else "frames", "", "model", self.ranks)
-        if charges:
-            stages |= {} if dipole else _stand_in(main, trained, charges)
-            stages["charged"] = {"use": "dipole_charge", "input": "frames", "model": "dipole", **charges}
-        stages |= trained
-        stages["scores"] = {"use": "evaluate", "input": "model", "split": "val" if main.systems["val"] else "train"}
-        stages["frozen"] = {"use": "freeze", "input": "model"}
+            run.ignore_all_but(wanted)
+        stages = self._stages(main, dipole, charges)
         for run in runs:
             run.close()
-            if run.model.depends_on_backend:
-                other = "torch" if run.backend == "tensorflow" else "tensorflow"
-                findings.notes.append(
-                    f"{run.file.name} is built as deepmd-kit builds it on {run.backend}; on {other} it is another "
-                    f"model, which --set backend={other} gives"
-                )
         if findings.refused:
             lines = [f"{key}: {reason}" for key, reason in findings.refused.items()]
             lines += [f"not honoured: {key}: {reason}" for key, reason in findings.not_honoured.items()]
             message = f"no catalog stands for {file}, and none was written:" + "".join(f"\n  {line}" for line in lines)
             raise ConfigError(message, hint=f"change {', '.join(findings.refused)}, and import it again")
-        every = [url.partition("#")[0] for run in runs for own in run.systems.values() for url in own]
-        if lost := [url for url in every if urls.is_local(url) and not (os.path.exists(url) or glob.glob(url))]:
-            remedy = "name the folder that holds the systems with --data here, or with --set data=... when you run"
-            findings.notes.insert(0, f"there is no {lost[0]}: {remedy}")
+        notes = [*_note_of_lost_data(runs), *findings.notes]
+        notes += [_note_of_backend(run) for run in runs if run.model.depends_on_backend]
         files = {name: text for run in runs for name, text in run.files.items()}
-        return Imported({"data": self.data or root}, stages, findings.not_honoured, findings.notes, files)
+        return Imported({"data": self.data or root}, stages, findings.not_honoured, notes, files)
+
+    def _stages(self, main: RunImport, dipole: RunImport | None, charges: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        stages = {"frames": main.frames()}
+        if dipole:
+            source = "frames" if dipole.frames() == main.frames() else "dipole_frames"
+            stages |= {source: dipole.frames(), **dipole.stages(source, "dipole_", "dipole", self.ranks)}
+        trained = main.stages("charged" if charges else "frames", "", "model", self.ranks)
+        if charges:
+            if not dipole:
+                stages |= _stand_in(main, trained, charges)
+            stages["charged"] = {"use": "dipole_charge", "input": "frames", "model": "dipole", **charges}
+        stages |= trained
+        stages["scores"] = {"use": "evaluate", "input": "model", "split": "val" if main.systems["val"] else "train"}
+        stages["frozen"] = {"use": "freeze", "input": "model"}
+        return stages
 
     def _modifier(self, main: RunImport) -> tuple[RunImport | None, dict[str, Any]]:
         """The run of the dipole model, if its input is found, and the fields of `dipole_charge`."""
@@ -100,12 +102,29 @@ class DeePMDInput(Importer):
         return RunImport(file, f"{file.name}: ", keys.findings, self.backend), charges
 
 
+def _note_of_lost_data(runs: list[RunImport]) -> list[str]:
+    """A note on the first local system that is not there, if any."""
+    paths = [url.partition("#")[0] for run in runs for own in run.systems.values() for url in own]
+    lost = [path for path in paths if urls.is_local(path) and not (os.path.exists(path) or glob.glob(path))]
+    remedy = "name the folder that holds the systems with --data here, or with --set data=... when you run"
+    return [f"there is no {lost[0]}: {remedy}"] if lost else []
+
+
+def _note_of_backend(run: RunImport) -> str:
+    other = "torch" if run.backend == "tensorflow" else "tensorflow"
+    return (
+        f"{run.file.name} is built as deepmd-kit builds it on {run.backend}; on {other} it is another "
+        f"model, which --set backend={other} gives"
+    )
+
+
 def _dipole_input(folder: Path, stem: str) -> Path | None:
     """The input in a folder that fits dipoles: the only one, or else the only one named like the frozen model."""
     found = []
     for file in sorted(path for ending in ("json", "yaml", "yml") for path in folder.glob(f"*.{ending}")):
         with contextlib.suppress(ConfigError):
-            found += [file] if file.stat().st_size < 1 << 24 and _fits_dipoles(read_input(file)) else []
+            if file.stat().st_size < _LARGEST_INPUT and _fits_dipoles(read_input(file)):
+                found.append(file)
     choices = (found, [f for f in found if f.stem == stem], [f for f in found if f.stem.endswith(stem)])
     return next((own[0] for own in choices if len(own) == 1), None)
 

@@ -8,15 +8,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from pipeline import Component, ConfigError, Model
-from stages.atoms.descriptors import SeA, SeAtten, SeAttenV2, SeR
+from stages.atoms.descriptors import OTHER_NAMES, SeA, SeAtten, SeAttenV2, SeR
 from stages.atoms.importing.keys import Keys
-from stages.atoms.models import SKIPS, AtomicModel
+from stages.atoms.models import AtomicModel
 from stages.atoms.neighbors import list_name
-from stages.atoms.tasks import Potential
+from stages.atoms.skips import SKIPS
+from stages.atoms.table import PARAMETERS
+from stages.atoms.tasks import Dipole, Potential
 
 _DESCRIPTORS: dict[str, type[Component]] = {"se_e2_a": SeA, "se_e2_r": SeR}
 _DESCRIPTORS |= {"se_atten": SeAtten, "se_atten_v2": SeAttenV2}
-_ALIASES = {"se_a": "se_e2_a", "se_r": "se_e2_r", "dpa1": "se_atten"}
 _TITLES = {"dpa2": " (DPA-2)", "dpa3": " (DPA-3)"}
 _ONE_SEED = "the train stage's one `seed` draws all the weights"
 _TRAINED = "every weight is trained"
@@ -36,7 +37,10 @@ def backend_of(model: Any) -> Backend:
 
 
 class ModelImport:
-    """`elements` gives the type map, for keys that name elements by number; it is empty if that is not known."""
+    """Reads the section `model` into `fields` and `lists`.
+
+    `elements` gives the type map, for keys that name elements by number; it is empty if that is not known.
+    """
 
     def __init__(self, keys: Keys, seed: int, elements: Callable[[], Sequence[str]], backend: Backend) -> None:
         self._keys, self._seed, self._elements = keys, seed, elements
@@ -58,6 +62,9 @@ class ModelImport:
         if (kind := keys.typed("standard", "type")) != "standard":
             keys.refuse("type", f"only the standard model is built here, not `{kind}`")
         keys.expect("data_stat_protect", 0.01, "standard deviations are kept above 0.01")
+        self._precision()
+
+    def _precision(self) -> None:
         if self._precisions and all(precision == "float32" for _, precision in self._precisions):
             self.fields["precision"] = "float32"
             return
@@ -72,16 +79,11 @@ class ModelImport:
     def reads(self, task: Mapping[str, Any]) -> set[str]:
         """The quantities of a system that this model needs, to be trained on a task and scored."""
         if self.is_dipole:
-            return {"atomic_dipole", "dipole"}
+            return set(Dipole.labels)
         keys = {"atom_ener": "ae", "atom_pref": "pf"}
         labels = {name for name, key in keys.items() if task.get(f"start_pref_{key}") or task.get(f"limit_pref_{key}")}
-        return {
-            "energy",
-            "force",
-            "virial",
-            *labels,
-            *(n for n in ("fparam", "aparam") if self.fields.get(f"numb_{n}")),
-        }
+        parameters = {name for name in PARAMETERS if self.fields.get(f"numb_{name}")}
+        return {"energy", "force", "virial", *labels, *parameters}
 
     def task(self, keys: Keys) -> dict[str, Any]:
         wanted = "tensor" if self.is_dipole else "ener"
@@ -98,7 +100,7 @@ class ModelImport:
 
     def _descriptor(self, keys: Keys) -> dict[str, Any]:
         given = keys.typed("", "type")
-        kind = _ALIASES.get(given, given)
+        kind = OTHER_NAMES.get(given, given)
         if kind == "se_ar":
             parts = [keys.within(name, {**keys.typed({}, name), "type": f"se_{name}"}) for name in "ar"]
             return {"use": "hybrid", "descriptors": list(map(self._descriptor, parts))}
@@ -115,7 +117,8 @@ class ModelImport:
             keys.refuse("type", f"{found}; the descriptors are {', '.join(_DESCRIPTORS)}, loc_frame and hybrid")
             keys.close(f"it belongs to `{given}`" if given else "it belongs to a descriptor without a type")
             return {}
-        attends, known = kind.startswith("se_atten"), _DESCRIPTORS[kind].model_fields.keys() - {"neighbors"}
+        attends = kind.startswith("se_atten")
+        known = _DESCRIPTORS[kind].model_fields.keys() - {"neighbors"}
         fields = {"use": kind, **self._list(keys, keys.take("sel"), attends)}
         if "axis_neuron" in known and (axis := keys.take("axis_neuron", "n_axis_neuron")) is not None:
             fields["axis_neuron"] = axis
@@ -124,12 +127,14 @@ class ModelImport:
                 keys.drop("exclude_types", "with attention, all elements see each other")
             else:
                 fields["exclude_types"] = [self._named(keys, "exclude_types", pair) for pair in pairs]
-        fields |= self._attention(keys, kind) if attends else {}
+        if attends:
+            fields |= self._attention(keys, kind)
         self._network(keys)
         fields |= keys.pick(known)
         if kind == "se_e2_r" and not fields.get("type_one_side"):
             self.depends_on_backend = True
-            fields |= {"type_one_side": True} if self._backend == "torch" else {}  # it has no other, whatever the key
+            if self._backend == "torch":
+                fields["type_one_side"] = True  # it has no other, whatever the key says
         return fields
 
     def _attention(self, keys: Keys, kind: str) -> dict[str, Any]:
@@ -137,7 +142,8 @@ class ModelImport:
         self.depends_on_backend = True
         keys.expect("attn_mask", False, "a neighbour attends to itself too")
         keys.expect("normalize", True, "queries, keys and values have unit length")
-        fields, scaling = dict(self._type_embedding), keys.typed(1.0, "scaling_factor")
+        fields = dict(self._type_embedding)
+        scaling = keys.typed(1.0, "scaling_factor")
         if (stripped := keys.take("stripped_type_embedding")) is not None:
             fields["tebd_input_mode"] = "strip" if stripped else "concat"
         if (smooth := keys.take("smooth_type_embedding", "smooth_type_embdding")) is not None:
@@ -186,10 +192,12 @@ class ModelImport:
         if attends and isinstance(sel, list) and all(isinstance(count, int) for count in sel):
             sel = sum(sel)
         fields = {"rcut": keys.typed(6.0, "rcut"), "sel": "auto" if sel is None else sel}
-        fields |= {"by_type": False} if attends else {}
+        if attends:
+            fields["by_type"] = False
         if fields not in self.lists:
             self.lists.append(fields)
-        return {"neighbors": list_name(number)} if (number := self.lists.index(fields)) else {}
+        number = self.lists.index(fields)
+        return {"neighbors": list_name(number)} if number else {}
 
     @functools.cached_property
     def _type_embedding(self) -> dict[str, Any]:
@@ -204,7 +212,9 @@ class ModelImport:
         if kind not in ("ener", "dipole"):
             keys.refuse("type", f"`{kind}` is not built here; the fitting nets are ener and dipole")
         neuron = keys.take("neuron", "n_neuron")
-        if fitting := ({} if neuron is None else {"neuron": neuron}) | keys.pick(["resnet_dt", "activation_function"]):
+        fitting = {} if neuron is None else {"neuron": neuron}
+        fitting |= keys.pick(["resnet_dt", "activation_function"])
+        if fitting:
             self.fields["fitting"] = fitting
         self._network(keys)
         if kind == "dipole":

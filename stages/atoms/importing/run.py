@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import PipelineError, Storage, urls
-from stages.atoms.deepmd import DeePMD
+from stages.atoms.deepmd import ALWAYS_READ, DeePMD
 from stages.atoms.importing import versions
 from stages.atoms.importing.keys import Findings, Keys, read_input
 from stages.atoms.importing.model import Backend, ModelImport, backend_of
 from stages.atoms.neighbors import list_name
 from stages.atoms.sampling import AUTO_BATCH, auto_batch
-from stages.atoms.table import MIXED_TYPES, System
+from stages.atoms.table import System, elements_of
 
 _SCALES = {"linear": 1.0, "sqrt": 0.5, "none": 0.0}
 _IN_FOLDER = "checkpoints lie in the cache, and a run resumes from them by itself"
@@ -39,7 +39,8 @@ class RunImport:
 
     def __init__(self, file: Path, label: str, findings: Findings, backend: Backend | None) -> None:
         """`label` goes before the input's keys in messages. Without a `backend`, the input's keys tell it."""
-        self.file, given = file, read_input(file)
+        self.file = file
+        given = read_input(file)
         entries, had_tests = versions.upgrade(given)
         self.backend = backend or backend_of(entries.get("model"))
         self._keys = keys = Keys(entries, label, findings)
@@ -47,7 +48,8 @@ class RunImport:
         self._data, self._held_out = (self._training.section(f"{name}_data") for name in ("training", "validation"))
         self.files: dict[str, str] = {}
         if (version := versions.version_of(given)) < 2:
-            self.files[name := f"{file.stem}_v2.json"] = json.dumps(entries, indent=2, default=str) + "\n"
+            name = f"{file.stem}_v2.json"
+            self.files[name] = json.dumps(entries, indent=2, default=str) + "\n"
             findings.notes.append(f"{file.name} is an input of version {version}; {name} is the same as version 2")
         if version == 0 and given.get("use_smooth") and "rcut_smth" not in given:
             findings.notes.append("without `rcut_smth`, neighbours fade from 0.5 Å here, and not at all in version 0")
@@ -58,14 +60,17 @@ class RunImport:
         if shared := [url for url in self.systems["val"] if any(_nested(url, own) for own in self.systems["train"])]:
             self._held_out.drop("systems", f"{', '.join(shared)} is trained on, so it is not validated on")
         self.systems["val"] = [url for url in self.systems["val"] if url not in shared]
-        prefix, type_map = self._data.typed("set", "set_prefix"), self._model.items("type_map")
+        self._format: dict[str, Any] = {}
+        if type_map := self._model.items("type_map"):
+            self._format["type_map"] = type_map
+        prefix = self._data.typed("set", "set_prefix")
+        if prefix != "set":
+            self._format["set_prefix"] = prefix
         self._held_out.expect("set_prefix", prefix, f"all systems are read with the prefix '{prefix}'")
-        self._format = ({"type_map": type_map} if type_map else {}) | (
-            {} if prefix == "set" else {"set_prefix": prefix}
-        )
         self.modifier = self._model.section("modifier")
         self._seed = self._training.typed(0, "seed")
         self._spelt: dict[str, str] = {}
+        """How the catalog writes each system's path."""
 
     def place(self, root: str, moved: str) -> None:
         """The systems that the input has below `root` lie below `moved`, which the catalog calls `${data}`."""
@@ -76,9 +81,7 @@ class RunImport:
 
     def elements(self) -> Sequence[str]:
         """The input's type map, or else the data's."""
-        found = dict.fromkeys(name for system in self._local_systems for name in system.type_map or ())
-        numbers = range(max((int(system.types.max()) + 1 for system in self._local_systems), default=0))
-        return list(self._format.get("type_map") or found or map(str, numbers))
+        return list(self._format.get("type_map") or elements_of(self._local_systems))
 
     @functools.cached_property
     def model(self) -> ModelImport:
@@ -87,7 +90,8 @@ class RunImport:
 
     def label(self, elements: Sequence[str]) -> None:
         """Say which elements `atomic_dipole` is about, since their count may not tell."""
-        self._format |= {"labeled": list(elements)} if elements else {}
+        if elements:
+            self._format["labeled"] = list(elements)
 
     @functools.cached_property
     def task(self) -> dict[str, Any]:
@@ -96,22 +100,25 @@ class RunImport:
     def ignore_all_but(self, wanted: set[str]) -> None:
         """As in DeePMD, what the input does not use is not read, and so cannot be at fault."""
         found = {name for system in self._local_systems for own in (*system.sets, system.unfit) for name in own}
-        if unused := sorted(found - wanted - {"coord", "box", MIXED_TYPES}):
+        if unused := sorted(found - wanted - set(ALWAYS_READ)):
             self._format["ignore"] = unused
 
     def frames(self) -> dict[str, Any]:
+        """The stage that fetches the systems."""
         by_split = {split: [self._spelt[url] for url in own] for split, own in self.systems.items() if own}
         url = {split: own if own[1:] else own[0] for split, own in by_split.items()}
         return {"use": "fetch", "format": {"use": "deepmd", **self._format} if self._format else "deepmd", "url": url}
 
     def stages(self, source: str, prefix: str, name: str, ranks: int) -> dict[str, dict[str, Any]]:
         """From the stage `source` to the train stage `name`. The names of those between start with `prefix`."""
-        training, model, stages = self._training, self.model, dict[str, dict[str, Any]]()
+        training, model = self._training, self.model
+        stages: dict[str, dict[str, Any]] = {}
         for number, fields in enumerate(model.lists):
-            own, named = (
-                (f"{prefix}stats_{number + 1}", {"name": list_name(number)}) if number else (f"{prefix}stats", {})
-            )
-            stages[own], source = {"use": "neighbor_stats", "input": source, **fields, **named}, own
+            stats = f"{prefix}stats_{number + 1}" if number else f"{prefix}stats"
+            stages[stats] = {"use": "neighbor_stats", "input": source, **fields}
+            if number:
+                stages[stats]["name"] = list_name(number)
+            source = stats
         stages[f"{prefix}lists"] = {"use": "neighbor_list", "input": source}
         if (steps := training.typed(0, *versions.STEPS)) < 1:
             training.refuse("numb_steps", "it must give the length of the run")
@@ -171,7 +178,7 @@ class RunImport:
 
     def _stat_frames(self, batch_size: Any) -> int:
         """The frames in `data_stat_nbatch` batches of one worker. Where those differ by system, the fewest."""
-        sizes = set(batch_size) if _are_counts(batch_size) else {batch_size} if type(batch_size) is int else set()
+        sizes = _numbers_in(batch_size)
         if not sizes and AUTO_BATCH.fullmatch(text := str(batch_size or "auto")):
             sizes = {auto_batch(text, len(system.types)) for system in self._local_systems}
         count = self._model.typed(10, "data_stat_nbatch")
@@ -182,8 +189,11 @@ class RunImport:
         return frames
 
     def _batches(self, given: Any, ranks: int) -> dict[str, Any]:
-        keys, sampler = self._data, dict[str, Any]()
-        style, probabilities = keys.take("auto_prob", "auto_prob_style"), keys.take("sys_probs", "sys_weights")
+        """The global `batch_size` for one worker's, and the `sampler` if it has any field."""
+        keys = self._data
+        sampler: dict[str, Any] = {}
+        style = keys.take("auto_prob", "auto_prob_style")
+        probabilities = keys.take("sys_probs", "sys_weights")
         if probabilities is not None:
             sampler["sys_probs"] = probabilities
             if style not in (None, "prob_sys_size"):
@@ -197,18 +207,22 @@ class RunImport:
             given = int(mixed[1]) if mixed else "auto"
         if isinstance(given, str) and ranks > 1:
             sizes = {auto_batch(given, len(system.types)) for system in self._local_systems}
-            given, sampler = (sizes.pop(), sampler) if len(sizes) == 1 else (given, {**sampler, "scale": ranks})
-        size = [own * ranks for own in given] if _are_counts(given) else given * ranks if type(given) is int else given
-        return {"batch_size": size, **({"sampler": {"use": "systems", **sampler}} if sampler else {})}
+            if len(sizes) == 1:
+                given = sizes.pop()
+            else:
+                sampler["scale"] = ranks
+        if _are_counts(given):
+            given = [size * ranks for size in given]
+        elif type(given) is int:
+            given *= ranks
+        return {"batch_size": given, **({"sampler": {"use": "systems", **sampler}} if sampler else {})}
 
     def _rate(self, keys: Keys, ranks: int) -> dict[str, Any]:
         if (kind := keys.typed("exp", "type")) != "exp":
             keys.drop("type", f"the rate decays exponentially, not by `{kind}`; change `scheduler` in the catalog")
-        start, stop, scaling = (
-            keys.typed(1e-3, "start_lr"),
-            keys.typed(1e-8, "stop_lr"),
-            keys.typed("linear", "scale_by_worker"),
-        )
+        start = keys.typed(1e-3, "start_lr")
+        stop = keys.typed(1e-8, "stop_lr")
+        scaling = keys.typed("linear", "scale_by_worker")
         if keys.take("decay_rate") is not None:
             keys.drop("decay_rate", "`stop_lr` decides the decay")
         if scaling not in _SCALES:
@@ -231,9 +245,7 @@ class RunImport:
         count, given = keys.typed(1, "numb_btch", "numb_batch"), keys.take("batch_size")
         if type(given) is not int and given not in (None, "auto"):
             keys.drop("batch_size", "validation has the training's batch size")
-        at_once = (
-            min(batch_size, default=1) if _are_counts(batch_size) else batch_size if type(batch_size) is int else 1
-        )
+        at_once = min(_numbers_in(batch_size), default=1)
         frames = count * (given if type(given) is int else 1)
         return {"log_validation": -(-frames // max(at_once, 1))} if self.systems["val"] else {}
 
@@ -241,7 +253,8 @@ class RunImport:
         return {} if (count := self._training.take("max_ckpt_keep")) is None else {"keep": count}
 
     def _extras(self) -> Mapping[str, Any]:
-        keys, fields = self._training, dict[str, Any]()
+        keys = self._training
+        fields: dict[str, Any] = {}
         if norm := keys.take("gradient_max_norm"):
             fields["clip_norm"] = norm
         if keys.take("tensorboard"):
@@ -254,6 +267,13 @@ def _are_counts(value: Any) -> bool:
     return isinstance(value, list) and all(type(item) is int for item in value)
 
 
+def _numbers_in(batch_size: Any) -> set[int]:
+    """The sizes that a `batch_size` gives as numbers. `auto` gives none."""
+    listed = batch_size if isinstance(batch_size, list) else [batch_size]
+    return set(listed) if _are_counts(listed) else set()
+
+
 def _nested(a: str, b: str) -> bool:
+    """Whether one of two paths lies within the other, counting the groups of an HDF5 file as folders."""
     a, b = a.replace("#/", "/"), b.replace("#/", "/")
     return urls.contains(a, b) or urls.contains(b, a)

@@ -40,18 +40,23 @@ def version_of(entries: Mapping[str, Any]) -> int:
 
 def upgrade(entries: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
     """The input as version 2, and whether that has cost it `numb_test`. Keys that are not known stay where they are."""
-    version, new = version_of(entries), copy.deepcopy(dict(entries))
-    new = _nested(new) if version == 0 else new
+    version = version_of(entries)
+    new = copy.deepcopy(dict(entries))
+    if version == 0:
+        new = _nested(new)
     training, rate = new.get("training"), new.get("learning_rate")
     if not isinstance(training, dict):
         return new, False
     if version < 2 and "training_data" not in training:
         training["training_data"] = _moved(training, {name: name for name in _DATA})
     if isinstance(rate, dict) and "stop_lr" not in rate:
-        steps = next((training[name] for name in STEPS if name in training), None)
-        numbers: list[Any] = [rate.get("start_lr", 1e-3), rate.get("decay_rate"), steps, rate.get("decay_steps", 5000)]
-        if all(isinstance(number, int | float) and number > 0 for number in numbers) and numbers[1] <= 1:
-            rate["stop_lr"] = numbers[0] * rate.pop("decay_rate") ** (numbers[2] / numbers[3])
+        steps = next((training[name] for name in STEPS if name in training), 0)
+        start, decay, stair = rate.get("start_lr", 1e-3), rate.get("decay_rate", 0), rate.get("decay_steps", 5000)
+        if (
+            all(isinstance(number, int | float) and number > 0 for number in (start, decay, stair, steps))
+            and decay <= 1
+        ):
+            rate["stop_lr"] = start * rate.pop("decay_rate") ** (steps / stair)
     return new, training.pop("numb_test", None) is not None
 
 

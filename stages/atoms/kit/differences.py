@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from pipeline import Spec
 from stages.atoms.descriptors import Part, SeAtten, SeR
 from stages.atoms.models import AtomicModel
@@ -12,22 +10,23 @@ Difference = tuple[str, str]
 """Its cause, and the setting with which it would not arise."""
 
 
-def differences(recipe: AtomicModel, spec: Spec | None = None) -> Iterator[Difference]:
-    """Those from its backends for numpy, torch and JAX; without `spec`, only those that the recipe shows."""
+def difference(recipe: AtomicModel, spec: Spec | None = None) -> Difference | None:
+    """The first from its backends for numpy, torch and JAX. Without `spec`, only the recipe is looked at."""
     parts = recipe.descriptor.parts
     for part in parts:
         if isinstance(part, SeR) and part.exclude_types:
-            yield "an excluded pair adds nothing to se_e2_r here, and a constant in deepmd-kit", "no `exclude_types`"
+            return "an excluded pair adds nothing to se_e2_r here, and a constant in deepmd-kit", "no `exclude_types`"
         if not isinstance(part, SeAtten):
             continue
         fades = part.smooth_type_embedding and part.tebd_input_mode == "strip"
         if not (fades or part.set_davg_zero):
             cause = "an empty slot of se_atten has no element here, and that of the frame's first atom in deepmd-kit"
-            yield cause, "`set_davg_zero: true`, or se_atten_v2"
+            return cause, "`set_davg_zero: true`, or se_atten_v2"
         is_nearer = spec and part.lists(spec).rcut < max(other.lists(spec).rcut for other in parts)
         if is_nearer and part.attn_layer and not part.smooth_type_embedding:
             cause = "in deepmd-kit, the se_atten of a hybrid attends to atoms beyond its own cutoff"
-            yield cause, "the largest `rcut` for se_atten, or se_atten_v2"
+            return cause, "the largest `rcut` for se_atten, or se_atten_v2"
+    return None
 
 
 def is_split(part: Part) -> bool:

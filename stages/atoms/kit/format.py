@@ -21,14 +21,14 @@ from pipeline import (
     Outcome,
     Spec,
     Transform,
-    axes,
 )
 from stages.atoms.descriptors import LocFrame, SeAtten, Single
-from stages.atoms.kit.differences import differences, is_split
-from stages.atoms.models import SKIPS, AtomicModel, DeepPotential
+from stages.atoms.kit.differences import difference, is_split
+from stages.atoms.models import AtomicModel, DeepPotential
 from stages.atoms.neighbor_stages import NeighborList, NeighborStats
 from stages.atoms.neighbors import Neighborhood
-from stages.atoms.table import ATOM, FRAME, PBC, UNITS, VECTOR, XYZ
+from stages.atoms.skips import SKIPS
+from stages.atoms.table import ATOM, FRAME, PBC, attrs_of, axes_of
 from stages.atoms.tasks import Dipole, Potential
 
 if TYPE_CHECKING:
@@ -54,8 +54,8 @@ class DeePMDFile(ModelFormat):
             raise _refusal("its file has no place for loc_frame", "se_e2_a")
         if not all(type(part).__module__ == Single.__module__ for part in parts):
             raise _refusal("it does not have your descriptor", "a built-in one")
-        for cause, remedy in differences(model):
-            raise _refusal(cause, remedy)
+        if found := difference(model):
+            raise _refusal(*found)
         first_skips = any(model.fitting.copies(model.fitting_inputs)[:1])
         if any(map(is_split, parts)) and (model.shares_fitting or first_skips):
             cause = "its se_e2_r has no networks for each type of centre, and this fitting net cannot make up for that"
@@ -75,10 +75,11 @@ class DeePMDFile(ModelFormat):
             hint = "run it with the ASE calculator, which adds that part"
             message = "the model's long-range part, from `dipole_charge`, has no place in a .dp file"
             raise ConfigError(message, hint=hint, field="input")
-        for cause, remedy in differences(frozen.recipe, frozen.spec):
-            raise _refusal(cause, remedy)
+        if found := difference(frozen.recipe, frozen.spec):
+            raise _refusal(*found)
         tree = writing.records(frozen)
-        context.write(NAME, data := file.dumps(tree))
+        data = file.dumps(tree)
+        context.write(NAME, data)
         backends = _backends(frozen.recipe, frozen.spec, tree["model"]["fitting"]["nets"]["networks"][0]["in_dim"])
         return Outcome({"bytes": len(data)}, {"backends": backends})
 
@@ -117,7 +118,7 @@ def _backends(recipe: AtomicModel, spec: Spec, inputs: int) -> list[str]:
     if own != theirs["torch"]:
         message = "`dp --pt compress` and `dp --pt train` would add skip connections to this fitting net"
         warnings.warn(f"{message}; use the converted model as it is, or train with `skips: torch`", stacklevel=1)
-    crowded = [lists for part in recipe.descriptor.parts if _is_crowded(lists := part.lists(spec))]
+    crowded = list(filter(_is_crowded, (part.lists(spec) for part in recipe.descriptor.parts)))
     if crowded:
         warnings.warn(
             f"the training frames have up to {list(crowded[0].max_neighbors or ())} neighbours for `sel: "
@@ -142,13 +143,13 @@ def _source(frozen: Frozen) -> xr.Dataset:
         return xr.Variable((FRAME, *dims), np.empty((0, *dims.values()), dtype), attrs)
 
     variables = {
-        "coord": empty({ATOM: 1, XYZ: 3}, {"units": UNITS["coord"], axes.FLOAT64: 1}),
-        "box": empty({VECTOR: 3, XYZ: 3}, {"units": UNITS["box"], axes.FLOAT64: 1}),
-        PBC: empty({VECTOR: 3}, {}, bool),
+        "coord": empty(axes_of("coord", 1), attrs_of("coord")),
+        "box": empty(axes_of("box", 1), attrs_of("box")),
+        PBC: empty(axes_of(PBC, 1), {}, bool),
         "type": empty({ATOM: 1}, {"classes": frozen.spec.extras["type_map"]}, np.int32),
     }
     for name, count in frozen.recipe.parameters.items():
-        variables[name] = empty({**({ATOM: 1} if name == "aparam" else {}), f"{name}_value": count}, {axes.FLOAT64: 1})
+        variables[name] = empty(axes_of(name, 1, count), attrs_of(name))
     return xr.Dataset(variables)
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,20 +15,22 @@ import torch
 from torch import Tensor, nn
 
 from pipeline import ConfigError, Model, Spec
-from stages.atoms.descriptors import SeAtten
+from stages.atoms.descriptors import OTHER_NAMES, SeAtten
 from stages.atoms.frozen import Frozen
-from stages.atoms.kit.differences import differences
+from stages.atoms.kit.differences import difference
 from stages.atoms.kit.file import VARIABLES, Record
-from stages.atoms.models import SKIPS, AtomicModel, Fitting
+from stages.atoms.models import AtomicModel, Fitting
 from stages.atoms.neighbors import Neighborhood, list_name
 from stages.atoms.networks.attention import Attention
 from stages.atoms.networks.heads import Fitted
 from stages.atoms.networks.layers import ACTIVATIONS, Layer, Linear
 from stages.atoms.networks.smooth import Smooth, parts_of
+from stages.atoms.skips import SKIPS, skip_copies
+from stages.atoms.table import PARAMETERS
+from stages.atoms.tasks import Dipole, Potential
 from stages.trained.transform import building
 
-_DESCRIPTORS = {"se_e2_a": "se_e2_a", "se_a": "se_e2_a", "se_r": "se_e2_r", "se_e2_r": "se_e2_r"}
-_DESCRIPTORS |= {"dpa1": "se_atten", "se_atten": "se_atten", "se_atten_v2": "se_atten_v2"}
+_DESCRIPTORS = ("se_e2_a", "se_e2_r", "se_atten", "se_atten_v2", "hybrid")
 _NEWEST = {"standard": 2, "hybrid": 1, "se_e2_a": 3, "se_e2_r": 3, "se_atten": 4, "se_atten_v2": 4}
 _NEWEST |= {"ener": 4, "dipole": 4}
 """The latest version of each record that is known to mean what it is taken for."""
@@ -43,6 +46,8 @@ def model_of(tree: Record) -> Frozen:
 
 
 class _Reader:
+    """It describes the model as a catalog would, builds that, and then copies the file's weights into it."""
+
     def __init__(self, tree: Record) -> None:
         self._model = model = tree["model"]
         self._tensorflow = tree.get("backend") == "TensorFlow"
@@ -55,7 +60,7 @@ class _Reader:
         self._parts = _leaves(model["descriptor"])
         least = tree.get(VARIABLES, {}).get("min_nbor_dist")
         self._least = None if least is None else float(least.item())
-        self._lists: list[Neighborhood] = []
+        self._lists: dict[tuple[float, tuple[int, ...], bool], Neighborhood] = {}
 
     def frozen(self) -> Frozen:
         matrices = [self._matrix(record) for record in self._parts]
@@ -73,7 +78,7 @@ class _Reader:
             raise _refusal("its elements share a fitting net without se_atten, or do not with it")
         spec = self._spec(recipe, matrices)
         recipe.check(spec)
-        if not self._tensorflow and (found := next(differences(recipe, spec), None)):
+        if not self._tensorflow and (found := difference(recipe, spec)):
             raise _refusal(found[0])
         with building():
             module = recipe.build(spec).eval()
@@ -87,7 +92,7 @@ class _Reader:
 
     def _head(self) -> Record:
         excluded = {*self._model.get("atom_exclude_types", ()), *self._fitting.get("exclude_types", ())}
-        counts = {name: self._fitting.get(name, 0) for name in ("numb_fparam", "numb_aparam")}
+        counts = {f"numb_{name}": self._fitting.get(f"numb_{name}", 0) for name in PARAMETERS}
         if self._is_potential:
             if excluded:
                 raise _refusal("some of its elements have no energy (`atom_exclude_types`)")
@@ -97,13 +102,11 @@ class _Reader:
         return {"use": "deep_dipole", "elements": [self._type_map[k] for k in self._kinds if k not in excluded]}
 
     def _descriptor(self, record: Record, matrix: Record) -> Record:
-        use = _DESCRIPTORS[record["type"]]
-        fields = {"use": use, **{name: record[name] for name in _EMBEDDING if name in record}}
+        fields = {"use": _kind(record), **{name: record[name] for name in _EMBEDDING if name in record}}
         fields["activation_function"] = record["activation_function"].lower()
         fields["set_davg_zero"] = not np.any(matrix["mean"])
-        attends = use.startswith("se_atten")
-        fields["neighbors"] = self._list(record, by_type=not attends)
-        if not attends:
+        fields["neighbors"] = self._list(record).name
+        if not _attends(record):
             fields["type_one_side"] = record["embeddings"]["ndim"] == 1
             fields["exclude_types"] = [[self._type_map[kind] for kind in pair] for pair in record["exclude_types"]]
             return fields
@@ -117,25 +120,30 @@ class _Reader:
             fields["temperature"] = (record["attn"] * record["scaling_factor"]) ** -0.5
         return fields
 
-    def _list(self, record: Record, by_type: bool) -> str:
-        """Descriptors with one cutoff and `sel` share their list."""
+    def _list(self, record: Record) -> Neighborhood:
+        """A descriptor's list. Those with one cutoff and `sel` share theirs."""
+        by_type = not _attends(record)
         sel = tuple(record["sel"]) if by_type else (int(np.sum(record["sel"])),)
-        for known in self._lists:
-            if (known.rcut, known.sel, known.by_type) == (record["rcut"], sel, by_type):
-                return known.name
-        # Its training frames are taken to have fitted, so that a more crowded one gives a warning.
-        name, types = list_name(len(self._lists)), tuple(self._type_map)
-        self._lists.append(Neighborhood(name, record["rcut"], types, sel, by_type, self._least, (0,) * len(sel)))
-        return name
+        key = (record["rcut"], sel, by_type)
+        if key not in self._lists:
+            name = list_name(len(self._lists))
+            most = (0,) * len(
+                sel
+            )  # its training frames are taken to have fitted, so a more crowded one gives a warning
+            self._lists[key] = Neighborhood(
+                name, record["rcut"], tuple(self._type_map), sel, by_type, self._least, most
+            )
+        return self._lists[key]
 
     def _matrix(self, record: Record) -> Record:
         """There each slot has a mean and a deviation of its own. Here all slots of an atom have the same."""
         mean, std = (record[VARIABLES][name].astype(np.float64) for name in ("davg", "dstd"))
         mean, std = (own.reshape(len(self._kinds), int(np.sum(record["sel"])), -1) for own in (mean, std))
-        seen, ends = np.ones(mean.shape[:2], bool), np.cumsum([0, *np.ravel(record["sel"])])
-        for pair in () if "attn" in record else record["exclude_types"]:
-            for kind, other in (pair, pair[::-1]):
-                seen[kind, ends[other] : ends[other + 1]] = False
+        slots = self._list(record).slots
+        seen = np.ones(mean.shape[:2], bool)  # (type of centre, slot)
+        if not _attends(record):
+            for kind, other in record["exclude_types"]:
+                seen[kind, slots[other]] = seen[other, slots[kind]] = False
         if "axis_neuron" in record and mean[~seen].any() and not self._tensorflow:
             raise _refusal("an excluded pair adds nothing here, whereas its empty slots count in deepmd-kit")
         found = {}
@@ -151,10 +159,11 @@ class _Reader:
         fields["activation_function"] = self._fitting["activation_function"].lower()
         network = next(own for own in self._fitting["nets"]["networks"] if own)
         copies = [_copies(layer) for layer in network["layers"][:-1]]
+        fitting = Fitting(**fields)
         if self._tensorflow:  # it writes the flags of the other backends, and does not follow them
-            copies = Fitting(**fields).copies(network["in_dim"], "tensorflow")
+            copies = fitting.copies(network["in_dim"], "tensorflow")
         for skips in SKIPS:
-            if Fitting(**fields).copies(network["in_dim"], skips) == copies:
+            if fitting.copies(network["in_dim"], skips) == copies:
                 return {**fields, "skips": skips}
         raise _refusal("its fitting net has skip connections in other layers than ours can")
 
@@ -167,14 +176,9 @@ class _Reader:
         if self._is_potential:
             bias = variables["bias_atom_e"].astype(np.float64).ravel() + self._model[VARIABLES]["out_bias"].ravel()
             statistics["energy_bias"] = (bias - self._vacuum(recipe)).tolist()
-        extras = {
-            "task": "potential" if self._is_potential else "dipole",
-            "type_map": self._type_map,
-            "neighbors": {own.name: own.as_dict() for own in self._lists},
-            "parameters": recipe.parameters,
-            "labels": [],
-        }
-        return Spec(["coord", "type"], [], {}, {**extras, "statistics": statistics})
+        task = Potential() if self._is_potential else Dipole()
+        spec = task.spec_of(self._type_map, self._lists.values(), recipe.parameters, labels=[])
+        return replace(spec, extras={**spec.extras, "statistics": statistics})
 
     def _vacuum(self, recipe: AtomicModel) -> list[float]:
         """With `atom_ener`, deepmd-kit takes from an atom's energy what its network gives for zeros."""
@@ -184,7 +188,7 @@ class _Reader:
         energies = [0.0] * len(self._kinds)
         for kind in fixed:
             with building(), torch.no_grad():
-                network = recipe.networks([kind], 1)[0][kind]
+                network = recipe.networks([kind], 1)[kind]
                 self._load_fitting(network, kind)
                 energies[kind] = float(network(torch.zeros(recipe.fitting_inputs, dtype=torch.float64)))
         return energies
@@ -215,9 +219,19 @@ class _Reader:
             _fill(layer.norm.bias, norm["b"])
 
 
+def _kind(descriptor: Record) -> str:
+    given = str(descriptor["type"])
+    return OTHER_NAMES.get(given, given)
+
+
+def _attends(descriptor: Record) -> bool:
+    return _kind(descriptor).startswith("se_atten")
+
+
 def _leaves(descriptor: Record) -> list[Record]:
-    kind = _DESCRIPTORS.get(descriptor["type"]) or str(descriptor["type"])
-    _check(descriptor, kind, "descriptor", [*dict.fromkeys(_DESCRIPTORS.values()), "hybrid"], _USUAL_DESCRIPTOR)
+    """The descriptor itself, or all those that a hybrid is made of."""
+    kind = _kind(descriptor)
+    _check(descriptor, kind, "descriptor", _DESCRIPTORS, _USUAL_DESCRIPTOR)
     return [leaf for part in descriptor["list"] for leaf in _leaves(part)] if kind == "hybrid" else [descriptor]
 
 
@@ -242,8 +256,9 @@ def _refusal(cause: str) -> ConfigError:
 
 
 def _copies(layer: Record) -> int:
-    inputs, outputs = layer[VARIABLES]["w"].shape
-    return int(outputs // inputs) if layer["resnet"] and outputs in (inputs, 2 * inputs) else 0
+    """How many copies of its input a layer adds to its output."""
+    [copies] = skip_copies(layer[VARIABLES]["w"].shape, "torch")
+    return copies if layer["resnet"] else 0
 
 
 def _load_network(network: nn.Module, record: Record) -> None:
@@ -272,9 +287,11 @@ def _type_table(network: Record) -> Tensor:
     x = torch.eye(network["in_dim"], dtype=torch.float64)
     for layer in network["layers"]:
         given = {name: torch.as_tensor(own).double() for name, own in layer[VARIABLES].items() if own is not None}
-        y, activation = x @ given["w"] + given.get("b", 0), str(layer["activation_function"]).lower()
+        y = x @ given["w"] + given.get("b", 0)
+        activation = str(layer["activation_function"]).lower()
         if activation not in ("none", "linear", *ACTIVATIONS):
             raise _refusal(f"its types are embedded with the activation `{activation}`")
         y = (ACTIVATIONS[activation](y) if activation in ACTIVATIONS else y) * given.get("idt", 1)
-        x = y + x.repeat(1, copies) if (copies := _copies(layer)) else y
+        copies = _copies(layer)
+        x = y + x.repeat(1, copies) if copies else y
     return x

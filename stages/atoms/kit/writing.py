@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from stages.atoms.descriptors import ByType, SeAtten, SeAttenV2, Single, type_numbers
+from stages.atoms.descriptors import OTHER_NAMES, ByType, SeAtten, SeAttenV2, Single, type_numbers
 from stages.atoms.frozen import Frozen
 from stages.atoms.kit.differences import is_split
 from stages.atoms.kit.file import VARIABLES, Record
@@ -26,10 +26,11 @@ from stages.atoms.models import DeepPotential
 from stages.atoms.networks.attention import Attention
 from stages.atoms.networks.layers import Layer, Linear
 from stages.atoms.networks.smooth import Smooth, Standardized, parts_of
+from stages.atoms.skips import skip_copies
+from stages.atoms.table import PARAMETERS
 
 _SHARED = ("rcut_smth", "neuron", "activation_function", "resnet_dt", "type_one_side", "set_davg_zero")
 _ATTENTION = ("axis_neuron", "tebd_dim", "attn", "attn_layer", "attn_dotr", "temperature", "ln_eps")
-_TYPES_IN_INPUT = {"se_r": "se_e2_r", "dpa1": "se_atten"}
 _NOT_IN_INPUT = {"ntypes", "spin", "type_map", "env_mat", "embeddings", "embeddings_strip", "attention_layers"}
 _NOT_IN_INPUT |= {"type_embedding", "@class", "@version", VARIABLES}
 
@@ -38,7 +39,7 @@ def records(frozen: Frozen) -> Record:
     """The whole tree of a `.dp` file."""
     writer = _Writer(frozen)
     descriptors, fitting = writer.descriptors(), writer.fitting()
-    excluded, width = fitting["exclude_types"], 1 if isinstance(frozen.recipe, DeepPotential) else 3
+    width = 1 if isinstance(frozen.recipe, DeepPotential) else 3
     # There the bias is float64 whatever the networks are.
     bias = np.zeros((1, len(writer.type_map), width))
     bias[0, :, 0] = frozen.spec.extras["statistics"].get("energy_bias", 0)
@@ -47,7 +48,7 @@ def records(frozen: Frozen) -> Record:
         "type_map": writer.type_map,
         "descriptor": {**_head("Descriptor", 1, "hybrid"), "list": descriptors} if descriptors[1:] else descriptors[0],
         "fitting": fitting,
-        "atom_exclude_types": excluded,
+        "atom_exclude_types": fitting["exclude_types"],
         "pair_exclude_types": [],
         "rcond": None,
         "preset_out_bias": None,
@@ -88,17 +89,18 @@ class _Writer:
         kinds = [kind if kind in module.types else module.types[0] for kind in self._kinds]
         networks = [self._fitting_network(kind) for kind in kinds[: 1 if module.shared else None]]
         variables: Record = {"bias_atom_e": np.zeros((len(kinds), networks[0]["out_dim"]), self._precision)}
-        for name in ("fparam", "aparam"):
+        for name in PARAMETERS:
             mean, std = np.array(statistics[name], self._precision) if name in recipe.parameters else (None, None)
             variables |= {f"{name}_avg": mean, f"{name}_inv_std": None if std is None else 1 / std}
-        own: Record = {**_head("Fitting", 2, "ener"), "var_name": "energy", "dim_out": 1, "atom_ener": []}
-        if not isinstance(recipe, DeepPotential):
+        if isinstance(recipe, DeepPotential):
+            own: Record = {**_head("Fitting", 2, "ener"), "var_name": "energy", "dim_out": 1, "atom_ener": []}
+        else:
             own = {**_head("Fitting", 2, "dipole"), "var_name": "dipole", "embedding_width": networks[0]["out_dim"]}
             own |= {"r_differentiable": True, "c_differentiable": True}
         return {
             **own,
             **recipe.fitting.model_dump(exclude={"skips"}),
-            **{f"numb_{name}": recipe.parameters.get(name, 0) for name in ("fparam", "aparam")},
+            **{f"numb_{name}": recipe.parameters.get(name, 0) for name in PARAMETERS},
             "ntypes": len(kinds),
             "type_map": self.type_map,
             "dim_descrpt": networks[0]["in_dim"] - sum(recipe.parameters.values()),
@@ -145,9 +147,8 @@ class _Writer:
             "exclude_types": [type_numbers(pair, self._spec, "exclude_types") for pair in part.exclude_types],
             "embeddings": self._collection("embedding_network", 1 if one_side else 2, networks),
         }
-        ends = np.cumsum([0, *module.lists.sel])
         for kind, other in set(itertools.product(self._kinds, repeat=2)) - module.slots.keys():
-            record[VARIABLES]["davg"][kind, ends[other] : ends[other + 1]] = 0
+            record[VARIABLES]["davg"][kind, module.lists.slots[other]] = 0
         return record
 
     def _attention(self, part: SeAtten, module: Attention) -> Record:
@@ -191,7 +192,8 @@ class _Writer:
     def _type_embedding(self, table: NDArray[Any]) -> Record:
         """A linear layer on a type's one-hot vector. It always has a skip connection where its shape allows one."""
         count, width = table.shape
-        skipped = np.tile(np.eye(count, dtype=table.dtype), width // count) if width in (count, 2 * count) else 0
+        [copies] = skip_copies([count, width], "torch")
+        skipped = np.tile(np.eye(count, dtype=table.dtype), copies) if copies else 0
         layer = {**_head("Layer", 1), "bias": False, "use_timestep": False, "activation_function": "Linear"}
         layer |= {
             "resnet": True,
@@ -289,7 +291,7 @@ def _as_input(model: Record, descriptors: Sequence[Record]) -> Record:
     parts = []
     for record in descriptors:
         part = {key: value for key, value in record.items() if key not in _NOT_IN_INPUT and value is not None}
-        parts.append({**part, "type": _TYPES_IN_INPUT.get(record["type"], record["type"])})
+        parts.append({**part, "type": OTHER_NAMES.get(record["type"], record["type"])})
     names: tuple[str, ...] = ("type", "neuron", "activation_function", "resnet_dt", "precision")
     names += ("numb_fparam", "numb_aparam") if model["fitting"]["type"] == "ener" else ()
     return {

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,13 @@ from pipeline import devices
 
 if TYPE_CHECKING:
     from stages.atoms.neighbors import Neighborhood
+
+Values = TypeVar("Values", float, Tensor)
+
+
+def fading(u: Values) -> Values:
+    """DeePMD's switch. It falls smoothly from 1 to 0, as `u` goes from 0 at `rcut_smth` to 1 at `rcut`."""
+    return u**3 * (u * (15 - 6 * u) - 10) + 1
 
 
 def may_check(network: torch.nn.Module, values: Tensor) -> bool:
@@ -77,9 +84,11 @@ class Environment:
     """
 
     def __init__(self, atoms: Atoms, rows: slice, lists: Neighborhood, slots: slice, smooth_from: float) -> None:
-        self.rows, places, frame = rows, atoms.places[rows], atoms.frame[rows]
+        self.rows = rows
+        places, frame = atoms.places[rows], atoms.frame[rows]
         index, shift = (atoms.batch[name].flatten(0, 1)[:, slots] for name in lists.variables)
-        index, count = index.index_select(0, places), index.shape[1]
+        index = index.index_select(0, places)
+        count = index.shape[1]
         listed = index if index.is_cpu else _slots_on_host(atoms, rows, lists, slots)
         width = min(int((listed.amax(0) >= 0).sum()) + 1, count)
         self.weights = atoms.coord.new_ones(width)
@@ -94,9 +103,10 @@ class Environment:
         self.vectors = vectors
         # An empty slot is a neighbour at the cutoff, where every value and slope is zero.
         distance = vectors.square().sum(0).sqrt().where(self.real, lists.rcut)
-        span, self._inverse = lists.rcut - smooth_from, distance.reciprocal()
+        self._inverse = distance.reciprocal()
+        span = lists.rcut - smooth_from
         u = ((distance - smooth_from) / span).clamp(0, 1)
-        self.switch: Tensor = u**3 * (u * (15 - 6 * u) - 10) + 1
+        self.switch: Tensor = fading(u)
         self._switch_slope: Tensor = (u * (1 - u)).square() * (-30 / span)
         self._radial, self._directions = self.switch * self._inverse, vectors * self._inverse
 

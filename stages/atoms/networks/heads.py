@@ -10,9 +10,12 @@ from torch import Tensor, nn
 
 from pipeline import DataError, devices
 from stages.atoms.networks.geometry import Atoms, may_check
+from stages.atoms.table import PARAMETERS
 
 
 class Fitted(nn.Module):
+    """A descriptor and its fitting networks."""
+
     def __init__(self, descriptor: nn.Module, networks: Mapping[int, nn.Module], shared: bool) -> None:
         """`networks` has an entry for each type that the model answers for; all the same one, if `shared`."""
         super().__init__()
@@ -33,9 +36,7 @@ class EnergyModel(Fitted):
         # No buffers, which would follow the networks into float32.
         self._bias = torch.tensor(statistics["energy_bias"], dtype=torch.float64)
         self._scales = {
-            name: torch.tensor(statistics[name], dtype=torch.float64)
-            for name in ("fparam", "aparam")
-            if name in statistics
+            name: torch.tensor(statistics[name], dtype=torch.float64) for name in PARAMETERS if name in statistics
         }
 
     def forward(self, batch: Mapping[str, Tensor], virial: bool = True) -> dict[str, Tensor]:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from stages.atoms.skips import Skips, skip_copies
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
     "gelu": partial(functional.gelu, approximate="tanh"),  # DeePMD's two are both the approximation
@@ -59,22 +61,24 @@ class Layer(Linear):
     def _joined(self, y: Tensor, x: Tensor) -> Tensor:
         if self.step is not None:
             y = y * self.step
-        return y + (x if self.copies == 1 else torch.cat([x, x], -1)) if self.copies else y
+        if not self.copies:
+            return y
+        return y + (x if self.copies == 1 else torch.cat([x, x], -1))
 
 
 def embedding_network(inputs: int, widths: Sequence[int], activation: str, resnet_dt: bool) -> nn.Sequential:
-    return nn.Sequential(
-        *(
-            Layer(a, b, activation, b // a if b in (a, 2 * a) else 0, 1.0 if resnet_dt else None)
-            for a, b in itertools.pairwise([inputs, *widths])
-        )
-    )
+    """All of deepmd-kit's backends place its skip connections as torch does."""
+    return nn.Sequential(*_layers([inputs, *widths], "torch", activation, 1.0 if resnet_dt else None))
 
 
 def fitting_network(
-    inputs: int, widths: Sequence[int], copies: Sequence[int], outputs: int, activation: str, resnet_dt: bool
+    sizes: Sequence[int], skips: Skips, outputs: int, activation: str, resnet_dt: bool
 ) -> nn.Sequential:
-    """Each hidden layer adds its number of `copies` of its input."""
-    sizes, step = [inputs, *widths], 0.1 if resnet_dt else None
-    hidden = [Layer(a, b, activation, n, step) for (a, b), n in zip(itertools.pairwise(sizes), copies, strict=True)]
+    """`sizes` has the width of the input, and then those of the hidden layers."""
+    hidden = _layers(sizes, skips, activation, 0.1 if resnet_dt else None)
     return nn.Sequential(*hidden, Linear(sizes[-1], outputs))
+
+
+def _layers(sizes: Sequence[int], skips: Skips, activation: str, step: float | None) -> list[Layer]:
+    shapes = zip(itertools.pairwise(sizes), skip_copies(sizes, skips), strict=True)
+    return [Layer(inputs, outputs, activation, copies, step) for (inputs, outputs), copies in shapes]

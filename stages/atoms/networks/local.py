@@ -6,7 +6,6 @@ features (1/r, z/r², x/r², y/r²), a far one 1/r alone, and an empty slot zero
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -64,11 +63,11 @@ class LocalFrames(nn.Module):
     def _vectors(self, atoms: Atoms, rows: slice) -> tuple[Tensor, Tensor]:
         """To the neighbours in all slots, as `(atom, slot, 3)`, and which slots are filled."""
         vectors, real = [], []
-        for start, stop in itertools.pairwise([0, *itertools.accumulate(self.lists.sel)]):
-            if start < stop:
-                environment = Environment(atoms, rows, self.lists, slice(start, stop), 0.0)
+        for slots, count in zip(self.lists.slots, self.lists.sel, strict=True):
+            if count:
+                environment = Environment(atoms, rows, self.lists, slots, 0.0)
                 own = atoms.start(environment.vectors.clone(), environment, lambda gradient: gradient)
-                unused = (0, stop - start - own.shape[2])
+                unused = (0, count - own.shape[2])
                 vectors.append(functional.pad(own, unused))
                 real.append(functional.pad(environment.real, unused))
         filled = torch.cat(real, 1)

@@ -110,9 +110,8 @@ class Smooth(Standardized):
         """`embeddings` has one network for each type of neighbour, or that many for each type of centre in turn."""
         super().__init__(lists, smooth_from, mean, std)
         self.embeddings, self.width, self.axis_neuron = nn.ModuleList(embeddings), width, axis_neuron
-        ends = [0, *itertools.accumulate(lists.sel)]
         self.slots = {
-            (kind, other): slice(ends[other], ends[other + 1])
+            (kind, other): lists.slots[other]
             for kind, other in itertools.product(range(len(lists.sel)), repeat=2)
             if lists.sel[other] and not {(kind, other), (other, kind)} & set(excluded)
         }
@@ -163,6 +162,11 @@ class Joined(nn.Module):
     def forward(self, atoms: Atoms) -> dict[int, Features]:
         found = [part(atoms) for part in self.parts]
         return {kind: Features.joined([part[kind] for part in found], -1) for kind in atoms.by_type}
+
+
+def side_by_side(parts: Sequence[nn.Module]) -> nn.Module:
+    """One descriptor of several. `parts_of` takes it apart again."""
+    return Joined(parts) if len(parts) > 1 else parts[0]
 
 
 def parts_of(descriptor: nn.Module) -> list[nn.Module]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
@@ -25,11 +24,20 @@ def first_frames(batches: Iterator[Mapping[str, Tensor]], count: int) -> Iterato
     """That many of each system. Systems come in turn, so all have had theirs when one comes once too often."""
     seen = Counter[int]()
     for batch in batches:
-        system = int(batch["group"][0]) if "group" in batch else 0
+        system = _system_of(batch)
         if seen[system] >= count:
             return
         yield {name: values[: count - seen[system]] for name, values in batch.items()}
         seen[system] += len(batch["type"])
+
+
+def _system_of(batch: Mapping[str, Tensor]) -> int:
+    return int(batch["group"][0]) if "group" in batch else 0
+
+
+def _deviation(variance: NDArray[np.float64], count: NDArray[np.float64]) -> NDArray[np.float64]:
+    """A standard deviation that is safe to divide by, even for a type that no frame has."""
+    return np.where(count > 0, np.sqrt(np.maximum(variance, _LEAST_STD**2)), _STD_OF_ABSENT_TYPE)
 
 
 class Moments(Protocol):
@@ -49,10 +57,10 @@ class MatrixMoments:
 
     def add(self, batch: Mapping[str, Tensor]) -> None:
         atoms = Atoms(batch, range(len(self._sums)))
-        ends = np.cumsum([0, *self._lists.sel]).tolist()
+        blocks = [slots for slots in self._lists.slots if slots.start < slots.stop]
         for kind, rows in atoms.by_type.items():
-            self._sums[kind, 0] += (rows.stop - rows.start) * ends[-1]
-            for slots in [slice(a, b) for a, b in itertools.pairwise(ends) if a < b]:
+            self._sums[kind, 0] += (rows.stop - rows.start) * sum(self._lists.sel)
+            for slots in blocks:
                 radial = Environment(atoms, rows, self._lists, slots, self._smooth_from).matrix(1)
                 self._sums[kind, 1:] += float(radial.sum()), float(radial.square().sum())
 
@@ -61,7 +69,7 @@ class MatrixMoments:
         mean, square = (self._sums[:, 1:] / np.maximum(count, 1)).T
         # The squares of the three other columns add up to that of the first.
         variance = np.stack([square - mean**2, *[square / 3] * 3], 1)
-        std = np.where(count > 0, np.sqrt(np.maximum(variance, _LEAST_STD**2)), _STD_OF_ABSENT_TYPE)
+        std = _deviation(variance, count)
         return {"mean": [[value, 0.0, 0.0, 0.0] for value in mean.tolist()], "std": std.tolist()}
 
 
@@ -80,8 +88,7 @@ class FeatureMoments:
 
     def result(self) -> dict[str, Any]:
         mean, square = self._sums / np.maximum(self._counts, 1)
-        std = np.where(self._counts > 0, np.sqrt(np.maximum(square - mean**2, _LEAST_STD**2)), _STD_OF_ABSENT_TYPE)
-        return {"mean": mean.tolist(), "std": std.tolist()}
+        return {"mean": mean.tolist(), "std": _deviation(square - mean**2, self._counts).tolist()}
 
 
 class ParameterMoments:
@@ -110,7 +117,7 @@ class MeanEnergies:
             return
         energies = batch["energy"] - batch.get("modifier_energy", 0)
         counts = (batch["type"][:, :, None] == torch.arange(self._types)).sum(1)
-        system = int(batch["group"][0]) if "group" in batch else 0
+        system = _system_of(batch)
         for composition, energy in zip(counts.tolist(), energies.tolist(), strict=True):
             if np.isfinite(energy):
                 self._energies.setdefault((system, *composition), []).append(energy)

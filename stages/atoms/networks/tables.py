@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from pipeline import DataError
 from stages.atoms.networks.attention import Attention
+from stages.atoms.networks.geometry import fading
 from stages.atoms.networks.heads import Fitted
 from stages.atoms.networks.layers import Layer
-from stages.atoms.networks.smooth import RADIAL_SCALE, Features, Joined, Smooth, Standardized, parts_of
+from stages.atoms.networks.smooth import Features, Smooth, Standardized, parts_of, side_by_side
 
 _COARSE = 10
 """How much longer the pieces are beyond the least distance of the training frames."""
@@ -87,9 +88,9 @@ class Tabulated(Smooth):
         return table
 
     def _features(self, kind: int, sums: Tensor) -> Features:
-        whole = sums @ self.directions[kind]
         if not self.axis_neuron:
-            return Features(sums[:, 0] * RADIAL_SCALE, sums.new_zeros(len(sums), 3, 0))
+            return super()._features(kind, sums)
+        whole = sums @ self.directions[kind]
         return Features((sums.mT @ whole[:, :, : self.axis_neuron]).flatten(1), whole[:, 1:])
 
 
@@ -99,7 +100,7 @@ def install_tables(model: Fitted, shapes: Mapping[str, Sequence[int]]) -> None:
     for part in parts:
         if isinstance(part, Attention):
             part.embedding, part.noise = Table(), _NOISE
-    _replace_descriptors(model, parts)
+    model.descriptor = side_by_side(parts)
     for name, tensor in model.state_dict(keep_vars=True).items():
         tensor.data = torch.zeros(shapes[name], dtype=torch.float64)
 
@@ -121,13 +122,9 @@ def tabulate(model: Fitted, step: float, extrapolate: float) -> dict[str, float]
             errors += _fill(part, original, kind, step, extrapolate, narrow)
         if first is not None and narrow:
             _fold(first.get_parameter("weight"), [part for _, part in smooth], kind)
-    _replace_descriptors(model, parts)
+    model.descriptor = side_by_side(parts)
     model.to(dtype)
     return {"table_error": max(errors)}
-
-
-def _replace_descriptors(model: Fitted, parts: Sequence[nn.Module]) -> None:
-    model.descriptor = Joined(parts) if len(parts) > 1 else parts[0]
 
 
 class _Samples:
@@ -139,11 +136,14 @@ class _Samples:
         lists, mean, std = descriptor.lists, descriptor.mean[kinds, 0], descriptor.std[kinds, 0]
         assert lists.min_distance is not None
         u = min(max((lists.min_distance - descriptor.smooth_from) / (lists.rcut - descriptor.smooth_from), 0), 1)
-        most = (u**3 * (u * (15 - 6 * u) - 10) + 1) / lists.min_distance
-        low, high = math.floor((-mean / std).min()), max(math.ceil(((most - mean) / std).max()), 1)
-        fine, coarse = math.ceil((high - low) / step), math.ceil(high * (extrapolate - 1) / (_COARSE * step))
+        most = fading(u) / lists.min_distance
+        low = math.floor((-mean / std).min())
+        high = max(math.ceil(((most - mean) / std).max()), 1)
+        fine = math.ceil((high - low) / step)
+        coarse = math.ceil(high * (extrapolate - 1) / (_COARSE * step))
         counts = torch.cat([torch.arange(fine), fine + _COARSE * torch.arange(coarse + 1)])
-        self._network, self._step, self._fine, self._knots = network, step, fine, low + step * counts.double()
+        self._network, self._step, self._fine = network, step, fine
+        self._knots = low + step * counts.double()
         self._values = _derivatives(network, self._knots)
         importance = torch.where(counts <= fine, 1.0, _NEGLIGIBLE / _NEGLIGIBLE_BEYOND)[:, None, None]
         self.watched = (self._values[:, :2] * importance).flatten(0, 1)
@@ -162,16 +162,20 @@ class _Samples:
 
 @torch.no_grad()
 def _fill(part: Tabulated, original: Smooth, kind: int, step: float, extrapolate: float, narrow: bool) -> list[float]:
+    """Make the tables of one type of centre; with `narrow`, in as few directions as will do. Returns their errors."""
     others = [other for centre, other in original.slots if centre == kind]
     samples = [_Samples(original.embedding(kind, other), original, [kind], step, extrapolate) for other in others]
     shared = _directions(torch.cat([own.watched for own in samples])) if narrow and others else torch.eye(part.width)
-    part.directions[kind].data = shared = shared.double()
+    shared = shared.double()
+    part.directions[kind].data = shared
     return [own.fill(part.embedding(kind, other), shared) for other, own in zip(others, samples, strict=True)]
 
 
 @torch.no_grad()
 def _fill_shared(part: Attention, step: float, extrapolate: float) -> float:
-    samples, table = _Samples(part.embedding, part, list(range(len(part.types))), step, extrapolate), Table()
+    """Replace the one embedding that all types share by a table. Returns its error."""
+    samples = _Samples(part.embedding, part, list(range(len(part.types))), step, extrapolate)
+    table = Table()
     part.embedding, part.noise = table, _NOISE
     return samples.fill(table, torch.eye(part.width).double())
 

@@ -21,7 +21,8 @@ from benchmarks.kit import cases
 from pipeline import Catalog, ConfigError, DataError, Model, Spec, Storage, load_model, run
 from stages import Export, Fetch
 from stages.atoms import Calculator, Compress, DeePMDFile, LocFrame, Neighborhood
-from stages.atoms.frozen import Configuration, Frozen
+from stages.atoms.frames import Configuration
+from stages.atoms.frozen import Frozen
 from stages.atoms.kit import file, writing
 from stages.atoms.networks.geometry import Atoms
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import xarray as xr
 import yaml
 from ase.calculators.fd import calculate_numerical_stress
 from ase.calculators.morse import MorsePotential
@@ -215,6 +216,29 @@ def test_a_slab_among_the_candidates_gives_a_warning(trained, tmp_path):
     frames, models = Fetch(url=tmp_path / "slab.xyz", format="extxyz"), [trained[n]["url"] for n in ("model", "small")]
     with pytest.warns(UserWarning, match="written as periodic along all three"):
         run(ModelDeviation(input=frames, models=models, trust=(0, 1)), cache=tmp_path / "cache")
+
+
+def test_the_deviation_of_a_crystal_without_its_box_is_refused(catalog, trained, tmp_path):
+    frames = Fetch(url=catalog.parent / "crystal_val", format="deepmd", variables=["coord", "type", "periodic"])
+    with pytest.raises(ConfigError, match="the data has no `box`"):
+        run(ModelDeviation(input=frames, models=[trained[name]["url"] for name in ("model", "small")]), cache=tmp_path)
+
+
+def test_the_deviation_takes_types_and_a_cell_that_all_frames_share(trained, tmp_path):
+    frames = [sample(True, seed) for seed in range(3)]
+    data = xr.Dataset(
+        {
+            "coord": (("frame", "atom", "xyz"), [atoms.positions for atoms in frames]),
+            "type": ("atom", [0, 1, 1, 0] * 2, {"classes": ["O", "H"]}),
+            "box": (("vector", "xyz"), frames[0].cell.array),
+        }
+    )
+    models = [trained[name]["url"] for name in ("model", "small")]
+    result = run(ModelDeviation(input=data, models=models, trust=(0, 1)), cache=tmp_path)
+    assert np.loadtxt(f"{result.url}/model_devi.out")[:, 0].tolist() == [0, 1, 2]
+    np.testing.assert_array_equal(
+        np.load(f"{result.url}/candidates/000/set.000/box.npy"), [data.box.values.ravel()] * 3
+    )
 
 
 def test_lcurve_has_deepmds_columns(trained):

@@ -13,7 +13,8 @@ from scipy.spatial.transform import Rotation
 from pipeline import DataError, Model, Spec, Step
 from stages.atoms import Dipole, ExponentialDecay, Neighborhood, Potential
 from stages.atoms.charges import Charges
-from stages.atoms.frozen import Configuration, Frozen, Modifier
+from stages.atoms.frames import Configuration
+from stages.atoms.frozen import Frozen, Modifier
 from stages.atoms.networks import series
 from stages.atoms.networks.ewald import reciprocal_energy
 from stages.atoms.networks.geometry import Atoms
