@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 
 from pipeline import Catalog, Storage, events, run
+from stages.atoms.frames import Configuration
 
 ROOT = Path(__file__).resolve().parents[1]
 CATALOG = ROOT / "catalogs/water.yaml"
@@ -35,6 +36,26 @@ BACKENDS = {
     "TensorFlow": ("--tf", {}),
     "TensorFlow with XLA": ("--tf", {"DP_JIT": "1"}),
 }
+
+
+def add_places(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data", type=Path, default=ROOT.parent / "shared/data", help="holds deepmd/water")
+    parser.add_argument("--peer", type=Path, default=ROOT / ".venv-deepmd", help="deepmd-kit's environment")
+
+
+def water_in(data: Path) -> Path:
+    if not (water := data.absolute() / "deepmd/water").is_dir():
+        sys.exit(f"there is no {water}: copy examples/water/data of deepmd-kit's repository there, or pass --data")
+    return water
+
+
+def validation_frames(water: Path) -> list[Configuration]:
+    elements = ["OH"[kind] for kind in np.loadtxt(water / "data_3/type.raw", int)]
+    coords, boxes = (np.load(water / f"data_3/set.000/{name}.npy").astype(float) for name in ("coord", "box"))
+    return [
+        Configuration(coord.reshape(-1, 3), elements, box.reshape(3, 3))
+        for coord, box in zip(coords, boxes, strict=True)
+    ]
 
 
 def reference(water: Path, steps: int, **changes: Any) -> Catalog:
@@ -153,14 +174,13 @@ def measure_compression(water: Path, cache: str) -> None:
 
 def compare_models(water: Path, *urls: str) -> None:
     """An original and its compressed form, in turns, on the validation frames."""
-    from stages.atoms.frozen import Configuration, Frozen
+    from stages.atoms.frozen import Frozen
 
     models = [Frozen.read(Storage(), url) for url in urls]
-    elements = ["OH"[kind] for kind in np.loadtxt(water / "data_3/type.raw", int)]
-    coords, boxes = (np.load(water / f"data_3/set.000/{name}.npy").astype(float) for name in ("coord", "box"))
-    seconds, worst = np.zeros((len(coords), 2)), 0.0
-    for row, (coord, box) in enumerate(zip(coords, boxes, strict=True)):
-        batch, forces = models[0].batch(Configuration(coord.reshape(-1, 3), elements, box.reshape(3, 3))), []
+    frames = validation_frames(water)
+    seconds, worst = np.zeros((len(frames), 2)), 0.0
+    for row, atoms in enumerate(frames):
+        batch, forces = models[0].batch(atoms), []
         for column, model in enumerate(models):
             start = time.perf_counter()
             forces.append(model.module.requires_grad_(False)(batch)["force"])
@@ -182,17 +202,15 @@ def print_curve(folder: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=ROOT.parent / "shared/data", help="holds deepmd/water")
-    parser.add_argument("--peer", type=Path, default=ROOT / ".venv-deepmd", help="deepmd-kit's environment")
+    add_places(parser)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--cores", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=list(BACKENDS))
-    parser.add_argument("--peer-steps", type=int, default=STEPS, help="its steps all cost the same, so fewer will do")
+    parser.add_argument("--peer-steps", type=int, default=100, help="its steps all cost the same, so fewer will do")
     parser.add_argument("--cache", help="keeps the trained models; by default a temporary one")
     parser.add_argument("--curve", action="store_true", help="instead, train for 10,000 steps")
     options = parser.parse_args()
-    if not (water := options.data.absolute() / "deepmd/water").is_dir():
-        sys.exit(f"there is no {water}: copy examples/water/data of deepmd-kit's repository there, or pass --data")
+    water = water_in(options.data)
     with tempfile.TemporaryDirectory() as fresh:
         cache = options.cache or fresh
         if options.curve:
@@ -201,8 +219,9 @@ def main() -> None:
         print("| Measure | Found | Target |\n|---|---|---|", flush=True)
         if "statistics" in options.parts:
             measure_statistics(water)
-        for cores in options.cores if "step" in options.parts else ():
-            measure_step(water, cores, options, fresh)
+        if "step" in options.parts:
+            for cores in options.cores:
+                measure_step(water, cores, options, fresh)
         if "accuracy" in options.parts:
             measure_accuracy(water, cache)
         if "compression" in options.parts:

@@ -21,10 +21,11 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.atoms import ROOT, reference
+from benchmarks.atoms import add_places, reference, validation_frames, water_in
 from benchmarks.kit import cases
 from pipeline import Catalog, Storage, run
 from stages import Export
+from stages.atoms.frames import Configuration
 from stages.atoms.importing.importer import DeePMDInput
 
 TOLERANCE = 1e-8
@@ -57,7 +58,7 @@ def call_peer(environment: Path, folder: Path, *arguments: str) -> None:
 
 def difference(model: Path, values: Path) -> float | str:
     """The largest between our energy, forces and virial, or dipoles, and deepmd-kit's; or why it has none."""
-    from stages.atoms.frozen import Configuration, Frozen
+    from stages.atoms.frozen import Frozen
 
     theirs = json.loads(values.read_text())
     if "error" in theirs:
@@ -111,9 +112,8 @@ def starting_water(water: Path) -> Any:
     import ase
     from ase.md.velocitydistribution import Stationary, thermalize_momenta
 
-    coord, box = (np.load(water / f"data_3/set.000/{name}.npy")[0].reshape(-1, 3) for name in ("coord", "box"))
-    elements = ["OH"[kind] for kind in np.loadtxt(water / "data_3/type.raw", int)]
-    atoms = ase.Atoms(elements, coord.astype(float), cell=box.astype(float), pbc=True)
+    first = validation_frames(water)[0]
+    atoms = ase.Atoms(first.elements, first.coord, cell=first.box, pbc=True)
     atoms.wrap()
     thermalize_momenta(atoms, KELVIN, rng=np.random.default_rng(0))
     Stationary(atoms)
@@ -169,21 +169,20 @@ def compare_dynamics(folder: Path, peer: Path, water: Path, cache: str) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=ROOT.parent / "shared/data", help="holds deepmd/water")
-    parser.add_argument("--peer", type=Path, default=ROOT / ".venv-deepmd", help="deepmd-kit's environment")
+    add_places(parser)
     parser.add_argument("--parts", nargs="+", choices=("models", "dynamics"), default=("models", "dynamics"))
     parser.add_argument("--cache", help="keeps the water model; by default a temporary one")
     parser.add_argument("--save", type=Path, help="also write deepmd-kit's files there: tests/data/deepmd-kit.zip")
     options = parser.parse_args()
-    peer, water, agree = options.peer.absolute(), options.data.absolute() / "deepmd/water", []
-    if "dynamics" in options.parts and not water.is_dir():
-        sys.exit(f"there is no {water}: copy examples/water/data of deepmd-kit's repository there, or pass --data")
+    peer = options.peer.absolute()
+    water = water_in(options.data) if "dynamics" in options.parts else None
+    agree = []
     with tempfile.TemporaryDirectory() as folder:
         if "models" in options.parts:
             agree.append(compare_models(Path(folder), peer))
             if options.save:
                 save_for_tests(Path(folder), options.save)
-        if "dynamics" in options.parts:
+        if water:
             agree.append(compare_dynamics(Path(folder), peer, water, options.cache or f"{folder}/cache"))
     if not all(agree):
         sys.exit("the programs disagree")
