@@ -83,8 +83,7 @@ class Cache:
 
     def commit(self, folder: str, manifest: Record) -> Record:
         """Publish a result. Of two racing runs the first wins, and both go on with its manifest."""
-        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        facts = {"format": FORMAT, "created": now, "versions": _versions()}
+        facts = {"format": FORMAT, "created": timestamp(), "versions": _versions()}
         record: Record = self.create(f"{folder}/manifest.json", {**facts, **manifest})
         return record
 
@@ -123,6 +122,16 @@ def marker_name(family: str, fingerprint: str) -> str:
 def pointer_name(catalog: str, stage: str) -> str:
     """The record of what last ran under a stage's name."""
     return f"names/{serial.digest([catalog, stage])}.json"
+
+
+def recipe_name(key: str) -> str:
+    """The record of what a key was made of."""
+    return f"recipes/{key}.json"
+
+
+def timestamp() -> str:
+    """The present time, as records have it."""
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
 
 
 def unique_name() -> str:

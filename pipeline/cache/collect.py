@@ -18,10 +18,11 @@ from typing import NamedTuple
 
 from pipeline.arrays import serial
 from pipeline.cache import contents, leases, tags
-from pipeline.cache.cache import Cache, Record, marker_name, pointer_name
+from pipeline.cache.cache import Cache, Record, marker_name, pointer_name, recipe_name
 from pipeline.cache.contents import Held
 from pipeline.cache.inventory import Inventory, Shards
 from pipeline.cache.store import GROUP
+from pipeline.graph.stage import unswept
 from pipeline.storage import local, s3, urls
 from pipeline.storage.access import Entry
 
@@ -78,10 +79,7 @@ def collect(cache: Cache, needs: Needs, *, delete: bool) -> Garbage:
         markers = _markers(cache, records)
         wanted = _wanted(held, needs, runs, markers) | tags.kept_folders(cache)
         wanted |= {folder for lease in live.values() for folder in lease.get("reading", ())}
-        models = [item for item in held if item.manifest and _MODEL in item.manifest.get("files", ())]
-        last = _last_of_untrained(models, needs.untrained) | _last_of_others(cache, models, needs.jobs)
-        last_models = [item for item in models if needs.last_models and item.folder in last]
-        last_models = [item for item in last_models if item.folder not in wanted]
+        last_models = [item for item in _last_models(cache, held, needs) if item.folder not in wanted]
         wanted |= {item.folder for item in last_models}
         kept = [item for item in held if item.folder in wanted]
         doomed = [item for item in held if item.folder not in wanted]
@@ -125,6 +123,14 @@ def _wanted(held: list[Held], needs: Needs, runs: list[Record], markers: Mapping
     return wanted
 
 
+def _last_models(cache: Cache, held: list[Held], needs: Needs) -> list[Held]:
+    if not needs.last_models:
+        return []
+    models = [item for item in held if item.manifest and _MODEL in item.manifest.get("files", ())]
+    last = _last_of_untrained(models, needs.untrained) | _last_of_others(cache, models, needs.jobs)
+    return [item for item in models if item.folder in last]
+
+
 def _last_of_untrained(models: list[Held], untrained: Iterable[tuple[str, str]]) -> set[str]:
     """After a change to a stage's sweep or to its catalog's name, that is the last of the nearest name."""
     last: set[str] = set()
@@ -132,7 +138,7 @@ def _last_of_untrained(models: list[Held], untrained: Iterable[tuple[str, str]])
         ranked = [
             ((made.get("catalog", catalog) == catalog, made["name"] == name, made["created"]), item)
             for item in models
-            if (made := item.manifest) and _unswept(made["name"]) == _unswept(name)
+            if (made := item.manifest) and unswept(made["name"]) == unswept(name)
         ]
         best = max((rank for rank, _ in ranked), default=None)
         last |= {item.folder for rank, item in ranked if rank == best}  # times are known to a second
@@ -141,15 +147,11 @@ def _last_of_untrained(models: list[Held], untrained: Iterable[tuple[str, str]])
 
 def _last_of_others(cache: Cache, models: list[Held], jobs: set[tuple[str, str]]) -> set[str]:
     """The models that last ran under any other name: in another catalog, in Python, or in a stage that is gone."""
-    stages = {(catalog, _unswept(name)) for catalog, name in jobs}
+    stages = {(catalog, unswept(name)) for catalog, name in jobs}
     catalogs, trained = {catalog for catalog, _ in jobs}, {item.manifest["name"] for item in models if item.manifest}
-    variants = {(catalog, name) for catalog in catalogs for name in trained if (catalog, _unswept(name)) in stages}
+    variants = {(catalog, name) for catalog in catalogs for name in trained if (catalog, unswept(name)) in stages}
     others = set(cache.names("names")) - {pointer_name(*job) for job in jobs | variants}
     return {pointer["folder"] for pointer in contents.in_parallel(cache, cache.get, others) if pointer}
-
-
-def _unswept(name: str) -> str:
-    return name.partition("[")[0]
 
 
 def _redirect(
@@ -178,7 +180,7 @@ def _needed_records(cache: Cache, records: Iterable[str], needs: Needs, kept: li
     prefixes += ("files/",) if kept or needs.families else ()  # all keys of local files rest on these
     pointers = contents.in_parallel(cache, cache.get, [name for name in whole if name.startswith("names/")])
     keys = {*(pointer["key"] for pointer in pointers if pointer), *(item.key for item in kept)}
-    return {*needs.records, *(n for n in whole if n.startswith(prefixes)), *(f"recipes/{key}.json" for key in keys)}
+    return {*needs.records, *(n for n in whole if n.startswith(prefixes)), *map(recipe_name, keys)}
 
 
 def _litter(cache: Cache, item: Held) -> Iterator[Entry]:

@@ -16,7 +16,7 @@ from pipeline.catalog.convert import Converter, Invalid, StageNames
 from pipeline.catalog.tree import Scalar, Table, Tree
 from pipeline.errors import CatalogError, ConfigError, Location, suggest
 from pipeline.graph.component import Url
-from pipeline.graph.stage import Origin, Settings, Stage, announce_labels, named_inputs
+from pipeline.graph.stage import Origin, Settings, Stage, announce_labels, named_inputs, unswept
 from pipeline.storage import urls
 
 _TEXT_OPTIONS = {"key", "secret", "token", "password", "username", "profile"}
@@ -75,7 +75,7 @@ class Catalog(Mapping[str, Stage]):
         if name in self:
             return [self[name]]
         reference = sweep.Reference.of(name)
-        stages = [stage for key, stage in self.items() if key.partition("[")[0] == reference.stage]
+        stages = [stage for key, stage in self.items() if unswept(key) == reference.stage]
         if not stages:
             raise ConfigError(f"the catalog has no stage '{name}'", hint=suggest(name, self, "stages"))
         choices = [dict(stage._origin.choice) if stage._origin else {} for stage in stages]

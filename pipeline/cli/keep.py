@@ -29,7 +29,7 @@ def keep(**options: Any) -> None:
         named = find(results, request.stages[0]) if request.names_past else None
         stage = request.stages[0].rpartition("@")[0] if named else request.stages[0]
         plan = replace(request, stages=[named.name if named and stage in ("", named.stage) else stage]).plan()
-        with running(plan, None, None, [], 1) as runner:
+        with running(plan) as runner:
             for node in [only_target(plan)] if named else planned_targets(plan):
                 if not isinstance(node, JobNode) or not node.stage.prediction_fields:
                     raise ConfigError(f"'{node.name}' is no train stage", hint="only a trained model can be kept")

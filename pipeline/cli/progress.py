@@ -61,7 +61,7 @@ def _line(event: Event) -> str | None:
             return f"{event.stage}: epoch {event.epoch}: {_figures(event.figures)}"
         case StageFinished(result=result) if result.seconds is not None:
             return f"{event.stage}: {'fitted' if result.status == 'fused' else 'done'} in {result.seconds:.1f} s"
-        case StageFinished(result=result):
+        case StageFinished(result=result) if result.is_listed:
             return f"{event.stage}: {result.status}"
     return None
 

@@ -67,13 +67,10 @@ class Request:
         return Catalog.load(self.catalog, pairs(self.settings))
 
     def open_cache(self) -> Cache:
-        from pipeline.cache.cache import Cache
-        from pipeline.execution.api import DEFAULT_CACHE
+        from pipeline.execution.api import open_cache
         from pipeline.graph.stage import Settings
-        from pipeline.storage.access import Storage
 
-        settings = self.loaded.settings if self.catalog else Settings()
-        return Cache(self.cache or settings.cache or DEFAULT_CACHE, Storage(settings.storage))
+        return open_cache(self.loaded.settings if self.catalog else Settings(), self.cache)
 
     def plan(self, to_run: bool = False) -> Plan:
         """A run tries again what has failed. Any other command takes the results as the last run left them."""

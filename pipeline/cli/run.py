@@ -49,10 +49,8 @@ def run(pdb: bool, **options: Any) -> None:
         if not leading:  # another rank under torchrun or srun: it has done its share, and only rank 0 reports
             sys.exit(0)
         plan = request.plan(to_run=True)
-        scheduler = request.scheduler or request.loaded.settings.scheduler
-        workers = request.workers or request.loaded.settings.workers
         listeners: list[Listener] = [record]
-        with running(plan, scheduler, workers, listeners, request.jobs) as runner:
+        with running(plan, request.scheduler, request.workers, listeners, request.jobs) as runner:
             try:
                 with progress_display() as display:
                     listeners.append(display)

@@ -25,6 +25,8 @@ _CAUSE_WIDTH = 70
 def print_plan(results: Mapping[str, Result]) -> None:
     rows = []
     for name, result in results.items():
+        if not result.is_listed:
+            continue
         work = result.details.get("estimated_bytes", {}) if result.status == "run" else {}
         amounts = ", ".join(f"{verb} {format_bytes(size)}" for verb, size in work.items() if size)
         why = f"to fit: {result.reason}" if result.reason and result.status == "fused" else result.reason or ""
@@ -41,6 +43,8 @@ def print_plan(results: Mapping[str, Result]) -> None:
 def print_run(results: Mapping[str, Result], seconds: float) -> None:
     rows = []
     for name, result in results.items():
+        if not result.is_listed:
+            continue
         time = "" if result.seconds is None else format_seconds(result.seconds)
         size = format_bytes(result.stored_bytes) if result.stored_bytes else ""
         rows.append([name, result.status, time, size, _summary(result)])

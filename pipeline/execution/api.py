@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -14,6 +15,7 @@ from pipeline.cache.cache import Cache
 from pipeline.errors import ConfigError
 from pipeline.events import Event, Listener
 from pipeline.execution import notebook
+from pipeline.execution.node import DataNode
 from pipeline.execution.plan import Plan, make_plan
 from pipeline.execution.result import Result, Results
 from pipeline.execution.runner import Runner
@@ -56,11 +58,10 @@ def run(
     """
     settings = _settings(stage)
     with together() as leading:  # under torchrun or srun, the other ranks go on once everything is cached
-        planned = _plan(stage, cache, storage, force if leading else ())
-        scheduler, workers = scheduler or settings.scheduler, workers or settings.workers
+        planned = make_plan([stage], open_cache(settings, cache, storage), force=_forced(force if leading else ()))
         with running(planned, scheduler, workers, [*listeners, *notebook.progress()], jobs) as runner:
             runner.run()
-    return replace(runner.results[runner.name_of(stage)], stages=Results(runner.results))
+    return replace(runner.results[runner.plan.graph[stage].name], stages=Results(runner.results))
 
 
 def plan(
@@ -71,7 +72,8 @@ def plan(
     force: Stage | Collection[Stage] = (),
 ) -> dict[str, Result]:
     """What `run` would do with each stage, and why. Nothing is computed."""
-    return Results(_plan(stage, cache, storage, force).expected)
+    planned = make_plan([stage], open_cache(_settings(stage), cache, storage), force=_forced(force))
+    return Results(planned.expected)
 
 
 def open_stage(
@@ -88,18 +90,25 @@ def open_stage(
         raise ConfigError(f"a {type(stage).__name__} is not a URL or a data stage", hint=hint)
     settings = _settings(stage)
     with together():
-        planned = make_plan([stage], _cache(settings, cache, storage), for_a_loader=True)
-        with running(planned, settings.scheduler, settings.workers, [], 1) as runner:
+        planned = make_plan([stage], open_cache(settings, cache, storage), for_a_loader=True)
+        with running(planned) as runner:
             runner.run()
-    leases.hold_for(reader, planned.cache.storage, runner.urls)
-    return runner.data_of(stage).open(planned.cache.storage, disk_cache)
+    planned = runner.plan
+    leases.hold_for(reader, planned.cache.storage, [node.url for node in planned.nodes if node.url])
+    node = planned.graph[stage]
+    assert isinstance(node, DataNode)
+    return planned.resolver.data(node, may_be_unstored=True).open(planned.cache.storage, disk_cache)
 
 
 @contextlib.contextmanager
 def running(
-    planned: Plan, scheduler: str | Client | None, workers: int | None, listeners: Sequence[Listener], jobs: int
+    planned: Plan,
+    scheduler: str | Client | None = None,
+    workers: int | None = None,
+    listeners: Sequence[Listener] = (),
+    jobs: int = 1,
 ) -> Iterator[Runner]:
-    """A runner, whose executor lasts as long as the block."""
+    """A runner, whose executor lasts as long as the block. By default it is the one that the catalog asks for."""
 
     def emit(event: Event) -> None:
         for listener in listeners:
@@ -107,32 +116,32 @@ def running(
 
     if jobs > 1 and current_leader():
         raise ConfigError("under torchrun or srun, every job takes all the ranks", hint="leave out --jobs")
-    executor = make_executor(scheduler, workers, _settings(planned.graph.targets[0]).slurm, planned.cache)
+    settings = _settings(planned.graph.targets[0])
+    scheduler, workers = scheduler or settings.scheduler, workers or settings.workers
+    executor = make_executor(scheduler, workers, settings.slurm, planned.cache)
     with contextlib.closing(executor):
         yield Runner(planned, executor, emit, jobs)
 
 
+def open_cache(
+    settings: Settings, cache: str | os.PathLike[str] | None, storage: Options | Storage | None = None
+) -> Cache:
+    """The cache that is given, or else a catalog's, or else the default."""
+    storage = storage if isinstance(storage, Storage) else Storage({**settings.storage, **(storage or {})})
+    return Cache(os.fspath(cache or settings.cache or DEFAULT_CACHE), storage)
+
+
 def _settings(stage: Stage) -> Settings:
+    """Those of the nearest stage that comes from a catalog."""
     if not isinstance(stage, Stage):
         raise ConfigError(f"a {type(stage).__name__} is not a stage", hint='pass one stage: run(catalog["scores"])')
-    origins = (part._origin for part in (stage, *stage.upstream()))
+    origins = (part._origin for part in itertools.chain([stage], stage.upstream()))
     return next((origin.settings for origin in origins if origin), Settings())
 
 
-def _plan(
-    stage: Stage,
-    cache: str | os.PathLike[str] | None,
-    storage: Options | None,
-    force: Stage | Collection[Stage],
-) -> Plan:
+def _forced(force: Stage | Collection[Stage]) -> list[Stage]:
     forced: list[Any] = list(force) if isinstance(force, Collection) and not isinstance(force, str) else [force]
     if not all(isinstance(item, Stage) for item in forced):
-        raise ConfigError(
-            "`force` takes stages, not names or flags", hint='pass force=catalog["raw"], or a list of stages'
-        )
-    return make_plan([stage], _cache(_settings(stage), cache, storage), force=forced)
-
-
-def _cache(settings: Settings, cache: str | os.PathLike[str] | None, storage: Options | Storage | None) -> Cache:
-    storage = storage if isinstance(storage, Storage) else Storage({**settings.storage, **(storage or {})})
-    return Cache(os.fspath(cache or settings.cache or DEFAULT_CACHE), storage)
+        hint = 'pass force=catalog["raw"], or a list of stages'
+        raise ConfigError("`force` takes stages, not names or flags", hint=hint)
+    return forced

@@ -66,28 +66,32 @@ def run_fit(node: DataNode, resolver: Resolver, executor: Executor, emit: Listen
         node.cache.create(resolver.fit_name(node), {"state": source.stage.state, "seconds": 0.0})
         resolver.refresh()
         return
-    stage, reader = node.stage.bound(node.context), resolver.reader(source)
+    stage, schema = node.stage.bound(node.context), resolver.final_schema(source)
     if not any(as_ranges(node.fit_rows[1])):
         raise ConfigError("there are no rows to fit on")
-    reads_rows = stage.fit_reads_rows(reader.schema.empty())
-    parts = _cut(node, source, reader.schema.partition_rows) if reads_rows else []
+    if stage.fit_reads_rows(schema.empty()):
+        task = _Summarize(node.name, stage, resolver.reader(source), node.cache, source.family)
+        summary = _summarize(task, _cut(node, source, schema.partition_rows), executor, emit)
+    else:
+        summary = stage.fit(schema.empty())
+    state = stage.finish_fit(summary, schema.empty())
+    node.cache.create(resolver.fit_name(node), {"state": state, "seconds": time.perf_counter() - started})
+    resolver.refresh()
+
+
+def _summarize(task: _Summarize, parts: list[_Part], executor: Executor, emit: Listener) -> Any:
     total: Any = None
     counter = itertools.count(1)
 
     def fold(position: int, text: bytes) -> None:
         nonlocal total
-        total = stage.merge_fits(total, serial.loads(text)) if position else serial.loads(text)
+        total = task.stage.merge_fits(total, serial.loads(text)) if position else serial.loads(text)
 
     def done(*_: Any) -> None:
-        emit(Progress(node.name, "partitions fitted", next(counter), len(parts)))
+        emit(Progress(task.name, "partitions fitted", next(counter), len(parts)))
 
-    if reads_rows:
-        map_in_order(executor, _Summarize(node.name, stage, reader, node.cache, source.family), parts, fold, done)
-    else:
-        total = stage.fit(reader.schema.empty())
-    state = stage.finish_fit(total, reader.schema.empty())
-    node.cache.create(resolver.fit_name(node), {"state": state, "seconds": time.perf_counter() - started})
-    resolver.refresh()
+    map_in_order(executor, task, parts, fold, done)
+    return total
 
 
 def _cut(node: DataNode, source: DataNode, step: int) -> list[_Part]:

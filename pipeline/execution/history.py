@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import datetime
-
-from pipeline.cache.cache import Cache, Record
+from pipeline.cache.cache import Cache, Record, timestamp
 from pipeline.errors import PipelineError
-from pipeline.execution import reasons
 from pipeline.execution.node import DataNode, Node
 from pipeline.graph.description import short_name
+from pipeline.graph.recipe import users_code, written_fields
 from pipeline.graph.walk import inputs_first
 
 _RECORDED_DEPTH = 32
 
 
 def provenance(node: Node) -> Record:
-    """For a manifest: the catalog's name, and the stage with all that it was made from, each after its inputs.
+    """For a manifest: the stage's key and names, and all that it was made from, each after its inputs.
 
     Far back in a long chain, a stored stage is marked `continued`: its own manifest tells what came before it.
     """
@@ -28,7 +26,7 @@ def provenance(node: Node) -> Record:
     links = list(inputs_first(node, lambda link: () if is_continued(link) else link.inputs.values()))
     catalog = next((link.stage._origin.settings.name for link in links if link.stage._origin), "")
     described = [{**_describe(link), **({"continued": True} if is_continued(link) else {})} for link in links]
-    return {"catalog": catalog, "lineage": described}
+    return {"key": node.key, "name": node.name, "catalog": catalog, "lineage": described}
 
 
 def lineage(node: Node) -> list[Record]:
@@ -36,9 +34,7 @@ def lineage(node: Node) -> list[Record]:
 
 
 def record_failure(node: Node, error: PipelineError) -> None:
-    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    record = {"key": node.key, "name": node.name, "error": str(error), "created": now, **provenance(node)}
-    node.cache.put(failure_name(node.key), record)
+    node.cache.put(failure_name(node.key), {**provenance(node), "error": str(error), "created": timestamp()})
 
 
 def failure_name(key: str) -> str:
@@ -46,7 +42,7 @@ def failure_name(key: str) -> str:
 
 
 def failed_keys(cache: Cache) -> set[str]:
-    """Of the stages that have failed at some time. One that has a result has since succeeded."""
+    """The keys of the stages that have failed at some time. One that has a result has since succeeded."""
     return {name.removeprefix("failures/").removesuffix(".json") for name in cache.names("failures")}
 
 
@@ -56,10 +52,10 @@ def _describe(node: Node) -> Record:
         "use": short_name(node.stage),
         "key": node.key,
         "inputs": {field: source.name for field, source in node.inputs.items()},
-        "fields": reasons.plain(node.recipe["fields"]),
+        "fields": written_fields(node.recipe),
         "code": node.recipe["code"],
     }
-    if own_code := reasons.users_code(node.recipe):
+    if own_code := users_code(node.recipe):
         link["users_code"] = own_code
     if node.manifest:
         link["folder"] = node.folder

@@ -5,45 +5,56 @@ from __future__ import annotations
 import hashlib
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from pipeline.arrays import serial
-from pipeline.cache.cache import unique_name
+from pipeline.cache import contents
+from pipeline.cache.cache import Cache, unique_name
 from pipeline.execution import storing
+from pipeline.execution.graph import Placed
 from pipeline.execution.history import provenance
-from pipeline.execution.node import DataNode, JobNode
-from pipeline.execution.resolver import Resolver, chain_nodes
-from pipeline.graph.chain import Chain
-from pipeline.graph.job import JobContext, Outcome, StoredData
-from pipeline.graph.transform import Transform
-from pipeline.graph.walk import inputs_first
+from pipeline.execution.node import DataNode, JobNode, blaming
+from pipeline.execution.resolver import Resolver
+from pipeline.graph.job import Job, JobContext, Outcome
 from pipeline.ranks.placement import STORAGE_WAIT
-from pipeline.storage.access import Entry, Storage
+from pipeline.storage.access import Entry
 
-_READ_BYTES = 1 << 25
-_READERS = 8
+_READ_BYTES = 1 << 24
 _EARLIER_RESULTS = 3
+
+
+def check_job(job: Placed, resolver: Resolver) -> bool:
+    """Have a job look for mistakes in those of its data inputs that are known. Returns whether they all are."""
+    assert isinstance(job.stage, Job)
+    sources = {name: source for name, source in job.inputs.items() if isinstance(source, DataNode)}
+    schemas = {name: schema for name, source in sources.items() if (schema := resolver.schema(source))}
+    is_known = isinstance(job, JobNode) and len(schemas) == len(sources)
+    with blaming(job.stage, job.name):
+        if is_known:
+            job.stage.check(schemas)
+        else:
+            job.stage.check_early(schemas)
+    return is_known
 
 
 def run_job(node: JobNode, resolver: Resolver, run: Callable[[JobContext], Outcome]) -> None:
     """Its inputs must be stored or ready to be read, and the transforms before them fitted."""
-    data = {
-        name: data_of(source, resolver, storing.goes_unstored(source, node.stage))
-        for name, source in node.data_inputs.items()
-    }
-    cache, attempt = node.cache, unique_name()
-    folder = f"{cache.url}/{node.folder}/{attempt}"
-    folders = {name: job.url or "" for name, job in node.job_inputs.items()}
-    series = checkpoint_folder(node)
+    cache = node.cache
+    series, (earlier, generation) = checkpoint_folder(node), earlier_results(node)
+    data = {name: resolver.data(own, storing.goes_unstored(own, node.stage)) for name, own in node.data_inputs.items()}
     context = JobContext(
-        node.name, node.recipe, cache.storage, data, folders, folder, f"{cache.url}/{series}", cache.url
+        name=node.name,
+        recipe=node.recipe,
+        storage=cache.storage,
+        data=data,
+        folders={name: job.url or "" for name, job in node.job_inputs.items()},
+        folder=f"{cache.url}/{node.folder}/{unique_name()}",
+        checkpoints=f"{cache.url}/{series}",
+        cache=cache.url,
+        keys={name: source.key for name, source in node.inputs.items()},
+        earlier=[f"{cache.url}/{path}" for path in earlier],
+        generation=generation,
     )
-    earlier, generation = earlier_results(node)
-    keys = {name: source.key for name, source in node.inputs.items()}
-    context = replace(context, keys=keys, earlier=[f"{cache.url}/{path}" for path in earlier], generation=generation)
     started = time.perf_counter()
     node.stage.before_run(context)
     token = STORAGE_WAIT.set(cache.storage.outages.longest_wait)
@@ -51,17 +62,10 @@ def run_job(node: JobNode, resolver: Resolver, run: Callable[[JobContext], Outco
         outcome = run(context)
     finally:
         STORAGE_WAIT.reset(token)
-    entries = cache.storage.walk(folder)
-    with ThreadPoolExecutor(_READERS) as pool:  # predictions may be thousands of objects
-        digests = pool.map(partial(file_digest, cache.storage), entries)
-    files: dict[str, list[Any]] = {
-        entry.url[len(folder) + 1 :]: [entry.size, digest] for entry, digest in zip(entries, digests, strict=True)
-    }
+    files = _files_in(cache, context.folder)
     manifest = {
-        "key": node.key,
-        "name": node.name,
         **provenance(node),
-        "path": attempt,
+        "path": context.attempt,
         "files": files,
         "digest": serial.digest(files),
         "bytes": sum(size for size, _ in files.values()),
@@ -73,7 +77,8 @@ def run_job(node: JobNode, resolver: Resolver, run: Callable[[JobContext], Outco
     node.look_again()
     if not node.manifest and node.lost:  # or the result that has lost a file would stand in this one's way
         cache.delete(f"{node.folder}/manifest.json")
-    node.publish(manifest := cache.commit(node.folder, manifest))
+    manifest = cache.commit(node.folder, manifest)
+    node.publish(manifest)
     if node.stage.builds_on_earlier:
         latest = [f"{node.folder}/{manifest['path']}", *earlier][:_EARLIER_RESULTS]
         cache.put(earlier_name(node), {"folders": latest, "generation": generation})
@@ -90,13 +95,6 @@ def earlier_results(node: JobNode) -> tuple[list[str], str]:
     return record["folders"], node.generation or record["generation"]
 
 
-def data_of(node: DataNode, resolver: Resolver, may_be_unstored: bool) -> StoredData:
-    """Data in place is read in its source's order even where a store of it happens to exist."""
-    is_unstored = may_be_unstored and (node.rows_in_place or not node.manifest)
-    unstored = resolver.unstored(node) if is_unstored else None
-    return StoredData(node.url or "", resolver.final_schema(node), _chain(node, resolver), unstored)
-
-
 def checkpoint_folder(node: JobNode) -> str:
     """Named by the job's identity, but for its length. Only for a settled node."""
     recipe = node.unmasked_recipe
@@ -107,21 +105,15 @@ def checkpoint_folder(node: JobNode) -> str:
     return f"checkpoints/{serial.digest(identity)}"
 
 
-def _chain(node: DataNode, resolver: Resolver) -> Chain:
-    links = chain_nodes(node)
-    start = links[0].data_inputs["input"] if links else node
-    template = schema.template if (schema := resolver.schema(start)) else None
-    return replace(resolver.chain(node), start=None if _is_physical(start) else start.name, source=template)
+def _files_in(cache: Cache, folder: str) -> dict[str, list[Any]]:
+    """The size and the SHA-256 of each file that a job has left. Predictions may be thousands of objects."""
 
+    def facts(entry: Entry) -> list[Any]:
+        hasher = hashlib.sha256()
+        for start in range(0, entry.size, _READ_BYTES):
+            hasher.update(cache.storage.read(entry.url, start, min(start + _READ_BYTES, entry.size)))
+        return [entry.size, hasher.hexdigest()]
 
-def _is_physical(node: DataNode) -> bool:
-    """Whether no stage that its values passed through has scaled them. Those that only lend a fit do not count."""
-    stages = (link.stage for link in inputs_first(node, lambda link: link.row_inputs))
-    return not any(isinstance(stage, Transform) and not stage.keeps_units for stage in stages)
-
-
-def file_digest(storage: Storage, entry: Entry) -> str:
-    hasher = hashlib.sha256()
-    for start in range(0, entry.size, _READ_BYTES):
-        hasher.update(storage.read(entry.url, start, min(start + _READ_BYTES, entry.size)))
-    return hasher.hexdigest()
+    entries = cache.storage.walk(folder)
+    names = (entry.url[len(folder) + 1 :] for entry in entries)
+    return dict(zip(names, contents.in_parallel(cache, facts, entries), strict=True))

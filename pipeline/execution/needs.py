@@ -8,11 +8,11 @@ from pipeline.cache import contents
 from pipeline.cache.cache import marker_name
 from pipeline.cache.collect import Needs
 from pipeline.execution import unkeyed
+from pipeline.execution.graph import Placed
 from pipeline.execution.history import failure_name
 from pipeline.execution.jobs import checkpoint_folder, earlier_name, earlier_results
-from pipeline.execution.node import DataNode, JobNode, Node
-from pipeline.execution.plan import Deferred, Plan
-from pipeline.graph.job import Job
+from pipeline.execution.node import DataNode, JobNode
+from pipeline.execution.plan import Plan
 from pipeline.zarr.chunking import partitions
 
 
@@ -20,9 +20,8 @@ def needs_of(plans: Iterable[Plan]) -> Needs:
     needs = Needs()
     for plan in plans:
         needs.records |= {unkeyed.record_name(watch.node) for watch in plan.watches}
-        waiting: list[Node | Deferred] = [*plan.deferred, *(node for node in plan.graph.nodes if not node.manifest)]
-        needs.untrained |= _job_names(waiting)
-        needs.jobs |= _job_names([*plan.deferred, *plan.graph.nodes])
+        needs.jobs |= _names(plan.graph.jobs)
+        needs.untrained |= _names(job for job in plan.graph.jobs if not job.manifest)
         for node in plan.nodes:
             needs.families.add(node.family)
             needs.records.add(failure_name(node.key))
@@ -44,8 +43,9 @@ def needs_of(plans: Iterable[Plan]) -> Needs:
     return needs
 
 
-def _job_names(items: Iterable[Node | Deferred]) -> set[tuple[str, str]]:
-    origins = (item.stage._origin for item in items if isinstance(item.stage, Job))
+def _names(jobs: Iterable[Placed]) -> set[tuple[str, str]]:
+    """The catalog and the name of each."""
+    origins = (job.stage._origin for job in jobs)
     return {(origin.settings.name, origin.name) for origin in origins if origin}
 
 

@@ -18,7 +18,7 @@ from pipeline.graph.component import Role, overrides
 from pipeline.graph.data import Context, DataStage, Surveyor
 from pipeline.graph.job import Job
 from pipeline.graph.recipe import recipe
-from pipeline.graph.stage import Stage
+from pipeline.graph.stage import Stage, settings_of
 from pipeline.graph.walk import inputs_first
 from pipeline.storage import urls
 from pipeline.usercode.modules import describe
@@ -44,24 +44,29 @@ class Node:
         self.job_inputs = {key: node for key, node in inputs.items() if isinstance(node, JobNode)}
         self.depth: int = 1 + max((node.depth for node in inputs.values()), default=0)
         """The stages in the longest chain that ends in this one."""
-        paths, named = list[str](), list[str]()
+        self.is_added = False
+        """Whether a catalog's stage has put it before itself, so that no user wrote it."""
+
+        paths: list[str] = []
         whole = recipe(stage, files=paths)
-        tracks = isinstance(stage, DataStage) and overrides(stage, DataStage, "source_versions")
-        self.storage = StageStorage(sources, paths, stage._origin.settings.folder if stage._origin else "", tracks)
+        tracks_files = isinstance(stage, DataStage) and overrides(stage, DataStage, "source_versions")
+        self.storage = StageStorage(sources, paths, settings_of(stage).folder, tracks_files)
         """What its key is made with."""
-        self.unmasked_recipe: Record = self.storage.renamed(whole)
-        """Only for digests, in which two values that are masked alike must differ. Its paths outlast a move."""
         self.recipe: Record = secrets.mask(whole)
         """Fit to be stored and shown."""
-        of_rows = self.storage.renamed(recipe(stage, without=[Role.PICKS_ROWS], files=named))
-        by_name = {} if tracks else {self.storage.renamed(url): url for url in named}
-        self.files = {urls.identity(own): self._version(by_name[own]) for own in sorted(by_name)}
+        self.unmasked_recipe: Record = self.storage.renamed(whole)
+        """Only for digests, in which two values that are masked alike must differ. Its paths outlast a move."""
+        self.ancestry: str = serial.digest([self.unmasked_recipe, [[k, n.ancestry] for k, n in inputs.items()]])
+        """The recipe of the stage and all before it, whatever their sources hold today."""
+
+        paths_read: list[str] = []
+        of_rows = self.storage.renamed(recipe(stage, without=[Role.PICKS_ROWS], files=paths_read))
+        self.files = {} if tracks_files else self._versions(paths_read)
         """What the stage reads for itself, by its fields. A source that tracks its files row by row has none here."""
         self.row_recipe = serial.digest([_KEY_VERSION, of_rows, *([self.files] if self.files else [])])
+        """All that the stage itself adds to the values of a row."""
         self.family: str = serial.digest([self.row_recipe, [[k, n.family] for k, n in inputs.items()]])
         """Shared by stages that differ only in which rows they have, and so may share partitions."""
-        self.lineage: str = serial.digest([self.unmasked_recipe, [[k, n.lineage] for k, n in inputs.items()]])
-        """The recipe of the stage and all before it, whatever their sources hold today."""
         self._manifest: Record | None = None
         self._looked_up = False
 
@@ -139,14 +144,17 @@ class Node:
             digests[name] = [job.folder, (job.manifest or {})["digest"]] if exact else job.key
         return digests
 
-    @contextlib.contextmanager
-    def blame(self) -> Iterator[None]:
+    def blame(self) -> contextlib.AbstractContextManager[None]:
         """Give errors inside the block this stage's name and catalog line."""
-        with blaming(self.stage, self.name):
-            yield
+        return blaming(self.stage, self.name)
 
     def _identify(self, exact: bool) -> str:
         raise NotImplementedError
+
+    def _versions(self, paths: Sequence[str]) -> dict[str, str]:
+        """The version of each path or URL, by the name that it has in keys."""
+        by_name = {self.storage.renamed(url): url for url in paths}
+        return {urls.identity(name): self._version(by_name[name]) for name in sorted(by_name)}
 
     def _version(self, url: str) -> str:
         """Changes when a file does, or any file in a folder or among a glob's matches. Absence is a version too."""
@@ -197,7 +205,7 @@ class DataNode(Node):
 
     def __init__(self, stage: DataStage, name: str, inputs: Mapping[str, Node], sources: Sources, forced: bool) -> None:
         super().__init__(stage, name, inputs, sources)
-        self.notes_name = f"notes/{self.lineage}.json"
+        self.notes_name = f"notes/{self.ancestry}.json"
         found = stage.survey(Surveyor(self.storage, f"{self.cache.url}/{self.notes_name}", forced))
         indexes = {key: node.index for key, node in self.data_inputs.items()}
         folders = {key: job.url or "" for key, job in self.job_inputs.items() if stage.planned_after_jobs}

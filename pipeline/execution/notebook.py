@@ -36,7 +36,7 @@ def stages_html(results: Mapping[str, Any]) -> str:
             "why": result.details.get("error") or result.reason or "",
         }
 
-    return table([row(result) for result in results.values()])
+    return table([row(result) for result in results.values() if result.is_listed])
 
 
 def result_html(result: Any) -> str:

@@ -12,11 +12,12 @@ from functools import cached_property
 from typing import Any
 
 from pipeline.cache import contents, tags
-from pipeline.cache.cache import Cache, Record
+from pipeline.cache.cache import Cache, Record, recipe_name
 from pipeline.cache.lineage import whole_lineage
 from pipeline.errors import ConfigError, suggest
-from pipeline.execution import reasons
 from pipeline.execution.result import Result
+from pipeline.graph.recipe import written_fields
+from pipeline.graph.stage import unswept
 from pipeline.units import format_setting
 
 _SHORTEST_ID = 4
@@ -41,16 +42,16 @@ class Past:
 
     @property
     def stage(self) -> str:
-        return self.name.partition("[")[0]
+        return unswept(self.name)
 
     @cached_property
     def lineage(self) -> list[Record]:
         """An early result recorded none, but the cache has its own recipe."""
         if "lineage" in self.manifest:
             return whole_lineage(self.cache, self.manifest)
-        recipe = self.cache.get(f"recipes/{self.manifest['key']}.json") or {"use": "", "fields": {}, "code": {}}
+        recipe = self.cache.get(recipe_name(self.manifest["key"])) or {"use": "", "fields": {}, "code": {}}
         link = {"name": self.name, "key": self.manifest["key"], "inputs": {}, "use": recipe["use"]}
-        return [{**link, "fields": reasons.plain(recipe["fields"]), "code": recipe["code"]}]
+        return [{**link, "fields": written_fields(recipe), "code": recipe["code"]}]
 
     @property
     def sources(self) -> set[str]:
@@ -62,7 +63,7 @@ class Past:
         """Those of the stage and all before it that are not at their defaults, with its code and its data."""
         found: dict[str, str] = {}
         for link in self.lineage:
-            stage = link["name"].partition("[")[0]
+            stage = unswept(link["name"])
             own = {"use": link["use"], **dict(_flat(link["fields"]))}
             own |= {f"code of {name}": digest[:6] for name, digest in link.get("users_code", {}).items()}
             if "source_files" in link:

@@ -7,16 +7,18 @@ from typing import Any
 
 from pipeline import secrets
 from pipeline.arrays import serial
-from pipeline.cache.cache import Record, pointer_name
+from pipeline.cache.cache import Record, pointer_name, recipe_name
 from pipeline.execution.node import DataNode, JobNode, Node
 from pipeline.graph.component import overrides
 from pipeline.graph.data import DataStage
+from pipeline.graph.recipe import is_recipe, users_code, written, written_fields
+from pipeline.graph.stage import settings_of
 from pipeline.units import format_setting, plural
 
 _MOST_NAMED = 10
 
 
-def ingredients(node: Node) -> Record:
+def _ingredients(node: Node) -> Record:
     """What a node's key is made of, in a form that can be compared part by part."""
     inputs = {name: serial.digest(digest) for name, digest in node.input_digests(node.rows_used(), False).items()}
     record = {**secrets.mask(node.unmasked_recipe), "recipe": node.row_recipe, "files": node.files, "inputs": inputs}
@@ -24,14 +26,15 @@ def ingredients(node: Node) -> Record:
         record["rows"] = node.index.size
         record["fit"] = node.fit_fingerprint(exact=False)
         record["sources"] = _source_versions(node)
-    return record
+    as_stored: Record = serial.loads(serial.dumps(record))
+    return as_stored
 
 
 def remember(node: Node) -> None:
     """Record the node as the last that ran under its name."""
     last = {"key": node.key, "folder": node.folder if node.settled else None}
     if node.cache.get(_pointer(node)) != last:
-        node.cache.create(f"recipes/{node.key}.json", ingredients(node))
+        node.cache.create(recipe_name(node.key), _ingredients(node))
         node.cache.put(_pointer(node), last)
 
 
@@ -52,37 +55,43 @@ def explain(node: Node, forced: Collection[Node]) -> str:
         if node.settled and last.get("folder") == node.folder:
             return "its result was removed from the cache, or is being repaired"
         return f"'{renewed[0]}' has a new result" if renewed else "forced by an earlier run"
-    now = serial.loads(serial.dumps(ingredients(node)))
+    now = _ingredients(node)
     changes = list(_changes(node, before, now))
+    if not changes:
+        return "its rows changed" if before.get("recipe") == now["recipe"] else "a field that holds a secret changed"
     more = f"; and {len(changes) - 3} more" if len(changes) > 3 else ""
-    hidden = "its rows changed" if before.get("recipe") == now["recipe"] else "a field that holds a secret changed"
-    return "; ".join(changes[:3]) + more or hidden
+    return "; ".join(changes[:3]) + more
 
 
-def advise(node: Node) -> str | None:
-    """What the stage itself has to say about the change since its last run."""
-    if isinstance(node, JobNode) and node.stage.prediction_fields:
+def advise(node: Node) -> Record:
+    """How the change since its last run could cost less, as an entry for the stage's JSON."""
+    advice = None
+    if isinstance(node, JobNode) and node.stage.prediction_fields and _may_be_kept(node):
+        advice = f"if the edit changes only how it predicts, keep the model with: pipeline keep CATALOG '{node.name}'"
+    elif isinstance(node, DataNode) and overrides(node.stage, DataStage, "advise"):
         last, before = _last_run(node)
-        is_new_code = before and users_code(before) != users_code(node.recipe)
-        if is_new_code and since(node, before)[1] and last["folder"] and node.cache.manifest(last["folder"]):
-            return f"if the edit changes only how it predicts, keep the model with: pipeline keep CATALOG '{node.name}'"
-    if not isinstance(node, DataNode) or not overrides(node.stage, DataStage, "advise"):
-        return None
+        if "rows" in before and last["key"] != node.key:
+            with node.blame():
+                advice = node.stage.advise(node.context, before["rows"])
+    return {"advice": advice} if advice else {}
+
+
+def _may_be_kept(node: JobNode) -> bool:
+    """Whether the user's code was edited, and `pipeline keep` would accept the job's last model."""
     last, before = _last_run(node)
-    if "rows" not in before or last["key"] == node.key:
-        return None
-    with node.blame():
-        return node.stage.advise(node.context, before["rows"])
+    if not before or users_code(before) == users_code(node.recipe):
+        return False
+    return bool(since(node, before)[1] and last["folder"] and node.cache.manifest(last["folder"]))
 
 
 def since(node: JobNode, before: Record) -> tuple[list[str], bool]:
     """What has changed since some ingredients, and whether that is only code and the job's `prediction_fields`."""
 
     def training(record: Record) -> Any:
-        fields = {name: own for name, own in record["fields"].items() if name not in node.stage.prediction_fields}
-        return [record["use"], plain(fields), record["inputs"], record.get("files", {})]
+        fields = {name: own for name, own in written_fields(record).items() if name not in node.stage.prediction_fields}
+        return [record["use"], fields, record["inputs"], record.get("files", {})]
 
-    now = serial.loads(serial.dumps(ingredients(node)))
+    now = _ingredients(node)
     return list(_changes(node, before, now)), bool(node.stage.prediction_fields) and training(before) == training(now)
 
 
@@ -111,11 +120,11 @@ def _source_changes(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str,
 def _last_run(node: Node) -> tuple[Record, Record]:
     """What last ran under the node's name, and its ingredients; both empty if nothing did."""
     last = node.cache.get(_pointer(node)) or {}
-    return last, (last and node.cache.get(f"recipes/{last['key']}.json")) or {}
+    return last, (last and node.cache.get(recipe_name(last["key"]))) or {}
 
 
 def _pointer(node: Node) -> str:
-    return pointer_name(node.stage._origin.settings.name if node.stage._origin else "", node.name)
+    return pointer_name(settings_of(node.stage).name, node.name)
 
 
 def _changes(node: Node, before: Record, now: Record) -> Iterator[str]:
@@ -142,42 +151,18 @@ def _component_changes(path: str, before: Record, now: Record) -> Iterator[str]:
     if before["use"] != now["use"]:
         yield f"{path}use: {before['use']} -> {now['use']}"
         return
-    if files := [
-        name for name in {**before["code"], **now["code"]} if before["code"].get(name) != now["code"].get(name)
-    ]:
+    old_code, new_code = before["code"], now["code"]
+    if files := [name for name in {**old_code, **new_code} if old_code.get(name) != new_code.get(name)]:
         yield (f"{now['use']} has a new version" if files == ["version"] else f"code changed: {', '.join(files)}")
     old, new = before.get("fields", {}), now.get("fields", {})
     for name in sorted(old.keys() | new.keys()):
         a, b = old.get(name, ...), new.get(name, ...)
-        if _is_component(a) and _is_component(b):
+        if is_recipe(a) and is_recipe(b):
             yield from _component_changes(f"{path}{name}.", a, b)
         elif a != b:
             yield f"{path}{name}: {_show(a)} -> {_show(b)}"
 
 
-def _is_component(value: Any) -> bool:
-    return isinstance(value, Mapping) and "use" in value and "code" in value
-
-
-def users_code(part: Any) -> dict[str, str]:
-    """The digests of the user's files in a recipe, by file and by what it defines: `net.py:Net`."""
-    found = {}
-    if _is_component(part):
-        found = {f"{file}:{part['use']}": own for file, own in part["code"].items() if file.endswith(".py")}
-    for inner in part.values() if isinstance(part, Mapping) else part if isinstance(part, list) else []:
-        found |= users_code(inner)
-    return found
-
-
-def plain(item: Any) -> Any:
-    """Part of a recipe, as a catalog would spell it."""
-    if _is_component(item):
-        return {"use": item["use"], **plain(item.get("fields", {}))}
-    if isinstance(item, Mapping):
-        return {str(key): plain(part) for key, part in item.get("pairs", item.items())}
-    return [plain(part) for part in item] if isinstance(item, list) else item
-
-
 def _show(value: Any) -> str:
-    text = "default" if value is ... else format_setting(plain(value))
+    text = "default" if value is ... else format_setting(written(value))
     return text if len(text) <= 60 else f"{text[:28]}...{text[-28:]}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +11,9 @@ from pipeline.cache.store import Store
 from pipeline.execution.node import DataNode
 from pipeline.execution.readers import Computation, Computed, RowReader
 from pipeline.execution.views import Unstored
-from pipeline.graph.chain import Chain
+from pipeline.graph.chain import Chain, keeps_rows
 from pipeline.graph.data import Context
+from pipeline.graph.job import StoredData
 from pipeline.graph.transform import Transform
 from pipeline.graph.walk import inputs_first
 from pipeline.zarr.chunking import Chunking
@@ -30,17 +30,15 @@ class Resolver:
         self._records: dict[str, Any] = {}
         self._schemas: dict[DataNode, Schema] = {}
         self._drafts: dict[DataNode, Schema | None] = {}
-        self._nearest: dict[DataNode, Schema | None] = {}
+        self._nearest: dict[DataNode, DataNode | None] = {}
         self._stores: dict[DataNode, Store] = {}
         self._computed: dict[DataNode, Computed] = {}
-        self._draft_readers: dict[DataNode, Computed] = {}
 
     def refresh(self) -> None:
         """Forget the drafts, after something was added to the cache."""
         self._drafts.clear()
         self._nearest.clear()
         self._computed.clear()
-        self._draft_readers.clear()
         self._records = {name: record for name, record in self._records.items() if record is not None}
 
     def fit_name(self, node: DataNode) -> str:
@@ -71,12 +69,12 @@ class Resolver:
                     self._schemas[link] = draft
         return self._schemas.get(node) or self._drafts[node]
 
-    def nearest_schema(self, node: DataNode) -> Schema | None:
-        """The node's own if that is known, else that of its first input, and so on."""
+    def nearest_known(self, node: DataNode) -> DataNode | None:
+        """The node itself if its schema is known, else its first input if that one's is, and so on."""
         link = node
         while link not in self._nearest and not self.schema(link) and link.data_inputs:
             link = next(iter(link.data_inputs.values()))
-        self._nearest[node] = self._nearest.get(link) or self.schema(link)
+        self._nearest[node] = link if self.schema(link) else self._nearest.get(link)
         return self._nearest[node]
 
     def final_schema(self, node: DataNode) -> Schema:
@@ -94,46 +92,44 @@ class Resolver:
         return self._stores[node]
 
     def reader(self, node: DataNode) -> RowReader:
-        """One for each node, however many stages consume it."""
+        """One for each node, however many stages consume it. While the schema is a draft, it serves only estimates."""
         if node.manifest:
             return self.store(node)
         if node not in self._computed:
-            self._computed[node] = Computed(self.computation(node), self.final_schema(node))
+            schema = self.schema(node)
+            assert schema is not None, node.name
+            self._computed[node] = Computed(self.computation(node), schema)
         return self._computed[node]
 
-    def unstored(self, node: DataNode) -> Unstored:
-        """A node's data, for reading without a store of it."""
-        return Unstored(f"'{node.name}' ({node.key[:12]})", self.draft_reader(node), node.rows_in_place)
-
-    def draft_reader(self, node: DataNode) -> RowReader:
-        """One that is good for estimates alone, since it may lack fits. The node must have a schema."""
-        if self.is_final(node):
-            return self.reader(node)
-        if node not in self._draft_readers:
-            schema = self.schema(node)
-            assert schema is not None
-            self._draft_readers[node] = Computed(self._computation(node, self.draft_reader), schema)
-        return self._draft_readers[node]
-
     def computation(self, node: DataNode) -> Computation:
-        return self._computation(node, self.reader)
-
-    def _computation(self, node: DataNode, reader: Callable[[DataNode], RowReader]) -> Computation:
-        inputs = {name: reader(node.data_inputs[name]) for name in node.rows_used()}
+        inputs = {name: self.reader(node.data_inputs[name]) for name in node.rows_used()}
         context = self._context(node)
         assert context is not None
         return Computation(node.name, node.stage, node.index, context, inputs)
 
+    def unstored(self, node: DataNode) -> Unstored:
+        """A node's data, for reading without a store of it."""
+        return Unstored(f"'{node.name}' ({node.key[:12]})", self.reader(node), node.rows_in_place)
+
+    def data(self, node: DataNode, may_be_unstored: bool) -> StoredData:
+        """What a job or a loader is given. Data in place is read there even where a store of it happens to exist."""
+        schema = self.final_schema(node)
+        is_unstored = may_be_unstored and (node.rows_in_place or not node.manifest)
+        return StoredData(node.url or "", schema, self.chain(node), self.unstored(node) if is_unstored else None)
+
     def chain(self, node: DataNode) -> Chain:
         """The transforms that lead to a node. Their fits must be in the cache."""
         steps, records, folders = [], [], {}
-        for link in chain_nodes(node):
+        links = chain_nodes(node)
+        for link in links:
             if isinstance(link.stage, Transform):
                 folders[link.name] = _folders(link)
                 context = replace(link.context, folders=folders[link.name], state=self.state(link))
                 steps.append((link.name, link.stage.bound(context)))
                 records.append({"name": link.name, **link.recipe, "state": self.state(link)})
-        return Chain(steps, records, folders=folders)
+        start = links[0].data_inputs["input"] if links else node
+        source = schema.template if (schema := self.schema(start)) else None
+        return Chain(steps, records, None if _is_physical(start) else start.name, folders, source)
 
     def _lacks_draft(self, node: DataNode) -> bool:
         return not (node.manifest or node in self._schemas or node in self._drafts)
@@ -165,6 +161,12 @@ def _folders(node: DataNode) -> dict[str, str]:
     return {name: job.url for name, job in node.job_inputs.items() if job.url}
 
 
+def _is_physical(node: DataNode) -> bool:
+    """Whether no stage that its values passed through has scaled them. Those that only lend a fit do not count."""
+    stages = (link.stage for link in inputs_first(node, lambda link: link.row_inputs))
+    return not any(isinstance(stage, Transform) and not stage.keeps_units for stage in stages)
+
+
 def probe_rows(node: DataNode) -> range:
     """The rows that an undeclared template is learnt from; two, so that they can be checked by halves."""
     return range(min(2, node.index.size))
@@ -173,7 +175,7 @@ def probe_rows(node: DataNode) -> range:
 def chain_nodes(node: DataNode) -> list[DataNode]:
     """The row-for-row nodes that end in this one, in order."""
     links = []
-    while isinstance(node.stage, Transform) or node.stage.keeps_values:
+    while keeps_rows(node.stage):
         links.append(node)
         node = node.data_inputs["input"]
     return links[::-1]

@@ -44,6 +44,7 @@ class Result:
     _in_place: Callable[[], Unstored] | None = field(default=None, repr=False, compare=False)
     _files: Collection[str] | None = field(default=None, repr=False, compare=False)
     """Those of a job, within its folder."""
+    _is_added: bool = field(default=False, repr=False, compare=False)
 
     @classmethod
     def of(cls, node: Node, status: Status, resolver: Resolver, **facts: Any) -> Result:
@@ -55,9 +56,14 @@ class Result:
             facts["_chain"] = lambda: resolver.chain(node)
             if node.rows_in_place and not manifest:
                 facts["_in_place"] = lambda: resolver.unstored(node) if resolver.is_final(node) else _not_run(node)
-        facts["_files"] = manifest.get("files")
+        facts |= {"_files": manifest.get("files"), "_is_added": node.is_added}
         facts = {"details": manifest.get("details", {}), "stored_bytes": manifest.get("bytes"), **facts}
         return cls(node.name, status, node.key, node.url or "", metrics, storage=node.cache.storage, **facts)
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether tables show it. They leave out a stage that another has added, if it has no work of its own."""
+        return not self._is_added or bool(self.reason) or self.status not in ("fused", "skipped")
 
     def open(self, **options: Any) -> xr.Dataset:
         """The stored data, lazily. `options` go to `xarray.open_zarr`. Reading an object that is lost is an error."""

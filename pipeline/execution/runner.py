@@ -18,17 +18,17 @@ from pipeline.errors import PipelineError, StorageError
 from pipeline.events import Listener, StageFinished, StageStarted
 from pipeline.execution import history, reasons
 from pipeline.execution.fitting import run_fit
-from pipeline.execution.jobs import data_of, run_job
+from pipeline.execution.graph import is_blocked
+from pipeline.execution.jobs import check_job, run_job
 from pipeline.execution.node import DataNode, JobNode, Node
-from pipeline.execution.plan import Plan, check_job, is_blocked
+from pipeline.execution.plan import Plan
 from pipeline.execution.readers import Computation
 from pipeline.execution.resolver import Resolver, chain_nodes, probe_rows
 from pipeline.execution.result import Result
 from pipeline.execution.schedulers import Executor
 from pipeline.execution.side_by_side import SideBySide
 from pipeline.execution.writing import write_store
-from pipeline.graph.job import JobContext, Outcome, StoredData
-from pipeline.graph.stage import Stage
+from pipeline.graph.job import JobContext, Outcome
 from pipeline.ranks.launch import DEBUGGING
 from pipeline.storage import urls
 from pipeline.zarr.marks import damaged
@@ -40,7 +40,9 @@ class Runner:
     """Runs a plan, and those that follow it. `results` holds what became of each stage, also after an error."""
 
     def __init__(self, plan: Plan, executor: Executor, emit: Listener, jobs: int = 1) -> None:
-        self._plan, self._emit = plan, emit
+        self.plan = plan
+        """The latest."""
+        self._emit = emit
         self._side_by_side = SideBySide(jobs, executor) if jobs > 1 else None
         self._executor = self._side_by_side or executor
         self._failed: set[str] = set()
@@ -53,12 +55,12 @@ class Runner:
 
     def run(self) -> None:
         """Raises the first error, once nothing else can be done."""
-        planned = self._plan.expected
+        planned = self.plan.expected
         self._run_plan()
-        while self._plan.deferred or self._failed:
+        while self.plan.deferred or self._failed:
             before = len(self.results)
             try:
-                self._plan = self._plan.following(self._failed)
+                self.plan = self.plan.following(self._failed)
             except PipelineError as error:
                 self._refuse(error)
                 continue
@@ -66,39 +68,26 @@ class Runner:
             if len(self.results) == before:
                 break
         if self.errors:
-            for name, expected in (planned | self._plan.expected).items():
+            for name, expected in (planned | self.plan.expected).items():
                 self.results.setdefault(name, replace(expected, status="skipped", reason=None, partitions=None))
             raise self.errors[0]
 
     def run_only(self, nodes: Collection[Node]) -> None:
         """Some of the plan's targets, and what they need."""
-        others = set(self._plan.targets) - set(nodes)
-        self._plan = replace(self._plan, nodes=[node for node in self._plan.nodes if node not in others], deferred=[])
+        others = set(self.plan.targets) - set(nodes)
+        self.plan = replace(self.plan, nodes=[node for node in self.plan.nodes if node not in others], deferred=[])
         self._run_plan()
         if self.errors:
             raise self.errors[0]
 
-    def name_of(self, stage: Stage) -> str:
-        return self._plan.graph.by_stage[id(stage)].name
-
-    @property
-    def urls(self) -> list[str]:
-        """Those of the results that the plan has."""
-        return [node.url for node in self._plan.nodes if node.url]
-
-    def data_of(self, stage: Stage) -> StoredData:
-        """A data stage that has been run, for a loader to read."""
-        node = self._plan.graph.by_stage[id(stage)]
-        assert isinstance(node, DataNode)
-        return data_of(node, self._resolver, may_be_unstored=True)
-
     @property
     def _resolver(self) -> Resolver:
-        return self._plan.resolver
+        return self.plan.resolver
 
     def _run_plan(self) -> None:
-        plan = self._plan
-        if not plan.forced and not any(result.reason for result in plan.results.values()):
+        plan = self.plan
+        has_work = plan.graph.forced or any(result.reason for result in plan.results.values())
+        if not has_work:  # then it needs no lease, and a cache that may only be read will do
             for watch in plan.watches:
                 with contextlib.suppress(StorageError):
                     watch.begin()
@@ -112,7 +101,7 @@ class Runner:
             for node in plan.nodes:
                 if plan.results[node].status == "cached" and not plan.cache.manifest(node.folder):
                     raise StorageError(f"'{node.name}' left the cache while the run was planned", hint="run again")
-            for node in plan.forced:
+            for node in plan.graph.forced:
                 plan.cache.start_generation(node.force_scope, node.generation, node.source_names)
             for watch in plan.watches:
                 watch.begin()
@@ -123,13 +112,13 @@ class Runner:
 
     def _run_nodes(self) -> None:
         if self._side_by_side:
-            self._side_by_side.run(self._plan.nodes, self._attempt)
+            self._side_by_side.run(self.plan.nodes, self._attempt)
             return
-        for node in self._plan.nodes:
+        for node in self.plan.nodes:
             self._attempt(node)
 
     def _attempt(self, node: Node) -> None:
-        plan, earlier = self._plan, self.results.get(node.name)
+        plan, earlier = self.plan, self.results.get(node.name)
         # An earlier plan may have left it fused, where this one needs it stored or fitted.
         if earlier and (earlier.status != "fused" or not plan.results[node].reason):
             return
@@ -147,7 +136,7 @@ class Runner:
             self._report(result)
 
     def _fail(self, node: Node, error: PipelineError) -> None:
-        plan = self._plan
+        plan = self.plan
         culprit = next((other for other in plan.nodes if other.name == error.stage), node)
         self._mark_failed(culprit, error)
         # A fused input that failed holds this stage back like any other. A damaged store does not.
@@ -168,7 +157,7 @@ class Runner:
     def _refuse(self, error: PipelineError) -> None:
         """A stage that could only be planned now has a mistake. Like any failure, it stops only its dependents."""
         name = error.stage
-        if name in self._failed or not any(item.name == name for item in self._plan.deferred):
+        if name in self._failed or not any(item.name == name for item in self.plan.deferred):
             raise error
         assert name is not None
         self._failed.add(name)
@@ -180,33 +169,27 @@ class Runner:
         self._emit(StageFinished(result.name, result))
 
     def _finish(self, node: Node) -> Result:
-        expected, started = self._plan.results[node], time.perf_counter()
-        if node in self._plan.stored:
+        expected, is_stored = self.plan.results[node], node in self.plan.stored
+        if is_stored:
             node.look_again()
         if node.manifest:
             _check_whole(node, node.manifest)
             return Result.of(node, "cached", self._resolver)
-        if node not in self._plan.stored:
-            assert isinstance(node, DataNode)
-            if expected.reason is None:
-                return expected
-            self._emit(StageStarted(node.name, expected.reason))
-            self._prepare(node)
-            fitted = Result.of(node, "fused", self._resolver, reason=expected.reason, details=expected.details)
-            return replace(fitted, seconds=time.perf_counter() - started)
+        if not is_stored and expected.reason is None:
+            return expected
         self._emit(StageStarted(node.name, expected.reason or ""))
-        counts = None
-        if isinstance(node, DataNode):
-            self._prepare(node)
-            counts = write_store(node, self._resolver, self._executor, self._emit, started)
-        elif isinstance(node, JobNode):
-            self._run_job(node)
-        self._resolver.refresh()
-        seconds = time.perf_counter() - started
-        result = Result.of(node, "ran", self._resolver, reason=expected.reason, partitions=counts, seconds=seconds)
+        started, counts = time.perf_counter(), None
         foreseen = {name: value for name, value in expected.details.items() if name != "estimated_bytes"}
         if isinstance(node, JobNode):
+            self._run_job(node)
             foreseen.pop("advice", None)  # it told how to spare the work that is now done
+        elif isinstance(node, DataNode):
+            self._prepare(node)
+            counts = write_store(node, self._resolver, self._executor, self._emit, started) if is_stored else None
+        if is_stored:
+            self._resolver.refresh()
+        facts = {"reason": expected.reason, "partitions": counts, "seconds": time.perf_counter() - started}
+        result = Result.of(node, "ran" if is_stored else "fused", self._resolver, **facts)
         return replace(result, details={**foreseen, **result.details})
 
     def _prepare(self, node: DataNode) -> None:
@@ -241,11 +224,12 @@ class Runner:
     def _check_later_jobs(self, node: JobNode) -> None:
         """Data whose variables the plan could not foresee is known now. A mistake ends the run, as in planning."""
         self._checked.add(node)
-        for later in self._plan.nodes:
+        for later in self.plan.nodes:
             if not isinstance(later, JobNode) or later.manifest or later in self._checked or later.key in self._failed:
                 continue
             try:
-                self._checked |= {later} if check_job(later, self._resolver) else set()
+                if check_job(later, self._resolver):
+                    self._checked.add(later)
             except PipelineError as error:
                 error.ends_run = True
                 raise

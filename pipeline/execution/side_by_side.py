@@ -99,8 +99,10 @@ class SideBySide:
 
     def _next(self, pending: list[Node]) -> Node | None:
         """Two variants of a sweep may have one key. The second waits, and finds the first one's result."""
+        if len(self._running) >= self._count:
+            return None
         unfinished, busy_keys = {*pending, *self._running}, {node.key for node in self._running}
-        for node in pending if len(self._running) < self._count else []:
+        for node in pending:
             is_ready = unfinished.isdisjoint(node.inputs.values()) and node.key not in busy_keys
             if is_ready and self._gpus_wanted(node) <= len(self._free_gpus()):
                 return node

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
+from pipeline.execution.graph import Graph, Placed
 from pipeline.execution.node import DataNode, Node
 from pipeline.graph.job import Job
 from pipeline.graph.stage import Stage
@@ -11,47 +12,63 @@ from pipeline.graph.walk import inputs_first
 
 MOST_FUSED = 64
 """Stages in a row that are computed in one read. Each calls the one before, and Python's stack is finite."""
-Feed = tuple[Node, Stage, str]
-"""An input of a job, the job, and the job's name."""
+
+Stored = dict[Node, str | None]
+"""The nodes that have or will get a result, each with the cause if its user would expect it not to."""
 
 
-def goes_unstored(source: Node, job: Stage) -> bool:
+def choose_stored(graph: Graph, targets: Collection[Node], for_a_loader: bool) -> Stored:
+    """Targets that are `for_a_loader` get no store unless they cannot do without one."""
+    stored: Stored = {}
+    loaded = [node for node in targets if for_a_loader and isinstance(node, DataNode) and _can_be_loaded(node)]
+    for node in graph.nodes:
+        if node.manifest or not isinstance(node, DataNode):
+            stored[node] = None
+        elif node not in loaded and not node.rows_in_place and (node in targets or not _fuses(node)):
+            stored[node] = node.obstacle if _follows_in_place(node) and not node.stage.cache else None
+    for source, job in _data_of_jobs(graph):
+        if goes_unstored(source, job.stage):
+            loaded.append(source)
+        elif source.stage.cache is False or _follows_in_place(source):
+            stored[source] = source.obstacle or (None if source.stage.cache else f"'{job.name}' can read only a store")
+        else:
+            stored.setdefault(source, None)
+    for node in dict.fromkeys(loaded):
+        _store_obstacles(node, stored)
+    _break_long_fusions(graph.nodes, stored)
+    return stored
+
+
+def goes_unstored(source: DataNode, job: Stage) -> bool:
     """Whether a job reads this input through the stages that make it."""
-    if not isinstance(source, DataNode) or not isinstance(job, Job) or not job.reads_in_place:
+    if not _reads_in_place(job):
         return False
     shuns_store = source.stage.cache is False or _is_one_of_many(source)
     return bool(source.rows_in_place) or (shuns_store and not source.obstacle)
 
 
-def choose_stored(
-    nodes: Sequence[Node], wanted: Collection[Node], feeds: Sequence[Feed], opened: Collection[Node]
-) -> dict[Node, str | None]:
-    """The nodes that have or will get a result, each with the cause if its user would expect it not to.
+def could_go_unstored(node: DataNode, graph: Graph, stored: Collection[Node]) -> bool:
+    """Whether `cache: false` would spare its store, and make no other necessary."""
+    jobs = [job.stage for source, job in _data_of_jobs(graph) if source is node]
+    if not jobs or node.stage.cache is not None or not all(map(_reads_in_place, jobs)):
+        return False
+    fused = inputs_first(node, lambda link: (source for source in link.row_inputs if source not in stored))
+    return not any(link.obstacle for link in fused)
 
-    `opened` are targets that a loader will read, and that need no store unless they cannot do without one.
-    """
-    stored: dict[Node, str | None] = {}
-    loaded = [node for node in opened if isinstance(node, DataNode) and not node.obstacle and not node.stage.cache]
-    for node in nodes:
-        if node.manifest or not isinstance(node, DataNode):
-            stored[node] = None
-        elif node not in loaded and not node.rows_in_place and (node in wanted or not _fuses(node)):
-            stored[node] = node.obstacle if _follows_in_place(node) and not node.stage.cache else None
-    for source, job, name in feeds:
-        if isinstance(source, DataNode) and goes_unstored(source, job):
-            loaded.append(source)
-        elif isinstance(source, DataNode) and (source.stage.cache is False or _follows_in_place(source)):
-            stored[source] = source.obstacle or (None if source.stage.cache else f"'{name}' can read only a store")
-        else:
-            stored.setdefault(source, None)
-    seen = set(loaded)
-    for node in loaded:  # it grows
-        for source in [] if node in stored else node.row_inputs:
-            if source.obstacle:
-                stored.setdefault(source, source.obstacle)
-            elif source not in seen:
-                seen.add(source)
-                loaded.append(source)
+
+def _data_of_jobs(graph: Graph) -> Iterator[tuple[DataNode, Placed]]:
+    """Each data input of each job, with that job."""
+    return ((source, job) for job in graph.jobs for source in job.inputs.values() if isinstance(source, DataNode))
+
+
+def _store_obstacles(loaded: DataNode, stored: Stored) -> None:
+    """A loader applies the stages before its data as it reads. Any that it cannot apply gets a store."""
+    for link in inputs_first(loaded, lambda link: [] if link in stored or link.obstacle else link.row_inputs):
+        if link.obstacle:
+            stored.setdefault(link, link.obstacle)
+
+
+def _break_long_fusions(nodes: Sequence[Node], stored: Stored) -> None:
     fused_in_a_row: dict[Node, int] = {}
     for node in nodes:
         if node not in stored:
@@ -60,18 +77,14 @@ def choose_stored(
                 stored[node] = f"at most {MOST_FUSED} stages in a row are fused"
             else:
                 fused_in_a_row[node] = count
-    return stored
 
 
-def could_go_unstored(node: DataNode, stored: Collection[Node], feeds: Sequence[Feed]) -> bool:
-    """Whether `cache: false` would spare its store, and make no other necessary."""
-    jobs = [job for source, job, _ in feeds if source is node]
-    if not jobs or node.stage.cache is not None or not all(isinstance(j, Job) and j.reads_in_place for j in jobs):
-        return False
-    fused = [node]
-    for link in fused:  # it grows
-        fused += [source for source in link.row_inputs if source not in stored and source not in fused]
-    return not any(link.obstacle for link in fused)
+def _reads_in_place(job: Stage) -> bool:
+    return isinstance(job, Job) and job.reads_in_place
+
+
+def _can_be_loaded(node: DataNode) -> bool:
+    return not node.obstacle and not node.stage.cache
 
 
 def _fuses(node: DataNode) -> bool:

@@ -23,17 +23,17 @@ from pipeline.execution.node import DataNode, JobNode, Node
 from pipeline.execution.resolver import Resolver
 from pipeline.graph.component import Component, Role
 from pipeline.graph.recipe import holds_urls
-from pipeline.graph.stage import Stage
+from pipeline.graph.stage import Stage, settings_of
 from pipeline.usercode import modules
 from pipeline.usercode.modules import is_users_own
-from pipeline.usercode.settings import Facts, Settings
+from pipeline.usercode.settings import Facts, HiddenSettings
 from pipeline.usercode.texts import texts_of
 
 
 @dataclass(frozen=True, eq=False)
 class Watch:
     node: Node
-    settings: Settings
+    settings: HiddenSettings
     facts: Facts
     """As they were when the run was planned."""
     noted: Record | None
@@ -55,16 +55,15 @@ def record_name(node: Node) -> str:
 
 def watch(nodes: Sequence[Node], resolver: Resolver) -> list[Watch]:
     """Warn of each stage whose results were made with other settings than there are now."""
-    code_of, facts_of = functools.cache(texts_of), functools.cache(Settings.facts)
+    code_of, facts_of = functools.cache(texts_of), functools.cache(HiddenSettings.facts)
     behind_results = functools.cache(lambda: _behind_results(nodes, resolver))
     watches = []
     for node in nodes:
         targets, given = _parts(node.stage)
         if not targets:
             continue
-        project = node.stage._origin.settings.folder if node.stage._origin else ""
         code = functools.reduce(operator.or_, map(code_of, targets))
-        settings = Settings(code, frozenset(given), project, node.cache.url)
+        settings = HiddenSettings(code, frozenset(given), settings_of(node.stage).folder, node.cache.url)
         at_import = replace(settings, given=frozenset())
         modules.reload_after_change(targets, at_import, facts_of(at_import))
         facts, noted = facts_of(settings), node.cache.get(record_name(node))
@@ -121,7 +120,7 @@ def _parts(stage: Stage) -> tuple[list[Any], set[str]]:
             visit(target, is_users)
             for name, own in fields:
                 info = type(fields).model_fields.get(name)
-                if not info or not (holds_urls(info) or any(mark is Role.OPERATIONAL for mark in info.metadata)):
+                if not info or not (holds_urls(info) or Role.OPERATIONAL in info.metadata):
                     visit(own, is_users_own(target))
         elif isinstance(value, dict | list | tuple):
             for item in value.values() if isinstance(value, dict) else value:

@@ -67,8 +67,6 @@ def write_store(
     map_in_order(executor, _Write(store, resolver.reader(node)), work, fold, done)
     state = resolver.state(node)
     manifest = {
-        "key": node.key,
-        "name": node.name,
         **provenance(node),
         "moments": total,
         "seconds": time.perf_counter() - started,

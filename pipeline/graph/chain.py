@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,17 +61,19 @@ class Chain:
         return data
 
 
+def keeps_rows(stage: DataStage) -> bool:
+    """Whether each of its rows is made from the same row of its `input`, so that it can be part of a chain."""
+    return isinstance(stage, Transform) or stage.keeps_values
+
+
 def row_for_row(stage: DataStage) -> list[DataStage]:
     """A stage and those before it that keep rows as they are, from the stage that made the rows."""
-
-    def walk(last: DataStage) -> Iterator[DataStage]:
-        yield last
-        while isinstance(last, Transform) or last.keeps_values:
-            source = last.inputs()["input"]
-            assert isinstance(source, DataStage)
-            yield (last := source)
-
-    return list(walk(stage))[::-1]
+    stages = [stage]
+    while keeps_rows(stages[-1]):
+        source = stages[-1].inputs()["input"]
+        assert isinstance(source, DataStage)
+        stages.append(source)
+    return stages[::-1]
 
 
 def replay(

@@ -25,6 +25,7 @@ class Conforming(DataStage):
     applies_as_read = True
     cheap: ClassVar[bool] = True
     keeps_values: ClassVar[bool] = True
+    _usual_name: ClassVar[str] = "data"
 
     input: DataStage
     source: DataStage

@@ -45,26 +45,59 @@ def recipe(component: Component, without: Collection[Role] = (), files: list[str
     return {"use": target.__name__, "code": code, "fields": _fields(fields, without, defaults, files)}
 
 
+def is_recipe(part: Any) -> bool:
+    """Whether part of a recipe stands for a component, a class or a function."""
+    return isinstance(part, Mapping) and "use" in part and "code" in part
+
+
+def users_code(part: Any) -> dict[str, str]:
+    """The digests of the user's files in a recipe, by file and by what it defines: `net.py:Net`."""
+    found = {}
+    if is_recipe(part):
+        found = {f"{file}:{part['use']}": own for file, own in part["code"].items() if file.endswith(".py")}
+    if isinstance(part, Mapping | list):
+        for inner in part.values() if isinstance(part, Mapping) else part:
+            found |= users_code(inner)
+    return found
+
+
+def written_fields(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A recipe's fields as a catalog would write them."""
+    return {name: written(value) for name, value in record.get("fields", {}).items()}
+
+
+def written(value: Any) -> Any:
+    """The value of a recipe's field as a catalog would write it."""
+    if is_recipe(value):
+        return {"use": value["use"], **written_fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): written(item) for key, item in (value["pairs"] if _is_pairs(value) else value.items())}
+    return [written(item) for item in value] if isinstance(value, list) else value
+
+
+def _is_pairs(value: Mapping[str, Any]) -> bool:
+    """Whether it stands for a mapping, rather than for a group of settings with a field that is called `pairs`."""
+    pairs = value.get("pairs")
+    return len(value) == 1 and isinstance(pairs, list) and all(isinstance(p, list) and len(p) == 2 for p in pairs)
+
+
 def _fields(model: BaseModel, without: Collection[Role], defaults: bool, files: list[str]) -> dict[str, Any]:
+    """Those that are at their default are left out, unless the `defaults` are to be spelled out."""
     found = {}
     for name, value in sorted(model, key=lambda item: item[0]):
         info = type(model).model_fields.get(name)
         roles = [role for role in (info.metadata if info else ()) if isinstance(role, Role)]
-        if Role.OPERATIONAL in roles or set(roles) & set(without):
+        if Role.OPERATIONAL in roles or set(roles) & set(without) or isinstance(value, SecretStr):
             continue
-        if isinstance(model, Stage) and (inputs := stages_in(value)):
-            if defaults and isinstance(value, dict):  # a user's code may go by their order, which is nowhere else
-                value = {key: None if str(key) in inputs else item for key, item in value.items()}
-            elif isinstance(value, Stage) or len(inputs) == len(value):
+        if isinstance(model, Stage) and name in ("cache", "resources"):
+            continue
+        if isinstance(model, Stage) and stages_in(value):
+            value = _without_inputs(value, keep_names=defaults)
+            if not value:
                 continue
-            else:
-                items = value.items() if isinstance(value, dict) else enumerate(value)
-                value = {key: item for key, item in items if str(key) not in inputs}
-        if isinstance(value, SecretStr) or (isinstance(model, Stage) and name in ("cache", "resources")):
-            continue
         optional = info is not None and not info.is_required()
         default = info.get_default(call_default_factory=True) if info and optional else None
-        if optional and (value is default and (value is None or not defaults)):
+        if optional and value is default and (value is None or not defaults):
             continue
         walk = _Walk(files, info is not None and holds_urls(info))
         try:
@@ -75,6 +108,16 @@ def _fields(model: BaseModel, without: Collection[Role], defaults: bool, files: 
         if defaults or not optional or serial.dumps(plain) != serial.dumps(usual):
             found[name] = plain
     return found
+
+
+def _without_inputs(value: Any, keep_names: bool) -> dict[Any, Any]:
+    """What else a field holds that has stages in it, by name or by position."""
+    if isinstance(value, Stage):
+        return {}
+    if keep_names and isinstance(value, dict):  # a user's code may go by their order, which is nowhere else
+        return {key: None if isinstance(item, Stage) else item for key, item in value.items()}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {key: item for key, item in items if not isinstance(item, Stage)}
 
 
 def holds_urls(info: FieldInfo) -> bool:

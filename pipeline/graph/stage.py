@@ -75,6 +75,8 @@ class Stage(Component):
     """Store the result (true) or fuse it into its consumers (false). By default cheap stages are fused."""
     resources: Resources | None = None
 
+    _usual_name: ClassVar[str] = ""
+    """What to call it outside a catalog, where the name of its class would mean nothing to a user."""
     _origin: Origin | None = PrivateAttr(default=None)
     _labels: frozenset[Label] = PrivateAttr(default=frozenset())
 
@@ -124,7 +126,17 @@ def name_of(stage: Stage) -> str:
     """What its catalog calls a stage, such as `model[seed=0]`; without a catalog, its class in snake case."""
     if stage._origin:
         return stage._origin.name
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", stage.definition()[0].__name__).lower()
+    return stage._usual_name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", stage.definition()[0].__name__).lower()
+
+
+def unswept(name: str) -> str:
+    """The catalog's entry that a name belongs to: `model` for `model[seed=0]`."""
+    return name.partition("[")[0]
+
+
+def settings_of(stage: Stage) -> Settings:
+    """Those of the catalog that the stage was written in. They are empty for any other stage."""
+    return stage._origin.settings if stage._origin else Settings()
 
 
 def swept_values(stage: Stage) -> dict[str, str]:
@@ -140,10 +152,11 @@ def named_inputs(stage: Stage) -> list[Stage]:
 
 def announce_labels(stages: Sequence[Stage]) -> None:
     """Tell each stage which of its variables a task takes for labels. Every stage comes after its inputs."""
-    for stage in [*reversed(stages)] * 2:  # a job that uses a model learns its labels in the first pass
-        if labels := frozenset(stage.input_labels(stage._labels)):
-            for source in named_inputs(stage):
-                source._labels |= labels
+    for _ in range(2):  # a job that uses a model learns its labels in the first pass
+        for stage in reversed(stages):
+            if labels := frozenset(stage.input_labels(stage._labels)):
+                for source in named_inputs(stage):
+                    source._labels |= labels
 
 
 def stages_in(value: Any) -> dict[str, Stage]:

@@ -45,7 +45,7 @@ def _pack_code(storage: Storage, folder: str, described: Any) -> dict[str, Any]:
     for use in _uses(described):
         if (name := use.rpartition(":")[0]).endswith(".py"):
             try:
-                sources |= files.sources_of(Path(name))
+                sources |= files.hash_file(Path(name)).sources
             except (ConfigError, OSError, SyntaxError) as error:
                 warnings.warn(f"the model's folder cannot carry {name}: {error}", stacklevel=1)
     if not sources:

@@ -13,8 +13,8 @@ from importlib import resources
 
 from pipeline import __version__
 from pipeline.cache.cache import Record
-from pipeline.execution import reasons
 from pipeline.execution.plan import Plan
+from pipeline.graph.recipe import written_fields
 from pipeline.pictures import Picture
 from pipeline.report import facts, graph, results
 from pipeline.report.charts import COLOURS, legend
@@ -186,7 +186,7 @@ def _variables(variables: Mapping[str, Record]) -> Content:
 
 def _record(variant: Variant) -> Markup:
     manifest, node = variant.manifest, variant.node
-    fields = {name: source.name for name, source in node.inputs.items()} | reasons.plain(node.recipe["fields"])
+    fields = {name: source.name for name, source in node.inputs.items()} | written_fields(node.recipe)
     files = [f"{name} ({format_bytes(size)})" for name, size in facts.file_sizes(manifest).items()]
     if len(files) > _MOST_FILES:
         files[_MOST_FILES:] = [f"and {len(files) - _MOST_FILES:,} more"]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from pipeline.cache.cache import recipe_name
 from pipeline.errors import ConfigError
 from pipeline.execution import reasons
 from pipeline.execution.node import JobNode
@@ -17,7 +18,7 @@ from pipeline.models.folder import ModelFolder
 
 def keeping(node: JobNode, earlier: Past) -> Callable[[JobContext], Outcome]:
     """What to run in place of the job. It refuses an earlier result that differs in more than its task and its code."""
-    before = node.cache.get(f"recipes/{earlier.manifest['key']}.json")
+    before = node.cache.get(recipe_name(earlier.manifest["key"]))
     jobs = {source.folder for source in node.job_inputs.values() if source.settled}
     changes, may_be_kept = reasons.since(node, before) if before else (["its recipe is no longer known"], False)
     if not may_be_kept or not node.settled or ("lineage" in earlier.manifest and not jobs <= earlier.sources):

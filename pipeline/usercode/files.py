@@ -21,56 +21,40 @@ Statements = dict[Path, list[ast.stmt]]
 """Those that were hashed, by file."""
 
 
-class _Hashed(NamedTuple):
+class Hashed(NamedTuple):
     identity: Identity
     sources: dict[Path, bytes]
+    """The files that went into it, as they were run."""
     statements: Statements
 
 
-_snapshots: weakref.WeakKeyDictionary[Any, _Hashed] = weakref.WeakKeyDictionary()
+_snapshots: weakref.WeakKeyDictionary[Any, Hashed] = weakref.WeakKeyDictionary()
 
 
-def hash_definition(target: Any) -> Identity | None:
-    """The identity of a class or function at the top level of a user's file; None for any other."""
+def hash_definition(target: Any) -> Hashed | None:
+    """Hash a class or function at the top level of a user's file. It gives None for any other."""
     module, path = sys.modules.get(target.__module__), modules.defined_in(target)
     with contextlib.suppress(OSError, SyntaxError):
-        if target in _snapshots:
-            identity, sources, _ = _snapshots[target]
-            replaced = getattr(module, target.__name__, None) is not target  # by a reload; it keeps its own identity
-            if replaced or all(imported.source_of(f, module if f == path else None) == s for f, s in sources.items()):
-                modules.hashed_files.update({} if replaced else sources)
-                return identity
-        if (
-            path
-            and modules.is_users_own(target)
-            and _is_top_level(target, imported.parse(imported.source_of(path, module)))
-        ):
-            _snapshots[target] = _hash(path, target.__name__, module)
-    return _snapshots[target].identity if target in _snapshots else None
+        if known := _snapshots.get(target):
+            if getattr(module, target.__name__, None) is not target:  # a reload has replaced it, but not its code
+                return known
+            if all(imported.source_of(f, module if f == path else None) == s for f, s in known.sources.items()):
+                modules.hashed_files.update(known.sources)
+                return known
+        if path and modules.is_users_own(target):
+            tree = imported.parse(imported.source_of(path, module))
+            if _is_top_level(target, tree):
+                _snapshots[target] = _hash(path, target.__name__, module)
+    return _snapshots.get(target)
 
 
-def statements_of(target: Any) -> Statements | None:
-    """Those behind `hash_definition`."""
-    return _snapshots[target].statements if hash_definition(target) else None
+def hash_file(path: Path) -> Hashed:
+    """Hash all of a file, and the user's modules that it imports."""
+    return _hash(path, None, None)
 
 
-def statements_in(path: Path) -> Statements:
-    """Those behind `hash_files`."""
-    return _hash(path, None, None).statements
-
-
-def hash_files(path: Path) -> Identity:
-    """Hash a file, and the user's modules that it imports."""
-    return _hash(path, None, None).identity
-
-
-def sources_of(path: Path) -> dict[Path, bytes]:
-    """A file, and the user's modules that it imports, as they were run."""
-    return _hash(path, None, None).sources
-
-
-def _hash(path: Path, name: str | None, module: ModuleType | None) -> _Hashed:
-    """The identity of what `name` in a file can reach (or of all of it), and the sources that went into it."""
+def _hash(path: Path, name: str | None, module: ModuleType | None) -> Hashed:
+    """Hash what `name` in a file can reach, or without a name all of the file."""
     sources = {path: imported.source_of(path, module)}
     tree = imported.parse(sources[path])
 
@@ -93,14 +77,14 @@ def _hash(path: Path, name: str | None, module: ModuleType | None) -> _Hashed:
     for file, statements in hashed.items():
         label = f"{file.parent.name}/{file.name}" if file.name == "__init__.py" else file.name
         digests.setdefault(label, []).append(syntax.digest(statements))
-    return _Hashed({label: "+".join(sorted(digests[label])) for label in sorted(digests)}, sources, hashed)
+    return Hashed({label: "+".join(sorted(digests[label])) for label in sorted(digests)}, sources, hashed)
 
 
 def hash_imports(names: Iterable[str]) -> Identity:
     """Hash those of some modules that are the user's, for code that has no file of its own."""
     statements: list[ast.stmt] = [ast.Import([ast.alias(name)]) for name in names]
     files = dict.fromkeys(_imported(statements, Path.cwd() / "__main__.py"))
-    return {label: digest for file in files for label, digest in hash_files(file).items()}
+    return {label: digest for file in files for label, digest in hash_file(file).identity.items()}
 
 
 def _is_top_level(target: Any, tree: ast.Module) -> bool:

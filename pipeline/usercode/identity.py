@@ -26,7 +26,8 @@ def identify(target: Any) -> Identity:
     """Identify a class or a function."""
     path = modules.defined_in(target)
     if modules.is_users_own(target):
-        return hash_definition(target) or {target.__name__: live.digest(target)}
+        hashed = hash_definition(target)
+        return hashed.identity if hashed else {target.__name__: live.digest(target)}
     package = target.__module__.partition(".")[0]
     if path is not None and modules.is_builtin(path):
         return {"version": str(getattr(target, "version", 1))}

@@ -60,7 +60,7 @@ class _Walk:
                 return serial.digest(value)
             case ModuleType():
                 path = modules.file_of(value)
-                return files.hash_files(path) if path and modules.is_users(path) else value.__name__
+                return files.hash_file(path).identity if path and modules.is_users(path) else value.__name__
             case staticmethod() | classmethod():
                 return self.describe(value.__func__)
             case MethodType():
@@ -79,7 +79,7 @@ class _Walk:
         if not is_users_own(target):
             return [target.__module__.partition(".")[0], target.__qualname__]
         if target is not self._root and (hashed := files.hash_definition(target)):
-            return hashed
+            return hashed.identity
         if isinstance(target, type):
             members = {
                 name: member

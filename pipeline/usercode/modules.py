@@ -31,7 +31,7 @@ _lock = threading.RLock()
 _loaded: dict[str, tuple[Path, bytes]] = {}
 """The modules imported from catalogs' folders, and the source that each was run from."""
 _settings: dict[Any, Any] = {}
-"""The `Settings` that those modules may have read as they were imported, with their facts then."""
+"""The `HiddenSettings` that those modules may have read as they were imported, with their facts then."""
 hashed_files: dict[Path, bytes] = {}
 """Files that some key depends on, as they were hashed. This is what runs, here and on workers."""
 hashed_roots: dict[Path, None] = {}

@@ -26,7 +26,7 @@ Facts = dict[str, list[Any]]
 
 
 @dataclass(frozen=True)
-class Settings:
+class HiddenSettings:
     code: Texts
     given: frozenset[str]
     """The texts in the code's fields. Only these count where they name a whole folder."""

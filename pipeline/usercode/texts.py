@@ -29,15 +29,15 @@ class Texts:
 
 def texts_of(target: Any) -> Texts:
     """Of all the code that stands for a class or a function of the user's in its key."""
-    if (statements := files.statements_of(target)) is not None:
-        return _in_files(statements)
+    if hashed := files.hash_definition(target):
+        return _in_files(hashed.statements)
     found = Texts()
     for value in live.reached(target):
         if isinstance(value, ModuleType) and (path := modules.file_of(value)) and modules.is_users(path):
-            found |= _in_files(files.statements_in(path))
+            found |= _in_files(files.hash_file(path).statements)
         elif isinstance(value, type | FunctionType) and modules.is_users_own(value):
-            statements = files.statements_of(value)
-            found |= _in_function(value) if statements is None else _in_files(statements)
+            hashed = files.hash_definition(value)
+            found |= _in_files(hashed.statements) if hashed else _in_function(value)
     return found
 
 

@@ -275,7 +275,7 @@ def training(stage, **fields):
 def test_a_copy_is_stored_once_and_gives_the_same_model(tmp_path, monkeypatch):
     weather(200).to_netcdf(tmp_path / "a.nc")
     parts = Split(input=Fetch(url=tmp_path / "a.nc"), fractions={"train": 1})
-    monkeypatch.setattr("pipeline.execution.plan._WORTH_SPARING_BYTES", 1)
+    monkeypatch.setattr("pipeline.execution.estimates._WORTH_SPARING_BYTES", 1)
     twice = run(training(Normalize(input=parts), buffer=20_000), cache=tmp_path / "twice")
     once = run(training(Normalize(input=parts, cache=False), buffer=20_000), cache=tmp_path / "once")
     assert "`cache: false`" in twice.stages["normalize"].details["advice"]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import xarray as xr
-from helpers import weather
+from helpers import cli, weather, write
 from learners import frozen
 
 from pipeline import ConfigError, Transform, plan, run
@@ -42,3 +42,19 @@ def test_data_that_was_stored_for_one_model_is_checked_for_the_next(cache):
     run(Evaluate(input=frozen(kelvin), data=other), cache=cache)
     with pytest.raises(ConfigError, match="'air' is in K, but the model was trained on degC"):
         run(Evaluate(input=frozen(celsius), data=other), cache=cache)
+
+
+def test_tables_list_only_those_added_stages_that_have_work(tmp_path):
+    weather(6).to_netcdf(tmp_path / "a.nc")
+    catalog = """
+        stages:
+          raw: {use: fetch, url: a.nc}
+          other: {use: fetch, url: a.nc, partition_rows: 2}
+          scaled: {use: normalize, input: raw}
+          model: {use: train, input: scaled, task: forecast, model: token_transformer, steps: 1}
+          scores: {use: evaluate, input: model, data: other}
+    """
+    path = write(tmp_path / "c.yaml", catalog)
+    assert cli("plan", path, "--json").statuses["scores.data"] == "fused"
+    table = cli("plan", path).out
+    assert "scores.normalize" in table and "scores.data" not in table

@@ -10,7 +10,7 @@ from learners import Net, assert_weights, crash_at, log, training, weights
 from pydantic import BaseModel
 
 from pipeline import ConfigError, DataStage, StageError, Transform, load_model, plan, run
-from pipeline.usercode.files import hash_files
+from pipeline.usercode.files import hash_file
 
 
 class Times(BaseModel):
@@ -44,7 +44,7 @@ def test_a_copy_of_a_package_that_python_would_not_import_is_not_in_the_key(tmp_
     monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path / "old")])
     write(tmp_path / "code/steps.py", "import numpy\n\ndef root(data):\n    return numpy.sqrt(data)")
     write(tmp_path / "old/numpy/__init__.py", "VERSION = 1")
-    assert list(hash_files(tmp_path / "code/steps.py")) == ["steps.py"]
+    assert list(hash_file(tmp_path / "code/steps.py").identity) == ["steps.py"]
 
 
 class Total(DataStage):
@@ -133,3 +133,15 @@ def test_the_order_of_inputs_in_a_mapping_counts(cache):
     for first, second in ("ab", "ba"):
         result = run(Difference(of={name: sources[name] for name in (first, second)}), cache=cache)
         np.testing.assert_array_equal(result.open().air, sources[first].air - sources[second].air)
+
+
+class Paired(Transform):
+    pairs: int
+
+    def apply(self, data):
+        return data
+
+
+def test_a_field_may_be_called_as_a_recipe_calls_a_mapping(cache):
+    run(Paired(input=weather(4), pairs=2), cache=cache)
+    assert run(Paired(input=weather(4), pairs=3), cache=cache).reason == "pairs: 2 -> 3"
