@@ -12,6 +12,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import xarray as xr
 from pydantic import BaseModel, SecretStr
 from pydantic.fields import FieldInfo
 
@@ -150,6 +151,8 @@ class _Walk:
                 return {**self.canonical(type(value)), "fields": _fields(value, (), True, self.files)}
             case BaseModel():
                 return _fields(value, (), False, self.files)
+            case xr.Dataset() if live.has_more_than_variables(value):
+                return live.digest(value)
             case Mapping():
                 names = _Walk([], texts_are_urls=False)
                 pairs = [[names.canonical(key), self.canonical(item)] for key, item in value.items()]

@@ -36,6 +36,12 @@ def reached(target: Any) -> list[Any]:
     return list(walk.seen.values())
 
 
+def has_more_than_variables(data: xr.Dataset) -> bool:
+    """Whether its items as a mapping leave something out: its attributes, or coordinates that no variable has."""
+    attached = {name for array in data.data_vars.values() for name in array.coords}
+    return bool(data.attrs or data.coords.keys() - attached)
+
+
 class _Walk:
     def __init__(self, root: Any) -> None:
         self._root = root
@@ -54,9 +60,11 @@ class _Walk:
                 return ["list", *map(self.describe, value)]
             case set() | frozenset():
                 return ["set", *sorted(serial.digest(_Walk(None).describe(item)) for item in value)]
+            case xr.Dataset() if has_more_than_variables(value):
+                return ["dataset", self.describe((dict(value.data_vars), dict(value.coords), value.attrs))]
             case Mapping():
                 return ["mapping", *map(self.describe, value.items())]
-            case np.ndarray() | xr.Dataset() | xr.DataArray() if getattr(value, "dtype", None) != "O":
+            case np.ndarray() | xr.DataArray() if value.dtype != "O":
                 return serial.digest(value)
             case ModuleType():
                 path = modules.file_of(value)

@@ -145,3 +145,23 @@ class Paired(Transform):
 def test_a_field_may_be_called_as_a_recipe_calls_a_mapping(cache):
     run(Paired(input=weather(4), pairs=2), cache=cache)
     assert run(Paired(input=weather(4), pairs=3), cache=cache).reason == "pairs: 2 -> 3"
+
+
+class OntoGrid(Transform):
+    grid: xr.Dataset
+
+    def apply(self, data):
+        return data.sel(lon=self.grid.lon) * self.grid.attrs.get("scale", 1)
+
+
+def onto_closed_over(data, grid):
+    return Transform.from_function(lambda rows: rows.sel(lon=grid.lon) * grid.attrs.get("scale", 1), input=data)
+
+
+@pytest.mark.parametrize("onto", [lambda data, grid: OntoGrid(input=data, grid=grid), onto_closed_over])
+def test_a_dataset_counts_by_its_coordinates_and_attributes_too(cache, onto):
+    data = weather(4)
+    for place, attrs in ((0, {}), (1, {}), (1, {"scale": 2})):
+        grid = xr.Dataset(coords={"lon": data.lon.values[[place]]}, attrs=attrs)
+        expected = data.air.values[..., [place]] * attrs.get("scale", 1)
+        np.testing.assert_array_equal(run(onto(data, grid), cache=cache).open().air, expected)
