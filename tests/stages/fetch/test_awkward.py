@@ -181,7 +181,11 @@ def test_curvilinear_and_unstructured_grids(tmp_path, cache, dims):
         {"v": (("time", *dims), np.stack([lat + lon, lat - lon]))}, {"lat": (dims, lat), "lon": (dims, lon)}
     )
     data.assign(lat_bnds=((*dims, "corner"), np.zeros((*lat.shape, 4)))).to_netcdf(tmp_path / "a.nc")
-    xr.testing.assert_equal(fetched(cache, tmp_path / "a.nc"), data)
+    found = fetched(cache, tmp_path / "a.nc")
+    if dims == ("cell",):  # as a list of points, the grid needs its areas spelt out
+        np.testing.assert_allclose(found.area_weight, np.cos(np.radians(lat)), rtol=1e-6)
+        found = found.drop_vars("area_weight")
+    xr.testing.assert_equal(found, data)
     box = fetched(cache, tmp_path / "a.nc", select={"lat": [25, 5], "lon": [-15, 5]})
     assert box.v[0].values.ravel().tolist() == [360, 10, 370, 20]
 
