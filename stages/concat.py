@@ -29,7 +29,7 @@ from pipeline import (
     times,
 )
 from stages.coordinates import matching
-from stages.coordinates.indexes import known_values, with_known
+from stages.coordinates.indexes import classes_of, known_values, with_known
 from stages.coordinates.matching import comparable, show
 
 
@@ -53,6 +53,7 @@ class Concat(DataStage):
                 raise ConfigError(message, hint="`rename` the axis", field=name)
         self._check_times(indexes)
         parts = [known_values(index) for index in indexes.values()]
+        classes = _share_classes(parts, [classes_of(index) for index in indexes.values()])
         if isinstance(self.of, dict):
             for part, split, index in zip(parts, self.of, indexes.values(), strict=True):
                 part[axes.SPLIT] = np.full(index.size, split)
@@ -64,7 +65,7 @@ class Concat(DataStage):
             for name, values in known.items()
             if name == axes.SPLIT or all(name in index.coords for index in indexes.values())
         }
-        return with_known(replace(first, size=sum(i.size for i in indexes.values()), coords=coords), known)
+        return with_known(replace(first, size=sum(i.size for i in indexes.values()), coords=coords), known, classes)
 
     def output_template(self, context: Context) -> xr.Dataset:
         return self._stacked(context.templates, context)
@@ -88,6 +89,7 @@ class Concat(DataStage):
         return View.concat(parts, [index.size for index in context.indexes.values()], axis)
 
     def _shares(self, rows: range, context: Context) -> dict[str, range]:
+        """The rows of each stage that lie among these."""
         shares, start = {}, 0
         for name, index in context.indexes.items():
             shares[name] = range(max(rows.start - start, 0), min(rows.stop - start, index.size))
@@ -110,10 +112,12 @@ class Concat(DataStage):
             seam = f"it starts at {show(b[0])}, and the stage before it ends at {show(a[-1])}"
             if late[0] <= early[-1]:
                 raise DataError(seam, hint="list the stages in order, and `select` the overlap out of one", field=name)
-            step = max(times.usual_step(early), times.usual_step(late))
-            if self.gaps == "refuse" and 1.25 * (late[0] - early[-1]) < min(map(times.usual_step, (early, late))):
+            if self.gaps == "allow":
+                continue
+            jump, steps = late[0] - early[-1], [times.usual_step(early), times.usual_step(late)]
+            if 1.25 * jump < min(steps):
                 warnings.warn(f"concat: the steps of time are uneven at '{name}': {seam}", stacklevel=1)
-            if self.gaps == "refuse" and not isinstance(self.of, dict) and 0 < 1.5 * step <= late[0] - early[-1]:
+            if 0 < 1.5 * max(steps) <= jump and not isinstance(self.of, dict):  # splits may lie apart
                 raise DataError(seam, hint="add `gaps: allow`; no window will span the gap", field=name)
 
     def _stacked(self, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
@@ -127,20 +131,35 @@ class Concat(DataStage):
             parts[name] = part = matching.on_grid(first, part, axis, name)
             for key, ours in first.data_vars.items():
                 _check_same(ours, part[key], axis, name)
-        shared = first.drop_vars(
-            [key for key in first.coords if any(key not in part.coords for part in parts.values())]
-        )
-        stacked = {
-            key: (
-                own.dims,
-                np.concatenate([p.variables[key].transpose(*own.dims).values for p in parts.values()]),
-                own.attrs,
-            )
-            for key, own in shared.variables.items()
-            if axis in own.dims
-        }
+        partial = [key for key in first.coords if any(key not in part.coords for part in parts.values())]
+        shared, stacked = first.drop_vars(partial), {}
+        for key, own in shared.variables.items():
+            if axis in own.dims:
+                pieces = [part.variables[key].transpose(*own.dims).values for part in parts.values()]
+                stacked[key] = xr.Variable(own.dims, np.concatenate(pieces), own.attrs)
         rest = shared.drop_vars(list(stacked))
         return rest.assign(stacked).set_coords([key for key in stacked if key in shared.coords])
+
+
+def _share_classes(
+    parts: Sequence[dict[str, NDArray[Any]]], classes: Sequence[Mapping[str, Sequence[str]]]
+) -> dict[str, list[str]]:
+    """Renumber the text labels in `parts`, which each source has numbered for itself. Returns the texts of all.
+
+    A label outlives its variable, so rows can be grouped by one that `select` has left out.
+    """
+    shared = {}
+    for name in {name for own in classes for name in own}:
+        if not all(name in own and name in part for own, part in zip(classes, parts, strict=True)):
+            for part in parts:
+                part.pop(name, None)
+            continue
+        shared[name] = list(dict.fromkeys(text for own in classes for text in own[name]))
+        numbers = {text: number for number, text in enumerate(shared[name])}
+        for own, part in zip(classes, parts, strict=True):
+            renumbered = np.array([numbers[text] for text in own[name]])
+            part[name] = np.where(part[name] < 0, part[name], renumbered[part[name].clip(min=0)])  # a blank stays
+    return shared
 
 
 def _joined(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
@@ -151,26 +170,23 @@ def _joined(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
 
 
 def _check_same(ours: xr.DataArray, theirs: xr.DataArray, axis: str, field: str) -> None:
+    def disagreement(what: str, hint: str) -> DataError:
+        return DataError(f"the stages disagree on the {what}", hint=hint, field=field)
+
+    name = f"'{ours.name}'"
     a, b = (str(array.attrs.get("units", "")) for array in (ours, theirs))
-    found = [
-        ("unit", not same_unit(a, b), "convert it with `units` on fetch"),
-        ("axes", set(ours.dims) != set(theirs.dims), "`rename` them"),
-        ("classes", ours.attrs.get("classes") != theirs.attrs.get("classes"), "read all the files in one fetch"),
-        ("flags", quantities.flags_differ(ours.attrs, theirs.attrs), "give both the same codes with `derive`"),
-        ("scaling", _scaling(ours) != _scaling(theirs), "normalize after concat"),
-    ]
-    for what, differs, hint in found:
-        if differs:
-            raise DataError(
-                f"the stages disagree on the {what} of '{ours.name}'"
-                + (f": '{a}' and '{b}'" if what == "unit" else ""),
-                hint=hint,
-                field=field,
-            )
+    if not same_unit(a, b):
+        raise disagreement(f"unit of {name}: '{a}' and '{b}'", "convert it with `units` on fetch")
+    if set(ours.dims) != set(theirs.dims):
+        raise disagreement(f"axes of {name}", "`rename` them")
+    if ours.attrs.get(quantities.CLASSES) != theirs.attrs.get(quantities.CLASSES):
+        raise disagreement(f"classes of {name}", "read all the files in one fetch")
+    if quantities.flags_differ(ours.attrs, theirs.attrs):
+        raise disagreement(f"flags of {name}", "give both the same codes with `derive`")
+    if _scaling(ours) != _scaling(theirs):
+        raise disagreement(f"scaling of {name}", "normalize after concat")
     if axis not in ours.dims and not matching.close(ours.values, theirs.transpose(*ours.dims).values):
-        raise DataError(
-            f"the stages disagree on the static '{ours.name}'", hint="`select` the other variables", field=field
-        )
+        raise disagreement(f"static {name}", "`select` the other variables")
 
 
 def _scaling(array: xr.DataArray) -> dict[str, Any]:

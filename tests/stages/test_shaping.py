@@ -259,6 +259,15 @@ def test_concat(tmp_path, cache):
             output(cache, Concat(of=[early, other]))
 
 
+def test_concat_keeps_the_text_of_labels_that_its_stages_number_differently(tmp_path, cache):
+    parts = []
+    for name, sites in {"a": ["lima", "oslo"], "b": ["oslo", "rome"]}.items():
+        (tmp_path / f"{name}.csv").write_text("site,v\n" + "".join(f"{site},1.5\n" for site in sites))
+        parts.append(Select(input=Fetch(url=tmp_path / f"{name}.csv"), variables=["v"]))
+    found = labels(cache, Concat(of=parts), group="site", folds=3, fold=1)
+    assert found == ["train", "test", "test", "train"]
+
+
 def test_derive(cache):
     data = weather(4)
     variables = {"c": "air - 273.15", "warm": "0 < c <= 5", "flux": "where(warm, cos(radians(lat)) * c**2, -1)"}
