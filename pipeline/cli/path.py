@@ -21,5 +21,7 @@ def path(**options: Any) -> None:
             found = [request.result().result.url]
         else:
             plan = request.plan()
-            found = [node.url or "" for node in planned_targets(plan) if require_stored(node, plan)]
+            for node in planned_targets(plan):
+                require_stored(node, plan)
+            found = [node.url or "" for node in plan.targets]
     print("\n".join(map(urls.redact, found)), file=exact_output())

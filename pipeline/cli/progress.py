@@ -38,6 +38,10 @@ def _figures(figures: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
 
 
+def _how_far(event: Progress) -> str:
+    return f"{event.done:,}/{event.total:,} {event.unit}  {_figures(event.figures)}".rstrip()
+
+
 def _columns(table: Table) -> str:
     """Text is set to the left, and numbers to the right."""
     columns = []
@@ -73,7 +77,7 @@ class _Lines:
     def __call__(self, event: Event) -> None:
         line = _line(event)
         if isinstance(event, Progress) and time.monotonic() - self._last > _LINE_SECONDS:
-            line = f"{event.stage}: {event.done:,}/{event.total:,} {event.unit}  {_figures(event.figures)}".rstrip()
+            line = f"{event.stage}: {_how_far(event)}"
         if line:
             self._last = time.monotonic()
             tell(line)
@@ -105,8 +109,8 @@ class _Bars:
             if self._units.get(stage) != event.unit:
                 self._units[stage] = event.unit
                 self.display.reset(self._bars[stage], total=event.total)
-            note = f"{event.done:,}/{event.total:,} {event.unit}  {_figures(event.figures)}"
-            self.display.update(self._bars[stage], completed=event.done, total=event.total, note=printable(note))
+            note = printable(_how_far(event))
+            self.display.update(self._bars[stage], completed=event.done, total=event.total, note=note)
         elif not isinstance(event, StageStarted) and (line := _line(event)):
             self.display.console.print(printable(line), markup=False, highlight=False)
         if isinstance(event, StageFinished) and stage in self._bars:

@@ -96,7 +96,7 @@ def _table(fields: Mapping[str, Any]) -> Iterator[str]:
     if fields:
         yield from ("| Field | Type | Default | Meaning |", "|---|---|---|---|")
         for name, field in fields.items():
-            default = f"`{field['default'] or chr(34) * 2}`" if "default" in field else "required"
+            default = "`{}`".format(field["default"] or '""') if "default" in field else "required"
             cells = [f"`{name}`", field["type"].replace(" | ", " or "), default, field["doc"]]
             yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
         yield ""

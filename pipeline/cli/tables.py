@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from rich import box
 from rich.console import Console
@@ -51,18 +51,17 @@ def print_run(results: Mapping[str, Result], seconds: float) -> None:
     print_table(["stage", "status", "time", "size", ""], rows, right={"time", "size"})
     _print_advice(results)
     scored = [result for result in results.values() if scores_of(result)]
-    print_scores(scored)
+    _print_scores(scored)
     if not any("[" in result.name for result in scored):
         _print_variants([result for result in results.values() if "[" in result.name and result.metrics])
     for result in results.values():
         print_tables(result)
-    failures = sum(result.status == "failed" for result in results.values())
-    ending = f"Finished in {format_seconds(seconds)}" + (
-        f", but {plural(failures, 'stage')} failed" if failures else ""
-    )
+    ending = f"Finished in {format_seconds(seconds)}"
+    if failures := sum(result.status == "failed" for result in results.values()):
+        ending += f", but {plural(failures, 'stage')} failed"
     places = {name: result.details.get("written") or result.to_json().get("url") for name, result in results.items()}
-    stored = [f" '{name}' is in {place}" for name, place in places.items() if place]
-    print(f"{ending}.{''.join(stored[-1:])}")
+    last_place = next((f" '{name}' is in {place}" for name, place in reversed(places.items()) if place), "")
+    print(f"{ending}.{last_place}")
 
 
 def print_tables(result: Result) -> None:
@@ -89,7 +88,8 @@ def _print_advice(results: Mapping[str, Result]) -> None:
 
 def _print_variants(results: Sequence[Result]) -> None:
     """A sweep that ends without scores is compared by the metrics of its last stage."""
-    last = [result for result in results if result.name.partition("[")[0] == results[-1].name.partition("[")[0]]
+    stages = [result.name.partition("[")[0] for result in results]
+    last = [result for result, stage in zip(results, stages, strict=True) if stage == stages[-1]]
     columns = list(dict.fromkeys(name for result in last for name in result.metrics))[: 2 * _MOST_FIGURES]
     rows = [[r.name, *(format_number(r.metrics[name]) if name in r.metrics else "" for name in columns)] for r in last]
     print_table(["variant", *columns], rows if len(rows) > 1 else [], right=set(columns))
@@ -111,16 +111,21 @@ def _summary(result: Result) -> str:
     if scores_of(result):
         return plural(int(result.metrics.get("samples", 0)), "sample")
     figures = [f"{name} {format_number(value)}" for name, value in result.metrics.items()]
-    shown = ", ".join([*figures[:_MOST_FIGURES], *(["..."] if figures[_MOST_FIGURES:] else [])])
-    work = "partitions: " + _partitions(result, "computed") if result.partitions else ""
-    if isinstance(counts := result.details.get("samples"), dict) and counts.get("reused") and result.status == "ran":
+    if len(figures) > _MOST_FIGURES:
+        figures[_MOST_FIGURES:] = ["..."]
+    shown, details = ", ".join(figures), result.details
+    if isinstance(counts := details.get("samples"), dict) and counts.get("reused") and result.status == "ran":
         shown += f" ({counts['computed']:,} computed, {counts['reused']:,} reused)"
-    shown = f"kept from {result.details['kept']['from']}; {shown}" if "kept" in result.details else shown
-    shown += f"wrote {result.details['written']}" if "written" in result.details else ""
-    return "; ".join(filter(None, [work, shown]))
+    parts = [
+        result.partitions and f"partitions: {_partitions(result, 'computed')}",
+        "kept" in details and f"kept from {details['kept']['from']}",
+        shown,
+        "written" in details and f"wrote {details['written']}",
+    ]
+    return "; ".join(part for part in parts if part)
 
 
-def print_scores(results: Sequence[Result]) -> None:
+def _print_scores(results: Sequence[Result]) -> None:
     """One table for all of them, so that a sweep's variants stand side by side."""
     entries = [(result, row) for result in results for row in scores_of(result)]
     columns = list(dict.fromkeys(name for _, row in entries for name in row.figures))
@@ -156,14 +161,15 @@ def _who(result: Result, row: Score, entries: Sequence[tuple[Result, Score]]) ->
     return f"{result.name}: {row.by}" if any(other.shown != row.shown for other in peers) else row.by
 
 
-def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]], right: set[str] | None = None) -> None:
+def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]], right: Collection[str] = ()) -> None:
+    """Columns whose header is in `right` are set flush right. One that is empty throughout is left out."""
     if not rows:
         return
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     shown = [i for i in range(len(headers)) if any(row[i] for row in rows)]
     for i in shown:
         table.add_column(
-            Text(printable(headers[i])), justify="right" if headers[i] in (right or ()) else "left", overflow="fold"
+            Text(printable(headers[i])), justify="right" if headers[i] in right else "left", overflow="fold"
         )
     for row in rows:
         table.add_row(*(Text(printable(row[i]), style=_STYLES.get(row[i], "") if i == 1 else "") for i in shown))

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from typing import Any, TextIO
 
-# All control characters but the tab and the line feed; those that reverse text; and bytes that were not UTF-8.
-_OBEYED = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from pipeline.report.markup import UNPRINTABLE
 
 
 def printable(text: str) -> str:
     r"""Text in which an escape character has become the four characters `\x1b`, and likewise the others."""
-    return _OBEYED.sub(lambda found: ascii(found[0])[1:-1], text)
+    return UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def tell(text: str) -> None:

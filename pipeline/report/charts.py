@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from pipeline import pictures
 from pipeline.report import scales
-from pipeline.report.markup import MISSING, Content, Markup, left_out, note, number, shorten, tag
+from pipeline.report.markup import MISSING, Content, Markup, left_out, legend, note, number, shorten, tag
 from pipeline.report.scales import Scale, Values, drawable
 from pipeline.units import plural
 
@@ -90,7 +90,7 @@ class _Frame:
 
 def lines(chart: pictures.Lines) -> Content:
     shown = sorted(chart.lines, key=lambda line: line.baseline)
-    shown = shown[: _MOST_SERIES - _BASELINE_STYLES] + shown[_MOST_SERIES - _BASELINE_STYLES :][-_BASELINE_STYLES:]
+    del shown[_MOST_SERIES - _BASELINE_STYLES : -_BASELINE_STYLES]  # of too many, the first stay, and the baselines
     known = [drawable(line.x, chart.log_x) & drawable(line.y, chart.log_y) for line in shown]
     if not any(mask.any() for mask in known):
         return _nothing()
@@ -110,7 +110,7 @@ def lines(chart: pictures.Lines) -> Content:
     beneath = sorted(range(len(shown)), key=lambda i: (shown[i].baseline, -len(shown[i].x)))
     return (
         frame.svg(chart.title, chart.x, chart.y, rules, (curves[i] for i in beneath)),
-        legend([line.name for line in shown], styles, "stroke"),
+        legend([line.name for line in shown], swatches("stroke", styles)),
         note(f"{plural(absent, 'point')} {why}." if absent else ""),
         left_out(len(chart.lines) - len(shown), "line"),
     )
@@ -127,8 +127,10 @@ def _curve(frame: _Frame, line: pictures.Line, known: Any, style: str, most: int
             marks.append(tag("path", d=f"{outline}Z", class_="band"))
     runs = list(_runs(known))
     marks.append(tag("path", tag("title", line.name), d="".join(_path(frame, x[run], y[run]) for run in runs)))
-    for i in (i for run in runs if len(x) <= _MOST_MARKED or len(run) == 1 for i in run):
-        tip = tag("title", line.name, ": ", number(y[i]), " at ", number(x[i])) if len(x) <= _MOST_MARKED else None
+    is_short = len(x) <= _MOST_MARKED
+    dotted = [run for run in runs if is_short or len(run) == 1]  # a lone point has no line to show it
+    for i in itertools.chain(*dotted):
+        tip = tag("title", line.name, ": ", number(y[i]), " at ", number(x[i])) if is_short else None
         marks.append(tag("circle", tip, cx=frame.across(x[i]), cy=frame.up(y[i]), r=2 if line.baseline else 2.5))
     return tag("g", marks, class_=f"curve {style}{' fine' if len(x) > 100 else ''}")
 
@@ -170,7 +172,7 @@ def bars(chart: pictures.Bars) -> Content:
             marks.append(tag("path", d=f"M{frame.across(value):.1f} {frame.top}V{frame.bottom}", class_=style))
     return (
         frame.svg(chart.title, chart.x, chart.y, marks, upright_grid=not upright),
-        legend(list(series), map(_style, range(len(series))), "fill") if len(series) > 1 else None,
+        legend(list(series), swatches("fill", map(_style, range(len(series))))) if len(series) > 1 else None,
         left_out(chart.omitted, "label"),
         left_out(len(chart.series) - len(series), "set"),
     )
@@ -210,7 +212,7 @@ def scatter(chart: pictures.Scatter) -> Content:
     cloud = tag("g", layers, class_="cloud" if len(xs) > 300 else "cloud sparse")
     return (
         frame.svg(chart.title, chart.x, chart.y, cloud, rule),
-        legend([part.name for part in sets], map(_style, range(len(sets))), "dot"),
+        legend([part.name for part in sets], swatches("dot", map(_style, range(len(sets))))),
         note(f"{len(xs):,} of {total:,} points are shown." if len(xs) < total else ""),
     )
 
@@ -243,11 +245,9 @@ def _tail(label: str, most: int) -> str:
     return label if len(label) <= most else "…" + label[1 - most :]
 
 
-def legend(names: Sequence[str], styles: Iterable[str], shape: str) -> Markup | None:
-    if not any(names):
-        return None
-    keys = [tag("li", tag("i", class_=f"{shape} {style}"), name) for name, style in zip(names, styles, strict=True)]
-    return tag("ul", keys, class_="legend")
+def swatches(shape: str, styles: Iterable[str]) -> Iterator[Markup]:
+    """For a legend. `shape` is `stroke`, `fill` or `dot`."""
+    return (tag("i", class_=f"{shape} {style}") for style in styles)
 
 
 def _nothing() -> Markup:

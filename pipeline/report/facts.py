@@ -80,11 +80,9 @@ class CatalogEntry:
     @property
     def state(self) -> str:
         states = [variant.state for variant in self.variants]
-        return (
-            states[0]
-            if len(set(states)) == 1
-            else f"{states.count('done') + states.count('fused')} of {len(states)} done"
-        )
+        if len(set(states)) == 1:
+            return states[0]
+        return f"{states.count('done') + states.count('fused')} of {len(states)} done"
 
     @property
     def style(self) -> str:

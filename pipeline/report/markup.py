@@ -14,7 +14,7 @@ from pipeline.units import format_number, plural
 MISSING = "\N{EN DASH}"
 _VOID = {"img", "meta"}
 # Control characters, lone surrogates (from file names that are not UTF-8), and what would reverse the text after it.
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 _LONGEST = 2000
 
 
@@ -48,7 +48,7 @@ def join(content: Content) -> Markup:
 
 def shorten(text: str, most: int = _LONGEST) -> str:
     """Text fit to be shown. Secrets go first, since half of one would no longer be recognised."""
-    text = _UNPRINTABLE.sub("\N{REPLACEMENT CHARACTER}", secrets.mask(text))
+    text = UNPRINTABLE.sub("\N{REPLACEMENT CHARACTER}", secrets.mask(text))
     return text if len(text) <= most else text[: most - 1] + "…"
 
 
@@ -62,6 +62,12 @@ def note(text: str) -> Markup | None:
 
 def left_out(count: int, noun: str) -> Markup | None:
     return note(f"{plural(count, f'more {noun}')} left out, to keep the page small." if count > 0 else "")
+
+
+def legend(names: Sequence[str], swatches: Iterable[Markup]) -> Markup | None:
+    """Each name beside a sample of what it is drawn with."""
+    keys = [tag("li", swatch, name) for name, swatch in zip(names, swatches, strict=True)]
+    return tag("ul", keys, class_="legend") if any(names) else None
 
 
 def folded(summary: Content, *content: Content, shown: bool = False) -> Markup:

@@ -17,10 +17,10 @@ from pipeline.execution.plan import Plan
 from pipeline.graph.recipe import written_fields
 from pipeline.pictures import Picture
 from pipeline.report import facts, graph, results
-from pipeline.report.charts import COLOURS, legend
+from pipeline.report.charts import COLOURS, swatches
 from pipeline.report.facts import CatalogEntry, Variant
 from pipeline.report.gallery import Gallery
-from pipeline.report.markup import Content, Markup, folded, left_out, note, number, table, tag
+from pipeline.report.markup import Content, Markup, folded, left_out, legend, note, number, table, tag
 from pipeline.storage import urls
 from pipeline.units import format_bytes, format_minute, format_seconds, format_setting, plural
 
@@ -164,7 +164,7 @@ def _splits(splits: Mapping[str, int]) -> Content:
     colours = [f"c{i % COLOURS}" for i in range(len(shown))]
     parts = [tag("i", class_=f"fill {colours[i]}", style=f"flex:{rows}") for i, (_, rows) in enumerate(shown)]
     labels = [f"{name} {rows:,}" for name, rows in shown]
-    return tag("div", tag("div", parts), legend(labels, colours, "fill"), class_="splits")
+    return tag("div", tag("div", parts), legend(labels, swatches("fill", colours)), class_="splits")
 
 
 def _variables(variables: Mapping[str, Record]) -> Content:

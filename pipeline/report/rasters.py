@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from pipeline import pictures
 from pipeline.report import scales
-from pipeline.report.markup import Content, Markup, left_out, note, number, shorten, tag
+from pipeline.report.markup import Content, Markup, left_out, legend, note, number, shorten, tag
 from pipeline.report.scales import Scale, Ticks, Values, drawable
 
 # Viridis (van der Walt and Smith, CC0), and blue to red through white.
@@ -40,9 +40,9 @@ def panels(picture: pictures.Panels) -> Content:
         room -= max(costs, default=0)
         left += len(row) - len(shown)
     gaps = any(not drawable(panel.values).all() for row in picture.rows for panel in row)
-    keys = [tag("li", tag("i", class_="fill", style=f"--c:#{own}"), name) for name, own in picture.legend.items()]
-    legend = tag("ul", keys, class_="legend") if keys else None
-    return rows, legend, note("Hatched: missing." if gaps else ""), left_out(left, "panel")
+    swatches = [tag("i", class_="fill", style=f"--c:#{colour}") for colour in picture.legend.values()]
+    remarks = note("Hatched: missing." if gaps else ""), left_out(left, "panel")
+    return rows, legend(list(picture.legend), swatches), remarks
 
 
 def _row(row: Sequence[pictures.Panel], picture: pictures.Panels) -> list[Markup]:
@@ -182,7 +182,8 @@ def matrix(picture: pictures.Matrix) -> Content:
     def cell(value: float) -> Markup:
         shade = 0 if np.isnan(value) else (abs(value) / largest) ** 0.5  # the root keeps rare confusions visible
         text = number(int(value) if value.is_integer() and abs(value) < 1e15 else float(f"{value:.3g}"))
-        kinds = " ".join(["below"] * (value < 0) + ["deep"] * (shade > 0.62) + ["zero"] * (not shade))
+        applies = {"below": value < 0, "deep": shade > 0.62, "zero": not shade}
+        kinds = " ".join(kind for kind in applies if applies[kind])
         return tag("td", text, class_=kinds or None, style=f"--shade:{shade:.2f}")
 
     turned = "turned" if sum(map(len, picture.columns)) > 36 else None

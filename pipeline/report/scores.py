@@ -29,11 +29,10 @@ class Score(BaseModel):
     """The sum of the truth's squares at those points."""
 
     def has_points_of(self, other: Score) -> bool:
-        """As far as both tell. Truths that have passed through different normalisations differ by rounding."""
-        squares = (
-            self.squares is None or other.squares is None or math.isclose(self.squares, other.squares, rel_tol=2e-6)
-        )
-        return squares and (self.points == other.points or None in (self.points, other.points))
+        """Whether nothing tells their points apart. Truths that were normalised differently differ by rounding."""
+        if self.points is not None and other.points is not None and self.points != other.points:
+            return False
+        return self.squares is None or other.squares is None or math.isclose(self.squares, other.squares, rel_tol=2e-6)
 
     def reach(self, name: str) -> str:
         """Half the width of a figure's interval, as it follows the figure."""
@@ -63,11 +62,13 @@ class PointSets:
         self._sets: dict[str, list[Score]] = {}
         for row in rows:
             known = self._sets.setdefault(row.variable, [])
-            known += [] if any(map(row.has_points_of, known)) else [row]
+            if not any(map(row.has_points_of, known)):
+                known.append(row)
 
     def mark(self, row: Score) -> str:
         known = self._sets[row.variable]
-        return f" [{1 + list(map(row.has_points_of, known)).index(True)}]" if known[1:] else ""
+        number = next(number for number, other in enumerate(known, start=1) if row.has_points_of(other))
+        return f" [{number}]" if len(known) > 1 else ""
 
     @property
     def note(self) -> str:
@@ -76,7 +77,7 @@ class PointSets:
         return "Scores with different marks were taken on different points; a `scorecard` compares on those they share."
 
 
-class Shown(BaseModel):
+class TextTable(BaseModel):
     """One of a job's `tables`, which a run prints at its end."""
 
     model_config = ConfigDict(defer_build=True)
@@ -87,9 +88,9 @@ class Shown(BaseModel):
     note: str = ""
 
 
-def tables_of(result: Result) -> list[Shown]:
+def tables_of(result: Result) -> list[TextTable]:
     try:
-        return [Shown.model_validate(table) for table in result.details.get("tables", [])]
+        return [TextTable.model_validate(table) for table in result.details.get("tables", [])]
     except (TypeError, ValidationError):
         return []
 
