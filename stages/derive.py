@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Self
 
 import numpy as np
 import xarray as xr
+from numpy.typing import DTypeLike
 from pydantic import Field, model_validator
 
 from pipeline import ConfigError, Context, Role, Transform, axes, blaming, extents, grids, quantities, suggest, times
@@ -52,32 +54,40 @@ class Derive(Transform):
 
     def apply(self, data: xr.Dataset) -> xr.Dataset:
         known = {str(name): variable.to_base_variable() for name, variable in data.variables.items()}
-        wide = any(variable.attrs.get(axes.FLOAT64) for variable in known.values())
-        layout = list(dict.fromkeys(d for v in sorted(known.values(), key=lambda v: -v.ndim) for d in v.dims))
-        sides = {own.attrs.get(extents.EXTENT_OF) for own in known.values()}
+        is_wide = any(variable.attrs.get(axes.FLOAT64) for variable in known.values())
+        widest_first = sorted(known.values(), key=lambda variable: -variable.ndim)
+        layout = list(dict.fromkeys(dim for variable in widest_first for dim in variable.dims))
         derived = {}
         for name, text in self.variables.items():
             with blaming(f"variables.{name}"), np.errstate(all="ignore"):
                 if (name in data.coords or name in data.dims) and name != grids.AREA:
                     raise ConfigError(f"'{name}' is a coordinate", hint="give the result another name")
-                result = expressions.evaluate(expressions.parse(text), known)
-                used = [own for key, own in known.items() if re.search(rf"(?<!\w){re.escape(key)}(?!\w)", text)]
-                at_end = stamp_of(used).get(times.STAMP) == "end"
-                result = result.transpose(*layout, missing_dims="ignore")
-                dtype = np.bool_ if result.dtype == bool else np.float64 if wide else np.float32
-                attrs = {"units": self.units.get(name), axes.FLOAT64: int(wide and result.dtype != bool)}
-                attrs |= {quantities.KIND: self.kinds.get(name), times.STAMP: "end" if at_end else None}
-                if dtype is np.bool_ and sides & {*result.dims}:  # an image's padding is NaN, which a flag cannot be
-                    dtype, attrs[quantities.KIND] = np.float32, self.kinds.get(name, "class")
-                known[name] = xr.Variable(result.dims, result.data, attrs)
-                derived[name] = (result.dims, result.values.astype(dtype), {k: v for k, v in attrs.items() if v})
-        if weights := derived.pop(grids.AREA, None):
-            if self.sample_axis in weights[0]:
+                result = expressions.evaluate(expressions.parse(text), known).transpose(*layout, missing_dims="ignore")
+                derived[name] = self._stored(name, result, known, is_wide)
+            known[name] = xr.Variable(result.dims, result.data, derived[name].attrs)  # later results take it unrounded
+        if (weights := derived.pop(grids.AREA, None)) is not None:
+            if self.sample_axis in weights.dims:
                 message = f"`{grids.AREA}` must not vary along '{self.sample_axis}'"
-                raise ConfigError(
-                    message, hint="declare its variables `static` on fetch", field=f"variables.{grids.AREA}"
-                )
-            data = grids.with_own_weights(data, xr.Variable(*weights), "`derive`")
+                hint = "declare its variables `static` on fetch"
+                raise ConfigError(message, hint=hint, field=f"variables.{grids.AREA}")
+            data = grids.with_own_weights(data, weights, "`derive`")
         data = data.assign(derived)
         check_variables(self.drop, data, "drop")
         return data.drop_vars(self.drop)
+
+    def _stored(self, name: str, result: xr.Variable, known: Mapping[str, xr.Variable], is_wide: bool) -> xr.Variable:
+        """An expression's result in the type that it is stored in, with its attributes."""
+        is_flag, kind = result.dtype == bool, self.kinds.get(name)
+        dtype: DTypeLike = np.bool_ if is_flag else np.float64 if is_wide else np.float32
+        image_axes = {variable.attrs.get(extents.EXTENT_OF) for variable in known.values()}
+        if is_flag and image_axes & set(result.dims):  # an image's padding is NaN, which a flag cannot be
+            dtype, kind = np.float32, kind or "class"
+        text = self.variables[name]
+        used = [variable for key, variable in known.items() if re.search(rf"(?<!\w){re.escape(key)}(?!\w)", text)]
+        attrs = {
+            "units": self.units.get(name),
+            axes.FLOAT64: int(is_wide and not is_flag),
+            quantities.KIND: kind,
+            times.STAMP: "end" if stamp_of(used).get(times.STAMP) == "end" else None,
+        }
+        return xr.Variable(result.dims, result.values.astype(dtype), {key: own for key, own in attrs.items() if own})

@@ -81,13 +81,19 @@ class Fill(Transform):
             values, holes = variable.values, np.isnan(variable.values)
             if holes.any() and self.method and axes.TIME in variable.dims:
                 values = self._from_neighbours(variable, data)
-            has_mean = self.state and quantities.kind_of(variable.attrs) == "measurement"
-            if holes.any() and self.value is not None and (has_mean or not self.has_fit):
-                filler = self.state[name].set_dims(variable.dims).values if self.has_fit else self.value
+            if holes.any() and (filler := self._filler(name, variable)) is not None:
                 values = np.where(np.isnan(values), filler, values).astype(variable.dtype)
             changed[name] = variable.copy(data=values)
-            changed.update({f"{name}_missing": xr.Variable(variable.dims, holes)} if self.mask else {})
+            if self.mask:
+                changed[f"{name}_missing"] = xr.Variable(variable.dims, holes)
         return data.assign(changed)
+
+    def _filler(self, name: str, variable: xr.Variable) -> Any:
+        """What stands in for a value that no neighbour gives; None if it stays missing."""
+        if not self.has_fit:
+            return self.value
+        has_mean = self.state and quantities.kind_of(variable.attrs) == "measurement"
+        return self.state[name].set_dims(variable.dims).values if has_mean else None
 
     def _chosen(self, data: xr.Dataset) -> list[str]:
         check_variables(self.variables or (), data)
@@ -110,15 +116,17 @@ class Fill(Transform):
         when = comparable(data[axes.TIME].values)[0]
         along_rows = self.sample_axis == axes.TIME  # then the halo has stopped at every seam already
         seams = np.zeros(0) if along_rows else Index.of(data, axes.TIME).seams
-        stretch, series = np.searchsorted(seams, np.arange(len(when)), "right"), np.moveaxis(values, axis, 0)
+        stretch = np.searchsorted(seams, np.arange(len(when)), "right")
+        series = np.moveaxis(values, axis, 0)
         rows, *rest = np.nonzero(np.isnan(series))
 
         def nearest(direction: int) -> tuple[NDArray[Any], NDArray[Any]]:
+            """For each hole, the nearest value within the halo on one side, and the step that has it."""
             found, at = np.full(len(rows), np.nan), rows.copy()
             for distance in range(1, min(self.halo, len(series)) + 1):
                 there = np.clip(rows + direction * distance, 0, len(series) - 1)
-                open_ = np.isnan(found) & (stretch[there] == stretch[rows])
-                found[open_], at[open_] = series[(there, *rest)][open_], there[open_]
+                is_wanted = np.isnan(found) & (stretch[there] == stretch[rows])
+                found[is_wanted], at[is_wanted] = series[(there, *rest)][is_wanted], there[is_wanted]
             return found, at
 
         filled, first = nearest(-1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -27,7 +28,7 @@ from pipeline import (
     times,
 )
 from stages.coordinates import images, matching
-from stages.coordinates.indexes import as_ranges, take_rows, with_known
+from stages.coordinates.indexes import consecutive, take_rows, with_known
 from stages.coordinates.matching import comparable, show
 from stages.coordinates.periods import stamp_of
 
@@ -49,15 +50,11 @@ class Merge(DataStage):
         taken = {name: take_rows(context.indexes[name], rows) for name, rows in self._rows(context).items()}
         first = taken["of.0"]
         images.check_on_top(taken)
-        splits = [(name, index.coords[axes.SPLIT].values) for name, index in taken.items() if index.splits]
-        for name, own in splits:
-            if (rows := np.flatnonzero(own != splits[0][1])).size:
-                message = f"row {rows[0]} is in '{splits[0][1][rows[0]]}' in one stage, and '{own[rows[0]]}' in another"
-                raise ConfigError(message, hint="put `split` after `merge`", field=name)
+        _check_splits(taken)
         coords = {name: label for index in reversed(taken.values()) for name, label in index.coords.items()}
-        if axes.TIME in coords:
-            stamps = {i.coords[axes.TIME].attrs.get(times.STAMP) for i in taken.values() if axes.TIME in i.coords}
-            coords[axes.TIME] = _stamped(coords[axes.TIME], "mixed") if len(stamps) > 1 else coords[axes.TIME]
+        all_times = [index.coords[axes.TIME] for index in taken.values() if axes.TIME in index.coords]
+        if len({time.attrs.get(times.STAMP) for time in all_times}) > 1:
+            coords[axes.TIME] = _stamped(coords[axes.TIME], "mixed")
         known = {name: values for index in taken.values() for name, values in index.known.items()}
         classes = {name: own for index in taken.values() for name, own in index.classes.items()}
         return with_known(replace(first, coords=coords), known, classes)
@@ -69,7 +66,7 @@ class Merge(DataStage):
     def rows_needed(self, rows: range, context: Context) -> Mapping[str, Rows]:
         chosen = self._rows(context)
         return {
-            name: as_ranges(chosen[name][rows.start : rows.stop]) if name in chosen else range(index.size)
+            name: consecutive(chosen[name][rows.start : rows.stop]) if name in chosen else range(index.size)
             for name, index in context.indexes.items()
         }
 
@@ -98,6 +95,7 @@ class Merge(DataStage):
         return found
 
     def _match(self, name: str, first: Index, other: Index) -> NDArray[np.int64]:
+        """For each row of `first`, the row of `other` that has its label, or -1."""
         axis = first.axis
         if axis not in first.coords or axis not in other.coords:
             if first.size != other.size:
@@ -124,11 +122,12 @@ class Merge(DataStage):
         return rows
 
     def _merged(self, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
-        rowed, merged = self._rows(context), xr.Dataset()
+        merged = xr.Dataset()
         for name, index in context.indexes.items():
             data = _stamped_by_variable(inputs[name])
-            data = data.drop_vars(list(index.coords) if name in rowed else [], errors="ignore")
-            if name not in rowed and index.axis not in merged.dims:
+            if name in self._rows(context):
+                data = data.drop_vars(list(index.coords), errors="ignore")
+            elif index.axis not in merged.dims:
                 message = f"its rows lie along '{index.axis}', which the stages before it do not have"
                 raise ConfigError(message, hint="`rename` the axis, or list static stages last", field=name)
             if repeated := sorted(map(str, set(data.data_vars) & set(merged.variables))):
@@ -145,6 +144,16 @@ class Merge(DataStage):
         if axes.TIME in merged.coords and (stamp := stamp_of(merged.data_vars.variables.values())):
             merged = merged.assign_coords({axes.TIME: _stamped(merged.variables[axes.TIME], stamp[times.STAMP])})
         return grids.with_measures(merged, context.indexes["of.0"].axis)
+
+
+def _check_splits(indexes: Mapping[str, Index]) -> None:
+    """Stages that are split must agree on the split of every row."""
+    splits = [(field, index.coords[axes.SPLIT].values) for field, index in indexes.items() if index.splits]
+    for (_, ours), (field, theirs) in itertools.pairwise(splits):
+        if (differing := np.flatnonzero(ours != theirs)).size:
+            row = differing[0]
+            message = f"row {row} is in '{ours[row]}' in one stage, and '{theirs[row]}' in another"
+            raise ConfigError(message, hint="put `split` after `merge`", field=field)
 
 
 def _stamped(variable: xr.Variable, stamp: str) -> xr.Variable:

@@ -159,7 +159,7 @@ class Normalize(Transform):
 
     def fit(self, data: xr.Dataset) -> Summary:
         if self.by_sample:
-            return {name: self._each(data, name).summarize(data) for name in self._fitted(data)}
+            return {name: self._by_sample(data, name).summarize(data) for name in self._fitted(data)}
         return {name: self._summarize(data, name) for name in self._fitted(data)}
 
     def fit_from_moments(self, moments: Mapping[str, NDArray[np.float64]], template: xr.Dataset) -> Summary | None:
@@ -181,53 +181,43 @@ class Normalize(Transform):
 
     def finish_fit(self, summary: Summary, template: xr.Dataset) -> dict[str, Any]:
         if self.by_sample:
-            return {name: self._each(template, name).finish(own, template) for name, own in summary.items()}
+            return {name: self._by_sample(template, name).finish(own, template) for name, own in summary.items()}
         state = {}
         for name in self._chosen(template):
             dims, figures = self._given(template, name) or self._figures(template, name, summary.get(name))
             coords = {dim: template[dim].values for dim in dims if dim in template.coords}
-            coords.update({MONTH: np.arange(1, 13)} if MONTH in dims and MONTH not in template.dims else {})
+            if MONTH in dims and MONTH not in template.dims:
+                coords[MONTH] = np.arange(1, 13)
             statistics = {key: (dims, own) for key, own in zip(self._formula(name).keys, figures, strict=True)}
             state[name] = xr.Dataset(statistics, coords, {"units": template[name].attrs.get("units", "")})
         return state
 
     def fit_metrics(self, state: Mapping[str, xr.Dataset]) -> dict[str, float]:
+        if self.by_sample:
+            return {}
         figures: dict[str, float] = {}
-        for name, fitted in () if self.by_sample else state.items():
+        for name, fitted in state.items():
             keys = self._formula(name).keys
             first = fitted[keys[0]]
-            for place in np.ndindex(first.shape) if first.size <= _MOST_REPORTED else ():
-                levels = [f"{dim}={fitted[dim].values[i]}" for dim, i in zip(first.dims, place, strict=True)]
-                for key in keys if np.isfinite(first.values[place]) else ():
-                    figures["/".join([name, *levels, key])] = float(fitted[key].values[place])
+            if first.size > _MOST_REPORTED:
+                continue
+            for place in np.ndindex(first.shape):
+                if np.isfinite(first.values[place]):  # a month that was never seen has none
+                    levels = [f"{dim}={fitted[dim].values[i]}" for dim, i in zip(first.dims, place, strict=True)]
+                    figures |= {"/".join([name, *levels, key]): float(fitted[key].values[place]) for key in keys}
         return figures
 
     def output_template(self, context: Context) -> xr.Dataset:
         template, bound = context.templates["input"], self.bound(context)
         if context.state is not None:
             return bound.apply(template)
-        names = self._chosen(template)
-        for name in [name for name in names if quantities.is_code(template[name].attrs)]:
-            warnings.warn(
-                f"normalize: '{name}' holds codes, and is scaled only because `variables` lists it", stacklevel=1
-            )
-        for field in ("method", "epsilon", "statistics"):
-            for name in getattr(self, field) if isinstance(getattr(self, field), dict) else ():
-                if name not in names:
-                    raise ConfigError(
-                        f"'{name}' is not scaled here", hint=suggest(name, names, "variables"), field=field
-                    )
-        known = {*map(str, template.dims), MONTH, POINT} - {bound.sample_axis}
-        for dim in set(self.per or ()) - known:
-            hint = "for each sample's own, write `by_sample: true`" if dim == bound.sample_axis else suggest(dim, known)
-            raise ConfigError(f"there are no statistics per '{dim}'", hint=hint, field="per")
-        dated = axes.TIME in template.coords and template[axes.TIME].dtype.kind in "MO"
-        if MONTH in (self.per or ()) and MONTH not in template.dims and not dated:
-            raise ConfigError("the data has no dates, and so no months", field="per")
+        bound._check_names(template)
+        bound._check_per(template)
         bound._check_given(context)
         if self.by_sample:
             return bound.apply(template)
-        return template.assign({name: template[name].astype(scaled_type(template[name])) for name in names})
+        scaled = [template[name] for name in self._chosen(template)]
+        return template.assign({array.name: array.astype(scaled_type(array)) for array in scaled})
 
     def compute(self, rows: range, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
         if self.by_sample and context.state is not None:
@@ -262,7 +252,7 @@ class Normalize(Transform):
             return None
         if self.by_sample:
             labels = context.indexes["input"].coords
-            figures = bound._each(given, name).noted_figures(context.state[name], labels, given)
+            figures = bound._by_sample(given, name).noted_figures(context.state[name], labels, given)
         else:
             figures = bound._statistics(given, name)
         return self._formula(name).view(view, figures, scaled_type(given[name]))
@@ -276,7 +266,8 @@ class Normalize(Transform):
         for name in [name for name in self.state if name in data.data_vars]:
             array = data[name]
             attrs = {key: value for key, value in array.attrs.items() if key not in _ADDED_ATTRS}
-            attrs |= {"units": units} if (units := self.state[name].attrs["units"]) else {}
+            if units := self.state[name].attrs["units"]:
+                attrs["units"] = units
             values = self._formula(name).invert(array.data, self._statistics(data, name))
             changed[name] = xr.Variable(array.dims, values.astype(array.dtype), attrs)
         return data.assign(changed)
@@ -285,7 +276,7 @@ class Normalize(Transform):
         """Static variables are of no sample, and stay as they are."""
         changed = {}
         for name in self._fitted(data):
-            each = self._each(data, name)
+            each = self._by_sample(data, name)
             figures = each.noted_figures(noted[name], data.coords.variables, data) if noted else each.figures(data)
             changed[name] = self._scaled(data[name], figures, data[name].attrs.get("units", ""))
             changed[name].attrs[_BY_SAMPLE] = 1
@@ -294,7 +285,8 @@ class Normalize(Transform):
     def _scaled(self, array: xr.DataArray, figures: list[Floats], units: str) -> xr.Variable:
         formula = self._formula(str(array.name))
         attrs = {**array.attrs, "units": "1", "physical_units": units}
-        attrs |= {"normalize_method": formula.method} if formula.method != "zscore" else {}
+        if formula.method != "zscore":
+            attrs["normalize_method"] = formula.method
         return xr.Variable(array.dims, formula.apply(array.values, figures, scaled_type(array)), attrs)
 
     def _formula(self, name: str) -> Formula:
@@ -302,20 +294,24 @@ class Normalize(Transform):
         epsilon = self.epsilon.get(name) if isinstance(self.epsilon, dict) else self.epsilon
         clip = self.clip and method in ("minmax", "percentile")
         percentiles = self.percentiles or _USUAL_PERCENTILES
-        return Formula(name, method, epsilon or float(method == "signed_log"), percentiles, clip)
+        usual_epsilon = 1.0 if method == "signed_log" else 0.0
+        return Formula(name, method, epsilon or usual_epsilon, percentiles, clip)
 
-    def _each(self, data: xr.Dataset, name: str) -> BySample:
+    def _by_sample(self, data: xr.Dataset, name: str) -> BySample:
         return BySample(self._formula(name), self.sample_axis, self._kept(data, name))
 
     def _chosen(self, data: xr.Dataset) -> list[str]:
+        """The variables to scale."""
         numeric = {str(name): array for name, array in data.data_vars.items() if array.dtype.kind in "biuf"}
         check_variables(self.variables or (), numeric)
-        usual = [
-            n for n, array in numeric.items() if array.dtype.kind == "f" or (array.dtype.kind != "b" and array.ndim > 1)
-        ]
-        usual = [name for name in usual if not quantities.is_code(numeric[name].attrs)]
-        usual = [name for name in usual if numeric[name].ndim > 1 or not self.by_sample]  # one value would become 0
+        usual = [name for name, array in numeric.items() if self._is_scaled_by_default(array)]
         return list(usual if self.variables is None else self.variables)
+
+    def _is_scaled_by_default(self, array: xr.DataArray) -> bool:
+        if array.dtype.kind == "b" or quantities.is_code(array.attrs):
+            return False
+        # With one value a row, a whole number is a label, and scaling by sample would give 0.
+        return array.ndim > 1 or (array.dtype.kind == "f" and not self.by_sample)
 
     def _is_monthly(self, data: xr.Dataset, name: str) -> bool:
         return MONTH in (self.per or ()) and MONTH not in data.dims and axes.TIME in data[name].dims
@@ -377,6 +373,29 @@ class Normalize(Transform):
         separate = {*axes.level_axes(data), *per, *self._kept(data, name)} - {self.sample_axis}
         return self._offered.figures(self._formula(name), data, per, separate)
 
+    def _check_names(self, template: xr.Dataset) -> None:
+        names = self._chosen(template)
+        for name in names:
+            if quantities.is_code(template[name].attrs):
+                message = f"normalize: '{name}' holds codes, and is scaled only because `variables` lists it"
+                warnings.warn(message, stacklevel=1)
+        for field in ("method", "epsilon", "statistics"):
+            given = getattr(self, field)
+            if isinstance(given, dict) and (unknown := [name for name in given if name not in names]):
+                hint = suggest(unknown[0], names, "variables")
+                raise ConfigError(f"'{unknown[0]}' is not scaled here", hint=hint, field=field)
+
+    def _check_per(self, template: xr.Dataset) -> None:
+        per = set(self.per or ())
+        known = {*map(str, template.dims), MONTH, POINT} - {self.sample_axis}
+        if unknown := per - known:
+            dim = min(unknown)
+            hint = "for each sample's own, write `by_sample: true`" if dim == self.sample_axis else suggest(dim, known)
+            raise ConfigError(f"there are no statistics per '{dim}'", hint=hint, field="per")
+        is_dated = axes.TIME in template.coords and template[axes.TIME].dtype.kind in "MO"
+        if MONTH in per and MONTH not in template.dims and not is_dated:
+            raise ConfigError("the data has no dates, and so no months", field="per")
+
     def _check_given(self, context: Context) -> None:
         for name in self._inline:
             self._given(context.templates["input"], name)
@@ -431,9 +450,8 @@ class Normalize(Transform):
         pair = [fitted.variables[key] for key in self._formula(name).keys]
         if monthly:
             months = _months(data)
-            if unseen := set(months.values.ravel()) & set(
-                np.flatnonzero(np.isnan(pair[0].values.reshape(12, -1)[:, 0]))
-            ):
+            is_unseen = np.isnan(pair[0].values.reshape(12, -1)[:, 0])
+            if unseen := set(months.values.ravel()) & set(np.flatnonzero(is_unseen)):
                 hint = "fit on at least a year, or drop `month` from `per`"
                 raise DataError(f"'{name}' was fitted on no step of month {min(unseen) + 1}", hint=hint, field="per")
             pair = [own.isel({MONTH: months}) for own in pair]
@@ -453,7 +471,7 @@ def _sampled(rows: Rows, count: int, seed: int) -> Rows:
 
 
 def _months(data: xr.Dataset) -> xr.Variable:
-    """From 0."""
+    """The month of each step, from 0 for January."""
     time = data[axes.TIME]
     if not times.is_time(time.values):
         return xr.Variable(time.dims, np.zeros(0, int))

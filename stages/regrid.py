@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
@@ -127,10 +127,7 @@ class Regrid(Transform):
     def apply(self, data: xr.Dataset) -> xr.Dataset:
         targets = self._targets(data)
         _check_size(data, targets)
-        lat, lon = (
-            next((str(d) for d in data.dims if d in data.coords and test(str(d), data[d].attrs)), "")
-            for test in (axes.is_latitude, axes.is_longitude)
-        )
+        lat, lon = _find_axis(data, axes.is_latitude), _find_axis(data, axes.is_longitude)
         poles = globe.open_poles(data[lat].values, data[lon].values) if lat in targets and lon else []
 
         @functools.cache
@@ -149,11 +146,9 @@ class Regrid(Transform):
             elif kind in ("class", "index") or self.method == "nearest":
                 values = _picked(variable, weights("nearest"))
             else:
-                plain = (
-                    variable.copy(data=quantities.to_vectors(variable.values, attrs))
-                    if kind == "direction"
-                    else variable
-                )
+                plain = variable
+                if kind == "direction":
+                    plain = variable.copy(data=quantities.to_vectors(variable.values, attrs))
                 if poles and self.method == "bilinear" and lat in variable.dims:
                     plain = _with_poles(plain, data[lat].values, lat, lon, poles)
                 values = _spread(plain, weights(self.method), self.missing)
@@ -183,15 +178,20 @@ class Regrid(Transform):
             }
         targets = {}
         for test, word in ((axes.is_latitude, "latitude"), (axes.is_longitude, "longitude")):
-            ours, theirs = ([str(d) for d in own.dims if test(str(d), own[d].attrs)] for own in (data, self.state))
-            if not ours or not theirs or not self.state.sizes[theirs[0]]:
+            ours, theirs = _find_axis(data, test), _find_axis(self.state, test)
+            if not ours or not theirs or not self.state.sizes[theirs]:
                 raise ConfigError(
                     f"both stages need an axis of {word} within their rows",
                     hint="give the points in `to`",
                     field="like",
                 )
-            targets[ours[0]] = self.state[theirs[0]].values.astype(np.float64)
+            targets[ours] = self.state[theirs].values.astype(np.float64)
         return targets
+
+
+def _find_axis(data: xr.Dataset, is_it: Callable[[str, Mapping[Any, Any]], bool]) -> str:
+    """The first axis with labels that passes a test; the empty string if none does."""
+    return next((dim for dim in map(str, data.dims) if dim in data.coords and is_it(dim, data[dim].attrs)), "")
 
 
 def _check_size(data: xr.Dataset, targets: Mapping[str, Floats]) -> None:
@@ -210,8 +210,7 @@ def _shared_out(weights: xr.Variable, data: xr.Dataset, targets: Mapping[str, Fl
     for dim, points in targets.items():
         if dim in weights.dims:
             shares = _weights("shares" if len(points) > 1 else "nearest", dim, data, points, [])
-            axis = weights.get_axis_num(dim)
-            values = np.moveaxis(np.moveaxis(values, axis, -1) @ shares.T, -1, axis)
+            values = _along(weights.get_axis_num(dim), shares, values)
     return xr.Variable(weights.dims, (values / (values.max() or 1)).astype(np.float32), weights.attrs)
 
 
@@ -234,10 +233,8 @@ def _weights(method: str, dim: str, data: xr.Dataset, target: Floats, poles: lis
     label = data.variables[dim]
     source, longitude = label.values.astype(np.float64), axes.is_longitude(dim, label.attrs)
     target = np.unwrap(target, period=360) if longitude else target
-    for points, whose in ((np.unique(source) if longitude else source, "the input's"), (target, "the new")):
-        least = 1 if points is target and method != "conservative" else 2
-        if len(points) < least or not ((np.diff(points) > 0).all() or (np.diff(points) < 0).all()):
-            raise DataError(f"{whose} '{dim}' must have at least {least} points, which all rise or all fall")
+    _check_points(np.unique(source) if longitude else source, f"the input's '{dim}'", least=2)
+    _check_points(target, f"the new '{dim}'", least=2 if method == "conservative" else 1)
     source = np.append(source, poles) if method == "bilinear" else source
     pieces, circular = globe.pieces(source) if longitude else ([(np.sort(source), np.argsort(source))], False)
     out = np.zeros((len(target), len(source)))
@@ -248,9 +245,8 @@ def _weights(method: str, dim: str, data: xr.Dataset, target: Floats, poles: lis
             points, columns = np.concatenate([points - 360, points, points + 360]), np.tile(columns, 3)
         cells = _cells(points)
         if dim + grids.BELOW in data.coords and method != "bilinear":
-            cells = np.array(
-                [points - data[dim + grids.BELOW].values[columns], points + data[dim + grids.ABOVE].values[columns]]
-            )
+            below, above = (data[dim + ending].values[columns] for ending in (grids.BELOW, grids.ABOVE))
+            cells = np.array([points - below, points + above])
         for turn in (-360, 0, 360) if longitude and not circular else (0,):
             if method in ("conservative", "shares"):
                 old, new = (_by_area(own, axes.is_latitude(dim, label.attrs)) for own in (cells, _cells(near + turn)))
@@ -260,11 +256,18 @@ def _weights(method: str, dim: str, data: xr.Dataset, target: Floats, poles: lis
             np.add.at(out.T, columns, part.T)
     for pole in poles:  # the outermost cells reach the pole
         outer = int(np.abs(source - pole).argmin())
-        out[~out.any(axis=1) & (np.abs(target - pole) <= abs(source[outer] - pole)) & (np.abs(target) <= 90), outer] = 1
+        is_in_cap = (np.abs(target - pole) <= abs(source[outer] - pole)) & (np.abs(target) <= 90)
+        out[is_in_cap & ~out.any(axis=1), outer] = 1
     totals = out.sum(axis=1, keepdims=True)
     if not totals.any():
         raise DataError(f"the new '{dim}' lies wholly outside the input's {source.min()} to {source.max()}")
     return out if method == "shares" else np.asarray(out / np.where(totals > 0, totals, 1))
+
+
+def _check_points(points: Floats, title: str, least: int) -> None:
+    steps = np.diff(points)
+    if len(points) < least or not ((steps > 0).all() or (steps < 0).all()):
+        raise DataError(f"{title} must have at least {least} points, which all rise or all fall")
 
 
 def _linear(points: Floats, target: Floats) -> Floats:
@@ -300,13 +303,19 @@ def _overlaps(source: Floats, target: Floats) -> Floats:
     return np.where(shared > 1e-9 * (stop - start)[:, None], shared, 0.0)
 
 
+def _along(axis: int, matrix: Floats, values: NDArray[Any]) -> NDArray[Any]:
+    """The product of a `(target, source)` matrix with the values along one of their axes."""
+    product: NDArray[Any] = np.moveaxis(values, axis, -1) @ matrix.T
+    return np.moveaxis(product, -1, axis)
+
+
 def _spread(variable: xr.Variable, weights: Mapping[str, Floats], missing: float) -> NDArray[Any]:
     """The weighted means of the values that are there, in double precision."""
     own = {variable.get_axis_num(dim): matrix for dim, matrix in weights.items() if dim in variable.dims}
 
     def spread(values: NDArray[Any]) -> NDArray[Any]:
         for axis, matrix in own.items():
-            values = np.moveaxis(np.moveaxis(values, axis, -1) @ matrix.T, -1, axis)
+            values = _along(axis, matrix, values)
         return values
 
     values = variable.values.astype(np.result_type(variable.dtype, np.float64))

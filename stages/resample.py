@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import cftime
 import numpy as np
@@ -31,12 +31,13 @@ from pipeline import (
 )
 from stages.arguments.variables import check_variables
 from stages.coordinates import matching
-from stages.coordinates.indexes import PERIOD_LENGTH, SourceIndex, with_known
+from stages.coordinates.indexes import PERIOD_LENGTH, known_variables, with_known
 from stages.coordinates.periods import SECONDS, singular, without_stamp
 
 How = Literal["mean", "sum", "min", "max", "first", "last", "mode"]
 _EVERY = re.compile(r"(\d*) ?([a-z]+)")
 _MONTHS = {"month": 1, "y": 12, "year": 12}
+_DAY = SECONDS["day"] * 10**6  # in ticks
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,17 @@ class _Bins:
 
     def span(self, periods: range) -> range:
         return range(int(self.starts[:, periods.start].min()), int(self.stops[:, periods.stop - 1].max()))
+
+
+class _Periods(NamedTuple):
+    """One way to cut time. Each array has an entry for each period."""
+
+    starts: NDArray[np.int64]
+    """Its first step."""
+    stops: NDArray[np.int64]
+    labels: NDArray[Any]
+    is_whole: NDArray[np.bool_]
+    """Whether it has all its steps."""
 
 
 class Resample(DataStage):
@@ -98,8 +110,8 @@ class Resample(DataStage):
         template = context.templates["input"]
         if axes.TIME not in template.dims:
             raise ConfigError("the data has no axis 'time'", hint="`rename` the axis that is time", field="input")
-        check_variables(self.how if isinstance(self.how, dict) else (), template, "how")
-        for name, how in (self.how if isinstance(self.how, dict) else {}).items():
+        check_variables(self._by_variable, template, "how")
+        for name, how in self._by_variable.items():
             if how in ("mean", "sum") and quantities.is_code(template[name].attrs):
                 warnings.warn(
                     f"resample: '{name}' holds codes, and gets a {how} only because `how` names it", stacklevel=1
@@ -137,10 +149,15 @@ class Resample(DataStage):
                 reduced[name] = xr.Variable(variable.dims, values, without_stamp(variable.attrs))
         return data.drop_dims(axes.TIME).assign(reduced).assign_coords(coords)
 
+    @property
+    def _by_variable(self) -> Mapping[str, How]:
+        return self.how if isinstance(self.how, dict) else {}
+
     def _how(self, name: str, variable: xr.Variable) -> How:
-        if isinstance(self.how, dict) and name in self.how:
-            return self.how[name]
-        how, kind = "mean" if isinstance(self.how, dict) else self.how, quantities.kind_of(variable.attrs)
+        if name in self._by_variable:
+            return self._by_variable[name]
+        how: How = "mean" if isinstance(self.how, dict) else self.how
+        kind = quantities.kind_of(variable.attrs)
         if how in ("mean", "sum") and kind != "measurement":
             return "mean" if kind == "direction" else "mode"
         return how
@@ -155,7 +172,7 @@ class Resample(DataStage):
     def _lengths(self, rows: range, context: Context) -> NDArray[Any] | None:
         """How long each input step of these periods is, where a mean must weigh them: February counts less."""
         index = context.indexes["input"]
-        lengths = index.known.get(PERIOD_LENGTH) if isinstance(index, SourceIndex) else None
+        lengths = known_variables(index).get(PERIOD_LENGTH)
         if lengths is None or not rows or not (isinstance(self.how, dict) or self.how == "mean"):
             return None
         span = self._rows(context).span(rows)
@@ -181,10 +198,12 @@ class Resample(DataStage):
         plain = late = self._cut(times.within_periods(time.values, time.attrs))
         if stamp == "mixed" and _parse(self.every)[1] != "step":
             late = self._cut(times.within_periods(time.values, {times.STAMP: "end"}))
-        begins = [matching.comparable(cut[2])[0] for cut in (plain, late)]
+        begins = [matching.comparable(periods.labels)[0] for periods in (plain, late)]
         _, ours, theirs = np.intersect1d(begins[0], begins[1], return_indices=True)
-        starts, stops, names, wholes = (np.stack([a[ours], b[theirs]]) for a, b in zip(plain, late, strict=True))
-        names, whole = time.values[stops[0] - 1] if self._keeps_stamp(time) else names[0], wholes.all(axis=0)
+        starts = np.stack([plain.starts[ours], late.starts[theirs]])
+        stops = np.stack([plain.stops[ours], late.stops[theirs]])
+        names = time.values[stops[0] - 1] if self._keeps_stamp(time) else plain.labels[ours]
+        whole = plain.is_whole[ours] & late.is_whole[theirs]
         if self.partial == "keep" or (whole.size and whole.all()):
             return _Bins(starts, stops, names)
         first = matching.show(names[~whole][0] if whole.size else time.values[0])
@@ -197,17 +216,18 @@ class Resample(DataStage):
             warnings.warn(f"resample: {message}, and are left out; `partial: keep` accepts them", stacklevel=1)
         return _Bins(starts[:, whole], stops[:, whole], names[whole])
 
-    def _cut(self, labels: NDArray[Any]) -> tuple[NDArray[Any], ...]:
-        """Each period's first step, the step after its last, its label, and whether it has all its steps."""
-        (count, unit), (steps, calendar) = _parse(self.every), matching.comparable(labels)
+    def _cut(self, labels: NDArray[Any]) -> _Periods:
+        count, unit = _parse(self.every)
+        steps, calendar = matching.comparable(labels)
         if unit == "step":
             starts = np.arange(0, len(steps), count)
             stops = np.minimum(starts + count, len(steps))
             broken = np.concatenate([[0], np.cumsum(times.breaks(steps))])
-            return starts, stops, labels[starts], (stops - starts == count) & (broken[starts] == broken[stops - 1])
+            whole = (stops - starts == count) & (broken[starts] == broken[stops - 1])
+            return _Periods(starts, stops, labels[starts], whole)
         if calendar is None:
             raise ConfigError(f"time has no dates, so it has no {unit}s", hint="write it like `4 steps`", field="every")
-        begins, ends = _periods(labels, steps, calendar, count, unit)
+        begins, ends = _ends_of_periods(labels, steps, calendar, count, unit)
         starts = np.flatnonzero(np.diff(begins, prepend=begins[0] - 1))
         stops, begins, ends = np.append(starts[1:], len(steps)), begins[starts], ends[starts]
         step = times.usual_step(steps)
@@ -215,9 +235,9 @@ class Resample(DataStage):
             hint = "resample only lengthens steps"
             raise ConfigError(f"the data's step is longer than {self.every}", hint=hint, field="every")
         whole = stops - starts >= np.floor((ends - begins) / max(step, 1) + 1e-6)
-        if step >= 28 * 86400e6 and unit in _MONTHS:  # months are of unequal length
-            whole = stops - starts >= count * _MONTHS[unit] // round(step / (30.4 * 86400e6))
-        return starts, stops, times.from_ticks(begins, calendar), whole
+        if step >= 28 * _DAY and unit in _MONTHS:  # months are of unequal length
+            whole = stops - starts >= count * _MONTHS[unit] // round(step / (30.4 * _DAY))
+        return _Periods(starts, stops, times.from_ticks(begins, calendar), whole)
 
 
 def _parse(text: str) -> tuple[int, str]:
@@ -234,13 +254,13 @@ def _parse(text: str) -> tuple[int, str]:
     return count, str(unit)
 
 
-def _periods(
+def _ends_of_periods(
     labels: NDArray[Any], ticks: NDArray[np.int64], calendar: str, count: int, unit: str
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The ticks at which each step's period begins and ends. They do not depend on where the data starts."""
     if unit in SECONDS:
         length = count * SECONDS[unit] * 10**6
-        monday = 4 * 86400 * 10**6 if unit == "week" else 0
+        monday = 4 * _DAY if unit == "week" else 0  # ticks count from a Thursday
         begins = ticks - (ticks - monday) % length
         return begins, begins + length
     parts, length = xr.DataArray(labels).dt, count * _MONTHS[unit]
@@ -271,8 +291,10 @@ def _reduce(
             result = _mode(part)
         elif weights is not None:
             result = np.tensordot(weights[start:stop] / weights[start:stop].sum(), part, 1)
+        elif summed:
+            result = getattr(part, how)(axis=0, dtype=np.result_type(part.dtype, np.float64))
         else:
-            result = getattr(part, how)(axis=0, **({"dtype": np.result_type(part.dtype, np.float64)} if summed else {}))
+            result = getattr(part, how)(axis=0)
         out[row] = quantities.from_vectors(result, variable.attrs) if is_angle else result
     return np.moveaxis(out, 0, axis)
 

@@ -26,7 +26,7 @@ from pipeline import (
 )
 from stages.arguments.variables import check_variables
 from stages.coordinates import meshes, picks
-from stages.coordinates.indexes import as_ranges, classes_of, known_names, known_values, known_variables, take_rows
+from stages.coordinates.indexes import classes_of, consecutive, known_names, known_values, known_variables, take_rows
 
 
 class Select(DataStage):
@@ -62,7 +62,7 @@ class Select(DataStage):
         return self._cut(context.templates["input"], context)
 
     def rows_needed(self, rows: range, context: Context) -> Mapping[str, Rows]:
-        return {"input": as_ranges(self._rows(context)[rows.start : rows.stop : rows.step])}
+        return {"input": consecutive(self._rows(context)[rows.start : rows.stop : rows.step])}
 
     def identify_rows(self, rows: range, context: Context) -> Any:
         inner = self._parts(context.indexes["input"])[1]

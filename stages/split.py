@@ -68,9 +68,9 @@ class Split(DataStage):
             raise ConfigError("`areas` take no `fractions`, `ranges`, `folds` or `group`", hint=hint, field="areas")
         if list((self.areas or {}).values()).count("rest") > 1:
             raise ConfigError("only one split can take the rest", field="areas")
-        if not (self.fractions or self.folds) and (
-            self.shuffle or self.stratify or ((self.within or self.group) and not (self.ranges or self.areas))
-        ):
+        has_shares, has_places = self.fractions or self.folds, self.ranges or self.areas
+        needs_shares = self.shuffle or self.stratify or ((self.within or self.group) and not has_places)
+        if needs_shares and not has_shares:
             hint = "e.g. fractions: {train: 0.8, test: 0.2}"
             raise ConfigError("`shuffle`, `stratify`, `group` and `within` need `fractions` or `folds`", hint=hint)
         if (self.folds is None) != (self.fold is None) or (self.fold or 0) >= (self.folds or 1):
@@ -103,17 +103,19 @@ class Split(DataStage):
                 hint = "add `fractions: {train: 0.8, test: 0.2}` or `ranges`, or give fetch a `url` for each split"
                 raise ConfigError("the data has no splits of its own to keep", hint=hint)
             return index
-        index.rows_of(self.within, field="within")
-        for name in sorted(set(names) & set(index.splits) - {self.within}) if self.within else ():
-            message = f"rows of '{self.within}' would be added to the split '{name}', which the data has already"
+        index.compact_rows_of(self.within, field="within")  # it refuses a split that is not there
+        kept = [name for name in index.splits if name != self.within] if self.within else []
+        if taken := set(names) & set(kept):
+            message = f"rows of '{self.within}' would be added to the split '{min(taken)}', which the data has already"
             raise ConfigError(message, hint="give the new part another name", field="within")
         rows = slice(None) if self.within is None else np.flatnonzero(index.in_split(self.within))
         part = index if isinstance(rows, slice) else take_rows(index, rows)
         if self.areas:
             numbers = by_areas(part, self.areas)
+        elif self.ranges:
+            numbers = self._by_ranges(part, names)
         else:
-            numbers = self._by_ranges(part, names) if self.ranges else self._by_shares(part)
-        kept = [name for name in index.splits if name != self.within] if self.within else []
+            numbers = self._by_shares(part)
         after = _unassigned(index.size, len(names) + len(kept))
         for number, name in enumerate(kept, start=len(names)):
             after[index.in_split(name)] = number
@@ -163,20 +165,22 @@ class Split(DataStage):
         groups = self._groups(index)
         order = self._dealing_order(index, groups)
         sizes = None if groups is None else np.bincount(groups)
-        numbers = _unassigned(len(order), len(self.fractions or [None]) + 1)
+        fractions = self.fractions or {"train": 1.0}
+        numbers = _unassigned(len(order), len(fractions) + 1)
         if self.folds:
             shares = {f"fold {number}": 1 / self.folds for number in range(self.folds)}
             is_held_out = self._deal(shares, order, sizes, index, "folds") == self.fold
-            numbers[order[is_held_out]] = len(self.fractions or [None])
+            numbers[order[is_held_out]] = len(fractions)
             order = order[~is_held_out]
-        numbers[order] = self._deal(self.fractions or {"train": 1}, order, sizes, index, "fractions")
+        numbers[order] = self._deal(fractions, order, sizes, index, "fractions")
         return numbers if groups is None else numbers[groups]
 
     def _deal(
         self, shares: Mapping[str, float], order: NDArray[Any], sizes: NDArray[Any] | None, index: Index, field: str
     ) -> NDArray[Any]:
         """The number of the share of each group, in their order. A cut lies at the boundary that is nearest to it."""
-        edges, count = None if sizes is None else np.append(0, np.cumsum(sizes[order])), len(order)
+        count = len(order)
+        edges = None if sizes is None else np.append(0, np.cumsum(sizes[order]))
         total = count if edges is None else edges[-1]
         wanted = [round(share * total) for share in itertools.accumulate(shares.values())][:-1]
         cuts = [0]
@@ -185,7 +189,8 @@ class Split(DataStage):
                 cuts.append(min(row, count))
             else:  # however unequal the groups are, each share gets one
                 cut = int(np.abs(edges - row).argmin())
-                cuts.append(min(max(cut, cuts[-1] + 1), count - len(wanted) + number))
+                earliest, latest = cuts[-1] + 1, count - len(wanted) + number
+                cuts.append(min(max(cut, earliest), latest))
         counts = np.diff([*cuts, count])
         for name, own in zip(shares, counts, strict=True):
             if own < 1:
@@ -202,12 +207,12 @@ class Split(DataStage):
         return self.group or label_of_tiles(index)
 
     def _groups(self, index: Index) -> NDArray[np.int64] | None:
-        """Each row's, numbered in the order in which they first appear."""
+        """The group of each row. Groups are numbered in the order in which they first appear."""
         if (group := self._group_of(index)) is None:
             return None
         labels = row_labels(index, group, "group")
         if (blank := np.flatnonzero((labels == "") | (labels != labels))).size:
-            message = f"{blank.size:,} rows have no '{self.group}', the first being row {blank[0]}"
+            message = f"{blank.size:,} rows have no '{group}', the first being row {blank[0]}"
             raise ConfigError(message, hint="give each its group, or `select` the others", field="group")
         _, first, groups = np.unique(labels, return_index=True, return_inverse=True)
         return np.argsort(np.argsort(first))[groups]
@@ -243,10 +248,9 @@ class Split(DataStage):
             labels = times.within_periods(labels, index.coords[index.axis].attrs)
         for number, (name, given) in enumerate((self.ranges or {}).items()):
             field = f"ranges.{name}"
+            periods = [given] if isinstance(given, Period) else given
             with blaming(field):
-                inside = np.logical_or.reduce(
-                    [period.holds(labels) for period in ([given] if isinstance(given, Period) else given)]
-                )
+                inside = np.logical_or.reduce([period.holds(labels) for period in periods])
             if not inside.any():
                 hint = f"'{index.axis}' runs from {show(labels[0])} to {show(labels[-1])}"
                 raise ConfigError(f"the range of '{name}' holds no rows", hint=hint, field=field)

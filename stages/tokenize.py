@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import xarray as xr
+from numpy.typing import NDArray
 from pydantic import Field
 
 from pipeline import ConfigError, Context, DataError, Role, Schema, Transform, View, Views, limits, suggest
@@ -76,6 +77,7 @@ class Tokenize(Transform):
         )
 
     def _length(self, dim: str, length: int) -> int:
+        """The length of an axis once it is trimmed or padded to whole tokens."""
         return length - length % self.size[dim] if self.edge == "trim" else length + -length % self.size[dim]
 
     def _cut(self, variable: xr.Variable, order: list[str], is_label: bool) -> xr.Variable:
@@ -86,22 +88,14 @@ class Tokenize(Transform):
         moved = variable.to_base_variable().transpose(..., *cut)
         lengths = [self._length(dim, moved.sizes[dim]) for dim in cut]
         values = moved.isel(dict(zip(cut, map(slice, lengths), strict=True))).values
-        padding = [(0, 0)] * (moved.ndim - len(cut)) + [
-            (0, max(n - moved.sizes[dim], 0)) for dim, n in zip(cut, lengths, strict=True)
-        ]
-        if any(after for _, after in padding):
-            if is_label and values.dtype.kind != "f":
-                values = np.pad(values, padding, mode="edge")
-            else:
-                if values.dtype.kind in "iu" and values.size and max(-int(values.min()), int(values.max())) > 2**53:
-                    message = "padding needs NaN, and some whole numbers are too large for a float to hold exactly"
-                    raise DataError(message, hint="use `edge: trim`, or a size that divides the axis", field="edge")
-                attrs |= {} if values.dtype.kind in "fc" else {_DTYPE: values.dtype.name}
-                values = np.pad(
-                    values.astype(np.result_type(values.dtype, np.float32), copy=False),
-                    padding,
-                    constant_values=np.nan,
-                )
+        lacking = [max(length - moved.sizes[dim], 0) for dim, length in zip(cut, lengths, strict=True)]
+        padding = [(0, 0)] * (moved.ndim - len(cut)) + [(0, count) for count in lacking]
+        if any(lacking) and is_label and values.dtype.kind != "f":
+            values = np.pad(values, padding, mode="edge")
+        elif any(lacking):
+            if values.dtype.kind not in "fc":
+                attrs[_DTYPE] = values.dtype.name
+            values = np.pad(_as_floats(values), padding, constant_values=np.nan)
         dims = (*moved.dims[: -len(cut)], *(dim + TOKEN for dim in cut), *(dim + PATCH for dim in cut))
         return xr.Variable(dims, np.ascontiguousarray(to_tokens(values, [self.size[dim] for dim in cut])), attrs)
 
@@ -120,3 +114,10 @@ class Tokenize(Transform):
             values = values.astype(dtype)
         joined = xr.Variable((*moved.dims[: -2 * len(cut)], *cut), values, attrs)
         return joined.transpose(*dims) if set(dims) == set(joined.dims) else joined
+
+
+def _as_floats(values: NDArray[Any]) -> NDArray[Any]:
+    if values.dtype.kind in "iu" and values.size and max(-int(values.min()), int(values.max())) > 2**53:
+        message = "padding needs NaN, and some whole numbers are too large for a float to hold exactly"
+        raise DataError(message, hint="use `edge: trim`, or a size that divides the axis", field="edge")
+    return values.astype(np.result_type(values.dtype, np.float32), copy=False)

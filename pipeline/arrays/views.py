@@ -225,9 +225,8 @@ def unpacked(array: BoxReader, packing: Packing) -> BoxReader:
     """The physical values of stored numbers."""
     if packing == Packing(array.dtype, fill_is_declared=packing.fill_is_declared):
         return array
-    too_wide = (
-        array.dtype.kind in "iu" and array.dtype.itemsize == 8
-    )  # a float cannot tell a marker from its neighbours
+    # A float cannot tell a marker of 64 bits from its neighbours.
+    too_wide = array.dtype.kind in "iu" and array.dtype.itemsize == 8
     if packing.valid or packing.stored != array.dtype or packing.dtype.itemsize not in (4, 8) or too_wide:
         return Mapped(array, packing.decode, packing.dtype)
     arithmetic = Arithmetic(packing.dtype, tuple(map(float, packing.markers)), packing.scale, packing.offset)

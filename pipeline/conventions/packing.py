@@ -88,9 +88,10 @@ class Packing:
         else:
             limits = np.iinfo(stored)
             markers = [stored.type(value) for value in declared if limits.min <= value <= limits.max and value % 1 == 0]
-        scale, offset = (*numbers("scale_factor"), 1.0)[0], (*numbers("add_offset"), 0.0)[0]
-        low = (*limits_in("valid_range")[:1], *limits_in("valid_min"), None)[0]
-        high = (*limits_in("valid_range")[1:], *limits_in("valid_max"), None)[0]
+        scale = next(iter(numbers("scale_factor")), 1.0)
+        offset = next(iter(numbers("add_offset")), 0.0)
+        low = next(iter([*limits_in("valid_range")[:1], *limits_in("valid_min")]), None)
+        high = next(iter([*limits_in("valid_range")[1:], *limits_in("valid_max")]), None)
         given = [limit for limit in (low, high) if limit is not None]
         valid = (-np.inf if low is None else float(low), np.inf if high is None else float(high))
         # CF gives the range in stored numbers, but NCEP and others give packed integers a physical one.
@@ -143,12 +144,7 @@ class Packing:
         hits = [mask for mask in missing if mask.any()]
         if tally is not None:
             self._count(raw, missing if hits else [], extremes, tally)
-            if self.range_is_ambiguous and self.valid:
-                kept = raw[~np.logical_or.reduce(np.broadcast_arrays(raw != raw, *missing))]
-                beyond = int(((kept < self.valid[0]) | (kept > self.valid[1])).sum())
-                if 0 < 2 * beyond <= kept.size and len(np.unique(kept[kept > self.valid[1]])) in range(1, _MOST_FLAGS):
-                    phrase = "would be invalid if its valid range, which is written in floats, counted stored numbers"
-                    tally[f"{phrase}; if it does, give it in whole numbers with `attrs` on fetch"] += beyond
+            self._count_possible_flags(raw, missing, tally)
         values = np.asarray(values, dtype=self.dtype)
         for mask in hits:
             values = values if values.flags.writeable else values.copy()
@@ -180,7 +176,9 @@ class Packing:
                 tally["lie outside its valid range, and are now missing"] += int((masks[-1] & ~marked).sum())
             raw = raw[~(marked | masks[-1])]
             extremes = _extremes(raw)
-        for extreme in set(extremes) if raw.itemsize > 1 else ():
+        if raw.itemsize == 1:  # data in single bytes reaches its type's limits
+            return
+        for extreme in set(extremes):
             if self._looks_like_marker(extreme):
                 same = raw == extreme
                 rest = raw[~same & np.isfinite(raw)].astype(np.float64)
@@ -189,6 +187,17 @@ class Packing:
                 if apart and not (self._scaled and self.markers):
                     phrase = f"are {extreme!s}, which looks like a missing-value marker that the file does not declare"
                     tally[f"{phrase}; if it is one, add `fill_value: {extreme!s}` on fetch"] += int(same.sum())
+
+    def _count_possible_flags(self, raw: NDArray[Any], masks: list[NDArray[np.bool_]], tally: Counter[str]) -> None:
+        """A few distinct stored numbers above a range that was taken as physical suggest that it counts stored ones."""
+        if not (self.range_is_ambiguous and self.valid):
+            return
+        low, high = self.valid
+        kept = raw[~np.logical_or.reduce(np.broadcast_arrays(raw != raw, *masks))]
+        beyond = int(((kept < low) | (kept > high)).sum())
+        if 0 < 2 * beyond <= kept.size and 0 < len(np.unique(kept[kept > high])) < _MOST_FLAGS:
+            phrase = "would be invalid if its valid range, which is written in floats, counted stored numbers"
+            tally[f"{phrase}; if it does, give it in whole numbers with `attrs` on fetch"] += beyond
 
     def _looks_like_marker(self, value: Any) -> bool:
         if self.stored.kind == "f":

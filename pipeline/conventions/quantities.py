@@ -80,17 +80,13 @@ def recognise(attrs: Attrs, stored: np.dtype[Any]) -> Kind:
 
 def flags_differ(a: Attrs, b: Attrs) -> bool:
     """Whether two variables give one code different meanings."""
-    ours, theirs = (
-        dict(
-            zip(
-                np.ravel(own.get("flag_values", [])).tolist(),
-                str(own.get("flag_meanings", "")).lower().split(),
-                strict=False,
-            )
-        )
-        for own in (a, b)
-    )
+    ours, theirs = _flag_meanings(a), _flag_meanings(b)
     return any(theirs.get(code, meaning) != meaning for code, meaning in ours.items())
+
+
+def _flag_meanings(attrs: Attrs) -> dict[Any, str]:
+    codes = np.ravel(attrs.get("flag_values", [])).tolist()
+    return dict(zip(codes, str(attrs.get("flag_meanings", "")).lower().split(), strict=False))
 
 
 def is_difference(attrs: Attrs) -> bool:

@@ -155,13 +155,17 @@ def tidied(ticks: NDArray[np.int64], blur: float = 0) -> NDArray[np.int64]:
     if not (known % (60 * 10**6)).any():
         return ticks
     step = _rising_step(known if (known[1:] > known[:-1]).all() else np.unique(known), 0.5, "higher") or np.inf
+    # Steps of a minute or more may miss by a two-hundredth, up to 30 s. Shorter ones may miss by 100 microseconds.
     slack = min(step / 200, 30e6) if 59e6 < step < np.inf else 100
-    slack += blur / 2 + 1e6 if blur > 1e6 else 0
+    if blur > 1e6:
+        slack += blur / 2 + 1e6
     for unit in [unit for unit in _ROUND_STEPS if 2.5 * slack < unit <= 1.01 * step + 2 * slack]:
         if not (known % unit).any():
             return ticks
         misses = (known + unit // 2) % unit - unit // 2
-        is_round = (misses == -1).all() or (misses.all() and abs((int(misses[0]) + 2) % 1000 - 2) <= 2 < abs(misses[0]))
+        first = int(misses[0])
+        by_milliseconds = abs(first) > 2 and abs((first + 2) % 1000 - 2) <= 2  # to within two microseconds
+        is_round = (misses == -1).all() or (misses.all() and by_milliseconds)
         is_shift = blur <= 1e6 and np.ptp(misses) <= 2 and is_round
         if np.abs(misses).max() <= slack and not is_shift:
             return np.where(ticks == MISSING, MISSING, (ticks + unit // 2) // unit * unit)

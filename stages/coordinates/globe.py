@@ -30,9 +30,9 @@ def pieces(longitudes: NDArray[Any]) -> tuple[list[tuple[Floats, NDArray[np.intp
     steps = np.diff(points, append=points[0] + 360)
     holes = steps > 2.5 * np.maximum(np.roll(steps, 1), np.roll(steps, -1))
     widest = int(steps.argmax())
-    holes[widest] |= len(steps) < 2 or (
-        steps[widest] >= 1.5 * np.delete(steps, widest).max() and _is_seam(columns, widest)
-    )
+    # Between the two ends of the stored axis, a step need be only a little longer than the others.
+    if len(steps) < 2 or (_is_seam(columns, widest) and steps[widest] >= 1.5 * np.delete(steps, widest).max()):
+        holes[widest] = True
     if not holes.any():
         return [(points, columns)], True
     first = (widest + 1) % len(points)

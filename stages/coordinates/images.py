@@ -76,7 +76,9 @@ def by_areas(index: Index, areas: Mapping[str, Area | Sequence[Area] | Literal["
     low, high = _bounds(index)
     numbers, is_touched = np.full(index.size, -1), np.zeros(index.size, bool)
     for number, (name, given) in enumerate(areas.items()):
-        for area in () if isinstance(given, str) else [given] if isinstance(given, Mapping) else given:
+        if isinstance(given, str):
+            continue
+        for area in [given] if isinstance(given, Mapping) else given:
             if stray := area.keys() - low.keys():
                 raise ConfigError(f"the images have no {min(stray)}", field=f"areas.{name}")
             limits = {dim: sorted(ends) for dim, ends in area.items()}

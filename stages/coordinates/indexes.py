@@ -111,7 +111,7 @@ def take_rows(index: Index, rows: NDArray[np.int64]) -> SourceIndex:
     return with_known(replace(index, size=len(rows), coords=index.labels(rows)), known)
 
 
-def as_ranges(rows: NDArray[np.int64]) -> list[range]:
+def consecutive(rows: NDArray[np.int64]) -> list[range]:
     """Rows in their order, as runs of consecutive ones."""
     runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
     return [range(int(run[0]), int(run[-1]) + 1) for run in runs if run.size]

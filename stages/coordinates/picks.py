@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,7 +62,8 @@ def cut(
         label = data[name].variable
         if label.dims == (name,):
             steps[name], labels = _steps(name, label, pick, field)
-            relabelled[name] = xr.Variable(name, labels, label.attrs) if name in data.coords else None
+            if name in data.coords:
+                relabelled[name] = xr.Variable(name, labels, label.attrs)
         elif set(label.dims) & set(also):
             raise ConfigError(f"'{name}' varies from row to row, so it cannot select", field=f"{field}.{name}")
         else:  # the coordinates of a curvilinear or unstructured grid
@@ -77,7 +78,7 @@ def cut(
         steps[dim] = steps[dim][np.isin(steps[dim], own)] if dim in steps else own
         relabelled.pop(dim, None)
     data, steps = meshes.renumbered(data, steps)
-    return data.isel(steps).assign_coords({k: v for k, v in relabelled.items() if v is not None}), steps
+    return data.isel(steps).assign_coords(relabelled), steps
 
 
 def _steps(name: str, label: xr.Variable, pick: Pick, field: str) -> tuple[Steps, NDArray[Any]]:
@@ -90,26 +91,40 @@ def _steps(name: str, label: xr.Variable, pick: Pick, field: str) -> tuple[Steps
         message = f"'{name}' is selected by its stamps, but by their bounds some variables cover the period before each"
         warnings.warn(f"{message}; fetch those in a stage of their own to select them by period", stacklevel=1)
     with blaming(f"{field}.{name}"):
-        if not isinstance(pick, Span):
-            listed = [pick] if isinstance(pick, str) else pick
-            found = [_inside(name, _dates_for(one, label), Span(start=one, end=one), longitude)[0] for one in listed]
-            steps = np.array(list(dict.fromkeys(np.concatenate([np.arange(0), *found]).tolist())), np.int64)
-            if not steps.size:
-                raise ConfigError(f"the list for '{name}' is empty")
-            if longitude and label.dims == (name,) and values.dtype.kind in "iuf":
-                steps = steps[np.sort(np.unique(np.round(values[steps] % 360, 4), return_index=True)[1])]
-            return steps, values[steps]
-        steps, labels = _inside(name, times.within_periods(values, label.attrs), pick, longitude)
-        if longitude and label.dims == (name,) and labels.dtype.kind in "iuf":  # a grid may have both 0 and 360
-            again = np.flatnonzero(np.abs(np.diff(labels)) < 1e-4) + 1
-            steps, labels = np.delete(steps, again), np.delete(labels, again)
-        kept = np.arange(len(steps))[:: pick.every]
-        if pick.last and pick.last > len(kept):
-            raise ConfigError(
-                f"'{name}' has only {len(kept):,} steps there, and not {pick.last:,}", hint="lower `last`"
-            )
-        kept = kept[-(pick.last or len(kept)) :]
-        return steps[kept], (labels if longitude else values[steps])[kept]
+        if isinstance(pick, Span):
+            return _of_span(name, label, pick, longitude)
+        return _of_list(name, label, pick, longitude)
+
+
+def _of_list(name: str, label: xr.Variable, pick: str | Sequence[str], longitude: bool) -> tuple[Steps, NDArray[Any]]:
+    """In the order of the list, and each step once."""
+    listed = [pick] if isinstance(pick, str) else pick
+    if not listed:
+        raise ConfigError(f"the list for '{name}' is empty")
+    found = [_inside(name, _dates_for(one, label), Span(start=one, end=one), longitude)[0] for one in listed]
+    steps = np.array(list(dict.fromkeys(np.concatenate(found).tolist())), np.int64)
+    if longitude and _is_numeric_axis(name, label):  # a grid may have both 0 and 360
+        _, firsts = np.unique(np.round(label.values[steps] % 360, 4), return_index=True)
+        steps = steps[np.sort(firsts)]
+    return steps, label.values[steps]
+
+
+def _of_span(name: str, label: xr.Variable, span: Span, longitude: bool) -> tuple[Steps, NDArray[Any]]:
+    steps, labels = _inside(name, times.within_periods(label.values, label.attrs), span, longitude)
+    if longitude and _is_numeric_axis(name, label):  # a grid may have both 0 and 360
+        again = np.flatnonzero(np.abs(np.diff(labels)) < 1e-4) + 1
+        steps, labels = np.delete(steps, again), np.delete(labels, again)
+    kept = np.arange(len(steps))[:: span.every]
+    if span.last:
+        if span.last > len(kept):
+            message = f"'{name}' has only {len(kept):,} steps there, and not {span.last:,}"
+            raise ConfigError(message, hint="lower `last`")
+        kept = kept[-span.last :]
+    return steps[kept], labels[kept] if longitude else label.values[steps[kept]]
+
+
+def _is_numeric_axis(name: str, label: xr.Variable) -> bool:
+    return label.dims == (name,) and label.dtype.kind in "iuf"
 
 
 def _dates_for(text: str, label: xr.Variable) -> NDArray[Any]:
@@ -132,11 +147,9 @@ def _inside(name: str, values: NDArray[Any], span: Span, longitude: bool) -> tup
     if not steps.size:
         distinct = np.unique(values)
         held = ", ".join(map(show, distinct)) if len(distinct) <= 40 else f"{show(distinct[0])} to {show(distinct[-1])}"
-        asked = (
-            f"at {span.start}"
-            if span.start == span.end
-            else f"from {span.start or 'its start'} to {span.end or 'its end'}"
-        )
+        asked = f"from {span.start or 'its start'} to {span.end or 'its end'}"
+        if span.start == span.end:
+            asked = f"at {span.start}"
         raise ConfigError(f"'{name}' has no step {asked}", hint=f"it has {held}; a range is {{start: ..., end: ...}}")
     return steps, labels
 

@@ -20,7 +20,7 @@ Floats = NDArray[np.float64]
 @dataclass(frozen=True)
 class Formula:
     name: str
-    """That of the variable."""
+    """The name of the variable."""
     method: Method
     epsilon: float
     percentiles: tuple[float, float]
@@ -45,7 +45,8 @@ class Formula:
         variable = data.variables[self.name]
         values = variable.values
         if values.dtype.kind != "f" and (lengths := extents.of(data.coords.variables, variable.sizes)):
-            extents.blank(values := values.astype(np.float64), variable.dims, lengths)
+            values = values.astype(np.float64)
+            extents.blank(values, variable.dims, lengths)
         variable = xr.Variable(variable.dims, self._warp(values))
         return percentiles.count(variable, keep) if self.method == "percentile" else moments.summarize(variable, keep)
 

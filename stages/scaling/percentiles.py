@@ -44,7 +44,8 @@ def merge(*parts: Counts) -> Counts:
 def percentiles(counts: Counts, wanted: Sequence[float], levels: Sequence[int]) -> NDArray[np.float64]:
     """As numpy's, with the shape `(wanted, *levels)`. A level without values has NaN."""
     found = np.full((len(wanted), math.prod(levels)), np.nan)
-    for own in np.split(counts, np.flatnonzero(np.diff(counts[0])) + 1, axis=1) if counts.size else ():
+    by_level = np.split(counts, np.flatnonzero(np.diff(counts[0])) + 1, axis=1) if counts.size else []
+    for own in by_level:
         ends = np.cumsum(own[2])
         ranks = np.array(wanted) / 100 * (ends[-1] - 1)
         below, above = (own[1, np.searchsorted(ends, rank, "right")] for rank in (np.floor(ranks), np.ceil(ranks)))
