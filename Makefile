@@ -63,7 +63,7 @@ $(VENV)/.bench: $(VENV)/.installed
 bench-loader: $(VENV)/.bench $(PEER_VENV)/.installed
 	$(BIN)/python -m benchmarks.loader.speed --peer-python $(PEER_VENV)/bin/python $(ARGS)
 
-# It writes tens of GB of temporary files, and needs `minio` on the PATH.
+# It writes tens of GB of temporary files, and needs `minio` on the PATH, the data in ../shared and the Hugging Face hub.
 bench: bench-loader .venv-deepmd/.installed
 	$(BIN)/python -m benchmarks.loader.memory
 	$(BIN)/python -m benchmarks.loader.quality
@@ -77,7 +77,9 @@ bench: bench-loader .venv-deepmd/.installed
 	$(BIN)/python -m benchmarks.masked
 	$(BIN)/python -m benchmarks.pde
 	$(BIN)/python -m benchmarks.vision
+	$(BIN)/python -m benchmarks.intervals
 	$(BIN)/python -m benchmarks.atoms
+	$(BIN)/python -m benchmarks.atoms --curve
 	$(BIN)/python -m benchmarks.kit.exchange
 
 # It needs 30 GB of free disk, and `minio` on the PATH.

@@ -14,10 +14,12 @@ import numpy as np
 import xarray as xr
 from zarr.codecs import BloscCodec, Crc32cCodec
 
+from benchmarks.tables import print_table
 from pipeline import run
 from stages import Fetch
 
 FILES, STEPS, LAT, LON = 16, 256, 181, 360
+MEGABYTES = FILES * STEPS * LAT * LON * 4 / 1e6
 ROUNDS = 3
 LEVEL = 5  # of lz4 in the cache's stores
 # The peak of this program alone: getrusage would count the parent's, which a child inherits.
@@ -71,30 +73,32 @@ def peak_megabytes(folder: Path, copies: int) -> float:
     return int(done.stdout) / 1024
 
 
+def race(source: str, url: str, target: Path) -> list[str]:
+    seconds: dict[object, list[float]] = {ours: [], peer: []}
+    for _ in range(ROUNDS):
+        last_rows = []
+        for write in (ours, peer):
+            start = time.perf_counter()
+            store = write(url, target)
+            seconds[write].append(time.perf_counter() - start)
+            last_rows.append(xr.open_zarr(store).t[-1].values)
+            shutil.rmtree(target)
+        np.testing.assert_allclose(*last_rows, rtol=1e-6)
+    our_rate, their_rate = (MEGABYTES / statistics.median(own) for own in seconds.values())
+    return [source, f"{our_rate:.0f}", f"{their_rate:.0f}", f"{our_rate / their_rate:.2f}x"]
+
+
 def main() -> None:
     warnings.simplefilter("ignore")
-    megabytes = FILES * STEPS * LAT * LON * 4 / 1e6
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        print(f"| Source, {megabytes:.0f} MB decoded | fetch, MB/s | xarray, MB/s | ratio |\n|---|---|---|---|")
-        for source, url in make(folder).items():
-            seconds: dict[object, list[float]] = {ours: [], peer: []}
-            for _ in range(ROUNDS):
-                last = []
-                for write in (ours, peer):
-                    start = time.perf_counter()
-                    store = write(url, folder / "out")
-                    seconds[write].append(time.perf_counter() - start)
-                    last.append(xr.open_zarr(store).t[-1].values)
-                    shutil.rmtree(folder / "out")
-                np.testing.assert_allclose(*last, rtol=1e-6)
-            a, b = (megabytes / statistics.median(own) for own in seconds.values())
-            print(f"| {source} | {a:.0f} | {b:.0f} | {a / b:.2f}x |", flush=True)
+        rows = (race(source, url, folder / "out") for source, url in make(folder).items())
+        print_table(["Source", "`fetch` (MB/s)", "xarray (MB/s)", "Ratio"], rows)
         if sys.platform == "linux":
             np.save(folder / "u.npy", month(0).t.values)
-            print("\n| Source, MB | fetch's peak memory, MB |\n|---|---|")
-            for copies in (FILES // 4, 2 * FILES):
-                print(f"| {megabytes * copies / FILES:.0f} | {peak_megabytes(folder, copies):.0f} |")
+            small, large = (peak_megabytes(folder, copies) for copies in (FILES // 4, 2 * FILES))
+            print(f"Peak memory is {small:.0f} MB for a source of {MEGABYTES / 4:.0f} MB,")
+            print(f"and {large:.0f} MB for one of {2 * MEGABYTES / 1000:.1f} GB.")
 
 
 if __name__ == "__main__":

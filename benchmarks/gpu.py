@@ -17,6 +17,7 @@ import zarr
 
 from benchmarks.loader import stores
 from benchmarks.loader.workloads import WORKLOADS
+from benchmarks.tables import print_table
 from pipeline import ShardedDataset, events, run
 from pipeline.units import cores
 from stages import Fetch, Normalize, Train
@@ -43,7 +44,7 @@ def loader_alone(data: Normalize, cache: Path) -> str:
     return f"The loader alone puts {rates}."
 
 
-def trained(data: Normalize, cache: Path, width: int) -> str:
+def trained(data: Normalize, cache: Path, width: int) -> list[str]:
     stage = Train(
         input=data,
         task={"use": "forecast", "history": _HISTORY},
@@ -64,8 +65,8 @@ def trained(data: Normalize, cache: Path, width: int) -> str:
     metrics = run(stage, cache=cache, listeners=[listen]).metrics
     (first, began), (last, ended) = logged[0], logged[-1]
     seconds = (ended - began) / (last - first)
-    figures = f"{metrics['steps']} | {1e3 * seconds:.0f} | {_BATCH / seconds:,.0f} | {metrics['data_wait']:.1%}"
-    return f"| unet, {metrics['parameters'] / 1e6:.1f} M parameters | {figures} |"
+    figures = [str(metrics["steps"]), f"{1e3 * seconds:.0f}", f"{_BATCH / seconds:,.0f}", f"{metrics['data_wait']:.1%}"]
+    return [f"unet, {metrics['parameters'] / 1e6:.1f} M parameters", *figures]
 
 
 def main() -> None:
@@ -78,9 +79,8 @@ def main() -> None:
         source, cache = write_store(Path(name), options.rows), Path(name, "cache")
         data = Normalize(input=Fetch(url=str(source), in_place=True), sample=64)
         print(loader_alone(data, cache))
-        print("\n| Model | Steps | ms a step | Samples a second | Waiting for data |\n|---|--:|--:|--:|--:|")
-        for width in options.widths:
-            print(trained(data, cache, width), flush=True)
+        rows = (trained(data, cache, width) for width in options.widths)
+        print_table(["Model", "Steps", "ms a step", "Samples a second", "Waiting for data"], rows)
 
 
 if __name__ == "__main__":

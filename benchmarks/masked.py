@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import argparse
 import tempfile
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from benchmarks.tables import Target, print_table, print_targets
 from pipeline import Catalog, Stage, run
 from stages import Evaluate, Fetch, Normalize, Split, Train
 
 ROOT = Path(__file__).resolve().parents[1]
 CUBIC = 1.475
 Figures = Mapping[str, float]
-Row = tuple[str, str, str, bool]
 
 
 def _ncep(data: Path, ranks: int, **changes: str) -> Stage:
@@ -74,59 +73,80 @@ def _levels(data: Path, ranks: int) -> Stage:
     )
 
 
-def _calibration(found: Figures) -> Iterator[Row]:
-    crps, mae, ratio = (found[f"air/{name}"] for name in ("crps", "mae", "spread_skill"))
-    yield "CRPS", f"{crps:.3f} K", f"below its mean's MAE, {mae:.3f}", crps < mae
-    yield "spread-skill", f"{ratio:.2f}", "0.7 to 1.3", 0.7 <= ratio <= 1.3
+def _rmse(found: Figures, *keys: str, digits: int = 3, factor: float = 1) -> str:
+    return ", ".join(f"{factor * found[f'{key}/rmse']:.{digits}f}" for key in keys)
 
 
-def _beats(baseline: str, found: Figures, *keys: str) -> Iterator[Row]:
-    for key in keys:
-        ours, theirs = found[f"{key}/rmse"], found[f"{baseline}/{key}/rmse"]
-        yield f"RMSE of {key}", f"{ours:.4g}", f"below {baseline}, {theirs:.4g}", ours < theirs
+def _print_ncep(forecast: Figures, interpolation: Figures) -> None:
+    rows = []
+    for title, found, baselines in [
+        ("Forecast, 6 h", forecast, ["persistence"]),
+        ("Interpolation, one step", interpolation, ["cubic", "linear"]),
+    ]:
+        others = ", ".join(f"{name} {_rmse(found, f'{name}/air')}" for name in baselines)
+        rows.append(
+            [title, others, _rmse(found, "air"), f"{found['air/crps']:.3f}", f"{found['air/spread_skill']:.2f}"]
+        )
+    print_table(["Mask", "Baselines", "RMSE (K)", "CRPS", "Spread-skill"], rows, labels=2)
 
 
-def _interpolation(found: Figures) -> Iterator[Row]:
-    ours, linear, cubic = (found[f"{who}air/rmse"] for who in ("", "linear/", "cubic/"))
-    target = f"below {CUBIC}; here cubic has {cubic:.3f} and linear {linear:.3f}"
-    yield "RMSE of air", f"{ours:.3f} K", target, ours < min(cubic, CUBIC)
-    yield from _calibration(found)
+def _print_fields(peru: Figures, levels: Figures) -> None:
+    def both(found: Figures, baseline: str, keys: list[str], **form: Any) -> list[str]:
+        return [_rmse(found, *keys, **form), _rmse(found, *(f"{baseline}/{key}" for key in keys), **form)]
+
+    monthly = "Next month of ERA5 over Peru, against climatology"
+    missing = "A missing step of global ERA5 at 3°, against linear interpolation"
+    rows = [
+        [monthly, "`t2m` (K)", *both(peru, "climatology", ["t2m"])],
+        ["", "`u10`, `v10` (m/s)", *both(peru, "climatology", ["u10", "v10"])],
+        ["", "`tp` (mm)", *both(peru, "climatology", ["tp"], factor=1000)],
+        [missing, "`t` at 500, 850 hPa (K)", *both(levels, "linear", _by_level("t"), digits=2)],
+        ["", "`z` at 500, 850 hPa (m²/s²)", *both(levels, "linear", _by_level("z"), digits=0)],
+    ]
+    print_table(["Data and baseline", "Field", "RMSE", "Baseline"], rows, labels=2)
 
 
-RUNS: dict[str, tuple[Callable[[Path, int], Stage], Callable[[Figures], list[Row]]]] = {
-    "forecast": (_ncep, lambda found: [*_beats("persistence", found, "air"), *_calibration(found)]),
-    "interpolation": (
-        lambda data, ranks: _ncep(data, ranks, **{"task.mask": "interpolation"}),
-        lambda found: list(_interpolation(found)),
-    ),
-    "peru": (_peru, lambda found: list(_beats("climatology", found, "t2m", "u10", "v10", "tp"))),
-    "levels": (
-        _levels,
-        lambda found: list(
-            _beats("linear", found, *(f"{name}/isobaricInhPa={p}" for name in "tz" for p in (500, 850)))
-        ),
-    ),
-}
+def _by_level(name: str) -> list[str]:
+    return [f"{name}/isobaricInhPa={level}" for level in (500, 850)]
+
+
+def _targets(found: Mapping[str, Figures]) -> Iterator[Target]:
+    for case, baseline, keys in [
+        ("forecast", "persistence", ["air"]),
+        ("interpolation", "cubic", ["air"]),
+        ("peru", "climatology", ["t2m", "u10", "v10", "tp"]),
+        ("levels", "linear", [*_by_level("t"), *_by_level("z")]),
+    ]:
+        for key in keys:
+            ours, theirs = found[case][f"{key}/rmse"], found[case][f"{baseline}/{key}/rmse"]
+            yield f"{case}: {key} beats {baseline}", f"{ours:.4g} against {theirs:.4g}", ours < theirs
+    rmse = found["interpolation"]["air/rmse"]
+    yield f"interpolation: RMSE below {CUBIC} K", f"{rmse:.3f} K", rmse < CUBIC
+    for case in ("forecast", "interpolation"):
+        crps, mae, ratio = (found[case][f"air/{name}"] for name in ("crps", "mae", "spread_skill"))
+        yield f"{case}: CRPS below the mean's MAE", f"{crps:.3f} against {mae:.3f} K", crps < mae
+        yield f"{case}: spread-skill from 0.7 to 1.3", f"{ratio:.2f}", 0.7 <= ratio <= 1.3
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=ROOT.parent / "shared/data", help="holds the folder `weather`")
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--cache", help="keep the runs here, to look at them; by default they are thrown away")
     options = parser.parse_args()
     if not (data := options.data.resolve() / "weather").is_dir():
         parser.error(f"{data} is absent; give --data")
-    print("| Run | Seconds | Figure | Result | Target | Met |\n|---|---|---|---|---|---|")
+    cases = {
+        "forecast": _ncep(data, options.ranks),
+        "interpolation": _ncep(data, options.ranks, **{"task.mask": "interpolation"}),
+        "peru": _peru(data, options.ranks),
+        "levels": _levels(data, options.ranks),
+    }
     with tempfile.TemporaryDirectory() as scratch:
-        for name in options.only:
-            (build, judge), start = RUNS[name], time.perf_counter()
-            found = run(build(data, options.ranks), cache=options.cache or scratch).metrics
-            lead = f"{name} | {time.perf_counter() - start:.0f}"
-            for *cells, met in judge(found):
-                print(f"| {lead} | {' | '.join(cells)} | {'yes' if met else 'NO'} |", flush=True)
-                lead = " | "
+        found = {name: run(stage, cache=options.cache or scratch).metrics for name, stage in cases.items()}
+    _print_ncep(found["forecast"], found["interpolation"])
+    _print_fields(found["peru"], found["levels"])
+    print_targets(_targets(found))
 
 
 if __name__ == "__main__":

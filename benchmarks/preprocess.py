@@ -28,6 +28,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from benchmarks.tables import print_table
+
 FILES, VARIABLES, SHAPE = 24, 8, (168, 64, 128)
 PIPELINE = [sys.executable, "-P", "-m", "pipeline"]
 
@@ -52,6 +54,7 @@ tokens.transpose("time", "lat_token", "lon_token", "lat_patch", "lon_patch").dro
 """
 
 Row = tuple[str, str, str]
+"""What is measured, the result, and the most that it should be."""
 
 
 @dataclass(frozen=True)
@@ -143,24 +146,15 @@ def speed(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
         shutil.rmtree(folder / "script.zarr", ignore_errors=True)
         script, cold, cached = measure([sys.executable, "-c", SCRIPT], folder), run(folder, cold=True), run(folder)
         spare.rename(last)
-        rounds.append((script, cold, cached, appended := run(folder)))
+        rounds.append((script, cold, cached, run(folder)))
         last.rename(spare)
     aside(compare, json.loads(cold.output)["stages"]["tokens"]["url"], folder / "script.zarr")
     theirs, ours, idle, more = (statistics.median(m.seconds for m in column) for column in zip(*rounds, strict=True))
-    counts = json.loads(appended.output)["stages"]["tokens"]["partitions"]
-    yield "The xarray script (tokens stored)", f"{theirs:.1f} s, {script.megabytes:.0f} MB", ""
-    yield (
-        "Cold (raw and tokens stored)",
-        f"{ours:.1f} s, {cold.megabytes:.0f} MB: {ours / theirs:.2f}x",
-        "1.0x; aim 0.65x",
-    )
-    yield "Nothing changed", f"{idle:.2f} s", "2 s"
-    share = f"{(more - idle) / (ours - idle):.0%} of cold, less the line above from both"
-    yield (
-        f"A 25th file ({counts['computed']} partitions computed, {counts['reused']} reused)",
-        f"{more:.1f} s: {share}",
-        "25%",
-    )
+    yield "The xarray script, which stores the tokens", f"{theirs:.1f} s, {script.megabytes:.0f} MB", ""
+    measured = f"{ours:.1f} s, {cold.megabytes:.0f} MB: {ours / theirs:.2f}x the time"
+    yield "A cold run, which stores the raw data too", measured, "1.0x"
+    yield "A 25th file", f"{(more - idle) / (ours - idle):.0%} of the cold time, start-up aside", "25%"
+    yield "Nothing changed", f"{idle:.1f} s", "2 s"
 
 
 def memory(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
@@ -170,19 +164,19 @@ def memory(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
     one = run(folder, cold=True).megabytes
     aside(write_files, folder / "source", range(few, many))
     ten = run(folder, cold=True).megabytes
-    yield f"Peak memory at {many} files and at {few}", f"{ten:.0f} MB / {one:.0f} MB: {ten / one:.2f}x", "1.5x"
+    yield f"Peak memory at {many} files, against {few}", f"{ten / one:.2f}x", "1.5x"
 
 
 def planning(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
     def median(*arguments: str) -> float:
         return statistics.median(measure([*PIPELINE, *arguments], folder).seconds for _ in range(options.repeats))
 
-    yield "`pipeline --help`", f"{median('--help'):.2f} s", "0.4 s"
     count = options.planning_files
     (folder / "catalog.yaml").write_text(EARLY_SPLIT.replace("lat: 8, lon: 8", "lat: 4, lon: 4"))
     aside(write_small_files, folder / "source", count)
-    yield f"Planning {count:,} new files", f"{measure([*PIPELINE, 'plan', 'catalog.yaml'], folder).seconds:.1f} s", ""
-    yield f"Planning {count:,} files seen before", f"{median('plan', 'catalog.yaml'):.1f} s", "10 s for 10,000"
+    new, seen = measure([*PIPELINE, "plan", "catalog.yaml"], folder).seconds, median("plan", "catalog.yaml")
+    yield f"Planning {count:,} files: new, and seen before", f"{new:.1f} s, and {seen:.1f} s", "10 s, seen before"
+    yield "`pipeline --help`", f"{median('--help'):.2f} s", "0.4 s"
 
 
 def main() -> None:
@@ -197,12 +191,13 @@ def main() -> None:
         parser.error(f"there is no part {unknown.pop()}")
     for package in ("pipeline", "stages"):  # as pip does, and has done for the script's libraries
         compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
-    print("| Preprocessing | Measured | At most |\n|---|---|---|")
+    rows: list[Row] = []
     for name in options.parts or parts:
         with tempfile.TemporaryDirectory(prefix="chunkline-bench-") as folder:
             Path(folder, "catalog.yaml").write_text(CATALOG)
-            for row in parts[name](Path(folder), options):
-                print(f"| {' | '.join(row)} |", flush=True)
+            rows += parts[name](Path(folder), options)
+    print_table(["", "Measured"], [row[:2] for row in rows], labels=2)
+    print_table(["Target", "Measured", "At most"], [row for row in rows if row[2]], labels=3)
 
 
 if __name__ == "__main__":

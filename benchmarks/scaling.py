@@ -1,7 +1,7 @@
 """The constants behind docs/scaling.md: what a row, a partition, a source file and a rank cost at ERA5's shape.
 
 Each figure is CPU time, peak memory or a count, taken in a process of its own at two or three sizes. A cost for each
-unit is the slope between two sizes, so that start-up drops out.
+unit is the slope between two sizes, so that start-up drops out. The page's tables, which follow from them, come last.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ from aiobotocore.client import AioBaseClient
 from s3fs import S3FileSystem
 
 from benchmarks import servers
+from benchmarks.tables import print_table
 from pipeline import ShardedDataset, Storage, run
 from pipeline.arrays import moments
 from pipeline.cache import collect, contents
@@ -51,20 +53,48 @@ LEVELS = [50, 100, 150, 200, 250, 300, 400, 500, 600, 700, 850, 925, 1000]
 GRID, TINY, YEAR, RANKS = (721, 1440), (2, 2), 8766, 256
 ROWS = 40 * YEAR
 CROPS = {"window": 6, "crop": {"lat": 72, "lon": 72}}
-SAMPLES: dict[str, dict[str, Any]] = {
-    "a whole row": {},
-    "6 rows of 72 x 72, the default buffer": CROPS,
-    "the same with 64 GB": {**CROPS, "buffer": "64GB"},
-    "the same with 128 GB": {**CROPS, "buffer": "128GB"},
-}
+TRAINING_ROWS, SAMPLED_ROWS = ROWS * 9 // 10, 400
+WRITES_A_SECOND = 3500  # what AWS promises for a prefix
 THREE_LEVELS = {"level": [500, 700, 850]}
+COPIED: list[tuple[str, dict[str, Any]]] = [
+    ("A whole row", {"buffer": "2GB"}),
+    ("6 rows of 72 x 72", {**CROPS, "buffer": "2GB"}),
+    ("The same", {**CROPS, "buffer": "64GB"}),
+    ("The same", {**CROPS, "buffer": "128GB"}),
+]
 IN_PLACE: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
-    ("a whole row", {}, {}),
-    ("a row's 3 of 13 levels", THREE_LEVELS, {}),
-    ("6 rows of 72 x 72 with 64 GB", {}, {**CROPS, "buffer": "64GB"}),
-    ("the same on 3 of 13 levels", THREE_LEVELS, {**CROPS, "buffer": "64GB"}),
+    ("A whole row", {}, {"buffer": "2GB"}),
+    ("The same, of 3 levels", THREE_LEVELS, {"buffer": "2GB"}),
+    ("6 rows of 72 x 72", {}, {**CROPS, "buffer": "64GB"}),
+    ("The same, of 3 levels", THREE_LEVELS, {**CROPS, "buffer": "64GB"}),
 ]
 Figures = dict[str, float]
+
+
+@dataclass
+class Page:
+    """The rows of the tables in docs/scaling.md."""
+
+    preparing: list[list[str]] = field(default_factory=list)
+    training: list[list[str]] = field(default_factory=list)
+
+    def add_rank(self, sample: str, buffer: str, figures: Figures) -> None:
+        print(f"One of {RANKS} ranks, {sample.lower()}, with {buffer}: {_show(figures)}")
+        own = [f"{figures['peak kB'] / 1e6:.1f} GB", f"{_rounded(figures['CPU ms a step'])} ms"]
+        together = [_rounded(RANKS * figures["requests a step"]), _rounded(RANKS * figures["MB a step"] / 1e3)]
+        self.training.append([sample, buffer, *own, *together])
+
+
+def _rounded(value: float) -> str:
+    """To two digits."""
+    return f"{float(f'{value:.2g}'):,.10g}"
+
+
+def _cpu_time(milliseconds: float) -> str:
+    seconds = milliseconds / 1e3
+    if seconds >= 3600:
+        return f"{_rounded(seconds / 3600)} core-hours"
+    return f"{_rounded(seconds / 60)} minutes" if seconds >= 60 else f"{_rounded(seconds)} s"
 
 
 def era5(rows: range, grid: tuple[int, int], values: Callable[[tuple[int, ...]], Any]) -> xr.Dataset:
@@ -122,12 +152,15 @@ def _show(figures: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {value:,.{0 if value > 99 else 3}f}" for name, value in figures.items() if value)
 
 
-def report(title: str, unit: str, found: Mapping[int, Figures]) -> None:
+def report(title: str, unit: str, found: Mapping[int, Figures]) -> Figures:
+    """Returns the cost of each unit, between the last two sizes."""
     print(title)
     for size, figures in found.items():
         print(f"  {size:,} {unit}s: {_show(figures)}")
-    for (m, a), (n, b) in itertools.pairwise(found.items()):
-        print(f"  each {unit}, {m:,} to {n:,}: {_show({name: (b[name] - a.get(name, 0)) / (n - m) for name in b})}")
+    for (fewer, low), (more, high) in itertools.pairwise(found.items()):
+        slope = {name: (high[name] - low.get(name, 0)) / (more - fewer) for name in high}
+        print(f"  each {unit}, {fewer:,} to {more:,}: {_show(slope)}")
+    return slope
 
 
 def _plan(stage: Any, cache: str) -> Plan:
@@ -149,16 +182,18 @@ def _fingerprint(stage: Any, cache: str) -> None:
                 node.fingerprint(rows)
 
 
-def planning(folder: Path) -> None:
+def planning(folder: Path, page: Page) -> None:
     stages = {rows: scaled(unwritten(folder, rows), rows * 9 // 10) for rows in (YEAR // 2, 2 * YEAR, ROWS)}
     cache = str(folder / "cache")
-    report("Planning from a zarr group", "row", {n: measure(partial(_only_plan, s, cache)) for n, s in stages.items()})
+    found = {rows: measure(partial(_only_plan, stage, cache)) for rows, stage in stages.items()}
+    report("Planning from a zarr group", "row", found)
+    page.preparing.append(["A plan, with `immutable`", _cpu_time(found[ROWS]["CPU ms"])])
     stages = dict(list(stages.items())[:2])
     found = {rows: measure(partial(_fingerprint, stage, cache)) for rows, stage in stages.items()}
     report("Fingerprints of both stores", "partition", found)
 
 
-def files(folder: Path) -> None:
+def files(folder: Path, page: Page) -> None:
     """A netCDF-4 file for each variable and day, with the real grid's labels and no values."""
     import netCDF4
 
@@ -213,7 +248,7 @@ def _make_bucket() -> None:
     Storage().filesystem("s3://cache")[0].mkdir("cache")
 
 
-def on_s3(folder: Path) -> None:
+def _on_s3(folder: Path) -> dict[str, Figures]:
     """Partitions of one tiny row, so that all that is left of their cost is bookkeeping."""
     found: dict[str, dict[int, Figures]] = {}
     with servers.minio(folder):
@@ -233,8 +268,7 @@ def on_s3(folder: Path) -> None:
             step("Appending a row to both stores", partial(_run, stage, cache))
             step("ls", partial(_ls, cache))
             step("gc of both older stores", partial(_collect, stage, cache))
-    for title, figures in found.items():
-        report(title, "row", figures)
+    return {title: report(title, "row", figures) for title, figures in found.items()}
 
 
 def _dispatch(count: int, folder: Path) -> None:
@@ -252,18 +286,32 @@ def _fold(count: int) -> None:
         total = {name: moments.merge(total[name], own) for name, own in pickle.loads(sent).items()}
 
 
-def dispatch(folder: Path) -> None:
+def dispatch(folder: Path, page: Page) -> None:
     report("Dask's client and scheduler", "task", {n: measure(partial(_dispatch, n, folder)) for n in (500, 2500)})
     report("The client's part in a result", "partition", {n: measure(partial(_fold, n)) for n in (500, 2500)})
 
 
-def real_rows(folder: Path) -> None:
+def _real_rows(folder: Path) -> Figures:
     found = {}
     for rows in (2, 4):
         era5(range(rows), GRID, noise).to_netcdf(folder / f"{rows}.nc")
         stage = scaled(Fetch(url=str(folder / f"{rows}.nc")), rows - 2)
         found[rows] = measure(partial(_run, stage, str(folder / f"cache_{rows}")))
-    report("Fetching and normalizing rows of 287 MB, on one thread and a local disk", "row", found)
+    return report("Fetching and normalizing rows of 287 MB, on one thread and a local disk", "row", found)
+
+
+def copying(folder: Path, page: Page) -> None:
+    """A row's cost is that of its requests, on S3, plus that of its values, on a disk."""
+    each = _on_s3(folder)
+    listing, bookkeeping = each["Planning from a zarr group that may change"], each["Fetching, fitting and normalizing"]
+    milliseconds = bookkeeping["CPU ms"] + _real_rows(folder)["CPU ms"]
+    page.preparing.append(["A plan, without it", _cpu_time(ROWS * listing["CPU ms of that plan"])])
+    page.preparing.append(["A copy, raw and normalized", _cpu_time(ROWS * milliseconds)])
+    appending = each["Appending a row to both stores"]
+    requests = ROWS * sum(count for name, count in appending.items() if name not in ("CPU ms", "peak kB"))
+    cores = WRITES_A_SECOND / (bookkeeping["PutObject"] * 1e3 / milliseconds)
+    print(f"Appending a row takes {_rounded(requests / 1e6)} million requests.")
+    print(f"About {_rounded(cores)} writing cores reach S3's limit.")
 
 
 def _lay_out(stage: Any, folder: str) -> Figures:
@@ -309,15 +357,14 @@ def _rank(source: Any, options: Mapping[str, Any]) -> Figures:
     return {**figures, "samples a block": block, "MB a block": data._blocks.slot_bytes / 1e6, **dict(each)}
 
 
-def loader(folder: Path) -> None:
-    stage = scaled(unwritten(folder, ROWS), ROWS * 9 // 10).input
+def loader(folder: Path, page: Page) -> None:
+    stage = scaled(unwritten(folder, ROWS), TRAINING_ROWS).input
     with servers.minio(folder):
         measure(_make_bucket)
         print("Writing a row to S3:", _show(measure(partial(_lay_out, stage, str(folder / "cache")))))
-        for title, options in SAMPLES.items():
-            print(
-                f"One of {RANKS} ranks, {title}:", _show(measure(partial(_rank, f"s3://cache/store/{GROUP}", options)))
-            )
+        page.training.append(["**Copied**", *[""] * 5])
+        for title, options in COPIED:
+            page.add_rank(title, options["buffer"], measure(partial(_rank, f"s3://cache/store/{GROUP}", options)))
 
 
 def _public_store(url: str, rows: int, written: int) -> None:
@@ -335,31 +382,37 @@ def _fit(stage: Any, cache: str) -> None:
     run(stage, cache=cache, scheduler="threads", workers=1)
 
 
-def in_place(folder: Path) -> None:
+def in_place(folder: Path, page: Page) -> None:
     measure(partial(_public_store, str(folder / "short.zarr"), 6, 5))
     short = Fetch(url=str(folder / "short.zarr"), in_place=True, immutable=True)
     found = {rows: measure(partial(_fit, scaled(short, rows - 1), str(folder / f"cache_{rows}"))) for rows in (2, 5)}
-    report("Statistics of rows of 287 MB, on one thread and a local disk", "row", found)
+    each = report("Statistics of rows of 287 MB, on one thread and a local disk", "row", found)
+    page.preparing.append([f"Statistics, with `sample: {SAMPLED_ROWS}`", _cpu_time(SAMPLED_ROWS * each["CPU ms"])])
+    page.preparing.append(["Statistics of all the training rows", _cpu_time(TRAINING_ROWS * each["CPU ms"])])
     given = {name: {"mean": 280, "std": 1} for name in UPPER + SURFACE}
     with servers.minio(folder):
         measure(_make_bucket)
         measure(partial(_public_store, "s3://cache/era5.zarr", ROWS, 1))
+        page.training.append(["**In place**", *[""] * 5])
         for title, select, options in IN_PLACE:
             source = Fetch(url="s3://cache/era5.zarr", select=select, in_place=True, immutable=True)
-            stage = Normalize(input=scaled(source, ROWS * 9 // 10).input, statistics=given)
+            stage = Normalize(input=scaled(source, TRAINING_ROWS).input, statistics=given)
             figures = measure(partial(_rank, stage, {**options, "cache": str(folder / "cache")}))
-            print(f"One of {RANKS} ranks in place, {title}:", _show(figures))
+            page.add_rank(title, options["buffer"], figures)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parts = {part.__name__: part for part in (planning, files, on_s3, dispatch, real_rows, loader, in_place)}
+    parts = {part.__name__: part for part in (planning, files, dispatch, copying, in_place, loader)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     warnings.simplefilter("ignore")
     os.environ["PYTHONWARNINGS"] = "ignore"
+    page = Page()
     for name in parser.parse_args(arguments).parts:
         with tempfile.TemporaryDirectory() as folder:
-            parts[name](Path(folder))
+            parts[name](Path(folder), page)
+    print_table(["Work", "CPU time"], page.preparing)
+    print_table(["Sample", "`buffer`", "Memory", "CPU a step", "Requests/s", "GB/s"], page.training)
 
 
 if __name__ == "__main__":

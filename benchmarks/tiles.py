@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import xarray as xr
 
+from benchmarks.tables import print_table, print_targets
 from pipeline import load_model, run
 from stages import Fetch, Predict, Train
 
@@ -50,24 +51,27 @@ def main() -> None:
     import torch
 
     with tempfile.TemporaryDirectory() as name:
-        folder, peaks = Path(name), []
+        folder, peaks, rows = Path(name), [], []
         model = load_model(run(trained(folder), cache=folder / "cache").url)
-        print("| Grid | Data | Peak memory | CPU time |\n|---|--:|--:|--:|")
         for height in HEIGHTS:
             run(image(folder, height), cache=folder / "cache")
             command = [sys.executable, "-m", "benchmarks.tiles", name, str(height)]
             peak, seconds = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-            print(f"| {height} x {WIDTH} | {20 * height * WIDTH / 1e6:.0f} MB | {peak:.0f} MB | {seconds:.0f} s |")
+            rows.append(
+                [f"{height} x {WIDTH}", f"{20 * height * WIDTH / 1e6:.0f} MB", f"{peak:.0f} MB", f"{seconds:.0f} s"]
+            )
             peaks.append(peak)
         source = image(folder, HEIGHTS[0])
         tiled = run(Predict(input=trained(folder), data=source), cache=folder / "cache").open().height.values
         with torch.no_grad():
             [whole] = model.module(torch.tensor(xr.open_dataset(source.url).bands.values).transpose(0, 1)[None])
     error, growth = np.abs(tiled - whole[0].numpy()).max(), peaks[-1] / peaks[0]
-    print("\n| Target | Measured | Met |\n|---|---|---|")
-    print(f"| Tiles equal the whole grid to {TOLERANCE:g} | {error:.1e} | {'yes' if error <= TOLERANCE else 'NO'} |")
+    print_table(["Grid", "Data", "Peak memory", "CPU time"], rows)
     times = HEIGHTS[-1] // HEIGHTS[0]
-    print(f"| Memory stays flat | {growth:.2f}x for {times}x the grid | {'yes' if growth <= MOST_GROWTH else 'NO'} |")
+    print(f"Predicting {times} times the rows takes {growth:.2f} times the memory ({peaks[-1]:.0f} MB),")
+    print(f"and a U-Net's tiles are within {error:.0e} of the whole grid's result.")
+    equal = f"Tiles equal the whole grid to {TOLERANCE:g}", f"{error:.1e}", error <= TOLERANCE
+    print_targets([equal, (f"Memory grows at most {MOST_GROWTH}x", f"{growth:.2f}x", growth <= MOST_GROWTH)])
 
 
 if __name__ == "__main__":

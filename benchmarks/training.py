@@ -17,6 +17,7 @@ import numpy as np
 import torch
 import xarray as xr
 
+from benchmarks.tables import print_table
 from pipeline import JobContext, Outcome, World, events, launch, run
 from pipeline.training.fit import FitSettings, fit
 from pipeline.training.settings import settings_from
@@ -62,10 +63,7 @@ def _race(stage: Train, context: JobContext, world: World) -> Outcome:
             train(world)
             times[who].append([b - a for a, b in itertools.pairwise(Net.starts[2:])])
     ours, bare = (np.mean(found, axis=1) for found in times.values())
-    ratio, overall = np.median(ours / bare), ours.sum() / bare.sum()
-    return Outcome(
-        {"ours": float(ours.mean()), "bare": float(bare.mean()), "ratio": float(ratio), "overall": float(overall)}
-    )
+    return Outcome({"ours": float(ours.mean()), "bare": float(bare.mean()), "ratio": float(np.median(ours / bare))})
 
 
 class Race(Train):
@@ -79,7 +77,7 @@ class Race(Train):
 def main() -> None:
     values = np.random.default_rng(0).normal(size=(2000, SIDE, SIDE)).astype("float32")
     data = Normalize(input=xr.Dataset({"u": (("time", "y", "x"), values)}))
-    print("| Ranks | Bare loop, ms a step | chunkline | Median ratio | Ratio of the totals |\n|---|---|---|---|---|")
+    rows = []
     for ranks in (1, 2):
         stage = Race(
             input=data,
@@ -92,7 +90,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as cache:
             found = run(stage, cache=cache).metrics
         ours, bare = found["ours"] * 1e3, found["bare"] * 1e3
-        print(f"| {ranks} | {bare:.1f} | {ours:.1f} | {found['ratio']:.3f} | {found['overall']:.3f} |", flush=True)
+        rows.append([str(ranks), f"{bare:.1f} ms", f"{ours:.1f} ms", f"{found['ratio']:.2f}x"])
+    print_table(["Ranks", "Bare loop", "chunkline", "Ratio"], rows, labels=0)
 
 
 if __name__ == "__main__":

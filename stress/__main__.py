@@ -12,8 +12,9 @@ from pathlib import Path
 import s3fs
 
 from benchmarks import servers
+from benchmarks.tables import print_table
 from stress import disk, faults, growth, in_place, kills, limits, mosaic, moved, outage, races, scale
-from stress.case import Broken, Case
+from stress.case import Broken, Case, Peaks
 
 SCENARIOS = ("kills", "faults", "outage", "races", "disk", "moved", "growth", "limits", "scale", "in_place", "mosaic")
 
@@ -26,6 +27,7 @@ def main() -> int:
     parser.add_argument("--gigabytes", type=int, default=10, help="it needs three times as much free disk")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     options, broken = parser.parse_args(), 0
+    peaks: Peaks = []
     warnings.simplefilter("ignore")
     print(f"Seed {options.seed}\n\n| Scenario | Seconds | Outcome |\n|---|--:|---|", flush=True)
     with tempfile.TemporaryDirectory() as name, servers.minio(Path(name, "minio")) as endpoint:
@@ -38,11 +40,11 @@ def main() -> int:
             "races": lambda: races.main(case, options.rounds, options.seed),
             "disk": lambda: disk.main(case),
             "moved": lambda: moved.main(case),
-            "growth": lambda: growth.main(Path(name)),
+            "growth": lambda: growth.main(Path(name), peaks),
             "limits": lambda: limits.main(Path(name)),
-            "scale": lambda: scale.main(Path(name), options.gigabytes),
-            "in_place": lambda: in_place.main(Path(name), endpoint, options.gigabytes),
-            "mosaic": lambda: mosaic.main(Path(name)),
+            "scale": lambda: scale.main(Path(name), options.gigabytes, peaks),
+            "in_place": lambda: in_place.main(Path(name), endpoint, options.gigabytes, peaks),
+            "mosaic": lambda: mosaic.main(Path(name), peaks),
         }
         for scenario in options.only:
             started = time.monotonic()
@@ -51,6 +53,8 @@ def main() -> int:
             except Broken as promise:
                 outcome, broken = f"BROKEN: {promise}", 1
             print(f"| {scenario} | {time.monotonic() - started:.0f} | {outcome} |", flush=True)
+    if peaks:
+        print_table(["Input", "A tenth of it", "All of it"], peaks)
     return broken
 
 

@@ -51,6 +51,9 @@ PROCESSES.set_forkserver_preload(
     ["stress.case", "pipeline.training.fit", *_LIBRARIES, *(f"stages.{s}" for s in _STAGES)]
 )
 
+Peaks = list[list[str]]
+"""The manual's table of memory, to which scenarios add rows: an input, its peak at a tenth of its size, and whole."""
+
 
 class Broken(Exception):
     """A promise did not hold."""

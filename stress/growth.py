@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from stress.case import require
+from stress.case import Peaks, require
 
 MB = 10**6
 _PATIENCE = 1200
@@ -201,7 +202,10 @@ def chain(folder: Path, length: int) -> dict[str, Usage]:
     return used
 
 
-def _grow(folder: Path, measure: Callable[[Path, int], dict[str, Usage]], size: int, idle: Usage) -> str:
+def _grow(
+    folder: Path, title: str, measure: Callable[[Path, int], dict[str, Usage]], size: int, idle: Usage
+) -> tuple[str, list[str]]:
+    """Returns all that was measured, and the highest peak of any command at each size."""
     used = []
     for own in (size // 10, size):
         folder.mkdir()
@@ -214,23 +218,29 @@ def _grow(folder: Path, measure: Callable[[Path, int], dict[str, Usage]], size: 
         large = used[1][command]
         lines.append(f"{command} {small} and {large}")
         allowed = _SLACK * 10 * (max(small.seconds - idle.seconds, 0) + _NOISE_SECONDS)
-        require(large.seconds - idle.seconds <= allowed, f"time grows linearly with {folder.name}: {lines[-1]}")
-    return f"{folder.name}, {size // 10:,} and {size:,}: {', '.join(lines)}"
+        require(large.seconds - idle.seconds <= allowed, f"time grows linearly. {title}: {lines[-1]}")
+    peaks = [f"{max(usage.peak for usage in commands.values()) / MB:.0f} MB" for commands in used]
+    return f"{title}, at a tenth and whole: {', '.join(lines)}", peaks
 
 
-def main(folder: Path) -> str:
+def main(folder: Path, peaks: Peaks) -> str:
     (folder / "idle").mkdir()
     (folder / "idle/table.csv").write_text("x,label\n1,a\n2,b\n")
     write_catalog(folder / "idle", {"raw": {"use": "fetch", "url": "table.csv"}})
     idle = pipeline(folder / "idle", "run")
-    cases: dict[str, tuple[Callable[[Path, int], dict[str, Usage]], int]] = {
-        "rows": (rows, 10**7),
-        "dated rows": (lambda own, size: rows(own, size, dated=True), 10**7),
-        "MB of measurements": (lambda own, size: measurements(own, size, idle), _TABLE_MB),
-        "MB of pixels": (lambda own, size: pixels(own, size, idle), _TABLE_MB),
-        "rows beside a long cell": (lambda own, size: long_cell(own, size, idle), 30_000),
-        "keys of JSON": (own_keys, 10**6),
-        "classes": (classes, 10_000),
-        "stages": (chain, 1000),
-    }
-    return "; ".join([f"idle: {idle}", *(_grow(folder / name, *case, idle) for name, case in cases.items())])
+    found = [f"idle: {idle}"]
+
+    def grow(title: str, measure: Callable[[Path, int], dict[str, Usage]], size: int) -> None:
+        outcome, own_peaks = _grow(folder / "growing", title, measure, size, idle)
+        found.append(outcome)
+        peaks.append([title, *own_peaks])
+
+    grow("10 million rows of 8 bytes", rows, 10**7)
+    grow("The same, with a time for each row", partial(rows, dated=True), 10**7)
+    grow(f"A CSV of {_TABLE_MB} MB", partial(measurements, idle=idle), _TABLE_MB)
+    grow("The same, of pixels", partial(pixels, idle=idle), _TABLE_MB)
+    grow("A CSV of 30,000 rows, with one cell of 10,000 characters", partial(long_cell, idle=idle), 30_000)
+    grow("A million JSON records that share no keys, which are refused", own_keys, 10**6)
+    grow("Training and scoring with 10,000 classes", classes, 10_000)
+    grow("A chain of 1,000 stages", chain, 1000)
+    return "; ".join(found)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.loader import stores
 from benchmarks.loader.workloads import WORKLOADS
-from stress.case import require
+from stress.case import Peaks, require
 from stress.scale import run_under_cap
 
 LARGEST_CACHE = 10e6
@@ -33,7 +33,7 @@ stages:
 """
 
 
-def main(folder: Path, endpoint: str, gigabytes: int) -> str:
+def main(folder: Path, endpoint: str, gigabytes: int, peaks: Peaks) -> str:
     layout = WORKLOADS["1.5deg-all"]
     workload = replace(layout, shape=(_ROWS_A_GB * gigabytes, *layout.shape[1:]))
     source = stores.Stores(folder, workload)
@@ -47,5 +47,7 @@ def main(folder: Path, endpoint: str, gigabytes: int) -> str:
     require(stages["scores"]["metrics"]["samples"] == test_rows - 1, "every test sample is scored")
     cache = stores.stored_bytes(folder / ".pipeline") - stores.stored_bytes(Path(stages["model"]["url"]))
     found = f"{gigabytes} GB: {seconds:.0f} s, peak {peak / 1e9:.2f} GB; the cache less the model: {cache / 1e6:.1f} MB"
+    title = f"{gigabytes} GB in place on MinIO, to scores on 2 ranks in {seconds:.0f} s"
+    peaks.append([title, "", f"{peak / 1e9:.2f} GB"])
     require(cache < LARGEST_CACHE, f"no copy is stored: {found}")
     return found

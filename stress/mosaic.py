@@ -11,7 +11,7 @@ import torch
 from rasterio.windows import Window
 
 from pipeline import load_model
-from stress.case import require
+from stress.case import Peaks, require
 from stress.scale import run_under_cap
 
 SCENES = Path(__file__).resolve().parents[2] / "shared/data/rasters/terramesh"
@@ -77,7 +77,7 @@ def _in_one_pass(model_url: str, mosaic: Path, window: Window) -> np.ndarray:
     return np.array(model.spec.extras["classes"])[logits[0].argmax(0)]
 
 
-def main(parent: Path, side: int = 10_000) -> str:
+def main(parent: Path, peaks: Peaks, side: int = 10_000) -> str:
     if not SCENES.exists():
         return "skipped, since ../shared is absent"
     folder = parent / "mosaic"
@@ -99,6 +99,8 @@ def main(parent: Path, side: int = 10_000) -> str:
     shutil.rmtree(folder)
 
     found = f"{side:,} x {side:,}: {seconds:.0f} s, peak {peak / 1e9:.2f} GB; {right / side**2:.1%} right"
+    title = f"Masks for a GeoTIFF of {side:,} x {side:,} pixels and 12 bands, in {seconds:.0f} s"
+    peaks.append([title, "", f"{peak / 1e9:.2f} GB"])
     require(agreement >= _LEAST_AGREEMENT, f"there are no seams: {agreement:.4%} of a window agree with one pass")
     require(right / side**2 >= _LEAST_ACCURACY, f"the map shows the land cover: {found}")
     require(peak < MOST_MEMORY, f"memory stays under 1.5 GB: {found}")

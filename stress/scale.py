@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import xarray as xr
 
-from stress.case import air, require
+from stress.case import Peaks, air, require
 
 CAP = 3e9
 STEPS, LAT, LON = 480, 180, 360  # a file of an eighth of a GB
@@ -78,9 +78,10 @@ def _measure(folder: Path, gigabytes: int) -> tuple[float, int]:
     return seconds, peak
 
 
-def main(folder: Path, gigabytes: int) -> str:
+def main(folder: Path, gigabytes: int, peaks: Peaks) -> str:
     (small, low), (large, high) = _measure(folder / "small", 1), _measure(folder / "large", gigabytes)
     found = f"1 GB: {small:.0f} s, peak {low / 1e9:.2f} GB; {gigabytes} GB: {large:.0f} s, peak {high / 1e9:.2f} GB"
+    peaks.append([f"{gigabytes} GB, copied and trained on", f"{low / 1e9:.2f} GB", f"{high / 1e9:.2f} GB"])
     require(large <= _SLACK * gigabytes * small, f"time grows linearly: {found}")
     require(high <= _SLACK * low, f"memory stays flat: {found}")
     return found

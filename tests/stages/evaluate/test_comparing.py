@@ -13,24 +13,16 @@ import xarray as xr
 from helpers import cli, shared, weather, write
 from learners import frozen
 
+from benchmarks.intervals import coverage
 from pipeline import Comparison, ConfigError, plan, run
 from stages import Derive, Evaluate, Fetch, Predict, Regrid, Resample, Scorecard, Select, Split
-from stages.evaluate.bootstrap import Bootstrap, Confidence, longest_memory
+from stages.evaluate.bootstrap import Bootstrap, Confidence
 from stages.thresholds import ETS, FSS, Brier
 
 
 @pytest.mark.parametrize(("memory", "length"), [(0.0, 20), (0.5, 200), (0.9, 400)])
 def test_intervals_cover_the_true_mean_of_a_correlated_series(memory, length):
-    random, trials, covered = np.random.default_rng(1), 800, 0
-    series = scipy.signal.lfilter([1], [1, -memory], random.normal(size=(trials, length + 100)))[:, 100:]
-    counts = {}
-    for own in series:
-        bootstrap = Bootstrap(length, Confidence(), longest_memory([own]))
-        if bootstrap.block not in counts:
-            counts[bootstrap.block] = bootstrap.counts
-        low, high = bootstrap.interval(own.mean(), counts[bootstrap.block] @ own / length)
-        covered += low < 0 < high
-    assert 0.915 < covered / trials < 0.975  # so many trials have a standard error of 0.008
+    assert 0.915 < coverage(memory, length, series=800) < 0.975  # so many have a standard error of 0.008
 
 
 def test_independent_units_get_students_interval_and_p_value():
