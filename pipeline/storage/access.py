@@ -101,7 +101,7 @@ class Storage:
         options = self.options(url)
         if not urls.is_s3(url):
             try:
-                if urls.scheme(url) in ("http", "https"):
+                if urls.is_web(url):
                     options = _web_options(options)
                 elif urls.scheme(url) in ("gs", "gcs"):  # a remembered listing would hide new and changed objects
                     options = {**options, "use_listings_cache": False}

@@ -29,6 +29,10 @@ def is_s3(url: str) -> bool:
     return scheme(url) in ("s3", "s3a")
 
 
+def is_web(url: str) -> bool:
+    return scheme(url) in ("http", "https")
+
+
 def is_hub_model(url: str) -> bool:
     """Whether it names a model on the Hugging Face hub, which has versions of its own and is no folder to list."""
     return url.startswith("hf://") and not url.startswith(("hf://datasets/", "hf://spaces/", "hf://buckets/"))

@@ -5,34 +5,43 @@ from __future__ import annotations
 import contextlib
 import glob
 import itertools
+import json
 import os
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from pipeline import ConfigError, DataError, Entry, Storage, urls
 
 SPLIT_ORDER = ("train", "val", "test")
-_ZARR_MARKERS = ("zarr.json", ".zgroup")
+ICECHUNK = "ICE\N{ICE CUBE}CHUNK".encode()
+"""The first bytes of each file of an Icechunk repository."""
+_ZARR_MARKERS = ("/zarr.json", "/.zgroup")
 _OTHER_MARKERS = {
-    "repo": ("icechunk", "ICE\N{ICE CUBE}CHUNK".encode()),
+    "repo": ("icechunk", ICECHUNK),
     "refs/branch.main/ref.json": ("icechunk", b'"snapshot"'),
     ".zmetadata": ("kerchunk", b'"record_size"'),
 }
 """A file in the folder, with the format that it shows if it holds these bytes."""
 _STORE_ENDINGS = (".zarr", ".icechunk", ".parq", ".parquet")
 _NOT_DATA = re.compile(
-    r"(^|/)(\.|__MACOSX|readme|licen[cs]e)|\.(md|rst|pdf|html|py|ipynb|sh|log|md5|sha\d*)$|grib.*\.idx$"
-    r"|\.(aux\.xml|ovr)$|/thumbs\.db$",
-    re.I,
+    r"""
+    /(\.|__MACOSX|readme)
+    | /licen[cs]e(?![^./]{2,}.*\.(np[yz]|png|jpe?g|tiff?)$)  # but license_plate/1.png is data
+    | \.(md|rst|pdf|html|py|ipynb|sh|log|md5|sha\d*|aux\.xml|ovr)$
+    | grib.*\.idx$
+    | /thumbs\.db$
+    """,
+    re.IGNORECASE | re.VERBOSE,
 )
 _SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val"}
 _SPLITS |= {"test": "test", "testing": "test", "t10k": "test"}
 
 
 def match(storage: Storage, pattern: str) -> list[Entry]:
-    web = urls.scheme(pattern) in ("http", "https")
-    if web and not glob.has_magic(pattern) and pattern.endswith(_STORE_ENDINGS) and _is_store(storage, pattern):
+    may_be_store = not glob.has_magic(pattern) and pattern.endswith(_STORE_ENDINGS)
+    if urls.is_web(pattern) and may_be_store and _is_store(storage, pattern):
         return [Entry(pattern, 0, "", is_folder=True)]  # a web server need not admit to having folders
     if entries := storage.glob(pattern):
         return entries
@@ -44,25 +53,33 @@ def expand(storage: Storage, found: Sequence[Entry]) -> list[Entry]:
     """A folder stands for the files and zarr groups below it, but for hidden files and documents."""
     entries = []
     for entry in found:
-        if not entry.is_folder or _is_store(storage, entry.url):
-            entries.append(entry)
-            continue
-        below = storage.walk(entry.url)
-        groups = {e.url.rpartition("/")[0] for e in below if e.url.endswith(_ZARR_MARKERS)}
-        marked = {e.url.removesuffix(f"/{m}") for e in below for m in _OTHER_MARKERS if e.url.endswith(f"/{m}")}
-        groups |= {folder for folder in marked - groups if other_store(storage, folder)}
-        inside = [e for e in below if not _lies_in(e.url, groups) and not _NOT_DATA.search(e.url[len(entry.url) :])]
-        inside += [Entry(group, 0, "", is_folder=True) for group in groups if not _lies_in(group, groups)]
-        if not inside:
-            raise DataError(f"the folder {urls.redact(entry.url)} holds no data", field="url")
-        entries += sorted(inside, key=lambda e: urls.natural_key(e.url))
+        is_plain_folder = entry.is_folder and not _is_store(storage, entry.url)
+        entries += _data_in(storage, entry.url) if is_plain_folder else [entry]
     names = {entry.url for entry in entries}
     # Downloaders leave an archive beside what they unpacked from it.
     return [entry for entry in entries if not (entry.url.endswith(".gz") and entry.url[:-3] in names)]
 
 
+def _data_in(storage: Storage, folder: str) -> list[Entry]:
+    below = storage.walk(folder)
+    stores = {e.url.rpartition("/")[0] for e in below if e.url.endswith(_ZARR_MARKERS)}
+    marked = {e.url.removesuffix(f"/{m}") for e in below for m in _OTHER_MARKERS if e.url.endswith(f"/{m}")}
+    stores |= {url for url in marked - stores if other_store(storage, url)}
+    found = [*below, *(Entry(url, 0, "", is_folder=True) for url in stores)]
+    found = [entry for entry in found if not _lies_in(entry.url, stores)]
+    data = [entry for entry in found if not _NOT_DATA.search(f"/{entry.url[len(folder) :]}")]
+    if not data:
+        raise DataError(f"the folder {urls.redact(folder)} holds no data", field="url")
+    return sorted(data, key=lambda entry: urls.natural_key(entry.url))
+
+
+def path_of(url: str) -> str:
+    """A URL without its secrets, and without the archive that it may lie in."""
+    return urls.redact(url).partition("::")[0]
+
+
 def file_name(url: str) -> str:
-    return urls.redact(url).partition("::")[0].rpartition("/")[2]
+    return path_of(url).rpartition("/")[2]
 
 
 def beside(url: str, path: str) -> str:
@@ -71,7 +88,7 @@ def beside(url: str, path: str) -> str:
         return os.path.normpath(os.path.join(os.path.dirname(url), path))
     inner, chained, archive = url.partition("::")
     scheme, _, rest = inner.partition("://")
-    place, mark, query = rest.partition("?") if scheme in ("http", "https") else (rest, "", "")
+    place, mark, query = rest.partition("?") if urls.is_web(url) else (rest, "", "")
     place = posixpath.normpath(posixpath.join(posixpath.dirname(place), path))
     return f"{scheme}://{place}{mark}{query}{chained}{archive}"
 
@@ -90,7 +107,7 @@ def split_in(name: str) -> tuple[str | None, str]:
 
 def splits_by_name(files: Sequence[str]) -> list[str]:
     """The split of each file, if every name or folder gives one and they are not all the same."""
-    names = [urls.redact(url).partition("::")[0] for url in files]
+    names = [path_of(url) for url in files]
     pairs = zip(min(names).split("/")[:-1], max(names).split("/")[:-1], strict=False)
     shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
     found = [split_in(name.split("/", shared)[-1])[0] or "" for name in names]
@@ -99,7 +116,7 @@ def splits_by_name(files: Sequence[str]) -> list[str]:
 
 def variable_of(url: str, whole_file_is_a_row: bool) -> str:
     """The name for a file's only array: the file's, without numbers and splits, or else its folder's."""
-    parts = urls.redact(url).partition("::")[0].split("/")
+    parts = path_of(url).split("/")
     for part in [*([] if whole_file_is_a_row else [stem(parts[-1])]), *reversed(parts[:-1])]:
         if name := "_".join(word for word in split_in(part)[1].split("_") if word and not word.isdigit()):
             return name
@@ -136,7 +153,19 @@ def _is_store(storage: Storage, url: str) -> bool:
 
 
 def is_zarr(storage: Storage, url: str) -> bool:
-    return any(storage.read_if_present(f"{url}/{name}") for name in _ZARR_MARKERS)
+    return any(storage.read_if_present(url + marker) for marker in _ZARR_MARKERS)
+
+
+def zarr_attrs(storage: Storage, url: str) -> dict[str, Any]:
+    """Those of a zarr group, without opening it; none if there is no such group. Damage raises ValueError."""
+    if text := storage.read_if_present(f"{url}/zarr.json"):
+        document = json.loads(text)
+        attrs = document.get("attributes", {}) if isinstance(document, dict) else None
+    else:
+        attrs = json.loads(storage.read_if_present(f"{url}/.zattrs") or "{}")
+    if not isinstance(attrs, dict):
+        raise ValueError("its attributes are no mapping")
+    return attrs
 
 
 def _lies_in(url: str, folders: set[str]) -> bool:

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from pipeline import DataError, Storage, urls
+from stages.sources.files import ICECHUNK
 from stages.sources.reader import damaged
 
-_MAGIC = "ICE\N{ICE CUBE}CHUNK".encode()
 _VERSION, _COMPRESSION, _BODY = 36, 38, 39
 _NEWEST = 2
 _CROCKFORD = bytes.maketrans(b"ABCDEFGHIJKLMNOPQRSTUVWXYZ234567", b"0123456789ABCDEFGHJKMNPQRSTVWXYZ")
@@ -76,7 +76,7 @@ def root_of(storage: Storage, url: str) -> Iterator[Table]:
     name, zstandard = urls.redact(url), _zstandard()
     if (data := storage.read_if_present(url)) is None:
         raise DataError(f"{name} is missing", hint="it may have expired, or the copy of the repository is incomplete")
-    if not data.startswith(_MAGIC) or len(data) < _BODY:
+    if not data.startswith(ICECHUNK) or len(data) < _BODY:
         raise damaged(f"{name} is not a file of Icechunk 1 or 2")
     if data[_VERSION] > _NEWEST:
         message = f"{name} has version {data[_VERSION]} of Icechunk's format; this release reads up to {_NEWEST}"

@@ -7,8 +7,9 @@ import pytest
 import xarray as xr
 from helpers import shared, weather, write_files
 
-from pipeline import ConfigError, DataError, events, run
+from pipeline import ConfigError, DataError, Storage, events, run
 from stages import Fetch
+from stages.sources.files import expand
 
 
 def fetched(cache, url, storage=None, **fields):
@@ -203,3 +204,13 @@ def test_immutable_source_is_not_touched_once_cached(tmp_path, cache):
     xr.testing.assert_equal(fetched(cache, pattern, immutable=True), weather(16))
     with pytest.raises(ConfigError, match="nothing matches"):
         fetched(cache, pattern)
+
+
+def test_a_folder_stands_for_its_data_alone(tmp_path):
+    data = ["a.zarr", "era5_zarr.json", "license_plate/1.png"]
+    others = [".a.zarr.chunkline-x/zarr.json", "a.zarr/zarr.json", "LICENSE-CC.txt", "licenses/a.txt", "license.png"]
+    for name in [*data[1:], *others]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("{}")
+    found = expand(Storage(), [Storage().stat(str(tmp_path))])
+    assert [os.path.relpath(entry.url, tmp_path) for entry in found] == data
