@@ -21,6 +21,8 @@ from stages.sources import sizes
 from stages.sources.files import SPLIT_ORDER, file_name, split_in, stem, variable_of
 from stages.sources.reader import SAMPLE, UNNAMED, Box, Contents, Undeclared, meaning
 
+Tile = int | Mapping[str, int] | Literal["none"] | None
+
 _SLICED = re.compile(r"(.*?)(?:\[(-?\d*):(-?\d*)\])?")
 
 
@@ -40,6 +42,8 @@ class Choices:
     kinds: Mapping[str, quantities.Kind]
     weights: str | None
     patterns: Mapping[str, str]
+    tile: Tile
+    float64: Sequence[str]
     canvas: Canvas | None = None
     """No field: what the images have decided together, once all their headers are known."""
 

@@ -1,4 +1,4 @@
-"""From a file's content to its reader."""
+"""From a file's content to the name of its format, and from that name to its reader."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import codecs
 import contextlib
 import functools
 import importlib.metadata
-import json
 import re
 import warnings
 import zlib
@@ -29,7 +28,7 @@ from stages.fetch.readers.pytorch import Torch
 from stages.fetch.readers.tables import Csv, Json
 from stages.fetch.readers.tiff import Tiff, is_a_map
 from stages.fetch.readers.zarr_group import Zarr
-from stages.sources.files import file_name, other_store
+from stages.sources.files import ICECHUNK, file_name, is_zarr, other_store, zarr_attrs
 from stages.sources.ranges import GZIP, of_file
 from stages.sources.reader import Reader, unread
 
@@ -63,7 +62,7 @@ _FOREIGN = {
     rb"\s*<\?xml.{0,300}<Xdmf": "an XDMF file",
     rb"\$MeshFormat": "a Gmsh mesh",
     rb"ply\r?\nformat ": "a PLY mesh",
-    "ICE\N{ICE CUBE}CHUNK".encode(): "part of an Icechunk repository",
+    ICECHUNK: "part of an Icechunk repository",
 }
 _ARCHIVES = {
     rb".{257}ustar[\x00 ]": "a tar archive",
@@ -100,37 +99,38 @@ def detect(storage: Storage, entry: Entry) -> str:
                 if zipped and form in _BINARY | _IMAGES and reader not in _UNPACKS:
                     raise DataError(f"it is gzipped {form}, which cannot be read in parts", hint="gunzip it")
                 return "geotiff" if reader is Tiff and is_a_map(of_file(storage, entry)) else form
-    if foreign:
-        raise foreign
-    if (
-        re.search(rb"<html|<!doctype html|<error\b", head[:1024], re.I)
-        and head.lstrip(codecs.BOM_UTF8 + b" \t\r\n")[:1] == b"<"
-    ):
-        raise DataError("it is a web page, such as a login or an error, and not data", hint=_UNKNOWN_HINT)
-    if root := re.match(rb"\s*<\?xml.*?<([A-Za-z][\w:.-]*)", head, re.S):
-        raise unread(f"XML with the root <{root[1].decode()}>")
-    if head[:1] == b"\x80" and head[1:2] in b"\x02\x03\x04\x05":
-        raise DataError("it is a pickle, which can run any code", hint="where you trust it, save it with np.savez")
-    if head.startswith(b"PK\x03\x04"):
-        raise DataError("it is a zip file", hint=f"unpack it, or write zip://*::{urls.redact(entry.url)}")
-    hint = (
-        f'if it should be of a known format, {_UNKNOWN_HINT}; to add a reader, see "Your own format" in docs/sources.md'
-    )
-    raise DataError(f"its format is not known (it starts with {head[:12]!r})", hint=hint)
+    raise foreign or _unknown(head, entry.url)
 
 
 def _detect_store(storage: Storage, url: str) -> str:
-    attrs: Any = {}
-    with contextlib.suppress(ValueError, AttributeError):  # the reader of zarr says what is wrong with it
-        if text := storage.read_if_present(f"{url}/zarr.json"):
-            attrs = json.loads(text).get("attributes")
-        elif text := storage.read_if_present(f"{url}/.zattrs"):
-            attrs = json.loads(text)
-        elif not storage.read_if_present(f"{url}/.zgroup"):
-            return other_store(storage, url) or "zarr"
-    if not isinstance(attrs, dict):
+    try:
+        attrs = zarr_attrs(storage, url)
+    except ValueError:  # the reader of zarr says what is wrong with it
         return "zarr"
-    return "anemoi" if anemoi.variable_names(attrs) else "ome_zarr" if ome_zarr.is_ome(attrs) else "zarr"
+    if anemoi.variable_names(attrs):
+        return "anemoi"
+    if ome_zarr.is_ome(attrs):
+        return "ome_zarr"
+    if attrs or is_zarr(storage, url):
+        return "zarr"
+    return other_store(storage, url) or "zarr"
+
+
+def _unknown(head: bytes, url: str) -> DataError:
+    """The error for a file that no reader has recognised."""
+    is_markup = head.lstrip(codecs.BOM_UTF8 + b" \t\r\n").startswith(b"<")
+    if is_markup and re.search(rb"<html|<!doctype html|<error\b", head[:1024], re.I):
+        return DataError("it is a web page, such as a login or an error, and not data", hint=_UNKNOWN_HINT)
+    if root := re.match(rb"\s*<\?xml.*?<([A-Za-z][\w:.-]*)", head, re.S):
+        return unread(f"XML with the root <{root[1].decode()}>")
+    if head[:1] == b"\x80" and head[1:2] in b"\x02\x03\x04\x05":
+        return DataError("it is a pickle, which can run any code", hint="where you trust it, save it with np.savez")
+    if head.startswith(b"PK\x03\x04"):
+        return DataError("it is a zip file", hint=f"unpack it, or write zip://*::{urls.redact(url)}")
+    hint = (
+        f'if it should be of a known format, {_UNKNOWN_HINT}; to add a reader, see "Your own format" in docs/sources.md'
+    )
+    return DataError(f"its format is not known (it starts with {head[:12]!r})", hint=hint)
 
 
 def _foreign(head: bytes) -> DataError | None:
@@ -144,6 +144,10 @@ def _foreign(head: bytes) -> DataError | None:
     return None
 
 
+def is_image(form: str) -> bool:
+    return form in _IMAGES or form == "ome_zarr"
+
+
 def is_other_image(form: str, named: Reader) -> bool:
     """Whether a file is an image that the named reader is not for, as a PNG mask beside a GeoTIFF is."""
     kinds = (Tiff, GeoTiff) if "tiff" in form else _IMAGES.get(form)  # either of those two reads any TIFF
@@ -154,6 +158,11 @@ def reader_named(form: str) -> Reader:
     built_in: dict[str, type[Reader]] = {**_BINARY, **_IMAGES, **_TEXT, **_STORES}
     reader: Reader = (built_in.get(form) or _plugins()[form])()
     return reader
+
+
+def reader_of(form: str, named: Reader | None) -> Reader:
+    """The reader of a file whose header has this `format`. `named` is the one that `format` on fetch gives."""
+    return reader_named(form) if form or named is None else named
 
 
 @functools.cache

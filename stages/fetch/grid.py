@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pipeline import DataError, axes, grids, quantities, same_unit, times
 from stages.coordinates import meshes
 from stages.coordinates.matching import close, finest_step, order_like
-from stages.fetch.scan import File
+from stages.fetch.file import File
 from stages.sources.reader import Undeclared
 
 Positions = NDArray[np.int64]

@@ -17,9 +17,9 @@ from stages.coordinates.indexes import narrowed
 from stages.coordinates.periods import stamp_of
 from stages.fetch import reconcile, unwritten
 from stages.fetch.declare import Choices, flat
+from stages.fetch.file import File
 from stages.fetch.grid import Grid, Lane, Positions, join_grids
 from stages.fetch.rows import JoinedRows, Overlap, Track, check_complete, check_gaps, in_order, join_rows, positions
-from stages.fetch.scan import File
 from stages.sources.reader import Undeclared
 
 

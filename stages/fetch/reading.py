@@ -20,10 +20,11 @@ from pipeline import ArrayInfo, DataError, Fetched, Storage, UnwrittenRows, View
 from stages.fetch import unwritten
 from stages.fetch.declare import Choices
 from stages.fetch.decoded import DecodedFile, opened
+from stages.fetch.file import File
+from stages.fetch.formats import reader_of
 from stages.fetch.grid import Lane, Positions
 from stages.fetch.join import Joined
 from stages.fetch.rows import Track
-from stages.fetch.scan import File, reader_of, unchanged
 from stages.sources.chunked import ChunkedStore
 from stages.sources.files import naming
 from stages.sources.ranges import CHEAP_GAP
@@ -134,11 +135,7 @@ class Reading:
                     self._warn(file, lane.name, +tally, block.size)
         finally:
             # Otherwise the new values would be cached under the old file's fingerprint.
-            try:
-                same = unchanged(storage, file.entry)
-            except FileNotFoundError:
-                same = False
-            if not same:
+            if not file.is_unchanged(storage):
                 hint = "run again once it is complete; with `immutable: true`, add --force for this stage"
                 raise DataError(f"{file.name} has gone or changed since the run was planned", hint=hint, field="url")
         return blocks

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from pipeline import DataError, axes, quantities, serial, times
 from stages.coordinates.matching import close
 from stages.fetch.declare import flat
+from stages.fetch.file import File
 from stages.fetch.readers.tables import NAMELESS, TAKEN_AS_THEY_STAND
 from stages.fetch.rows import JoinedRows, Track, sample_key
-from stages.fetch.scan import File
 from stages.sources.reader import Undeclared
 
 VOLATILE = re.compile(

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from pipeline import DataError, axes, same_unit, times, urls
 from stages.coordinates.matching import comparable, show
 from stages.fetch.decoded import INDEPENDENT_AXES
+from stages.fetch.file import File
 from stages.fetch.grid import Positions, disagree
-from stages.fetch.scan import File
 from stages.sources.files import SPLIT_ORDER, splits_by_name, stem
 from stages.sources.reader import Undeclared
 

@@ -32,13 +32,15 @@ from stages.arguments.variables import check_variables
 from stages.coordinates import picks
 from stages.coordinates.indexes import PERIOD_LENGTH, SourceIndex
 from stages.fetch.declare import Choices
+from stages.fetch.file import File
+from stages.fetch.formats import reader_of
 from stages.fetch.images.layout import lay_out
 from stages.fetch.images.patterns import check as check_patterns
 from stages.fetch.join import join
 from stages.fetch.reading import Reading
 from stages.fetch.reconcile import period_lengths
 from stages.fetch.rows import Overlap
-from stages.fetch.scan import File, Scanner, reader_of
+from stages.fetch.scan import Scanner
 from stages.fetch.survey import Survey
 from stages.sources.reader import ImageReader, Reader
 
@@ -130,7 +132,7 @@ class Fetch(DataStage):
         choices = Choices.of(self)
         check_patterns(self.patterns)
         files, reader = Scanner(surveyor, choices, self.format, self.immutable).scan(globs)
-        files, canvas = lay_out(files, choices, self.tile, self.float64, self.in_place)
+        files, canvas = lay_out(files, choices, self.in_place)
         choices = replace(choices, canvas=canvas)
         if canvas and (cut := sorted(self.select.keys() & canvas.shape.keys())):
             hint = f"cut them with `tile`, and select those by `corner_{cut[0]}`"

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pipeline import Schema
+from stages.fetch.file import File
 from stages.fetch.reading import Reading
-from stages.fetch.scan import File
 
 
 @dataclass(frozen=True)

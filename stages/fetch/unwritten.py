@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from pipeline import ConfigError, DataError, axes, times
 from stages.coordinates.periods import Period
+from stages.fetch.file import File
 from stages.fetch.grid import Positions
 from stages.fetch.rows import JoinedRows
-from stages.fetch.scan import File
 from stages.sources.reader import Undeclared
 
 

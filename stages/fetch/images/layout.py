@@ -7,7 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -15,15 +15,13 @@ from numpy.typing import NDArray
 
 from pipeline import ConfigError, DataError, axes, extents, limits, serial, suggest, urls
 from stages.coordinates import images
-from stages.fetch.declare import Choices
+from stages.fetch.declare import Choices, Tile
+from stages.fetch.file import File
 from stages.fetch.grid import disagree
 from stages.fetch.images.canvas import Canvas, tiles_of
 from stages.fetch.rows import in_order
-from stages.fetch.scan import File
 from stages.sources.placement import SIDES, Placement
 from stages.sources.reader import SAMPLE, Undeclared
-
-Tile = int | Mapping[str, int] | Literal["none"] | None
 
 _WHOLE_VALUES, _TILE_VALUES = 1 << 26, 1 << 24
 """By default, the most that an image has if it stays one row, and the most that a tile has: 256 and 64 MB of floats."""
@@ -33,15 +31,13 @@ _BY_CLASS = {"image": "{label}/{name}"}
 _IF_CLASSES = 'if the folders are classes, add `patterns: {image: "{label}/{name}"}`'
 
 
-def lay_out(
-    files: Sequence[File], choices: Choices, tile: Tile, float64: Sequence[str], in_place: bool
-) -> tuple[list[File], Canvas | None]:
+def lay_out(files: Sequence[File], choices: Choices, in_place: bool) -> tuple[list[File], Canvas | None]:
     """The files with the rows and the templates that their images have on the canvas that they share."""
     chosen = [file for file in files if file.header.placement and file.template.data_vars]
     others = [file for file in files if not (file.header.placement and file.template.data_vars)]
     if not chosen:
-        if (tile or choices.patterns) and not any(file.header.placement for file in files):
-            field = "tile" if tile else "patterns"
+        if (choices.tile or choices.patterns) and not any(file.header.placement for file in files):
+            field = "tile" if choices.tile else "patterns"
             raise ConfigError(f"`{field}` is for images, and none of the files is one", hint="remove it", field=field)
         return list(files), None
     if chosen[0].header.axis != SAMPLE:
@@ -54,13 +50,14 @@ def lay_out(
     _warn_of_depths(chosen, choices)
     _warn_of_turns(samples)
     _warn_of_palettes(chosen, in_colour)
-    most = _tile(tile, samples, placements)
+    most = _tile(choices.tile, samples, placements)
     _check_count(samples, placements, most)
     cut = {name: tiles_of(placement.shape, most) for name, placement in placements.items()}
     sides = next(iter(placements.values())).shape
     lengths = {dim: np.concatenate([own[dim] for _, own in cut.values()]) for dim in sides}
     shape = {dim: int(own.max()) for dim, own in lengths.items()}
-    canvas = Canvas(most, shape, any(own.min() < own.max() for own in lengths.values()), in_colour, float64)
+    is_padded = any(own.min() < own.max() for own in lengths.values())
+    canvas = Canvas(most, shape, is_padded, in_colour, choices.float64)
     chunks = chosen[0].header.image_chunks if in_place else {}
     templates: dict[str, tuple[str, xr.Dataset]] = {}
     laid = []
@@ -72,10 +69,8 @@ def lay_out(
                 template = _on_canvas(file.template, labels, canvas, chunks)
                 templates[file.header.template] = serial.digest(template), template
             digest, template = templates[file.header.template]
-            given, known = (
-                {key: own.repeat(count) for key, own in columns.items()}
-                for columns in (file.header.labels, file.header.known)
-            )
+            given = {key: column.repeat(count) for key, column in file.header.labels.items()}
+            known = {key: column.repeat(count) for key, column in file.header.known.items()}
             header = replace(file.header, rows=count, template=digest, labels=given | labels, known=known)
             versions = [(0, count, version) for _, _, version in file.versions]
             laid.append(replace(file, header=header, template=template, versions=versions))
@@ -205,12 +200,12 @@ def _paired(files: Sequence[File], choices: Choices) -> dict[str, list[File]]:
             raise _unpaired(name, held, absent[0], list(samples.values()), choices)
     is_repeated = max(Counter(name for _, name in samples).values()) > 1
     order = sorted(samples, key=lambda key: (splits.index(key[0]), urls.natural_key(key[1])))
-    return {
-        f"{split}/{name}" if is_repeated else name: list(
-            {id(file): file for file in map(samples[split, name].__getitem__, variables)}.values()
-        )
-        for split, name in order
-    }
+    paired = {}
+    for split, name in order:
+        held = samples[split, name]
+        distinct = {id(held[variable]): held[variable] for variable in variables}  # a file may hold several
+        paired[f"{split}/{name}" if is_repeated else name] = list(distinct.values())
+    return paired
 
 
 def _unpaired(
@@ -259,9 +254,11 @@ def _tile(given: Tile, samples: Mapping[str, Sequence[File]], placements: Mappin
     if given == "none" or channels * max(math.prod(own.shape.values()) for own in placements.values()) <= _WHOLE_VALUES:
         return {}
     tile = {dim: 1 if dim == axes.TIME else _LONGEST_TILE for dim in longest}
-    while channels * math.prod((held := {dim: min(tile[dim], longest[dim]) for dim in tile}).values()) > _TILE_VALUES:
+    while True:
+        held = {dim: min(tile[dim], longest[dim]) for dim in tile}
+        if channels * math.prod(held.values()) <= _TILE_VALUES:
+            return tile
         tile[max(held, key=held.__getitem__)] //= 2
-    return tile
 
 
 def _check_count(

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pipeline import ConfigError, DataError, Entry, urls
-from stages.sources.files import stem, variable_of
+from stages.sources.files import path_of, stem, variable_of
 from stages.sources.reader import SAMPLE
 
 NAME, IMAGE = "name", "image"
@@ -51,20 +51,32 @@ def matching(entries: Sequence[Entry], patterns: Mapping[str, str]) -> list[Entr
 
 def naming(url: str, patterns: Mapping[str, str]) -> Naming | None:
     """Without patterns, the folder names the variable and the file the sample. Of several, the most exact one wins."""
-    folder, _, file = urls.redact(url).partition("::")[0].rstrip("/").rpartition("/")
+    folder, _, file = path_of(url).rstrip("/").rpartition("/")
     bare = stem(file).removesuffix(".ome")
     if not patterns:
         variable = variable_of(url, whole_file_is_a_row=True)
         return Naming(IMAGE if variable == SAMPLE else variable, bare, {})
-    fields = {variable: _FIELD.findall(pattern) for variable, pattern in patterns.items()}
-    for variable in sorted(patterns, key=lambda variable: -len(_FIELD.sub("", patterns[variable]).replace("*", ""))):
+    for variable in sorted(patterns, key=lambda variable: _fixed_characters(patterns[variable]), reverse=True):
         expression = _expression(patterns[variable])
         if match := expression.search(f"{folder}/{bare}") or expression.search(f"{folder}/{file}"):
-            shared = [f for f in dict.fromkeys(next(iter(fields.values()))) if all(f in own for own in fields.values())]
-            # A label comes from the first pattern that has it, or else two files would give one row's.
-            own = [f for f in fields[variable] if f != NAME and next(v for v in fields if f in fields[v]) == variable]
-            return Naming(variable, "/".join(match[f] for f in shared), {f: match[f] for f in own})
+            return _named_by(match, variable, patterns)
     return None
+
+
+def _fixed_characters(pattern: str) -> int:
+    return len(_FIELD.sub("", pattern).replace("*", ""))
+
+
+def _named_by(match: re.Match[str], variable: str, patterns: Mapping[str, str]) -> Naming:
+    """The fields that all patterns have name the sample, in the order of the first pattern."""
+    holders: dict[str, list[str]] = {}
+    for holder, pattern in patterns.items():
+        for field in dict.fromkeys(_FIELD.findall(pattern)):
+            holders.setdefault(field, []).append(holder)
+    sample = "/".join(match[field] for field in holders if len(holders[field]) == len(patterns))
+    # A label comes from the first pattern that has it, or else two files would give one row's.
+    labels = {field: match[field] for field in holders if field != NAME and holders[field][0] == variable}
+    return Naming(variable, sample, labels)
 
 
 @functools.cache

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +13,7 @@ from pydantic import NonNegativeInt
 
 from pipeline import ArrayInfo, DataError, Entry, Storage, ZarrGroup, axes, quantities, urls
 from stages.sources.chunked import ChunkedStore
+from stages.sources.files import zarr_attrs
 from stages.sources.placement import CHANNEL, SIDES, Placement, sides_of
 from stages.sources.reader import UNNAMED, Box, Contents, ImageReader, damaged
 
@@ -45,7 +45,8 @@ class OmeZarr(ImageReader):
                 raise DataError(f"it has {len(pyramid.levels)} levels, so no level {self.level}", field="format")
             image = pyramid.level(self.level)
             levels = {UNNAMED: image}
-            for name in _attributes(storage, f"{url}/labels").get("labels", ()) if self.labels else ():
+            masks = _attributes(storage, f"{url}/labels").get("labels", ()) if self.labels else ()
+            for name in masks:
                 own = _Pyramid(_attributes(storage, f"{url}/labels/{name}"), f"labels/{name}/", group)
                 levels[name] = own.mask_of(image, name, url)
             names = np.array([str(own.get("label") or "") for own in attrs.get("omero", {}).get("channels", ())])
@@ -173,16 +174,12 @@ def is_ome(attrs: Mapping[str, Any]) -> bool:
     return is_image or bool(own.keys() & {"plate", _SERIES})
 
 
-def is_also_plain_zarr(storage: Storage, url: str) -> bool:
-    """Whether an image has one level, whose array names its axes. Catalogs have always read that as any zarr."""
+def only_level(storage: Storage, url: str) -> str | None:
+    """The name of an image's array, if it has just one level and that lies directly in its group."""
     with _parsing():
         pyramids = _attributes(storage, url).get("multiscales") or [{}]
-        paths = [level["path"] for level in pyramids[0].get("datasets", ())]
-        if len(paths) != 1 or "/" in paths[0]:
-            return False
-        if metadata := storage.read_if_present(f"{url}/{paths[0]}/zarr.json"):
-            return bool(json.loads(metadata).get("dimension_names"))
-        return "_ARRAY_DIMENSIONS" in _attributes(storage, f"{url}/{paths[0]}")
+        paths = [str(level["path"]) for level in pyramids[0].get("datasets", ())]
+    return paths[0] if len(paths) == 1 and "/" not in paths[0] else None
 
 
 def _image_in(storage: Storage, url: str) -> str:
@@ -203,10 +200,7 @@ def _image_in(storage: Storage, url: str) -> str:
 def _attributes(storage: Storage, url: str) -> dict[str, Any]:
     """OME's attributes of a group; none if there is no such group."""
     with _parsing():
-        if text := storage.read_if_present(f"{url}/zarr.json"):
-            attrs = json.loads(text).get("attributes", {})
-        else:
-            attrs = json.loads(storage.read_if_present(f"{url}/.zattrs") or "{}")
+        attrs = zarr_attrs(storage, url)
         return dict(attrs.get("ome", attrs))
 
 

@@ -13,14 +13,14 @@ from pipeline.arrays import compact
 from pipeline.conventions import times
 from pipeline.zarr import writer
 from stages import Fetch, Normalize, Split
-from stages.fetch import packed
+from stages.fetch import notes
 
 
 def shrink_blocks(monkeypatch):
     monkeypatch.setattr(compact, "BLOCK_ROWS", 7)
     monkeypatch.setattr(times, "_AT_ONCE", 7)
     monkeypatch.setattr(writer, "_LABEL_CHUNK_ROWS", 150)
-    monkeypatch.setattr(packed, "_FEWEST_BYTES", 1)
+    monkeypatch.setattr(notes, "_FEWEST_BYTES", 1)
 
 
 def test_blocks_change_no_key_and_no_value(tmp_path, monkeypatch):

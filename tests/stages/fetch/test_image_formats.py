@@ -308,12 +308,26 @@ def test_a_zarr_whose_multiscales_are_not_omes_is_plain_zarr(tmp_path, cache):
     assert_array_equal(opened(Fetch(url=str(tmp_path / "a.zarr")), cache).height, noise(3, 4))
 
 
-def test_one_level_with_named_axes_is_read_as_the_release_read_it(tmp_path):
-    values = noise(4, 5, 6)
-    url = ome_zarr(tmp_path / "a.zarr", [values], "zyx", "0.5")
+def one_level(path, values):
+    url = ome_zarr(path, [values], "zyx", "0.5")
     zarr.open_group(url).create_array("0", data=values, dimension_names=list("zyx"), overwrite=True)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_one_level_with_named_axes_is_read_as_the_release_read_it(tmp_path, cache, count):
+    parts = [noise(4, 5, 6), noise(3, 5, 6)][:count]
+    for number, values in enumerate(parts):
+        one_level(tmp_path / f"set/{number}.zarr", values)
+    url = str(tmp_path / "set/*.zarr")
     with pytest.warns(UserWarning, match="add `format: ome_zarr`"):
-        plain = run(Fetch(url=url), cache=tmp_path / "cache").open()
+        plain = opened(Fetch(url=url), cache)
     assert plain["0"].dims == ("z", "y", "x")
-    assert_array_equal(plain["0"], values)
-    assert_array_equal(run(Fetch(url=url, format="ome_zarr"), cache=tmp_path / "cache").open().image[0], values)
+    assert_array_equal(plain["0"], np.concatenate(parts))
+    for fields in ({"format": "ome_zarr"}, {"variables": ["image"]}, {"tile": 8}):
+        assert_array_equal(opened(Fetch(url=url, **fields), cache).image[0], parts[0])
+
+
+def test_stores_of_one_level_that_cannot_be_joined_as_arrays_are_images(tmp_path, cache):
+    one_level(tmp_path / "set/a.zarr", noise(4, 5, 6))
+    one_level(tmp_path / "set/b.zarr", values := noise(4, 3, 6))
+    assert_array_equal(unpadded(opened(Fetch(url=str(tmp_path / "set")), cache), "image", 1), values)
