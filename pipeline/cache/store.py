@@ -19,10 +19,11 @@ from pipeline.arrays.schema import Index, Schema
 from pipeline.cache.cache import Cache, Record, marker_name
 from pipeline.cache.inventory import INVENTORY, Inventory
 from pipeline.storage.access import Entry
+from pipeline.storage.checksums import checksum
 from pipeline.storage.direct import RangeReader
 from pipeline.zarr.chunked import ChunkedArray
 from pipeline.zarr.chunking import Chunking
-from pipeline.zarr.shards import ShardFormat, checksum
+from pipeline.zarr.shards import ShardFormat
 from pipeline.zarr.writer import GroupWriter
 
 GROUP = "data.zarr"

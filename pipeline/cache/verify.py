@@ -14,8 +14,9 @@ from pipeline.cache.inventory import INVENTORY, Inventory
 from pipeline.cache.store import GROUP, stored_formats
 from pipeline.errors import DataError
 from pipeline.storage import urls
+from pipeline.storage.checksums import checksum
 from pipeline.zarr.marks import REPAIR
-from pipeline.zarr.shards import ShardFormat, checksum
+from pipeline.zarr.shards import ShardFormat
 
 
 @dataclass(frozen=True)

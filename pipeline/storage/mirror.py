@@ -10,10 +10,9 @@ import hashlib
 import os
 from collections.abc import Generator, Sequence
 
-import google_crc32c
-
 from pipeline.storage import urls
 from pipeline.storage.access import Entry, Storage
+from pipeline.storage.checksums import is_sealed, seal_of
 from pipeline.storage.descriptors import OpenFile
 from pipeline.storage.direct import Extents, Part, RangeReader
 from pipeline.storage.quota import DiskCache, Quota
@@ -38,7 +37,8 @@ class Mirror(RangeReader):
         if start is not None:
             return bytes(self.part(url, start, stop).data)
         if (data := self._recall_range(url, start, stop)) is None:
-            self._keep_range(url, start, stop, data := self.storage.read(url, start, stop))
+            data = self.storage.read(url, start, stop)
+            self._keep_range(url, start, stop, data)
         return data
 
     def part(self, url: str, start: int, stop: int | None) -> Part:
@@ -55,7 +55,7 @@ class Mirror(RangeReader):
     def _recall_range(self, url: str, start: int | None, stop: int | None) -> bytes | None:
         """Each range is a file of its own."""
         path = f"{self._place(url)[0]}.{start}.{stop}"
-        if not (kept := self.storage.read_if_present(path)) or not _is_sealed(kept):
+        if not (kept := self.storage.read_if_present(path)) or not is_sealed(kept):
             return None
         self._quota.touch(path)
         return kept[:-4]
@@ -63,13 +63,14 @@ class Mirror(RangeReader):
     def _keep_range(self, url: str, start: int | None, stop: int | None, data: bytes) -> None:
         with contextlib.suppress(OSError):  # a full disk only costs the download again
             if self._quota.take(len(data)):
-                _write(f"{self._place(url)[0]}.{start}.{stop}", [(_sealed(data), 0)])
+                _write(f"{self._place(url)[0]}.{start}.{stop}", [(data + seal_of(data), 0)])
 
     def parts(self, url: str, groups: Sequence[Extents], have_checksums: bool) -> Generator[Part | OpenFile]:
         if urls.is_local(url):
             yield from super().parts(url, groups, have_checksums)
             return
-        (path, entry), missing = self._place(url), list(groups)
+        path, entry = self._place(url)
+        missing = list(groups)
         with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
             self._quota.touch(path)
             while missing and (data := _recall(file.fileno(), missing[0], have_checksums)) is not None:
@@ -103,8 +104,8 @@ def _recall(descriptor: int, extents: Extents, have_checksums: bool) -> bytearra
     """The object's bytes from the first extent to the last; None unless every extent is there."""
     first, data = int(extents[0, 0]), bytearray()
     for offset, length in extents[:, :2].tolist():
-        kept = os.pread(descriptor, *((length, offset) if have_checksums else (length + 4, 2 * offset)))
-        if len(kept) < length or not _is_sealed(kept):
+        kept = os.pread(descriptor, length, offset) if have_checksums else os.pread(descriptor, length + 4, 2 * offset)
+        if len(kept) < length or not is_sealed(kept):
             return None
         data += bytes(offset - first - len(data))
         data += memoryview(kept)[:length]
@@ -116,7 +117,7 @@ def _keep(path: str, part: Part | OpenFile, extents: Extents, have_checksums: bo
     for offset, length in extents[:, :2].tolist():
         data = bytes(part.data[offset - part.start : offset - part.start + length])
         if len(data) == length:
-            pieces.append((data, offset) if have_checksums else (_sealed(data), 2 * offset))
+            pieces.append((data, offset) if have_checksums else (data + seal_of(data), 2 * offset))
     _write(path, pieces)
 
 
@@ -128,12 +129,3 @@ def _write(path: str, pieces: Sequence[tuple[bytes, int]]) -> None:
             os.pwrite(descriptor, data, offset)
     finally:
         os.close(descriptor)
-
-
-def _sealed(data: bytes) -> bytes:
-    return data + int(google_crc32c.value(data)).to_bytes(4, "little")
-
-
-def _is_sealed(data: bytes) -> bool:
-    # The CRC of any message followed by its own CRC is one constant.
-    return len(data) >= 4 and google_crc32c.value(data) == 0x48674BC7

@@ -1,8 +1,4 @@
-"""The limit on a disk cache's size, which all the processes that share its folder keep to together.
-
-At the limit it drops what this run has not used, the oldest first. Then it takes nothing more, and the rest is
-downloaded in each epoch.
-"""
+"""The limit on a disk cache's size, which all the processes that share its folder keep to together."""
 
 from __future__ import annotations
 
@@ -58,8 +54,10 @@ class Quota:
 
     def take(self, size: int, pieces: int = 1) -> bool:
         """Whether there is room for more bytes. If so, they are counted."""
-        if self._limit is None or self._is_full:
-            return self._limit is None
+        if self._limit is None:
+            return True
+        if self._is_full:
+            return False
         size += 2 * _DISK_BLOCK * pieces
         os.makedirs(self._folder, exist_ok=True)
         with self._lock, open(os.path.join(self._folder, _COUNTER), "a+b", buffering=0) as counter:
@@ -67,9 +65,12 @@ class Quota:
             used = int.from_bytes(os.pread(counter.fileno(), 8, 0), "little")
             if not self._is_counted or used + size > self._limit:
                 used = self._recount(used, self._limit * 9 // 10 - size)
-            self._is_counted, self._is_full = True, used + size > self._limit
+            self._is_counted = True
+            self._is_full = used + size > self._limit
+            if not self._is_full:
+                used += size
             counter.truncate(0)
-            counter.write((used + size * (not self._is_full)).to_bytes(8, "little"))
+            counter.write(used.to_bytes(8, "little"))
             return not self._is_full
 
     def _recount(self, counted: int, wanted: int) -> int:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import google_crc32c
 import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.core import tables
+from pipeline.storage.checksums import is_sealed
 
 _COMPRESSORS = {"blosc": tables.BLOSC, "zstd": tables.ZSTD, "gzip": tables.DEFLATE, "zlib": tables.DEFLATE}
 _LARGEST_CHUNK = 2**31 - 64
@@ -94,8 +94,7 @@ class Encoding:
     def decode_index(self, data: Any) -> NDArray[np.int64]:
         """A row for each chunk of a shard: its offset and length, or -1 twice. Raises ValueError on damage."""
         data, size = bytes(data), 16 * math.prod(self.grid)
-        checksum = google_crc32c.value(data[:size]).to_bytes(4, "little") if self.index_has_checksum else b""
-        if len(data) != self.index_bytes or data[size:] != checksum:
+        if len(data) != self.index_bytes or (self.index_has_checksum and not is_sealed(data)):
             raise ValueError("its index is cut short or fails its checksum")
         as_stored = [self.grid[self.order.index(axis)] for axis in range(len(self.grid))]
         index = np.frombuffer(data[:size], "<i8").reshape(*as_stored, 2).transpose(*self.order, -1).reshape(-1, 2)

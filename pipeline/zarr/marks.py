@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.errors import DataError
 from pipeline.storage import urls
-from pipeline.zarr.shards import checksum
+from pipeline.storage.checksums import checksum
 
 FORMAT = 1
 """Of caches, stores and model folders. A release reads every format up to its own."""

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import google_crc32c
 import numpy as np
 from numcodecs import blosc
 from numpy.typing import NDArray
 
+from pipeline.storage.checksums import checksum, is_sealed, seal_of
 from pipeline.zarr.encoding import Encoding
 
 blosc.use_threads = False  # callers bring their own threads, and blosc's pool does not survive a fork
@@ -24,16 +24,6 @@ blosc.use_threads = False  # callers bring their own threads, and blosc's pool d
 _ABSENT = 2**64 - 1
 _LEVELS = {"lz4": 5, "zstd": 1}
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
-
-
-def checksum(data: bytes | NDArray[np.uint8]) -> int:
-    return int(google_crc32c.value(data))
-
-
-def is_whole(chunk: NDArray[np.uint8]) -> bool:
-    """Whether a chunk ends with the checksum of what comes before."""
-    # The CRC of any message followed by its own CRC is one constant, which spares slicing the two apart.
-    return len(chunk) > 4 and google_crc32c.value(chunk) == 0x48674BC7
 
 
 @dataclass(frozen=True)
@@ -105,11 +95,11 @@ class ShardFormat:
         for place in places:
             box = tuple(slice(i * step, (i + 1) * step) for i, step in zip(place, self.chunk, strict=True))
             data = self._compress(values[box])
-            yield data, checksum(data).to_bytes(4, "little")
+            yield data, seal_of(data)
             index[place] = offset, len(data) + 4
             offset += len(data) + 4
         table = index.tobytes()
-        yield table, checksum(table).to_bytes(4, "little")
+        yield table, seal_of(table)
 
     def digest(self, shard: bytes) -> int | None:
         """The checksum of a shard's own checksums, in order. None if it is damaged.
@@ -122,7 +112,7 @@ class ShardFormat:
             return None
         data = np.frombuffer(shard, np.uint8)
         chunks = [data[offset : offset + length] for offset, length in sorted(extents) if offset >= 0]
-        if not all(map(is_whole, chunks)):
+        if not all(map(is_sealed, chunks)):
             return None
         return checksum(b"".join(part[-4:].tobytes() for part in (*chunks, data)))
 

@@ -17,10 +17,11 @@ from numpy.typing import NDArray
 from pipeline.conventions import times
 from pipeline.conventions.axes import SPLIT
 from pipeline.storage.access import Storage
+from pipeline.storage.checksums import checksum
 from pipeline.zarr.cases import check_cases
 from pipeline.zarr.files import check_names, strict_attrs
 from pipeline.zarr.marks import AXIS_ATTR, FORMAT, FORMAT_ATTR, seal_group
-from pipeline.zarr.shards import ShardFormat, checksum
+from pipeline.zarr.shards import ShardFormat
 
 _LABEL_CHUNK_ROWS = 1 << 18
 _REQUESTS = 8
