@@ -82,18 +82,19 @@ class ZarrGroup(ArrayGroup):
 
     def object_of(self, name: str, key: str) -> tuple[range, ...] | None:
         """The box that the object at `key` below an array holds; None if it is not a chunk or shard."""
-        array = self._arrays[name]
-        if (place := place_of(key, array.ndim)) is None:
-            return None
-        return box_of(place, array.shards or array.chunks)
+        place = place_of(key, self._arrays[name].ndim)
+        return None if place is None else box_of(place, self._object_shape(name))
 
     @property
     def can_be_listed(self) -> bool:
         return self._reader.can_list(self.url)
 
     def empty_listing(self, name: str) -> Listing:
+        return Listing(self._arrays[name].shape, self._object_shape(name))
+
+    def _object_shape(self, name: str) -> tuple[int, ...]:
         array = self._arrays[name]
-        return Listing(array.shape, array.shards or array.chunks)
+        return array.shards or array.chunks
 
     def objects_of(self, name: str) -> Iterator[tuple[str, Entry]]:
         """Every object below an array, with its key."""
@@ -108,8 +109,8 @@ class ZarrGroup(ArrayGroup):
     def versions(self, name: str) -> Versions:
         """What holds the objects of another tool's array to the versions that they had when they were first read."""
         if name not in self._versions:
-            array = self._arrays[name]
-            self._versions.setdefault(name, Versions(f"{self.url}/{name}", array.shape, array.shards or array.chunks))
+            new = Versions(f"{self.url}/{name}", self._arrays[name].shape, self._object_shape(name))
+            self._versions.setdefault(name, new)
         return self._versions[name]
 
     def expect(self, name: str, listing: Listing) -> None:

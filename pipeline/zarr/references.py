@@ -7,6 +7,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from pipeline.errors import DataError
@@ -51,6 +52,17 @@ class References(ABC):
     def is_metadata(key: str) -> bool:
         return key.rpartition("/")[2] in _METADATA
 
+    def split(self, key: str) -> tuple[str, str]:
+        """A chunk's key as the path of its array and the key below that. The path is empty if there is no array."""
+        path = key
+        while path and path not in self._nodes:
+            path = path.rpartition("/")[0]
+        return path, key[len(path) + 1 :]
+
+    @cached_property
+    def _nodes(self) -> set[str]:
+        return {key.rpartition("/")[0] for key in self.metadata if key.endswith(("zarr.json", ".zarray"))}
+
 
 class ReferencedGroup(ZarrGroup):
     """The group at a path within some references."""
@@ -84,13 +96,11 @@ class _Redirected(RangeReader):
     def __init__(self, storage: Storage, references: References) -> None:
         super().__init__(storage)
         self._references, self._targets = references, range_reader(storage)
-        documents = ("zarr.json", ".zarray")
-        self._arrays = {key.rpartition("/")[0] for key in references.metadata if key.endswith(documents)}
         self._chunks: dict[str, Mapping[str, Reference | bytes]] = {}
         self._entries: dict[str, Entry] = {}
 
     def is_remote(self, url: str) -> bool:
-        targets = (own.url for own in self._chunks_of(self._key(url)).values() if isinstance(own, Reference))
+        targets = (chunk.url for chunk in self._chunks_of(self._key(url)).values() if isinstance(chunk, Reference))
         return not all(map(urls.is_local, targets))
 
     def can_list(self, url: str) -> bool:
@@ -103,63 +113,62 @@ class _Redirected(RangeReader):
 
     def scan(self, folder: str) -> Iterator[Entry]:
         chunks = self._chunks_of(self._key(folder))
-        mutable = {own.url for own in chunks.values() if isinstance(own, Reference) and not own.is_immutable}
         with ThreadPoolExecutor(_REQUESTS) as pool:
-            list(pool.map(self._entry, sorted(mutable - self._entries.keys())))
-        for key, own in chunks.items():
-            if isinstance(own, bytes):
-                yield Entry(f"{folder}/{key}", len(own), _digest(own))
+            list(pool.map(self._entry, sorted(_mutable_targets(chunks) - self._entries.keys())))
+        for key, chunk in chunks.items():
+            if isinstance(chunk, bytes):
+                yield Entry(f"{folder}/{key}", len(chunk), _digest(chunk))
             else:
-                version = "" if own.is_immutable else self._entry(own.url).version
-                yield Entry(f"{folder}/{key}", self._size(own), _version(own, version))
+                version = "" if chunk.is_immutable else self._entry(chunk.url).version
+                yield Entry(f"{folder}/{key}", self._size(chunk), _version(chunk, version))
 
     def scan_for_keys(self, folder: str) -> Iterator[tuple[Entry, str]]:
         chunks = self._chunks_of(self._key(folder))
-        mutable = {own.url for own in chunks.values() if isinstance(own, Reference) and not own.is_immutable}
-        local = sorted(filter(urls.is_local, mutable))
+        local = sorted(filter(urls.is_local, _mutable_targets(chunks)))
         targets = dict(zip(local, self.storage.in_keys(map(self._entry, local)), strict=True))
-        for entry, own in zip(self.scan(folder), chunks.values(), strict=True):
-            if isinstance(own, bytes) or not urls.is_local(own.url):
+        for entry, chunk in zip(self.scan(folder), chunks.values(), strict=True):
+            if isinstance(chunk, bytes) or not urls.is_local(chunk.url):
                 yield entry, entry.version
-            elif own.is_immutable:
-                yield entry, _version(own._replace(url=self.storage.name_in_keys(own.url)), "")
+            elif chunk.is_immutable:
+                yield entry, _version(chunk._replace(url=self.storage.name_in_keys(chunk.url)), "")
             else:
-                yield entry, _version(own._replace(url=targets[own.url].url), targets[own.url].version)
+                yield entry, _version(chunk._replace(url=targets[chunk.url].url), targets[chunk.url].version)
 
     def listed_version(self, url: str) -> str | None:
         try:
-            own = self._find(url)
+            chunk = self._find(url)
         except FileNotFoundError:
             return None
-        if isinstance(own, bytes):
-            return _digest(own)
-        return _version(own, "" if own.is_immutable else self._targets.listed_version(own.url) or "gone")
+        if isinstance(chunk, bytes):
+            return _digest(chunk)
+        return _version(chunk, "" if chunk.is_immutable else self._targets.listed_version(chunk.url) or "gone")
 
     def read(self, url: str, start: int | None = None, stop: int | None = None) -> bytes:
         return bytes(self.part(url, start or 0, stop).data)
 
     def part(self, url: str, start: int, stop: int | None) -> Part:
-        own = self._find(url)
-        if isinstance(own, bytes):
-            return Part(own[start:stop], slice(start, stop).indices(len(own))[0], len(own), _digest(own))
-        first, last, _ = slice(start, stop).indices(size := self._size(own))
-        with _needing(own.url):
-            part = self._targets.part(own.url, own.offset + first, own.offset + last)
+        chunk = self._find(url)
+        if isinstance(chunk, bytes):
+            return Part(chunk[start:stop], slice(start, stop).indices(len(chunk))[0], len(chunk), _digest(chunk))
+        size = self._size(chunk)
+        first, last, _ = slice(start, stop).indices(size)
+        with _needing(chunk.url):
+            part = self._targets.part(chunk.url, chunk.offset + first, chunk.offset + last)
         if len(part.data) < last - first:
-            raise _too_short(own)
-        return Part(part.data, first, size, _version(own, part.version))
+            raise _too_short(chunk)
+        return Part(part.data, first, size, _version(chunk, part.version))
 
     def parts(self, url: str, groups: Sequence[Extents], have_checksums: bool) -> Generator[Part | OpenFile]:
-        own = self._find(url)
-        if isinstance(own, bytes):
+        chunk = self._find(url)
+        if isinstance(chunk, bytes):
             yield from [self.part(url, 0, None)] * len(groups)
             return
-        size, shifted = self._size(own), [group[:, :2] + (own.offset, 0) for group in groups]
-        if any(group[-1].sum() > own.offset + size for group in shifted):
+        size, shifted = self._size(chunk), [group[:, :2] + (chunk.offset, 0) for group in groups]
+        if any(group[-1].sum() > chunk.offset + size for group in shifted):
             raise ValueError("a chunk is cut short")
-        with _needing(own.url), contextlib.closing(self._targets.parts(own.url, shifted, have_checksums)) as parts:
+        with _needing(chunk.url), contextlib.closing(self._targets.parts(chunk.url, shifted, have_checksums)) as parts:
             for part in parts:
-                yield Part(part.data, part.start - own.offset, size, _version(own, part.version))
+                yield Part(part.data, part.start - chunk.offset, size, _version(chunk, part.version))
 
     def _key(self, url: str) -> str:
         return url[len(self._references.url) :].strip("/")
@@ -174,10 +183,8 @@ class _Redirected(RangeReader):
         if References.is_metadata(key):
             found: Reference | bytes | None = self._references.metadata.get(key)
         else:
-            path = key
-            while path and path not in self._arrays:
-                path = path.rpartition("/")[0]
-            found = self._chunks_of(path).get(key[len(path) + 1 :]) if path else None
+            path, below = self._references.split(key)
+            found = self._chunks_of(path).get(below) if path else None
         if found is None:
             raise FileNotFoundError(url)
         if isinstance(found, Reference) and not found.is_immutable:
@@ -202,6 +209,10 @@ class _Redirected(RangeReader):
         if not reference.is_immutable and 0 < self._entry(reference.url).size < reference.offset + reference.size:
             raise _too_short(reference)
         return reference.size
+
+
+def _mutable_targets(chunks: Mapping[str, Reference | bytes]) -> set[str]:
+    return {chunk.url for chunk in chunks.values() if isinstance(chunk, Reference) and not chunk.is_immutable}
 
 
 def _version(reference: Reference, of_target: str) -> str:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -61,7 +59,7 @@ def _rank(name: str, info: ArrayInfo) -> tuple[bool, int]:
 
 def _same_numbers(a: Array, b: Array) -> bool:
     same_units = a.info.attrs.get("units") == b.info.attrs.get("units")
-    return same_units and (not a.info.shape[0] or np.array_equal(a.read(a.info.whole), b.read(b.info.whole)))
+    return same_units and np.array_equal(a.read_all(), b.read_all())
 
 
 def _as_dates(name: str, array: Array, calendar: str) -> Array | None:
@@ -73,13 +71,13 @@ def _as_dates(name: str, array: Array, calendar: str) -> Array | None:
     text = as_text(array) if name.lower() in (*_BEST_NAMES, "date", "dates") and all(info.shape) else None
     if text is None:
         return None
-    cells = text.read(text.info.whole).tolist()
+    cells = text.read_all().tolist()
     parts = [_TEXT_DATE.fullmatch(cell.decode("latin-1") if isinstance(cell, bytes) else cell) for cell in cells]
     if not all(parts):
         return None
     try:
         numbers: list[Any] = [[int(number or 0) for number in part.groups()] for part in parts if part]
-        dates = list(itertools.starmap(functools.partial(cftime.datetime, calendar=cast("Any", calendar)), numbers))
+        dates = [cftime.datetime(*fields, calendar=cast("Any", calendar)) for fields in numbers]
     except ValueError:  # a file of static fields is dated 0000-00-00
         return None
     ticks = times.to_ticks(np.array(dates, object))[0]
@@ -94,7 +92,7 @@ def column_of_times(arrays: Mapping[str, Array], axis: str | None) -> str | None
     if axis in dated:
         return axis
     for name in dated:
-        ticks = times.to_ticks(arrays[name].read(arrays[name].info.whole))[0]
+        ticks = times.to_ticks(arrays[name].read_all())[0]
         rising = ticks if ticks[0] <= ticks[-1] else ticks[::-1]
         if rising[0] != times.MISSING and (np.diff(rising) > 0).all() and 2 * times.breaks(rising).sum() < len(rising):
             return name

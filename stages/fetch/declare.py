@@ -51,9 +51,14 @@ class Choices:
     def of(cls, stage: Any) -> Choices:
         """A variable may be named as the file has it, `a/b`, or as it comes out, `a_b`."""
         given = cls(**{f.name: getattr(stage, f.name) for f in dataclasses.fields(cls) if f.name != "canvas"})
-        attrs, units, kinds = ({flat(n): v for n, v in own.items()} for own in (stage.attrs, stage.units, stage.kinds))
-        static, weights = tuple(map(flat, given.static)), given.weights and flat(given.weights)
-        return replace(given, static=static, attrs=attrs, units=units, kinds=kinds, weights=weights)
+        return replace(
+            given,
+            static=tuple(map(flat, given.static)),
+            attrs={flat(name): attrs for name, attrs in given.attrs.items()},
+            units={flat(name): unit for name, unit in given.units.items()},
+            kinds={flat(name): kind for name, kind in given.kinds.items()},
+            weights=given.weights and flat(given.weights),
+        )
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,9 @@ class Array:
     @classmethod
     def of(cls, dim: str, values: NDArray[Any]) -> Array:
         return cls(ArrayInfo((dim,), values.shape, values.dtype, {}), lambda box: values[box].copy())
+
+    def read_all(self) -> NDArray[Any]:
+        return self.read(self.info.whole) if all(self.info.shape) else np.empty(self.info.shape, self.info.dtype)
 
     def named(self, dims: Sequence[str]) -> Array:
         return replace(self, info=replace(self.info, dims=tuple(dims)))
@@ -115,12 +123,10 @@ def flat(name: str) -> str:
 
 def declare(contents: Contents, choices: Choices, url: str, samples_first: bool) -> dict[str, Array]:
     """The file's arrays, with a name for every axis."""
-    arrays = {
-        flat(name) or variable_of(url, choices.stack): Array(
-            info, partial(_read, contents, name), name, _view(contents, name)
-        )
-        for name, info in contents.arrays.items()
-    }
+    arrays = {}
+    for origin, info in contents.arrays.items():
+        name = flat(origin) or variable_of(url, choices.stack)
+        arrays[name] = Array(info, partial(_read, contents, origin), origin, _view(contents, origin))
     if len(arrays) < len(contents.arrays):
         kept = {array.origin for array in arrays.values()}
         lost = next(name for name in contents.arrays if name not in kept)
@@ -171,6 +177,7 @@ def _view(contents: Contents, name: str) -> Callable[[], View] | None:
 
 
 def _name_axes(arrays: Mapping[str, Array], choices: Choices, samples_first: bool, stack: bool) -> dict[str, Array]:
+    """Arrays with a name for each axis: as `dims` says, or as the file does, or else by the format's custom."""
     given, wanted = choices.dims, {flat(name) for name in choices.variables or ()}
     by_name = {flat(name): dims for name, dims in given.items()} if isinstance(given, Mapping) else {}
     common = None if isinstance(given, Mapping) else given
@@ -192,7 +199,7 @@ def _name_axes(arrays: Mapping[str, Array], choices: Choices, samples_first: boo
             rest[name] = array
     coordinates = {name for name in rest if name in ("group", axes.SPLIT) and rest[name].info.dtype.kind in "OU"}
     rest = {name: array for name, array in rest.items() if not wanted or name in wanted | coordinates}
-    lead = next((array.info for name, array in named.items() if arrays[name] is not array), None)
+    lead = next((array.info for name, array in named.items() if arrays[name] is not array), None)  # named by `dims`
     several = any(array.info.shape[0] > 1 for array in [*rest.values(), *named.values()] if array.info.shape)
     for name, array in rest.items():
         info, column = array.info, array.squeezed(1)
@@ -282,31 +289,34 @@ def _axes_wanted(arrays: Mapping[str, Array]) -> Undeclared:
     """Axes are never guessed in silence, but the error may show a guess for the user to check."""
     numeric = {array.origin or name: array for name, array in arrays.items() if array.info.dtype.kind in "biufc"}
     widest = max(numeric, key=lambda name: np.prod(numeric[name].info.shape))
-    shape = numeric[widest].info.shape
     vectors = {
         name: array.squeezed(1).info.shape[-1]
         for name, array in numeric.items()
         if name != widest and array.info.shape and re.search(r"(^|/)(t|time|[xyz])([-_]coord\w*)?$", name)
     }
-    dims, coords = list[str](), dict[str, str]()
-    for position, length in enumerate(shape):
-        fitting = [name for name, n in vectors.items() if n == length] or [
-            n for n in vectors if vectors[n] == length + 1
-        ]
-        if fitting and not (position == 0 and len(shape) > len(coords) + len(vectors)):
-            letter = fitting[0].rpartition("/")[2][0]
-            dims.append(axes.TIME if letter == "t" else letter)
-            coords[dims[-1]] = fitting[0] + ("[:-1]" if vectors.pop(fitting[0]) > length else "")
-        else:
-            dims.append(
-                SAMPLE
-                if position == 0
-                else "channel"
-                if position == len(shape) - 1 and length <= 8
-                else f"axis_{position}"
-            )
+    dims, coords = _guess_axes(numeric[widest].info.shape, vectors)
     fields: dict[str, Any] = {"dims": dims, **({"coords": coords} if coords else {})}
     held = ", ".join(f"{name} {array.info.shape}" for name, array in list(numeric.items())[:8])
     guess = " and ".join(f"`{key}: {json.dumps(value)}`" for key, value in fields.items())
     hint = f"name them on fetch; check this guess for '{widest}': {guess}"
     return Undeclared(f"it has no names for its axes: {held}", hint=hint, fields=fields)
+
+
+def _guess_axes(shape: Sequence[int], vectors: Mapping[str, int]) -> tuple[list[str], dict[str, str]]:
+    """`dims` and `coords` for an array, from the lengths of the vectors that are named like coordinates."""
+    unused = dict(vectors)
+    dims: list[str] = []
+    coords: dict[str, str] = {}
+    for position, length in enumerate(shape):
+        fitting = [name for spare in (0, 1) for name in unused if unused[name] == length + spare]
+        if position == 0 and (not fitting or len(shape) > len(vectors)):
+            dims.append(SAMPLE)
+        elif fitting:
+            letter = fitting[0].rpartition("/")[2][0]
+            dims.append(axes.TIME if letter == "t" else letter)
+            coords[dims[-1]] = fitting[0] + ("[:-1]" if unused.pop(fitting[0]) > length else "")
+        elif position == len(shape) - 1 and length <= 8:
+            dims.append("channel")
+        else:
+            dims.append(f"axis_{position}")
+    return dims, coords

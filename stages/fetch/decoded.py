@@ -85,10 +85,9 @@ class DecodedFile:
         wanted = [flat(name) for name in choices.variables or self.offered]
         self.variables = [name for name in dict.fromkeys(wanted) if name in self.offered]
         if choices.variables:  # weights are read though they are not listed, and so is a file of nothing but areas
-            areas = [
-                n for n in self.offered if infos[n].attrs.get("standard_name") == "cell_area" and not self.variables
-            ]
-            self.variables += [n for n in self.offered if n in (choices.weights, *areas) and n not in self.variables]
+            areas = [name for name in self.offered if infos[name].attrs.get("standard_name") == "cell_area"]
+            besides = {choices.weights} if self.variables else {choices.weights, *areas}
+            self.variables += [name for name in self.offered if name in besides and name not in self.variables]
         self._packings: dict[str, Packing] = {}
         self._steps: dict[str, list[Array]] = {}
         self._find_time(axis)
@@ -192,23 +191,20 @@ class DecodedFile:
     def read_plain(self, name: str) -> NDArray[Any]:
         """All of a helper, such as bounds, in its own unit."""
         array = self._arrays[name]
-        attrs = {key: value for key, value in array.info.attrs.items() if not key.startswith("valid_")}
-        raw = array.read(array.info.whole) if all(array.info.shape) else np.empty(array.info.shape, array.info.dtype)
-        return packing.Packing.of(array.info.dtype, attrs).decode(raw.copy())
+        return Packing.of(array.info.dtype, _without_range(array.info.attrs)).decode(array.read_all().copy())
 
     def read_coordinate(self, name: str) -> tuple[NDArray[Any], str | None]:
         """A coordinate's values, and their calendar if they are dates, which come as ticks."""
         info = self.info(name)
-        raw = self._arrays[name].read(info.whole) if all(info.shape) else np.empty(info.shape, info.dtype)
+        raw = self._arrays[name].read_all()
         if info.dtype.kind == "U" and raw.dtype.kind in "OU":  # a table gives objects where padding would be costly
             return raw, None
         if raw.dtype.kind in "OTUS":
             return _labels(name, raw), None
         if raw.dtype.kind == "M":
             return times.to_ticks(raw)
-        # A range on a coordinate is documentation, and often contradicts it: -180..180 on 0..360.
-        attrs = {key: value for key, value in info.attrs.items() if not key.startswith("valid_")}
-        decoder = packing.Packing.of(info.dtype, attrs)
+        attrs = _without_range(info.attrs)
+        decoder = Packing.of(info.dtype, attrs)
         values = decoder.decode(raw.copy())
         if (decoder.scale, decoder.offset) == (1, 0) and values.dtype.kind == "f" and not np.isnan(values).any():
             values = raw.astype(decoder.stored)  # whole numbers stay so, though a fill value is declared
@@ -272,11 +268,11 @@ class DecodedFile:
     def _find_packing(self, name: str) -> Packing:
         attrs, declared = dict(self.info(name).attrs), self.choices.fill_value
         if name in self.coords and name not in self.variables:
-            attrs = {key: value for key, value in attrs.items() if not key.startswith("valid_")}
+            attrs = _without_range(attrs)
         if declared is not None and not isinstance(declared, str):
             attrs["missing_value"] = [*np.ravel(attrs.get("missing_value", [])).tolist(), *np.ravel(declared)]
         try:
-            return packing.Packing.of(self.info(name).dtype, attrs)
+            return Packing.of(self.info(name).dtype, attrs)
         except DataError as error:
             raise DataError(f"'{name}': {error.message}", hint=str(error.hint).replace("VARIABLE", name)) from error
 
@@ -308,10 +304,8 @@ class DecodedFile:
             attrs = array.info.attrs
             if str(attrs.get("units", "")).lower() not in ("rad", "radian", "radians") or name in self.choices.units:
                 continue
-            words = {
-                "standard_name": attrs.get("standard_name")
-                or str(attrs.get("long_name", "")).lower().rpartition(" ")[2]
-            }
+            last_word = str(attrs.get("long_name", "")).lower().rpartition(" ")[2]
+            words = {"standard_name": attrs.get("standard_name") or last_word}
             for test, unit in ((axes.is_latitude, "degrees_north"), (axes.is_longitude, "degrees_east")):
                 if test(name, words) and (name in self.coords or name not in self.offered):
                     found[name] = unit
@@ -323,9 +317,8 @@ class DecodedFile:
         if not self.variables:
             return
         rows = axis or axes.sample_axis(self.info(name).dims for name in self.variables)
-        for dim, name in labels.identifiers(
-            self._arrays, set(self.dims) - {rows, axes.TIME, *INDEPENDENT_AXES}
-        ).items():
+        others = set(self.dims) - {rows, axes.TIME, *INDEPENDENT_AXES}
+        for dim, name in labels.identifiers(self._arrays, others).items():
             self._arrays[dim] = self._arrays[name]
             self.coords |= {dim} | ({name} - set(self.variables))
             self.remarks.append(f"the steps of '{dim}' are matched by their names, '{name}'")
@@ -412,6 +405,11 @@ class DecodedFile:
                     self._steps[name] = [step.at(axis) for step in self._steps[name]]
                 else:
                     self._ends[name] = array.at(axis), array.at(axis, array.info.shape[axis] - 1)
+
+
+def _without_range(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    """A valid range on a coordinate is documentation, and often contradicts it: -180..180 on 0..360."""
+    return {key: value for key, value in attrs.items() if not key.startswith("valid_")}
 
 
 def _labels(name: str, raw: NDArray[Any]) -> NDArray[np.str_]:

@@ -23,7 +23,7 @@ _ONE_GRID = "files must share one grid; fetch the others in a stage of their own
 
 
 @dataclass(frozen=True)
-class Lane:
+class Slab:
     """A variable, or those of its levels that the same files hold."""
 
     name: str
@@ -40,7 +40,7 @@ class Grid:
     template: xr.Dataset
     places: Mapping[str, Mapping[str, Positions]]
     """By template and axis: for each step of the joined axis, the file's own step, or -1."""
-    lanes: Sequence[Lane]
+    slabs: Sequence[Slab]
 
 
 def disagree(first: File, other: File, what: str, found: Sequence[Any], hint: str) -> DataError:
@@ -61,27 +61,29 @@ def join_grids(files: Sequence[File], axis: str) -> Grid:
         holders = {key: template for key, template in templates.items() if dim in template.dims}
         label, own = _join_axis(dim, holders, examples)
         sizes[dim] = len(next(iter(own.values())))
-        variables.update({} if label is None else {dim: label})
+        if label is not None:
+            variables[dim] = label
         for key, positions in own.items():
             places[key][dim] = positions
         if any((positions < 0).any() for positions in own.values()):
             kinds = np.unique(np.stack([p >= 0 for p in own.values()]), axis=1, return_inverse=True)[1].ravel()
             stacked[dim] = [np.flatnonzero(kinds == kind) for kind in dict.fromkeys(kinds.tolist())]
     data = list(dict.fromkeys(str(name) for template in templates.values() for name in template.data_vars))
-    lanes = []
+    slabs = []
     for name in dict.fromkeys([*data, *(str(name) for template in templates.values() for name in template.coords)]):
         found = {key: template.variables[name] for key, template in templates.items() if name in template.variables}
         first = next(iter(found.values()))
-        partial = name not in data and len(found) < len(templates) and (not first.dims or axis in first.dims)
-        if name not in data and not first.dims and (grids.is_mapping(first.attrs) or meshes.is_part(first)):
-            variables[name] = first
-        if name in variables or partial:
+        if name in variables:
             continue
-        if name not in data and (name.startswith(grids.AREA) or name.endswith((grids.BELOW, grids.ABOVE))):
-            found = dict([next(iter(found.items()))])  # the files' coordinates agree, however each tells its areas
-        if name not in data and not first.dims:
-            variables.update({name: first} if all(close(first.values, v.values) for v in found.values()) else {})
-            continue
+        if name not in data:
+            if not first.dims:
+                if _holds_for_all(list(found.values()), len(templates)):
+                    variables[name] = first
+                continue
+            if axis in first.dims and len(found) < len(templates):
+                continue
+            if name.startswith(grids.AREA) or name.endswith((grids.BELOW, grids.ABOVE)):
+                found = {next(iter(found)): first}  # the files' coordinates agree, however each tells its areas
         _check_alike(name, found, examples, name in data)
         dtype = np.result_type(*(variable.dtype for variable in found.values()))
         values = np.empty([sizes[str(dim)] for dim in first.dims], dtype)
@@ -91,12 +93,20 @@ def join_grids(files: Sequence[File], axis: str) -> Grid:
                 part = dict(zip(cut, cell, strict=True))
                 owners = [key for key in found if all(places[key][dim][steps[0]] >= 0 for dim, steps in part.items())]
                 title = "".join([f"'{name}'", *(f" at {d} {variables[d].values[s[0]]}" for d, s in part.items())])
-                lanes.append(Lane(name, part, frozenset(owners), title))
+                slabs.append(Slab(name, part, frozenset(owners), title))
         elif not _fill_static(name, values, found, places, examples, name in data):
             continue
         stamps = {times.STAMP: "end"} if any(times.STAMP in variable.attrs for variable in found.values()) else {}
         variables[name] = xr.Variable(first.dims, values, first.attrs | stamps)
-    return Grid(xr.Dataset({name: variables.pop(name) for name in data}, variables), places, lanes)
+    return Grid(xr.Dataset({name: variables.pop(name) for name in data}, variables), places, slabs)
+
+
+def _holds_for_all(scalars: Sequence[xr.Variable], count: int) -> bool:
+    """Whether a scalar coordinate is kept: it describes a map or a mesh, or all `count` templates agree on it."""
+    first = scalars[0]
+    if grids.is_mapping(first.attrs) or meshes.is_part(first):
+        return True
+    return len(scalars) == count and all(close(first.values, other.values) for other in scalars)
 
 
 def _check_mappings(files: Mapping[str, File]) -> None:
@@ -176,7 +186,9 @@ def _union(dim: str, labels: Mapping[str, xr.Variable]) -> tuple[xr.Variable, di
 
 
 def _check_alike(name: str, found: Mapping[str, xr.Variable], files: Mapping[str, File], units_matter: bool) -> None:
-    for (lead, ours), (key, theirs) in itertools.product(list(found.items())[:1], found.items()):
+    lead = next(iter(found), "")
+    for key, theirs in found.items():
+        ours = found[lead]
         if set(ours.dims) != set(theirs.dims):
             hint = "files must share their axes; name the sample axis with `along`"
             raise disagree(files[lead], files[key], f"the layout of '{name}'", (ours.dims, theirs.dims), hint)
@@ -191,9 +203,13 @@ def _check_alike(name: str, found: Mapping[str, xr.Variable], files: Mapping[str
         a, b = (str(variable.attrs.get("units", "")).strip() for variable in (ours, theirs))
         if units_matter and not same_unit(a, b) and (ours.dims != (name,) or (a and b)):
             shown = [f"'{unit}'" if unit else "not given" for unit in (a, b)]
-            fields: dict[str, Any] = {"units": {name: a}} if a and b else {"attrs": {name: {"units": a or b}}}
-            hint = f"on fetch, add `units: {{{name}: {a}}}` to convert them"
-            hint = hint if a and b else f"if they are the same, add `attrs: {{{name}: {{units: {a or b}}}}}` on fetch"
+            fields: dict[str, Any]
+            if a and b:
+                fields = {"units": {name: a}}
+                hint = f"on fetch, add `units: {{{name}: {a}}}` to convert them"
+            else:
+                fields = {"attrs": {name: {"units": a or b}}}
+                hint = f"if they are the same, add `attrs: {{{name}: {{units: {a or b}}}}}` on fetch"
             message = disagree(files[lead], files[key], f"the unit of '{name}'", shown, "").message
             raise Undeclared(message, hint=hint, fields=fields)
 

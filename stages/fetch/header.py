@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from pipeline import ArrayInfo, DataError, Entry, axes, grids, packing, serial, times
 from stages.coordinates.indexes import narrowed
 from stages.fetch import meaning
+from stages.fetch.dates import Periods
 from stages.fetch.declare import flat
 from stages.fetch.decoded import DecodedFile
 from stages.fetch.labels import numbers_steps
@@ -89,78 +90,22 @@ def read_header(decoded: DecodedFile, form: str, along: str | None) -> tuple[Hea
     if along not in used and axes.TIME in used and along in in_file:
         along = axes.TIME  # it was given by its name in the file
     axis = along or preferred
-    coords = sorted(name for name in decoded.coords if names and set(decoded.info(name).dims) <= set(used))
-    variables, labels, calendars, known, lengths = {}, {}, {}, {}, {}
-    doubts, fixed, periods = list[str](), [], None
-    for name in [*names, *coords]:
-        info, attrs = decoded.info(name), decoded.attrs(name)
-        if info.dtype.kind == "S" and (info.dtype.itemsize == 1 or len(info.dims) != 1):
-            continue
-        if name in coords and (grid := meaning.fixed_grid(decoded, name, axis)) is not None:
-            variables[name] = grid
-            fixed.append(name)
-            continue
-        if axis in info.dims:
-            lengths[name] = info.shape[info.dims.index(axis)]
-        if name in coords and (axis not in info.dims or len(info.dims) == 1):
-            values, calendar = decoded.read_coordinate(name)
-            if calendar and name == axes.TIME and values.ndim == 1:
-                periods = meaning.periods_of(decoded, values)
-            if calendar:
-                attrs = {key: value for key, value in attrs.items() if key not in ("units", "calendar")}
-                if name != axis and (values == times.MISSING).any():
-                    if info.dims == (name,):
-                        raise DataError(f"{np.count_nonzero(values == times.MISSING)} dates of '{name}' are missing")
-                    if decoded.contents.keys is not None:
-                        doubts.append(f"the dates in '{name}' are left out, as some are blank")
-                    continue
-            if axis in info.dims:
-                labels[name], values = values, np.empty(0)
-                if calendar:
-                    calendars[name] = calendar
-            elif calendar:
-                values = times.from_ticks(values, calendar)
-        elif info.dtype.kind == "U":
-            if axis not in info.dims:
-                continue
-            known[name], values = decoded.read_coordinate(name)[0], np.empty(0, np.int64)
-        elif axis in info.dims:
-            empty = tuple(slice(0, 0) if dim == axis else part for dim, part in zip(info.dims, info.whole, strict=True))
-            values = decoded.read(name, empty)
-            if info.dims == (axis,) and values.dtype.kind in "biu" and len(known) < _MOST_KNOWN:
-                column = decoded.read(name, info.whole, tally := Counter[str]())
-                if not +tally:  # else it is read with the rows, which reports it
-                    known[name] = narrowed(column)
-        elif math.prod(info.shape) * info.dtype.itemsize > _LARGEST_STATIC:
-            hint = "name another sample axis with `along`, or fetch it in a stage of its own"
-            raise DataError(
-                f"'{name}' {info.shape} lacks the sample axis '{axis}', and is too large for that", hint=hint
-            )
-        else:
-            values = decoded.read_whole(name, tally := Counter[str]())
-            doubts += [f"{count:,} of {values.size:,} values of '{name}' {what}" for what, count in (+tally).items()]
-        variables[name] = xr.Variable(info.dims, values, attrs)
-    if len(set(lengths.values())) > 1:
-        raise DataError(
-            f"its arrays disagree on the length of '{axis}': {', '.join(f'{k} {n}' for k, n in lengths.items())}",
-            hint="it may be half written; else list the `variables` to read, or name their axes with `dims`",
-        )
-    data = {name: variables.pop(name) for name in names if name in variables}
-    try:
-        template = xr.Dataset(data, variables).transpose(axis, ..., missing_dims="ignore")
-    except ValueError as error:  # about axes that contradict each other
-        raise DataError(str(error), hint="name each variable's axes with `dims`, or list the `variables`") from error
-    template = meaning.with_kinds(template, decoded, decoded.choices.kinds)
-    template = meaning.with_areas(
-        meaning.with_mapping(meaning.with_mesh(template, decoded, axis), decoded), decoded, axis
-    )
+    found = _Arrays(decoded, axis)
+    rows = found.count_rows()
+    template = meaning.with_kinds(found.template(), decoded, decoded.choices.kinds)
+    template = meaning.with_mesh(template, decoded, axis)
+    template = meaning.with_mapping(template, decoded)
+    template = meaning.with_areas(template, decoded, axis)
     spans = {name: list(span) for name, span in decoded.contents.periods.items() if name in template.data_vars}
-    for name in meaning.covering(template) if periods else ():
-        assert periods is not None
-        spans[name] = [periods.seconds.min(), periods.seconds.max()]
-        template.variables[name].attrs |= {times.STAMP: "end"} if periods.stamped_at_end else {}
-    if periods and periods.stray:
-        doubts.append(f"{periods.stray} times lie outside their own bounds; steps are placed by their times")
+    doubts = [*decoded.contents.doubts, *found.doubts]
+    if periods := found.periods:
+        for name in meaning.covering(template):
+            spans[name] = [periods.seconds.min(), periods.seconds.max()]
+            if periods.stamped_at_end:
+                template.variables[name].attrs[times.STAMP] = "end"
+        if periods.stray:
+            doubts.append(f"{periods.stray} times lie outside their own bounds; steps are placed by their times")
+    data = [decoded.info(name) for name in names if name in found.variables]
     corrections = meaning.corrections(template, decoded)
     origins = [decoded.origin(str(name)) for name in template.variables if name in decoded.names]
     sources = decoded.contents.sources(origins) if decoded.contents.sources else {}
@@ -169,33 +114,137 @@ def read_header(decoded: DecodedFile, form: str, along: str | None) -> tuple[Hea
         format=form,
         preferred=preferred,
         axis=axis,
-        rows=max(lengths.values(), default=0),
-        template=serial.digest([template, *corrections] if corrections else template),
-        labels=labels,
-        calendars=calendars,
-        known=known,
+        rows=rows,
+        template=template_digest(template, corrections),
+        labels=found.labels,
+        calendars=found.calendars,
+        known=found.known,
         offered=decoded.offered,
         attrs=attrs,
-        doubts=list(dict.fromkeys([*decoded.contents.doubts, *doubts])),
-        chunk_rows=_chunk_rows([decoded.info(name) for name in data], axis),
+        doubts=list(dict.fromkeys(doubts)),
+        chunk_rows=_chunk_rows(data, axis),
         unused_attrs=decoded.unused_attrs,
         missing_rows=list(decoded.contents.missing_rows),
-        remarks=decoded.remarks + [f"'{name}' is the same at every time, and is kept once" for name in fixed],
+        remarks=decoded.remarks + [f"'{name}' is the same at every time, and is kept once" for name in found.fixed],
         corrections=corrections,
         groups=() if names and len(names) >= len(decoded.choices.variables or ()) else decoded.contents.groups(),
         periods=spans,
         lengths=periods.seconds if periods and axis == axes.TIME else None,
-        fixed=fixed,
+        fixed=found.fixed,
         scalars=_scalars(decoded, template, axis),
         keys=_keys(decoded),
         needs_key=[refusal.message, str(refusal.hint)] if (refusal := decoded.contents.needs_key) else (),
         identities=_identities(decoded, template, axis),
         sources={path: version_of(entry) for path, entry in sources.items()},
         placement=decoded.contents.placement.text if decoded.contents.placement else "",
-        image_chunks=_image_chunks([decoded.info(name) for name in data]) if decoded.contents.placement else {},
+        image_chunks=_image_chunks(data) if decoded.contents.placement else {},
         colours=decoded.contents.colours,
     )
     return header, template
+
+
+class _Arrays:
+    """A file's variables and coordinates, each as its template holds it, and what its header keeps of their values."""
+
+    def __init__(self, decoded: DecodedFile, axis: str) -> None:
+        self._decoded, self._axis = decoded, axis
+        self._lengths: dict[str, int] = {}
+        self.variables: dict[str, xr.Variable] = {}
+        self.labels: dict[str, NDArray[Any]] = {}
+        self.calendars: dict[str, str] = {}
+        self.known: dict[str, NDArray[Any]] = {}
+        self.fixed: list[str] = []
+        self.doubts: list[str] = []
+        self.periods: Periods | None = None
+        used = set(decoded.dims)
+        coords = sorted(name for name in decoded.coords if decoded.variables and set(decoded.info(name).dims) <= used)
+        for name in [*decoded.variables, *coords]:
+            if (variable := self._read(name, name in coords)) is not None:
+                self.variables[name] = variable
+
+    def count_rows(self) -> int:
+        if len(set(self._lengths.values())) > 1:
+            lengths = ", ".join(f"{name} {length}" for name, length in self._lengths.items())
+            raise DataError(
+                f"its arrays disagree on the length of '{self._axis}': {lengths}",
+                hint="it may be half written; else list the `variables` to read, or name their axes with `dims`",
+            )
+        return max(self._lengths.values(), default=0)
+
+    def template(self) -> xr.Dataset:
+        coords = dict(self.variables)
+        data = {name: coords.pop(name) for name in self._decoded.variables if name in coords}
+        try:
+            return xr.Dataset(data, coords).transpose(self._axis, ..., missing_dims="ignore")
+        except ValueError as error:  # about axes that contradict each other
+            hint = "name each variable's axes with `dims`, or list the `variables`"
+            raise DataError(str(error), hint=hint) from error
+
+    def _read(self, name: str, is_coordinate: bool) -> xr.Variable | None:
+        """None for an array that is left out."""
+        decoded, axis = self._decoded, self._axis
+        info, attrs = decoded.info(name), decoded.attrs(name)
+        if info.dtype.kind == "S" and (info.dtype.itemsize == 1 or len(info.dims) != 1):
+            return None
+        if is_coordinate and (grid := meaning.fixed_grid(decoded, name, axis)) is not None:
+            self.fixed.append(name)
+            return grid
+        has_rows = axis in info.dims
+        if has_rows:
+            self._lengths[name] = info.shape[info.dims.index(axis)]
+        if is_coordinate and (not has_rows or len(info.dims) == 1):
+            return self._coordinate(name, info.dims, attrs)
+        if info.dtype.kind == "U":
+            if not has_rows:
+                return None
+            self.known[name] = decoded.read_coordinate(name)[0]
+            return xr.Variable(info.dims, np.empty(0, np.int64), attrs)
+        return xr.Variable(info.dims, self._no_rows(name, info) if has_rows else self._static(name, info), attrs)
+
+    def _coordinate(self, name: str, dims: tuple[str, ...], attrs: dict[str, Any]) -> xr.Variable | None:
+        values, calendar = self._decoded.read_coordinate(name)
+        if calendar:
+            attrs = {key: value for key, value in attrs.items() if key not in ("units", "calendar")}
+            if name == axes.TIME and values.ndim == 1:
+                self.periods = meaning.periods_of(self._decoded, values)
+            if name != self._axis and (missing := np.count_nonzero(values == times.MISSING)):
+                if dims == (name,):
+                    raise DataError(f"{missing} dates of '{name}' are missing")
+                if self._decoded.contents.keys is not None:
+                    self.doubts.append(f"the dates in '{name}' are left out, as some are blank")
+                return None
+        if self._axis not in dims:
+            return xr.Variable(dims, times.from_ticks(values, calendar) if calendar else values, attrs)
+        self.labels[name] = values
+        if calendar:
+            self.calendars[name] = calendar
+        return xr.Variable(dims, np.empty(0), attrs)
+
+    def _no_rows(self, name: str, info: ArrayInfo) -> NDArray[Any]:
+        """An empty array of a variable's type and shape. One of a whole number a row is also read, into `known`."""
+        box = tuple(slice(0, 0 if dim == self._axis else n) for dim, n in zip(info.dims, info.shape, strict=True))
+        values = self._decoded.read(name, box)
+        if len(info.dims) == 1 and values.dtype.kind in "biu" and len(self.known) < _MOST_KNOWN:
+            tally: Counter[str] = Counter()
+            column = self._decoded.read(name, info.whole, tally)
+            if not +tally:  # else it is read with the rows, which reports it
+                self.known[name] = narrowed(column)
+        return values
+
+    def _static(self, name: str, info: ArrayInfo) -> NDArray[Any]:
+        if math.prod(info.shape) * info.dtype.itemsize > _LARGEST_STATIC:
+            raise DataError(
+                f"'{name}' {info.shape} lacks the sample axis '{self._axis}', and is too large for that",
+                hint="name another sample axis with `along`, or fetch it in a stage of its own",
+            )
+        tally: Counter[str] = Counter()
+        values = self._decoded.read_whole(name, tally)
+        self.doubts += [f"{count:,} of {values.size:,} values of '{name}' {what}" for what, count in (+tally).items()]
+        return values
+
+
+def template_digest(template: xr.Dataset, corrections: Sequence[str]) -> str:
+    return serial.digest([template, *corrections] if corrections else template)
 
 
 def version_of(entry: Entry) -> str:
@@ -211,9 +260,8 @@ def _scalars(decoded: DecodedFile, template: xr.Dataset, axis: str) -> dict[str,
             continue
         is_helper = grids.is_mapping(info.attrs) or "cf_role" in info.attrs or times.is_cf_time(info.attrs)
         if name and not is_helper and (name in wanted if wanted else axis != axes.TIME):
-            value = packing.Packing.of(info.dtype, info.attrs).decode(
-                np.array(decoded.contents.read(origin, info.whole))
-            )
+            stored = np.array(decoded.contents.read(origin, info.whole))
+            value = packing.Packing.of(info.dtype, info.attrs).decode(stored)
             attrs = {key: own for key, own in serial.plain_attrs(info.attrs).items() if key not in packing.ATTRIBUTES}
             found[name] = [value.item(), attrs]
     return found
@@ -232,7 +280,7 @@ def _keys(decoded: DecodedFile) -> dict[str, NDArray[Any]]:
 def _identities(decoded: DecodedFile, template: xr.Dataset, axis: str) -> dict[str, list[str]]:
     unlabelled = set(template.dims) - set(template.coords) - {axis}
     found = {}
-    for name in decoded.names if unlabelled else ():
+    for name in decoded.names:
         info = decoded.info(name)
         if len(info.dims) == 1 and info.dims[0] in unlabelled and numbers_steps(name, info):
             found[info.dims[0]] = [name, serial.digest(decoded.read_coordinate(name)[0].astype(np.float64))]
@@ -247,4 +295,5 @@ def _chunk_rows(arrays: Sequence[ArrayInfo], axis: str) -> int:
     largest = max((info for info in arrays if axis in info.dims), key=lambda info: math.prod(info.shape), default=None)
     if largest is None or not largest.chunks:
         return 1
-    return int(min(largest.chunks[position := largest.dims.index(axis)], largest.shape[position]))
+    position = largest.dims.index(axis)
+    return int(min(largest.chunks[position], largest.shape[position]))

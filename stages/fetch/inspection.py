@@ -107,7 +107,7 @@ def _sample(stage: DataStage, survey: Survey, storage: Storage, variables: dict[
     parts = (
         [range(size)] if size <= 3 * count else [range(s, s + count) for s in (0, (size - count) // 2, size - count)]
     )
-    repeated = [int(row) for track in survey.reading.joined.rows.tracks for row in track.repeats[:1, 0]]
+    repeated = [int(row) for sequence in survey.reading.joined.rows.sequences for row in sequence.repeats[:1, 0]]
     parts += [range(row, row + 1) for row in repeated if not any(row in part for part in parts)]
     context, totals = Context(storage, {}, {}, {}, survey), dict[Any, tuple[Any, int]]()
     for rows in parts:

@@ -1,4 +1,15 @@
-"""Files as one dataset, cut to a selection."""
+"""Files as one dataset, cut to a selection.
+
+Files may divide the data by rows, by variable and by level, in any mixture:
+
+                     January    February
+    t at 500 hPa   | a_01.nc  | a_02.nc  |    two slabs, in one sequence of files
+    u at 500 hPa   |          |          |
+    t at 850 hPa   | b_winter.nc         |    one slab, in another sequence
+
+`grid.py` joins every axis but the sample axis, and so finds the slabs. `rows.py` lines the sequences up along the
+sample axis. `reading.py` then reads some rows of each slab from its sequence.
+"""
 
 from __future__ import annotations
 
@@ -18,8 +29,17 @@ from stages.coordinates.periods import stamp_of
 from stages.fetch import reconcile, unwritten
 from stages.fetch.declare import Choices, flat
 from stages.fetch.file import File
-from stages.fetch.grid import Grid, Lane, Positions, join_grids
-from stages.fetch.rows import JoinedRows, Overlap, Track, check_complete, check_gaps, in_order, join_rows, positions
+from stages.fetch.grid import Grid, Positions, Slab, join_grids
+from stages.fetch.rows import (
+    FileSequence,
+    JoinedRows,
+    Overlap,
+    check_complete,
+    check_gaps,
+    in_order,
+    join_rows,
+    positions,
+)
 from stages.sources.reader import Undeclared
 
 
@@ -27,8 +47,8 @@ from stages.sources.reader import Undeclared
 class Joined:
     template: xr.Dataset
     rows: JoinedRows
-    lanes: Sequence[Sequence[Lane]]
-    """For each track, those that are read from its files."""
+    slabs: Sequence[Sequence[Slab]]
+    """For each sequence, those that are read from its files."""
     places: Mapping[str, Mapping[str, Positions]]
     """By template and axis: for each selected step, the file's own step, or -1."""
     steps: Mapping[str, Positions]
@@ -49,19 +69,20 @@ def join(
     where: Mapping[str, picks.Pick],
     overlap: Overlap,
     allow_gaps: bool,
-    in_place: bool = False,
+    in_place: bool,
 ) -> Joined:
     _check_names(files, choices)
     files = reconcile.with_moving_grids([file for file in files if file.template.data_vars])
     if not files:
         raise ConfigError("`variables` lists none that has an axis", hint="add one", field="variables")
     axis = next((f.header.axis for f in files if f.header.axis in f.template.dims), "")
-    unkeyed, files = files, reconcile.with_keys(files, axis)
+    keyed = reconcile.with_keys(files, axis)
     remarks = [
-        f"a column of {a.name} holds the files' names, and is its key"
-        for a, b in zip(unkeyed, files, strict=True)
-        if a is not b
+        f"a column of {before.name} holds the files' names, and is its key"
+        for before, after in zip(files, keyed, strict=True)
+        if before is not after
     ]
+    files = keyed
     for doubt, name in {doubt: file.name for file in reversed(files) for doubt in file.header.doubts}.items():
         warnings.warn(f"{name}: {doubt}", stacklevel=1)
     if not axis:
@@ -72,36 +93,34 @@ def join(
     if not (filled := [file for file in files if file.header.rows]):
         raise DataError(f"{files[0].name} has no steps along '{axis}'", field="url")
     filled = in_order([file for file in filled if file.template.data_vars], axis)
+
     reconcile.check_identities([*filled, *static])
     grid = join_grids([*filled, *static], axis)
     grid = replace(grid, template=_with_weights(grid.template, axis, choices))
     if (stamp := stamp_of(grid.template.data_vars.variables.values())) and axes.TIME in grid.template.coords:
         grid.template.variables[axes.TIME].attrs |= stamp
+
     along = {axis, "split", *(name for file in filled for name in file.header.labels)}
     inner = {name: pick for name, pick in where.items() if name not in along}
     template, steps = picks.cut(grid.template, inner, "select", also=along & {axis})
     groups = _group(grid, steps)
-    tracks = [
-        Track.of(lanes[0].title, [file for file in filled if file.header.template in owners])
-        for owners, lanes in groups.items()
+    sequences = [
+        FileSequence.of(slabs[0].title, [file for file in filled if file.header.template in owners])
+        for owners, slabs in groups.items()
     ]
-    if empty := next((track for track in tracks if not track.files), None):
+    if empty := next((sequence for sequence in sequences if not sequence.files), None):
         hint = "add the missing files, or `select` the levels that every variable has"
         raise DataError(f"no file has {empty.variable}, though other variables have that step", hint=hint, field="url")
-    rows = join_rows(tracks, axis, overlap, allow_gaps)
+    rows = join_rows(sequences, axis, overlap, allow_gaps)
     if stamp and axes.TIME in rows.labels:
         rows.labels[axes.TIME].attrs |= stamp
     outer = {name: pick for name, pick in where.items() if name in along}
-    chosen = picks.rows(axis, rows.size, rows.labels, outer, "select") if outer else positions(rows.size)
-    if not allow_gaps and not picks.is_list(outer.get(axis)):
-        check_gaps(rows, range(chosen.min(), chosen.max() + 1))
-    chosen = unwritten.with_values(rows, chosen, in_place, allow_gaps)
-    rows = rows.take(chosen) if outer or len(chosen) < rows.size else rows
-    check_complete(rows)
+    rows = _selected(rows, outer, allow_gaps, in_place)
+
     template, known = _known(template, rows, list(groups.values()))
-    lanes = [[lane for lane in own if lane.name not in known] for own in groups.values()]
+    slabs = [[slab for slab in own if slab.name not in known] for own in groups.values()]
     places = {key: {d: own[steps[d]] if d in steps else own for d, own in p.items()} for key, p in grid.places.items()}
-    used = {id(file): file for track in rows.tracks for file in track.used_files()}
+    used = {id(file): file for sequence in rows.sequences for file in sequence.used_files()}
     reconcile.check_periods(list(used.values()), rows)
     reconcile.check_dated_rows(rows)
 
@@ -115,8 +134,20 @@ def join(
     remarks += [
         f"each file has '{name}' once, and it becomes a value for each of its rows" for name in [*parameters, *labels]
     ]
-    attrs = {k: v for k, v in rows.tracks[0].file_of(0).header.attrs.items() if not reconcile.VOLATILE.search(k)}
-    return Joined(template, rows, lanes, places, steps, known, attrs, varying, remarks)
+    attrs = {k: v for k, v in rows.sequences[0].file_of(0).header.attrs.items() if not reconcile.VOLATILE.search(k)}
+    return Joined(template, rows, slabs, places, steps, known, attrs, varying, remarks)
+
+
+def _selected(rows: JoinedRows, where: Mapping[str, picks.Pick], allow_gaps: bool, in_place: bool) -> JoinedRows:
+    """The rows that `select` picks and that have values. Every variable must have them all."""
+    chosen = picks.rows(rows.axis, rows.size, rows.labels, where, "select") if where else positions(rows.size)
+    if not allow_gaps and not picks.is_list(where.get(rows.axis)):
+        check_gaps(rows, range(chosen.min(), chosen.max() + 1))
+    chosen = unwritten.with_values(rows, chosen, in_place, allow_gaps)
+    if where or len(chosen) < rows.size:
+        rows = rows.take(chosen)
+    check_complete(rows)
+    return rows
 
 
 def _with_weights(template: xr.Dataset, axis: str, choices: Choices) -> xr.Dataset:
@@ -173,15 +204,15 @@ def _check_names(files: Sequence[File], choices: Choices) -> None:
                 raise ConfigError(f"there is no {noun} '{name}' in {files[0].name}", hint=hint, field=field)
 
 
-def _group(grid: Grid, steps: Mapping[str, Positions]) -> dict[frozenset[str], list[Lane]]:
-    """The lanes that the selection touches, with its numbering, by the templates that have them."""
-    groups: dict[frozenset[str], list[Lane]] = {}
-    for lane in grid.lanes:
+def _group(grid: Grid, steps: Mapping[str, Positions]) -> dict[frozenset[str], list[Slab]]:
+    """The slabs that the selection touches, with its numbering, by the templates that have them."""
+    groups: dict[frozenset[str], list[Slab]] = {}
+    for slab in grid.slabs:
         part = {
-            dim: np.flatnonzero(np.isin(steps[dim], own)) if dim in steps else own for dim, own in lane.part.items()
+            dim: np.flatnonzero(np.isin(steps[dim], own)) if dim in steps else own for dim, own in slab.part.items()
         }
         if all(own.size for own in part.values()):
-            groups.setdefault(lane.templates, []).append(Lane(lane.name, part, lane.templates, lane.title))
+            groups.setdefault(slab.templates, []).append(Slab(slab.name, part, slab.templates, slab.title))
     return groups
 
 
@@ -195,14 +226,14 @@ def _check_classes(name: str, classes: Sequence[str], blanks: int) -> None:
 
 
 def _known(
-    template: xr.Dataset, rows: JoinedRows, lanes: Sequence[Sequence[Lane]]
+    template: xr.Dataset, rows: JoinedRows, slabs: Sequence[Sequence[Slab]]
 ) -> tuple[xr.Dataset, dict[str, NDArray[Any]]]:
     known = {}
-    for track, own in zip(rows.tracks, lanes, strict=True):
-        for name in [lane.name for lane in own if not lane.part]:
-            parts = [file.header.known.get(name) for file in track.files]
+    for sequence, own in zip(rows.sequences, slabs, strict=True):
+        for name in [slab.name for slab in own if not slab.part]:
+            parts = [file.header.known.get(name) for file in sequence.files]
             if any(part is not None and part.dtype.kind in "UO" for part in parts):
-                if (values := track.column(parts)) is None:
+                if (values := sequence.column(parts)) is None:
                     raise DataError(f"'{name}' is text in some files and numbers in others", field="url")
                 # From every row, so that a class has one number whichever rows are selected.
                 classes = sorted({str(text) for part in parts if part is not None for text in set(part)} - {""})
@@ -210,6 +241,6 @@ def _known(
                 known[name] = narrowed(np.fromiter(map(numbers.__getitem__, values), np.int32, len(values)))
                 _check_classes(name, classes, int((known[name] < 0).sum()))
                 template = template.assign({name: template[name].assign_attrs({quantities.CLASSES: classes})})
-            elif not track.repeats.size and (values := track.column(parts)) is not None:
+            elif not sequence.repeats.size and (values := sequence.column(parts)) is not None:
                 known[name] = values if template[name].dtype.kind == "i" else values.astype(template[name].dtype)
     return template, known

@@ -71,8 +71,10 @@ def with_mapping(template: xr.Dataset, decoded: DecodedFile) -> xr.Dataset:
     projections = {
         n for n in decoded.names if grids.is_projection(decoded.info(n).attrs) and n not in template.data_vars
     }
+    if not projections:
+        return template
     listed = {name for name, coord in template.coords.items() if not coord.ndim}  # as rioxarray writes it
-    for name in map(str, template.data_vars) if projections else ():
+    for name in map(str, template.data_vars):
         named = str(decoded.info(name).attrs.get("grid_mapping", "")).replace(":", " ").split()
         letters = {grids.plane_letter(str(dim), template[dim].attrs) for dim in template[name].dims}
         if not named and len(projections) == 1 and letters >= {"x", "y"}:
@@ -93,8 +95,10 @@ def with_areas(template: xr.Dataset, decoded: DecodedFile, axis: str) -> xr.Data
         if axis not in decoded.info(name).dims
     }
     template = grids.with_measures(template, axis, measures) if named & set(decoded.names) else template
+    if grids.areas(template):
+        return template
     bounds = {}
-    for name, coord in template.coords.variables.items() if not grids.areas(template) else ():
+    for name, coord in template.coords.variables.items():
         tests = (axes.is_latitude, axes.is_longitude, grids.plane_letter)
         is_place = any(test(str(name), coord.attrs) for test in tests) and coord.dtype.kind in "iuf"
         own = decoded.bounds_of(str(name)) if is_place and name in decoded.names and axis not in coord.dims else None

@@ -16,8 +16,9 @@ from pipeline import DataError, axes, quantities, serial, times
 from stages.coordinates.matching import close
 from stages.fetch.declare import flat
 from stages.fetch.file import File
+from stages.fetch.header import template_digest
 from stages.fetch.readers.tables import NAMELESS, TAKEN_AS_THEY_STAND
-from stages.fetch.rows import JoinedRows, Track, sample_key
+from stages.fetch.rows import FileSequence, JoinedRows, sample_key
 from stages.sources.reader import Undeclared
 
 VOLATILE = re.compile(
@@ -45,10 +46,7 @@ def with_moving_grids(files: Sequence[File]) -> list[File]:
             own = file.template.variables[name]
             rowed[name] = xr.Variable((file.header.axis, *own.dims), np.empty((0, *own.shape), own.dtype), own.attrs)
         template = file.template.assign_coords(rowed)
-        changed[key] = (
-            template,
-            serial.digest([template, *file.header.corrections] if file.header.corrections else template),
-        )
+        changed[key] = template, template_digest(template, file.header.corrections)
     return [_with_template(file, *changed[file.header.template]) for file in files]
 
 
@@ -124,30 +122,32 @@ def parameters(rows: JoinedRows, wanted: Sequence[str] | None, taken: set[str]) 
     Unless `variables` are listed, those count that differ between files, and those of The Well's group `scalars`.
     """
     found = {}
-    for track in rows.tracks:
-        for name in dict.fromkeys(name for file in track.files for name in file.header.scalars):
+    for sequence in rows.sequences:
+        for name in dict.fromkeys(name for file in sequence.files for name in file.header.scalars):
             if name in taken or name in found or (wanted and name not in map(flat, wanted)):
                 continue
-            values = [file.header.scalars[name][0] if name in file.header.scalars else np.nan for file in track.files]
+            values = [
+                file.header.scalars[name][0] if name in file.header.scalars else np.nan for file in sequence.files
+            ]
             if wanted or name.startswith("scalars_") or _differ(values):
-                attrs = next(file.header.scalars[name][1] for file in track.files if name in file.header.scalars)
-                found[name] = xr.Variable(rows.axis, _by_row(track, values), attrs)
+                attrs = next(file.header.scalars[name][1] for file in sequence.files if name in file.header.scalars)
+                found[name] = xr.Variable(rows.axis, _by_row(sequence, values), attrs)
     return found
 
 
 def varying_attrs(rows: JoinedRows) -> tuple[set[str], dict[str, xr.Variable]]:
     """The attributes on which the files of different samples disagree, and those that are numbers as labels of rows."""
-    track = rows.tracks[0]
-    if rows.axis == axes.TIME or len(track.files) < 2:
+    sequence = rows.sequences[0]
+    if rows.axis == axes.TIME or len(sequence.files) < 2:
         return set(), {}
     names, labels = set(), {}
-    for name in [name for name in track.files[0].header.attrs if not VOLATILE.search(name)]:
-        values = [file.header.attrs.get(name, np.nan) for file in track.files]
+    for name in [name for name in sequence.files[0].header.attrs if not VOLATILE.search(name)]:
+        values = [file.header.attrs.get(name, np.nan) for file in sequence.files]
         values = [value[0] if isinstance(value, list) and len(value) == 1 else value for value in values]
         if _differ(values):
             names.add(name)
             if all(isinstance(value, int | float) for value in values):
-                labels[flat(name)] = xr.Variable(rows.axis, _by_row(track, values))
+                labels[flat(name)] = xr.Variable(rows.axis, _by_row(sequence, values))
     return names, labels
 
 
@@ -155,8 +155,8 @@ def _differ(values: Sequence[Any]) -> bool:
     return len(set(map(repr, values))) > 1
 
 
-def _by_row(track: Track, values: Sequence[Any]) -> NDArray[Any]:
-    return np.asarray(values)[track.locate(track.places)[0]]
+def _by_row(sequence: FileSequence, values: Sequence[Any]) -> NDArray[Any]:
+    return np.asarray(values)[sequence.locate(sequence.places)[0]]
 
 
 def check_periods(files: Sequence[File], rows: JoinedRows) -> None:
@@ -193,23 +193,23 @@ def check_periods(files: Sequence[File], rows: JoinedRows) -> None:
 
 def period_lengths(rows: JoinedRows) -> NDArray[np.float64] | None:
     """The seconds that each row covers, where they are so unequal that a mean must weigh them."""
-    lengths = rows.tracks[0].column([file.header.lengths for file in rows.tracks[0].files])
+    lengths = rows.sequences[0].column([file.header.lengths for file in rows.sequences[0].files])
     is_uneven = lengths is not None and lengths.min() > 0 and lengths.max() > 1.01 * lengths.min()
     return lengths if is_uneven else None
 
 
 def check_dated_rows(rows: JoinedRows) -> None:
     """Warn where files follow each other by name, along an axis that is not time, while their dates go back."""
-    dates, track = rows.labels.get(axes.TIME), rows.tracks[0]
-    if rows.axis == axes.TIME or dates is None or not times.is_time(dates.values) or len(track.files) < 2:
+    dates, sequence = rows.labels.get(axes.TIME), rows.sequences[0]
+    if rows.axis == axes.TIME or dates is None or not times.is_time(dates.values) or len(sequence.files) < 2:
         return
     rising = np.diff(times.to_ticks(dates.values)[0]) > 0
-    within_a_file = np.diff(track.locate(track.places)[0]) == 0
+    within_a_file = np.diff(sequence.locate(sequence.places)[0]) == 0
     if within_a_file.any() and rising[within_a_file].all() and not rising.all():
         row = int(rising.argmin())
         warnings.warn(
             f"the rows along '{rows.axis}' follow the files' names, but `time` goes back from "
-            f"{track.file_of(row).name} to {track.file_of(row + 1).name}; "
+            f"{sequence.file_of(row).name} to {sequence.file_of(row + 1).name}; "
             f"to order them by it, add `coords: {{{rows.axis}: time}}` on fetch",
             stacklevel=1,
         )

@@ -28,7 +28,7 @@ def positions(count: int) -> Positions:
 
 
 @dataclass(frozen=True)
-class Track:
+class FileSequence:
     """Files whose rows follow one another. A *place* counts through all their rows."""
 
     variable: str
@@ -41,7 +41,7 @@ class Track:
     """Pairs of a row and another place, which must hold the same values."""
 
     @classmethod
-    def of(cls, variable: str, files: Sequence[File]) -> Track:
+    def of(cls, variable: str, files: Sequence[File]) -> FileSequence:
         starts = np.cumsum([0, *(file.header.rows for file in files)])
         return cls(variable, files, starts, positions(starts[-1]), np.empty((0, 2), np.int64))
 
@@ -72,7 +72,7 @@ class Track:
     def file_of(self, row: int) -> File:
         return self.files[int(self.locate(self.places[[row]])[0][0])]
 
-    def take(self, rows: Positions) -> Track:
+    def take(self, rows: Positions) -> FileSequence:
         if not self.repeats.size:
             return replace(self, places=self.places[rows])
         moved = np.full(len(self.places), -1)
@@ -94,16 +94,20 @@ class Track:
 @dataclass(frozen=True)
 class JoinedRows:
     axis: str
-    tracks: Sequence[Track]
+    sequences: Sequence[FileSequence]
     labels: dict[str, xr.Variable]
 
     @property
     def size(self) -> int:
-        return len(self.tracks[0].places)
+        return len(self.sequences[0].places)
 
     def take(self, rows: Positions) -> JoinedRows:
         labels = {name: label[rows] for name, label in self.labels.items()}
-        return JoinedRows(self.axis, [track.take(rows) for track in self.tracks], labels)
+        return JoinedRows(self.axis, [sequence.take(rows) for sequence in self.sequences], labels)
+
+    def file_of(self, row: int) -> File:
+        """The first that holds any variable of a row."""
+        return next(sequence for sequence in self.sequences if sequence.places[row] >= 0).file_of(row)
 
     def show(self, row: int) -> str:
         return show(self.labels[self.axis].values[row]) if self.axis in self.labels else f"row {row}"
@@ -135,27 +139,28 @@ def in_order(files: Sequence[File], axis: str) -> list[File]:
     return sorted(files, key=lambda file: file.header.labels[axis].max())
 
 
-def join_rows(tracks: Sequence[Track], axis: str, overlap: Overlap, allow_gaps: bool) -> JoinedRows:
-    first = tracks[0].files[0]
+def join_rows(sequences: Sequence[FileSequence], axis: str, overlap: Overlap, allow_gaps: bool) -> JoinedRows:
+    first = sequences[0].files[0]
     numbered = axis in first.header.labels and first.header.labels[axis].dtype.kind in "iuf"
+    has_several_files = any(len(sequence.files) > 1 for sequence in sequences)
     labels = {}
-    if numbered and axis not in INDEPENDENT_AXES and (axis == axes.TIME or any(t.files[1:] for t in tracks)):
-        tracks, steps = _by_coordinate(tracks, axis, overlap, allow_gaps)
+    if numbered and axis not in INDEPENDENT_AXES and (axis == axes.TIME or has_several_files):
+        sequences, steps = _by_coordinate(sequences, axis, overlap, allow_gaps)
         labels[axis] = _label(first, axis, steps)
     else:
-        tracks = _by_key(tracks, axis)
-    for track in sorted(tracks, key=_widest_first):
-        file = track.files[0]
+        sequences = _by_key(sequences, axis)
+    for sequence in sorted(sequences, key=_widest_first):
+        file = sequence.files[0]
         for name in [name for name in file.header.labels if name not in labels]:
-            alike = all(other.header.calendars.get(name) == file.header.calendars.get(name) for other in track.files)
-            if alike and (values := track.column([other.header.labels.get(name) for other in track.files])) is not None:
+            alike = all(other.header.calendars.get(name) == file.header.calendars.get(name) for other in sequence.files)
+            parts = [other.header.labels.get(name) for other in sequence.files]
+            if alike and (values := sequence.column(parts)) is not None:
                 labels[name] = _label(file, name, values)
-    joined = JoinedRows(axis, tracks, labels)
-    given = [(t, t.column([np.full(f.header.rows, f.split) if f.split else None for f in t.files])) for t in tracks]
-    named = [(track, splits) for track, splits in given if splits is not None]
-    for track, splits in named:
+    joined = JoinedRows(axis, sequences, labels)
+    named = [(sequence, splits) for sequence in sequences if (splits := _splits(sequence)) is not None]
+    for sequence, splits in named:
         if (rows := np.flatnonzero(splits != named[0][1])).size:
-            a, b = named[0][0].file_of(rows[0]), track.file_of(rows[0])
+            a, b = named[0][0].file_of(rows[0]), sequence.file_of(rows[0])
             raise disagree(a, b, f"the split of {joined.show(rows[0])}", (a.split, b.split), "check their lengths")
         labels[axes.SPLIT] = xr.Variable(joined.axis, splits)
     return joined
@@ -163,15 +168,15 @@ def join_rows(tracks: Sequence[Track], axis: str, overlap: Overlap, allow_gaps: 
 
 def check_complete(joined: JoinedRows) -> None:
     """Every variable must have every row: an outer join would make up missing values."""
-    for track in joined.tracks:
-        if (absent := np.flatnonzero(track.places < 0)).size:
+    for sequence in joined.sequences:
+        if (absent := np.flatnonzero(sequence.places < 0)).size:
             row = int(absent[0])
-            holder = next(other for other in joined.tracks if other.places[row] >= 0)
+            holder = joined.file_of(row)
             hint = "add the missing files, list `variables` that every step has, or `select` the steps that all share"
-            if track.starts[-1] == 1:
-                hint = f"if it never changes, add `static: [{track.variable}]` on fetch"
+            if sequence.starts[-1] == 1:
+                hint = f"if it never changes, add `static: [{sequence.variable}]` on fetch"
             raise DataError(
-                f"{track.variable} is present in {track.files[0].name}, but absent in {holder.file_of(row).name}, "
+                f"{sequence.variable} is present in {sequence.files[0].name}, but absent in {holder.name}, "
                 f"and no other file has it at {joined.show(row)} ({absent.size} steps in all)",
                 hint=hint,
                 field="url",
@@ -192,7 +197,7 @@ def check_gaps(joined: JoinedRows, rows: range) -> None:
     step = times.usual_step(own)
     if (gaps := np.flatnonzero(np.diff(own) >= 1.5 * step)).size:
         row = rows[gaps[0]]
-        before, after = (next(t for t in joined.tracks if t.places[r] >= 0).file_of(r).name for r in (row, row + 1))
+        before, after = joined.file_of(row).name, joined.file_of(row + 1).name
         expected = times.format_tick(steps[row] + int(step), calendar) if calendar else steps[row] + step
         raise Undeclared(
             f"there is no step at {expected}: {joined.show(row)} in {before} is followed by "
@@ -202,7 +207,7 @@ def check_gaps(joined: JoinedRows, rows: range) -> None:
         )
     if (short := times.short_steps(own)).size:
         row = rows[short[0]]
-        name = next(track for track in joined.tracks if track.places[row + 1] >= 0).file_of(row + 1).name
+        name = joined.file_of(row + 1).name
         warnings.warn(
             f"{name}: the steps of time are uneven: {joined.show(row)} is followed too soon by {joined.show(row + 1)}"
             f" ({short.size} such steps); `select` around a repeated one, or accept them with `gaps: allow` on fetch",
@@ -215,74 +220,68 @@ def _joined(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
     return np.concatenate(parts) if parts[1:] or not parts[0].dtype.isnative else parts[0]
 
 
+def _splits(sequence: FileSequence) -> NDArray[Any] | None:
+    """That of each row; None unless all the files are in one."""
+    return sequence.column([np.full(file.header.rows, file.split) if file.split else None for file in sequence.files])
+
+
 def _label(file: File, name: str, values: NDArray[Any]) -> xr.Variable:
     calendar = file.header.calendars.get(name)
     dates = times.from_ticks(values, calendar) if calendar else values
     return xr.Variable(file.header.axis, dates, file.template.variables[name].attrs)
 
 
-def _widest_first(track: Track) -> int:
-    return -max(array.ndim for array in track.files[0].template.data_vars.values())
+def _widest_first(sequence: FileSequence) -> int:
+    return -max(array.ndim for array in sequence.files[0].template.data_vars.values())
 
 
 def _by_coordinate(
-    tracks: Sequence[Track], axis: str, overlap: Overlap, allow_gaps: bool
-) -> tuple[list[Track], NDArray[Any]]:
-    parts = [[file.header.labels[axis] for file in track.files] for track in tracks]
+    sequences: Sequence[FileSequence], axis: str, overlap: Overlap, allow_gaps: bool
+) -> tuple[list[FileSequence], NDArray[Any]]:
+    parts = [[file.header.labels[axis] for file in sequence.files] for sequence in sequences]
     # One time in float32 and in float64 is one step.
     narrow = any(part.dtype == np.float32 for own in parts for part in own)
     keys: list[NDArray[Any]] = [np.concatenate(own, dtype=np.float32) if narrow else _joined(own) for own in parts]
-    if axis == axes.TIME and axis in tracks[0].files[0].header.calendars:  # a file of one step cannot tell alone
+    if axis == axes.TIME and axis in sequences[0].files[0].header.calendars:  # a file of one step cannot tell alone
         keys = [times.tidied(key) for key in keys]
     known = [(key == key) & (key != times.MISSING) for key in keys]
-    for track, mask in zip(tracks, known, strict=True):
+    for sequence, mask in zip(sequences, known, strict=True):
         if (unknown := np.flatnonzero(~mask)).size:
-            message = f"{unknown.size} steps have no '{axis}', first in {track.file_of(unknown[0]).name}"
+            message = f"{unknown.size} steps have no '{axis}', first in {sequence.file_of(unknown[0]).name}"
             if not allow_gaps:
                 raise Undeclared(message, hint="add `gaps: allow` on fetch to leave them out", fields={"gaps": "allow"})
             warnings.warn(f"{message}; they are left out", stacklevel=1)
     is_in_order = known[0].all() and (keys[0][1:] > keys[0][:-1]).all()
     if is_in_order and all(key.dtype == keys[0].dtype and np.array_equal(key, keys[0]) for key in keys[1:]):
-        return list(tracks), keys[0]
+        return list(sequences), keys[0]
     steps = np.unique(np.concatenate([key[mask] for key, mask in zip(keys, known, strict=True)]))
     joined = []
-    for track, key, mask in zip(tracks, keys, known, strict=True):
+    for sequence, key, mask in zip(sequences, keys, known, strict=True):
         own = np.flatnonzero(mask)[:: -1 if overlap == "last" else 1]
         rows = np.searchsorted(steps, key[own])
         places = np.full(len(steps), -1)
         taken, winners = np.unique(rows, return_index=True)
         places[taken] = own[winners]
         again = (places[rows] != own) & (overlap == "refuse")
-        joined.append(replace(track, places=places, repeats=np.stack([rows[again], own[again]], axis=1)))
+        joined.append(replace(sequence, places=places, repeats=np.stack([rows[again], own[again]], axis=1)))
     return joined, steps
 
 
-def _by_key(tracks: Sequence[Track], axis: str) -> list[Track]:
+def _by_key(sequences: Sequence[FileSequence], axis: str) -> list[FileSequence]:
     """Line up files of different variables: by the samples' names where both have them, else by position."""
-    base = min(tracks, key=_widest_first)
-    ours = _keys(base, axis) if tracks[1:] else None
+    base = min(sequences, key=_widest_first)
+    ours = _keys(base, axis) if sequences[1:] else None
     joined = []
-    for track in tracks:
-        theirs = ours if track is base else _keys(track, axis)
+    for sequence in sequences:
+        theirs = ours if sequence is base else _keys(sequence, axis)
         if ours is not None and theirs is not None:
-            joined.append(track if ours == theirs else _match(base, ours, track, theirs))
+            joined.append(sequence if ours == theirs else _match(base, ours, sequence, theirs))
             continue
-        pairs = zip(base.files, track.files, strict=True) if len(base.files) == len(track.files) else ()
-        odd = next(((a, b, a.header.rows, b.header.rows) for a, b in pairs if a.header.rows != b.header.rows), None)
-        if odd or base.starts[-1] != track.starts[-1]:
-            a, b, m, n = odd or (base.files[-1], track.files[-1], base.starts[-1], track.starts[-1])
-            raise DataError(
-                f"{base.variable} has {m} rows up to {a.name}, but {track.variable} has {n} up to {b.name}",
-                hint="add the missing files, or list `variables`; where each file is one sample, add `stack: true`",
-                field="url",
-            )
-        named = base if ours else track
+        _check_lengths(base, sequence)
+        named = base if ours else sequence
         keys = ours or theirs
-        if (
-            keys
-            and named.files[0].header.labels[axis].dtype.kind in "UO"
-            and keys != sorted(keys, key=urls.natural_key)
-        ):
+        are_words = keys and named.files[0].header.labels[axis].dtype.kind in "UO"
+        if keys and are_words and keys != sorted(keys, key=urls.natural_key):
             numbers = [str(row) for row in range(len(keys))]
             if theirs is None or set(keys) != set(numbers):
                 raise DataError(
@@ -290,9 +289,23 @@ def _by_key(tracks: Sequence[Track], axis: str) -> list[Track]:
                     hint="if their rows are in the same order, add `format: {use: csv, key: none}` (or json) on fetch",
                     field="url",
                 )
-            track = _match(base, numbers, track, keys)
-        joined.append(track)
+            sequence = _match(base, numbers, sequence, keys)
+        joined.append(sequence)
     return joined
+
+
+def _check_lengths(base: FileSequence, sequence: FileSequence) -> None:
+    """Rows that are matched by position must be equally many, and so file by file where the files pair up."""
+    counts = [(base.files[-1], base.starts[-1], sequence.files[-1], sequence.starts[-1])]
+    if len(base.files) == len(sequence.files):
+        counts = [(a, a.header.rows, b, b.header.rows) for a, b in zip(base.files, sequence.files, strict=True)]
+    for a, ours, b, theirs in counts:
+        if ours != theirs:
+            raise DataError(
+                f"{base.variable} has {ours} rows up to {a.name}, but {sequence.variable} has {theirs} up to {b.name}",
+                hint="add the missing files, or list `variables`; where each file is one sample, add `stack: true`",
+                field="url",
+            )
 
 
 def sample_key(label: Any) -> str:
@@ -301,28 +314,28 @@ def sample_key(label: Any) -> str:
     return str(int(name)) if name.isdecimal() else name
 
 
-def _keys(track: Track, axis: str) -> list[str] | None:
-    labels = track.column([file.header.labels.get(axis) for file in track.files])
+def _keys(sequence: FileSequence, axis: str) -> list[str] | None:
+    labels = sequence.column([file.header.labels.get(axis) for file in sequence.files])
     return None if labels is None else list(map(sample_key, labels.tolist()))
 
 
-def _match(base: Track, ours: Sequence[str], track: Track, theirs: Sequence[str]) -> Track:
+def _match(base: FileSequence, ours: Sequence[str], sequence: FileSequence, theirs: Sequence[str]) -> FileSequence:
     rows: Mapping[str, int] = {key: row for row, key in enumerate(theirs)}
-    for owner, keys in ((base, ours), (track, theirs)):
+    for owner, keys in ((base, ours), (sequence, theirs)):
         last = {key: row for row, key in enumerate(keys)}
         if (row := next((row for row, key in enumerate(keys) if last[key] != row), None)) is not None:
             where = " and ".join(dict.fromkeys(owner.file_of(own).name for own in (row, last[keys[row]])))
             raise DataError(f"the sample '{keys[row]}' occurs twice, in {where}", hint="rename one", field="url")
     if lacking := [row for row, key in enumerate(ours) if key not in rows]:
         raise DataError(
-            f"{track.variable} in {track.files[0].name} lacks the sample '{ours[lacking[0]]}' of "
+            f"{sequence.variable} in {sequence.files[0].name} lacks the sample '{ours[lacking[0]]}' of "
             f"{base.file_of(lacking[0]).name} ({len(lacking)} samples in all)",
             hint="add them, or narrow `url`",
             field="url",
         )
     if spare := sorted(set(theirs) - set(ours)):
-        message = f"{len(spare)} samples of {track.variable}, such as '{spare[0]}', have no {base.variable}"
-        if _widest_first(track) < -1:
+        message = f"{len(spare)} samples of {sequence.variable}, such as '{spare[0]}', have no {base.variable}"
+        if _widest_first(sequence) < -1:
             raise DataError(message, hint="add them, or narrow `url`", field="url")
         warnings.warn(f"{message}; they are left out", stacklevel=1)
-    return track.take(np.array([rows[key] for key in ours]))
+    return sequence.take(np.array([rows[key] for key in ours]))

@@ -36,7 +36,7 @@ from stages.fetch.file import File
 from stages.fetch.formats import reader_of
 from stages.fetch.images.layout import lay_out
 from stages.fetch.images.patterns import check as check_patterns
-from stages.fetch.join import join
+from stages.fetch.join import Joined, join
 from stages.fetch.reading import Reading
 from stages.fetch.reconcile import period_lengths
 from stages.fetch.rows import Overlap
@@ -140,20 +140,8 @@ class Fetch(DataStage):
         if self.in_place:
             self._check_in_place(files, reader)
         joined = join(files, choices, self.select, self.overlap, self.gaps == "allow", self.in_place)
-        template, rows = joined.template.copy(), joined.rows
-        check_variables(self.float64, template, "float64")
-        for name in self.float64:
-            template[name] = template[name].astype(np.float64).assign_attrs({axes.FLOAT64: 1})
-        if isinstance(reader, ImageReader) and reader.for_masks() is not reader:
-            self._check_masks_are_declared(template)
-        for name, harm in self._labels:  # only where it changes a result, and so belongs in the key
-            if name in template.data_vars and name not in choices.kinds and _would_suffer(template[name], harm):
-                template[name] = template[name].assign_attrs({quantities.KIND: "class"})
-        lengths = period_lengths(rows)
-        known = {**joined.known, **({} if lengths is None else {PERIOD_LENGTH: lengths})}
-        index = SourceIndex(rows.axis, rows.size, rows.labels, self.partition_rows, self.codec, known, _grid(template))
-        texts = {name: template[name].attrs.get(quantities.CLASSES) for name in known if name in template}
-        index = replace(index, classes={name: classes for name, classes in texts.items() if classes})
+        template = self._template(joined, choices, reader)
+        index = self._index(joined, template)
         # What is passed on must be in the digest, so a file's history is left out of both.
         template.attrs = dict(joined.attrs)
         layout = serial.digest([template, sorted(joined.steps.items())] if joined.steps else template)
@@ -165,6 +153,27 @@ class Fetch(DataStage):
             _check_row(files, schema)
             _warn_of_long_chunks(files, schema)
         return Survey(files, Reading(joined, choices, reader, self.in_place), schema, layout)
+
+    def _template(self, joined: Joined, choices: Choices, reader: Reader | None) -> xr.Dataset:
+        """That of the joined files, with marks on the variables that stay float64 and on those that tasks classify."""
+        template = joined.template.copy()
+        check_variables(self.float64, template, "float64")
+        for name in self.float64:
+            template[name] = template[name].astype(np.float64).assign_attrs({axes.FLOAT64: 1})
+        if isinstance(reader, ImageReader) and reader.for_masks() is not reader:
+            self._check_masks_are_declared(template)
+        for name, harm in self._labels:  # only where it changes a result, and so belongs in the key
+            if name in template.data_vars and name not in choices.kinds and _would_suffer(template[name], harm):
+                template[name] = template[name].assign_attrs({quantities.KIND: "class"})
+        return template
+
+    def _index(self, joined: Joined, template: xr.Dataset) -> SourceIndex:
+        rows, known = joined.rows, dict(joined.known)
+        if (lengths := period_lengths(rows)) is not None:
+            known[PERIOD_LENGTH] = lengths
+        index = SourceIndex(rows.axis, rows.size, rows.labels, self.partition_rows, self.codec, known, _grid(template))
+        texts = {name: template[name].attrs.get(quantities.CLASSES) for name in known if name in template}
+        return replace(index, classes={name: classes for name, classes in texts.items() if classes})
 
     def _check_masks_are_declared(self, template: xr.Dataset) -> None:
         """The files are read before it is known what a task takes for its labels."""
@@ -186,22 +195,24 @@ class Fetch(DataStage):
                 )
 
     def rows_in_place(self, context: Context) -> int:
-        return max(file.header.chunk_rows for file in _found(context).files if file.header.rows) * self.in_place
+        if not self.in_place:
+            return 0
+        return max(file.header.chunk_rows for file in _survey(context).files if file.header.rows)
 
     def view(self, name: str, inputs: Views, template: xr.Dataset, context: Context) -> View | None:
-        return _found(context).reading.view(context.storage, name)
+        return _survey(context).reading.view(context.storage, name)
 
     def output_index(self, context: Context) -> SourceIndex:
-        index = _found(context).schema.index
+        index = _survey(context).schema.index
         assert isinstance(index, SourceIndex)
         return index
 
     def output_template(self, context: Context) -> xr.Dataset:
-        return _found(context).schema.template
+        return _survey(context).schema.template
 
     def identify_rows(self, rows: range, context: Context) -> Any:
-        found, parts = _found(context), []
-        for file, places, own in found.reading.compact_parts(rows):
+        survey, parts = _survey(context), []
+        for file, places, own in survey.reading.compact_parts(rows):
             if places is None or isinstance(own, range):
                 parts.append([file.known_as, file.header.template, own[0], own[-1] + 1, file.versions_of(own)])
                 continue
@@ -209,16 +220,16 @@ class Fetch(DataStage):
             pattern = [] if plain else [serial.digest([places, own])]
             span = int(own.min()), int(own.max()) + 1
             parts.append([file.known_as, file.header.template, *span, file.versions_of(own), *pattern])
-        return [found.layout, parts]
+        return [survey.layout, parts]
 
     def source_versions(self, context: Context) -> Mapping[str, str]:
-        files = _found(context).files
+        files = _survey(context).files
         return {f.known_as: serial.digest([f.header.template, f.header.rows, f.versions]) for f in files}
 
     def compute(self, rows: range, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
-        found = _found(context)
-        values, model = found.reading.read(context.storage, rows), found.schema.row_variables
-        return found.schema.assemble(rows, {n: v.astype(model[n].dtype, copy=False) for n, v in values.items()})
+        survey = _survey(context)
+        values, model = survey.reading.read(context.storage, rows), survey.schema.row_variables
+        return survey.schema.assemble(rows, {n: v.astype(model[n].dtype, copy=False) for n, v in values.items()})
 
 
 def _would_suffer(label: xr.DataArray, harm: str) -> bool:
@@ -250,6 +261,6 @@ def _warn_of_long_chunks(files: Sequence[File], schema: Schema) -> None:
         )
 
 
-def _found(context: Context) -> Survey:
-    found: Survey = context.survey
-    return found
+def _survey(context: Context) -> Survey:
+    survey: Survey = context.survey
+    return survey

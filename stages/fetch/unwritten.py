@@ -1,4 +1,9 @@
-"""Rows that a source has a place for, and no values: they are refused or left out, and never pass for data."""
+"""Rows that a source has a place for, and no values. They must never pass for data in silence.
+
+A row is *declared* missing by its file, as with Anemoi's `missing_dates`, and is then always left out. It is
+*unwritten* if none of its chunks is there. Such rows are copied with a warning, and in place they are refused or left
+out. The listing mostly shows them while the run is planned; `UnwrittenRows` finds the others as they are read.
+"""
 
 from __future__ import annotations
 
@@ -21,14 +26,15 @@ def with_values(rows: JoinedRows, chosen: Positions, in_place: bool, allow_gaps:
     """Those of the chosen rows that are to be used."""
     declared, unwritten = np.zeros(len(chosen), bool), np.zeros(len(chosen), bool)
     name = ""
-    for track in rows.tracks:
-        places = functools.cache(functools.partial(track.places.take, chosen))
-        for file, start in zip(track.files, track.starts.tolist(), strict=False):
+    for sequence in rows.sequences:
+        places = functools.cache(functools.partial(sequence.places.take, chosen))
+        for file, start in zip(sequence.files, sequence.starts.tolist(), strict=False):
             if len(file.header.missing_rows):
                 declared |= np.isin(places(), np.add(file.header.missing_rows, start))
             if (written := _written(file)) is not None and not written.all():
-                own = np.isin(places(), np.flatnonzero(~written) + start)
-                unwritten, name = unwritten | own, file.name if own.any() else name
+                absent = np.isin(places(), np.flatnonzero(~written) + start)
+                unwritten |= absent
+                name = file.name if absent.any() else name
     unwritten &= ~declared
     if (declared | unwritten).all() and (in_place or declared.all()):
         hint = "`select` rows that have been written"

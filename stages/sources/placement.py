@@ -17,7 +17,7 @@ SIDES = (axes.TIME, "z", "y", "x")
 """The axes along which images may differ in length, and may be cut into tiles."""
 _FROM_CENTRES = ("nifti", "ome_zarr")
 """The formats whose transforms start at the centre of the first cell, rather than at its corner."""
-_UNTURNED = [[0, 1], [1, 1], [2, 1]]
+UNTURNED = [[0, 1], [1, 1], [2, 1]]
 """The `undo` of a NIfTI whose axes were neither swapped nor flipped."""
 _SAME_PLACE = 0.02  # of a cell. Programs round a transform differently, and a real shift is half a cell or more.
 
@@ -71,7 +71,7 @@ class Placement:
         if self.crs and other.crs and not _same_projection(self.crs, other.crs):
             return "the projection", self.crs[:60], other.crs[:60]
         if not (self.affine and other.affine):
-            turns = [own.header.get("undo", _UNTURNED) != _UNTURNED for own in (self, other)]
+            turns = [own.header.get("undo", UNTURNED) != UNTURNED for own in (self, other)]
             words = ["turned by `orientation` in `format`" if is_turned else "as stored" for is_turned in turns]
             return ("the order of the cells", words[0], words[1]) if any(turns) else None
         ends = np.meshgrid(*([0, length] for length in self.shape.values()))

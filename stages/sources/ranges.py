@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from pipeline import Entry, Storage
 from stages.sources.inflating import Inflating
-from stages.sources.reader import Box, damaged
+from stages.sources.reader import Box, damaged, damaged_on
 from stages.sources.sizes import MOST_DEFLATED
 
 Bytes = Callable[[int, int], bytes]
@@ -29,6 +29,7 @@ CHEAP_GAP = 1 << 18
 _LARGEST_REQUEST = 1 << 24  # glibc reuses memory of this size; from 32 MB it maps fresh pages each time
 _LARGEST_CHECKED = 10**9
 """Of the stored members of a zip file. Testing one means that a single task reads all of it once more."""
+_UNPACKING_ERRORS = (EOFError, zlib.error, zipfile.BadZipFile)
 _sound_members: deque[object] = deque(maxlen=256)
 
 
@@ -75,6 +76,19 @@ class Strided:
         out[...] = np.ndarray(out.shape, self.dtype, data, strides=self.strides)
 
 
+def outer_index(steps: Sequence[NDArray[np.int64]]) -> tuple[Any, ...]:
+    """An index for the product of some steps of each axis. It has slices where it can, as those copy nothing."""
+    slices = []
+    for along in steps:
+        stride = int(along[1] - along[0]) if len(along) > 1 else 1
+        stop = int(along[-1]) + stride
+        is_even = stride and (np.diff(along) == stride).all()
+        slices.append(slice(int(along[0]), stop if stop >= 0 else None, stride) if is_even else None)
+    if slices.count(None) > 1:
+        return np.ix_(*steps)
+    return (*(along if part is None else part for along, part in zip(steps, slices, strict=True)), ...)
+
+
 def of_file(storage: Storage, entry: Entry) -> Bytes:
     """Reads past the end are short, as an object store would refuse one that starts there."""
     return lambda start, stop: storage.read(entry.url, start, stop) if not 0 < entry.size <= start else b""
@@ -94,9 +108,10 @@ def unpacked(storage: Storage, entry: Entry, is_text: bool = False) -> Iterator[
     if storage.read(entry.url, 0, 2) != GZIP:
         yield of_file(storage, entry), lambda size: size == entry.size
         return
-    with storage.open(entry.url, entry.size) as file, _unpacking():
+    with storage.open(entry.url, entry.size) as file, damaged_on(*_UNPACKING_ERRORS):
         tail = storage.read(entry.url, max(entry.size - 8, 0), entry.size)
-        source, trailer = Inflating((entry, tail), of_stream(file), is_text), int.from_bytes(tail[-4:], "little")
+        source = Inflating((entry, tail), of_stream(file), is_text)
+        trailer = int.from_bytes(tail[-4:], "little")
 
         def has_size(size: int) -> bool:
             if size > MOST_DEFLATED * entry.size:
@@ -111,14 +126,14 @@ def unpacked_text(data: bytes) -> bytes:
     """All of a text file that may be gzipped."""
     if not data.startswith(GZIP):
         return data
-    with _unpacking():
+    with damaged_on(*_UNPACKING_ERRORS):
         return Inflating(object(), lambda start, stop: data[start:stop], is_text=True)(0, sys.maxsize)
 
 
 @contextlib.contextmanager
 def archive(storage: Storage, entry: Entry) -> Iterator[tuple[zipfile.ZipFile, Callable[[str], Bytes]]]:
     """A zip file, and the bytes of each member. Stored members are read in place."""
-    with contextlib.ExitStack() as stack, _unpacking():
+    with contextlib.ExitStack() as stack, damaged_on(*_UNPACKING_ERRORS):
         file = stack.enter_context(storage.open(entry.url, entry.size))
         try:
             zipped = stack.enter_context(zipfile.ZipFile(file))
@@ -183,11 +198,3 @@ def _as_gzip(source: Bytes, base: int, info: zipfile.ZipInfo) -> Bytes:
         return source(base + first, base + min(stop - len(head), info.compress_size))
 
     return read
-
-
-@contextlib.contextmanager
-def _unpacking() -> Iterator[None]:
-    try:
-        yield
-    except (EOFError, zlib.error, zipfile.BadZipFile) as error:
-        raise damaged(f"it is truncated or damaged: {error}") from error

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline import ArrayInfo, Component, DataError, Entry, Storage, packing
+from pipeline import ArrayInfo, Component, DataError, Entry, PipelineError, Storage, packing
 from stages.sources.chunked import ChunkedStore
 from stages.sources.chunked import Version as Version
 from stages.sources.placement import Placement
@@ -129,6 +129,17 @@ def meaning(attrs: Mapping[str, Any]) -> str:
 
 def damaged(cause: str) -> DataError:
     return DataError(cause, hint="download or write the file again")
+
+
+@contextmanager
+def damaged_on(*errors: type[Exception]) -> Iterator[None]:
+    """Within the block, these errors of a library mean that the file is damaged."""
+    try:
+        yield
+    except (PipelineError, FileNotFoundError, MemoryError):
+        raise
+    except errors as error:
+        raise damaged(f"it is truncated or damaged: {error}") from error
 
 
 def unread(form: str, remedy: str = "convert it to netCDF, zarr or .npy") -> DataError:

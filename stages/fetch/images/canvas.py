@@ -77,7 +77,7 @@ def as_rows(image: Contents, url: str, patterns: Mapping[str, str], canvas: Canv
         if name in arrays:
             raise DataError(f"'{name}' would name two things", hint="name the image otherwise", field="patterns")
         sizes = dict(zip(info.dims, info.shape, strict=True))
-        view = _view(image, origin, [*sides, *[CHANNEL] * (sizes.get(CHANNEL, 1) > 1)])
+        view = _view(image, origin, [*sides, CHANNEL] if sizes.get(CHANNEL, 1) > 1 else sides)
         dims = [dim for dim in (axes.TIME, CHANNEL, *SIDES[1:]) if dim in view.dims]
         view = _as_floats(view, name, canvas) if canvas.is_padded else view
         readers[name] = view.transposed(dims).cut(SAMPLE, corners, lengths).reader

@@ -80,12 +80,8 @@ class _Dataset:
             raise DataError(f"it lacks the array '{absent[0]}' of an Anemoi dataset", hint=hint)
         shape = group.arrays[DATA].shape
         dates, latitudes, longitudes = (group.arrays[name].shape for name in _COORDINATES.values())
-        if len(shape) != 4 or (shape[:1], shape[1], shape[3:], shape[3:]) != (
-            dates,
-            len(self.names),
-            latitudes,
-            longitudes,
-        ):
+        is_sound = len(shape) == 4 and shape[1] == len(self.names)
+        if not (is_sound and shape[:1] == dates and shape[3:] == latitudes == longitudes):
             raise damaged(
                 f"'data' has the shape {shape}, which does not fit its {np.prod(dates)} dates, "
                 f"{len(self.names)} names of variables and {np.prod(latitudes)} cells"

@@ -18,6 +18,8 @@ from pipeline import DataError
 from stages.coordinates.indexes import narrowed
 from stages.fetch.readers.column import Column
 
+LABEL = "label"
+"""The name of a table's only column, where the file gives it none."""
 BLANKS = {"", "na", "n/a", "nan", "null", "#n/a"}
 WHOLE = re.compile(r"[-+]?\d{1,18}", re.ASCII)
 NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?)", re.ASCII | re.IGNORECASE)

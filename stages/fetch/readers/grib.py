@@ -145,14 +145,9 @@ class _Cube:
             keys = own[0].keys
             steps = [(m.valid - m.reference) / 3600 for m in own]
             along: dict[str, Sequence[Any]] = {"time": starts[name]}
-            along |= {self._axis("step", name, steps, {"units": "hours"}): steps} if by_reference else {}
-            attrs: dict[str, Any] = {"long_name": keys["name"], "units": keys["units"]}
-            attrs |= {
-                f"GRIB_{key}": keys[key] for key in ("shortName", "paramId", "typeOfLevel", "stepType", "gridType")
-            }
-            attrs |= grib_codes.product_attrs(keys["product"], keys["name"], keys["units"])
-            attrs |= {times.STAMP: "end"} if keys["stepType"] in _OVER_A_PERIOD and not by_reference else {}
-            attrs |= {"GRIB_uvRelativeToGrid": 1} if own[0].along_grid else {}
+            if by_reference:
+                along[self._axis("step", name, steps, {"units": "hours"})] = steps
+            attrs = _attrs(own[0], by_reference)
             extra: dict[str, list[float]] = {
                 "number": [m.number for m in own],
                 keys["typeOfLevel"]: [m.level for m in own],
@@ -216,7 +211,21 @@ class _Cube:
         self.coords[name], self.arrays[name] = values, ArrayInfo(dims, values.shape, values.dtype, attrs)
 
 
+def _attrs(message: _Message, by_reference: bool) -> dict[str, Any]:
+    """Those of the variable that a message belongs to."""
+    keys = message.keys
+    attrs: dict[str, Any] = {"long_name": keys["name"], "units": keys["units"]}
+    attrs |= {f"GRIB_{key}": keys[key] for key in ("shortName", "paramId", "typeOfLevel", "stepType", "gridType")}
+    attrs |= grib_codes.product_attrs(keys["product"], keys["name"], keys["units"])
+    if keys["stepType"] in _OVER_A_PERIOD and not by_reference:
+        attrs[times.STAMP] = "end"
+    if message.along_grid:
+        attrs["GRIB_uvRelativeToGrid"] = 1
+    return attrs
+
+
 def _variables(messages: Sequence[_Message], grids: Sequence[str]) -> dict[str, list[_Message]]:
+    """The messages by variable. Where one name stands for several kinds, what tells them apart is added to it."""
     kinds: dict[str, dict[tuple[str, ...], list[_Message]]] = {}
     for message in messages:
         keys = message.keys
@@ -228,11 +237,13 @@ def _variables(messages: Sequence[_Message], grids: Sequence[str]) -> dict[str, 
             keys["product"],
         )
         kinds.setdefault(keys["variable"], {}).setdefault(kind, []).append(message)
-    return {
-        "_".join([name, *(part for i, part in enumerate(kind) if part and len({other[i] for other in own}) > 1)]): found
-        for name, own in kinds.items()
-        for kind, found in own.items()
-    }
+    variables = {}
+    for name, by_kind in kinds.items():
+        differs = [len(set(parts)) > 1 for parts in zip(*by_kind, strict=True)]
+        for kind, found in by_kind.items():
+            suffixes = filter(None, itertools.compress(kind, differs))
+            variables["_".join([name, *suffixes])] = found
+    return variables
 
 
 def _describe(field: Field, source: ranges.Bytes, reader: Grib) -> _Message | None:
@@ -254,11 +265,9 @@ def _describe(field: Field, source: ranges.Bytes, reader: Grib) -> _Message | No
         names = (keys[key] for key in ("cfVarName", "shortName") if keys[key] not in ("unknown", "~", ""))
         keys["variable"] = next(names, None) or "_".join(["parameter", *filter(None, map(get, _PRODUCT))])
         instants = seconds("dataDate", "dataTime"), seconds("validityDate", "validityTime")
-        level, number, period = (
-            grib_codes.level_of(message, keys["typeOfLevel"], field.edition),
-            get("number", int),
-            0.0,
-        )
+        level = grib_codes.level_of(message, keys["typeOfLevel"], field.edition)
+        number = get("number", int)
+        period = 0.0
         if keys["stepType"] in _OVER_A_PERIOD and (end := get("endStep", float)):  # steps are in the file's own unit
             period = round((instants[1] - instants[0]) * (1 - get("startStep", float) / end), 3)
         along_grid = grib_codes.runs_along_grid(message, keys["name"], keys["gridType"])

@@ -123,7 +123,9 @@ def _changed_at(entry: Entry) -> int:
 
 def _groups_below(group: Any, depth: int = 0) -> Iterator[str]:
     """The paths of those that hold variables."""
-    for inner in group.groups.values() if depth < _DEEPEST else ():
+    if depth == _DEEPEST:
+        return
+    for inner in group.groups.values():
         if inner.variables:
             yield inner.name.strip("/")
         yield from _groups_below(inner, depth + 1)

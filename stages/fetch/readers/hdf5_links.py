@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from pipeline import DataError, Entry, Storage, urls
 from stages.sources.files import beside, naming
 from stages.sources.hdf5 import opened
+from stages.sources.ranges import outer_index
 from stages.sources.reader import Box
 
 _DEEPEST = 8
@@ -99,20 +100,21 @@ class Links:
             with self._source(dataset, part, depth) as (source, steps):
                 block = self._block(source, steps, part, inside, depth)
             places = [own[chosen] - b.start for own, chosen, b in zip(part.steps, inside, box, strict=True)]
-            out[_product(places)] = block
+            out[outer_index(places)] = block
         return out
 
     def _block(self, source: Any, steps: Steps, part: _Part, inside: Steps, depth: int) -> NDArray[Any]:
         """A part's values at some of its steps. They pair with the source's in C order, whatever the two shapes."""
         ours, theirs = ([axis for axis, own in enumerate(side) if len(own) > 1] for side in (part.steps, steps))
         is_alike = [len(part.steps[axis]) for axis in ours] == [len(steps[axis]) for axis in theirs]
-        for own, other in zip(ours, theirs, strict=True) if is_alike else ():
-            steps[other] = steps[other][inside[own]]
+        if is_alike:
+            for own, other in zip(ours, theirs, strict=True):
+                steps[other] = steps[other][inside[own]]
         box = tuple(slice(int(own[0]), int(own[-1]) + 1) for own in steps)
-        block: NDArray[Any] = self.read(source, box, depth + 1)[_product([own - own[0] for own in steps])]
+        block: NDArray[Any] = self.read(source, box, depth + 1)[outer_index([own - own[0] for own in steps])]
         if is_alike:
             return block.reshape([len(own) for own in inside])
-        return np.asarray(block.reshape([len(own) for own in part.steps])[_product(inside)])
+        return np.asarray(block.reshape([len(own) for own in part.steps])[outer_index(inside)])
 
     def _raw_files(self, dataset: Any) -> list[tuple[Entry, int, range]]:
         """For each file that holds a dataset's bytes: where they start in it, and which of the dataset's they are."""
@@ -264,13 +266,6 @@ def _steps(selection: Any, shape: Sequence[int]) -> Steps:
         else:
             found.append(np.add.outer(start + stride * np.arange(count), np.arange(block)).ravel())
     return found
-
-
-def _product(steps: Steps) -> tuple[Any, ...]:
-    """An index for some rising steps of each axis; of slices where it can be, which copy nothing."""
-    if all(own[-1] - own[0] == len(own) - 1 for own in steps):
-        return (*(slice(int(own[0]), int(own[-1]) + 1) for own in steps), ...)
-    return np.ix_(*steps)
 
 
 def _stored(dataset: Any, box: Box) -> NDArray[Any]:

@@ -16,10 +16,9 @@ from urllib.parse import unquote
 
 from pydantic import Field, model_validator
 
-from pipeline import ConfigError, DataError, Entry, Reference, ReferencedGroup, References, Storage, suggest, urls
+from pipeline import ConfigError, DataError, Entry, Reference, References, Storage, suggest, urls
 from stages.fetch.readers.icechunk_files import Table, decompressor, root_of
-from stages.fetch.readers.zarr_group import contents_of
-from stages.sources.chunked import ChunkedStore
+from stages.fetch.readers.zarr_group import referenced
 from stages.sources.reader import Contents, Reader, damaged
 
 # The positions of fields in the format's tables.
@@ -60,8 +59,7 @@ class Icechunk(Reader):
 
     @contextlib.contextmanager
     def open(self, storage: Storage, entry: Entry) -> Iterator[Contents]:
-        group = ReferencedGroup(storage, _Snapshot(storage, entry.url, entry.version), self.group)
-        yield contents_of(ChunkedStore(group, group.reader), group.arrays, lambda: group.groups)
+        yield referenced(storage, _Snapshot(storage, entry.url, entry.version), self.group)
 
     def _resolve(self, storage: Storage, url: str) -> str:
         kind, name = ("branch", self.branch or "main") if self.tag is None else ("tag", self.tag)
@@ -135,15 +133,16 @@ class _Snapshot(References):
             if urls.is_local(target.url):
                 has_changed = 0 < modified < int(os.path.getmtime(target.url))
             elif modified:
-                system, path = self._storage.filesystem(target.url)
-                has_changed = urls.scheme(target.url) in ("s3", "gs") and modified < int(
-                    system.modified(path).timestamp()
-                )
+                has_changed = urls.scheme(target.url) in ("s3", "gs") and modified < self._modified_at(target.url)
             else:
                 has_changed = bool(etag) and etag != target.version
             if has_changed:
                 message = f"{urls.redact(target.url)} has changed since the repository's references to it were made"
                 raise DataError(message, hint="restore it, or make the references again")
+
+    def _modified_at(self, url: str) -> int:
+        system, path = self._storage.filesystem(url)
+        return int(self._storage.attempt("read", url, lambda: system.modified(path)).timestamp())
 
 
 def _key(index: tuple[int, ...], spelling: Mapping[str, Any]) -> str:

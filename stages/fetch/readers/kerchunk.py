@@ -16,9 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline import DataError, Entry, Reference, ReferencedGroup, References, Storage, limits, urls
-from stages.fetch.readers.zarr_group import contents_of
-from stages.sources.chunked import ChunkedStore
+from pipeline import DataError, Entry, Reference, References, Storage, limits, urls
+from stages.fetch.readers.zarr_group import referenced
 from stages.sources.files import beside
 from stages.sources.ranges import unpacked_text
 from stages.sources.reader import Contents, Reader, damaged
@@ -54,8 +53,7 @@ class Kerchunk(Reader):
     @contextlib.contextmanager
     def open(self, storage: Storage, entry: Entry) -> Iterator[Contents]:
         references = _Json(storage, entry.url) if entry.size else _Parquet(storage, entry.url)
-        group = ReferencedGroup(storage, references, self.group)
-        yield contents_of(ChunkedStore(group, group.reader), group.arrays, lambda: group.groups)
+        yield referenced(storage, references, self.group)
 
 
 class _Kerchunk(References):
@@ -98,23 +96,17 @@ class _Json(_Kerchunk):
             # It only expands templates here. With simple ones it would pass over `gen` in silence.
             options = {"fs": fsspec.filesystem("file"), "simple_templates": not document.get("gen")}
             entries = fsspec.filesystem("reference", fo=document, **options).references
-            arrays = {key.rpartition("/")[0] for key in entries if key.endswith((".zarray", "zarr.json"))}
+            for key in filter(self.is_metadata, entries):
+                self.metadata[key] = _content(storage, self._parse(entries[key]))
             for key, value in entries.items():
-                self._add(storage, key, self._reference(*value) if isinstance(value, list) else _inline(value), arrays)
+                if key not in self.metadata:
+                    path, below = self.split(key)
+                    self._chunks.setdefault(path, {})[below] = self._parse(value)
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
             raise damaged(f"it is not a whole set of kerchunk references: {error}") from error
 
-    def _add(self, storage: Storage, key: str, value: Reference | bytes, arrays: set[str]) -> None:
-        if not self.is_metadata(key):
-            path = key
-            while path and path not in arrays:
-                path = path.rpartition("/")[0]
-            self._chunks.setdefault(path, {})[key[len(path) + 1 :]] = value
-        elif isinstance(value, bytes):
-            self.metadata[key] = value
-        else:
-            stop = None if value.size is None else value.offset + value.size
-            self.metadata[key] = storage.read(value.url, value.offset, stop)
+    def _parse(self, value: Any) -> Reference | bytes:
+        return self._reference(*value) if isinstance(value, list) else _inline(value)
 
     def chunks(self, path: str) -> Mapping[str, Reference | bytes]:
         return self._chunks.get(path, {})
@@ -183,6 +175,13 @@ def _check_generated(rules: Sequence[Mapping[str, Any]]) -> None:
         raise DataError(message, hint="check its ranges, or write the references as Parquet")
 
 
+def _content(storage: Storage, value: Reference | bytes) -> bytes:
+    if isinstance(value, bytes):
+        return value
+    return storage.read(value.url, value.offset, None if value.size is None else value.offset + value.size)
+
+
 def _inline(value: str | bytes | Mapping[str, Any]) -> bytes:
-    data = value if isinstance(value, bytes) else (value if isinstance(value, str) else json.dumps(value)).encode()
+    text = value if isinstance(value, str | bytes) else json.dumps(value)
+    data = text.encode() if isinstance(text, str) else text
     return base64.b64decode(data.removeprefix(b"base64:")) if data.startswith(b"base64:") else data

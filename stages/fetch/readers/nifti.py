@@ -13,14 +13,14 @@ from pydantic import Field
 
 from pipeline import ArrayInfo, ConfigError, DataError, Entry, Storage
 from stages.sources import ranges
-from stages.sources.placement import CHANNEL, Placement, sides_of
+from stages.sources.placement import CHANNEL, UNTURNED, Placement, sides_of
 from stages.sources.reader import UNNAMED, Box, Contents, ImageReader, damaged
 
 _VERSION_1 = re.compile(rb"(\x5c\x01\x00\x00|\x00\x00\x01\x5c).{340}n[+i]1\x00", re.S)
 _VERSION_2 = re.compile(rb".{4}n[+i]2\x00\r\n", re.S)
 _HEADER_BYTES = {1: 348, 2: 540}
 _UNITS = {1: "meter", 2: "mm", 3: "micron"}
-_UNTURNED = np.array([[0, 1], [1, 1], [2, 1]])
+_UNTURNED = np.array(UNTURNED)
 
 
 class Nifti(ImageReader):

@@ -15,7 +15,7 @@ from pydantic import PositiveInt, PrivateAttr
 
 from pipeline import ArrayInfo, ConfigError, DataError, Entry, Storage
 from stages.sources.placement import CHANNEL, Placement
-from stages.sources.reader import UNNAMED, Box, Contents, ImageReader, damaged
+from stages.sources.reader import UNNAMED, Box, Contents, ImageReader, damaged_on
 
 _PNG, _JPEG = b"\x89PNG\r\n", b"\xff\xd8\xff"
 _BIT_DEPTH = 24  # its place in a PNG
@@ -117,11 +117,8 @@ def _decoding() -> Iterator[None]:
     from PIL import Image
 
     try:
-        yield
+        with damaged_on(OSError, SyntaxError, ValueError, RuntimeError):
+            yield
     except Image.DecompressionBombError as error:
         hint = "convert it to a tiled TIFF, which is read in parts: gdal_translate -co TILED=YES"
         raise DataError("it is too large to decode in one piece", hint=hint) from error
-    except FileNotFoundError:
-        raise
-    except (OSError, SyntaxError, ValueError, RuntimeError) as error:
-        raise damaged(f"it is truncated or damaged: {error}") from error

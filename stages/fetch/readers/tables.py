@@ -18,8 +18,10 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from pipeline import ArrayInfo, DataError, Entry, Storage, suggest
+from stages.fetch.readers import json_tables
 from stages.fetch.readers.cells import (
     BLANKS,
+    LABEL,
     NUMBER,
     WHOLE,
     Codes,
@@ -36,7 +38,6 @@ from stages.sources.ranges import unpacked_text
 from stages.sources.reader import SAMPLE, UNNAMED, Box, Contents, Reader, Undeclared
 from stages.sources.text import decode
 
-_LABEL = "label"
 _KEYS = {"id", "sample", "sample_id", "file", "filename", "file_name"}
 _NAMING = re.compile(
     r"image(id)?|img|(image|img|file|sample)?[ _-]?(name|path|file|index|idx|key)|.*[ _-]id|(?-i:\w*[a-z]I[dD])", re.I
@@ -45,7 +46,6 @@ _OF_CLASSES = re.compile(r"class|label|categor|target", re.I)
 _FILE = re.compile(r".+\.(np[yz]|png|jpe?g|tiff?|bmp|h5|hdf5|mat|nc|pt|fits|dcm|nii)(\.gz)?", re.I)
 _WHOLE_FLOAT = re.compile(r"(\d+)\.0+")
 _TOTALS = ("total", "totals", "grand total", "sum")
-_MOST_ABSENT = 2_000_000
 Cells = Column | Sequence[Any]
 DateFormat = Annotated[str, Field(pattern="%|^none$")]
 NAMELESS = ""
@@ -190,21 +190,29 @@ class Csv(Table):
             raise DataError(f"line {table.lines[0]} names two columns '{repeated[0]}'", hint="rename one of them")
         key = self.key_among(dict(zip(names, columns, strict=True)))
         arrays = {}
-        odd = None if names[0] or "date" in names or self.dates == "none" else odd_date(columns[0])
-        if odd and not self.dates:
-            remedy = self.date_remedy(columns[0], odd)
-            doubts.append(f"its first column has no name, and is not read as dates: '{odd}' is no ISO date; {remedy}")
-        if not names[0] and "date" not in names and (are_dates(columns[0]) or (odd and self.dates)):
-            names = ["date", *names[1:]]
-        elif not names[0] and self.key is None and (_is_shuffled(columns[0]) or any(map(is_word, columns[0]))):
-            arrays[NAMELESS] = np.fromiter(columns[0], np.int64) if _is_shuffled(columns[0]) else columns[0].texts(str)
-            doubts += [TAKEN_AS_THEY_STAND] if key is None and _is_shuffled(columns[0]) else []
+        if not names[0]:
+            if "date" not in names and self._holds_dates(columns[0], doubts):
+                names = ["date", *names[1:]]
+            elif self.key is None and _is_shuffled(columns[0]):
+                arrays[NAMELESS] = np.fromiter(columns[0], np.int64)
+                if key is None:
+                    doubts.append(TAKEN_AS_THEY_STAND)
+            elif self.key is None and any(map(is_word, columns[0])):
+                arrays[NAMELESS] = columns[0].texts(str)
         for number, (name, column) in enumerate(zip(names, columns, strict=True)):
             if name == key:
                 arrays[SAMPLE] = column.texts(_sample_name)
             elif name or (number and any(column)):  # a first column without a name is pandas' row number
                 arrays[name or f"column_{number}"] = self.column(name, column, lines, doubts, self.decimal, "padded")
         return arrays
+
+    def _holds_dates(self, nameless: Column, doubts: list[str]) -> bool:
+        """Whether a first column without a name is to be read as dates."""
+        odd = None if self.dates == "none" else odd_date(nameless)
+        if odd and not self.dates:
+            remedy = self.date_remedy(nameless, odd)
+            doubts.append(f"its first column has no name, and is not read as dates: '{odd}' is no ISO date; {remedy}")
+        return are_dates(nameless) or bool(odd and self.dates)
 
     def _has_header(self, table: Delimited) -> bool:
         """Whether the first row holds names. A row that could be either, or that comes again, is refused."""
@@ -272,24 +280,10 @@ class Json(Table):
 
     def parse(self, text: str, doubts: list[str] | None = None) -> dict[str, NDArray[Any]]:
         doubts = [] if doubts is None else doubts
-        document = _load_json(text)
-        while isinstance(document, dict) and len(document) == 1 and _holds_records(*document.values()):
-            (document,) = document.values()  # a wrapper, such as {"labels": {...}}
-        keys = None
-        if isinstance(document, dict) and self.key != SAMPLE and _are_columns(document):
-            columns = document
-        elif isinstance(document, dict) and self.key != SAMPLE and _are_indexed_columns(document):
-            columns = {name: list(cells.values()) for name, cells in document.items()}
-            keys = None if self.key_among(columns) else list(next(iter(document.values())))
-        else:
-            if isinstance(document, dict):
-                keys, document = list(document), list(document.values())
-            if not isinstance(document, list) or not document:
-                raise DataError("it holds no table", hint="write a list of labels, or a mapping from sample to label")
-            records = [row if isinstance(row, dict) else {_LABEL: row} for row in document]
-            names = dict.fromkeys(name for record in records for name in record)
-            _check_shared_keys(len(records), len(names), sum(map(len, records)))
-            columns = {name: [record.get(name) for record in records] for name in names}
+        table = json_tables.find_table(text, by_sample=self.key == SAMPLE)
+        columns, keys = table.columns, table.keys
+        if table.is_indexed and self.key_among(columns):  # a column with a name says more than the rows' numbers
+            keys = None
         if keys is None and (key := self.key_among(columns)):
             keys = list(map(_sample_name, columns.pop(key)))
         arrays = {name: _from_json(self, name, self.emptied(values), doubts) for name, values in columns.items()}
@@ -362,11 +356,11 @@ def _classes_like_blanks(reader: Table, arrays: Mapping[str, NDArray[Any]]) -> I
 def _names_without_header(first_row: Sequence[str]) -> list[str]:
     """One column holds labels, and so does the second of two if the first holds names. Others must be declared."""
     if len(first_row) == 1:
-        return [_LABEL]
+        return [LABEL]
     if len(first_row) == 2 and is_word(first_row[0]):
-        return [SAMPLE, _LABEL]
+        return [SAMPLE, LABEL]
     last = len(first_row) - 1
-    columns = {"features": [0, last - 1], _LABEL: last}
+    columns = {"features": [0, last - 1], LABEL: last}
     raise Undeclared(
         f"it has {len(first_row)} columns and no header",
         hint=f"on fetch, name them, as in `format: {{use: csv, columns: {json.dumps(columns)}}}`",
@@ -402,67 +396,6 @@ def _stem(cell: Any) -> str:
 
 def _is_shuffled(cells: Column) -> bool:
     return all(map(WHOLE.fullmatch, cells)) and any(a > b for a, b in itertools.pairwise(map(int, cells)))
-
-
-def _check_shared_keys(records: int, keys: int, given: int) -> None:
-    """Each key becomes a column with a cell for every record, so keys of their own would grow as the square."""
-    if records * keys - given > max(_MOST_ABSENT, 20 * given):
-        raise DataError(
-            f"its records do not share their keys: {records:,} of them have {keys:,} different ones, "
-            f"and a table that is over 95% blank may lack at most {_MOST_ABSENT:,} cells",
-            hint='give them the same keys, as in {"id": "a", "label": 1}; or write one mapping from sample to label',
-        )
-
-
-def _load_json(text: str) -> Any:
-    """The file's one document, or a list of them where several follow each other."""
-    keys: set[str] = set()
-    objects = records = given = 0
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        nonlocal objects, records, given
-        entries = dict(pairs)
-        objects += 1
-        if len(entries) ** 2 < objects:  # a larger one may be no record, but a mapping that holds them
-            keys.update(entries)
-            records, given = records + 1, given + len(entries)
-            _check_shared_keys(records, len(keys), given)  # as it goes, so that a huge file is not loaded first
-        if len(entries) < len(pairs):
-            ((repeated, _),) = Counter(name for name, _ in pairs).most_common(1)
-            raise DataError(f"'{repeated}' is given twice", hint="remove one")
-        return entries
-
-    decoder = json.JSONDecoder(object_pairs_hook=unique)
-    documents = []
-    position = 0
-    try:
-        while start := re.compile(r"\S").search(text, position):
-            document, position = decoder.raw_decode(text, start.start())
-            documents.append(document)
-    except json.JSONDecodeError as error:
-        hint = "JSON has double quotes, and neither comments nor a comma before a closing bracket"
-        raise DataError(f"line {error.lineno} is not JSON: {error.msg}", hint=hint) from error
-    except RecursionError:
-        raise DataError("it nests too deeply to be a table") from None
-    return documents[0] if len(documents) == 1 else documents
-
-
-def _holds_records(value: Any) -> bool:
-    return isinstance(value, dict) or (isinstance(value, list) and all(isinstance(row, dict) for row in value))
-
-
-def _are_columns(document: Mapping[str, Any]) -> bool:
-    """Lists of one length, under names that are not numbered as samples are."""
-    if not all(isinstance(value, list) for value in document.values()):
-        return False
-    return len(set(map(len, document.values()))) == 1 and not all(re.search(r"\d", name) for name in document)
-
-
-def _are_indexed_columns(document: Mapping[str, Any]) -> bool:
-    """As pandas writes a table: under each column's name, the cells by row number."""
-    rows = [list(cells) if isinstance(cells, dict) else [] for cells in document.values()]
-    numbered = bool(rows and rows[0]) and all(map(str.isdecimal, rows[0]))
-    return numbered and all(row == rows[0] for row in rows) and not all(re.search(r"\d", name) for name in document)
 
 
 def _from_json(reader: Table, name: str, values: Sequence[Any], doubts: list[str]) -> NDArray[Any]:

@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import NonNegativeInt
 
-from pipeline import ArrayInfo, ConfigError, DataError, Entry, PipelineError, Storage, axes
+from pipeline import ArrayInfo, ConfigError, DataError, Entry, Storage, axes
 from stages.sources import ranges
 from stages.sources.placement import CHANNEL, Placement, sides_of
-from stages.sources.reader import UNNAMED, Box, Contents, ImageReader, damaged
+from stages.sources.reader import UNNAMED, Box, Contents, ImageReader, damaged, damaged_on
 
 _AXES = {"T": axes.TIME, "C": CHANNEL, "S": CHANNEL, "Z": "z", "Y": "y", "X": "x"}
 _TAGS_OF_MAPS = {33550, 33922, 34264, 34735, 42113}
@@ -46,7 +46,7 @@ class Tiff(ImageReader):
         except ImportError as error:
             raise ConfigError("TIFF needs tifffile", hint="pip install 'chunkline[images]'") from error
         with storage.open(entry.url, entry.size) as file, contextlib.ExitStack() as stack:
-            with _decoding():
+            with damaged_on(Exception):  # tifffile and each codec have errors of their own
                 tiff = stack.enter_context(tifffile.TiffFile(file, name="image.tif", _multifile=False))
                 pixels = self._ome_pixels(tiff)
                 full, image = self._chosen(tiff)
@@ -66,7 +66,7 @@ class Tiff(ImageReader):
             read_values = _reader(tiff, image, ranges.of_file(storage, entry))
 
             def read(name: str, box: Box) -> NDArray[Any]:
-                with _decoding():
+                with damaged_on(Exception):
                     return np.array(names)[box] if name == CHANNEL else read_values(box)
 
             yield Contents(arrays, read, doubts=doubts, placement=placement)
@@ -99,7 +99,7 @@ class Tiff(ImageReader):
         doubt = (
             "its pages are taken for z; say what they are with `format: {use: tiff, pages: z}` (or channel, or time)"
         )
-        return dims, [doubt] * is_guess
+        return dims, [doubt] if is_guess else []
 
 
 def is_a_map(source: ranges.Bytes) -> bool:
@@ -157,13 +157,3 @@ def _channel_names(image: Any, pixels: ElementTree.Element | None) -> list[str]:
     if "S" in image.axes and image.keyframe.photometric.name in ("RGB", "YCBCR"):
         return list("RGBA"[: image.shape[image.axes.index("S")]])
     return [] if pixels is None else [channel.get("Name", "") for channel in pixels.findall("{*}Channel")]
-
-
-@contextlib.contextmanager
-def _decoding() -> Iterator[None]:
-    try:
-        yield
-    except (PipelineError, FileNotFoundError, MemoryError):
-        raise
-    except Exception as error:  # each codec has its own
-        raise damaged(f"it is truncated or damaged: {error}") from error

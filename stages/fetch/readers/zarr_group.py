@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from pipeline import ArrayInfo, Entry, Storage, ZarrGroup, urls
+from pipeline import ArrayInfo, Entry, ReferencedGroup, References, Storage, ZarrGroup, urls
 from stages.fetch.readers import anemoi
 from stages.sources.chunked import ChunkedStore
 from stages.sources.files import is_zarr
@@ -27,19 +27,25 @@ class Zarr(Reader):
         inherited = _inherited(storage, group)
         arrays = {**group.arrays, **{n: own.arrays[n] for n, own in inherited.items()}} if inherited else group.arrays
         store = ChunkedStore(group, lambda name: inherited.get(name, group).reader(name))
-        contents = contents_of(store, arrays, lambda: _groups_below(storage, entry.url))
+        contents = _contents(store, arrays, lambda: _groups_below(storage, entry.url))
         yield replace(contents, doubts=_doubts(group))
 
 
 def _groups_below(storage: Storage, url: str) -> list[str]:
-    if urls.scheme(url) in ("http", "https"):  # it cannot be listed
+    if urls.is_web(url):  # it cannot be listed
         return []
     markers = [entry.url for name in (".zgroup", "zarr.json") for entry in storage.glob(f"{url}/*/{name}")]
     groups = [own for own in markers if own.endswith(".zgroup") or b'"group"' in storage.read(own)]
     return sorted(own.split("/")[-2] for own in groups)
 
 
-def contents_of(store: ChunkedStore, arrays: Mapping[str, ArrayInfo], groups: Callable[[], Sequence[str]]) -> Contents:
+def referenced(storage: Storage, references: References, path: str) -> Contents:
+    """A group whose chunks lie wherever some references say."""
+    group = ReferencedGroup(storage, references, path)
+    return _contents(ChunkedStore(group, group.reader), group.arrays, lambda: group.groups)
+
+
+def _contents(store: ChunkedStore, arrays: Mapping[str, ArrayInfo], groups: Callable[[], Sequence[str]]) -> Contents:
     attrs = store.group.attrs
     return Contents(
         arrays, lambda name, box: store.reader(name).read(box), attrs, store.versions, store=store, groups=groups
