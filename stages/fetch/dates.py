@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -75,9 +76,10 @@ def _as_dates(name: str, array: Array, calendar: str) -> Array | None:
     parts = [_TEXT_DATE.fullmatch(cell.decode("latin-1") if isinstance(cell, bytes) else cell) for cell in cells]
     if not all(parts):
         return None
+    date_of: Any = functools.partial(cftime.datetime, calendar=cast("Any", calendar))
     try:
         numbers: list[Any] = [[int(number or 0) for number in part.groups()] for part in parts if part]
-        dates = [cftime.datetime(*fields, calendar=cast("Any", calendar)) for fields in numbers]
+        dates = [date_of(*fields) for fields in numbers]
     except ValueError:  # a file of static fields is dated 0000-00-00
         return None
     ticks = times.to_ticks(np.array(dates, object))[0]

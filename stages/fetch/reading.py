@@ -204,7 +204,7 @@ class Reading:
 def _agree(kept: NDArray[Any], again: NDArray[Any], slack: float) -> NDArray[np.bool_]:
     """Floats may differ by `slack`, as each file packs them by a scale of its own."""
     if again.dtype.kind in "fc":
-        return np.isclose(kept, again, rtol=2.0**-22, atol=slack, equal_nan=True)
+        return np.asarray(np.isclose(kept, again, rtol=2.0**-22, atol=slack, equal_nan=True))
     return np.asarray(kept == again)
 
 

@@ -239,9 +239,9 @@ def _variables(messages: Sequence[_Message], grids: Sequence[str]) -> dict[str, 
         kinds.setdefault(keys["variable"], {}).setdefault(kind, []).append(message)
     variables = {}
     for name, by_kind in kinds.items():
-        differs = [len(set(parts)) > 1 for parts in zip(*by_kind, strict=True)]
-        for kind, found in by_kind.items():
-            suffixes = filter(None, itertools.compress(kind, differs))
+        differs = [len(set(values)) > 1 for values in zip(*by_kind, strict=True)]
+        for parts, found in by_kind.items():
+            suffixes = filter(None, itertools.compress(parts, differs))
             variables["_".join([name, *suffixes])] = found
     return variables
 
