@@ -45,7 +45,7 @@ class Needs:
     jobs: set[tuple[str, str]] = field(default_factory=set)
     """The catalog and the name of every job. The last model of any other stage stays too."""
     last_models: bool = True
-    """Whether they do."""
+    """Whether the last models stay at all."""
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,12 @@ Shards = dict[str, list[int]]
 
 @dataclass
 class Inventory:
-    """In columns, which take a fifth of the memory of a record for each of millions of shards."""
+    """It is kept in columns, which take a fifth of the memory of a record for each of millions of shards."""
 
     fingerprints: list[str] = field(default_factory=list)
-    """Of each partition."""
+    """The fingerprint of each partition."""
     sizes: dict[str, list[int]] = field(default_factory=dict)
-    """By variable, of each partition's shard."""
+    """For each variable, the size of its shard in each partition."""
     digests: dict[str, list[int]] = field(default_factory=dict)
     objects: dict[str, list[int]] = field(default_factory=dict)
     """The size and the checksum of every object of the group that is no shard."""

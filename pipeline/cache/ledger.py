@@ -39,7 +39,7 @@ _SAMPLED = "~"
 
 
 class Content(NamedTuple):
-    """One that a name has had."""
+    """One of the contents that a name has had."""
 
     size: int
     modified: str
@@ -56,9 +56,9 @@ class Allowance:
     """What one stage may still spend on files that the ledger has not met."""
 
     bytes: int
-    """To read whole. Further files are sampled."""
+    """How much may be read whole. Further files are sampled."""
     files: int
-    """Further files are known by their size and time alone."""
+    """How many may be looked at. Further files are known by their size and time alone."""
 
 
 class Verdict(NamedTuple):
@@ -131,7 +131,7 @@ class Ledger:
 
 
 def digest_of(path: str, whole: bool) -> str | None:
-    """Of all of a file, or of 4 kB in every 16 MB of it. None if it cannot be read, which its reader will report."""
+    """Hash all of a file, or 4 kB in every 16 MB of it. None if it cannot be read, which its reader will report."""
     hasher = xxhash.xxh3_128()
     try:
         with open(path, "rb", buffering=0) as file:
@@ -171,7 +171,7 @@ def _digests(questions: Sequence[_Question], allowance: Allowance) -> list[str |
 
 
 def _was_read_whole(question: _Question) -> bool | None:
-    """None if no content of its name could be shown to be the same."""
+    """How the file must be read to compare it with an earlier content of its name. None if there is no such content."""
     alike = [known for known in question.history if known.size == question.entry.size]
     if any(known.digest.startswith(_SAMPLED) and known.modified == question.entry.version for known in alike):
         return False
@@ -185,7 +185,7 @@ def _outwait_tick(changed_ns: int) -> None:
 
 
 def _status(path: str) -> os.stat_result | None:
-    """None for what is gone, and for what is no plain file, such as a pipe, which reading would empty."""
+    """A plain file's status. What is gone has none, and nor has a pipe, which reading would empty."""
     try:
         status = os.stat(path)
     except OSError:

@@ -49,11 +49,11 @@ class StageStorage(Storage):
         self._places, self._ledger, self._tracks = sources.places, sources.ledger, tracks
         self._allowance = Allowance(parse_bytes(os.environ.get(DIGEST_SIZE, "4GB")), MOST_FILES)
         self._names: dict[str, str] = {}
-        """Of the paths in its fields."""
+        """The name in keys of each path in the stage's fields."""
         self._folders: dict[str, str] = {}
         """The names of the folders that its files lie in or below."""
         self._largest: dict[str, Entry] = {}
-        """By such a folder, the largest file with a new content."""
+        """For each of those folders, its largest file with a new content."""
         for url in filter(urls.is_local, named):
             folder = folder_of(url)
             if tracks:
@@ -147,7 +147,7 @@ class StageStorage(Storage):
         return str(copies[name])
 
     def _folder_around(self, path: str) -> str:
-        """Of `_folders`. A file that no field names, such as one that another refers to, adds its own."""
+        """The one of `_folders` that holds a path. A file that no field names adds its own folder."""
         folder = path
         while folder and folder not in self._folders:
             folder = folder.rpartition("/")[0]

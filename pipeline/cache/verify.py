@@ -24,7 +24,7 @@ class Item:
     """One object of a result, as it was committed."""
 
     name: str
-    """Within the result's folder."""
+    """Its path within the result's folder."""
     size: int
     check: int | str
     """A shard's digest, another object's CRC-32C, or a SHA-256 as text."""

@@ -251,12 +251,12 @@ class _Builder:
         return converter.component(Stage, entry), converter.lines
 
     def reference(self, text: str) -> sweep.Reference | None:
-        """None if the text names no entry."""
+        """What a text refers to, or None if it names no entry."""
         reference = sweep.Reference(text, text) if text in self._entries else sweep.Reference.of(text)
         return reference if reference.stage in self._entries else None
 
     def variants(self, written: Scalar, consumer: str) -> list[tuple[sweep.Choice, Stage]]:
-        """Those that a reference names, each with the part of its choice that the reference leaves open."""
+        """The variants that a reference names, each with the part of its choice that the reference leaves open."""
         try:
             if (reference := self.reference(written.text)) is None:
                 hint = suggest(written.text, set(self._entries) - {consumer}, "stages")

@@ -19,7 +19,7 @@ from pipeline.errors import ConfigError, Location
 MOST_BYTES = 1_000_000
 MOST_DEPTH = 40
 MOST_VALUES = 200_000
-"""Counted after aliases are expanded."""
+"""Values are counted after aliases are expanded."""
 
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*)")
 _FLOAT = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?")

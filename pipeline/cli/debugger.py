@@ -10,7 +10,7 @@ from types import TracebackType
 
 from pipeline.cli.terminal import tell
 from pipeline.ranks.launch import DEBUGGING
-from pipeline.usercode import modules
+from pipeline.usercode import owners
 
 
 @contextlib.contextmanager
@@ -20,7 +20,7 @@ def debugging() -> Iterator[None]:
         yield
     except Exception as error:
         cause, frames = _place_of(error)
-        tell(modules.describe(cause))
+        tell(owners.describe_error(cause))
         pdb.post_mortem(frames)
         raise
     finally:
@@ -36,7 +36,7 @@ def _place_of(error: BaseException) -> tuple[BaseException, TracebackType | None
         entry, last = cause.__traceback__, None
         while entry:
             file = entry.tb_frame.f_code.co_filename
-            last = entry if file.endswith(".py") and modules.is_users(Path(file)) else last
+            last = entry if file.endswith(".py") and owners.is_users(Path(file)) else last
             entry = entry.tb_next
         if last:
             last.tb_next = None

@@ -89,8 +89,9 @@ class Request:
 
     def past(self, current: Collection[str] = ()) -> list[Past]:
         from pipeline.execution.past import past_results
+        from pipeline.graph.stage import unswept
 
-        stages = {name.partition("[")[0] for name in self.loaded}
+        stages = {unswept(name) for name in self.loaded}
         return past_results(self.open_cache(), self.loaded.settings.name, stages, current)
 
     def result(self) -> Past:

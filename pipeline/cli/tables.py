@@ -13,6 +13,7 @@ from rich.text import Text
 
 from pipeline.cli.terminal import exact_output, printable
 from pipeline.execution.result import Result
+from pipeline.graph.stage import unswept
 from pipeline.report.scores import MODEL, PointSets, Score, scores_of, space_warning, tables_of
 from pipeline.units import format_bytes, format_number, format_seconds, plural
 
@@ -88,7 +89,7 @@ def _print_advice(results: Mapping[str, Result]) -> None:
 
 def _print_variants(results: Sequence[Result]) -> None:
     """A sweep that ends without scores is compared by the metrics of its last stage."""
-    stages = [result.name.partition("[")[0] for result in results]
+    stages = [unswept(result.name) for result in results]
     last = [result for result, stage in zip(results, stages, strict=True) if stage == stages[-1]]
     columns = list(dict.fromkeys(name for result in last for name in result.metrics))[: 2 * _MOST_FIGURES]
     rows = [[r.name, *(format_number(r.metrics[name]) if name in r.metrics else "" for name in columns)] for r in last]

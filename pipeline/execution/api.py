@@ -132,7 +132,7 @@ def open_cache(
 
 
 def _settings(stage: Stage) -> Settings:
-    """Those of the nearest stage that comes from a catalog."""
+    """The settings of the nearest stage that comes from a catalog."""
     if not isinstance(stage, Stage):
         raise ConfigError(f"a {type(stage).__name__} is not a stage", hint='pass one stage: run(catalog["scores"])')
     origins = (part._origin for part in itertools.chain([stage], stage.upstream()))

@@ -25,7 +25,7 @@ _LOOPBACK = "127.0.0.1:0"  # Dask serves its dashboards on every interface unles
 class Cluster:
     client: Client
     jobs: Jobs | None = None
-    """Where the workers are SLURM jobs, which need tending."""
+    """The workers' SLURM jobs, if they have any. These need tending."""
 
 
 @contextlib.contextmanager

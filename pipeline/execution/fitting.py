@@ -13,7 +13,7 @@ import numpy as np
 
 from pipeline.arrays import serial
 from pipeline.arrays.compact import Ranges
-from pipeline.arrays.schema import as_ranges
+from pipeline.arrays.schema import Rows, as_ranges
 from pipeline.cache.cache import Cache, marker_name
 from pipeline.errors import ConfigError
 from pipeline.events import Listener, Progress
@@ -97,19 +97,24 @@ def _summarize(task: _Summarize, parts: list[_Part], executor: Executor, emit: L
 def _cut(node: DataNode, source: DataNode, step: int) -> list[_Part]:
     """The fit's rows, cut where the input's partitions are, whether it is stored or fused."""
     assert node.fit_rows is not None
-    groups = defaultdict[int, Any](lambda: array.array("q"))  # the start and the stop of each range
-    for rows in as_ranges(node.fit_rows[1]):
-        for piece in [rows] if rows.step == 1 else [range(row, row + 1) for row in rows]:
-            for number in range(piece.start // step, (piece.stop - 1) // step + 1):
-                groups[number].extend((max(piece.start, number * step), min(piece.stop, (number + 1) * step)))
-    holder = source
+    holder = source  # the nearest stage that may have a store of these very values
     while not holder.manifest and holder.stage.keeps_values:
         holder = holder.data_inputs["input"]
     parts = []
-    for number, ends in groups.items():
-        group = Ranges(np.reshape(ends, (-1, 2)))
+    for number, rows in _by_partition(node.fit_rows[1], step).items():
         whole = range(number * step, min((number + 1) * step, source.index.size))
-        stored = holder.manifest and list(group[:2]) == [whole]
-        marker = marker_name(holder.family, holder.fingerprint(whole)) if stored else None
-        parts.append(_Part(group, node.fit_part_fingerprint(group), marker))
+        is_stored = holder.manifest and list(rows[:2]) == [whole]
+        marker = marker_name(holder.family, holder.fingerprint(whole)) if is_stored else None
+        parts.append(_Part(rows, node.fit_part_fingerprint(rows), marker))
     return parts
+
+
+def _by_partition(rows: Rows, step: int) -> dict[int, Ranges]:
+    """Some rows, by the number of the partition of `step` rows that they lie in."""
+    ends = defaultdict[int, Any](lambda: array.array("q"))  # the start and the stop of each range
+    for part in as_ranges(rows):
+        runs = [part] if part.step == 1 else [range(row, row + 1) for row in part]
+        for run in runs:
+            for number in range(run.start // step, (run.stop - 1) // step + 1):
+                ends[number].extend((max(run.start, number * step), min(run.stop, (number + 1) * step)))
+    return {number: Ranges(np.reshape(own, (-1, 2))) for number, own in ends.items()}

@@ -88,7 +88,7 @@ class Graph:
         self._force = list(force)
         self._by_stage: dict[int, Placed] = {}
         self._seen: list[Stage] = []
-        """They are kept, or the ids in `_by_stage` could be used again."""
+        """Every stage is kept alive, or its id in `_by_stage` could be used again."""
         self._generations: dict[str, str] = {}
 
     @property

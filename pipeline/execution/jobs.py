@@ -38,7 +38,7 @@ def check_job(job: Placed, resolver: Resolver) -> bool:
 
 
 def run_job(node: JobNode, resolver: Resolver, run: Callable[[JobContext], Outcome]) -> None:
-    """Its inputs must be stored or ready to be read, and the transforms before them fitted."""
+    """Run a job and commit its files. Its inputs must be ready to be read, and the transforms before them fitted."""
     cache = node.cache
     series, (earlier, generation) = checkpoint_folder(node), earlier_results(node)
     data = {name: resolver.data(own, storing.goes_unstored(own, node.stage)) for name, own in node.data_inputs.items()}
@@ -90,13 +90,15 @@ def earlier_name(node: JobNode) -> str:
 
 
 def earlier_results(node: JobNode) -> tuple[list[str], str]:
-    """Their folders within the cache, with that of the attempt; and the generation of the last that was forced."""
-    record = (node.stage.builds_on_earlier and node.cache.get(earlier_name(node))) or {"folders": [], "generation": ""}
+    """The folders of a job's latest results within the cache, and the generation of the last that was forced."""
+    record = node.cache.get(earlier_name(node)) if node.stage.builds_on_earlier else None
+    if record is None:
+        return [], node.generation
     return record["folders"], node.generation or record["generation"]
 
 
 def checkpoint_folder(node: JobNode) -> str:
-    """Named by the job's identity, but for its length. Only for a settled node."""
+    """The folder of a settled job's checkpoints, which jobs share if they differ only in their length."""
     recipe = node.unmasked_recipe
     fields = {name: value for name, value in recipe["fields"].items() if name not in node.stage.length_fields}
     inputs = node.input_digests(node.rows_used(), exact=True)

@@ -21,7 +21,7 @@ from pipeline.graph.recipe import recipe
 from pipeline.graph.stage import Stage, settings_of
 from pipeline.graph.walk import inputs_first
 from pipeline.storage import urls
-from pipeline.usercode.modules import describe
+from pipeline.usercode.owners import describe_error
 
 _KEY_VERSION = 1  # not the format's: a new format must leave what is cached as it is, and raising this reruns it all
 _MOST_RANGES = 64  # beyond this, scattered rows are fingerprinted by the range that covers them
@@ -51,11 +51,11 @@ class Node:
         whole = recipe(stage, files=paths)
         tracks_files = isinstance(stage, DataStage) and overrides(stage, DataStage, "source_versions")
         self.storage = StageStorage(sources, paths, settings_of(stage).folder, tracks_files)
-        """What its key is made with."""
+        """The storage that its key is made with, which knows local files by their content."""
         self.recipe: Record = secrets.mask(whole)
-        """Fit to be stored and shown."""
+        """Its secrets are masked, so that it may be stored and shown."""
         self.unmasked_recipe: Record = self.storage.renamed(whole)
-        """Only for digests, in which two values that are masked alike must differ. Its paths outlast a move."""
+        """It is only for digests, in which two values that are masked alike must differ. Its paths outlast a move."""
         self.ancestry: str = serial.digest([self.unmasked_recipe, [[k, n.ancestry] for k, n in inputs.items()]])
         """The recipe of the stage and all before it, whatever their sources hold today."""
 
@@ -66,7 +66,7 @@ class Node:
         self.row_recipe = serial.digest([_KEY_VERSION, of_rows, *([self.files] if self.files else [])])
         """All that the stage itself adds to the values of a row."""
         self.family: str = serial.digest([self.row_recipe, [[k, n.family] for k, n in inputs.items()]])
-        """Shared by stages that differ only in which rows they have, and so may share partitions."""
+        """Stages of one family differ only in which rows they have, and so may share partitions."""
         self._manifest: Record | None = None
         self._looked_up = False
 
@@ -104,12 +104,12 @@ class Node:
 
     @cached_property
     def awaited_jobs(self) -> set[JobNode]:
-        """Those that it consumes, itself or through data stages."""
+        """The jobs that it consumes, itself or through data stages."""
         return set(self.job_inputs.values()).union(*(node.awaited_jobs for node in self.data_inputs.values()))
 
     @cached_property
     def folder(self) -> str:
-        """Relative to the cache. Only for a settled node."""
+        """The folder of its result, relative to the cache. Only a settled node has one."""
         return f"{self.area}/{self.key}" + (f"-{self._identify(exact=True)[:12]}" if self.salted else "")
 
     @property
@@ -235,7 +235,7 @@ class DataNode(Node):
 
     @property
     def row_inputs(self) -> list[DataNode]:
-        """Those that its rows are computed from. An input that only lends a fit is not among them."""
+        """The inputs that its rows are computed from. An input that only lends a fit is not among them."""
         return [self.data_inputs[name] for name in self.rows_used()]
 
     @cached_property
@@ -339,7 +339,7 @@ def blaming(stage: Stage, name: str) -> Iterator[None]:
     try:
         yield
     except Exception as cause:
-        error = cause if isinstance(cause, PipelineError) else StageError(describe(cause))
+        error = cause if isinstance(cause, PipelineError) else StageError(describe_error(cause))
         if error.stage is None:
             error.stage = name
             error.at = error.at or (stage._origin.locate(error.field) if stage._origin else None)

@@ -60,7 +60,7 @@ class Past:
 
     @cached_property
     def settings(self) -> dict[str, str]:
-        """Those of the stage and all before it that are not at their defaults, with its code and its data."""
+        """The fields of the stage and all before it that are not at their defaults, with its code and its data."""
         found: dict[str, str] = {}
         for link in self.lineage:
             stage = unswept(link["name"])
@@ -90,7 +90,7 @@ def result_id(folder: str) -> str:
 
 
 def past_results(cache: Cache, catalog: str, stages: Collection[str], current: Collection[str] = ()) -> list[Past]:
-    """Those of a catalog's stages, the oldest first. `current` are folders that count whichever catalog made them."""
+    """The results of a catalog's stages, oldest first. The `current` folders count whichever catalog made them."""
     contents.require_cache(cache)
     tagged, held = tags.by_name(cache), [item for item in contents.results(cache) if item.manifest]
     found = [

@@ -30,7 +30,7 @@ class Plan:
     deferred: list[Deferred]
     targets: list[Node]
     stored: Mapping[Node, str | None]
-    """Those that have or will get a result of their own, with the cause if that is a surprise. The others are fused."""
+    """The nodes that have or will get a result, with the cause if that is a surprise. The others are fused."""
     results: Mapping[Node, Result]
     """What is expected of each."""
     watches: Sequence[unkeyed.Watch]
@@ -98,7 +98,7 @@ def _plan(graph: Graph, complete: bool, for_a_loader: bool) -> Plan:
 
 
 def _needed(graph: Graph, wanted: Iterable[Node]) -> set[Node]:
-    """Those that are wanted, forced or awaited by a deferred stage, and the inputs of any that has no result yet."""
+    """The nodes that are wanted, forced or awaited by a deferred stage, and the inputs of any that has no result."""
     awaited = (source for item in graph.deferred for source in item.inputs.values() if isinstance(source, Node))
     needed = {*wanted, *graph.forced, *awaited}
     for node in reversed(graph.nodes):

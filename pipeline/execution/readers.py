@@ -61,7 +61,7 @@ class Pass:
         if len(parts) == 1 and parts[0].step == 1:
             return self._read_span(reader, parts[0])
         wanted = np.fromiter(itertools.chain(*parts), np.int64)
-        values = _room(schema, len(wanted))
+        values = room_for(schema, len(wanted))
         for span in _spans(schema, rows):
             places = np.flatnonzero((wanted >= span.start) & (wanted < span.stop))
             data = self._read_span(reader, span)
@@ -101,7 +101,8 @@ def _spans(schema: Schema, rows: Rows) -> Sequence[range]:
     return [range(int(group[0]), int(group[-1]) + 1) for group in groups]
 
 
-def _room(schema: Schema, count: int) -> dict[str, NDArray[Any]]:
+def room_for(schema: Schema, count: int) -> dict[str, NDArray[Any]]:
+    """An array for each variable along the sample axis, to hold this many rows."""
     return {name: np.empty((count, *like.shape[1:]), like.dtype) for name, like in schema.row_variables.items()}
 
 
@@ -184,7 +185,7 @@ class Computed:
             pieces = self.computation.pieces(rows)
             if len(pieces) == 1:
                 return self.schema.assemble(rows, self._values(rows, this_pass))
-            values = _room(self.schema, len(rows))
+            values = room_for(self.schema, len(rows))
             for piece in pieces:
                 for name, part in self._values(piece, this_pass).items():
                     values[name][piece.start - rows.start : piece.stop - rows.start] = part

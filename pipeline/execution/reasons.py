@@ -119,8 +119,10 @@ def _source_changes(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str,
 
 def _last_run(node: Node) -> tuple[Record, Record]:
     """What last ran under the node's name, and its ingredients; both empty if nothing did."""
-    last = node.cache.get(_pointer(node)) or {}
-    return last, (last and node.cache.get(recipe_name(last["key"]))) or {}
+    last = node.cache.get(_pointer(node))
+    if not last:
+        return {}, {}
+    return last, node.cache.get(recipe_name(last["key"])) or {}
 
 
 def _pointer(node: Node) -> str:

@@ -92,7 +92,7 @@ class Resolver:
         return self._stores[node]
 
     def reader(self, node: DataNode) -> RowReader:
-        """One for each node, however many stages consume it. While the schema is a draft, it serves only estimates."""
+        """The node's one reader, which all its consumers share. While its schema is a draft, it serves estimates."""
         if node.manifest:
             return self.store(node)
         if node not in self._computed:

@@ -43,7 +43,7 @@ class Result:
     _chain: Callable[[], Chain] | None = field(default=None, repr=False, compare=False)
     _in_place: Callable[[], Unstored] | None = field(default=None, repr=False, compare=False)
     _files: Collection[str] | None = field(default=None, repr=False, compare=False)
-    """Those of a job, within its folder."""
+    """The names of a job's files, within its folder."""
     _is_added: bool = field(default=False, repr=False, compare=False)
 
     @classmethod
@@ -116,7 +116,7 @@ def _not_run(node: DataNode) -> NoReturn:
 
 
 class Results(dict[str, Result]):
-    """By stage. A notebook shows it as a table."""
+    """Results by their stages' names. A notebook shows them as a table."""
 
     def _repr_html_(self) -> str:
         return notebook.stages_html(self)

@@ -34,7 +34,7 @@ class SideBySide:
         self._count, self._executor = count, executor
         self._turn = threading.Condition(threading.Lock())
         self._running: dict[Node, list[str]] = {}
-        """With the GPUs of each."""
+        """The nodes that are running, each with its GPUs."""
         self._gpus: list[str] = []
         self._processes: set[RankProcess] = set()
         self._errors: list[BaseException] = []
@@ -143,7 +143,7 @@ class SideBySide:
 
 
 def _visible_gpus() -> list[str]:
-    """As `CUDA_VISIBLE_DEVICES` names them."""
+    """The GPUs that this process may use, as `CUDA_VISIBLE_DEVICES` names them."""
     import torch
 
     count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -25,7 +25,7 @@ from pipeline.graph.component import Component, Role
 from pipeline.graph.recipe import holds_urls
 from pipeline.graph.stage import Stage, settings_of
 from pipeline.usercode import modules
-from pipeline.usercode.modules import is_users_own
+from pipeline.usercode.owners import is_users_own
 from pipeline.usercode.settings import Facts, HiddenSettings
 from pipeline.usercode.texts import texts_of
 
@@ -35,7 +35,7 @@ class Watch:
     node: Node
     settings: HiddenSettings
     facts: Facts
-    """As they were when the run was planned."""
+    """What the settings held when the run was planned."""
     noted: Record | None
     """The `facts` that its results were made with, and those names that have proved to be `outputs`."""
 

@@ -24,7 +24,7 @@ from pipeline.arrays.schema import Schema, as_ranges
 from pipeline.arrays.transfers import Transfer, covering
 from pipeline.cache.store import Store
 from pipeline.execution.node import blaming
-from pipeline.execution.readers import Computed, RowReader
+from pipeline.execution.readers import Computed, RowReader, room_for
 from pipeline.storage.access import Storage
 from pipeline.storage.mirror import range_reader
 from pipeline.units import cores
@@ -40,7 +40,7 @@ class Unstored:
     title: str
     rows: RowReader
     chunk_rows: int
-    """Those of a source that is read in place. Without one this is 0, and the order is that of a stored copy."""
+    """The rows in a chunk of a source in place. Without one this is 0, and the order is that of a stored copy."""
 
     def __call__(self, storage: Storage) -> ArrayGroup:
         return _Group(self, storage)
@@ -114,9 +114,10 @@ class _Views:
         if id(rows) not in self._rebound:
             viewed = _ViewedRows(rows.schema, {name: self.of(rows, name).reader for name in rows.schema.row_variables})
             computes = any(isinstance(provider, _Computing) for provider in viewed.errand(range(1))[0].transfers)
-            self._rebound[id(rows)] = (
-                self._with_viewed_inputs(rows) if computes and isinstance(rows, Computed) else viewed
-            )
+            if computes and isinstance(rows, Computed):
+                self._rebound[id(rows)] = self._with_viewed_inputs(rows)
+            else:
+                self._rebound[id(rows)] = viewed
         return self._rebound[id(rows)]
 
 
@@ -131,10 +132,9 @@ class _ViewedRows:
         return self.schema.assemble(rows, values)
 
     def errand(self, rows: range) -> tuple[Errand, dict[str, NDArray[Any]]]:
-        errand, values = Errand(), {}
-        for name, like in self.schema.row_variables.items():
-            out = values[name] = np.empty((len(rows), *like.shape[1:]), like.dtype)
-            self.readers[name].ask(Transfer.of((slice(rows.start, rows.stop), *whole_box(like.shape[1:])), out), errand)
+        errand, values = Errand(), room_for(self.schema, len(rows))
+        for name, out in values.items():
+            self.readers[name].ask(Transfer.of((slice(rows.start, rows.stop), *whole_box(out.shape[1:])), out), errand)
         return errand, values
 
 

@@ -46,7 +46,7 @@ class _Write:
 def write_store(
     node: DataNode, resolver: Resolver, executor: Executor, emit: Listener, started: float
 ) -> dict[str, int]:
-    """Its schema must be final. Returns how many partitions were `computed`, and how many `reused`."""
+    """Store a node, whose schema must be final. Returns how many partitions were `computed` and `reused`."""
     store, marked, work = resolver.store(node), node.cache.marked(node.family), []
     for number, rows in enumerate(partitions(node.index.size, store.chunking.partition_rows)):
         fingerprint = node.fingerprint(rows)

@@ -78,7 +78,8 @@ def _signature_model(target: Any, kind: type[Adaptable]) -> type[BaseModel]:
     bare = inspect.isclass(target) and function.__qualname__ in ("Module.__init__", "object.__init__")
     fields: dict[str, Any] = {}
     extra: typing.Literal["allow", "forbid"] = "forbid"
-    for name, parameter in ({} if bare else inspect.signature(target).parameters).items():
+    parameters = [] if bare else list(inspect.signature(target).parameters.items())
+    for name, parameter in parameters:
         if parameter.kind is parameter.VAR_KEYWORD:
             extra = "allow"
         elif name not in kind.supplied_to(target) and parameter.kind is not parameter.VAR_POSITIONAL:

@@ -16,8 +16,8 @@ from pipeline.errors import ConfigError
 from pipeline.graph import registry
 from pipeline.graph.component import Component, Role
 from pipeline.graph.stage import Stage
-from pipeline.usercode import modules
-from pipeline.usercode.modules import is_users_own
+from pipeline.usercode import owners
+from pipeline.usercode.owners import is_users_own
 
 
 def describe(
@@ -104,7 +104,7 @@ def with_classes(description: Any, classes: Mapping[str, Any]) -> Any:
 def _already_imported(file: Path, name: str) -> Any:
     """A module that the program imported by itself is not run a second time."""
     module = sys.modules.get(file.stem)
-    return getattr(module, name, None) if modules.file_of(module) == file else None
+    return getattr(module, name, None) if owners.file_of(module) == file else None
 
 
 def short_name(component: Component) -> str:

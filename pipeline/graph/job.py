@@ -21,7 +21,7 @@ class StoredData:
     """A data input of a job."""
 
     url: str
-    """Empty where it is stored nowhere."""
+    """The URL of its store, which is empty if it is stored nowhere."""
     schema: Schema
     chain: Chain
     """The transforms that led to it from its source."""

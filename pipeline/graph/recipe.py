@@ -22,7 +22,7 @@ from pipeline.graph.component import Component, Role
 from pipeline.graph.stage import Stage, stages_in
 from pipeline.storage import urls
 from pipeline.usercode import identity, live
-from pipeline.usercode.modules import is_users_own
+from pipeline.usercode.owners import is_users_own
 
 _TOO_DEEP = (
     "it holds a stage that is not an input. An input is a field of the stage itself, or an item of its list or dict"
@@ -83,7 +83,7 @@ def _is_pairs(value: Mapping[str, Any]) -> bool:
 
 
 def _fields(model: BaseModel, without: Collection[Role], defaults: bool, files: list[str]) -> dict[str, Any]:
-    """Those that are at their default are left out, unless the `defaults` are to be spelled out."""
+    """Fields that are at their default are left out, unless the `defaults` are to be spelled out."""
     found = {}
     for name, value in sorted(model, key=lambda item: item[0]):
         info = type(model).model_fields.get(name)

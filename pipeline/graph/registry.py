@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import ConfigError, PipelineError, suggest
-from pipeline.usercode import modules
+from pipeline.usercode import modules, owners
 
 _TORCH_HOMES = {"optimizers": ("torch.optim", "Optimizer"), "schedulers": ("torch.optim.lr_scheduler", "LRScheduler")}
 
@@ -42,7 +42,7 @@ def resolve(group: str, use: str, folder: Path | None = None) -> Any:
     except PipelineError:
         raise
     except (Exception, SystemExit) as error:  # a script's argparse exits
-        raise ConfigError(f"importing {source} failed: {modules.describe(error)}") from error
+        raise ConfigError(f"importing {source} failed: {owners.describe_error(error)}") from error
     try:
         return functools.reduce(getattr, name.split("."), module)
     except AttributeError:

@@ -21,7 +21,7 @@ class Placeholder(DataStage):
     cheap: ClassVar[bool] = True
 
     template: Annotated[xr.Dataset, Role.OPERATIONAL]
-    """With its rows' labels, and no values along them. Kept out of the recipe: `identify_rows` stands for it."""
+    """It has the rows' labels. It is kept out of the recipe, because `identify_rows` stands for it."""
     axis: str
 
     def output_index(self, context: Context) -> Index:

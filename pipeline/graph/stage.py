@@ -41,7 +41,7 @@ class Settings:
     slurm: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """Arguments of dask-jobqueue's `SLURMCluster`."""
     folder: str = ""
-    """The one that the catalog lies in."""
+    """The folder that the catalog lies in."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Origin:
 
     name: str
     lines: Mapping[str, Location]
-    """By dotted field path; the stage's own line is under the empty path."""
+    """The line of each field, by its dotted path. The stage's own line is under the empty path."""
     settings: Settings
     choice: Mapping[tuple[str, str], str] = field(default_factory=dict)
     """For each (stage, field) that is swept here or upstream, the label of this variant's value."""
@@ -135,7 +135,7 @@ def unswept(name: str) -> str:
 
 
 def settings_of(stage: Stage) -> Settings:
-    """Those of the catalog that the stage was written in. They are empty for any other stage."""
+    """The settings of the catalog that the stage was written in. They are empty for any other stage."""
     return stage._origin.settings if stage._origin else Settings()
 
 

@@ -19,7 +19,7 @@ from pipeline.graph import signatures
 from pipeline.graph.component import overrides
 from pipeline.graph.data import Context, DataStage
 from pipeline.usercode import identity
-from pipeline.usercode.modules import is_users_own
+from pipeline.usercode.owners import is_users_own
 
 
 class Transform(DataStage):

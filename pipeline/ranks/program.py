@@ -21,7 +21,7 @@ from pipeline.errors import PipelineError, StageError
 from pipeline.ranks.placement import JOIN_SECONDS, SILENCE_SECONDS, STORAGE_WAIT, Placement, seconds
 from pipeline.ranks.processes import Assignment, Failure, receive, send
 from pipeline.storage.outages import OutageWarning
-from pipeline.usercode import modules
+from pipeline.usercode import modules, owners
 
 _TIMEOUT = re.compile(r"Timed out waiting \d+ms|wait timeout after|Timeout waiting for key")
 
@@ -54,7 +54,7 @@ def main(descriptor: str) -> None:
     except BaseException as cause:
         error = cause
         if not isinstance(error, PipelineError):
-            error = StageError((f"rank {place.rank}: " if place else "") + modules.describe(cause))
+            error = StageError((f"rank {place.rank}: " if place else "") + owners.describe_error(cause))
         # torch reports a lost peer as a RuntimeError, and a silent one too.
         doubtful = isinstance(cause, RuntimeError)
         waited = doubtful and bool(_TIMEOUT.search(str(cause)))

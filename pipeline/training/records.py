@@ -21,7 +21,7 @@ from pipeline.graph.conformity import step_of
 from pipeline.graph.description import describe
 from pipeline.graph.job import JobContext, StoredData
 from pipeline.graph.recipe import recipe
-from pipeline.graph.stage import Stage
+from pipeline.graph.stage import Stage, unswept
 from pipeline.graph.transform import Transform
 from pipeline.graph.walk import inputs_first
 from pipeline.models import belongings, coverage
@@ -98,7 +98,7 @@ def _stages(last: Stage, last_name: str, chain: Chain) -> dict[str, Any]:
 
     def name_and_enter(stage: Stage) -> Iterable[Stage]:
         label = stage._origin.name if stage._origin else stage.definition()[0].__name__.lower()
-        base = (last_name if stage is last else label).partition("[")[0]  # a sweep's values are fields here
+        base = unswept(last_name if stage is last else label)  # a sweep's values are fields here
         taken = set(names.values())
         numbered = (f"{base}_{number}" if number > 1 else base for number in itertools.count(1))
         names[id(stage)] = next(name for name in numbered if name not in taken)

@@ -12,13 +12,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from pipeline.usercode import imported, modules, syntax
+from pipeline.usercode import imported, modules, owners, syntax
 
 Identity = dict[str, str]
 """Digests or versions, by the file or package that each stands for."""
 
 Statements = dict[Path, list[ast.stmt]]
-"""Those that were hashed, by file."""
+"""The statements that were hashed, by file."""
 
 
 class Hashed(NamedTuple):
@@ -33,7 +33,7 @@ _snapshots: weakref.WeakKeyDictionary[Any, Hashed] = weakref.WeakKeyDictionary()
 
 def hash_definition(target: Any) -> Hashed | None:
     """Hash a class or function at the top level of a user's file. It gives None for any other."""
-    module, path = sys.modules.get(target.__module__), modules.defined_in(target)
+    module, path = sys.modules.get(target.__module__), owners.defined_in(target)
     with contextlib.suppress(OSError, SyntaxError):
         if known := _snapshots.get(target):
             if getattr(module, target.__name__, None) is not target:  # a reload has replaced it, but not its code
@@ -41,7 +41,7 @@ def hash_definition(target: Any) -> Hashed | None:
             if all(imported.source_of(f, module if f == path else None) == s for f, s in known.sources.items()):
                 modules.hashed_files.update(known.sources)
                 return known
-        if path and modules.is_users_own(target):
+        if path and owners.is_users_own(target):
             tree = imported.parse(imported.source_of(path, module))
             if _is_top_level(target, tree):
                 _snapshots[target] = _hash(path, target.__name__, module)
@@ -108,14 +108,14 @@ def _imported(statements: list[ast.stmt], importer: Path) -> Iterator[Path]:
     for dots, dotted in syntax.imports(statements):
         parts = dotted.split(".")
         bases = [importer.parents[min(dots, len(importer.parents)) - 1]] if dots else folders
-        if not dots and (known := modules.file_of(sys.modules.get(parts[0]))) and modules.is_users(known):
+        if not dots and (known := owners.file_of(sys.modules.get(parts[0]))) and owners.is_users(known):
             bases = [known.parents[known.name == "__init__.py"], *bases]
         for base in bases:
             stems = [base.joinpath(*parts[: depth + 1]) for depth in range(len(parts))]
             files = [file for stem in stems for file in (stem / "__init__.py", Path(f"{stem}.py"))]
             files += [base / "__init__.py"] if dots else []
             if present := [file for file in files if file.is_file()]:  # as in Python, it hides any further on
-                users_files = [file for file in present if modules.is_users(file)]
+                users_files = [file for file in present if owners.is_users(file)]
                 if users_files and not dots:
                     modules.hashed_roots.pop(base, None)
                     modules.hashed_roots[base] = None

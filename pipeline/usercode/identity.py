@@ -18,18 +18,18 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import ConfigError
-from pipeline.usercode import live, modules
+from pipeline.usercode import live, modules, owners
 from pipeline.usercode.files import Identity, hash_definition
 
 
 def identify(target: Any) -> Identity:
     """Identify a class or a function."""
-    path = modules.defined_in(target)
-    if modules.is_users_own(target):
+    path = owners.defined_in(target)
+    if owners.is_users_own(target):
         hashed = hash_definition(target)
         return hashed.identity if hashed else {target.__name__: live.digest(target)}
     package = target.__module__.partition(".")[0]
-    if path is not None and modules.is_builtin(path):
+    if path is not None and owners.is_builtin(path):
         return {"version": str(getattr(target, "version", 1))}
     if isinstance(vars(target).get("version"), int):
         return {package: str(target.version)}
@@ -50,6 +50,6 @@ def _package_version(package: str, path: Path | None) -> str:
     if version is None and package not in sys.stdlib_module_names:
         if names := importlib.metadata.packages_distributions().get(package):
             version = importlib.metadata.version(names[0])
-        elif path and (distribution := modules.distribution_of(path)):  # a catalog's folder is not on `sys.path`
+        elif path and (distribution := owners.distribution_of(path)):  # a catalog's folder is not on `sys.path`
             version = distribution.version
     return str(version).partition("+")[0]  # a CPU and a CUDA build of torch are one version

@@ -17,7 +17,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from pipeline.errors import ConfigError
-from pipeline.usercode import modules
+from pipeline.usercode import modules, owners
 
 _SCALARS = (str, bytes, bool, int, float)
 _first_seen: dict[Path, tuple[Any, bytes]] = {}
@@ -99,8 +99,8 @@ def _check_borrowed_names(module: ModuleType, path: Path, source: bytes) -> None
     tree = parse(source)
     for statement in (node for node in tree.body if isinstance(node, ast.ImportFrom) and not node.level):
         lender = sys.modules.get(statement.module or "")
-        file = modules.file_of(lender)
-        if lender is None or file is None or not modules.is_users(file) or not _edited_lately(file):
+        file = owners.file_of(lender)
+        if lender is None or file is None or not owners.is_users(file) or not _edited_lately(file):
             continue
         for alias in statement.names:
             name, now = alias.asname or alias.name, vars(lender).get(alias.name)

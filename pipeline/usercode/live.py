@@ -18,8 +18,8 @@ import xarray as xr
 from pydantic import BaseModel
 
 from pipeline.arrays import serial
-from pipeline.usercode import files, imported, modules, syntax
-from pipeline.usercode.modules import is_users_own
+from pipeline.usercode import files, imported, owners, syntax
+from pipeline.usercode.owners import is_users_own
 
 _BOOKKEEPING = ("_abc_", "model_config", "model_post_init", "model_fields", "model_computed_fields")
 
@@ -67,8 +67,8 @@ class _Walk:
             case np.ndarray() | xr.DataArray() if value.dtype != "O":
                 return serial.digest(value)
             case ModuleType():
-                path = modules.file_of(value)
-                return files.hash_file(path).identity if path and modules.is_users(path) else value.__name__
+                path = owners.file_of(value)
+                return files.hash_file(path).identity if path and owners.is_users(path) else value.__name__
             case staticmethod() | classmethod():
                 return self.describe(value.__func__)
             case MethodType():

@@ -35,12 +35,12 @@ class HiddenSettings:
     cache: str
 
     def facts(self) -> Facts:
-        """What they hold now."""
+        """What the files and the variables hold now."""
         files = {name: _facts_of(path) for name, path in self._paths().items()}
         return files | {f"${name}": [None, serial.digest(value)] for name, value in self._variables().items()}
 
     def written_since(self, before: Facts) -> list[str]:
-        """Those that have appeared or been appended to. Any other change may be the user's own edit."""
+        """The files that have appeared or been appended to. Any other change may be the user's own edit."""
         return [name for name, path in self._paths().items() if _was_written(path, before.get(name))]
 
     def _variables(self) -> dict[str, str]:
@@ -87,7 +87,7 @@ def _existing(names: Collection[str], bases: Sequence[Path], exists: Callable[[s
 
 
 def _facts_of(path: str) -> list[Any]:
-    """Of a large file or a folder, the times stand in for most of the content."""
+    """A size and a digest. For a large file or a folder, the times stand in for most of the content."""
     try:
         if os.path.isdir(path):
             files = itertools.islice(_files_below(path), _MOST_FILES)

@@ -19,7 +19,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from pipeline.usercode import modules, shadowing
+from pipeline.usercode import modules, owners, shadowing
 
 _PROCESS = uuid.uuid4().hex
 _lock = threading.RLock()
@@ -43,7 +43,7 @@ def dumps(value: Any) -> bytes:
             for name, module in list(sys.modules.items())
             if name not in known
             and name != "__main__"
-            and (name.startswith(modules.PREFIX) or modules.file_of(module) in modules.hashed_files)
+            and (name.startswith(modules.PREFIX) or owners.file_of(module) in modules.hashed_files)
             and module.__name__ == name
         ]
         for module in by_value:
@@ -74,7 +74,7 @@ class _Received(importlib.abc.MetaPathFinder, importlib.abc.InspectLoader):
             file = next((f for f in (stem / "__init__.py", Path(f"{stem}.py")) if f in self.sources), None)
             if file is None and not any(source.is_relative_to(stem) for source in self.sources):
                 continue
-            if path is None and (name == shadowing.NAME or modules.is_installed(name)):
+            if path is None and (name == shadowing.NAME or owners.is_installed(name)):
                 return None
             self.served[name] = file or stem
             spec = importlib.machinery.ModuleSpec(name, self if file else None, origin=str(file or stem))

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
-from pipeline.usercode import files, imported, live, modules, syntax
+from pipeline.usercode import files, imported, live, owners, syntax
 
 _ENVIRONMENT = {"environ", "getenv", "expandvars"}
 _WRITERS = {"save", "savefig", "savetxt", "savez", "savez_compressed", "to_csv", "to_json", "to_netcdf", "to_parquet"}
@@ -19,7 +19,7 @@ _WRITERS = {"save", "savefig", "savetxt", "savez", "savez_compressed", "to_csv",
 class Texts:
     texts: frozenset[str] = frozenset()
     folders: frozenset[Path] = frozenset()
-    """Those that the code lies in."""
+    """The folders that the code lies in."""
     reads_environment: bool = False
 
     def __or__(self, other: Texts) -> Texts:
@@ -28,14 +28,14 @@ class Texts:
 
 
 def texts_of(target: Any) -> Texts:
-    """Of all the code that stands for a class or a function of the user's in its key."""
+    """The texts in all the code that stands for a class or a function of the user's in its key."""
     if hashed := files.hash_definition(target):
         return _in_files(hashed.statements)
     found = Texts()
     for value in live.reached(target):
-        if isinstance(value, ModuleType) and (path := modules.file_of(value)) and modules.is_users(path):
+        if isinstance(value, ModuleType) and (path := owners.file_of(value)) and owners.is_users(path):
             found |= _in_files(files.hash_file(path).statements)
-        elif isinstance(value, type | FunctionType) and modules.is_users_own(value):
+        elif isinstance(value, type | FunctionType) and owners.is_users_own(value):
             hashed = files.hash_definition(value)
             found |= _in_files(hashed.statements) if hashed else _in_function(value)
     return found
@@ -69,7 +69,7 @@ def _destinations(node: ast.AST) -> list[ast.expr]:
 
 
 def _in_function(function: Any) -> Texts:
-    """One of a notebook or a script. A class there has no code but its functions."""
+    """The texts in a function of a notebook or a script. A class there has no code but its functions."""
     if not isinstance(function, FunctionType):
         return Texts()
     blocks = list(imported.blocks_in(function.__code__))
