@@ -20,18 +20,20 @@ from pipeline import (
     Schema,
     Spec,
     Step,
+    Task,
     axes,
     devices,
     times,
 )
 from stages import losses
-from stages.arguments.options import FrameCount, Options, StepCount
+from stages.arguments.options import FrameCount, Options, StepCount, check_distinct
 from stages.arguments.variables import check_variables, moving_variables, stepped_axes
 from stages.coordinates.areas import cosine_on
 from stages.tensors import bounds as bounding
 from stages.tensors import channels
 from stages.tensors import forcings as sky
 from stages.tensors import weights as weighting
+from stages.tensors.ports import shape_of
 from stages.tokenize import PATCH, TOKEN
 from stages.trained.outputs import Outputs
 
@@ -117,9 +119,7 @@ class Forecast(GridTask):
                 field="rollout",
             )
         names = [*(self.variables or ()), *self._diagnostic, *self.inputs, *self.known, *self.forcings]
-        if twice := [name for name in names if names.count(name) > 1]:
-            hint = "each is predicted, or diagnostic, or an input, or known in advance"
-            raise ConfigError(f"'{twice[0]}' is listed twice", hint=hint)
+        check_distinct(names, None, hint="each is predicted, or diagnostic, or an input, or known in advance")
         for name, (low, high) in (self.bounds or {}).items():
             if low is not None and high is not None and low >= high:
                 message = f"the bounds of '{name}' leave it no room"
@@ -133,7 +133,8 @@ class Forecast(GridTask):
     def sampling(self, schema: Schema) -> Mapping[str, Any]:
         names = [*self._variables(schema), *self._diagnostic, *self.inputs, *self.known]
         # Behind `normalize` by month, the limits depend on the date.
-        names += [axes.TIME] if self.forcings or (self.bounds and sky.has_dates(schema)) else []
+        if self.forcings or (self.bounds and sky.has_dates(schema)):
+            names.append(axes.TIME)
         leads = [self.lead * (i + 1) for i in range(self.rollout)]
         return {"variables": names, "window": self.history, "step": self.spacing, "lead": leads, "stride": self.stride}
 
@@ -154,7 +155,8 @@ class Forecast(GridTask):
             "context": width + sky.count(self.forcings),
             "steps": [self.spacing, self.lead],
         }
-        extras |= {"forcings": sky.describe(self.forcings, schema, grid)} if self.forcings else {}
+        if self.forcings:
+            extras["forcings"] = sky.describe(self.forcings, schema, grid)
         layouts = spec.extras["layouts"]
         if self.diagnostic:
             outputs = channels.describe(schema, [*names, *self.diagnostic], {}, schema.window_axis)
@@ -215,8 +217,8 @@ class Forecast(GridTask):
         spec, parts = step.spec, []
         loss, frames = self.loss.with_spec(spec), self._frames(batch, spec)
         area = self._on_grid(spec.extras["area"], batch, spec) if losses.needs_area(loss) else None
-        scheduled = self.rollout_schedule.leads(step) if self.rollout_schedule and step.training else self.rollout
-        leads = min(scheduled, self.rollout)
+        schedule = self.rollout_schedule if step.training else None
+        leads = min(schedule.leads(step), self.rollout) if schedule else self.rollout
         for predicted, truth in self._roll(model, frames, batch, spec, leads):
             members = predicted[None] if predicted.ndim == truth.ndim else predicted.movedim(1, 0)
             if self.scale_by_change:  # a diagnostic variable is not predicted as a change, and keeps its own scale
@@ -224,14 +226,14 @@ class Forecast(GridTask):
                 scale = devices.send(scales, truth.device, truth.dtype).view(-1, *[1] * (truth.ndim - 2))
                 members, truth = members / scale, truth / scale
             parts.append(losses.total(loss, members, truth, area, channels=spec.extras.get("weights")))
-        return (*losses.summed(parts), *([{"rollout": leads}] if self.rollout_schedule and step.training else []))
+        total, count = losses.summed(parts)
+        return (total, count, {"rollout": leads}) if schedule else (total, count)
 
     def tiled_predictions(
         self, model: torch.nn.Module, batch: Batch, step: Step, geometry: Geometry
     ) -> Iterator[Prediction]:
         """Each lead is put together before the next is made from it."""
-        found = self.predict(self.tiled_model(model, geometry), batch, step)
-        return iter([found] if isinstance(found, Prediction) else found)
+        return Task.predictions(self, self.tiled_model(model, geometry), batch, step)
 
     def predict(self, model: torch.nn.Module, batch: Batch, step: Step) -> Iterator[Prediction]:
         spec, outputs = step.spec, _of_outputs(step.spec)
@@ -258,10 +260,10 @@ class Forecast(GridTask):
             yield Prediction(found, channels.unstack(truth, outputs), frame, initial, ensemble, bounds=bounds)
 
     def first_lead(self, batch: Batch, spec: Spec) -> tuple[Tensor, Tensor | None, Tensor]:
-        """The history and the context that the model is given for it, and its truth."""
+        """The history and the context that the model is given for the first lead, and the truth there."""
         frames = self._frames(batch, spec)
-        context = self._context(batch, spec, 0, frames.shape[3:]) if spec.extras["context"] else None
-        return frames[:, : self.history, : spec.shape[1]].nan_to_num(0.0, 0.0, 0.0), context, frames[:, self.history]
+        history = frames[:, : self.history, : spec.shape[1]].nan_to_num(0.0, 0.0, 0.0)
+        return history, self._context(batch, spec, 0, frames.shape[3:]), frames[:, self.history]
 
     def _frames(self, batch: Batch, spec: Spec) -> Tensor:
         """`(batch, frame, channel, *grid)`, with the diagnostic channels last."""
@@ -283,11 +285,11 @@ class Forecast(GridTask):
         # Land and padding were 0 in every history that the model has seen, whatever it predicts there.
         seen = shown.isfinite().any(1, keepdim=True) if leads > 1 else shown
         for i in range(leads):
-            context = self._context(batch, spec, i, frames.shape[3:]) if spec.extras["context"] else None
+            context = self._context(batch, spec, i, frames.shape[3:])
             if members and context is not None:
                 context = context.repeat_interleave(members, 0)
             predicted = _forward(model, history, context, frames.shape[2])
-            if members:
+            if members:  # each member's history has given a whole ensemble, of which only that member goes on
                 predicted = predicted.unflatten(0, (-1, members)).diagonal(dim1=1, dim2=2).movedim(-1, 1)
             ensemble = predicted.ndim == history.ndim
             if "limits" in spec.extras:
@@ -311,9 +313,8 @@ class Forecast(GridTask):
         for name, layout in _of_outputs(spec).extras["layouts"].items():
             own = unlimited
             if name in spec.extras["limits"]:
-                by_month = self.at_points(
-                    spec.extras["limits"][name]["table"], ["month", "side", "", *grid], batch, spec
-                )
+                table = spec.extras["limits"][name]["table"]
+                by_month = self.at_points(table, ["month", "side", "", *grid], batch, spec)
                 own = by_month[:, 0]
                 if by_month.shape[1] > 1:
                     seconds = devices.on_host(batch[axes.TIME])[:, self.history + done]
@@ -336,14 +337,21 @@ class Forecast(GridTask):
                 message = f"most of the training data's '{name}' lie outside its bounds"
                 raise ConfigError(message, hint="give them in the data's own units", field=f"task.bounds.{name}")
 
-    def _context(self, batch: Batch, spec: Spec, done: int, sides: Sequence[int]) -> Tensor:
-        """What the model sees besides the history, after `done` leads: `(batch, channel, *grid)`."""
+    def _context(self, batch: Batch, spec: Spec, done: int, sides: Sequence[int]) -> Tensor | None:
+        """Whatever the model sees besides the history, after `done` leads: `(batch, channel, *grid)`."""
         import torch
 
+        if not spec.extras["context"]:
+            return None
         grid, parts = spec.extras["grid"], []
         for name, other in spec.extras["others"].items():
-            values = batch[name].float() if other["moves"] else batch[name].float()[:, None]
-            last = self.history + done if name in self.known else self.history - 1 if other["moves"] else 0
+            values = batch[name].float()
+            if not other["moves"]:
+                values, last = values[:, None], 0
+            elif name in self.known:
+                last = self.history + done
+            else:  # an input is held at the last step that was seen
+                last = self.history - 1
             values = torch.stack([values[:, min(done + i, last)] for i in range(other["frames"])], dim=1)
             values = channels.fold(values, other["layout"], grid).flatten(1, 2)
             parts.append(values.expand(-1, -1, *sides).nan_to_num(0.0, 0.0, 0.0))
@@ -360,7 +368,8 @@ class Forecast(GridTask):
         template, found = schema.template, {}
         numeric = {str(n): v for n, v in template.variables.items() if v.dtype.kind in "biuf" and n != axes.TIME}
         levels, along = axes.level_axes(template), schema.window_axis
-        for field, name in [*(("inputs", name) for name in self.inputs), *(("known", name) for name in self.known)]:
+        for name in (*self.inputs, *self.known):
+            field = "known" if name in self.known else "inputs"
             check_variables([name], numeric, f"task.{field}")
             moves = along in numeric[name].dims
             layout = channels.layout_of(numeric[name], {schema.axis, along})
@@ -369,8 +378,8 @@ class Forecast(GridTask):
             if stray := [d for d in layout if d not in grid and d not in levels and d.endswith((TOKEN, PATCH))]:
                 message = f"'{name}' has the axis '{stray[0]}', which the predicted variables lack"
                 raise ConfigError(message, hint="bring it onto their grid", field=f"task.{field}")
-            frames = self.history + (field == "known") if moves else 1
-            found[name] = {"layout": layout, "moves": moves, "frames": frames}
+            steps_seen = self.history + 1 if field == "known" else self.history
+            found[name] = {"layout": layout, "moves": moves, "frames": steps_seen if moves else 1}
         return found
 
     def _variables(self, schema: Schema) -> list[str]:
@@ -405,10 +414,10 @@ def _forward(model: torch.nn.Module, history: Tensor, context: Tensor | None, ou
             raise
         hint = "give its `forward` a second argument, or remove `inputs`, `known` and `forcings`"
         raise ConfigError("the model takes nothing but the history", hint=hint, field="model") from error
-    shape = tuple(predicted.shape) if hasattr(predicted, "shape") else ()
-    if expected not in (shape, shape[:1] + shape[2:]):
+    shape = shape_of(predicted)
+    if isinstance(shape, str) or expected not in (shape, shape[:1] + shape[2:]):  # the second is an ensemble's
         raise ConfigError(
-            f"the model returned {shape or f'a {type(predicted).__name__}'} for an input of {tuple(history.shape)}",
+            f"the model returned {shape} for an input of {tuple(history.shape)}",
             hint=f"map (batch, history, channel, *grid) to (batch, channel, *grid), here {tuple(expected)}; "
             "diagnostic channels come last, and an ensemble has its members after the batch",
             field="model",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import NDArray
 
 from pipeline import Comparison, Metric
 
@@ -79,6 +80,13 @@ class Parity(Metric):
             x=f"truth{units}",
             y=f"prediction{units}",
         )
+
+
+def mean_of_known(values: NDArray[Any], axis: int | None = None) -> Any:
+    """The mean of the finite values. Where there is none it is NaN, without numpy's warning."""
+    known = np.isfinite(values)
+    with np.errstate(invalid="ignore"):
+        return np.where(known, values, 0).sum(axis=axis) / known.sum(axis=axis)
 
 
 def _smallest(keys: Any, pairs: Any, count: int) -> Sums:

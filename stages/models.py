@@ -56,14 +56,14 @@ class TokenTransformer(Forecaster):
 
         ports = Ports.of(spec)
         patch = math.prod(size for axis, size in ports.sides.items() if axis.endswith(PATCH))
-        tokens, layers = math.prod(ports.sides.values()) // patch, (self.width, self.depth, self.heads, self.dropout)
+        tokens = math.prod(ports.sides.values()) // patch
+        layers = self.width, self.depth, self.heads, self.dropout
         if ports.form != "steps":
             return ports.wired(FieldTransformer(ports.given, ports.wanted, tokens, patch, *layers))
         history, channels = spec.shape[:2]
-        change, context = spec.extras.get("change", [1.0] * channels), spec.extras.get("context", 0)
-        return ChangeTransformer(
-            history, tokens, patch, change, context, *layers, self.members, ports.wanted - channels
-        )
+        change = spec.extras.get("change", [1.0] * channels)
+        context, diagnostics = spec.extras.get("context", 0), ports.wanted - channels
+        return ChangeTransformer(history, tokens, patch, change, context, *layers, self.members, diagnostics)
 
 
 class GraphNetwork(FieldModel):

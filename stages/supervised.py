@@ -9,9 +9,11 @@ from pydantic import Field, model_validator
 
 from pipeline import ConfigError, GridTask, Loss, Prediction, Schema, Spec, Step, axes
 from stages import losses
+from stages.arguments.options import check_distinct
 from stages.arguments.variables import check_variables, row_data
 from stages.coordinates.areas import cosine_on
 from stages.tensors.channels import layout_of
+from stages.tensors.ports import shape_of
 from stages.trained.outputs import Outputs
 
 if TYPE_CHECKING:
@@ -37,8 +39,7 @@ class Supervised(GridTask):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if len(set(self.targets)) < len(self.targets):
-            raise ConfigError("a target is listed twice", hint="remove one", field="targets")
+        check_distinct(self.targets, "targets")
         return self
 
     def sampling(self, schema: Schema) -> Mapping[str, Any]:
@@ -61,11 +62,12 @@ class Supervised(GridTask):
         return Spec(list(self.inputs), list(first), first, extras)
 
     def training_step(self, model: torch.nn.Module, batch: Mapping[str, Tensor], step: Step) -> tuple[Tensor, Any]:
-        found, spec, parts = self.predict(model, batch, step), step.spec, []
-        loss = self.loss.with_spec(spec)
+        spec, parts = step.spec, []
+        found, loss = self.predict(model, batch, step), self.loss.with_spec(spec)
         for name in self.targets:
-            area = spec.extras["areas"][name] if losses.needs_area(loss) else None
-            area = area if area is None else self.at_points(area, list(spec.extras["layouts"][name]), batch, spec)
+            area = None
+            if losses.needs_area(loss):
+                area = self.at_points(spec.extras["areas"][name], list(spec.extras["layouts"][name]), batch, spec)
             parts.append(losses.total(loss, found.predicted[name][None], found.truth[name], area))
         return losses.summed(parts)
 
@@ -75,7 +77,7 @@ class Supervised(GridTask):
             output = [output.get(name) for name in self.targets]
         outputs = list(output) if isinstance(output, list | tuple) else [output]
         truth = {name: _floats(batch[name]) for name in self.targets}
-        found = [tuple(part.shape) if hasattr(part, "shape") else type(part).__name__ for part in outputs]
+        found = [shape_of(part) for part in outputs]
         # Anything else would broadcast against its target, and train on nonsense without a word.
         if found != [tuple(target.shape) for target in truth.values()]:
             wanted = ", ".join(f"{tuple(target.shape)} for '{name}'" for name, target in truth.items())

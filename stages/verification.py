@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -11,12 +11,12 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline import Comparison, Metric, axes
+from stages.metrics import Sums
 from stages.trained.outputs import Output
 
 if TYPE_CHECKING:
     from pipeline import pictures
 
-Sums = Mapping[str, Any]
 _FEWEST_FOR_SPECTRUM = 4
 
 
@@ -111,13 +111,14 @@ class RankHistogram(Metric):
     def sums(self, case: Comparison) -> Sums | None:
         if case.members is None:
             return None
-        counts, truth, bins = case.weights.values > 0, case.truth.values[:, None], case.members.shape[1] + 1
-        below, equal = ((compare(case.members.values, truth)).sum(axis=1)[counts] for compare in (np.less, np.equal))
+        members, truth = case.members.values, case.truth.values[:, None]
+        counted = case.weights.values > 0
+        below, equal = (members < truth).sum(axis=1)[counted], (members == truth).sum(axis=1)[counted]
+        bins = members.shape[1] + 1
         found = np.zeros(bins)
         for ties in np.unique(equal).tolist():
-            found += np.convolve(
-                np.bincount(below[equal == ties], minlength=bins - ties), np.ones(ties + 1) / (ties + 1)
-            )
+            lowest_ranks = np.bincount(below[equal == ties], minlength=bins - ties)
+            found += np.convolve(lowest_ranks, np.ones(ties + 1) / (ties + 1))
         return {"counts": found}
 
     def score(self, sums: Sums) -> xr.DataArray:
@@ -158,7 +159,9 @@ class Spectrum(Metric):
             return None
         axis = truth.get_axis_num(dim) - truth.ndim
         weights = case.weights.values.mean(axis) * (case.weights.values > 0).all(axis)
-        taper = bool(zonal) and not axes.closes_circle(truth[dim].values) if self.taper is None else self.taper
+        taper = self.taper
+        if taper is None:
+            taper = bool(zonal) and not axes.closes_circle(truth[dim].values)
         members = case.predicted.values[:, None] if case.members is None else case.members.values
         fields = {"": members, "truth_": truth.values[:, None], "error_": case.error[:, None]}
         powers = {name: _power(np.moveaxis(field, axis, -1), taper).mean(axis=1) for name, field in fields.items()}
@@ -174,11 +177,9 @@ class Spectrum(Metric):
         own = scores.sel(forecaster="model").isel(wavenumber=slice(1, None)).isel(region=0, missing_dims="ignore")
         levels = {dim: size // 2 for dim, size in own.sizes.items() if dim not in ("lead", "wavenumber")}
         own, waves = own.isel(levels), own["wavenumber"].values
-        leads = (
-            {"": own}
-            if own.sizes.get("lead", 1) == 1
-            else {", first lead": own.isel(lead=0), ", last lead": own.isel(lead=-1)}
-        )
+        leads = {"": own}
+        if own.sizes.get("lead", 1) > 1:
+            leads = {", first lead": own.isel(lead=0), ", last lead": own.isel(lead=-1)}
         lines = [
             pictures.Line(name=name + when, x=waves, y=at[key].values.ravel())
             for name, key in (("model", "spectrum"), ("error", "error_spectrum"))

@@ -12,13 +12,13 @@ import itertools
 import math
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pipeline import ArrayGroup, ConfigError, Prediction, Sampling, Schema, Spec, Task, axes
 from stages.tensors import forcings, ridge
+from stages.tensors.ridge import Floats
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,7 +29,6 @@ _STAND_IN_SHARE = 0.2
 _BATCH = 16
 
 Batch = Mapping[str, "Tensor"]
-Floats = NDArray[np.floating[Any]]
 Target = tuple[str, int]
 """A variable and a frame."""
 
@@ -40,7 +39,8 @@ class Design:
     def __init__(self, task: Task, spec: Spec, schema: Schema) -> None:
         self.arguments = task.inference_sampling(schema)
         self._sampling = sampling = Sampling.of(self.arguments)
-        variables, self._spec, self._known = schema.row_variables, spec, task.known_ahead()
+        self._spec, self._known = spec, task.known_ahead()
+        variables = schema.row_variables
         self._inputs = [name for name in spec.variables if name in variables]
         self._framed = {name for name in variables if sampling.frames and schema.window_axis in variables[name].dims}
         self.targets: list[Target] = list(itertools.product(spec.targets, sampling.ahead or (0,)))
@@ -54,14 +54,14 @@ class Design:
             framing = (schema.axis, schema.window_axis) if name in self._framed else (schema.axis,)
             return math.prod(n for dim, n in variables[name].sizes.items() if dim not in framing)
 
-        self.width = sum(size(name) * (self._frames_of(name) if name in self._framed else 1) for name in self._inputs)
+        width = sum(size(name) * (self._frames_of(name) if name in self._framed else 1) for name in self._inputs)
         if sky := spec.extras.get("forcings"):
-            self.width += forcings.count(sky["names"]) * math.prod(sky["shape"])
+            width += forcings.count(sky["names"]) * math.prod(sky["shape"])
         targets = sum(size(name) for name, _ in self.targets)
-        values, self.most_samples = self.width + targets, ridge.most_samples(self.width, targets)
+        self.most_samples = ridge.most_samples(width, targets)
         if self.most_samples < _FEWEST_SAMPLES:
-            limit = f"{ridge.MOST_VALUES // _FEWEST_SAMPLES:,}"
-            raise _refusal(f"a sample has {values:,} values with its leads, and it takes at most {limit}")
+            limit = ridge.MOST_VALUES // _FEWEST_SAMPLES
+            raise _refusal(f"a sample has {width + targets:,} values with its leads, and it takes at most {limit:,}")
 
     def inputs(self, batch: Batch) -> list[Floats]:
         """`(sample, value)` for each variable."""
@@ -105,11 +105,10 @@ class Linear:
         del inputs
         self._ridge = ridge.Ridge(features)
         held = self._ridge.scores(self._features(held_inputs))
-        self._fits: dict[Target, tuple[Floats, Floats]] = {}
-        self.penalties: dict[Target, float] = {}
-        for target, change, held_change in zip(design.targets, changes, held_changes, strict=True):
-            mean, weights, self.penalties[target] = self._ridge.fit(change, held, held_change)
-            self._fits[target] = mean, weights
+        self._fits = {
+            target: self._ridge.fit(change, held, held_change)
+            for target, change, held_change in zip(design.targets, changes, held_changes, strict=True)
+        }
         self._latest: tuple[Batch | None, Floats] = None, held
 
     def predict(self, batch: Batch, prediction: Prediction) -> dict[str, Tensor]:

@@ -16,6 +16,7 @@ from stages.arguments.options import FrameCount
 from stages.arguments.variables import check_variables, moving_variables, stepped_axes
 from stages.pde.metrics import PDEBENCH
 from stages.tensors import bounds, channels
+from stages.tensors.ports import check_returned
 from stages.trained.outputs import Outputs
 
 if TYPE_CHECKING:
@@ -52,8 +53,8 @@ class Autoencode(GridTask):
         has_time = schema.time_axis in schema.template.dims
         if self.frames and not has_time:
             raise ConfigError("the data has no steps of time to make clips of", hint="remove it", field="task.frames")
-        window = {"window": self.frames, "stride": self.frames} if self.frames else {"window": 1} if has_time else {}
-        return {"variables": self._variables(schema), **window}
+        steps = self.frames or 1
+        return {"variables": self._variables(schema), **({"window": steps, "stride": steps} if has_time else {})}
 
     def spec(self, schema: Schema) -> Spec:
         spec = self.frame_spec(schema)
@@ -161,7 +162,7 @@ def _no_units(name: str, reason: str) -> ConfigError:
 
 
 def _mirrored(samples: Tensor, dimensions: int, generators: Sequence[np.random.Generator]) -> Tensor:
-    """Along the last `dimensions` axes."""
+    """Each sample, flipped and transposed at random along its last `dimensions` axes."""
     first = samples.ndim - 1 - dimensions
     output, space = samples.clone(), list(range(first, first + dimensions))
     for i, generator in enumerate(generators):
@@ -194,8 +195,5 @@ def _round_trip(model: torch.nn.Module, frames: Tensor) -> tuple[Tensor, float]:
 
 
 def _like(frames: Tensor, restored: Tensor) -> Tensor:
-    if getattr(restored, "shape", None) != frames.shape:
-        found = tuple(restored.shape) if hasattr(restored, "shape") else f"a {type(restored).__name__}"
-        message = f"the model returned {found} for an input of {tuple(frames.shape)}"
-        raise ConfigError(message, hint="return the input's shape", field="model")
+    check_returned(restored, frames.shape, "return the input's shape")
     return restored

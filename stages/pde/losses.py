@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+_Scale = Annotated[float, Field(gt=0, le=1)]
+
 
 class Pyramid(Loss):
     """The mean over `scales` of the MSE between prediction and target, both blurred and thinned to that scale.
@@ -22,12 +24,7 @@ class Pyramid(Loss):
     Scale s is a Gaussian of deviation (1/s - 1) / 2, cut off at four deviations, at every (1/s)-th point.
     """
 
-    scales: Annotated[tuple[Annotated[float, Field(gt=0, le=1)], ...], Field(min_length=1), Role.UNORDERED] = (
-        1.0,
-        0.5,
-        0.25,
-        0.125,
-    )
+    scales: Annotated[tuple[_Scale, ...], Field(min_length=1), Role.UNORDERED] = (1.0, 0.5, 0.25, 0.125)
     padding: Literal["zeros", "periodic"] = "zeros"
     """What the blur finds beyond the edge. Zeros make errors near the edge count for less."""
     dimensions: PositiveInt = 2
@@ -66,8 +63,10 @@ class Pyramid(Loss):
         """A field at the scale `1 / stride`."""
         import torch
 
+        if stride == 1:
+            return field
         with torch.autocast(field.device.type, enabled=False):
-            for axis in range(-self.dimensions, 0) if stride > 1 else ():
+            for axis in range(-self.dimensions, 0):
                 matrix = _blur(field.shape[axis], stride, self.padding == "periodic", field.device, field.dtype)
                 field = (field.movedim(axis, -1) @ matrix).movedim(-1, axis)
         return field

@@ -202,7 +202,7 @@ def _flat(values: Floats) -> Floats:
 
 
 def _mean(values: Floats, weights: Floats) -> Floats:
-    """Of each sample."""
+    """The weighted mean of each sample."""
     return np.asarray(_flat(values * weights).sum(axis=1) / _flat(weights).sum(axis=1))
 
 

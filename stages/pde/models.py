@@ -126,9 +126,9 @@ class Autoencoder(_GridModel):
 
     def latent_shape(self, spec: Spec) -> tuple[int, ...]:
         """`(channel, *grid)` of one frame's latents."""
-        return self.latent_channels or self.width * 2**self.depth, *(
-            n // 2**self.depth for n in Ports.of(spec).sides.values()
-        )
+        factor = 2**self.depth
+        sides = [length // factor for length in Ports.of(spec).sides.values()]
+        return self.latent_channels or self.width * factor, *sides
 
     def build(self, spec: Spec) -> torch.nn.Module:
         from stages.pde.networks.autoencoder import ConvolutionalAutoencoder

@@ -57,7 +57,8 @@ class WritePDEBench(Job):
         dims, shape = schema.template[VARIABLE].dims, schema.template[VARIABLE].shape[1:]
         grid = {"t" if dim == axes.TIME else str(dim): schema.template[dim].values for dim in dims[1:-1]}
         simulation = self.input if isinstance(self.input, Simulate) else None
-        seeds = range(first := simulation.seed if simulation else 0, first + schema.index.size)
+        first = simulation.seed if simulation else 0
+        seeds = range(first, first + schema.index.size)
         digits = max(len(str(seeds[-1])), 4)  # readers sort the names as text
         with h5py.File(path, "w") as file:
             for row, seed in enumerate(seeds):

@@ -28,6 +28,7 @@ Floats = NDArray[np.float64]
 Refusal = Callable[[str, str], ConfigError]
 """Makes the error for a variable and a reason."""
 _MOST_NUDGES = 8
+_VARIES_IN_TIME = "a stage before the model changes it differently from one step to another"
 _FAR = 1024.0  # so far from 0 that the rounding of a shift does not blur the scale
 
 
@@ -58,7 +59,7 @@ def limits(
         table = np.full((12, 2, *layout.values()), np.nan, np.float32)
         for month, answer in zip(months, answers, strict=True):
             if month is None or not np.array_equal(answer, answers[months.index(month)], equal_nan=True):
-                raise _refusal(name, "a stage before the model changes it differently from one step to another")
+                raise _refusal(name, _VARIES_IN_TIME)
         for month in set(months):
             table[month] = probes[months.index(month)].limits(bounds)
     table = _by_channel(table, layout, grid)
@@ -75,7 +76,7 @@ def rescaling(
     """
     probes = [_Probe(name, schema, chain, place, refusal) for place in _places(schema)]
     if not all(np.array_equal(probe.at_one, probes[0].at_one, equal_nan=True) for probe in probes):
-        raise refusal(name, "a stage before the model changes it differently from one step to another")
+        raise refusal(name, _VARIES_IN_TIME)
     with np.errstate(all="ignore"):
         shift = probes[0].physical(0.0).astype(np.float64)
         scale = (probes[0].physical(_FAR) - shift) / _FAR
@@ -106,7 +107,7 @@ def clamped(values: Tensor, low: Tensor, high: Tensor) -> Tensor:
 
 
 def months_of(seconds: Tensor, calendar: str) -> list[int]:
-    """From 0, for times as the loader gives them."""
+    """The months, counted from 0, of times as the loader gives them."""
     return [date.month - 1 for date in times.cftime_from_ticks(seconds.numpy() * 10**6, calendar)]
 
 

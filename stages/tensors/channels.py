@@ -37,9 +37,8 @@ def describe(schema: Schema, names: Sequence[str], leading: Mapping[str, int], t
     layouts = {name: layout_of(frames[name], stepped) for name in names}
     levels, grids = axes.level_axes(frames), {}
     for name, dims in layouts.items():
-        grids[name] = [dim for dim in dims if dim.endswith((TOKEN, PATCH))] or [
-            dim for dim in dims if dim not in levels
-        ]
+        of_tokens = [dim for dim in dims if dim.endswith((TOKEN, PATCH))]
+        grids[name] = of_tokens or [dim for dim in dims if dim not in levels]
     grid = grids[names[0]]
     for name in names:
         if set(grids[name]) != set(grid):

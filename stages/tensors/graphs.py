@@ -29,7 +29,7 @@ class Edges:
     features: Floats
     """`(edge, feature)`: the direction of the sender, the logarithm of its distance, and whether there is one."""
     count: int
-    """Of the receivers."""
+    """How many receivers there are."""
 
 
 @dataclass(frozen=True)
@@ -124,9 +124,9 @@ def _nearest(places: Floats, neighbors: int) -> Ints:
 
 def _clusters(places: Floats, size: int) -> Ints:
     """The node of each point. Each round halves every cluster across its longest side, so dense parts get more."""
-    node_of = np.zeros(len(places), np.int64)
     if size == 1:
         return np.arange(len(places))
+    node_of = np.zeros(len(places), np.int64)
     for _ in range(max(round(math.log2(len(places) / size)), 0)):
         counts = np.bincount(node_of)
         starts = np.cumsum(counts) - counts
@@ -149,10 +149,11 @@ def _edges(mesh: Mesh, pairs: Ints, sending: Floats, receiving: Floats) -> Edges
         outward = offsets[:, 0] * np.cos(lon) + offsets[:, 1] * np.sin(lon)
         east = offsets[:, 1] * np.cos(lon) - offsets[:, 0] * np.sin(lon)
         offsets = np.stack([east, offsets[:, 2] * np.cos(lat) - outward * np.sin(lat)], axis=1)
-    for axis in [axis for axis in mesh.periodic if axis in mesh.names and not mesh.spherical]:
-        column, length = mesh.names.index(axis), mesh.axes[axis]
-        period = np.ptp(mesh.coordinates[:, column]) * length / (length - 1)
-        offsets[:, column] = (offsets[:, column] + period / 2) % period - period / 2
+    else:
+        for column, axis in enumerate(mesh.names):
+            if axis in mesh.periodic:  # the shorter way round
+                period = np.ptp(mesh.coordinates[:, column]) * mesh.axes[axis] / (mesh.axes[axis] - 1)
+                offsets[:, column] = (offsets[:, column] + period / 2) % period - period / 2
     lengths = np.linalg.norm(offsets, axis=1, keepdims=True)
     apart = lengths > 1e-9 * lengths.max()
     usual = np.median(lengths[apart]) if apart.any() else 1.0
@@ -162,7 +163,7 @@ def _edges(mesh: Mesh, pairs: Ints, sending: Floats, receiving: Floats) -> Edges
 
 
 def _distinct(pairs: Ints) -> Ints:
-    """Sorted by receiver."""
+    """Each pair once, sorted by its receiver."""
     base = int(pairs.max()) + 1
     receivers, senders = np.divmod(np.unique(pairs[:, 1] * base + pairs[:, 0]), base)
     return np.stack([senders, receivers], axis=1)

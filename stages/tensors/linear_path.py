@@ -48,18 +48,20 @@ class LinearPath(nn.Module):
         self.share.fill_(1)
         if self.fitted:
             return
-        (features, changes, groups), (held_features, held_changes, _) = self._table(training), self._table(validation)
-        centre, scale = features.mean(axis=0), np.ones(features.shape[1], np.float32)
+        features, changes, groups = self._table(training)
+        held_features, held_changes, _ = self._table(validation)
+        centre = features.mean(axis=0)
+        scale = np.ones(len(centre), np.float32)
         for group in np.unique(groups):  # so that units do not decide which input matters
             scale[groups == group] = ridge.spread(features[:, groups == group] - centre[groups == group])
         regression = ridge.Ridge((features - centre) / scale)
         held_scores = regression.scores((held_features - centre) / scale)
         channels = range(changes.shape[1])
         fits = [regression.fit(changes[:, channel], held_scores, held_changes[:, channel]) for channel in channels]
-        weights = regression.of_features(np.concatenate([own for _, own, _ in fits], axis=1)) / scale[:, None]
+        weights = regression.of_features(np.concatenate([fit.weights for fit in fits], axis=1)) / scale[:, None]
         self.centre.copy_(torch.from_numpy(centre))
         self.weights.copy_(torch.from_numpy(weights))
-        self.bias.copy_(torch.from_numpy(np.concatenate([mean for mean, _, _ in fits])))
+        self.bias.copy_(torch.from_numpy(np.concatenate([fit.mean for fit in fits])))
         self.fitted.fill_(True)
 
     @torch.no_grad()
@@ -92,11 +94,13 @@ class LinearPath(nn.Module):
 
     def _table(self, examples: Iterable[Example]) -> tuple[ridge.Floats, ridge.Floats, np.ndarray]:
         """The features, the changes `(sample, channel, point)`, and a number for each feature's channel."""
-        features, changes, room = [], [], ridge.most_samples(*self.weights.shape)
+        features, changes = [], []
+        room = ridge.most_samples(*self.weights.shape)
         for history, context, truth in examples:
             features.append(_features(history, context).cpu())
             changes.append((truth - _last(history, truth.shape[1])).flatten(2).cpu())
-            if (room := room - len(history)) <= 0:
+            room -= len(history)
+            if room <= 0:
                 break
         steps, channels, *grid = history.shape[1:]
         groups = np.full(len(self.centre), channels)  # the context is one group

@@ -17,17 +17,14 @@ class Graph(nn.Module):
 
     def __init__(self, edges: Edges) -> None:
         super().__init__()
-        self.senders, self.receivers, self.count = (
-            torch.tensor(edges.senders),
-            torch.tensor(edges.receivers),
-            edges.count,
-        )
+        self.count = edges.count
+        self.senders, self.receivers = torch.tensor(edges.senders), torch.tensor(edges.receivers)
         self.features = torch.tensor(edges.features).float()
         # With these, a receiver's sum is as large however many senders it has.
         self.shares = torch.tensor(np.bincount(edges.receivers)[edges.receivers, None] ** -0.5).float()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """What `to` calls."""
+        """torch calls this to move a module to a device."""
         self.senders, self.receivers = fn(self.senders), fn(self.receivers)
         self.features, self.shares = fn(self.features), fn(self.shares)
         return self

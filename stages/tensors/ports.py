@@ -14,9 +14,8 @@ The spec says which of three forms the task has:
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import repeat
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import NonNegativeInt
@@ -40,13 +39,13 @@ class Ports:
 
     @classmethod
     def of(cls, spec: Spec) -> Ports:
-        extras, own = spec.extras, {axis: spec.sizes[axis] for axis in spec.axes}
+        extras = spec.extras
+        own = {axis: spec.sizes[axis] for axis in spec.axes}
         if list(spec.axes[:2]) == ["history", CHANNEL]:
             sides = dict(list(own.items())[2:])
             context = {CHANNEL: extras.get("context", 0)}
-            return cls(
-                "steps", sides, [own, context], [{CHANNEL: extras.get("output_channels", own[CHANNEL]), **sides}]
-            )
+            next_step = {CHANNEL: extras.get("output_channels", own[CHANNEL]), **sides}
+            return cls("steps", sides, [own, context], [next_step])
         if {"grid", "layouts", "targets"} <= extras.keys():
             inputs, outputs = ([extras["layouts"][name] for name in names] for names in (spec.variables, spec.targets))
             sizes = {axis: size for layout in (*inputs, *outputs) for axis, size in layout.items()}
@@ -81,7 +80,9 @@ class Ports:
         return any(self.sides.keys() & layout.keys() for layout in self.outputs)
 
     def check(self, spec: Spec) -> None:
-        for name, layout in zip(spec.variables, self.inputs, strict=True) if self.form == "variables" else ():
+        if self.form != "variables":
+            return
+        for name, layout in zip(spec.variables, self.inputs, strict=True):
             # Folded into channels, such a field would train without a word, and lose all sense of place.
             if len(layout.keys() - {CHANNEL}) >= len(self.sides) > 0 and not layout.keys() & self.sides.keys():
                 raise ConfigError(
@@ -103,9 +104,20 @@ class Ports:
 
     def wired(self, network: torch.nn.Module) -> torch.nn.Module:
         """For any form but `steps`: the model that the task can call, given a network of channels on the grid."""
-        from stages.tensors.wiring import Mapping
+        from stages.tensors.wiring import Folding
 
-        return Mapping(network, self.inputs, self.outputs, self.sides, as_tuple=self.form == "variables")
+        return Folding(network, self.inputs, self.outputs, self.sides, as_tuple=self.form == "variables")
+
+
+def shape_of(output: object) -> tuple[int, ...] | str:
+    """The shape of what a model has returned; or, for an error's message, what it is if it is no tensor."""
+    return tuple(output.shape) if hasattr(output, "shape") else f"a {type(output).__name__}"
+
+
+def check_returned(output: object, wanted: Sequence[int], hint: str) -> None:
+    """Refuse any other shape, which could broadcast against the target and train on nonsense without a word."""
+    if (found := shape_of(output)) != tuple(wanted):
+        raise ConfigError(f"the model returned {found} instead of {tuple(wanted)}", hint=hint, field="model")
 
 
 class ChannelModel(Model):
@@ -162,14 +174,17 @@ class Forecaster(ChannelModel):
         if next(splits("validation"), None) is None:
             message = "`linear` chooses its penalty on the validation split, and there is none"
             raise ConfigError(message, hint="add a split named `val`", field="model.linear")
-        module.fit(*(map(task.first_lead, splits(name), repeat(spec)) for name in ("training", "validation")))
+        training = (task.first_lead(batch, spec) for batch in splits("training"))
+        validation = (task.first_lead(batch, spec) for batch in splits("validation"))
+        module.fit(training, validation)
 
     def after_training(
         self, module: Any, task: Any, spec: Spec, splits: Callable[..., Iterator[Any]]
     ) -> Mapping[str, float]:
         if not self.linear:
             return {}
-        return {"network_share": module.eval().weigh_network(map(task.first_lead, splits("validation"), repeat(spec)))}
+        validation = (task.first_lead(batch, spec) for batch in splits("validation"))
+        return {"network_share": module.eval().weigh_network(validation)}
 
 
 class FieldModel(Forecaster):
@@ -204,10 +219,13 @@ class FieldModel(Forecaster):
         network = self.network(ports.given + self.positions, ports.wanted, ports.sides, spec)
         if self.positions:
             network = wiring.Located(network, self.positions, list(ports.sides.values()))
+        module: torch.nn.Module
         if ports.form == "steps":
             change = spec.extras.get("change", [1.0] * spec.sizes[CHANNEL])
-            stepping: Callable[..., torch.nn.Module] = wiring.TendencyStepping if self.tendencies else wiring.Stepping
-            module = stepping(network, change, spec.sizes["history"])
+            if self.tendencies:
+                module = wiring.TendencyStepping(network, change, spec.sizes["history"])
+            else:
+                module = wiring.Stepping(network, change)
         else:
             module = ports.wired(network)
         vars(module)["any_extent"] = self.takes_any_extent(spec)

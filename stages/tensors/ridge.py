@@ -1,9 +1,12 @@
-"""Ridge regression whose penalty is chosen on held-out samples. One eigendecomposition serves all penalties."""
+"""Ridge regression whose penalty is chosen on held-out samples. One eigendecomposition serves all penalties.
+
+The baseline `linear` of `evaluate` is such a regression, and so is the path that `linear: true` adds to a model.
+"""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +14,17 @@ from numpy.typing import NDArray
 Floats = NDArray[np.floating[Any]]
 
 MOST_VALUES = 1 << 28
-"""Of all the samples that it is fitted on. They are held in float32, and for a moment twice."""
+"""The most values in all the samples that it is fitted on. They are held in float32, and for a moment twice."""
 _LARGEST_MATRIX = 8192
 _PENALTIES = np.logspace(-7, 2, 37)  # as shares of the largest eigenvalue
 _COLUMNS_AT_ONCE = 4096
+
+
+class Fit(NamedTuple):
+    """Some targets are predicted as `mean + scores @ weights`."""
+
+    mean: Floats
+    weights: Floats
 
 
 class Ridge:
@@ -40,8 +50,8 @@ class Ridge:
             return features @ self._vectors
         return np.asarray((features @ self._wide.T) @ self._vectors / self._lengths)
 
-    def fit(self, targets: Floats, held_scores: Floats, held_targets: Floats) -> tuple[Floats, Floats, float]:
-        """The targets' mean, the weights of the scores, and the penalty. A target may be NaN."""
+    def fit(self, targets: Floats, held_scores: Floats, held_targets: Floats) -> Fit:
+        """Fit the training samples' targets, with the penalty that is best on the held-out ones. Any may be NaN."""
         mean, eigenvalues = column_means(targets), self._eigenvalues
         products = self._training_scores.T @ np.nan_to_num(targets - mean)
         penalties, errors = _PENALTIES * eigenvalues.max(initial=0), []
@@ -49,7 +59,7 @@ class Ridge:
             predicted = mean + (held_scores / (eigenvalues + penalty)).astype(np.float32) @ products
             errors.append(np.nansum(np.square(predicted - held_targets)))
         best = float(penalties[np.argmin(errors)])
-        return mean, (products / (eigenvalues + best)[:, None]).astype(np.float32), best
+        return Fit(mean, (products / (eigenvalues + best)[:, None]).astype(np.float32))
 
     def of_features(self, weights: Floats) -> Floats:
         """The weights of the scores, as weights of the features themselves."""
@@ -59,7 +69,7 @@ class Ridge:
 
 
 def most_samples(features: int, targets: int) -> int:
-    """As many as fit in its memory, and leave its matrix small enough."""
+    """How many samples fit in its memory, and leave its matrix small enough."""
     fitting = MOST_VALUES // (features + targets)
     return min(fitting, _LARGEST_MATRIX) if features > _LARGEST_MATRIX else fitting
 
@@ -70,4 +80,6 @@ def column_means(values: Floats) -> Floats:
 
 
 def spread(centred: Floats) -> float:
-    return math.sqrt(np.nansum(np.square(centred), dtype=np.float64) / max(np.isfinite(centred).sum(), 1)) or 1.0
+    """The root mean square of the known values, or 1 where that is 0, so that it can be divided by."""
+    count = max(np.isfinite(centred).sum(), 1)
+    return math.sqrt(np.nansum(np.square(centred), dtype=np.float64) / count) or 1.0

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from stages.tensors.wiring import tendencies
+
 
 class Block(nn.Module):
     """Self-attention and a feed-forward layer, each normalised before and added to its input."""
@@ -32,65 +34,6 @@ class Block(nn.Module):
         return torch.add(tokens, self.feed(tokens))
 
 
-class ChangeTransformer(nn.Module):
-    """Maps `(batch, history, channel, *tokens, *patch)` to the next `(batch, channel, *tokens, *patch)`.
-
-    It sees the last step and its differences to those before, in units of each channel's usual `change`:
-    successive steps are nearly equal, and their differences carry the signal. Untrained, it is persistence.
-    Channels of `diagnostics` follow the others, and are no change from anything.
-    """
-
-    any_extent = False
-    change: Tensor
-
-    def __init__(
-        self,
-        history: int,
-        tokens: int,
-        patch: int,
-        change: Sequence[float],
-        context: int,
-        width: int,
-        depth: int,
-        heads: int,
-        dropout: float,
-        members: int,
-        diagnostics: int = 0,
-    ) -> None:
-        super().__init__()
-        self.tokens, self.patch, self.members = tokens, patch, members
-        self.register_buffer("change", torch.tensor(change, dtype=torch.float32).view(-1, 1, 1))
-        outputs = len(change) * patch
-        self.embed = nn.Linear(history * outputs + context * patch, width)
-        self.position = nn.Parameter(0.02 * torch.randn(tokens, width))
-        self.blocks = nn.Sequential(*(Block(width, heads, dropout) for _ in range(depth)), nn.LayerNorm(width))
-        self.head = nn.Linear(width, members * (outputs + diagnostics * patch))
-        # Each point's own history, which need not squeeze through the width.
-        self.local = nn.Parameter(torch.zeros(history, len(change), 1, 1))
-        # And its own answer to the context: sunshine warms land and not the sea.
-        self.response = nn.Parameter(torch.zeros(context, len(change), tokens, patch)) if context else None
-        nn.init.zeros_(self.head.bias)
-        nn.init.zeros_(self.head.weight)
-        if members > 1:  # equal members would get equal gradients
-            nn.init.normal_(self.head.weight, std=0.1 * width**-0.5)
-
-    def forward(self, history: Tensor, context: Tensor | None = None) -> Tensor:
-        frames = history.reshape(*history.shape[:3], self.tokens, self.patch)
-        last = frames[:, -1:]
-        features = torch.cat([(frames[:, :-1] - last) / self.change, last], dim=1)
-        seen, direct = features.flatten(1, 2), (features * self.local).sum(1, keepdim=True)
-        if context is not None and self.response is not None:
-            context = context.reshape(*context.shape[:2], self.tokens, self.patch)
-            seen = torch.cat([seen, context], dim=1)
-            direct = direct + (context[:, :, None] * self.response).sum(1, keepdim=True)
-        hidden = self.blocks(self.embed(seen.transpose(1, 2).flatten(2)) + self.position)
-        output = self.head(hidden).unflatten(-1, (self.members, -1, self.patch)).movedim(1, 3)
-        step, diagnosed = output.tensor_split([len(self.change)], dim=2)
-        predicted: Tensor = torch.cat([last + self.change * (step + direct), diagnosed], dim=2)
-        predicted = predicted.reshape(*predicted.shape[:3], *history.shape[3:])
-        return predicted if self.members > 1 else predicted[:, 0]
-
-
 class FieldTransformer(nn.Module):
     """Maps `(batch, channel, *tokens, *patch)` to the like, with other channels."""
 
@@ -109,3 +52,57 @@ class FieldTransformer(nn.Module):
         output: Tensor = self.head(self.blocks(self.embed(tokens) + self.position))
         output = output.unflatten(-1, (-1, self.patch)).transpose(1, 2)
         return output.reshape(*output.shape[:2], *fields.shape[2:])
+
+
+class ChangeTransformer(FieldTransformer):
+    """Maps `(batch, history, channel, *tokens, *patch)` to the next `(batch, channel, *tokens, *patch)`.
+
+    It sees the history's `tendencies`, and gives the change from the last step. Untrained, it is persistence.
+    Channels of `diagnostics` follow the others, and are no change from anything.
+    """
+
+    any_extent = False
+    change: Tensor
+
+    def __init__(
+        self,
+        history: int,
+        tokens: int,
+        patch: int,
+        change: Sequence[float],
+        context: int,
+        width: int,
+        depth: int,
+        heads: int,
+        dropout: float,
+        members: int,
+        diagnostics: int,
+    ) -> None:
+        given, wanted = history * len(change) + context, members * (len(change) + diagnostics)
+        super().__init__(given, wanted, tokens, patch, width, depth, heads, dropout)
+        self.members = members
+        self.register_buffer("change", torch.tensor(change, dtype=torch.float32).view(-1, 1, 1))
+        # Each point's own history, which need not squeeze through the width.
+        self.local = nn.Parameter(torch.zeros(history, len(change), 1, 1))
+        # And its own answer to the context: sunshine warms land and not the sea.
+        self.response = nn.Parameter(torch.zeros(context, len(change), tokens, patch)) if context else None
+        nn.init.zeros_(self.head.bias)
+        nn.init.zeros_(self.head.weight)
+        if members > 1:  # equal members would get equal gradients
+            nn.init.normal_(self.head.weight, std=0.1 * width**-0.5)
+
+    def forward(self, history: Tensor, context: Tensor | None = None) -> Tensor:
+        frames = history.reshape(*history.shape[:3], self.tokens, self.patch)
+        last = frames[:, -1:]
+        features = tendencies(frames[:, :-1], last, self.change)
+        seen = features.flatten(1, 2)
+        direct = (features * self.local).sum(1, keepdim=True)
+        if context is not None and self.response is not None:
+            context = context.reshape(*context.shape[:2], self.tokens, self.patch)
+            seen = torch.cat([seen, context], dim=1)
+            direct = direct + (context[:, :, None] * self.response).sum(1, keepdim=True)
+        output = torch.unflatten(super().forward(seen), 1, (self.members, -1))
+        step, diagnosed = output.tensor_split([len(self.change)], dim=2)
+        predicted: Tensor = torch.cat([last + self.change * (step + direct), diagnosed], dim=2)
+        predicted = predicted.reshape(*predicted.shape[:3], *history.shape[3:])
+        return predicted if self.members > 1 else predicted[:, 0]

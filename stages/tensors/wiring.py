@@ -11,6 +11,14 @@ from pipeline import ConfigError
 from stages.tensors.channels import Layout, channels_of, fold, unfold
 
 
+def tendencies(earlier: Tensor, last: Tensor, change: Tensor) -> Tensor:
+    """The earlier steps of a history as differences to the last, in units of the usual `change`; and then the last.
+
+    Successive steps are nearly equal, and their differences carry the signal.
+    """
+    return torch.cat([(earlier - last) / change, last], dim=1)
+
+
 class Stepping(nn.Module):
     """For `forecast`: history and context become channels, and the network gives the change from the last step.
 
@@ -19,7 +27,7 @@ class Stepping(nn.Module):
 
     change: Tensor
 
-    def __init__(self, network: nn.Module, change: Sequence[float], history: int) -> None:
+    def __init__(self, network: nn.Module, change: Sequence[float]) -> None:
         super().__init__()
         self.network = network
         self.register_buffer("change", torch.tensor(change))
@@ -37,13 +45,13 @@ class Stepping(nn.Module):
 
 
 class TendencyStepping(Stepping):
-    """Successive steps are nearly equal, so the network is shown their differences, in units of the usual change.
+    """The network is shown the history's `tendencies`. Untrained, it is persistence.
 
     A weighted sum of those goes straight to the output, and need not squeeze through the network.
     """
 
     def __init__(self, network: nn.Module, change: Sequence[float], history: int) -> None:
-        super().__init__(network, change, history)
+        super().__init__(network, change)
         self.direct = nn.Parameter(torch.zeros(history, len(change)))
         last_layer = [layer for layer in network.modules() if list(layer.parameters(recurse=False))][-1]
         for parameter in last_layer.parameters():
@@ -51,7 +59,7 @@ class TendencyStepping(Stepping):
 
     def step(self, history: Tensor, change: Tensor, context: Tensor | None) -> Tensor:
         last = history[:, -1:]
-        features = torch.cat([(history[:, :-1] - last) / change, last], dim=1)
+        features = tendencies(history[:, :-1], last, change)
         step = super().step(features, change, context)
         direct = (features * self.direct.view(-1, *change.shape)).sum(1)
         return torch.cat([step[:, : len(change)] + direct, step[:, len(change) :]], dim=1)
@@ -73,7 +81,7 @@ class Located(nn.Module):
         return found
 
 
-class Mapping(nn.Module):
+class Folding(nn.Module):
     """The inputs become channels, repeated along axes that they lack, and channels become the outputs.
 
     The network gives either fields, which are averaged along the axes that an output lacks, or `(batch, channel)`.
@@ -83,7 +91,9 @@ class Mapping(nn.Module):
         self, network: nn.Module, inputs: Sequence[Layout], outputs: Sequence[Layout], sides: Layout, as_tuple: bool
     ) -> None:
         super().__init__()
-        self.network, self.inputs, self.outputs, self.sides, self.as_tuple = network, inputs, outputs, sides, as_tuple
+        self.network = network
+        self.inputs, self.outputs = inputs, outputs
+        self.sides, self.as_tuple = sides, as_tuple
 
     def forward(self, *tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
         self._check(tensors)
@@ -96,9 +106,8 @@ class Mapping(nn.Module):
         widths = [channels_of(layout, grid) for layout in self.outputs]
         for part, layout in zip(output.split(widths, 1), self.outputs, strict=True):
             lacking = [2 + i for i, dim in enumerate(grid) if dim not in layout and part.ndim > 2]
-            found.append(
-                unfold(part.mean(lacking) if lacking else part, layout, [dim for dim in grid if dim in layout])
-            )
+            averaged = part.mean(lacking) if lacking else part
+            found.append(unfold(averaged, layout, [dim for dim in grid if dim in layout]))
         return tuple(found) if self.as_tuple else found[0]
 
     def _check(self, tensors: Sequence[Tensor]) -> None:

@@ -49,15 +49,15 @@ class Embedding(nn.Module):
         steps = torch.arange(last + 1, device=guess.device)
         around = [(guess[:, :, (steps + offset).clamp(0, last)] - guess) / self.change for offset in self.offsets]
         features = to_tokens(torch.stack([guess, (~known).to(guess.dtype), *around]), self.size).movedim(0, 5)
-        vectors = self.values((features := features.flatten(6).contiguous()).flatten(5))
+        features = features.flatten(6).contiguous()
+        vectors = self.values(features.flatten(5))
         if self.forcings is not None:
             vectors = vectors + self.forcings(tokens.forcings.flatten(4))[:, None]
         vectors = torch.cat([vectors, self.info(_info_features(tokens.info))], -1).flatten(1, 4) + self.position
         scale = torch.where(known.any(2, keepdim=True), self.change, 1.0).expand_as(guess)
         features = features.flatten(1, 4)
-        return Embedded(
-            vectors, features[:, :, 0], to_tokens(scale, self.size).flatten(5).flatten(1, 4), features[:, :, 2:]
-        )
+        scale = to_tokens(scale, self.size).flatten(5).flatten(1, 4)
+        return Embedded(vectors, guess=features[:, :, 0], scale=scale, differences=features[:, :, 2:])
 
 
 def first_guess(values: Tensor, known: Tensor) -> Tensor:
@@ -68,12 +68,11 @@ def first_guess(values: Tensor, known: Tensor) -> Tensor:
 
     def nearest(order: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
         """For each step, the last known value so far in this order, and 1 over its distance, which is 0 for none."""
-        value, away, found = torch.zeros_like(values[:, :, 0]), torch.full_like(values[:, :, 0], math.inf), []
+        value = torch.zeros_like(values[:, :, 0])
+        away, found = torch.full_like(value, math.inf), []
         for step in order:
-            value, away = (
-                values[:, :, step].where(known[:, :, step], value),
-                (away + 1).masked_fill(known[:, :, step], 0),
-            )
+            value = values[:, :, step].where(known[:, :, step], value)
+            away = (away + 1).masked_fill(known[:, :, step], 0)
             found.append((value, 1 / away.clamp(min=1)))
         return found
 

@@ -122,7 +122,8 @@ def find_layout(schema: Schema, name: str, options: FieldOptions, token: list[in
     if options.levels:
         places = [_place(name, level, labels, f"{field}.levels") for level in dict.fromkeys(options.levels)]
     static, moves = axes.TIME not in array.dims, {schema.axis, axes.TIME} <= set(array.dims)
-    role = options.role or ("prescribed" if static else "target" if moves else "input")
+    usual_role = "target" if moves else "input"
+    role = options.role or ("prescribed" if static else usual_role)
     if (static and role != "prescribed") or (role == "target" and not moves):
         message = f"'{name}' does not vary along {axes.TIME if static else schema.axis}, so it cannot be the {role}"
         raise ConfigError(message, hint="remove `role`", field=f"{field}.role")

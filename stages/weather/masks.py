@@ -62,7 +62,8 @@ class Mask(Component):
     def draw(self, name: str, layout: FieldLayout, slices: int, seed: Sequence[int]) -> Draw:
         """`seed` is the sample's own number, then the field's."""
         selected = np.zeros((len(layout.levels), *layout.counts), bool)
-        selected[:, np.isin(np.arange(layout.counts[0]) // (layout.counts[0] // slices), self.hidden(slices))] = True
+        slice_of_token = np.arange(layout.counts[0]) // (layout.counts[0] // slices)
+        selected[:, np.isin(slice_of_token, self.hidden(slices))] = True
         return Draw.zeroing(selected, layout)
 
 
@@ -121,9 +122,9 @@ class BertMask(Mask):
 
     def check(self, fields: Mapping[str, FieldLayout]) -> None:
         for figure in (self.rate, self.zero, self.noise, self.coarsen):
-            for name in figure.keys() - fields.keys() if isinstance(figure, dict) else ():
-                hint = suggest(name, fields, "fields that are")
-                raise ConfigError(f"'{name}' is no field that is masked", hint=hint, field="task.mask")
+            if isinstance(figure, dict) and (unknown := [name for name in figure if name not in fields]):
+                hint = suggest(unknown[0], fields, "fields that are")
+                raise ConfigError(f"'{unknown[0]}' is no field that is masked", hint=hint, field="task.mask")
         if self.synchronized and len({tuple(layout.token) for layout in fields.values()}) > 1:
             hint = "give the masked fields one `token` size"
             raise ConfigError("tokens of different sizes cannot be synchronized", hint=hint, field="task.mask")

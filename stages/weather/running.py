@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline import ConfigError, Loss, Prediction, Spec, Step, Tiling, devices
+from pipeline import ConfigError, Loss, Mosaic, Prediction, Spec, Step, Tiling, devices
 from stages import losses
 from stages.tensors import channels
 from stages.tensors.tokens import from_tokens, to_tokens
@@ -107,30 +107,28 @@ def _on_tiles(
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Each target's `(member, batch, level, hidden step, lat, lon)`, and without `member` where it was masked."""
     grid, size, device = Grid(**step.spec.extras["grid"]), step.spec.shape[1:], samples.lat.device
-    steps, overlap = torch.tensor(task.hidden_steps, device=device), [task.overlap * n for n in task.common_token[1:]]
-    members: dict[str, Tensor] = {}
-    wanted: dict[str, Tensor] = {}
-    # Members are never blended: each point comes from one tile. Only longitude may wrap.
-    tilings = Tiling(size[0], overlap[0]), Tiling(size[1], overlap[1], wraps=grid.wraps)
-    for tile in itertools.product(*map(Tiling.stretches, tilings, grid.shape)):
-        origin = torch.tensor([stretch.points[0] for stretch in tile]).expand(len(samples.lat), 2)
-        part = samples.cut(tile[0].points, tile[1].points).padded(*size)
+    steps = devices.send(task.hidden_steps, device)
+    overlap = [task.overlap * points for points in task.common_token[1:]]
+    rows = Tiling(size[0], overlap[0]).stretches(grid.shape[0])
+    columns = Tiling(size[1], overlap[1], wraps=grid.wraps).stretches(grid.shape[1])
+    lengths = {"lat": grid.shape[0], "lon": grid.shape[1]}
+    members, masked = Mosaic(lengths), Mosaic(lengths)
+    for row, column in itertools.product(rows, columns):
+        origin = torch.tensor([row.points[0], column.points[0]]).expand(len(samples.lat), 2)
+        part = samples.cut(row.points, column.points).padded(*size)
         draws = _draws(task, task.masks[:1], {**batch, "origin": origin}, step)
         given, found = _forward(model, part, draws, step)
-        rows, columns = (torch.as_tensor(stretch.kept, device=device) for stretch in tile)
-        north, east = (torch.as_tensor(stretch.points[stretch.kept], device=device) for stretch in tile)
-        for name, own in found.items():
-            tokens = given[name]
-            spread = own.new_zeros(len(own), *tokens.values.shape)
-            spread[:, tokens.wanted] = own
+        for name, predicted in found.items():
+            spread = predicted.new_zeros(len(predicted), *given[name].values.shape)
+            spread[:, given[name].wanted] = predicted
             # BERT selects some tokens and leaves them as they are. Copying those out is no prediction.
-            spoiled = torch.as_tensor(np.stack([draw.spoiled for draw in draws[name]]), device=device)
-            for wholes, cut in ((members, spread), (wanted, spoiled[..., None, None, None].expand_as(spread[0]))):
-                kept = from_tokens(cut, 3)[..., steps[:, None, None], rows[:, None], columns]
-                if name not in wholes:
-                    wholes[name] = kept.new_zeros(*kept.shape[:-2], *grid.shape)
-                wholes[name][..., north[:, None], east] = kept
-    return members, wanted
+            spoiled = devices.send(np.stack([draw.spoiled for draw in draws[name]]), device)
+            for mosaic, tokens in ((members, spread), (masked, spoiled[..., None, None, None].expand_as(spread[0]))):
+                hidden = from_tokens(tokens, 3).index_select(-3, steps)
+                # Members are never blended: each point comes from one tile.
+                mosaic.add(name, hidden, list(lengths), {"lat": row, "lon": column}, blended=False)
+    names = step.spec.targets
+    return {name: members.wholes[name] for name in names}, {name: masked.wholes[name] for name in names}
 
 
 def _draws(task: Masking, masks: Sequence[Mask], batch: Batch, step: Step) -> dict[str, list[Draw]]:

@@ -87,19 +87,16 @@ class Samples:
             wanted = wanted if layout.role == "target" else torch.zeros_like(wanted)
             steps = slice(-1, None) if layout.static else slice(None)
             info = self._info(dates[:, steps], layout, spec.extras["grid"]["resolution"])
-            found[name] = Tokens(
-                values, known, wanted, info, to_tokens(driving[:, :, steps], layout.token).movedim(0, 4)
-            )
+            forced = to_tokens(driving[:, :, steps], layout.token).movedim(0, 4)
+            found[name] = Tokens(values, known, wanted, info, forced)
         return found
 
     def _info(self, dates: Tensor, layout: FieldLayout, resolution: float) -> Tensor:
         steps, height, width = layout.token
         when = dates[:, None, steps - 1 :: steps, None, None].unbind(-1)
         level = devices.send(layout.levels, dates.device, dates.dtype)[:, None, None, None]
-        lat, lon = (
-            self.lat[:, None, None, height // 2 :: height, None],
-            self.lon[:, None, None, None, width // 2 :: width],
-        )
+        lat = self.lat[:, None, None, height // 2 :: height, None]
+        lon = self.lon[:, None, None, None, width // 2 :: width]
         return torch.stack(torch.broadcast_tensors(*when, level, lat, lon, level, dates.new_full((), resolution)), -1)
 
 

@@ -41,7 +41,8 @@ class UNetwork(nn.Module):
     def forward(self, fields: Tensor) -> Tensor:
         state, skipped = resize(fields, self.grid or ()), []
         for level, block in enumerate(self.down):
-            skipped.append(state := block(self.halve(state) if level else state))
+            state = block(self.halve(state) if level else state)
+            skipped.append(state)
         for block, skip in zip(self.up, skipped[-2::-1], strict=True):
             state = block(torch.cat([interpolate(state, skip.shape[2:]), skip], dim=1))
         return resize(self.project(state), tuple(fields.shape[2:]))
