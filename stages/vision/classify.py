@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -9,9 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
-from pipeline import ConfigError, DataError, GridTask, Prediction, Role, Schema, Spec, Step, devices, suggest
-from stages.arguments.options import ShareBelowOne
+from pipeline import ConfigError, DataError, GridTask, Prediction, Role, Schema, Spec, Step, devices, extents, suggest
+from stages.arguments.options import ShareBelowOne, check_distinct
 from stages.arguments.variables import check_variables, row_data
+from stages.tensors.ports import check_returned
 from stages.trained.outputs import Outputs
 from stages.vision import labels, layout
 from stages.vision.metrics import AUC, Accuracy, Confusion, Mistakes, Precision, Recall
@@ -27,7 +29,8 @@ class Classify(GridTask):
     """The model maps `(batch, channel, height, width)` to logits `(batch, class)`. The loss is the cross-entropy.
 
     `spec.extras["classes"]` lists the classes in the order of the logits. NaN in an input reaches the model
-    as 0, and a sample without a label enters no loss and no score.
+    as 0, and a sample without a label enters no loss and no score. Pictures of unequal shape must be resized on
+    fetch, or cropped.
     """
 
     gives: ClassVar[Outputs] = ("probabilities",)
@@ -52,9 +55,8 @@ class Classify(GridTask):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for field, items in (("inputs", self.inputs or ()), ("classes", self.classes or ()), ("grid", self.grid or ())):
-            if len(set(items)) < len(items):
-                raise ConfigError(f"`{field}` lists something twice", hint="remove one", field=field)
+        for field in ("inputs", "classes", "grid"):
+            check_distinct(getattr(self, field) or (), field)
         if self.label in (self.inputs or ()):
             raise ConfigError(f"the label '{self.label}' is among the inputs", hint="remove it", field="inputs")
         if self.unlabeled in (self.classes or ()):
@@ -72,9 +74,9 @@ class Classify(GridTask):
         if names and (given := [field for field in ("classes", "unlabeled") if getattr(self, field) is not None]):
             message = f"`{given[0]}` is for numbers, and '{self.label}' has the names {labels.shown(names)}"
             raise ConfigError(message, hint="remove it; a blank label is no label", field=f"task.{given[0]}")
-        for dim in set(self.grid or ()) - set(schema.template.dims):
-            hint = suggest(dim, map(str, schema.template.dims), "axes")
-            raise ConfigError(f"there is no axis '{dim}'", hint=hint, field="task.grid")
+        if unknown := [dim for dim in self.grid or () if dim not in schema.template.dims]:
+            hint = suggest(unknown[0], map(str, schema.template.dims), "axes")
+            raise ConfigError(f"there is no axis '{unknown[0]}'", hint=hint, field="task.grid")
         spec = layout.describe(schema, self._inputs(schema), self.grid, self.stack)
         # `counts` is listed so that a run that starts from another's weights counts its own labels.
         extras = {**spec.extras, "targets": [self.label], "counts": None}
@@ -89,10 +91,15 @@ class Classify(GridTask):
 
     def model_spec(self, schema: Schema) -> Spec:
         spec = super().model_spec(schema)
+        self._check_padding(schema, spec)
         for shape in spec.extras["shapes"].values():
             if self.augment and len(shape) == 3:
                 self.augment.check_grid(dict(zip(self.grid_axes(schema, spec), shape[1:], strict=False)))
         return spec
+
+    def serving(self, trained: Spec, schema: Schema, any_resolution: bool) -> Spec:
+        self._check_padding(schema, self.spec(schema))
+        return super().serving(trained, schema, any_resolution)
 
     def calibration(self, schema: Schema) -> Mapping[str, Any]:
         return {"variables": [self.label], "batch_size": 1 << 14, "shuffle": False, "buffer": "64MB", "crop": None}
@@ -169,11 +176,22 @@ class Classify(GridTask):
         raise ConfigError("the data has no image: no variable has two axes in a sample", hint=hint, field="task.inputs")
 
     def _check_classes(self, classes: Sequence[Any]) -> None:
-        names = list(map(str, classes))
-        for name in self.class_weights if isinstance(self.class_weights, dict) else ():
-            if str(name) not in names:
-                hint = suggest(str(name), names, "classes")
-                raise ConfigError(f"there is no class '{name}'", hint=hint, field="task.class_weights")
+        if isinstance(self.class_weights, dict):
+            labels.check_among(self.class_weights, classes, "task.class_weights")
+
+    def _check_padding(self, schema: Schema, spec: Spec) -> None:
+        """A network would take padding for part of the picture, and could tell the classes by their pictures' sizes."""
+        crop = self.crop or {}
+        seen = {axis for layout in spec.extras["layouts"].values() for axis in layout}
+        for axis, lengths in extents.of(schema.index.coords, {dim: schema.template.sizes[dim] for dim in seen}).items():
+            if (least := int(lengths.min())) < crop.get(axis, math.inf):
+                raise ConfigError(
+                    f"the samples are from {least} to {lengths.max()} long in '{axis}', "
+                    "so the model would see the padding of the shorter ones",
+                    hint="resize PNG and JPEG files on fetch, as with `format: {use: picture, size: [224, 224]}`; "
+                    f"or give the task a `crop` that fits them all, of at most {least} in '{axis}'",
+                    field="task",
+                )
 
     def _truth(self, batch: Mapping[str, Tensor], step: Step) -> Tensor:
         return labels.numbers(batch, self.label, step.spec, self.unlabeled)
@@ -184,7 +202,7 @@ class Classify(GridTask):
             axes = next((grid for grid in step.spec.extras["grids"].values() if grid), ())
             inputs = self.augment.apply(inputs, step.generators(batch), axes)
         try:
-            logits, classes = model(*inputs), len(step.spec.extras["classes"])
+            logits = model(*inputs)
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):
                 raise
@@ -193,10 +211,8 @@ class Classify(GridTask):
                 hint="set `drop_last: true`, or choose a `batch_size` that leaves two samples for each rank",
                 field="batch_size",
             ) from error
-        if getattr(logits, "shape", None) != (inputs[0].shape[0], classes):
-            found = tuple(logits.shape) if hasattr(logits, "shape") else f"a {type(logits).__name__}"
-            hint = f"return logits of the shape (batch, {classes}); `spec.extras['classes']` lists the classes"
-            raise ConfigError(f"the model returned {found}", hint=hint, field="model")
+        wanted = inputs[0].shape[0], len(step.spec.extras["classes"])
+        check_returned(logits, wanted, "return logits `(batch, class)`; `spec.extras['classes']` lists the classes")
         widened: Tensor = logits.float()
         return widened
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import xarray as xr
 
 from pipeline import ConfigError, DataError, Schema, Spec, devices, suggest
 from stages.arguments.variables import row_data
@@ -30,11 +31,31 @@ def names_of(schema: Schema, label: str) -> list[str] | None:
         found = f"the shape {variable.shape[1:]} in each sample" if variable.ndim > 1 else f"the type {variable.dtype}"
         hint = "a label is one number or name a sample; `dims` on fetch drops axes of length 1"
         raise ConfigError(f"'{label}' has {found}", hint=hint, field="task.label")
+    check_unscaled(label, variable)
+    names = variable.attrs.get("classes")
+    return None if names is None else [str(name) for name in np.atleast_1d(names)]
+
+
+def check_unscaled(label: str, variable: xr.Variable) -> None:
     if "physical_units" in variable.attrs:
         hint = f"on normalize, list the `variables` to scale, without it; or add `kinds: {{{label}: class}}` on fetch"
         raise ConfigError(f"the label '{label}' has been normalised", hint=hint, field="task.label")
-    names = variable.attrs.get("classes")
-    return None if names is None else [str(name) for name in np.atleast_1d(names)]
+
+
+def check_among(named: Iterable[Any], classes: Sequence[Any], field: str) -> None:
+    """Refuse a class that a field of the task names, and the data does not have."""
+    known = list(map(str, classes))
+    for name in map(str, named):
+        if name not in known:
+            raise ConfigError(f"there is no class '{name}'", hint=suggest(name, known, "classes"), field=field)
+
+
+def no_class(label: str, value: float, row: int, classes: Sequence[Any], blank_field: str) -> DataError:
+    """The error for a label that is none of the classes. `blank_field` is where the task takes a marker for none."""
+    return DataError(
+        f"'{label}' is {value:g} in row {row}, which is not among the classes {shown(classes)}",
+        hint=f"list all `classes` on the task, or name the number that means no label in `{blank_field}`",
+    )
 
 
 def count(batches: Iterable[Mapping[str, Tensor]], label: str) -> Counter[int]:
@@ -67,11 +88,7 @@ def numbers(batch: Mapping[str, Tensor], label: str, spec: Spec, unlabeled: int 
         blank = blank | (values == marker)
     if not torch.compiler.is_compiling() and not (found | blank).all():
         odd = int((~(found | blank)).nonzero()[0])
-        raise DataError(
-            f"'{label}' is {float(values[odd]):g} in row {int(batch['index'][odd])}, "
-            f"which is not among the classes {shown(classes)}",
-            hint="list all `classes` on the task, or name the number that means no label in `unlabeled`",
-        )
+        raise no_class(label, float(values[odd]), int(batch["index"][odd]), classes, "unlabeled")
     return devices.send(matches.byte().argmax(dim=1).where(found, NONE), batch[label].device)
 
 

@@ -11,10 +11,10 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline import Comparison, Metric, pictures
+from stages.metrics import Sums, mean_of_known
 from stages.trained.outputs import Output
 
 CLASS = "class"
-Sums = Mapping[str, Any]
 
 _SECTION = "Classes"
 _WIDEST_LOG_ODDS = 100.0
@@ -25,6 +25,58 @@ _BINS_OF_MANY, _RIVALS = 1 << 8, 5
 _VALUES_AT_ONCE = 1 << 18
 _MOST_CURVES = 10
 _MISTAKES, _MOST_ARRAYS, _MOST_PIXELS = 8, 4, 128
+
+
+class Accuracy(Metric):
+    """The share of the samples whose likeliest class is their label, from 0 to 1."""
+
+    needs: ClassVar[Output] = "probabilities"
+    ideal = 1
+
+    def sums(self, case: Comparison) -> Sums | None:
+        return None if case.probabilities is None else case.mean_of(case.predicted.values == case.truth.values)
+
+
+class _OfCounts(Metric):
+    """Its sums are those of `count_classes`. They are merged by adding, so its scores can have intervals."""
+
+    needs: ClassVar[Output] = "probabilities"
+    ideal = 1
+
+    def sums(self, case: Comparison) -> Sums | None:
+        if case.probabilities is None:
+            return None
+        names = case.probabilities[CLASS].values.astype(str)
+        return {"counts": xr.DataArray(count_classes(*_flat(case), len(names)), {CLASS: names}, ("count", CLASS))}
+
+
+class Precision(_OfCounts):
+    """For each class, the share of the samples taken for it that have it; and the mean over the classes."""
+
+    def score(self, sums: Sums) -> Mapping[str, Any]:
+        true, taken, right = sums["counts"].values
+        values = _ratio(right, taken)
+        # A class that occurs and is never predicted counts as 0, or ignoring a class would raise the mean.
+        mean = mean_of_known(np.nan_to_num(values)[true + taken > 0])
+        return {"macro_precision": mean, "precision": sums["counts"][0].copy(data=values)}
+
+    def pictures(self, scores: xr.Dataset, sums: Sums) -> Iterable[pictures.Picture]:
+        rows = zip(sums["counts"][CLASS].values, *sums["counts"].values, strict=True)
+        yield pictures.Table(
+            title="Precision and recall",
+            section=_SECTION,
+            columns=["class", "samples", "predicted", "precision", "recall"],
+            rows=[[name, round(n), round(m), _ratio(right, m), _ratio(right, n)] for name, n, m, right in rows],
+        )
+
+
+class Recall(_OfCounts):
+    """For each class, the share of its samples that are taken for it; and the mean, the balanced accuracy."""
+
+    def score(self, sums: Sums) -> Mapping[str, Any]:
+        true, _, right = sums["counts"].values
+        values = _ratio(right, true)
+        return {"macro_recall": mean_of_known(values[true > 0]), "recall": sums["counts"][0].copy(data=values)}
 
 
 class _OfClasses(Metric):
@@ -41,52 +93,7 @@ class _OfClasses(Metric):
         return {name: a[name] if name == CLASS else a[name] + b[name] for name in a}
 
     def _count(self, case: Comparison, probabilities: xr.DataArray) -> Sums:
-        """For each class: the samples that have it, those that are taken for it, and those that are both."""
-        (truth, predicted, weights), classes = _flat(case), probabilities.sizes[CLASS]
-        return {
-            "true": np.bincount(truth, weights, classes),
-            "taken": np.bincount(predicted, weights, classes),
-            "right": np.bincount(truth, weights * (truth == predicted), classes),
-        }
-
-
-class Accuracy(_OfClasses):
-    """The share of the samples whose likeliest class is their label, from 0 to 1."""
-
-    ideal = 1
-
-    def score(self, sums: Sums) -> float:
-        return float(_ratio(sums["right"].sum(), sums["true"].sum()))
-
-
-class Precision(_OfClasses):
-    """For each class, the share of the samples taken for it that have it; and the mean over the classes."""
-
-    ideal = 1
-
-    def score(self, sums: Sums) -> Mapping[str, Any]:
-        values = _ratio(sums["right"], sums["taken"])
-        # A class that occurs and is never predicted counts as 0, or ignoring a class would raise the mean.
-        return _by_class("precision", values, np.nan_to_num(values)[sums["true"] + sums["taken"] > 0], sums)
-
-    def pictures(self, scores: xr.Dataset, sums: Sums) -> Iterable[pictures.Picture]:
-        rows = zip(sums[CLASS], sums["true"], sums["taken"], sums["right"], strict=True)
-        yield pictures.Table(
-            title="Precision and recall",
-            section=_SECTION,
-            columns=["class", "samples", "predicted", "precision", "recall"],
-            rows=[[name, round(n), round(m), _ratio(right, m), _ratio(right, n)] for name, n, m, right in rows],
-        )
-
-
-class Recall(_OfClasses):
-    """For each class, the share of its samples that are taken for it; and the mean, the balanced accuracy."""
-
-    ideal = 1
-
-    def score(self, sums: Sums) -> Mapping[str, Any]:
-        values = _ratio(sums["right"], sums["true"])
-        return _by_class("recall", values, values[sums["true"] > 0], sums)
+        raise NotImplementedError
 
 
 class Confusion(_OfClasses):
@@ -165,8 +172,7 @@ class AUC(_OfClasses):
 
     def score(self, sums: Sums) -> Mapping[str, Any]:
         areas = _areas(sums["counts"])
-        known = areas[np.isfinite(areas)]
-        return {"auc": float(_ratio(known.sum(), known.size)), "class_auc": xr.DataArray(areas, {CLASS: sums[CLASS]})}
+        return {"auc": mean_of_known(areas), "class_auc": xr.DataArray(areas, {CLASS: sums[CLASS]})}
 
     def pictures(self, scores: xr.Dataset, sums: Sums) -> Iterable[pictures.Picture]:
         areas, lines = _areas(sums["counts"]), []
@@ -225,6 +231,14 @@ class Mistakes(_OfClasses):
             )
 
 
+def count_classes(truth: NDArray[Any], predicted: NDArray[Any], weights: NDArray[Any], classes: int) -> NDArray[Any]:
+    """`(3, class)`: the weight of the points that have a class, of those that are taken for it, and of both at once."""
+    truth, predicted = truth.astype(np.int64).ravel(), predicted.astype(np.int64).ravel()
+    weights = weights.ravel()
+    true, taken = np.bincount(truth, weights, classes), np.bincount(predicted, weights, classes)
+    return np.stack([true, taken, np.bincount(truth, weights * (truth == predicted), classes)])
+
+
 def _flat(case: Comparison) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float64]]:
     truth, predicted = (array.values.ravel().astype(np.int64) for array in (case.truth, case.predicted))
     return truth, predicted, case.weights.values.ravel()
@@ -249,11 +263,6 @@ def _ratio(above: Any, below: Any) -> Any:
         return np.divide(above, below)
 
 
-def _by_class(name: str, values: NDArray[Any], counted: NDArray[Any], sums: Sums) -> Mapping[str, Any]:
-    mean = float(_ratio(counted.sum(), counted.size))
-    return {f"macro_{name}": mean, name: xr.DataArray(values, {CLASS: sums[CLASS]})}
-
-
 def _areas(counts: NDArray[np.float64]) -> Any:
     """The chance that a sample of the class is ranked before one of another."""
     negative, positive = counts[:, 0], counts[:, 1]
@@ -265,11 +274,8 @@ def _thumbnails(batch: Mapping[str, Any], sample: int) -> dict[str, NDArray[Any]
     """Each array that looks like an image, from 0 to 1: in colour with three channels, else its first."""
     found: dict[str, NDArray[Any]] = {}
     for name, tensor in batch.items():
-        if (
-            tensor.ndim > 2
-            and len(found) < _MOST_ARRAYS
-            and (image := _image(tensor[sample].cpu().numpy())) is not None
-        ):
+        is_wanted = tensor.ndim > 2 and len(found) < _MOST_ARRAYS
+        if is_wanted and (image := _image(tensor[sample].cpu().numpy())) is not None:
             known = image[np.isfinite(image)]
             low, high = (known.min(), known.max()) if known.size else (0, 1)
             found[name] = (image - low) / (high - low or 1)

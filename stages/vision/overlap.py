@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 
 from pipeline import Comparison, Metric, pictures, quantities
 from stages.coordinates.images import NAME as IMAGE
+from stages.metrics import Sums, mean_of_known
 from stages.trained.outputs import Output
+from stages.vision.metrics import CLASS, count_classes
 
-SAMPLE, CLASS = "sample", "class"
+SAMPLE = "sample"
 SECTION = "Masks"
 Floats = NDArray[np.float64]
-Sums = Mapping[str, Any]
 
 
 class _Overlap(Metric):
@@ -127,16 +128,9 @@ def classes_of(case: Comparison) -> list[Any]:
 
 def count_points(case: Comparison) -> Floats:
     """`(sample, count, class)`: the points that have a class, those that are taken for it, and those that are both."""
-    samples, classes = len(case.truth), len(classes_of(case))
-    truth, predicted, weights = (own.values.reshape(samples, -1) for own in (case.truth, case.predicted, case.weights))
-    first_bins = classes * np.arange(samples)[:, None]
-
-    def count(numbers: Floats, counted: Floats) -> Floats:
-        bins = first_bins + numbers.astype(np.int64)
-        return np.bincount(bins.ravel(), counted.ravel(), samples * classes).reshape(samples, classes).astype(float)
-
-    counts = [count(truth, weights), count(predicted, weights), count(truth, weights * (truth == predicted))]
-    return np.stack(counts, axis=1)
+    classes = len(classes_of(case))
+    samples = zip(case.truth.values, case.predicted.values, case.weights.values, strict=True)
+    return np.stack([count_classes(*sample, classes) for sample in samples])
 
 
 def foreground(case: Comparison) -> NDArray[np.bool_]:
@@ -146,12 +140,11 @@ def foreground(case: Comparison) -> NDArray[np.bool_]:
 
 def sample_names(case: Comparison) -> list[Any]:
     """Each sample's name where it has one, and else its place in the data."""
-    if "row" in case.truth.coords and case.truth["row"].dtype.kind in "OTU" and "offset" not in case.batch:
-        return list(case.truth["row"].values.tolist())
     if "offset" in case.batch:
-        return [
-            f"{row}+{step}" for row, step in zip(*(case.batch[n].tolist() for n in ("index", "offset")), strict=True)
-        ]
+        places = zip(case.batch["index"].tolist(), case.batch["offset"].tolist(), strict=True)
+        return [f"{row}+{step}" for row, step in places]
+    if "row" in case.truth.coords and case.truth["row"].dtype.kind in "OTU":
+        return list(case.truth["row"].values.tolist())
     return list(case.batch.get("index", case.ids).tolist())
 
 
@@ -159,9 +152,3 @@ def image_names(case: Comparison) -> list[Any]:
     """The image that each sample is, or is a part of."""
     is_told = IMAGE in case.truth.coords and "offset" not in case.batch
     return list(case.truth[IMAGE].values.tolist()) if is_told else sample_names(case)
-
-
-def mean_of_known(values: Floats, axis: int | None = None) -> Any:
-    """NaN where none is known, without numpy's warning."""
-    with np.errstate(invalid="ignore"):
-        return np.nansum(values, axis=axis) / np.isfinite(values).sum(axis=axis)

@@ -11,18 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline import Comparison, Metric, pictures
+from stages.metrics import Sums, mean_of_known
 from stages.trained.outputs import Output
-from stages.vision.overlap import (
-    CLASS,
-    SECTION,
-    Dice,
-    Sums,
-    classes_of,
-    count_points,
-    foreground,
-    mean_of_known,
-    sample_names,
-)
+from stages.vision.metrics import CLASS
+from stages.vision.overlap import SECTION, Dice, classes_of, count_points, foreground, sample_names
 
 _WORST, _AT_RANDOM = 2, 2
 _MOST_PIXELS = 224
@@ -59,11 +51,7 @@ class Overlays(Metric):
             scores = mean_of_known(Dice().of_counts(*counts.swapaxes(0, 1))[:, in_front], axis=1)
         scored = [(int(case.ids[i]), float(scores[i]), i) for i in np.flatnonzero(counts.any(axis=(1, 2))).tolist()]
         kept = _chosen({own[:2]: own for own in scored})
-        return {
-            "shown": [_plane(case, *own) for own in kept],
-            CLASS: classes_of(case),
-            "front": in_front,
-        }
+        return {"shown": [_plane(case, *own) for own in kept], CLASS: classes_of(case), "front": in_front}
 
     def merge(self, a: Sums, b: Sums) -> Sums:
         return {**a, "shown": _chosen({(own.id, own.dice): own for own in (*a["shown"], *b["shown"])})}

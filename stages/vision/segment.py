@@ -11,23 +11,11 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
 
-from pipeline import (
-    ConfigError,
-    DataError,
-    GridTask,
-    Prediction,
-    Role,
-    Schema,
-    Spec,
-    Step,
-    axes,
-    devices,
-    quantities,
-    suggest,
-)
-from stages.arguments.options import Share
+from pipeline import ConfigError, DataError, GridTask, Prediction, Role, Schema, Spec, Step, axes, devices, quantities
+from stages.arguments.options import Share, check_distinct
 from stages.arguments.variables import check_variables, row_data
 from stages.tensors.channels import CHANNEL, channels_of, fold, layout_of
+from stages.tensors.ports import check_returned
 from stages.trained.outputs import Outputs
 from stages.vision import labels
 from stages.vision.overlap import Dice, IoU
@@ -87,9 +75,8 @@ class Segment(GridTask):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for field, items in (("inputs", self.inputs or ()), ("classes", self.classes or ())):
-            if len(set(items)) < len(items):
-                raise ConfigError(f"`{field}` lists something twice", hint="remove one", field=field)
+        check_distinct(self.inputs or (), "inputs")
+        check_distinct(self.classes or (), "classes")
         if self.ignore in (self.classes or ()):
             raise ConfigError(f"{self.ignore} is a class too", hint="remove one", field="ignore")
         if self.class_weights and "cross_entropy" not in self.loss:
@@ -142,14 +129,10 @@ class Segment(GridTask):
         spec = super().model_spec(schema)
         grid, levels = spec.extras["grid"], axes.level_axes(schema.template)
         if level := next((axis for axis in grid if axis in levels), None):
-            hint = (
-                f"if it is an axis of space, add `roles: {{{level}: spatial}}` on fetch; else `select` one step of it"
-            )
+            hint = f"if it is one of space, add `roles: {{{level}: spatial}}` on fetch; else `select` one step of it"
             raise ConfigError(f"the label has the axis '{level}', of levels or channels", hint=hint, field="task.label")
         if len(grid) not in (2, 3):
-            hint = (
-                "it needs two or three axes of space: `select` one step of any other; for one label a sample, classify"
-            )
+            hint = "it needs 2 or 3 axes of space: `select` one step of any other; for one label a sample, classify"
             raise ConfigError(f"the label lies on the axes {grid}", hint=hint, field="task.label")
         return replace(spec, extras={**spec.extras, "spacing": _spacings(schema, grid)})
 
@@ -215,7 +198,8 @@ class Segment(GridTask):
         """
         import torch
 
-        classes, (logits, blank) = step.spec.extras["classes"], self._logits(model, batch, step)
+        classes = step.spec.extras["classes"]
+        logits, blank = self._logits(model, batch, step)
         truth, stray = self._truth(batch, step, blank, checked=logits.is_cpu or not step.training)
         truth, logs = truth.flatten(2).float(), logits.flatten(2).log_softmax(dim=1)
         known, true = truth.sum(dim=1, keepdim=True), truth.sum(dim=2)
@@ -247,7 +231,8 @@ class Segment(GridTask):
     def predict(self, model: torch.nn.Module, batch: Batch, step: Step) -> Prediction:
         import torch
 
-        (label,), (logits, blank) = step.spec.targets, self._logits(model, batch, step)
+        label = step.spec.targets[0]
+        logits, blank = self._logits(model, batch, step)
         is_scored = step.identify is None and not torch.compiler.is_compiling()
         truth = {}
         if is_scored:
@@ -271,9 +256,7 @@ class Segment(GridTask):
             hint = f"name it in `label`; the variables are {', '.join(variables)}"
             raise ConfigError("it is not clear which variable is the label", hint=hint, field="task.label")
         check_variables(found, variables, "task.label")
-        if "physical_units" in variables[found[0]].attrs:
-            hint = f"add `kinds: {{{found[0]}: class}}` on fetch"
-            raise ConfigError(f"the label '{found[0]}' has been normalised", hint=hint, field="task.label")
+        labels.check_unscaled(found[0], variables[found[0]])
         return found[0]
 
     def _inputs(self, schema: Schema) -> list[str]:
@@ -290,17 +273,14 @@ class Segment(GridTask):
         raise ConfigError(message, hint=hint, field="task.inputs")
 
     def _with_classes(self, spec: Spec, classes: Sequence[int]) -> Spec:
-        named = {"class_weights": list(self.class_weights)}
-        named["background"] = [self.background] if self.background else []  # many maps have no class 0
-        for field, numbers in named.items():
-            if unknown := [number for number in numbers if number not in classes]:
-                hint = suggest(str(unknown[0]), map(str, classes), "classes")
-                raise ConfigError(f"there is no class {unknown[0]}", hint=hint, field=f"task.{field}")
+        labels.check_among(self.class_weights, classes, "task.class_weights")
+        if self.background:  # many maps have no class 0
+            labels.check_among([self.background], classes, "task.background")
         outputs = {"class": len(classes), **{axis: spec.sizes[axis] for axis in spec.extras["grid"]}}
         return replace(spec, extras={**spec.extras, "classes": list(classes), "outputs": outputs})
 
     def _logits(self, model: torch.nn.Module, batch: Batch, step: Step) -> tuple[Tensor, Tensor]:
-        """With them, the points `(batch, *grid)` at which no input has a value."""
+        """The logits, and the points `(batch, *grid)` at which no input has a value."""
         import torch
 
         extras = step.spec.extras
@@ -310,10 +290,8 @@ class Segment(GridTask):
         images = torch.cat(parts, dim=1) if parts[1:] else parts[0]
         logits = model(images.nan_to_num(0.0, 0.0, 0.0))
         wanted = (images.shape[0], len(extras["classes"]), *images.shape[2:])
-        if getattr(logits, "shape", None) != wanted:
-            found = tuple(logits.shape) if hasattr(logits, "shape") else f"a {type(logits).__name__}"
-            hint = f"return logits of the shape {wanted}; `spec.extras['classes']` lists the classes"
-            raise ConfigError(f"the model returned {found}", hint=hint, field="model")
+        hint = "return logits `(batch, class, *grid)`; `spec.extras['classes']` lists the classes"
+        check_returned(logits, wanted, hint)
         return logits.float(), images.isnan().all(dim=1)
 
     def _truth(self, batch: Batch, step: Step, blank: Tensor, checked: bool) -> tuple[Tensor, Tensor]:
@@ -326,11 +304,7 @@ class Segment(GridTask):
         stray = ~(truth.any(dim=1) | values.isnan())
         if checked and stray.any():
             place = tuple(stray.nonzero()[0].tolist())
-            raise DataError(
-                f"'{label}' is {float(values[place]):g} in row {int(batch['index'][place[0]])}, "
-                f"which is not among the classes {labels.shown(classes)}",
-                hint="list all `classes` on the task, or name the number that means no label in `ignore`",
-            )
+            raise labels.no_class(label, float(values[place]), int(batch["index"][place[0]]), classes, "ignore")
         return truth, stray
 
 

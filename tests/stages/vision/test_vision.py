@@ -12,6 +12,7 @@ import torch
 import xarray as xr
 from helpers import ROOT, cli, write
 from learners import crash_at, log, parts, weights
+from PIL import Image
 
 from pipeline import (
     Comparison,
@@ -26,7 +27,7 @@ from pipeline import (
     pictures,
     run,
 )
-from stages import Evaluate, Export, Fetch, Normalize, Predict, Prune, Split, Train
+from stages import Evaluate, Export, Fetch, Normalize, Predict, Prune, Scorecard, Split, Train
 from stages.vision import AUC, Augment, Classify, ShuffleNetV2, SmallCNN, networks
 from stages.vision.metrics import Confusion
 
@@ -158,6 +159,38 @@ def test_a_label_that_was_normalised_is_refused(cache):
     scaled = Normalize(input=dataset(np.array([0, 1, np.nan, 1])))
     with pytest.raises(ConfigError, match="the label 'label' has been normalised"):
         run(Train(input=scaled, task="classify", model=TINY, epochs=1), cache=cache)
+
+
+def test_pictures_of_unequal_shape_must_be_resized_or_cropped(tmp_path, cache):
+    for number, (width, height) in enumerate([(8, 6), (12, 9), (7, 10), (12, 10)]):
+        (tmp_path / "photos" / NAMES[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (width, height), 200).save(tmp_path / "photos" / NAMES[number % 2] / f"{number}.png")
+
+    def training(crop=None, **reader):
+        fields = {"patterns": {"image": "{label}/{name}"}, "format": {"use": "picture", **reader}}
+        photos = Fetch(url=str(tmp_path / "photos"), **fields)
+        return Train(input=photos, task=Classify(crop=crop), model=TINY, steps=1, batch_size=2)
+
+    for crop in (None, {"y": 6}, {"y": 6, "x": 8}):
+        with pytest.raises((ConfigError, StageError), match=r"(?s)padding of the shorter.*size: \[224, 224\]"):
+            run(training(crop), cache=cache)
+    for stage in (training(size=(5, 5)), training({"y": 6, "x": 7})):
+        assert run(Evaluate(input=stage, split=None, save=False), cache=cache).metrics["samples"] == 4
+
+
+def test_classifiers_have_intervals_and_a_scorecard(cache):
+    data = dataset(np.arange(60) % 3)
+    model = Train(input=data, task="classify", model={"use": "unet", "width": 2, "depth": 1}, steps=1)
+    fields = {"split": None, "save": False, "confidence": {"resamples": 100}}
+    scores = Evaluate(input=model, metrics=["accuracy", "recall"], **fields)
+    card = run(Scorecard(of=[scores]), cache=cache).metrics
+    expected = scipy.stats.ttest_1samp(np.arange(60) % 3 == 0, 0).confidence_interval()
+    assert (card["majority/label/accuracy_low"], card["majority/label/accuracy_high"]) == pytest.approx(
+        expected, abs=0.03
+    )
+    assert card["majority/label/macro_recall"] == pytest.approx(1 / 3) and "model_1/label/accuracy_p" in card
+    with pytest.raises((ConfigError, StageError), match="none can be compared"):
+        run(Scorecard(of=[Evaluate(input=model, metrics=["auc"], **fields)]), cache=cache)
 
 
 def test_augmentation_depends_on_seed_epoch_and_sample_alone():
