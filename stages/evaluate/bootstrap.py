@@ -50,12 +50,17 @@ class Bootstrap:
 
     @cached_property
     def counts(self) -> Floats:
-        """`(resample, unit)`."""
+        """`(resample, unit)`: how often each unit is drawn."""
         units, resamples = self.units, self._confidence.resamples
         random = np.random.Generator(np.random.PCG64(self._confidence.seed))
         starts = random.integers(units, size=(resamples, -(-units // self.block), 1))
         drawn = ((starts + np.arange(self.block)) % units).reshape(resamples, -1)[:, :units]
         return np.stack([np.bincount(own, minlength=units) for own in drawn]).astype(np.float64)
+
+    @cached_property
+    def sample_and_counts(self) -> Floats:
+        """`counts`, after a first row that stands for the sample itself."""
+        return np.vstack([np.ones(self.units), self.counts])
 
     def interval(self, value: float, resampled: Floats) -> tuple[float, float]:
         angles, within = self._student

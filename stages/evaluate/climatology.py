@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
@@ -29,11 +30,11 @@ from pipeline import (
     axes,
     events,
     launch,
-    same_unit,
     times,
 )
 from stages.arguments.variables import check_variables, row_data
 from stages.coordinates.matching import matching_points
+from stages.evaluate.pairing import units_differ
 from stages.trained.stores import FrameReader, Ints
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 
 STORE, PERIOD = "climatology.zarr", "period"
 _ALL = -1
+"""The period of all times, and of a sample without a date."""
 _SUMS_BYTES, _READ_BYTES, _KEPT_BYTES = 1 << 29, 1 << 26, 1 << 28
 
 
@@ -88,14 +90,15 @@ def average(
     import torch
 
     frames = _frames(reader, rows, by_step)
-    periods = periods_of(frames.coords(0), len(frames.rows))
+    periods = _periods_of(frames.coords(0), len(frames.rows))
     labels = [*np.unique(periods[periods != _ALL]).tolist(), _ALL]
 
     def read(chosen: Ints) -> dict[str, xr.DataArray]:
         steps = None if frames.steps is None else frames.steps[chosen]
         return reader.labelled(Labeller(frames.schema, frames.chain, frames.rows[chosen], steps), 0, names)
 
-    like = {name: array[0].reset_coords(_along_samples(array), drop=True) for name, array in read(np.r_[0]).items()}
+    first = read(np.array([0]))
+    like = {name: array[0].reset_coords(_along_samples(array), drop=True) for name, array in first.items()}
     frame_bytes = 8 * sum(array.size for array in like.values())
     writer = _writer(context, like, labels)
     overall = {name: np.zeros((2, *array.shape)) for name, array in like.items()}
@@ -138,10 +141,16 @@ class Normals:
 
     def __init__(self, storage: Storage, folder: str) -> None:
         self._group = ZarrGroup(storage, f"{folder}/{STORE}")
-        month, hour = (self._whole(name) for name in ("month", "hour"))
-        self._places = {p: i for i, p in enumerate(np.where(month > 0, month * 24 + hour, _ALL).tolist())}
-        means = [a for n, a in self._group.arrays.items() if a.dims[:1] == (PERIOD,) and n not in ("month", "hour")]
-        kept = max(_KEPT_BYTES // sum(8 * int(np.prod(mean.shape[1:])) for mean in means), 1) * len(means)
+        month, hour = self._whole("month"), self._whole("hour")
+        periods = np.where(month > 0, month * 24 + hour, _ALL)
+        self._places = {period: place for place, period in enumerate(periods.tolist())}
+        shapes = [
+            info.shape[1:]
+            for name, info in self._group.arrays.items()
+            if info.dims[:1] == (PERIOD,) and name not in ("month", "hour")
+        ]
+        period_bytes = 8 * sum(map(math.prod, shapes))
+        kept = max(_KEPT_BYTES // period_bytes, 1) * len(shapes)
         self._mean = functools.lru_cache(kept)(self._read)
         self._coord = functools.lru_cache(None)(self._whole)
         self._unseen: set[int] = set()
@@ -152,11 +161,11 @@ class Normals:
         for name, array in truth.items():
             if name not in self._group.arrays:
                 continue
-            ours, theirs = self._group.arrays[name].attrs.get("units"), array.attrs.get("units")
-            if ours and theirs and not same_unit(ours, theirs):
-                message = f"the climatology of '{name}' is in {ours}, and the truth in {theirs}"
+            attrs = self._group.arrays[name].attrs
+            if units_differ(attrs, array.attrs):
+                message = f"the climatology of '{name}' is in {attrs['units']}, and the truth in {array.attrs['units']}"
                 raise ConfigError(message, hint="give `climatology` a stage in those units", field="climatology")
-            periods = periods_of(array.coords.variables, len(array)).tolist()
+            periods = _periods_of(array.coords.variables, len(array)).tolist()
             self._unseen |= set(periods) - self._places.keys()
             points = self._points(name, array)
             dims = self._group.arrays[name].dims[1:]
@@ -170,7 +179,7 @@ class Normals:
         return found
 
     def warn_of_unseen(self, world: World) -> None:
-        """On all ranks. The seasons and the daily cycle count as skill against a mean over all times."""
+        """All ranks call it. The seasons and the daily cycle count as skill against a mean over all times."""
         unseen = sorted(set().union(*world.gather(self._unseen)))
         if unseen and world.rank == 0:
             month, hour = divmod(unseen[0], 24)
@@ -185,7 +194,8 @@ class Normals:
         """Where an array's points lie in the climatology, along the axes where they are not simply all."""
         info, found = self._group.arrays[name], {}
         for dim, size in zip(info.dims[1:], info.shape[1:], strict=True):
-            if dim in array.coords and dim in self._group.arrays and array[dim].dtype.kind in "iuf":
+            # Dates and durations are stored as plain numbers, so those go by their place.
+            if dim in array.coords and dim in self._group.arrays and not _holds_times(array[dim].values):
                 if np.array_equal(self._coord(dim), array[dim].values):
                     continue
                 labels = xr.DataArray(self._coord(dim), name=dim, attrs=self._group.arrays[dim].attrs)
@@ -208,13 +218,17 @@ class Normals:
         return self._group.read(name, self._group.arrays[name].whole)
 
 
-def periods_of(coords: Mapping[Any, xr.Variable], count: int) -> Ints:
+def _periods_of(coords: Mapping[Any, xr.Variable], count: int) -> Ints:
     """24 times the month, plus the hour, of each sample."""
     time = coords.get(axes.TIME)
     if time is None or time.dims != ("sample",) or not times.is_time(time.values):
         return np.full(count, _ALL)
     months = xr.DataArray(times.within_periods(time.values, time.attrs)).dt.month.values
     return np.asarray(np.nan_to_num(months * 24 + xr.DataArray(time).dt.hour.values, nan=_ALL), np.int64)
+
+
+def _holds_times(labels: NDArray[Any]) -> bool:
+    return labels.dtype.kind == "m" or times.is_time(labels)
 
 
 def _frames(reader: FrameReader, rows: Rows, by_step: bool) -> Labeller:
@@ -237,12 +251,7 @@ def _pieces(values: Ints, most: int) -> Iterator[Ints]:
 def _writer(context: JobContext, like: Mapping[str, xr.DataArray], labels: list[int]) -> GroupWriter:
     periods = np.array(labels)
     month, hour = (np.where(periods == _ALL, _ALL, part) for part in np.divmod(periods, 24))
-    data = (
-        xr.Dataset(like)
-        .drop_vars(["month", "hour"], errors="ignore")
-        .drop_encoding()
-        .expand_dims({PERIOD: len(labels)})
-    )
-    data = data.assign_coords(month=(PERIOD, month), hour=(PERIOD, hour))
+    means = xr.Dataset(like).drop_vars(["month", "hour"], errors="ignore").drop_encoding()
+    data = means.expand_dims({PERIOD: len(labels)}).assign_coords(month=(PERIOD, month), hour=(PERIOD, hour))
     formats = {name: ShardFormat(np.dtype(np.float64), (1, *a.shape), (1, *a.shape)) for name, a in like.items()}
     return GroupWriter(context.storage, f"{context.folder}/{STORE}", data, formats)

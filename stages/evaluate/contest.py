@@ -7,17 +7,20 @@ shares too few of those with the reference keeps its own points, and is compared
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pipeline import ConfigError, Metric
 from stages.evaluate.bootstrap import Bootstrap, Confidence, Floats, longest_memory
 from stages.evaluate.ledger import POINTS, Cell, Labels, Ledger, Page
 from stages.evaluate.tally import MODEL
+from stages.metrics import mean_of_known
 
 Place = tuple[Any, Labels]
 """A lead and some levels."""
@@ -36,8 +39,30 @@ class Entry:
 
 @dataclass(frozen=True, eq=False)
 class Run:
+    """One forecaster of one evaluation."""
+
     entry: Entry
     who: str
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A contender's score less the reference's. By default there is none."""
+
+    value: float = math.nan
+    interval: tuple[float, float] = (math.nan, math.nan)
+    p: float = math.nan
+    verdict: str = ""
+    """`better`, `worse` or `differs` where it is significant."""
+
+
+class Resampled(NamedTuple):
+    """One score of one run."""
+
+    values: Floats
+    """For the sample itself, and then for each resample."""
+    ideal: float | None
+    """What a perfect forecast scores, if that is known."""
 
 
 @dataclass(frozen=True)
@@ -55,12 +80,7 @@ class Row:
     interval: tuple[float, float]
     spread: float
     """The standard deviation over the runs."""
-    difference: float = math.nan
-    """From the reference, whose own value this is less."""
-    difference_interval: tuple[float, float] = (math.nan, math.nan)
-    p: float = math.nan
-    verdict: str = ""
-    """`better`, `worse` or `differs` where the difference is significant."""
+    difference: Difference
 
 
 class Contest:
@@ -89,46 +109,59 @@ class Contest:
             raise ConfigError("there is nothing to compare the model with", hint=hint, field="of")
         self.variables = list(dict.fromkeys(page.variable for entry in entries for page in entry.ledger.rows))
         self.blocks: dict[str, Bootstrap] = {}
-        """By variable."""
+        """For each variable, the bootstrap that it was first given."""
 
     def rows(self) -> Iterator[Row]:
         for variable in self.variables:
-            present = {n: runs for n, runs in self.contenders.items() if all(self._places(r, variable) for r in runs)}
-            each = [self._places(run, variable) for runs in present.values() for run in runs]
-            places = list(dict.fromkeys(place for own in each for place in own))
-            places.sort(key=lambda place: (place[1], place[0] is not None and place[0]))
-            shared = [place for place in places if all(place in own for own in each)]
-            if shared:
+            present = {
+                name: runs for name, runs in self.contenders.items() if all(self._places(run, variable) for run in runs)
+            }
+            of_runs = [self._places(run, variable) for runs in present.values() for run in runs]
+            places = list(dict.fromkeys(place for own in of_runs for place in own))
+            places.sort(key=lambda place: (place[1], lead_order(place[0])))
+            if shared := [place for place in places if all(place in own for own in of_runs)]:
                 yield from self._rows(variable, present, shared, None)
-            for place in places if len(places) > 1 else ():
+            if len(places) == 1:
+                continue
+            for place in places:
                 there = {
-                    n: runs for n, runs in present.items() if all(place in self._places(r, variable) for r in runs)
+                    name: runs
+                    for name, runs in present.items()
+                    if all(place in self._places(run, variable) for run in runs)
                 }
-                yield from self._rows(variable, there, [place], place)
+                if there:
+                    yield from self._rows(variable, there, [place], place)
 
     def _add_baseline(self, who: str) -> None:
         """Runs that found the same are one: seeds share their baselines, and folds do not."""
         kinds: list[tuple[list[Run], list[str]]] = []
         for model in self._models:
-            runs: list[Run] = []
-            for run in (Run(own.entry, who) for own in self.contenders[model]):
-                has_it = any(page.cell.who == who for page in run.entry.ledger.rows)
-                if has_it and not any(_are_alike(run, other) for other in runs):
-                    runs.append(run)
-            same = [k for k in kinds if len(k[0]) == len(runs) and all(map(_are_alike, k[0], runs))]
-            if same:
-                same[0][1].append(model)
-                for run, twin in zip(same[0][0], runs, strict=True):
-                    self._twins.setdefault(run, []).append(twin)
-            elif runs:
+            if not (runs := self._distinct_runs(model, who)):
+                continue
+            for known, models in kinds:
+                if len(known) == len(runs) and all(map(_are_alike, known, runs)):
+                    models.append(model)
+                    for run, twin in zip(known, runs, strict=True):
+                        self._twins.setdefault(run, []).append(twin)
+                    break
+            else:
                 kinds.append((runs, [model]))
         for runs, models in kinds:
             name = who if len(kinds) == 1 else f"{who} of {models[0]}"
             self.contenders[name] = runs
             if who == self.against:
-                self._references |= {self.against: self._references.get(self.against, name)} | dict.fromkeys(
-                    models, name
-                )
+                self._references.setdefault(self.against, name)
+                self._references |= dict.fromkeys(models, name)
+
+    def _distinct_runs(self, model: str, who: str) -> list[Run]:
+        """The runs of a baseline in one model's evaluations."""
+        runs: list[Run] = []
+        for of_model in self.contenders[model]:
+            run = Run(of_model.entry, who)
+            has_it = any(page.cell.who == who for page in run.entry.ledger.rows)
+            if has_it and not any(_are_alike(run, other) for other in runs):
+                runs.append(run)
+        return runs
 
     def _places(self, run: Run, variable: str) -> dict[Place, Cell]:
         return self._cells.get((run.entry, run.who, variable), {})
@@ -139,51 +172,68 @@ class Contest:
     def _rows(
         self, variable: str, contenders: dict[str, list[Run]], places: Sequence[Place], place: Place | None
     ) -> Iterator[Row]:
-        if not contenders:
-            return
         points = {name: self._points(runs, variable, places) for name, runs in contenders.items()}
-        standard = points.get(self._reference(self.against), next(iter(points.values())))
-        same = {name: (own[:, 0] > 0) & np.isclose(own, standard, _ROUNDING, 0).all(1) for name, own in points.items()}
-        largest = {
-            name: max(np.count_nonzero(own[:, 0]), np.count_nonzero(standard[:, 0])) for name, own in points.items()
-        }
-        paired = [name for name in contenders if same[name].sum() >= _LEAST_SHARED * largest[name]]
-        common = np.logical_and.reduce([same[name] for name in paired])
-        if not common.any():
-            paired = []
+        paired, common = self._paired(points)
         found, bootstraps = {}, {}
         for name, runs in contenders.items():
             kept = common if name in paired else points[name][:, 0] > 0
-            units = [unit for unit, keep in zip(self._units, kept, strict=True) if keep]
-            bootstraps[name] = bootstrap = self._bootstrap(variable, len(units))
-            counts = np.vstack([np.ones(len(units)), bootstrap.counts])  # the first resample is the sample itself
+            units = list(itertools.compress(self._units, kept))
+            bootstraps[name] = self._bootstrap(variable, len(units))
+            counts = bootstraps[name].sample_and_counts
             found[name] = [self._scores(run, variable, places, units, counts) for run in runs]
         for score in dict.fromkeys(score for runs in found.values() for score in runs[0]):
-            having = {name: runs for name, runs in found.items() if all(score in run for run in runs)}
-            values = {name: np.stack([run[score][0] for run in runs]) for name, runs in having.items()}
-            for name, own in values.items():
-                mean, bootstrap = _mean(own), bootstraps[name]
+            by_run = {
+                name: np.stack([run[score].values for run in runs])
+                for name, runs in found.items()
+                if all(score in run for run in runs)
+            }
+            # A resample may hold none of a small fold's units.
+            means = {name: mean_of_known(values, axis=0) for name, values in by_run.items()}
+            for name, mean in means.items():
                 if math.isnan(mean[0]):
                     continue
-                count = int(np.isfinite(own[:, 0]).sum())
-                spread = float(np.nanstd(own[:, 0], ddof=1)) if count > 1 else math.nan
-                facts = (name, name in self._models, count, bootstrap.units, name in paired, float(mean[0]))
-                compared: tuple[Any, ...] = ()
-                if (other := self._reference(name)) != name and other in values and {name, other} <= set(paired):
-                    compared = self._compare(mean, _mean(values[other]), having[name][0][score][1], bootstrap)
-                yield Row(variable, score, place, *facts, bootstrap.interval(mean[0], mean[1:]), spread, *compared)
+                bootstrap, reference, difference = bootstraps[name], self._reference(name), Difference()
+                if reference != name and reference in means and {name, reference} <= paired:
+                    difference = self._compare(mean, means[reference], found[name][0][score].ideal, bootstrap)
+                scored_runs = int(np.isfinite(by_run[name][:, 0]).sum())
+                yield Row(
+                    variable=variable,
+                    score=score,
+                    place=place,
+                    contender=name,
+                    is_model=name in self._models,
+                    runs=scored_runs,
+                    units=bootstrap.units,
+                    same_points=name in paired,
+                    value=float(mean[0]),
+                    interval=bootstrap.interval(mean[0], mean[1:]),
+                    spread=float(np.nanstd(by_run[name][:, 0], ddof=1)) if scored_runs > 1 else math.nan,
+                    difference=difference,
+                )
 
-    def _compare(self, ours: Floats, theirs: Floats, ideal: float | None, bootstrap: Bootstrap) -> tuple[Any, ...]:
+    def _paired(self, points: Mapping[str, Floats]) -> tuple[set[str], NDArray[np.bool_]]:
+        """The contenders that can be compared, and for each unit whether all of those have the same points there."""
+        standard = points.get(self._reference(self.against), next(iter(points.values())))
+        paired, common = set(), np.ones(len(standard), bool)
+        for name, own in points.items():
+            same = (own[:, 0] > 0) & np.isclose(own, standard, rtol=_ROUNDING, atol=0).all(axis=1)
+            scored_units = max(np.count_nonzero(own[:, 0]), np.count_nonzero(standard[:, 0]))
+            if same.sum() >= _LEAST_SHARED * scored_units:
+                paired.add(name)
+                common &= same
+        return paired if common.any() else set(), common
+
+    def _compare(self, ours: Floats, theirs: Floats, ideal: float | None, bootstrap: Bootstrap) -> Difference:
         # What is only rounding would be the same in every resample, and so seem significant.
-        difference = np.where(np.isclose(ours, theirs, 1e-6, 0), 0, ours - theirs)
-        p, verdict = bootstrap.p_value(difference[0], difference[1:]), ""
+        differences = np.where(np.isclose(ours, theirs, rtol=1e-6, atol=0), 0, ours - theirs)
+        p = bootstrap.p_value(differences[0], differences[1:])
+        verdict = ""
         if p < 1 - self.confidence.level:
-            is_nearer = ideal is not None and abs(ours[0] - ideal) < abs(theirs[0] - ideal)
-            verdict = "differs" if ideal is None else "better" if is_nearer else "worse"
-        return float(difference[0]), bootstrap.interval(difference[0], difference[1:]), p, verdict
+            verdict = _verdict(ours[0], theirs[0], ideal)
+        return Difference(float(differences[0]), bootstrap.interval(differences[0], differences[1:]), p, verdict)
 
     def _points(self, runs: Sequence[Run], variable: str, places: Sequence[Place]) -> Floats:
-        """For each unit, what tells which points the runs that have it were scored on."""
+        """`(unit, 2)`: the pages `POINTS` of some places together, averaged over the runs that have each unit."""
         each = []
         for run in runs:
             cells = self._places(run, variable)
@@ -193,8 +243,7 @@ class Contest:
 
     def _scores(
         self, run: Run, variable: str, places: Sequence[Place], units: Sequence[Any], counts: Floats
-    ) -> dict[str, tuple[Floats, float | None]]:
-        """By name, for each resample; with the value that a perfect forecast has, if that is known."""
+    ) -> dict[str, Resampled]:
         cells, found, done = self._places(run, variable), {}, list[Metric]()
         for entry in [own.entry for own in (run, *self._twins.get(run, ()))]:
             if entry is not run.entry and not set(units) <= set(entry.ledger.units):
@@ -204,7 +253,7 @@ class Contest:
                 if metric not in done and all(page in entry.ledger.rows for page in pages):
                     done.append(metric)
                     for name, values in entry.ledger.scores(metric, pages, units, counts).items():
-                        found[name] = values, None if name == "spread" else metric.ideal
+                        found[name] = Resampled(values, None if name == "spread" else metric.ideal)
         return found
 
     def _bootstrap(self, variable: str, units: int) -> Bootstrap:
@@ -218,11 +267,15 @@ class Contest:
         return known if known.units == units else Bootstrap(units, self.confidence, known.memory)
 
 
-def _mean(runs: Floats) -> Floats:
-    """Over the runs that have a score. A resample may hold none of a small fold's units."""
-    known = np.isfinite(runs)
-    with np.errstate(invalid="ignore"):
-        return np.asarray(np.where(known, runs, 0).sum(axis=0) / known.sum(axis=0))
+def lead_order(lead: Any) -> Any:
+    """A key by which leads can be sorted, though a variable without any has None."""
+    return 0 if lead is None else lead
+
+
+def _verdict(ours: float, theirs: float, ideal: float | None) -> str:
+    if ideal is None:
+        return "differs"
+    return "better" if abs(ours - ideal) < abs(theirs - ideal) else "worse"
 
 
 def _are_alike(a: Run, b: Run) -> bool:

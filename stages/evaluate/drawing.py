@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import NDArray
 
 from pipeline import axes, pictures
 from stages.evaluate.labels import REGION
@@ -42,8 +43,8 @@ class Examples:
             when = [prefix + text_of(truth[axes.TIME].values[0])] if timed else []
             when += [] if frame.lead is None else [f"lead {text_of(frame.lead)}"]
             when += [f"{dim} {text_of(truth[dim].values[i])}" for dim, i in chosen.items()]
-            kept = self._kept.setdefault(name, [])
-            kept[1:] = [(", ".join(when), truth[0].isel(chosen).copy(), forecast[0].isel(chosen).copy())]
+            latest = ", ".join(when), truth[0].isel(chosen).copy(), forecast[0].isel(chosen).copy()
+            self._kept[name] = [*self._kept.get(name, [])[:1], latest]
 
     def pictures(self, without: Container[str]) -> Iterator[pictures.Picture]:
         for name, kept in self._kept.items():
@@ -52,7 +53,7 @@ class Examples:
 
 
 def draw(results: Sequence[Scored], examples: Examples) -> list[pictures.Picture]:
-    """The most important first."""
+    """An evaluation's pictures, the most important first."""
     own = (
         picture
         for result in results
@@ -68,6 +69,20 @@ def with_units(text: str, units: Any) -> str:
     return f"{text} ({units})" if units and units != "1" else text
 
 
+def lead_positions(leads: NDArray[Any]) -> tuple[NDArray[Any], str]:
+    """Leads as numbers along a chart's axis, and that axis's label."""
+    if leads.dtype.kind != "m":
+        return leads, "lead (steps)"
+    if leads.max() > np.timedelta64(5, "D"):
+        return leads / np.timedelta64(1, "D"), "lead (days)"
+    return leads / np.timedelta64(1, "h"), "lead (h)"
+
+
+def evenly_picked(items: Sequence[Any], most: int) -> list[Any]:
+    """At most so many of the items, from the first to the last."""
+    return [items[i] for i in np.unique(np.linspace(0, len(items) - 1, most).round().astype(int))]
+
+
 def _against_baselines(result: Scored) -> Iterator[pictures.Picture]:
     data = result.arrays.sel({REGION: EVERYWHERE}, drop=True) if REGION in result.arrays.dims else result.arrays
     levels = [dim for dim, _ in next(iter(result.cells)).levels]
@@ -77,8 +92,8 @@ def _against_baselines(result: Scored) -> Iterator[pictures.Picture]:
         title, y = f"{name} of {result.variable}", with_units(str(name), result.units if _has_units(array) else "")
         if array.sizes.get(LEAD, 1) > 1:
             places = list(itertools.product(*(array[dim].values for dim in levels)))
-            for i in np.unique(np.linspace(0, len(places) - 1, _MOST_LEVELS).round().astype(int)):
-                chosen = dict(zip(levels, places[i], strict=True))
+            for place in evenly_picked(places, _MOST_LEVELS):
+                chosen = dict(zip(levels, place, strict=True))
                 where = "".join(f", {dim} {text_of(label)}" for dim, label in chosen.items())
                 ends = [data[f"{name}{end}"].sel(chosen) for end in ENDS if f"{name}{end}" in data]
                 yield _by_lead(array.sel(chosen), ends, title + where, y)
@@ -99,10 +114,7 @@ def _has_units(array: xr.DataArray) -> bool:
 
 
 def _by_lead(array: xr.DataArray, ends: Sequence[xr.DataArray], title: str, y: str) -> pictures.Lines:
-    leads, unit = array[LEAD].values, "steps"
-    if leads.dtype.kind == "m":
-        unit = "days" if leads.max() > np.timedelta64(5, "D") else "h"
-        leads = leads / np.timedelta64(1, "D" if unit == "days" else "h")
+    leads, x = lead_positions(array[LEAD].values)
     band: dict[str, Any] = {
         end: own.sel({FORECASTER: MODEL}).values for end, own in zip(("low", "high"), ends, strict=False)
     }
@@ -116,7 +128,7 @@ def _by_lead(array: xr.DataArray, ends: Sequence[xr.DataArray], title: str, y: s
         title=title,
         section="Scores by lead",
         lines=lines,
-        x=f"lead ({unit})",
+        x=x,
         y=y,
         log_y=bool(known.size and known.max() > _WIDEST_LINEAR * known.min() > 0),
         reference=1.0 if array.name == "spread_skill" else None,
@@ -153,9 +165,8 @@ def _plane(array: xr.DataArray) -> dict[str, int] | None:
     chosen: dict[str, int] = {}
     for dim in [str(dim) for dim in array.dims if dim not in drawn]:
         # A task may predict only some levels.
-        known = np.flatnonzero(
-            np.isfinite(array.isel(chosen).transpose(dim, ...).values).reshape(array.sizes[dim], -1).any(axis=1)
-        )
+        steps = array.isel(chosen).transpose(dim, ...).values.reshape(array.sizes[dim], -1)
+        known = np.flatnonzero(np.isfinite(steps).any(axis=1))
         chosen[dim] = int(known[len(known) // 2]) if len(known) else 0
     return chosen
 
@@ -183,15 +194,13 @@ def _maps(name: str, kept: Sequence[tuple[str, xr.DataArray, xr.DataArray]]) -> 
     for _, truth, forecast in kept:
         true = truth.transpose(down, across).values
         members = forecast.transpose(..., down, across).values.reshape(-1, *true.shape)
-        guess, label = np.where(np.isfinite(true), members.mean(axis=0), np.nan), with_units(name, units)
+        guess = np.where(np.isfinite(true), members.mean(axis=0), np.nan)
+        title = "ensemble mean" if MEMBER in forecast.dims else "prediction"
+        label, error_label = with_units(name, units), with_units("error", units)
         row = [
             pictures.Panel(title="truth", values=true, label=label, **place),
-            pictures.Panel(
-                title="ensemble mean" if MEMBER in forecast.dims else "prediction", values=guess, label=label, **place
-            ),
-            pictures.Panel(
-                title="error", values=guess - true, label=with_units("error", units), colours="diverging", **place
-            ),
+            pictures.Panel(title=title, values=guess, label=label, **place),
+            pictures.Panel(title="error", values=guess - true, label=error_label, colours="diverging", **place),
         ]
         if len(members) > 1:
             spread = np.where(np.isfinite(true), members.std(axis=0, ddof=1), np.nan)
@@ -209,7 +218,8 @@ def _maps(name: str, kept: Sequence[tuple[str, xr.DataArray, xr.DataArray]]) -> 
 
 def _profile(name: str, when: str, truth: xr.DataArray, forecast: xr.DataArray) -> pictures.Lines:
     x = _positions(truth, truth.dims[0])
-    x, members = np.arange(truth.size) if x is None else x, forecast.values.reshape(-1, truth.size)
+    x = np.arange(truth.size) if x is None else x
+    members = forecast.values.reshape(-1, truth.size)
     band = {"low": members.min(axis=0), "high": members.max(axis=0)} if len(members) > 1 else {}
     return pictures.Lines(
         title=f"Truth and prediction of {name}",

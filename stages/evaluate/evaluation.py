@@ -7,27 +7,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, FiniteFloat, model_validator
 
-from pipeline import (
-    ConfigError,
-    DataStage,
-    Index,
-    Metric,
-    Rows,
-    Schema,
-    Stage,
-    Trained,
-    name_of,
-    suggest,
-)
-from stages.arguments.options import Options
+from pipeline import ConfigError, DataStage, Index, Metric, Rows, Schema, Stage, Trained, name_of, suggest
+from stages.arguments.options import Options, check_distinct
 from stages.arguments.variables import row_data
 from stages.evaluate.bootstrap import Confidence
 from stages.evaluate.climatology import Climatology
-from stages.evaluate.foreign import Pairing
 from stages.evaluate.given import PREFIX
 from stages.evaluate.labels import REGION, Grouping, check_labels, names_in
 from stages.evaluate.ledger import EVERYWHERE
 from stages.evaluate.linear import LINEAR, Design
+from stages.evaluate.pairing import Pairing
 from stages.evaluate.stations import Interpolation
 from stages.evaluate.tally import MODEL
 from stages.metrics import RMSE
@@ -38,6 +27,8 @@ from stages.trained.job import Inference, before_loss
 PERSISTENCE, CLIMATOLOGY = "persistence", "climatology"
 Baseline = Literal["persistence", "climatology", "linear"] | str | DataStage
 """In a catalog, those three words keep their meaning even where a stage has such a name."""
+_ONLY_FOR_MODELS = ("task", "save", "detail", "batch_size")
+_ONLY_FOR_STORES = ("variables", "align", "interpolation")
 
 
 class Scoring(Options):
@@ -104,7 +95,7 @@ class Evaluation(Inference):
     @model_validator(mode="after")
     def _check(self) -> Self:
         stored = isinstance(self.input, DataStage)
-        for field in ("task", "save", "detail", "batch_size") if stored else ("variables", "align", "interpolation"):
+        for field in _ONLY_FOR_MODELS if stored else _ONLY_FOR_STORES:
             if getattr(self, field) != type(self).model_fields[field].default:
                 kind = "a trained model" if stored else "stored forecasts"
                 raise ConfigError(f"`{field}` applies only where `input` is {kind}", hint="remove it", field=field)
@@ -124,13 +115,9 @@ class Evaluation(Inference):
             raise ConfigError("there are no regions to cross", hint="add `regions`", field="by")
         if MODEL in scoring.baseline_names:
             raise ConfigError(f"a baseline cannot be called '{MODEL}'", hint="rename it", field="baselines")
-        for field, names in (
-            ("metrics", [m.name for m in scoring.metrics]),
-            ("baselines", scoring.baseline_names),
-            ("by", list(map(str, scoring.by))),
-        ):
-            if repeated := [name for name in names if names.count(name) > 1]:
-                raise ConfigError(f"'{repeated[0]}' is listed twice", hint="remove one", field=field)
+        check_distinct([metric.name for metric in scoring.metrics], "metrics")
+        check_distinct(scoring.baseline_names, "baselines")
+        check_distinct(scoring.by, "by")
         if not stored:
             outputs.check_training(self.metrics or (), self.used_task, self.training.model)
         if self.climatology and not scoring.needs_climatology:
@@ -140,9 +127,8 @@ class Evaluation(Inference):
     @property
     def scoring(self) -> Scoring:
         given = {name: value for name in Scoring.model_fields if (value := getattr(self, name)) is not None}
-        return Scoring.model_validate(
-            {**(self.used_task.scoring() if isinstance(self.input, Trained) else {}), **given}
-        )
+        defaults = self.used_task.scoring() if isinstance(self.input, Trained) else {}
+        return Scoring.model_validate({**defaults, **given})
 
     @property
     def fits_linear(self) -> bool:
@@ -150,7 +136,9 @@ class Evaluation(Inference):
         return LINEAR in self.scoring.baselines and LINEAR not in self.used_task.baseline_names()
 
     def inputs(self) -> Mapping[str, Stage]:
-        found: dict[str, Stage] = {"input": self.input, **({CLIMATOLOGY: self.climatology} if self.climatology else {})}
+        found: dict[str, Stage] = {"input": self.input}
+        if self.climatology:
+            found[CLIMATOLOGY] = self.climatology
         found |= {PREFIX + _title(own): own for own in self.baselines or () if not isinstance(own, str)}
         if isinstance(self.input, DataStage) and self.data:
             return {**found, "data": self.data}

@@ -29,18 +29,16 @@ def names_in(by: Iterable[Grouping]) -> list[str]:
 def check_labels(names: Iterable[str], schema: Schema, field: str, of_rows: bool = False) -> None:
     """Refuse a name that is no label of a row, nor of a step within it. `time.season` is part of a label."""
     labels = {"row" if name == "sample" else name: label for name, label in schema.index.coords.items()}
-    labels |= {} if of_rows else schema.labels_along(schema.window_axis)
-    columns = _columns(schema)
+    if not of_rows:
+        labels |= schema.labels_along(schema.window_axis)
+    known = [*labels, *_columns(schema)]
     for name in names:
         whole, _, part = name.partition(".")
-        if (
-            name in columns
-            or name in labels
-            or (whole in labels and part_of(labels[whole].values[:1], part) is not None)
-        ):
-            continue
-        known = [*labels, *columns, *(["time.month", "time.season", "time.year"] if axes.TIME in labels else [])]
-        raise ConfigError(f"the samples have no label '{name}'", hint=suggest(name, known, "labels"), field=field)
+        is_part = whole in labels and part_of(labels[whole].values[:1], part) is not None
+        if name not in known and not is_part:
+            parts = ["time.month", "time.season", "time.year"] if axes.TIME in labels else []
+            hint = suggest(name, [*known, *parts], "labels")
+            raise ConfigError(f"the samples have no label '{name}'", hint=hint, field=field)
 
 
 def _columns(schema: Schema) -> list[str]:
@@ -48,7 +46,7 @@ def _columns(schema: Schema) -> list[str]:
 
 
 class Labelling:
-    """Of the samples of one store. `rows` are those that are scored."""
+    """Finds the labels of a store's samples. So many `rows` are scored, and windows may lie `inside` them."""
 
     def __init__(
         self, reader: FrameReader, by: Sequence[Grouping], confidence: Confidence | None, rows: int, inside: bool
@@ -68,7 +66,7 @@ class Labelling:
         return {name: self._values(name, rows) for name in self._by}
 
     def units(self, rows: Ints) -> list[Unit] | None:
-        """By label, so that two evaluations call one initial time by one name."""
+        """Each row's unit of the bootstrap. It goes by its label, so that two evaluations call it by one name."""
         if self._confidence is None:
             return None
         if self._confidence.group:

@@ -30,6 +30,11 @@ class Cell(NamedTuple):
     group: Labels
     """No pair for all samples, else each label that they are grouped by, with its value."""
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is about all samples and the whole grid."""
+        return self.region == EVERYWHERE and not self.group
+
 
 class Page(NamedTuple):
     variable: str
@@ -44,7 +49,7 @@ POINTS = -1
 
 @dataclass
 class Ledger:
-    """Only sums that are merged by adding, and are few, have a page."""
+    """A page has a row of numbers for each unit. Only sums that are merged by adding, and are few, have one."""
 
     in_sequence: bool = False
     """Whether the units are successive times, and not independent of each other."""
@@ -54,6 +59,7 @@ class Ledger:
 
     @staticmethod
     def takes(metric: Metric, sums: Mapping[str, Any]) -> bool:
+        """Whether such sums can have a page."""
         arrays = [np.asarray(part) for part in sums.values()]
         are_numbers = all(array.dtype.kind in "biuf" for array in arrays)
         return type(metric).merge is Metric.merge and are_numbers and sum(a.size for a in arrays) <= _MOST_VALUES
@@ -63,7 +69,7 @@ class Ledger:
         self._add(page, unit, np.concatenate([np.ravel(sums[name]) for name in form], dtype=np.float64))
 
     def absorb(self, other: Ledger, renamed: Mapping[Labels, Labels]) -> None:
-        """Add another rank's."""
+        """Add another rank's ledger, some of whose groups are `renamed`."""
         self.in_sequence = other.in_sequence
         for theirs, rows in other.rows.items():
             page = theirs._replace(cell=theirs.cell._replace(group=renamed.get(theirs.cell.group, theirs.cell.group)))
@@ -87,17 +93,18 @@ class Ledger:
         if not metric.averaged:
             matrices = [np.sum(matrices, axis=0)]
         each = [self._scores(metric, pages[0], counts @ matrix) for matrix in matrices]
-        return {name: np.mean([own.get(name, np.nan * values) for own in each], 0) for name, values in each[0].items()}
+        unknown = np.full(len(counts), np.nan)
+        return {name: np.mean([scores.get(name, unknown) for scores in each], axis=0) for name in each[0]}
 
     def series(self, variable: str, who: str, metrics: Sequence[Metric]) -> Iterator[Floats]:
         """A forecaster's scores unit by unit, over all leads and levels together."""
         units = self.units
         for number, metric in enumerate(metrics):
-            pages = [page for page in self.rows if (*page[:2], page.cell.who) == (variable, number, who)]
-            if pages := [page for page in pages if (page.cell.region, page.cell.group) == (EVERYWHERE, ())]:
-                yield from self._scores(
-                    metric, pages[0], np.sum([self.matrix(page, units) for page in pages], axis=0)
-                ).values()
+            pages = [page for page in self.rows if (page.variable, page.metric) == (variable, number)]
+            pages = [page for page in pages if page.cell.who == who and page.cell.is_whole]
+            if pages:
+                totals = np.sum([self.matrix(page, units) for page in pages], axis=0)
+                yield from self._scores(metric, pages[0], totals).values()
 
     def dumps(self) -> bytes:
         units, pages = self.units, list(self.rows)
@@ -114,7 +121,8 @@ class Ledger:
         ledger = cls(head["in_sequence"])
         for number, (variable, metric, cell, form) in enumerate(head["pages"]):
             page = Page(variable, metric, _cell(*cell))
-            ledger.forms[page], ledger.rows[page] = form, dict(zip(head["units"], stored[f"arr_{number}"], strict=True))
+            ledger.forms[page] = form
+            ledger.rows[page] = dict(zip(head["units"], stored[f"arr_{number}"], strict=True))
         return ledger
 
     def _add(self, page: Page, unit: Unit, row: Floats) -> None:
@@ -127,10 +135,9 @@ class Ledger:
             for number, sums in enumerate(self._unpacked(page, totals)):
                 if not totals[number].any():
                     continue
-                score = metric.score(sums)
-                for name, value in score.items() if isinstance(score, Mapping) else [(metric.name, score)]:
+                for name, value in named_scores(metric, sums).items():
                     if not np.ndim(value):
-                        found.setdefault(str(name), np.full(len(totals), np.nan))[number] = value
+                        found.setdefault(name, np.full(len(totals), np.nan))[number] = value
                 if not found:  # it gives only arrays
                     break
         return found
@@ -144,6 +151,12 @@ class Ledger:
         for parts in zip(*columns.values(), strict=True):
             sums = dict(zip(columns, parts, strict=True))
             yield sums | {name: like.copy(data=sums[name]) for name, like in labelled.items()}
+
+
+def named_scores(metric: Metric, sums: Mapping[str, Any]) -> dict[str, Any]:
+    """What a metric makes of some sums. A single score has the metric's name."""
+    found = metric.score(sums)
+    return {str(name): value for name, value in found.items()} if isinstance(found, Mapping) else {metric.name: found}
 
 
 def _plain(cell: Cell) -> list[Any]:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import csv
 import io
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from pipeline import JobContext, Outcome, pictures
-from stages.evaluate.contest import Contest, Row
+from pipeline import ConfigError, JobContext, Outcome, pictures
+from stages.evaluate.contest import Contest, Difference, Row, lead_order
+from stages.evaluate.drawing import evenly_picked, lead_positions
 from stages.evaluate.results import text_of
 
 _MARKS = {"better": " \N{BLACK UP-POINTING TRIANGLE}", "worse": " \N{BLACK DOWN-POINTING TRIANGLE}", "differs": " *"}
@@ -22,23 +24,29 @@ _SECTION = "Scorecard"
 
 def present(contest: Contest, failed: Sequence[str], context: JobContext) -> Outcome:
     rows = list(contest.rows())
-    overall, in_detail = [row for row in rows if row.place is None], [row for row in rows if row.place]
+    if not rows:
+        hint = "add `rmse`, `accuracy` or another score that has an interval to the evaluations' `metrics`"
+        raise ConfigError("none of the evaluations' scores can be resampled, so none can be compared", hint=hint)
     context.write("scorecard.csv", _csv(rows))
-    notes = _notes(contest, rows, failed)
-    tables = [_overall(overall, contest, notes), *([_by_place(in_detail, contest, None)] if in_detail else [])]
-    pictures.save(context, [*tables, *list(_charts(in_detail, contest))[:_MOST_CHARTS]])
-    tables[1:] = [_by_place(in_detail, contest, _TERMINAL_LEADS)] if in_detail else []
-    shown = [
-        {"title": own.title, "columns": list(own.columns), "rows": own.rows[:_TERMINAL_ROWS], "note": own.caption}
-        for own in tables
-    ]
-    for table, whole in zip(shown, tables, strict=True):
-        if more := len(whole.rows[_TERMINAL_ROWS:]):
-            table["note"] = f"{table['note']} {more:,} more rows are in scorecard.csv."
+    overall = [row for row in rows if row.place is None]
+    in_detail = [row for row in rows if row.place]
+    summary = _overall(overall, contest, _notes(contest, rows, failed))
+    in_report, in_terminal = [summary], [summary]
+    if in_detail:
+        in_report.append(_by_place(in_detail, contest, None))
+        in_terminal.append(_by_place(in_detail, contest, _TERMINAL_LEADS))
+    pictures.save(context, [*in_report, *itertools.islice(_charts(in_detail, contest), _MOST_CHARTS)])
     flat = {key: value for row in [*overall, *in_detail][:_MOST_FLAT_ROWS] for key, value in _figures(row)}
-    return Outcome(
-        flat, {"against": contest.against, "tables": shown, **({"left_out": list(failed)} if failed else {})}
-    )
+    details = {"against": contest.against, "tables": [_shortened(table) for table in in_terminal]}
+    return Outcome(flat, {**details, "left_out": list(failed)} if failed else details)
+
+
+def _shortened(table: pictures.Table) -> dict[str, Any]:
+    """A table as plain data, for the terminal."""
+    note = table.caption
+    if more := len(table.rows[_TERMINAL_ROWS:]):
+        note = f"{note} {more:,} more rows are in scorecard.csv."
+    return {"title": table.title, "columns": list(table.columns), "rows": table.rows[:_TERMINAL_ROWS], "note": note}
 
 
 def _figures(row: Row) -> Iterator[tuple[str, float]]:
@@ -51,21 +59,29 @@ def _figures(row: Row) -> Iterator[tuple[str, float]]:
 
 
 def _numbers(row: Row) -> dict[str, float]:
-    numbers = {"value": row.value, "low": row.interval[0], "high": row.interval[1], "spread": row.spread}
-    low, high = row.difference_interval
-    return numbers | {"difference": row.difference, "difference_low": low, "difference_high": high, "p": row.p}
+    return {
+        "value": row.value,
+        "low": row.interval[0],
+        "high": row.interval[1],
+        "spread": row.spread,
+        "difference": row.difference.value,
+        "difference_low": row.difference.interval[0],
+        "difference_high": row.difference.interval[1],
+        "p": row.difference.p,
+    }
 
 
 def _csv(rows: Sequence[Row]) -> bytes:
     file = io.StringIO()
     writer = csv.writer(file, lineterminator="\n")
     head = ["variable", "level", "lead", "score", "forecaster", "runs", "units", "same_points"]
-    writer.writerow([*head, *(_numbers(rows[0]) if rows else ()), "verdict"])
+    writer.writerow([*head, *_numbers(rows[0]), "verdict"])
     for row in rows:
-        lead, numbers = row.place and row.place[0], ("" if math.isnan(own) else own for own in _numbers(row).values())
+        lead = row.place[0] if row.place else None
+        numbers = ["" if math.isnan(number) else number for number in _numbers(row).values()]
         place = [_levels(row), "" if lead is None else text_of(lead)]
         facts = [row.score, row.contender, row.runs, row.units, row.same_points]
-        writer.writerow([row.variable, *place, *facts, *numbers, row.verdict])
+        writer.writerow([row.variable, *place, *facts, *numbers, row.difference.verdict])
     return file.getvalue().encode()
 
 
@@ -94,26 +110,32 @@ def _overall(rows: Sequence[Row], contest: Contest, notes: str) -> pictures.Tabl
     cells: list[list[Any]] = []
     for row in rows:
         spread = "" if math.isnan(row.spread) else f"± {row.spread:.2g} ({row.runs})"
-        difference = "" if math.isnan(row.difference) else f"{row.difference:+.3g}{_MARKS.get(row.verdict, '')}"
-        p = "" if math.isnan(row.p) else "< 0.001" if row.p < 0.001 else f"{row.p:.3f}"
-        who, value = row.contender + ("" if row.same_points else f" {_OTHER_POINTS}"), f"{row.value:.5g}"
-        compared = [difference, _span(*row.difference_interval, 3), p]
-        cells.append([f"{row.variable} {row.score}", who, value, _span(*row.interval, 4), spread, *compared])
+        who = row.contender if row.same_points else f"{row.contender} {_OTHER_POINTS}"
+        alone = [f"{row.value:.5g}", _span(*row.interval, 4), spread]
+        cells.append([f"{row.variable} {row.score}", who, *alone, *_compared(row.difference)])
     columns = ["score", "by", "value", "interval", "runs", "difference", "interval", "p"]
     title = f"Against {contest.against}"
     return pictures.Table(title=title, section=_SECTION, columns=columns, rows=cells, caption=notes)
 
 
+def _compared(difference: Difference) -> list[str]:
+    """The cells of a difference, its interval and its p-value."""
+    value = "" if math.isnan(difference.value) else f"{difference.value:+.3g}{_MARKS.get(difference.verdict, '')}"
+    p = "< 0.001" if difference.p < 0.001 else f"{difference.p:.3f}"
+    return [value, _span(*difference.interval, 3), "" if math.isnan(difference.p) else p]
+
+
 def _by_place(rows: Sequence[Row], contest: Contest, most_leads: int | None) -> pictures.Table:
-    leads = sorted({row.place[0] for row in rows if row.place}, key=lambda lead: lead is not None and lead)
+    leads = sorted({row.place[0] for row in rows if row.place}, key=lead_order)
     if most_leads and len(leads) > most_leads:
-        leads = [leads[i] for i in np.linspace(0, len(leads) - 1, most_leads).round().astype(int)]
+        leads = evenly_picked(leads, most_leads)
     lines: dict[tuple[str, str], dict[Any, str]] = {}
     for row in rows:
         assert row.place
-        reference = row.value - row.difference
-        share = f" ({row.difference / abs(reference):+.1%})" if reference and not math.isnan(reference) else ""
-        text = f"{row.value:.4g}{share}{_MARKS.get(row.verdict, '')}" + ("" if row.same_points else _OTHER_POINTS)
+        difference, mark = row.difference.value, _MARKS.get(row.difference.verdict, "")
+        reference = row.value - difference
+        share = f" ({difference / abs(reference):+.1%})" if reference and not math.isnan(reference) else ""
+        text = f"{row.value:.4g}{share}{mark}" + ("" if row.same_points else _OTHER_POINTS)
         title = " ".join(filter(None, [row.variable, _levels(row), row.score]))
         lines.setdefault((title, row.contender), {})[row.place[0]] = text
     order = list(dict.fromkeys(title for title, _ in lines))
@@ -127,22 +149,22 @@ def _by_place(rows: Sequence[Row], contest: Contest, most_leads: int | None) -> 
 def _charts(rows: Sequence[Row], contest: Contest) -> Iterator[pictures.Picture]:
     curves: dict[str, dict[str, list[Row]]] = {}
     for row in rows:
-        if row.is_model and row.place and row.place[0] is not None and not math.isnan(row.difference):
+        if row.is_model and row.place and row.place[0] is not None and not math.isnan(row.difference.value):
             title = " ".join(filter(None, [row.score, "of", row.variable, _levels(row)]))
             curves.setdefault(title, {}).setdefault(row.contender, []).append(row)
     for title, by_model in curves.items():
-        lines, unit = [], "steps"
+        # All are converted together, so that the lines share their unit.
+        leads = list({row.place[0] for own in by_model.values() for row in own if row.place})
+        positions, x = lead_positions(np.array(leads))
+        lines = []
         for name, own in by_model.items():
-            leads = np.array([row.place[0] for row in own if row.place])
-            if leads.dtype.kind == "m":
-                leads, unit = leads / np.timedelta64(1, "h"), "h"
-            low, high = np.transpose([row.difference_interval for row in own])
-            lines.append(pictures.Line(name=name, x=leads, y=np.array([r.difference for r in own]), low=low, high=high))
+            places = positions[[leads.index(row.place[0]) for row in own if row.place]]
+            differences = np.array([row.difference.value for row in own])
+            low, high = np.transpose([row.difference.interval for row in own])
+            lines.append(pictures.Line(name=name, x=places, y=differences, low=low, high=high))
         if any(len(line.x) > 1 for line in lines):
             y = f"difference from {contest.against}"
-            yield pictures.Lines(
-                title=title, section="Differences by lead", lines=lines, x=f"lead ({unit})", y=y, reference=0
-            )
+            yield pictures.Lines(title=title, section="Differences by lead", lines=lines, x=x, y=y, reference=0)
 
 
 def _levels(row: Row) -> str:

@@ -6,7 +6,7 @@ import functools
 import json
 import math
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,12 +16,12 @@ import xarray as xr
 from pipeline import ConfigError, DataError, GroupWriter, JobContext, Metric, Outcome
 from stages.evaluate.bootstrap import Bootstrap, Confidence, longest_memory
 from stages.evaluate.labels import REGION
-from stages.evaluate.ledger import EVERYWHERE, FILE, Cell, Labels, Page
+from stages.evaluate.ledger import EVERYWHERE, FILE, Cell, Labels, Page, named_scores
 from stages.evaluate.tally import CLASS, MODEL, SAMPLE, Sums
 
 FORECASTER, LEAD = "forecaster", "lead"
 ENDS = ("_low", "_high")
-"""Follow a score's name, for the ends of its interval."""
+"""What follows a score's name in the names of its interval's ends."""
 _MOST_IN_JSON = 100_000
 _MOST_FLAT_LABELS = 100
 Scores = dict[str, Any]
@@ -36,38 +36,38 @@ class Scored:
     metric: Metric
     cells: Mapping[Cell, Mapping[str, Any]]
     intervals: Callable[[Sequence[Cell]], Scores] = lambda cells: {}
-    """The ends of those of the scores of some cells together."""
+    """Gives the ends of the intervals of the scores of some cells together."""
 
     @functools.cached_property
     def arrays(self) -> xr.Dataset:
         """By forecaster, lead, level and region."""
-        return self._arrays(lambda cell: not cell.group)
+        return self._arrays([cell for cell in self.cells if not cell.group])
 
-    def grouped(self) -> Iterator[tuple[str, xr.Dataset]]:
+    def grouped(self) -> dict[str, xr.Dataset]:
         """For each grouping of the samples: by forecaster, lead, level and its labels."""
-
-        def name(cell: Cell) -> str:
-            return "_".join(label for label, _ in cell.group)
-
-        for by in dict.fromkeys(name(cell) for cell in self.cells if cell.group):
-            yield by, self._arrays(lambda cell, by=by: name(cell) == by)  # type: ignore[misc]
+        groupings: dict[str, list[Cell]] = {}
+        for cell in self.cells:
+            if cell.group:
+                groupings.setdefault("_".join(label for label, _ in cell.group), []).append(cell)
+        return {by: self._arrays(cells) for by, cells in groupings.items()}
 
     @functools.cached_property
     def pooled(self) -> dict[tuple[str, Labels], Scores]:
         """For each forecaster: over everything, and at each lead, level, region or group over all else."""
-        several = len({cell.lead for cell in self.cells}) > 1
+        has_leads = len({cell.lead for cell in self.cells}) > 1
         found: dict[tuple[str, Labels], list[Cell]] = {}
         for cell in self.cells:
-            places: list[Labels] = [cell.group or ((REGION, cell.region),)]
-            if not cell.group and cell.region == EVERYWHERE:
-                places = [(), *([((LEAD, cell.lead),)] if several else []), *([cell.levels] if cell.levels else [])]
+            places: list[Labels] = [()] if cell.is_whole else [cell.group or ((REGION, cell.region),)]
+            if cell.is_whole and has_leads:
+                places.append(((LEAD, cell.lead),))
+            if cell.is_whole and cell.levels:
+                places.append(cell.levels)
             for place in places:
                 found.setdefault((cell.who, place), []).append(cell)
-        order = sorted(found, key=lambda key: (key[0] != MODEL, [_rank(*pair) for pair in key[1]]))
-        return {key: self._pool(found[key]) for key in order}
+        return {key: self._pool(found[key]) for key in sorted(found, key=_model_and_leads_first)}
 
     def overall_sums(self) -> Mapping[str, Any]:
-        return self._merged(c for c in self.cells if c.who == MODEL and c.region == EVERYWHERE and not c.group)
+        return self._merged(cell for cell in self.cells if cell.who == MODEL and cell.is_whole)
 
     def _merged(self, cells: Iterable[Cell]) -> Mapping[str, Any]:
         return functools.reduce(self.metric.merge, (self.cells[cell] for cell in cells))
@@ -80,16 +80,14 @@ class Scored:
 
     def _score(self, sums: Mapping[str, Any]) -> Scores:
         with np.errstate(invalid="ignore", divide="ignore"):
-            found = self.metric.score(sums)
-        named = found if isinstance(found, Mapping) else {self.metric.name: found}
+            named = named_scores(self.metric, sums)
         for name, value in named.items():
             if np.ndim(value) and not isinstance(value, xr.DataArray):
                 hint = "return an xarray.DataArray, so that its axes have names"
                 raise ConfigError(f"the score '{name}' is a bare array", hint=hint, field="metrics")
-        return {str(name): value if np.ndim(value) else float(value) for name, value in named.items()}
+        return {name: value if np.ndim(value) else float(value) for name, value in named.items()}
 
-    def _arrays(self, chosen: Callable[[Cell], bool]) -> xr.Dataset:
-        cells = [cell for cell in self.cells if chosen(cell)]
+    def _arrays(self, cells: Sequence[Cell]) -> xr.Dataset:
         regional = any(cell.region != EVERYWHERE for cell in cells)
         places = [
             {FORECASTER: cell.who}
@@ -135,11 +133,12 @@ def scored(sums: Sums, metrics: Sequence[Metric], asked: bool, confidence: Confi
         raise ConfigError("an interval needs at least two initial times, rows or groups", hint=hint, field="confidence")
     series = (own for name in sums.units for own in ledger.series(name, MODEL, metrics))
     bootstrap = Bootstrap(len(units), confidence, longest_memory(series) if ledger.in_sequence else None)
-    counts = np.vstack([np.ones(len(units)), bootstrap.counts])  # the first resample is the sample itself
 
     def intervals(result: Scored, cells: Sequence[Cell]) -> Scores:
         pages = [Page(result.variable, metrics.index(result.metric), cell) for cell in cells]
-        resampled = ledger.scores(result.metric, pages, units, counts) if ledger.rows.keys() >= set(pages) else {}
+        if not all(page in ledger.rows for page in pages):
+            return {}
+        resampled = ledger.scores(result.metric, pages, units, bootstrap.sample_and_counts)
         ends = {name: bootstrap.interval(values[0], values[1:]) for name, values in resampled.items()}
         return {name + end: float(own[i]) for name, own in ends.items() for i, end in enumerate(ENDS)}
 
@@ -155,17 +154,15 @@ def publish(
     context: JobContext, sums: Sums, results: Sequence[Scored], space: str, own: Mapping[str, float]
 ) -> Outcome:
     """Write `scores.json` and `scores.zarr`. `own` are the figures of a task's evaluation step."""
-    flat, rows = _flat(sums, results)
+    flat, rows = _flat(sums, results), _summary(sums, results)
     for (name, who), count in sums.points.items():
         if count != (all_points := sums.points[name, MODEL]):
             counts = f"{count:,} of the {all_points:,} points of '{name}'"
             warnings.warn(f"{who} has a value at only {counts}, so its scores are not the model's peers", stacklevel=1)
     if own:
         rows.append({"variable": "task", "units": "", "by": MODEL, "figures": _finite(own)})
-    outcome, data = (
-        Outcome({**own, **flat}, {"space": space, "scores": rows, "store": "scores.zarr"}),
-        _dataset(sums, results),
-    )
+    outcome = Outcome({**own, **flat}, {"space": space, "scores": rows, "store": "scores.zarr"})
+    data = _dataset(sums, results)
     arrays = {name: _json(array) for name, array in data.data_vars.items() if array.size <= _MOST_IN_JSON}
     record = {"metrics": _finite(outcome.metrics), **outcome.details, "arrays": arrays}
     context.write("scores.json", json.dumps(record, allow_nan=False).encode())
@@ -184,45 +181,59 @@ def text_of(label: Any) -> str:
     return f"{label:.10g}" if isinstance(label, float) else str(label)
 
 
-def _rank(dim: str, label: Any) -> tuple[bool, str, Any]:
-    return dim != LEAD, dim, label
+def _model_and_leads_first(key: tuple[str, Labels]) -> Any:
+    who, place = key
+    return who != MODEL, [(dim != LEAD, dim, label) for dim, label in place]
 
 
-def _flat(sums: Sums, results: Sequence[Scored]) -> tuple[dict[str, float], list[dict[str, Any]]]:
+def _flat(sums: Sums, results: Sequence[Scored]) -> dict[str, float]:
+    """Each figure under a key such as `persistence/air/lead=6h/rmse`. A classifier's only label is left out."""
     flat: dict[str, float] = {"samples": sums.samples}
-    rows: dict[tuple[str, str], dict[str, Any]] = {}
     for result in results:
         variable = [] if {result.variable} == sums.classified == set(sums.units) else [result.variable]
         for (who, place), scores in result.pooled.items():
-            head = [*([] if who == MODEL else [who]), *variable, *(f"{dim}={text_of(label)}" for dim, label in place)]
-            figures = dict(_figures(scores))
-            # A baseline may have no such score, as climatology has no anomaly to correlate.
-            figures = {name: value for name, value in figures.items() if who == MODEL or not math.isnan(value)}
-            for name, value in figures.items():
-                if (key := "/".join([*head, name])) in flat:
+            forecaster = [] if who == MODEL else [who]
+            where = [f"{dim}={text_of(label)}" for dim, label in place]
+            for name, value in _figures(scores, who).items():
+                key = "/".join([*forecaster, *variable, *where, name])
+                if key in flat:
                     raise ConfigError(f"two metrics give '{key}'", hint="remove one", field="metrics")
                 flat[key] = value
+    return flat
+
+
+def _summary(sums: Sums, results: Sequence[Scored]) -> list[dict[str, Any]]:
+    """A row of the run's closing table for each variable and forecaster. Only its first figure is shown by lead."""
+    rows: dict[tuple[str, str], dict[str, Any]] = {}
+    for result in results:
+        for (who, place), scores in result.pooled.items():
+            key = result.variable, who
+            figures = _figures({name: value for name, value in scores.items() if isinstance(value, float)}, who)
             if not place and (shown := {name: value for name, value in figures.items() if "/" not in name}):
-                row: dict[str, Any] = {"variable": result.variable, "units": result.units, "by": who, "figures": {}}
-                row |= {"points": sums.points[result.variable, who], "squares": sums.squares[result.variable, who]}
-                row = rows.setdefault((result.variable, who), row)
+                head = {"variable": result.variable, "units": result.units, "by": who, "figures": {}}
+                row = rows.setdefault(key, {**head, "points": sums.points[key], "squares": sums.squares[key]})
                 row["figures"] |= _finite({name: value for name, value in shown.items() if not is_end(name, shown)})
-                for name in [name for name in shown if math.isfinite(shown.get(name + ENDS[0], math.nan))]:
-                    row.setdefault("intervals", {})[name] = [shown[name + end] for end in ENDS]
-            row = rows.get((result.variable, who), {})
-            # The closing table shows one figure by lead: the first.
-            if place and place[0][0] == LEAD and (first := next(iter(row.get("figures", ())), "")) in figures:
-                row.setdefault("by_lead", {})[text_of(place[0][1])] = _finite(figures)[first]
-    return flat, list(rows.values())
+                for name in shown:
+                    if math.isfinite(shown.get(name + ENDS[0], math.nan)):
+                        row.setdefault("intervals", {})[name] = [shown[name + end] for end in ENDS]
+            elif place and place[0][0] == LEAD and key in rows:
+                first = next(iter(rows[key]["figures"]))
+                if first in figures:
+                    rows[key].setdefault("by_lead", {})[text_of(place[0][1])] = _finite(figures)[first]
+    return list(rows.values())
 
 
-def _figures(scores: Scores) -> Iterator[tuple[str, float]]:
+def _figures(scores: Scores, who: str) -> dict[str, float]:
+    """The single numbers among some scores, and those of the short arrays along classes or other names."""
+    found = {}
     for name, value in scores.items():
         if isinstance(value, float):
-            yield name, value
+            found[name] = value
         elif value.ndim == 1 and value.size <= _MOST_FLAT_LABELS and _names_things(value[value.dims[0]]):
             for label, figure in zip(value[value.dims[0]].values, value.values.tolist(), strict=True):
-                yield f"{value.dims[0]}={label}/{name}", figure
+                found[f"{value.dims[0]}={label}/{name}"] = figure
+    # A baseline may have no such score, as climatology has no anomaly to correlate.
+    return {name: value for name, value in found.items() if who == MODEL or not math.isnan(value)}
 
 
 def _names_things(labels: xr.DataArray) -> bool:
@@ -232,7 +243,8 @@ def _names_things(labels: xr.DataArray) -> bool:
 def _dataset(sums: Sums, results: Sequence[Scored]) -> xr.Dataset:
     arrays = []
     for result in results:
-        for suffix, data in [("", result.arrays), *((f"_by_{by}", data) for by, data in result.grouped())]:
+        grouped = {f"_by_{by}": data for by, data in result.grouped().items()}
+        for suffix, data in {"": result.arrays, **grouped}.items():
             for name, array in data.data_vars.items():
                 attrs = {"variable": result.variable, "variable_units": result.units, "metric": name, **array.attrs}
                 arrays.append(array.assign_attrs(attrs).rename(f"{result.variable}_{name}{suffix}".replace("/", "_")))

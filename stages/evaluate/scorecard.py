@@ -80,11 +80,13 @@ class Scorecard(Job):
         rows, unnamed = [], 0
         for stage in self.of:
             values = swept_values(stage)
-            over = (
-                [field for field in values if field.rpartition(".")[2] in _REPEATS] if self.over is None else self.over
-            )
+            repeats = [field for field in values if field.rpartition(".")[2] in _REPEATS]
+            over = repeats if self.over is None else self.over
             kept = ",".join(f"{field}={label}" for field, label in values.items() if field not in over)
-            base = name_of(stage).partition("[")[0] if stage._origin else f"model_{(unnamed := unnamed + 1)}"
+            base = name_of(stage).partition("[")[0]
+            if not stage._origin:  # it was made in Python, and has no name
+                unnamed += 1
+                base = f"model_{unnamed}"
             rows.append(f"{base}[{kept}]" if kept else base)
         return rows
 

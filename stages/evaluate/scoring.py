@@ -28,6 +28,7 @@ from pipeline import (
     Task,
     World,
     events,
+    mix,
     pictures,
 )
 from stages.coordinates import images
@@ -36,11 +37,12 @@ from stages.evaluate.climatology import Normals, average
 from stages.evaluate.details import Details
 from stages.evaluate.drawing import Examples, draw
 from stages.evaluate.evaluation import CLIMATOLOGY, PERSISTENCE, Evaluation
-from stages.evaluate.foreign import ForeignFrames, Pairing, as_it_is
+from stages.evaluate.foreign import ForeignFrames
 from stages.evaluate.given import Given
 from stages.evaluate.labels import Labelling
 from stages.evaluate.linear import LINEAR, Design, Linear
-from stages.evaluate.tally import MODEL, SAMPLE, Arrays, Frame, Sums, Tally, sample_ids
+from stages.evaluate.pairing import Pairing, as_it_is
+from stages.evaluate.tally import MODEL, SAMPLE, Arrays, Frame, Sums, Tally
 from stages.predict.writing import write
 from stages.tensors.ports import Forecaster
 from stages.trained.job import Truth
@@ -50,43 +52,56 @@ Batch = Mapping[str, torch.Tensor]
 
 
 def score(stage: Evaluation, context: JobContext, world: World) -> Outcome:
+    """Score a trained model. A task's own evaluation step gives figures too, unless it says how to be scored."""
     scoring, stored = stage.scoring, context.data["data"]
     module, spec = stage.restore(context, world.device, stored.schema)
     task, step = stage.used_task, Step(spec, stage.training.seed)
     sampling = stage.used_sampling(stored.schema)
     data = _dataset(stage, context, world, task.inference_sampling(stored.schema))
-    normals = _normals(stage, context, world, spec.targets, sampling)
+    if "past" in context.data:
+        _average_past(stage, context, world, spec.targets, sampling)
+    normals = _normals(stage, context)
     geometry = Geometry.of(spec)
     frames = _Frames(stage, context, sampling, normals, is_one_image=bool(geometry and geometry.along))
     tally, examples = Tally(scoring.metrics, stage.regions, scoring.by, bool(sampling.crop)), Examples()
     tally.sums.ledger.in_sequence = frames.labels.in_sequence
     linear = _linear(stage, context, spec) if stage.fits_linear else None
-    own, predicts = Figures(task.reducers()), task.defines("predict")
+    figures, predicts = Figures(task.reducers()), task.defines("predict")
     has_figures = not predicts or (task.defines("evaluation_step") and not task.defines("scoring"))
     cropped = bool(geometry and geometry.crop)
     predict = _predicting(module, task, step, stage.used_split(stored.schema.index), context, world)
     details = Details() if stage.detail else None
     torch.manual_seed(stage.training.seed + world.rank)
+
+    def take_figures(batch: Batch) -> None:
+        given = task.training_batch(world.place(batch), step) if cropped else world.place(batch)
+        figures.add(task.evaluation_step(module, given, step), len(batch["index"]))
+
+    def take_scores(batch: Batch, is_first: bool) -> None:
+        for prediction in predict(batch):
+            if details:
+                details.add(batch["index"], prediction)
+            if linear:
+                baselines = {**prediction.baselines, LINEAR: linear.predict(batch, prediction)}
+                prediction = replace(prediction, baselines=baselines)
+            for part, frame in enumerate(frames.of(batch, prediction)):
+                tally.add(frame)
+                if is_first and part == 0:
+                    examples.add(frame)
+
     if has_figures and cropped:  # the task's step takes crops, as in a validation
         with torch.set_grad_enabled(task.needs_gradients):
             for batch in _dataset(stage, context, world, task.training_sampling(stored.schema)):
-                if count := len(batch["index"]):
-                    own.add(task.evaluation_step(module, task.training_batch(world.place(batch), step), step), count)
+                if len(batch["index"]):
+                    take_figures(batch)
     for number, batch in enumerate(data, start=1):
-        tally.sums.samples += (count := len(batch["index"]))
+        count = len(batch["index"])  # the last batch may leave a rank none
+        tally.sums.samples += count
         with torch.set_grad_enabled(task.needs_gradients):
             if count and has_figures and not cropped:
-                own.add(task.evaluation_step(module, world.place(batch), step), count)
-            for prediction in predict(batch) if count and predicts else ():
-                if details:
-                    details.add(batch["index"], prediction)
-                if linear:
-                    baselines = {**prediction.baselines, LINEAR: linear.predict(batch, prediction)}
-                    prediction = replace(prediction, baselines=baselines)
-                for part, frame in enumerate(frames.of(batch, prediction)):
-                    tally.add(frame)
-                    if (world.rank, number, part) == (0, 1, 0):
-                        examples.add(frame)
+                take_figures(batch)
+            if count and predicts:
+                take_scores(batch, is_first=world.rank == 0 and number == 1)
         if stage.metrics:
             tally.check_metrics()
         world.emit(events.Progress(context.name, "batches", number, len(data)))
@@ -96,30 +111,22 @@ def score(stage: Evaluation, context: JobContext, world: World) -> Outcome:
         details.write(task, context, world)
     if scoring.save:
         write(stage, context, world, "/predictions.zarr", truth=Truth(context))
-    space = stored.chain.space
-    outcome = _conclude(stage, context, world, tally, examples, space, own.take(world), predicts)
+    outcome = _conclude(stage, context, world, tally, examples, stored.chain.space, figures.take(world), predicts)
     if linear:
         _advise_linear(stage.training.model, spec, outcome.metrics)
     return outcome
 
 
 def score_store(stage: Evaluation, context: JobContext, world: World) -> Outcome:
+    """Score forecasts that were made elsewhere."""
     scoring, truth = stage.scoring, context.data["data"]
-    pairing, index = (
-        Pairing(context.data["input"].schema, truth.schema, stage.variables, stage.interpolation),
-        truth.schema.index,
-    )
-    normals = Normals(context.storage, context.folders[CLIMATOLOGY]) if stage.climatology else None
-    if scoring.needs_climatology and not normals:
-        rows, names = index.rows_of("train" if "train" in index.splits else None), list(pairing.variables.values())
-        average(FrameReader(as_it_is(truth), context.storage), rows, names, False, context, world)
-        normals = Normals(context.storage, context.folder)
-    split = stage.used_split(index)
-    given = Given(context, FrameReader(as_it_is(truth), context.storage))
-    averaged, baselines = stage.align == "start", scoring.baseline_names
-    frames = ForeignFrames(
-        context, world, pairing, split, averaged, baselines, normals, scoring.by, stage.confidence, given.of_rows
-    )
+    pairing = Pairing(context.data["input"].schema, truth.schema, stage.variables, stage.interpolation)
+    if scoring.needs_climatology and not stage.climatology:
+        index, reader = truth.schema.index, FrameReader(as_it_is(truth), context.storage)
+        rows = index.rows_of("train" if "train" in index.splits else None)
+        average(reader, rows, list(pairing.variables.values()), False, context, world)
+    normals = _normals(stage, context)
+    frames = ForeignFrames(stage, context, world, pairing, normals)
     tally, examples = Tally(scoring.metrics, stage.regions, scoring.by), Examples()
     tally.sums.ledger.in_sequence = frames.in_sequence
     tally.sums.samples = 0 if world.rank else len(frames.rows)
@@ -141,18 +148,17 @@ def _conclude(
     tally: Tally,
     examples: Examples,
     space: str,
-    own: Mapping[str, float],
+    figures: Mapping[str, float],
     predicts: bool = True,
 ) -> Outcome:
     """Bring the ranks' sums together; the first writes the files."""
     shares = world.gather(tally.sums)
     if world.rank:
         return Outcome()
-    sums = Sums.merged(shares, stage.scoring.metrics)
-    scored = (
-        results.scored(sums, stage.scoring.metrics, stage.metrics is not None, stage.confidence) if predicts else []
-    )
-    outcome = results.publish(context, sums, scored, space, own)
+    metrics = stage.scoring.metrics
+    sums = Sums.merged(shares, metrics)
+    scored = results.scored(sums, metrics, stage.metrics is not None, stage.confidence) if predicts else []
+    outcome = results.publish(context, sums, scored, space, figures)
     pictures.save(context, draw(scored, examples))
     return outcome
 
@@ -204,18 +210,22 @@ def _advise_linear(model: Model, spec: Spec, scores: Mapping[str, float]) -> Non
             return
 
 
-def _normals(
+def _average_past(
     stage: Evaluation, context: JobContext, world: World, targets: Sequence[str], sampling: Sampling
-) -> Normals | None:
-    if "past" in context.data:
-        reader = FrameReader(context.data["past"], context.storage)
-        index = reader.stored.schema.index
-        names = [name for name in reader.quantities if name in targets and "truth" not in context.data]
-        rows = index.rows_of(stage.training.splits(index)[0])
-        windowed = bool(sampling.frames)
-        average(reader, rows, names or reader.quantities, windowed, context, world)
-        return Normals(context.storage, context.folder)
-    return Normals(context.storage, context.folders[CLIMATOLOGY]) if CLIMATOLOGY in context.folders else None
+) -> None:
+    """Write the training split's climatology into the job's folder."""
+    reader = FrameReader(context.data["past"], context.storage)
+    index = reader.stored.schema.index
+    names = [name for name in reader.quantities if name in targets and "truth" not in context.data]
+    rows = index.rows_of(stage.training.splits(index)[0])
+    average(reader, rows, names or reader.quantities, bool(sampling.frames), context, world)
+
+
+def _normals(stage: Evaluation, context: JobContext) -> Normals | None:
+    """The climatology that the stage is given, or else the one that it has written, if it needs any."""
+    if not stage.scoring.needs_climatology:
+        return None
+    return Normals(context.storage, context.folders.get(CLIMATOLOGY, context.folder))
 
 
 class _Frames:
@@ -270,25 +280,25 @@ class _Frames:
         initial = samples.places(prediction.frame if prediction.initial is None else prediction.initial)[0]
         for who in self._baselines:
             if who in prediction.baselines:
-                forecasts[who] = samples.predicted(
-                    replace(prediction, predicted=prediction.baselines[who], members=False)
-                )
+                as_predicted = replace(prediction, predicted=prediction.baselines[who], members=False)
+                forecasts[who] = samples.predicted(as_predicted)
             elif who == CLIMATOLOGY:
                 forecasts[who] = {name: array for name, array in normal.items() if name not in prediction.classes}
             elif who == PERSISTENCE and prediction.initial is not None:
                 names = self._truth.stored_names(prediction, list(truth))
-                if self._persisted[0] != (key := (sample_ids(*places, prediction.initial).tobytes(), names)):
+                key = mix(*places, prediction.initial).tobytes(), names
+                if self._persisted[0] != key:  # all leads of a batch persist the same
                     self._persisted = key, self._truth.reader.labelled(samples, prediction.initial, names)
                 forecasts[who] = self._persisted[1]
             elif self._given.has(who):
-                forecasts[who] = self._given.of_samples(who, truth, samples, prediction.frame, initial, lead)
+                forecasts[who] = self._given.like(who, truth, samples, prediction.frame, initial, lead)
             else:
                 cause = "last state to persist" if who == PERSISTENCE else f"baseline '{who}' in its predictions"
                 raise ConfigError(f"this task has no {cause}", hint=f"remove `{who}`", field="baselines")
             if not forecasts[who]:
                 raise ConfigError(f"{who} has nothing to say of {list(truth)}", hint="remove it", field="baselines")
         columns, units = self.labels.columns(samples.places(prediction.frame)[0]), self.labels.units(initial)
-        return Frame(truth, forecasts, sample_ids(*places, prediction.frame), lead, normal, batch, columns, units)
+        return Frame(truth, forecasts, mix(*places, prediction.frame), lead, normal, batch, columns, units)
 
 
 def _one(tensors: Batch, sample: int) -> Batch:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pipeline import ConfigError, axes, grids
 
 Interpolation = Literal["nearest", "bilinear"]
+_HALF_AND_A_LITTLE = 0.525
 
 
 class AtStations:
@@ -64,14 +65,15 @@ def _nearest(
     grid = grids.on_sphere(lat.values, lon.values)
     flat, points, weights = np.nan_to_num(grid.reshape(-1, 3)), [], []
     for station in grids.on_sphere(their_lat, their_lon):
-        points.append(point := int(np.argmax(flat @ np.nan_to_num(station))))
+        point = int(np.argmax(flat @ np.nan_to_num(station)))
+        points.append(point)
         if lat.ndim == 1:  # a list of cells has no neighbours but the nearest
             sides = [np.sqrt(2) * np.partition(np.linalg.norm(flat - flat[point], axis=1), 1)[1]] * 2
         else:
             at = np.array(np.unravel_index(point, lat.shape))
             beside = [at + step * (1 if at[i] == 0 else -1) for i, step in enumerate(np.eye(lat.ndim, dtype=int))]
             sides = [np.linalg.norm(grid[tuple(own % lat.shape)] - flat[point]) for own in beside]
-        is_inside = np.linalg.norm(station - flat[point]) <= 0.525 * np.linalg.norm(sides)
+        is_inside = np.linalg.norm(station - flat[point]) <= _HALF_AND_A_LITTLE * np.linalg.norm(sides)
         weights.append(1.0 if is_inside else np.nan)
     return np.array(points)[:, None], np.array(weights)[:, None]
 

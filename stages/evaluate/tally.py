@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,7 +52,7 @@ class Sums:
     classified: set[str] = field(default_factory=set)
     points: Counter[tuple[str, str]] = field(default_factory=Counter)
     squares: dict[tuple[str, str], float] = field(default_factory=dict)
-    """Of the truth at those points, summed. With their count, it tells whether two scores were taken on the same."""
+    """The sum of the truth's square there. With their count, it tells whether two scores have the same points."""
     samples: int = 0
     ledger: Ledger = field(default_factory=Ledger)
 
@@ -105,7 +105,8 @@ class Tally:
         for name, truth in frame.truth.items():
             self.sums.units[name] = str(truth.attrs.get("units", ""))
             classified = is_classified(frame.forecasts[MODEL][name], truth)
-            self.sums.classified |= {name} if classified else set()
+            if classified:
+                self.sums.classified.add(name)
             for levels, chosen in self._levels(truth):
                 self._add_level(frame, name, levels, chosen, classified)
 
@@ -120,8 +121,8 @@ class Tally:
         truth = frame.truth[name].isel(chosen)
         weights = np.where(truth.values >= 0 if classified else np.isfinite(truth.values), area_weights(truth), 0.0)
         normal = frame.climatology[name].isel(chosen) if name in frame.climatology else None
-        areas = [(region, inside(truth, bounds)) for region, bounds in self._regions.items()]
-        groups = [(own, list(_groups(own, truth, frame))) for own in self._by]
+        areas = {region: inside(truth, bounds) for region, bounds in self._regions.items()}
+        groups = [(by, _groups(by, truth, frame)) for by in self._by]
         for who, forecasts in frame.forecasts.items():
             if name not in forecasts:
                 continue
@@ -131,13 +132,13 @@ class Tally:
             known = (weights > 0) & (finite.all(axis=1) if second else finite)
             # A baseline has no value where its own input is missing. A model may not skip points.
             if who == MODEL and (skipped := np.count_nonzero(weights) - np.count_nonzero(known)):
-                raise DataError(
-                    f"the model predicts NaN or infinity at {skipped:,} points of '{name}' that have a truth"
-                )
+                message = f"the model predicts NaN or infinity at {skipped:,} points of '{name}' that have a truth"
+                raise DataError(message)
             self.sums.points[name, who] += int(np.count_nonzero(known))
             squares = float(np.square(truth.values[known]).sum())
             self.sums.squares[name, who] = self.sums.squares.get((name, who), 0) + squares
-            for region, area in [(EVERYWHERE, known), *((r, known & area) for r, area in areas if area is not None)]:
+            regional = {region: known & area for region, area in areas.items() if area is not None}
+            for region, area in {EVERYWHERE: known, **regional}.items():
                 if not area.any():
                     continue
                 case = _comparison(frame, truth, forecast, np.where(area, weights, 0.0), normal)
@@ -149,22 +150,24 @@ class Tally:
                         self._measure(name, cell, _some(case, samples), units)
 
     def _measure(self, name: str, cell: Cell, case: Comparison, units: Sequence[Unit] | None) -> None:
-        kept = []
+        with_pages = {}
         for number, metric in enumerate(self._metrics):
-            if (sums := metric.sums(case)) is not None:
-                if not isinstance(sums, Mapping):
-                    hint = 'return them by name: {"total": ..., "weight": ...}'
-                    raise ConfigError(f"the sums of {metric.name} are no dict", hint=hint, field="metrics")
-                self.sums.put(name, number, cell, sums, metric)
-                kept += [number] if units and Ledger.takes(metric, _without_records(metric, sums)) else []
-        for unit in dict.fromkeys(units or ()):
-            part = _some(case, np.flatnonzero([own == unit for own in units or ()]))
-            if part.weights.values.any():
-                self.sums.ledger.add(Page(name, POINTS, cell), unit, _points(part))
-                for number in kept:
-                    if (sums := self._metrics[number].sums(part)) is not None:
-                        additive = _without_records(self._metrics[number], sums)
-                        self.sums.ledger.add(Page(name, number, cell), unit, additive)
+            if (sums := metric.sums(case)) is None:
+                continue
+            if not isinstance(sums, Mapping):
+                hint = 'return them by name: {"total": ..., "weight": ...}'
+                raise ConfigError(f"the sums of {metric.name} are no dict", hint=hint, field="metrics")
+            self.sums.put(name, number, cell, sums, metric)
+            if units and Ledger.takes(metric, _without_records(metric, sums)):
+                with_pages[number] = metric
+        for unit, samples in _places_by_label(units or ()).items():
+            part = _some(case, samples)
+            if not part.weights.values.any():
+                continue
+            self.sums.ledger.add(Page(name, POINTS, cell), unit, _points(part))
+            for number, metric in with_pages.items():
+                if (sums := metric.sums(part)) is not None:
+                    self.sums.ledger.add(Page(name, number, cell), unit, _without_records(metric, sums))
 
     def _levels(self, truth: xr.DataArray) -> Iterator[tuple[Labels, dict[str, int]]]:
         found = axes.level_axes(truth.to_dataset(name="__truth__"))
@@ -191,14 +194,22 @@ Group = tuple[Labels, NDArray[np.intp]]
 """Its labels, and its samples."""
 
 
-def _groups(by: Grouping, truth: xr.DataArray, frame: Frame) -> Iterator[Group]:
+def _groups(by: Grouping, truth: xr.DataArray, frame: Frame) -> list[Group]:
     names = names_in([by])
     columns = [frame.columns[name] if name in frame.columns else _labels(truth, name) for name in names]
-    found: dict[Labels, list[int]] = {}
-    for sample in range(len(truth)):
-        labels = ((name.rpartition(".")[2], _plain(own[sample])) for name, own in zip(names, columns, strict=True))
-        found.setdefault(tuple(labels), []).append(sample)
-    return ((labels, np.array(samples)) for labels, samples in found.items())
+    labels = [
+        tuple((name.rpartition(".")[2], _plain(column[sample])) for name, column in zip(names, columns, strict=True))
+        for sample in range(len(truth))
+    ]
+    return list(_places_by_label(labels).items())
+
+
+def _places_by_label(labels: Iterable[Any]) -> dict[Any, NDArray[np.intp]]:
+    """Where each label occurs, in the order in which they first do."""
+    found: dict[Any, list[int]] = {}
+    for place, label in enumerate(labels):
+        found.setdefault(label, []).append(place)
+    return {label: np.array(places) for label, places in found.items()}
 
 
 def _labels(truth: xr.DataArray, name: str) -> Any:
@@ -221,16 +232,6 @@ def _without_records(metric: Metric, sums: Mapping[str, Any]) -> Mapping[str, An
 
 def _points(case: Comparison) -> dict[str, float]:
     return {"weight": case.weights.values.sum(), "squares": (case.weights.values * case.truth.values**2).sum()}
-
-
-def sample_ids(*columns: Any) -> NDArray[np.uint64]:
-    """A well-mixed number for each sample, from the whole numbers that identify it. The mixer is SplitMix64's."""
-    ids = np.zeros(1, np.uint64)
-    for column in columns:
-        ids = ids + np.atleast_1d(column).astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-            ids = (ids ^ (ids >> np.uint64(shift))) * np.uint64(factor)
-    return ids
 
 
 def _shortened(groups: Collection[Labels]) -> dict[Labels, Labels]:

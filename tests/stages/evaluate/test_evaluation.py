@@ -355,6 +355,17 @@ def test_climatology_is_summed_in_bounded_memory_and_shared(cache, monkeypatch):
     assert again.stages["climatology"].open().month.values.tolist() == [1] * 4 + [2] * 4 + [-1]
 
 
+def test_a_climatology_is_matched_by_names_along_an_axis_too(cache):
+    data = weather(8)
+    data = xr.concat([data, data + 50], xr.Variable("band", ["red", "blue"])).transpose("time", ...)
+    fields = {"split": None, "metrics": ["mae"], "baselines": ["climatology"]}
+    found = [
+        run(Evaluate(input=data, data=data, climatology=Climatology(input=past), **fields), cache=cache).metrics
+        for past in (data, data.isel(band=[1, 0]))
+    ]
+    assert found[1]["climatology/air/mae"] == found[0]["climatology/air/mae"] < 25
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
