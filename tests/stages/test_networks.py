@@ -226,3 +226,14 @@ def test_the_inverse_transform_is_given_a_real_mean(monkeypatch):
     monkeypatch.setattr(torch.fft, "irfft", lambda x, *rest, **named: given.append(x) or irfft(x, *rest, **named))
     SpectralConvolution(2, [3, 3])(1 + torch.randn(1, 8, 8, 2))
     assert not given[0][:, :, 0].imag.any() and given[0][:, :, 1].imag.all()
+
+
+def test_a_unet_of_a_large_and_nearly_empty_volume_is_as_exact_as_float32_allows():
+    from stages.pde.networks.layers import Layers
+    from stages.pde.networks.unet import UNetwork
+
+    torch.manual_seed(0)
+    network, volume = UNetwork(1, 2, None, 8, 1, Layers(3, (False,) * 3), True), torch.zeros(1, 1, 48, 48, 48)
+    volume[..., 10:20, 10:20, 10:20] = 1
+    with torch.no_grad():
+        torch.testing.assert_close(network(volume), network.double()(volume.double()).float(), atol=3e-5, rtol=0)

@@ -23,7 +23,7 @@ class Layers:
 
     def conv(self, given: int, wanted: int, size: int, beyond: Padding = "zeros") -> nn.Module:
         """It keeps the grid. `beyond` is what it finds past the walls, if there are any."""
-        kind = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[self.dimensions - 1]
+        kind = (nn.Conv1d, nn.Conv2d, _Conv3d)[self.dimensions - 1]
         if size == 1 or len(set(self.periodic)) == 1:
             mode: Padding = "circular" if all(self.periodic) and size > 1 else beyond
             return kind(given, wanted, size, padding=size // 2, padding_mode=mode)
@@ -40,6 +40,18 @@ class Layers:
         if self.dimensions == 3:
             return _HalvedVolume()
         return (nn.AvgPool1d, nn.AvgPool2d)[self.dimensions - 1](2, ceil_mode=True)
+
+
+class _Conv3d(nn.Conv3d):
+    """A CPU convolves volumes faster with their channels last.
+
+    The output is laid out as usual again, since in that layout a CPU's group norm loses several digits.
+    """
+
+    def forward(self, volumes: Tensor) -> Tensor:
+        if not volumes.is_cpu:
+            return super().forward(volumes)
+        return super().forward(volumes.to(memory_format=torch.channels_last_3d)).contiguous()
 
 
 class _HalvedVolume(nn.Module):
