@@ -12,7 +12,7 @@ from stages import losses
 from stages.arguments.options import check_distinct
 from stages.arguments.variables import check_variables, row_data
 from stages.coordinates.areas import cosine_on
-from stages.tensors.channels import layout_of
+from stages.tensors.channels import check_unpadded, layout_of
 from stages.tensors.ports import shape_of
 from stages.trained.outputs import Outputs
 
@@ -43,6 +43,13 @@ class Supervised(GridTask):
         return self
 
     def sampling(self, schema: Schema) -> Mapping[str, Any]:
+        variables = schema.template.variables  # `spec` refuses a name that is not among them
+        inputs, targets = (
+            {dim for name in names if name in variables for dim in variables[name].dims}
+            for names in (self.inputs, self.targets)
+        )
+        if inputs & targets <= {schema.axis}:  # from fields to a few numbers
+            check_unpadded(schema, inputs, self.crop)
         return {"variables": list(dict.fromkeys([*self.inputs, *self.targets]))}
 
     def spec(self, schema: Schema) -> Spec:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
 
-from pipeline import ConfigError, Schema, Spec, axes, devices
+from pipeline import ConfigError, Schema, Spec, axes, devices, extents
 from stages.arguments.variables import stepped_axes
 from stages.tokenize import PATCH, TOKEN, VALID
 
@@ -95,6 +95,23 @@ def unfold(values: Tensor, layout: Layout, grid: Sequence[str]) -> Tensor:
     lead, folded = values.ndim - len(grid) - 1, [dim for dim in layout if dim not in grid]
     apart = values.reshape(*values.shape[:lead], *(layout[dim] for dim in folded), *values.shape[lead + 1 :])
     return apart.permute(*range(lead), *(lead + [*folded, *grid].index(dim) for dim in layout))
+
+
+def check_unpadded(schema: Schema, dims: Iterable[Hashable], crop: Mapping[str, int] | None) -> None:
+    """Refuse padding along axes that a model sums up, as a classifier does a picture's, unless crops avoid it.
+
+    No loss could leave that padding out, and the model could learn the answer from the pictures' sizes.
+    """
+    sizes = {dim: schema.template.sizes[dim] for dim in dims}
+    for axis, lengths in extents.of(schema.index.coords, sizes).items():
+        if (least := int(lengths.min())) < (crop or {}).get(axis, math.inf):
+            raise ConfigError(
+                f"the samples are from {least} to {lengths.max()} long in '{axis}', "
+                "so the model would see the padding of the shorter ones",
+                hint="resize PNG and JPEG files on fetch, as with `format: {use: picture, size: [224, 224]}`; "
+                f"or give the task a `crop` that fits them all, of at most {least} in '{axis}'",
+                field="task",
+            )
 
 
 def usual_changes(batches: Iterable[Mapping[str, Tensor]]) -> dict[str, list[float]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -10,9 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
-from pipeline import ConfigError, DataError, GridTask, Prediction, Role, Schema, Spec, Step, devices, extents, suggest
+from pipeline import ConfigError, DataError, GridTask, Prediction, Role, Schema, Spec, Step, devices, suggest
 from stages.arguments.options import ShareBelowOne, check_distinct
 from stages.arguments.variables import check_variables, row_data
+from stages.tensors.channels import check_unpadded
 from stages.tensors.ports import check_returned
 from stages.trained.outputs import Outputs
 from stages.vision import labels, layout
@@ -64,7 +64,9 @@ class Classify(GridTask):
         return self
 
     def sampling(self, schema: Schema) -> Mapping[str, Any]:
-        return {"variables": [*self._inputs(schema), self.label]}
+        names = self._inputs(schema)
+        check_unpadded(schema, {dim for name in names for dim in schema.template[name].dims}, self.crop)
+        return {"variables": [*names, self.label]}
 
     def class_variables(self) -> Sequence[str]:
         return [self.label]
@@ -91,15 +93,10 @@ class Classify(GridTask):
 
     def model_spec(self, schema: Schema) -> Spec:
         spec = super().model_spec(schema)
-        self._check_padding(schema, spec)
         for shape in spec.extras["shapes"].values():
             if self.augment and len(shape) == 3:
                 self.augment.check_grid(dict(zip(self.grid_axes(schema, spec), shape[1:], strict=False)))
         return spec
-
-    def serving(self, trained: Spec, schema: Schema, any_resolution: bool) -> Spec:
-        self._check_padding(schema, self.spec(schema))
-        return super().serving(trained, schema, any_resolution)
 
     def calibration(self, schema: Schema) -> Mapping[str, Any]:
         return {"variables": [self.label], "batch_size": 1 << 14, "shuffle": False, "buffer": "64MB", "crop": None}
@@ -178,20 +175,6 @@ class Classify(GridTask):
     def _check_classes(self, classes: Sequence[Any]) -> None:
         if isinstance(self.class_weights, dict):
             labels.check_among(self.class_weights, classes, "task.class_weights")
-
-    def _check_padding(self, schema: Schema, spec: Spec) -> None:
-        """A network would take padding for part of the picture, and could tell the classes by their pictures' sizes."""
-        crop = self.crop or {}
-        seen = {axis for layout in spec.extras["layouts"].values() for axis in layout}
-        for axis, lengths in extents.of(schema.index.coords, {dim: schema.template.sizes[dim] for dim in seen}).items():
-            if (least := int(lengths.min())) < crop.get(axis, math.inf):
-                raise ConfigError(
-                    f"the samples are from {least} to {lengths.max()} long in '{axis}', "
-                    "so the model would see the padding of the shorter ones",
-                    hint="resize PNG and JPEG files on fetch, as with `format: {use: picture, size: [224, 224]}`; "
-                    f"or give the task a `crop` that fits them all, of at most {least} in '{axis}'",
-                    field="task",
-                )
 
     def _truth(self, batch: Mapping[str, Tensor], step: Step) -> Tensor:
         return labels.numbers(batch, self.label, step.spec, self.unlabeled)

@@ -404,7 +404,7 @@ def with_value(value):
         (dataset().rename(x="band"), {}, "has the axis 'band', of levels or channels"),
         (dataset().isel(y=0), {}, r"lies on the axes \['x'\]"),
         (dataset(), {"inputs": ["mask"]}, "is among the inputs"),
-        (dataset(), {"background": 7}, "there is no class 7"),
+        (dataset(), {"background": 7}, "there is no class '7'"),
         (dataset(), {"classes": [0, 1]}, r"is 2 in row \d, which is not among the classes \[0, 1\]"),
         (with_value(255), {}, "is 255 at 1 training points.*ignore: 255"),
         (with_value(0.5), {}, "is 0.5 in row 4, which is no class"),

@@ -139,7 +139,7 @@ def test_weighted_loss_is_torchs(given, expected):
         ([0, 1, 2], {"classes": [0, 1]}, r"is 2 in row 2, which is not among the classes \[0, 1\]"),
         ([0, 1, 2], {"class_weights": {3: 2}}, "there is no class '3'"),
         ([0, 1, 2], {"label": "lable"}, "did you mean 'label'"),
-        ([0, 1, 2], {}, r"the model returned \(3, 2\)\n.*\(batch, 3\)"),
+        ([0, 1, 2], {}, r"the model returned \(3, 2\) instead of \(3, 3\)\n.*\(batch, class\)"),
     ],
 )
 def test_what_cannot_be_classified_is_refused(labels, fields, message):
@@ -172,8 +172,11 @@ def test_pictures_of_unequal_shape_must_be_resized_or_cropped(tmp_path, cache):
         return Train(input=photos, task=Classify(crop=crop), model=TINY, steps=1, batch_size=2)
 
     for crop in (None, {"y": 6}, {"y": 6, "x": 8}):
-        with pytest.raises((ConfigError, StageError), match=r"(?s)padding of the shorter.*size: \[224, 224\]"):
+        with pytest.raises(ConfigError, match=r"(?s)padding of the shorter.*size: \[224, 224\]"):
             run(training(crop), cache=cache)
+    regression = {"use": "supervised", "inputs": ["image"], "targets": ["label"]}
+    with pytest.raises(ConfigError, match="from 6 to 10 long in 'y'"):
+        run(Train(input=training().input, task=regression, model=TINY, steps=1), cache=cache)
     for stage in (training(size=(5, 5)), training({"y": 6, "x": 7})):
         assert run(Evaluate(input=stage, split=None, save=False), cache=cache).metrics["samples"] == 4
 
@@ -185,11 +188,10 @@ def test_classifiers_have_intervals_and_a_scorecard(cache):
     scores = Evaluate(input=model, metrics=["accuracy", "recall"], **fields)
     card = run(Scorecard(of=[scores]), cache=cache).metrics
     expected = scipy.stats.ttest_1samp(np.arange(60) % 3 == 0, 0).confidence_interval()
-    assert (card["majority/label/accuracy_low"], card["majority/label/accuracy_high"]) == pytest.approx(
-        expected, abs=0.03
-    )
+    interval = card["majority/label/accuracy_low"], card["majority/label/accuracy_high"]
+    assert interval == pytest.approx(tuple(expected), abs=0.03)
     assert card["majority/label/macro_recall"] == pytest.approx(1 / 3) and "model_1/label/accuracy_p" in card
-    with pytest.raises((ConfigError, StageError), match="none can be compared"):
+    with pytest.raises(ConfigError, match="none can be compared"):
         run(Scorecard(of=[Evaluate(input=model, metrics=["auc"], **fields)]), cache=cache)
 
 
