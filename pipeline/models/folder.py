@@ -118,7 +118,7 @@ class ModelFolder:
         """Weights from elsewhere may come without one."""
         if self.is_file:
             text = self.metadata().get("spec")
-            return None if text is None else Spec(**serial.loads(text))
+            return None if text is None else Spec(**serial.loads(text.encode()))
         if self.storage.exists(f"{self.url}/{DESCRIPTION}"):
             return self.spec()
         state = self._checkpoint()

@@ -58,10 +58,8 @@ class Frozen:
             loaded = load_model(folder.url, storage=storage)
         assert isinstance(loaded.module, Fitted)
         description = folder.parts().model
-        charged = [
-            step for _, step in loaded.chain.steps if isinstance(step, ModelTransform) and isinstance(step, Charges)
-        ]
-        modifier = Modifier.of(charged[0]) if charged else None
+        model_steps = [step for _, step in loaded.chain.steps if isinstance(step, ModelTransform)]
+        modifier = next((Modifier.of(step) for step in model_steps if isinstance(step, Charges)), None)
         return cls(description, _recipe(description), loaded.spec, loaded.module, folder.catalog(), modifier)
 
     def on(self, device: str | torch.device) -> Frozen:
