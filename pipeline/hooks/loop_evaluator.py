@@ -16,7 +16,7 @@ from pipeline.events import TrainingStarted
 from pipeline.graph.job import JobContext
 from pipeline.hooks.evaluator import Evaluator
 from pipeline.models.folder import ModelFolder
-from pipeline.models.task import Spec, Step
+from pipeline.models.task import Spec
 from pipeline.ranks import signals
 from pipeline.ranks.world import World
 from pipeline.training.feed import Feed, FeedSettings
@@ -55,8 +55,7 @@ class LoopEvaluator(Evaluator):
         with model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs)):
             hooks = self.get_all_hooks()
             lengths = [len(hook.buffer) for hook in hooks]
-            task, step = self._training.task, Step(self._spec, self._training.seed)
-            task.training_step(model.eval(), task.training_batch(self._feed.filler, step), step)
+            self._feed.try_model(model, self._spec)
             for hook, length in zip(hooks, lengths, strict=True):
                 del hook.buffer[length:]
         model.train(was_training)
@@ -117,7 +116,7 @@ class LoopEvaluator(Evaluator):
         # As in the other flavours, a call takes steps and nothing else: a validation would fire forward hooks.
         if not any(scheduled.follows_figure for scheduled in loop.optimizers.values()):
             loop.feed = loop.feed.without_validation()
-        with self._around(next(iter(loop.optimizers.values())).optimizer):
+        with self._around(loop.first_optimizer.optimizer):
             loop.run()
 
     def _evaluate(self, model: torch.nn.Module) -> Any:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+import torch
+
 from pipeline.arrays.schema import Index
 from pipeline.batch_sizes import BatchSize
 from pipeline.errors import ConfigError
@@ -16,7 +18,7 @@ from pipeline.graph.component import overrides
 from pipeline.graph.job import StoredData
 from pipeline.loader.dataset import Batch, ShardedDataset
 from pipeline.loader.sampler import InTurn, Sampler
-from pipeline.models.task import Task
+from pipeline.models.task import Spec, Step, Task
 from pipeline.ranks.world import World
 from pipeline.storage.access import Storage
 from pipeline.storage.quota import DiskCache
@@ -95,6 +97,11 @@ class Feed:
     def filler(self) -> Batch:
         """Two samples, for when the model must run and its result does not count."""
         return self._world.place(next(iter(self.sample(2))))
+
+    def try_model(self, module: torch.nn.Module, spec: Spec) -> None:
+        """Put a model into its mode of evaluation, and have the task call it on the filler."""
+        task, step = self._settings.task, Step(spec, self._settings.seed)
+        task.training_step(module.eval(), task.training_batch(self.filler, step), step)
 
     def _dataset(self, split: str | None, field: str, **changes: Any) -> ShardedDataset:
         settings, world = self._settings, self._world

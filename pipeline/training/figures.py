@@ -78,14 +78,7 @@ class Figures:
         return tables
 
     def _take(self, world: World) -> dict[str, list[Any]]:
-        own = {
-            name: part
-            if isinstance(part, list)
-            else tuple(map(float, part))
-            if isinstance(part, tuple)
-            else float(part)
-            for name, part in self._parts.items()
-        }
+        own = {name: _on_host(part) for name, part in self._parts.items()}
         self._parts, self._tables = {}, {}
         found: dict[str, list[Any]] = {}
         for share in world.gather(own):
@@ -96,6 +89,13 @@ class Figures:
 
 def mean(total: float, count: float) -> float:
     return float(total / count) if count else math.nan
+
+
+def _on_host(part: Any) -> Any:
+    """A figure so far is a list of arrays for a function to reduce, a mean's sum and count, or one tensor."""
+    if isinstance(part, list):
+        return part
+    return tuple(map(float, part)) if isinstance(part, tuple) else float(part)
 
 
 def _listed(column: Any) -> list[Any]:

@@ -62,31 +62,34 @@ def fit(settings: FitSettings, context: JobContext, world: World) -> Outcome:
     # Weights belong with the statistics that they were trained with, so a resumed run does not take those again.
     spec = Spec(**checkpoint["spec"]) if checkpoint else calibrated(settings, stored, feed, chain, world)
     module = fresh_module(settings, spec)
-    left = tuning.Leftovers([], [])
+    leftovers = tuning.Leftovers([], [])
     if source and weights is not None:
-        left = tuning.load(module, weights, settings.init, urls.redact(source))
+        leftovers = tuning.load(module, weights, settings.init, urls.redact(source))
         del weights
-    if str(left) and world.rank == 0:
-        warnings.warn(str(left), stacklevel=1)
+    if str(leftovers) and world.rank == 0:
+        warnings.warn(str(leftovers), stacklevel=1)
     module.to(world.device)
     if any(map(torch.nn.parameter.is_lazy, module.parameters())):  # they get their shapes from a first batch
-        step = Step(spec, settings.seed)
-        settings.task.training_step(module.eval(), settings.task.training_batch(feed.filler, step), step)
+        feed.try_model(module, spec)
 
     def splits(split: Literal["training", "validation"]) -> Iterator[Batch]:
         return _batches(settings, spec, map(world.place, feed.whole(split, _CALIBRATION_BATCH)))
 
     if not checkpoint:
         settings.model.before_training(module, settings.task, spec, splits)
-    merge_adapters = tuning.add_adapters(module, settings.lora, left.not_loaded) if settings.lora else None
+    merge_adapters = tuning.add_adapters(module, settings.lora, leftovers.not_loaded) if settings.lora else None
     tuning.freeze(module, settings.freeze or ())
+    # This only refuses a pattern that matches nothing.
     tuning.matching(settings.loop.optimizing.parameter_groups or (), tuning.parameters_of(module), "parameter_groups")
     trained = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
     loop = Loop(settings.loop, module, spec, feed, world, name=context.name, steps=feed.steps, overseer=saver)
     resumed_from = saver.resume(loop, checkpoint)
     del checkpoint  # it holds a copy of every weight
-    facts: dict[str, Any] = {"run": saver.run_id, **({} if resumed_from is None else {"resumed_from": resumed_from})}
-    facts |= {"init": asdict(left)} if settings.init else {}
+    facts: dict[str, Any] = {"run": saver.run_id}
+    if resumed_from is not None:
+        facts["resumed_from"] = resumed_from
+    if settings.init:
+        facts["init"] = asdict(leftovers)
     records.save_surroundings(folder, world, facts)
     world.emit(TrainingStarted(context.name, saver.run_id, loop.steps, resumed_from))
     with saver.stoppable(loop):
@@ -101,17 +104,22 @@ def fit(settings: FitSettings, context: JobContext, world: World) -> Outcome:
             folder.save_model(module.state_dict(), spec, context.recipe)
         saver.finish(loop)
         waiting = max(world.gather(loop.data_wait))
-    state, best = loop.state, loop.best_weights is not None
-    metrics = {
-        "steps": state.step,
-        **(state.best_figures if best else state.figures),
-        **({"best_step": state.best_step or 0} if best else {}),
-        **adjusted,
-        "parameters": sum(parameter.numel() for parameter in module.parameters()),
-        **({"trained_parameters": trained} if settings.freeze or settings.lora else {}),
-        "data_wait": waiting,
-    }
-    return Outcome(metrics, {**facts, **({"stopped_early": True} if state.step < loop.steps else {})})
+    metrics = {**_figures_of(loop), **adjusted}
+    metrics["parameters"] = sum(parameter.numel() for parameter in module.parameters())
+    if settings.freeze or settings.lora:
+        metrics["trained_parameters"] = trained
+    metrics["data_wait"] = waiting
+    if loop.state.step < loop.steps:
+        facts["stopped_early"] = True
+    return Outcome(metrics, facts)
+
+
+def _figures_of(loop: Loop) -> dict[str, float]:
+    """Those of the epoch whose weights a finished loop has left in the model."""
+    state = loop.state
+    if loop.best_weights is None:
+        return {"steps": state.step, **state.figures}
+    return {"steps": state.step, **state.best_figures, "best_step": state.best_step or 0}
 
 
 def calibrated(settings: FitSettings, stored: Spec | None, feed: Feed, chain: Chain, world: World) -> Spec:

@@ -1,4 +1,8 @@
-"""The training loop: the same for every task, and on any number of ranks."""
+"""The training loop: the same for every task, and on any number of ranks.
+
+It counts steps and epochs, validates and keeps the log. The rest is left to those that it works with: a `Feed` gives
+batches, a `Stepper` takes each step, `Replicas` keep the ranks alike, and an `Overseer` saves and stops it.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from pipeline.errors import ConfigError, PipelineError, StorageError, suggest
@@ -22,7 +25,9 @@ from pipeline.models.task import Spec, Step, Task
 from pipeline.ranks.world import World
 from pipeline.training.feed import Feed
 from pipeline.training.figures import Figures, mean
-from pipeline.training.optimization import Average, OptimizerSettings, build_optimizers
+from pipeline.training.objective import Objective
+from pipeline.training.optimization import Average, OptimizerSettings, Scheduled, build_optimizers
+from pipeline.training.replicas import replicate
 from pipeline.training.settings import EarlyStopping
 from pipeline.training.stepper import Stepper, StepSettings, seed_everything
 
@@ -33,6 +38,7 @@ _REPORT_SECONDS = 0.2
 class LoopSettings:
     task: Task
     seed: int
+    sync_batch_norm: bool
     ema: float | None
     monitor: str
     maximize: bool
@@ -106,12 +112,18 @@ class Loop:
         self.settings, self.module, self.feed, self.world = settings, module, feed, world
         self.name, self.steps, self._per_epoch = name, steps, len(feed.batches)
         self.optimizers = build_optimizers(settings.optimizing, module, steps, -(-steps // self._per_epoch))
-        self.stepper = Stepper(settings.stepping, module, self.optimizers, feed, world, patch_loss)
+        self._replicas = replicate(Objective(module, settings.task, patch_loss), world, feed, settings.sync_batch_norm)
+        self.stepper = Stepper(settings.stepping, self._replicas, self.optimizers, feed.batches.batch_size)
         self.average = Average(module, settings.ema) if settings.ema else None
         self.state = State()
         self.best_weights: dict[str, Tensor] | None = None
         self.spec = spec
         self._waited = self._trained = self._reported = 0.0
+
+    @property
+    def first_optimizer(self) -> Scheduled:
+        """The one whose rate is logged, and around whose steps an evaluator's tasks run."""
+        return next(iter(self.optimizers.values()))
 
     @property
     def data_wait(self) -> float:
@@ -175,12 +187,7 @@ class Loop:
         if data is None:
             return {}, {}
         self.module.eval()
-        if world.size > 1:  # each rank's running statistics have seen its own last batch
-            for buffer in self.module.buffers():
-                dense = buffer.contiguous()  # NCCL refuses any other, and gloo would copy the wrong elements
-                dist.broadcast(dense, 0)
-                if dense is not buffer:
-                    buffer.copy_(dense)
+        self._replicas.share_buffers()
         seed_everything(world, self.settings.seed, -1)
         figures, step = Figures(task.reducers()), self._step(training=False)
         data.set_epoch(0)
@@ -192,9 +199,10 @@ class Loop:
                     with self.stepper.autocast():
                         figures.add(task.evaluation_step(self.module, given, step), samples)
                 # A validation may outlast the notice that a scheduler gives.
-                votes = [] if part else self._overseer.votes()
-                if votes and any((votes := world.sum(torch.tensor(votes).double()).tolist())[1:]):
-                    break
+                if not part and (wishes := self._overseer.votes()):
+                    votes = world.sum(torch.tensor(wishes).double()).tolist()
+                    if any(votes[1:]):
+                        break
         if any(votes[1:]):
             self._overseer.between_batches(self, votes)
         tables = {} if part else figures.take_tables(world)
@@ -207,13 +215,14 @@ class Loop:
         self.module.train()
         for batch in self._timed(self._read(data)):
             step = self._step(training=True)
-            rate = next(iter(self.optimizers.values())).rate(state.step)
+            rate = self.first_optimizer.rate(state.step)
             if not (state.step + 1) % self._per_epoch:  # an epoch's last batch may be short
                 self.stepper.counts = {}
             losses, votes = self.stepper.step(batch, step, self._overseer.votes())
             state.step += 1
-            names = ["loss", *(f"{name}/loss" for name in self.optimizers)] if len(losses) > 1 else ["loss"]
-            self._add(dict(zip(names, [losses[0], *losses], strict=False)))
+            self._add({"loss": losses[0]})
+            if len(losses) > 1:
+                self._add({f"{name}/loss": loss for name, loss in zip(self.optimizers, losses, strict=True)})
             for scheduled, loss in zip(self.optimizers.values(), losses, strict=True):
                 scheduled.record(*loss)
                 scheduled.advance("step")
@@ -237,7 +246,9 @@ class Loop:
             validated, tables = self._validated()
         figures |= {f"val/{name}": value for name, value in validated.items()}
         self._overseer.keep_tables(self, epoch, tables)
-        state.figures, state.epoch_sums, state.closed = figures, {}, state.step
+        state.figures = figures
+        state.epoch_sums = {}
+        state.closed = state.step
         if settings.monitor in figures or settings.saves_best or settings.early_stopping:
             self._judge(self._monitored())
         if whole:
@@ -264,12 +275,14 @@ class Loop:
                 with self._averaged():
                     self.best_weights = detached(self.module.state_dict())
         if settings.early_stopping:
-            better = sign * value < state.bar - settings.early_stopping.min_delta
-            state.bar, state.stale_epochs = (sign * value, 0) if better else (state.bar, state.stale_epochs + 1)
+            if sign * value < state.bar - settings.early_stopping.min_delta:
+                state.bar, state.stale_epochs = sign * value, 0
+            else:
+                state.stale_epochs += 1
 
     def _step(self, training: bool) -> Step:
         number = self.state.step
-        rate = next(iter(self.optimizers.values())).share(number)
+        rate = self.first_optimizer.share(number)
         epoch = (number if training else max(number - 1, 0)) // self._per_epoch
         return Step(self.spec, self.settings.seed, training, epoch, number, rate, next(iter(self.optimizers)))
 
@@ -317,7 +330,8 @@ class Loop:
         asked = time.perf_counter()
         for batch in batches:
             given = time.perf_counter()
-            self._waited, self._trained = self._waited + given - asked, self._trained + given - asked
+            self._waited += given - asked
+            self._trained += given - asked
             try:
                 yield batch
             finally:

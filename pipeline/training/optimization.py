@@ -95,7 +95,8 @@ class Scheduled:
             if not self._intervals % self._recipe.every:
                 # The order is right, but torch cannot tell after a step that fp16 skipped, or after a resume.
                 vars(self.optimizer)["_opt_called"] = True
-                (total, count), self._losses = self._losses, [0.0, 0.0]
+                total, count = self._losses
+                self._losses = [0.0, 0.0]
                 if not self.follows_figure:
                     self._scheduler.step()
                 elif figure or count:

@@ -6,9 +6,9 @@ Training does not wait for an outage on their account. A checkpoint goes to a lo
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import re
-import signal
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -119,15 +119,16 @@ class Saver(Overseer):
     def between_batches(self, loop: Loop, votes: list[float]) -> None:
         late, *stops = votes
         step, every = loop.state.step, self._settings.every_steps
-        if step % len(loop.feed.batches):  # at an epoch's end, it waits for the validation
+        is_within_epoch = step % len(loop.feed.batches) != 0  # at an epoch's end, saving waits for the validation
+        if is_within_epoch:
             self._archive(loop)
         if any(stops):
             self._save(loop)
             self.finish(loop)
             self._world.gather(None)  # the first error ends every rank, so none may come before rank 0 has written
-            raise signals.Stopped.by(signal.SIGTERM if stops[0] else signal.SIGUSR1, step)
+            raise signals.Stopped.by(next(itertools.compress(signals.STOPS, stops)), step)
         self._due = self._due or bool(late) or bool(every and not step % every)
-        if self._due and step % len(loop.feed.batches):  # at an epoch's end, it waits for the validation
+        if self._due and is_within_epoch:
             self._save(loop)
         pause = max(self._log_pause, (self._logged_lines or 0) / _LOG_LINES_A_SECOND)
         if loop.state.log and time.monotonic() - self._logged_at >= pause:
