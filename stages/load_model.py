@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from pipeline import Optimizer, SavedModel
-from stages.optimizers import AdamW
+from pipeline import SavedModel
 
 
 class LoadModel(SavedModel):
@@ -11,6 +10,3 @@ class LoadModel(SavedModel):
 
     Its folder has the transforms that it was trained behind, with their statistics, so it takes data like its source.
     """
-
-    def _tuning_optimizer(self) -> Optimizer:
-        return AdamW()

@@ -73,6 +73,9 @@ class LoopEvaluator(Evaluator):
         make_loop = partial(Loop, settings, model, self._spec, feed, self._world, name=self._context.name)
         limits = [limit for limit in (max_steps, max_epochs and max_epochs * len(feed.batches)) if limit]
         if not limits:
+            if not (training.epochs or training.steps):
+                message = "the length of the fine-tuning is not given, and a loaded model has none of its own"
+                raise ConfigError(message, hint="add `epochs: 1` or `steps: 1000`")
             saver = self._saver_of(model)
             self._finetune(make_loop(steps=feed.steps, patch_loss=patch, overseer=saver), saver)
             return
@@ -122,18 +125,15 @@ class LoopEvaluator(Evaluator):
     def _evaluate(self, model: torch.nn.Module) -> Any:
         if not self.can_evaluate:
             raise ConfigError("there is no validation split to evaluate on", hint="add a split named `val`")
-        settings, world = (
-            settings_from(self._training.model_copy(update={"scheduler": None}), LoopSettings),
-            self._world,
-        )
-        loop = Loop(settings, model.to(world.device), self._spec, self._feed, world, name=self._context.name, steps=1)
+        settings = settings_from(self._training.model_copy(update={"scheduler": None}), LoopSettings)
+        model.to(self._world.device)
+        loop = Loop(settings, model, self._spec, self._feed, self._world, name=self._context.name, steps=1)
         found = loop.validate()
         return {"default": found.get(self._training.monitor.removeprefix("val/"), next(iter(found.values()))), **found}
 
     def _feed_of(self, training: Training) -> Feed:
-        return Feed(
-            settings_from(training, FeedSettings), self._context.data["data"], self._context.storage, self._world
-        )
+        stored, storage = self._context.data["data"], self._context.storage
+        return Feed(settings_from(training, FeedSettings), stored, storage, self._world)
 
     def _context_of(self, model: torch.nn.Module) -> JobContext:
         """Checkpoints are filed under the call and its first weights, so none is taken up after other decisions."""

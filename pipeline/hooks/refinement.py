@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 from pydantic import PositiveInt, model_validator
 
 from pipeline import pictures
-from pipeline.arrays.schema import Index, Rows
+from pipeline.arrays.schema import Index, Rows, Schema
 from pipeline.errors import ConfigError
 from pipeline.events import Listener
 from pipeline.graph.component import Role
@@ -37,11 +37,11 @@ class Refinement(Trained):
     input: Trained
     """Its data, task, optimizer and length are the evaluator's, and its `resources` the default ones."""
     epochs: PositiveInt | None = None
-    """The length of a `finetune`, instead of the train stage's."""
+    """The length of a `finetune`, instead of the train stage's. A loaded model has none of its own."""
     steps: PositiveInt | None = None
     """Or that length in steps."""
     optimizer: Optimizer | None = None
-    """Instead of the train stage's."""
+    """Instead of the train stage's; for a loaded model, instead of `adamw`."""
     scheduler: Scheduler | None = None
     """Instead of the train stage's; `constant` for none."""
     checkpoint: Annotated[Checkpointing | None, Role.OPERATIONAL] = None
@@ -51,8 +51,15 @@ class Refinement(Trained):
     def _check_tuning(self) -> Self:
         if self.epochs and self.steps:
             raise ConfigError("both `epochs` and `steps` are given", hint="keep one of them", field="steps")
-        self.training.check_ranks(self.resources.ranks if self.resources else 1)
+        if not self.reads_when_planned:
+            self._check_ranks()
         return self
+
+    def check(self, schemas: Mapping[str, Schema]) -> None:
+        self._check_ranks()
+
+    def _check_ranks(self) -> None:
+        self.training.check_ranks(self.resources.ranks if self.resources else 1)
 
     @property
     def training(self) -> Training:
@@ -112,9 +119,10 @@ def _refine(stage: Refinement, context: JobContext, world: World) -> Outcome:
     figures = stage.refine(module, evaluator, world) or {}
     metrics = {name: value if type(value) is int else float(value) for name, value in figures.items()}
     weights = evaluator.model.state_dict()
-    if changed := sorted({name for name, _ in shapes.items() ^ {(n, t.shape) for n, t in weights.items()}}):
+    new_shapes = {name: tensor.shape for name, tensor in weights.items()}
+    if changed := [name for name, _ in shapes.items() ^ new_shapes.items()]:
         raise ConfigError(
-            f"the refined model could not be loaded again, because '{changed[0]}' is new, gone or reshaped",
+            f"the refined model could not be loaded again, because '{min(changed)}' is new, gone or reshaped",
             hint="leave the parameters' names and shapes as they were: fold masks into the weights",
         )
     if world.rank == 0:

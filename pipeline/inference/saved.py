@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import numpy as np
 import xarray as xr
@@ -47,6 +47,16 @@ class Rebuilt:
     chain: Chain
 
 
+class _PastTraining(Training):
+    """The run that made a model, as far as its folder tells of it.
+
+    The folder tells neither its length nor its optimizer. A fine-tuning must give the first, and may give the second.
+    """
+
+    def _check_length(self) -> None:
+        pass
+
+
 class SavedFolder(Job):
     """Brings a folder into the cache as it is."""
 
@@ -64,8 +74,6 @@ class SavedFolder(Job):
 
 class SavedModel(SavedFolder, Trained):
     """The folder is first read when a run is planned, so a catalog may name a model that it has yet to publish."""
-
-    reads_when_planned: ClassVar[bool] = True
 
     url: Url
     """A folder that `pipeline publish` wrote, the `url` of a train stage, or a `.dp` file of deepmd-kit."""
@@ -88,21 +96,23 @@ class SavedModel(SavedFolder, Trained):
         return [recipe(part)["code"] for part in (self.rebuilt.task, self.rebuilt.model)]
 
     @property
+    def reads_when_planned(self) -> bool:
+        return True
+
+    @property
     def has_data(self) -> bool:
         return self.data is not None
 
     @property
     def training(self) -> Training:
-        """As far as the folder tells of it. It cannot be run."""
         if self._training is None:
             saved = self.rebuilt
-            self._training = Training(
+            self._training = _PastTraining(
                 input=self._steps() if self.data is None else self.prepare_data(self.data),
                 task=saved.task,
                 model=saved.model,
-                optimizer=self._tuning_optimizer(),
+                optimizer=Optimizer.named("adamw", {}),
                 batch_size=saved.parts.batch_size,
-                steps=1,
                 seed=saved.parts.seed,
             )
         return self._training
@@ -131,9 +141,6 @@ class SavedModel(SavedFolder, Trained):
                     error.stage, error.at = name_of(self), self._origin.locate(error.field)
                 raise
         return self._rebuilt
-
-    def _tuning_optimizer(self) -> Optimizer:
-        return Optimizer()
 
     def _rebuild(self) -> Rebuilt:
         storage = self._storage or Storage(self._origin.settings.storage if self._origin else None)

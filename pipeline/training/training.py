@@ -52,13 +52,16 @@ _Word = Annotated[str, Field(pattern="^[a-z]")]
 class Trained(Job):
     """A job whose folder holds a model, which `evaluate`, `export` and `init_from` accept."""
 
-    reads_when_planned: ClassVar[bool] = False
-    """Whether `training` is read from storage, so that nothing should ask for it while a catalog is loaded."""
-
     @property
     def training(self) -> Training:
         """The run that defines the model, its task and its data."""
         raise NotImplementedError
+
+    @property
+    def reads_when_planned(self) -> bool:
+        """Whether `training` is read from storage, so that nothing should ask for it while a catalog is loaded."""
+        source = getattr(self, "input", None)
+        return isinstance(source, Trained) and source.reads_when_planned
 
     @property
     def has_data(self) -> bool:
@@ -150,10 +153,7 @@ class Training(Trained):
     @model_validator(mode="after")
     def _check(self) -> Self:
         DiskCache.of(self.disk_cache, self.disk_cache_size)
-        if self.epochs and self.steps:
-            raise ConfigError("both `epochs` and `steps` are given", hint="keep one of them", field="steps")
-        if not (self.epochs or self.steps):
-            raise ConfigError("the length of the run is not given", hint="add `epochs: 5` or `steps: 1000`")
+        self._check_length()
         if self.init and self.init_from is None:
             raise ConfigError(
                 "`init` says how to load weights, and none are given", hint="add `init_from`", field="init"
@@ -165,6 +165,12 @@ class Training(Trained):
             message = f"a batch of {self.batch_size} cannot be cut into {self.accumulate} parts"
             raise ConfigError(message, hint="`batch_size` counts the samples of all parts together", field="accumulate")
         return self
+
+    def _check_length(self) -> None:
+        if self.epochs and self.steps:
+            raise ConfigError("both `epochs` and `steps` are given", hint="keep one of them", field="steps")
+        if not (self.epochs or self.steps):
+            raise ConfigError("the length of the run is not given", hint="add `epochs: 5` or `steps: 1000`")
 
     @property
     def training(self) -> Training:

@@ -21,6 +21,7 @@ from pipeline import (
     Trained,
     events,
 )
+from stages.trained.job import check_predicts
 
 
 class Export(Job):
@@ -59,8 +60,8 @@ class Export(Job):
         if self.format:
             self.format.check(self.input.training.model)
             return
-        if not (task := self.input.training.task).defines("predict"):
-            raise ConfigError(f"{type(task).__name__} makes no predictions", hint="define its `predict`", field="input")
+        task = self.input.training.task
+        check_predicts(task)
         if not task.exportable:
             hint = "for a model of atoms, add `format: deepmd`; for any other, use pipeline.load_model"
             raise ConfigError(f"{type(task).__name__} cannot be traced into a program", hint=hint, field="input")

@@ -29,7 +29,7 @@ from stages.predict.image_files import check_files, write_files
 from stages.predict.image_formats import FormatName
 from stages.predict.known import Completed
 from stages.predict.rows import Predictions
-from stages.trained.job import Inference
+from stages.trained.job import Inference, check_predicts
 
 if TYPE_CHECKING:
     from pipeline import World
@@ -60,8 +60,8 @@ class Predict(Inference, GivesRows):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not self.checked_when_planned and not (task := self.used_task).defines("predict"):
-            raise ConfigError(f"{type(task).__name__} makes no predictions", hint="define its `predict`", field="input")
+        if not self.checked_when_planned:
+            check_predicts(self.used_task)
         return self
 
     def inputs(self) -> Mapping[str, Stage]:
@@ -80,6 +80,7 @@ class Predict(Inference, GivesRows):
         return {**super().rows_used(indexes), "data": indexes["data"].rows_of(self.used_split(indexes["data"]))}
 
     def check(self, schemas: Mapping[str, Schema]) -> None:
+        check_predicts(self.used_task)
         schema = schemas["data"]
         schema.index.rows_of(self.used_split(schema.index))
         if self.format != "none":

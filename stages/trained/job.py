@@ -20,6 +20,7 @@ from pipeline import (
     Resources,
     Role,
     Sampling,
+    SavedModel,
     Schema,
     Spec,
     Task,
@@ -103,12 +104,10 @@ class Inference(Job):
         return self.training.input if self.input.has_data else self.prepared
 
     def used_split(self, index: Index) -> str | None:
-        whole = (
-            (self.data is not None or self.checked_when_planned)
-            and "split" not in self.model_fields_set
-            and not index.splits
-        )
-        return None if whole else self.split
+        is_other_data = self.data is not None or isinstance(self.input, SavedModel)
+        if is_other_data and not index.splits and "split" not in self.model_fields_set:
+            return None
+        return self.split
 
     def used_sampling(self, schema: Schema) -> Sampling:
         return Sampling.of(self.used_task.inference_sampling(schema))
@@ -163,11 +162,18 @@ class Truth:
         return list(predicted) if set(predicted) <= set(self.reader.quantities) else self.reader.quantities
 
 
+def check_predicts(task: Task) -> None:
+    if not task.defines("predict"):
+        raise ConfigError(f"{type(task).__name__} makes no predictions", hint="define its `predict`", field="input")
+
+
 def before_loss(data: DataStage) -> DataStage | None:
     """The input of the earliest lossy stage that predictions are taken back through."""
     found = None
     while (isinstance(data, Transform) and data.invertible) or data.keeps_values:
         source = data.inputs()["input"]
         assert isinstance(source, DataStage)
-        found, data = source if isinstance(data, Transform) and data.lossy else found, source
+        if isinstance(data, Transform) and data.lossy:
+            found = source
+        data = source
     return found

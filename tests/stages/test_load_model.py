@@ -11,7 +11,7 @@ from helpers import cli, weather, write
 from learners import frozen
 
 from pipeline import ConfigError, load_model, plan, run
-from stages import Derive, Evaluate, LoadModel, Merge, Normalize, Predict, Regrid, Split
+from stages import Derive, Evaluate, LoadModel, Merge, Normalize, Predict, Prune, Regrid, Split, Train
 
 NET = """
     from pathlib import Path
@@ -108,3 +108,15 @@ def test_a_merge_of_physical_data_is_physical(cache):
     for second, space in [(double, "physical"), (Normalize(input=double, split=None), "merge")]:
         parts = Split(input=Merge(of=[weather(8), second]), fractions={"train": 0.5, "test": 0.5})
         assert run(Evaluate(input=frozen(Normalize(input=parts))), cache=cache).details["space"] == space
+
+
+def test_a_loaded_model_is_read_only_when_planned_and_fine_tuned_only_for_a_given_length(tmp_path, cache):
+    loaded = LoadModel(url=tmp_path / "published", data=weather(8))
+    pruning = {"input": loaded, "sparsity": 0.5}
+    Evaluate(input=Prune(**pruning))  # the folder need not exist yet
+    task = {"use": "forecast", "forcings": []}
+    model = Train(input=weather(8), task=task, model={"use": "unet", "width": 4}, batch_size=2, steps=3)
+    shutil.copytree(run(model, cache=cache).url, tmp_path / "published")
+    with pytest.raises(ConfigError, match="length of the fine-tuning is not given"):
+        run(Prune(**pruning), cache=cache)
+    assert run(Prune(**pruning, steps=2), cache=cache).metrics["sparsity"] == pytest.approx(0.5, abs=0.01)
