@@ -34,9 +34,9 @@ class Weighted(Sampler):
     def epoch(self, population: Population, number: int) -> Sequence[ArrayLike]:
         names, size = [str(name) for name in np.unique(population.label(self.by))], population.batch_size
         assert isinstance(size, int)
-        for name in self.weights.keys() - names:
-            message = f"no sample has the {self.by} '{name}'"
-            raise ConfigError(message, hint=suggest(name, names, "labels"), field="sampler.weights")
+        if unknown := sorted(self.weights.keys() - names):
+            message = f"no sample has the {self.by} '{unknown[0]}'"
+            raise ConfigError(message, hint=suggest(unknown[0], names, "labels"), field="sampler.weights")
         if not any(shares := [self.weights.get(name, 1.0) for name in names]):
             raise ConfigError("every weight is 0", hint="raise one", field="sampler.weights")
         count = (self.steps or -(-len(population) // size)) * size

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -67,9 +67,7 @@ class Bands:
                 gathered.add(prediction, slice(None), {self._axis: part})
         self._held = {n: held for n, held in self._held.items() if self._first[n] <= wanted[-1] < self._last[n]}
         for prediction in gathered.predictions():
-            baselines = {who: self._by_row(tensors, order) for who, tensors in prediction.baselines.items()}
-            predicted, truth = self._by_row(prediction.predicted, order), self._by_row(prediction.truth, order)
-            yield replace(prediction, predicted=predicted, truth=truth, baselines=baselines)
+            yield prediction.mapped(partial(self._by_row, order))
 
     def _run(self, rows: Ints) -> list[Prediction]:
         axes = self._geometry.axes
@@ -79,11 +77,9 @@ class Bands:
         }
         return list(self._task.predictions(self._module, batch, self._step))
 
-    def _by_row(self, tensors: Mapping[str, Tensor], order: Ints) -> dict[str, Tensor]:
-        found = {}
-        for name, tensor in tensors.items():
-            if self._axis not in (axes := self._geometry.axes.get(name, [])):
-                message = f"'{name}' is predicted for a whole crop, and not for each of its rows"
-                raise ConfigError(message, hint=f"crop other axes than '{self._axis}'", field="task.crop")
-            found[name] = tensor[0].movedim(-len(axes), 0)[order.tolist()]
-        return found
+    def _by_row(self, order: Ints, name: str, tensor: Tensor) -> Tensor:
+        axes = self._geometry.axes.get(name, [])
+        if self._axis not in axes:
+            message = f"'{name}' is predicted for a whole crop, and not for each of its rows"
+            raise ConfigError(message, hint=f"crop other axes than '{self._axis}'", field="task.crop")
+        return tensor[0].movedim(-len(axes), 0)[order.tolist()]

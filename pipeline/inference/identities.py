@@ -21,9 +21,10 @@ class Identities:
         labels = {name: _plain(label.values) for name, label in sorted(schema.index.coords.items()) if name != SPLIT}
         main = [labels[name] for name in dict.fromkeys([schema.axis, TIME]) if name in labels]
         choices: list[list[list[object]]] = [main, list(labels.values()), [list(range(schema.index.size))]]
-        self._rows = next(
-            rows for own in choices if len(set(rows := list(zip(*own, strict=True)))) == schema.index.size
-        )
+        for columns in choices:  # the first that tells all rows apart
+            self._rows = list(zip(*columns, strict=True))
+            if len(set(self._rows)) == schema.index.size:
+                break
         self._last_seen = max(sampling.seen, default=0)
         steps = schema.labels_along(schema.window_axis).get(schema.window_axis)
         self._steps = None if steps is None or schema.window_axis == schema.axis else _plain(steps.values)

@@ -93,27 +93,33 @@ class LoadedModel:
             values = prepared.variables[name].transpose(axis, ...).values
             return Fetched(values.__getitem__, values.dtype)
 
-        used = type(self.task)(**{**{name: getattr(self.task, name) for name in self.task.model_fields_set}, **task})
+        used = self.task.with_fields(task)
         labels = Identities(schema, Sampling.of(used.inference_sampling(schema)))
         step = Step(used.serving(self.spec, schema, self._any_resolution), self._parts.seed, identify=labels.of)
-        group, time_step = schema.group(rows_of), self._parts.time_step
-        unknown = self._parts.never_known_in(schema.template)
         predictor = Predictor(
-            self.module, used, step, schema, self.chain, group, time_step, self._device, None, unknown
+            self.module,
+            used,
+            step,
+            schema,
+            self.chain,
+            schema.group(rows_of),
+            self._parts.time_step,
+            self._device,
+            never_known=self._parts.never_known_in(schema.template),
         )
         rows, steps = predictor.starts(range(schema.index.size))
         blank = predictor.blank(rows, steps, by_lead=False)
-        pairs = (rows, None) if steps is None else (rows.repeat(len(steps)), np.tile(steps, len(rows)))
-        found: dict[str, list[NDArray[Any]]] = {}
-        for first in range(0, len(pairs[0]), batch_size):
+        if steps is not None:  # every step of every row
+            rows, steps = rows.repeat(len(steps)), np.tile(steps, len(rows))
+        batches: dict[str, list[NDArray[Any]]] = {}
+        for first in range(0, len(rows), batch_size):
             chosen = slice(first, first + batch_size)
             with devices.precision():
-                frames = list(predictor.run(pairs[0][chosen], None if pairs[1] is None else pairs[1][chosen]))
+                frames = list(predictor.run(rows[chosen], None if steps is None else steps[chosen]))
             for name in frames[0].arrays:
-                found.setdefault(name, []).append(np.stack([frame.arrays[name].values for frame in frames], axis=1))
-        return blank.copy(
-            data={name: np.concatenate(parts).reshape(blank[name].shape) for name, parts in found.items()}
-        )
+                batches.setdefault(name, []).append(np.stack([frame.arrays[name].values for frame in frames], axis=1))
+        values = {name: np.concatenate(parts).reshape(blank[name].shape) for name, parts in batches.items()}
+        return blank.copy(data=values)
 
     def _prepare(self, data: xr.Dataset) -> xr.Dataset:
         template, axis = self._parts.template, self._parts.axis
@@ -126,26 +132,29 @@ class LoadedModel:
         if axis not in data.dims:
             message = f"the data has the axes {list(data.dims)}, and the model takes its rows along '{axis}'"
             raise ConfigError(message, hint=f"rename one, or add it with data.expand_dims('{axis}')")
-        source = self.chain.invert(template)
-        whole = all(step.invertible for _, step in self.chain.steps)
-        if whole:
-            conformity.check_units(data, source)
-            data = data[[name for name in data.data_vars if name in source.data_vars]]
-            if missing := [name for name in self.spec.variables if name in source and name not in data.variables]:
-                raise ConfigError(f"the data has no variable '{missing[0]}'", hint=f"give {list(self.spec.variables)}")
-            # The order of axes decides that of tokens, and a transform expects the targets too.
-            data = data.transpose(*(dim for dim in _dims(source) if dim in data.dims), ...)
-            for name, like in source.data_vars.items():  # no one order may suit all, as for positions and a cell
-                if name in data and set(like.dims) == set(data[name].dims):
-                    data = data.assign({name: data.variables[name].transpose(*like.dims)})
-            for name in source.data_vars.keys() - data.data_vars.keys():
-                shape = [data.sizes.get(dim, size) for dim, size in source[name].sizes.items()]
-                data = data.assign({name: (source[name].dims, np.full(shape, np.nan, np.float32), source[name].attrs)})
+        if all(step.invertible for _, step in self.chain.steps):
+            data = self._like_source(data, self.chain.invert(template))
         data = _with_roles(data, self._parts.roles)
         conformity.check_step(conformity.step_of(Schema(Index.of(data, axis), data)), self._parts.time_step)
         prepared = self.chain.apply(data.drop_vars(SPLIT, errors="ignore").compute().copy(deep=True))
         conformity.check_grid(prepared, template, axis, self._any_resolution, self.task.free_axes())
         return conformity.in_order_of(template, prepared)
+
+    def _like_source(self, data: xr.Dataset, source: xr.Dataset) -> xr.Dataset:
+        """With just the variables that the model's source had, their axes in its order, and NaN for absent targets."""
+        conformity.check_units(data, source)
+        data = data[[name for name in data.data_vars if name in source.data_vars]]
+        if missing := [name for name in self.spec.variables if name in source and name not in data.variables]:
+            raise ConfigError(f"the data has no variable '{missing[0]}'", hint=f"give {list(self.spec.variables)}")
+        # The order of axes decides that of tokens, and a transform expects the targets too.
+        data = data.transpose(*(dim for dim in _dims(source) if dim in data.dims), ...)
+        for name, like in source.data_vars.items():  # no one order may suit all, as for positions and a cell
+            if name in data and set(like.dims) == set(data[name].dims):
+                data = data.assign({name: data.variables[name].transpose(*like.dims)})
+        for name in source.data_vars.keys() - data.data_vars.keys():
+            shape = [data.sizes.get(dim, size) for dim, size in source[name].sizes.items()]
+            data = data.assign({name: (source[name].dims, np.full(shape, np.nan, np.float32), source[name].attrs)})
+        return data
 
 
 def _with_roles(data: xr.Dataset, roles: Mapping[str, axes.AxisRole]) -> xr.Dataset:

@@ -32,6 +32,8 @@ INITIAL, LEAD = "init_time", "lead"
 Read = Callable[[str, Ints, Ints | None], NDArray[Any]]
 """Gives a variable at some rows, or at pairs of a row and a step within it."""
 Truth = Callable[[Labeller, Prediction, Sequence[str]], Mapping[str, xr.DataArray]]
+_Axes = tuple[list[str], dict[str, xr.Variable]]
+"""The axes along which the samples lie in an output, and their labels."""
 
 
 @dataclass(frozen=True)
@@ -133,10 +135,7 @@ class Predictor:
             truth = self._truth(samples, prediction, list(found)) if self._truth else {}
             outputs: dict[str, xr.DataArray] = {}
             for name, array in found.items():
-                precise = name in prediction.predicted and prediction.predicted[name].dtype == torch.float64
-                outputs |= self._outputs(
-                    name, array, truth.get(name), prediction, np.float64 if precise else np.float32
-                )
+                outputs |= _outputs(name, array, truth.get(name), prediction)
             yield Predicted(outputs, prediction.frame, prediction.initial)
 
     def blank(self, rows: Ints, steps: Ints | None, by_lead: bool) -> xr.Dataset:
@@ -145,40 +144,57 @@ class Predictor:
         Its axes are the rows (if they are not steps of time), `init_time`, `lead`, and each variable's own.
         Without `by_lead`, or leads, a single frame lies along the time that it is for instead.
         """
-        windows, axis, frames = self._windows, self._windows.schema.axis, []
+        frames = []
         for last in self.run(rows[-1:], None if steps is None else steps[:1]):
             frames.append(last.frame)
-        labels = {n: xr.Variable(axis, v.values, v.attrs) for n, v in windows.schema.index.labels(rows).items()}
-        places, attrs = rows if steps is None else steps, windows.labels.attrs
-        dims, shape = [axis], [len(rows), *([] if steps is None else [len(steps)])]
+        shape = [len(rows)] if steps is None else [len(rows), len(steps)]
         if len(frames) > 1 or (by_lead and last.initial is not None):
-            initial = last.initial or 0
-            dims, shape = [*([axis] if windows.inside else []), INITIAL, LEAD], [*shape, len(frames)]
-            valid = np.stack([windows.labels_at(places, frame) for frame in frames], axis=1)
-            dated, timed = times.is_time(valid), not isinstance(self._unit, int)
-            labels = {n: xr.Variable(dims[0], v.values, v.attrs) for n, v in labels.items()}
-            labels[INITIAL] = xr.Variable(
-                INITIAL, windows.labels_at(places, initial), forecasts.initial_time(dated, attrs)
-            )
-            labels[LEAD] = xr.Variable(LEAD, (np.array(frames) - initial) * self._unit, forecasts.lead(timed))
-            labels[windows.label] = xr.Variable((INITIAL, LEAD), valid, forecasts.valid_time(dated, attrs))
-        elif windows.sampling.frames:
-            dims = [axis, windows.along] if windows.inside else dims
-            labels = labels if windows.inside or not frames[0] else {}
-            labels[windows.label] = xr.Variable(dims[-1], windows.labels_at(places, frames[0]), attrs)
+            dims, labels = self._axes_by_lead(rows, steps, frames, last.initial or 0)
+            shape.append(len(frames))
+        else:
+            dims, labels = self._axes_of_frame(rows, steps, frames[0])
         data = xr.Dataset(coords=labels)
         for name, array in last.arrays.items():
             values = np.broadcast_to(np.zeros((), array.dtype), (*shape, *array.shape[1:]))
             data = data.assign_coords({n: c for n, c in array.coords.variables.items() if SAMPLE not in c.dims})
             data[name] = xr.Variable((*dims, *array.dims[1:]), values, array.attrs)
         # A source may say of which forecast or member it was taken. That would contradict these axes.
-        ours = [*([INITIAL, LEAD, windows.label] if LEAD in dims else []), *([MEMBER] if MEMBER in data.dims else [])]
-        meanings = {
-            *(forecasts.TIME_NAMES if LEAD in dims else ()),
-            *([forecasts.MEMBER_NAME] if MEMBER in ours else []),
-        }
+        ours = set(data.dims)
+        meanings: set[str] = set()
+        if LEAD in dims:
+            ours.add(self._windows.label)
+            meanings.update(forecasts.TIME_NAMES)
+        if MEMBER in data.dims:
+            meanings.add(forecasts.MEMBER_NAME)
         stale = [name for name, coord in data.coords.items() if coord.attrs.get("standard_name") in meanings]
-        return data.drop_vars([name for name in stale if name not in (*ours, *data.dims)]).drop_encoding()
+        return data.drop_vars([name for name in stale if name not in ours]).drop_encoding()
+
+    def _axes_by_lead(self, rows: Ints, steps: Ints | None, frames: Sequence[int], initial: int) -> _Axes:
+        windows = self._windows
+        dims = [windows.schema.axis, INITIAL, LEAD] if windows.inside else [INITIAL, LEAD]
+        places, attrs = rows if steps is None else steps, windows.labels.attrs
+        valid = np.stack([windows.labels_at(places, frame) for frame in frames], axis=1)
+        dated, timed = times.is_time(valid), not isinstance(self._unit, int)
+        labels = self._labels_of_rows(rows, dims[0])
+        labels[INITIAL] = xr.Variable(INITIAL, windows.labels_at(places, initial), forecasts.initial_time(dated, attrs))
+        labels[LEAD] = xr.Variable(LEAD, (np.array(frames) - initial) * self._unit, forecasts.lead(timed))
+        labels[windows.label] = xr.Variable((INITIAL, LEAD), valid, forecasts.valid_time(dated, attrs))
+        return dims, labels
+
+    def _axes_of_frame(self, rows: Ints, steps: Ints | None, frame: int) -> _Axes:
+        windows, axis = self._windows, self._windows.schema.axis
+        labels = self._labels_of_rows(rows, axis)
+        if not windows.sampling.frames:
+            return [axis], labels
+        if frame and not windows.inside:  # the frame lies in a later row, which those labels do not describe
+            labels = {}
+        dims = [axis, windows.along] if windows.inside else [axis]
+        valid = windows.labels_at(rows if steps is None else steps, frame)
+        return dims, {**labels, windows.label: xr.Variable(dims[-1], valid, windows.labels.attrs)}
+
+    def _labels_of_rows(self, rows: Ints, dim: str) -> dict[str, xr.Variable]:
+        labels = self._windows.schema.index.labels(rows)
+        return {name: xr.Variable(dim, label.values, label.attrs) for name, label in labels.items()}
 
     def _masked(self, prediction: Prediction) -> Prediction:
         import torch
@@ -209,46 +225,49 @@ class Predictor:
         template = template.assign_coords({label: (label, *labels)}) if label in template.indexes else template
         return Labeller(replace(schema, template=template), self._chain, rows, order - frame)
 
-    @staticmethod
-    def _outputs(
-        name: str, array: xr.DataArray, truth: xr.DataArray | None, prediction: Prediction, dtype: type[Any]
-    ) -> dict[str, xr.DataArray]:
-        attrs = {key: value for key, value in array.attrs.items() if key not in forecasts.UNTRUE}
-        found = {name: array.astype(dtype).drop_attrs(deep=False).assign_attrs(attrs)}
-        if name in prediction.classes:
-            classes = np.asarray(prediction.classes[name])
-            numbers = classes if classes.dtype.kind in "iu" else np.arange(len(classes))
-            attrs |= {} if numbers is classes else {"classes": classes.tolist()}
 
-            table = np.append(numbers, min(numbers.min(), 0) - 1)  # the last stands for no class
-            if prediction.background is not None:  # a mask is large
-                table = table.astype(np.min_scalar_type(-1 - np.abs(table).max()))
+def _outputs(
+    name: str, array: xr.DataArray, truth: xr.DataArray | None, prediction: Prediction
+) -> dict[str, xr.DataArray]:
+    """The arrays of `Predicted` that stand for one variable."""
+    import torch
 
-            def chosen(like: xr.DataArray, places: NDArray[Any]) -> xr.DataArray:
-                values = table[np.where(places >= 0, places, -1).astype(int)]
-                return xr.DataArray(values, like.coords, like.dims, attrs=attrs)
+    is_precise = name in prediction.predicted and prediction.predicted[name].dtype == torch.float64
+    dtype = np.float64 if is_precise else np.float32
+    attrs = {key: value for key, value in array.attrs.items() if key not in forecasts.UNTRUE}
+    values = array.astype(dtype).drop_attrs(deep=False)
+    if name in prediction.classes:
+        numbered = partial(_class_numbers, prediction.classes[name], prediction.background is not None, attrs)
+        outputs = {name: numbered(array)}
+        if CLASS in array.dims:
+            outputs[f"{name}_probability"] = values.assign_attrs(long_name=f"probability of {name}", units="1")
+        return outputs if truth is None else {**outputs, f"{name}_truth": numbered(truth)}
+    outputs = {name: values.assign_attrs(attrs)}
+    if prediction.members:
+        members = xr.Variable(MEMBER, np.arange(array.sizes[MEMBER]), forecasts.member())
+        outputs[f"{name}_members"] = outputs[name].assign_coords({MEMBER: members})
+        mean = array.mean(MEMBER, skipna=False, keep_attrs=False).astype(dtype)
+        methods = f"{attrs.get('cell_methods', '')} realization: mean".strip()
+        outputs[name] = mean.assign_coords(array.isel({MEMBER: 0}).coords).assign_attrs(attrs, cell_methods=methods)
+    return outputs if truth is None else {**outputs, f"{name}_truth": truth.astype(dtype)}
 
-            if CLASS in array.dims:
-                places = np.where(np.isnan(array.values).any(axis=1), -1, array.values.argmax(axis=1))
-                words = {"long_name": f"probability of {name}", "units": "1"}
-                probability = found[name].drop_attrs(deep=False).assign_attrs(words)
-                found = {name: chosen(array.isel({CLASS: 0}, drop=True), places), f"{name}_probability": probability}
-            else:
-                found = {name: chosen(array, array.values)}
-            return found if truth is None else {**found, f"{name}_truth": chosen(truth, truth.values)}
-        if prediction.members:
-            numbered = xr.Variable(MEMBER, np.arange(array.sizes[MEMBER]), forecasts.member())
-            methods = f"{attrs.get('cell_methods', '')} realization: mean".strip()
-            mean = (
-                array.mean(MEMBER, skipna=False, keep_attrs=False)
-                .astype(dtype)
-                .assign_coords(array.isel({MEMBER: 0}).coords)
-            )
-            found = {
-                name: mean.assign_attrs(attrs, cell_methods=methods),
-                f"{name}_members": found[name].assign_coords({MEMBER: numbered}),
-            }
-        return found if truth is None else {**found, f"{name}_truth": truth.astype(dtype)}
+
+def _class_numbers(
+    classes: Sequence[str] | Sequence[int], is_mask: bool, attrs: Mapping[str, Any], array: xr.DataArray
+) -> xr.DataArray:
+    """The classes' own numbers, given probabilities or places among `classes`. A number below them all means none."""
+    numbers = np.asarray(classes)
+    if numbers.dtype.kind not in "iu":  # names are numbered from 0
+        attrs = {**attrs, "classes": numbers.tolist()}
+        numbers = np.arange(len(classes))
+    table = np.append(numbers, min(numbers.min(), 0) - 1)
+    if is_mask:  # it is large, so it gets the narrowest type
+        table = table.astype(np.min_scalar_type(-1 - np.abs(table).max()))
+    places = array.values
+    if CLASS in array.dims:
+        places = np.where(np.isnan(places).any(axis=1), -1, places.argmax(axis=1))
+        array = array.isel({CLASS: 0}, drop=True)
+    return xr.DataArray(table[np.where(places >= 0, places, -1).astype(int)], array.coords, array.dims, attrs=attrs)
 
 
 def _reader_of(read: Read, schema: Schema, name: str) -> BoxReader:

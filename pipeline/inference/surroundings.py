@@ -15,6 +15,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from pipeline.arrays.boxes import Ints
@@ -71,30 +72,21 @@ class Surroundings:
             else:  # what is said of a whole row must come from that row alone
                 box[axis] = slice(own.start, own.stop)
             kept[axis] = slice(own.start - box[axis].start, own.stop - box[axis].start)
-        return [
-            replace(
-                prediction,
-                predicted=self._as_row(prediction.predicted, kept),
-                truth=self._as_row(prediction.truth, kept),
-                baselines={who: self._as_row(tensors, kept) for who, tensors in prediction.baselines.items()},
-            )
-            for prediction in self._task.predictions(self._module, self._read(row, whole, box), self._step)
-        ]
+        predictions = self._task.predictions(self._module, self._read(row, whole, box), self._step)
+        return [prediction.mapped(partial(self._as_row, kept)) for prediction in predictions]
 
-    def _as_row(self, tensors: Tensors, kept: Mapping[str, slice]) -> dict[str, Tensor]:
-        found = {}
-        for name, tensor in tensors.items():
-            axes = self._geometry.axes.get(name, [])
-            box = [kept.get(axis, slice(None)) for axis in axes]
-            own = tensor[*[slice(None)] * (tensor.ndim - len(box)), *box]
-            shape = list(own.shape)
-            for dim, axis in enumerate(axes, start=-len(axes)):
-                shape[dim] = self._geometry.grid.get(axis, shape[dim])
-            found[name] = own
-            if shape != list(own.shape):
-                found[name] = own.new_full(shape, math.nan if own.is_floating_point() else -1)
-                found[name][tuple(map(slice, own.shape))] = own
-        return found
+    def _as_row(self, kept: Mapping[str, slice], name: str, tensor: Tensor) -> Tensor:
+        """The part of a tensor that is `kept`, padded to the shape of a row."""
+        axes = self._geometry.axes.get(name, [])
+        part = tensor[..., *(kept.get(axis, slice(None)) for axis in axes)]
+        shape = list(part.shape)
+        for dim, axis in enumerate(axes, start=-len(axes)):
+            shape[dim] = self._geometry.grid.get(axis, shape[dim])
+        if shape == list(part.shape):
+            return part
+        padded = part.new_full(shape, math.nan if part.is_floating_point() else -1)
+        padded[tuple(map(slice, part.shape))] = part
+        return padded
 
 
 def _covering(tiling: Tiling, bounds: range, wanted: range) -> slice:

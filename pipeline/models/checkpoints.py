@@ -22,12 +22,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from pipeline.arrays import serial
-
-if TYPE_CHECKING:
-    import torch
 from pipeline.storage import urls
 from pipeline.storage.access import Storage
 from pipeline.storage.outbox import Outbox
+
+if TYPE_CHECKING:
+    import torch
 
 CHECKPOINT = "checkpoint.json"
 _PATH = re.compile(r"([^/]+)/step-(\d+)/[^/]+")

@@ -24,13 +24,15 @@ def never_known(task: Task, schema: Schema, group: ArrayGroup, rows: Rows) -> di
     points and the data is too large to read for this alone, the others are taken to lack them too. Among whole numbers,
     the points are those that are always negative, which is how a class label is missing.
     """
+    if not task.has_fixed_points:
+        return {}
     everything = np.concatenate([np.arange(part.start, part.stop) for part in as_ranges(rows)])
     spread = np.unique(everything[np.linspace(0, len(everything) - 1, _FIRST_LOOK).astype(int)])
     windowed = bool(Sampling.of(task.inference_sampling(schema)).frames)
     stepped = {schema.axis, *([schema.window_axis] if windowed else [])}
     is_large = len(everything) * schema.row_bytes > _ALWAYS_READ_BYTES
     found = {}
-    for name in task.spec(schema).targets if task.has_fixed_points else ():
+    for name in task.spec(schema).targets:
         like = schema.row_variables.get(name)
         if like is None or like.dtype.kind not in "fi" or set(like.dims) <= stepped:
             continue

@@ -148,7 +148,7 @@ class ModelFolder:
         """Build a model as it was built for training, with its trained weights, ready to evaluate."""
         spec = self.spec_if_any() or self.spec()
         module = model.build(spec)
-        self.load_weights(module)
+        self._load_weights(module)
         return module.eval(), spec
 
     def weights(self) -> dict[str, torch.Tensor]:
@@ -159,7 +159,7 @@ class ModelFolder:
         with self._reading(self.weights_url):
             return safetensors.torch.load(self.storage.read(self.weights_url))
 
-    def load_weights(self, module: torch.nn.Module, field: str | None = None) -> None:
+    def _load_weights(self, module: torch.nn.Module) -> None:
         weights = self.weights()
         wanted = module.state_dict()
         try:
@@ -169,7 +169,6 @@ class ModelFolder:
             raise ConfigError(
                 f"the weights in {urls.redact(self.url)} do not fit the model: {' '.join(faults[:3])}",
                 hint="give the model the fields, and the data the shape, that it was trained with",
-                field=field,
             ) from error
 
     def save_model(self, weights: Mapping[str, torch.Tensor] | bytes, spec: Spec, recipe: Mapping[str, Any]) -> None:
@@ -201,19 +200,12 @@ class ModelFolder:
 
     def copy_parts(self, source: ModelFolder) -> None:
         """Take from another model all that `load_model` reads besides the weights and the spec."""
-        if source.is_file:
-            return
-        for entry in self.storage.walk(source.url):
-            name = entry.url[len(source.url) + 1 :]
-            if name.partition("/")[0] in _DESCRIBING:
-                self._write(name, self.storage.read(entry.url))
+        if not source.is_file:
+            self._copy(source, describing=True)
 
     def copy_training(self, source: ModelFolder) -> None:
         """Take from another model all that `copy_parts` does not: what its training left."""
-        for entry in self.storage.walk(source.url):
-            name = entry.url[len(source.url) + 1 :]
-            if name.partition("/")[0] not in _DESCRIBING:
-                self._write(name, self.storage.read(entry.url))
+        self._copy(source, describing=False)
 
     def run(self) -> dict[str, Any]:
         """The record of when, where and on what the model was trained."""
@@ -226,6 +218,12 @@ class ModelFolder:
         """A figure that is not finite is null."""
         plain = ({name: value if math.isfinite(value) else None for name, value in line.items()} for line in lines)
         self._write(LOG, "".join(json.dumps(line) + "\n" for line in plain).encode())
+
+    def _copy(self, source: ModelFolder, describing: bool) -> None:
+        for entry in self.storage.walk(source.url):
+            name = entry.url[len(source.url) + 1 :]
+            if (name.partition("/")[0] in _DESCRIBING) == describing:
+                self._write(name, self.storage.read(entry.url))
 
     def _write(self, name: str, data: bytes) -> None:
         self.storage.write(f"{self.url}/{name}", data)

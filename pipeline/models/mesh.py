@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from pipeline.arrays.schema import Schema
 from pipeline.conventions import axes
 from pipeline.errors import ConfigError, DataError
+from pipeline.models.grid_task import Geometry
 from pipeline.models.task import Spec
 
 MESH = "mesh"
@@ -45,7 +46,7 @@ class Mesh:
 
 def with_mesh(spec: Spec, schema: Schema) -> Spec:
     template = schema.template
-    if spec.extras.get("geometry", {}).get("crop"):
+    if Geometry.displacing(spec) == "crop":
         raise _refusal("crops lie elsewhere each time", "remove `crop`")
     others = {schema.axis, *axes.level_axes(template)}
     own_axes = spec.axes if set(spec.axes) <= set(template.dims) else template[spec.variables[0]].dims

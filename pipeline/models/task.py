@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -119,6 +119,15 @@ class Prediction:
     stages are undone, which would otherwise round some values to just beyond."""
     background: Sequence[int] | None = None
     """Given where those are masks: the classes, if any, that mean that nothing is there."""
+
+    def mapped(self, change: Callable[[str, Tensor], Tensor]) -> Prediction:
+        """With `change(name, tensor)` in place of each tensor: the predicted ones, the truth and the baselines."""
+
+        def changed(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            return {name: change(name, tensor) for name, tensor in tensors.items()}
+
+        baselines = {who: changed(tensors) for who, tensors in self.baselines.items()}
+        return replace(self, predicted=changed(self.predicted), truth=changed(self.truth), baselines=baselines)
 
 
 class Task(Component):
@@ -274,6 +283,11 @@ class Task(Component):
             spec = replace(given, extras={**trained.extras, **given.extras})
         self.check_data(trained, given)
         return spec
+
+    def with_fields(self, changes: Mapping[str, Any]) -> Self:
+        """A task like this one, with some of its fields changed and all of them checked again."""
+        given = {name: getattr(self, name) for name in self.model_fields_set}
+        return type(self)(**{**given, **changes})
 
     def defines(self, method: str) -> bool:
         return overrides(self, Task, method)

@@ -68,19 +68,18 @@ def launch(work: Callable[[World], T], resources: Resources | None, emit: Listen
 
 
 def _on_ranks(work: Callable[[World], T], resources: Resources, leader: cluster.Leader | None, emit: Listener) -> T:
-    common = (shipping.dumps(work), resources, sys.path, list(modules.search_folders()))
     with contextlib.ExitStack() as stack:
         children: list[RankProcess] = []
         followers: Sequence[cluster.Follower] = ()
         if leader:
-            assignment = Assignment(*common, leader.new_meeting())
+            assignment = _assignment(work, resources, leader.new_meeting())
             followers = stack.enter_context(leader.working(assignment))
             children.append(cluster.start_rank(leader.place, resources, leader.address))
             stack.callback(children[0].end)
         else:
             # A file, because torch's TCP store listens on every interface.
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="chunkline-"))
-            assignment = Assignment(*common, f"{folder}/rendezvous")
+            assignment = _assignment(work, resources, f"{folder}/rendezvous")
             size = resources.ranks
             interfaces = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
             for rank in range(size):
@@ -101,9 +100,13 @@ def _on_ranks(work: Callable[[World], T], resources: Resources, leader: cluster.
 
 def run_in_process(process: RankProcess, work: Callable[[Listener], T], emit: Listener) -> T:
     """Have a process that is no rank run `work`, and return its result."""
-    process.assign(Assignment(shipping.dumps(work), Resources(), sys.path, list(modules.search_folders()), ""))
+    process.assign(_assignment(work, Resources(), ""))
     result: T = _supervise([process], emit)
     return result
+
+
+def _assignment(work: Callable[..., Any], resources: Resources, meeting: str) -> Assignment:
+    return Assignment(shipping.dumps(work), resources, sys.path, list(modules.search_folders()), meeting)
 
 
 @contextlib.contextmanager

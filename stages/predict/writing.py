@@ -23,12 +23,14 @@ from pipeline import (
     BoxReader,
     DataError,
     Fetched,
+    Geometry,
     GroupWriter,
     Identities,
     JobContext,
     Predictor,
     Schema,
     ShardFormat,
+    Spec,
     Step,
     World,
     __version__,
@@ -38,7 +40,7 @@ from pipeline import (
 from stages.coordinates.matching import show
 from stages.predict.earlier import Earlier, row_digests
 from stages.predict.known import continued, spliced
-from stages.predict.rows import digests_url
+from stages.predict.rows import INITIAL, LEAD, digests_url
 from stages.trained.job import Inference, Truth
 from stages.trained.stores import Ints
 
@@ -69,11 +71,21 @@ def write(
     sampling = inference.used_sampling(schema)
     seed = inference.training.seed if seed is None else seed
     labels = Identities(schema, sampling)
-    identify = None if truth else labels.of  # beside the truth, the draws are those that were scored
-    step, never_known = Step(spec, seed, identify=identify), trained.never_known_in(schema.template)
-    among = schema.index.rows_of(inference.used_split(stored.schema.index))
-    given = (module, task, step, schema, stored.chain, values, trained.time_step, world.device, truth, never_known)
-    predictor = Predictor(*given, among=among, probabilities=probabilities)
+    step = Step(spec, seed, identify=None if truth else labels.of)  # beside the truth, the draws are those scored
+    predictor = Predictor(
+        module,
+        task,
+        step,
+        schema,
+        stored.chain,
+        values,
+        trained.time_step,
+        world.device,
+        truth,
+        never_known=trained.never_known_in(schema.template),
+        among=schema.index.rows_of(inference.used_split(stored.schema.index)),
+        probabilities=probabilities,
+    )
     rows, steps = _starts(predictor, inference, context, schema, world, has_truth=truth is not None)
     runner = _Runner(predictor, labels, seed, -(-inference.used_batch_size(schema) // world.size))
     blank = runner.blank(rows, steps)
@@ -82,18 +94,7 @@ def write(
     identity = world.share({} if world.rank else _identity(inference, context, seed))
     blank.attrs = {"Conventions": "CF-1.11", "source": f"chunkline {__version__}", "space": stored.chain.space}
     blank.attrs |= identity
-    # Where tiles cross rows, the model looks beyond each sample's own, so none is taken over from other data.
-    crosses_rows = schema.axis in (getattr(task, "crop", None) or ()) or extents.are_tiles(schema.index.coords)
-    reach = context.keys["data"] if crosses_rows else None
-    common = [
-        context.recipe,
-        context.generation,
-        identity,
-        list(stored.chain.records),
-        stored.chain.folders,
-        schema.template,
-        reach,
-    ]
+    common = _common_to_rows(context, schema, spec, identity)
     identities = labels.of(rows, None if steps is None else np.zeros_like(rows))
     digests = row_digests(common, schema, values, sampling, task.known_ahead(), rows, identities, world)
     earlier = Earlier(context, blank, digests)
@@ -101,27 +102,22 @@ def write(
     partitions = _Partitions.of(blank, tuple(map(len, grid)))
     formats = {str(name): partitions.format_of(array) for name, array in blank.items()}
     writer = GroupWriter(context.storage, context.folder + path, _encoded(blank), formats, str(partitions.axis))
-    if world.rank == 0:
-        writer.begin()
-    corners = list(
-        itertools.product(*(range(0, n, size) for n, size in zip(partitions.grid, partitions.box, strict=True)))
-    )
-    attempts = world.share([] if world.rank else _earlier_attempts(context))
-    for number in range(world.rank, len(corners), world.size):
-        corner = corners[number]
-        own = [places[at : at + size] for places, at, size in zip(grid, corner, partitions.box, strict=True)]
-        before = earlier.places[corner[0] : corner[0] + partitions.box[0]]
-        is_same_shard = np.array_equal(before, corner[0] + np.arange(partitions.box[0]))
-        is_taken = is_same_shard and writer.take_over(earlier.url, corner, any_length=True)
-        if not is_taken and not any(writer.take_over(attempt + path, corner) for attempt in attempts):
-            _write_partition(runner, writer, partitions, corner, own, earlier, before)
-        world.emit(events.Progress(context.name, "partitions", min(number + world.size, len(corners)), len(corners)))
+    _write_share(runner, writer, partitions, grid, earlier, context, world)
     computed = sum(world.gather(runner.computed))
     if world.rank == 0:
         if truth is None:
             context.storage.write(digests_url(writer.url, blank), digests.tobytes())
         writer.finish()
     return {"computed": computed, "reused": math.prod(partitions.grid) - computed}
+
+
+def _common_to_rows(context: JobContext, schema: Schema, spec: Spec, identity: Mapping[str, Any]) -> list[Any]:
+    """All that decides a row's predictions, besides its own labels and values."""
+    chain, geometry = context.data["data"].chain, Geometry.of(spec)
+    # Where tiles cross rows, the model looks beyond each sample's own, so none is taken over from other data.
+    crosses_rows = (geometry and geometry.along) or extents.are_tiles(schema.index.coords)
+    reach = context.keys["data"] if crosses_rows else None
+    return [context.recipe, context.generation, identity, list(chain.records), chain.folders, schema.template, reach]
 
 
 def _input(
@@ -136,13 +132,12 @@ def _input(
 
     if "known" not in context.data:
         return schema, schema.group(rows_of)
-    longer, first = continued(schema, context.data["known"].schema)
-    ahead, later = (
-        context.data["known"].open(context.storage),
-        np.arange(first, context.data["known"].schema.index.size),
-    )
-    for name in known if len(later) else ():
-        if not np.isfinite(ahead.take(name, {schema.axis: later[:1]})).any():
+    further = context.data["known"]
+    longer, first = continued(schema, further.schema)
+    ahead = further.open(context.storage)
+    goes_on = first < further.schema.index.size
+    for name in known:
+        if goes_on and not np.isfinite(ahead.take(name, {schema.axis: np.array([first])})).any():
             hint = "give `known` every variable that the task knows in advance"
             raise DataError(f"`known` has no values of '{name}' after the data's end", hint=hint, field="known")
 
@@ -205,7 +200,9 @@ class _Runner:
 
     def __init__(self, predictor: Predictor, labels: Identities, seed: int, batch_size: int) -> None:
         self._predictor, self._labels, self._seed = predictor, labels, seed
-        self.batch_size, self.computed = batch_size, 0
+        self.batch_size = batch_size
+        self.computed = 0
+        self._draws = False
 
     def blank(self, rows: Ints, steps: Ints | None) -> xr.Dataset:
         before = _random_state()
@@ -252,7 +249,7 @@ class _Partitions:
 
     @classmethod
     def of(cls, blank: xr.Dataset, grid: tuple[int, ...]) -> _Partitions:
-        count, leads = math.prod(grid), blank.sizes["lead"] if "init_time" in blank.dims else 0
+        count, leads = math.prod(grid), blank.sizes[LEAD] if INITIAL in blank.dims else 0
         sizes = [array.nbytes // count for array in blank.values()]
         share = 1 << (-(-count // _FEWEST_PARTITIONS) - 1).bit_length()  # a power of two, which a new day seldom moves
         most = min(_PARTITION_BYTES // max(sum(sizes), 1), share)
@@ -261,6 +258,11 @@ class _Partitions:
         box = (*(max(most // last, 1) for _ in grid[:-1]), -(-last // chunk) * chunk)
         return cls(next(iter(blank.values())).dims[0], grid, box, chunk, leads if most else min(leads, 1))
 
+    def corners(self) -> list[tuple[int, ...]]:
+        """Where each partition starts in the grid of samples."""
+        starts = [range(0, length, size) for length, size in zip(self.grid, self.box, strict=True)]
+        return list(itertools.product(*starts))
+
     def format_of(self, array: xr.DataArray) -> ShardFormat:
         lead = (self.leads,) if self.leads else ()
         rest = array.shape[len(self.grid) + len(lead) :]
@@ -268,6 +270,31 @@ class _Partitions:
         inner = tuple(1 if math.prod(rest[i:]) * 4 > _CHUNK_BYTES and rest[i + 2 :] else n for i, n in enumerate(rest))
         chunks = (*[1] * (len(self.grid) - 1), self.chunk, *[1] * len(lead), *inner)
         return ShardFormat(array.dtype, (*self.box, *lead, *rest), chunks)
+
+
+def _write_share(
+    runner: _Runner,
+    writer: GroupWriter,
+    partitions: _Partitions,
+    grid: list[Ints],
+    earlier: Earlier,
+    context: JobContext,
+    world: World,
+) -> None:
+    """Write this rank's partitions. One that the earlier result or an interrupted attempt has whole is copied."""
+    if world.rank == 0:
+        writer.begin()
+    path, corners = writer.url.removeprefix(context.folder), partitions.corners()
+    attempts = world.share([] if world.rank else _earlier_attempts(context))
+    for number in range(world.rank, len(corners), world.size):
+        corner = corners[number]
+        own = [places[at : at + size] for places, at, size in zip(grid, corner, partitions.box, strict=True)]
+        before = earlier.places[corner[0] : corner[0] + partitions.box[0]]
+        is_same_shard = np.array_equal(before, corner[0] + np.arange(partitions.box[0]))
+        is_taken = is_same_shard and writer.take_over(earlier.url, corner, any_length=True)
+        if not is_taken and not any(writer.take_over(attempt + path, corner) for attempt in attempts):
+            _write_partition(runner, writer, partitions, corner, own, earlier, before)
+        world.emit(events.Progress(context.name, "partitions", min(number + world.size, len(corners)), len(corners)))
 
 
 def _write_partition(
@@ -297,7 +324,7 @@ def _write_partition(
 
     try:
         if (before >= 0).all():
-            for first_lead in range(0, blank.sizes["lead"] if partitions.leads else 1, held):
+            for first_lead in range(0, blank.sizes[LEAD] if partitions.leads else 1, held):
                 copy(first_lead)
                 flush(first_lead)
             return

@@ -77,8 +77,7 @@ class Inference(Job):
         trained = self.training.task
         if self.task is None or type(self.task) is not type(trained):
             return self.task or trained
-        tasks = (trained, self.task)
-        return type(trained)(**{name: getattr(task, name) for task in tasks for name in task.model_fields_set})
+        return trained.with_fields({name: getattr(self.task, name) for name in self.task.model_fields_set})
 
     @property
     def used_resources(self) -> Resources | None:

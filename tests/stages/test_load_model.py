@@ -115,7 +115,7 @@ def test_a_loaded_model_is_read_only_when_planned_and_fine_tuned_only_for_a_give
     pruning = {"input": loaded, "sparsity": 0.5}
     Evaluate(input=Prune(**pruning))  # the folder need not exist yet
     task = {"use": "forecast", "forcings": []}
-    model = Train(input=weather(8), task=task, model={"use": "unet", "width": 4}, batch_size=2, steps=3)
+    model = Train(input=weather(8), task=task, model={"use": "unet", "width": 4, "depth": 1}, batch_size=2, steps=3)
     shutil.copytree(run(model, cache=cache).url, tmp_path / "published")
     with pytest.raises(ConfigError, match="length of the fine-tuning is not given"):
         run(Prune(**pruning), cache=cache)
