@@ -86,7 +86,7 @@ class _Pyramid:
         self._axes = [{"type": _TYPES.get(axis["name"].lower(), "other"), **axis} for axis in named]
 
     def level(self, number: int) -> _Level:
-        path = self._folder + self.levels[number]["path"].strip("/")
+        path = self._path(number)
         if path not in self._group.arrays:
             raise damaged(f"its array '{path}' is missing")
         stored, dims = self._group.arrays[path], self._dims()
@@ -95,7 +95,7 @@ class _Pyramid:
             raise DataError(f"its axis '{odd[0]}' is neither space, time nor channel", hint="fetch it as plain `zarr`")
         scale, shift = self._transform(number)
         header = {"version": self.version, "axes": self._axes, "dims": list(dims), "level": number}
-        header |= {"scale": scale.tolist(), "translation": shift.tolist()}
+        header |= {"scale": scale.tolist(), "translation": shift.tolist(), "coarser": self._coarser(number)}
         affine = np.eye(3, 4)
         for row, dim in enumerate("xyz"):
             if dim in dims:
@@ -119,6 +119,18 @@ class _Pyramid:
         if name == CHANNEL:
             raise DataError(f"its labels are named '{name}', as an axis is", hint=_WITHOUT_LABELS)
         return replace(mask, info=replace(mask.info, attrs={quantities.KIND: "class"}))
+
+    def _coarser(self, number: int) -> list[list[list[float]]]:
+        """The shape, the scale and the translation of each level after one, so that a mask can have the same."""
+        outlines = []
+        for later in range(number + 1, len(self.levels)):
+            if (path := self._path(later)) in self._group.arrays:
+                scale, shift = self._transform(later)
+                outlines.append([list(self._group.arrays[path].shape), scale.tolist(), shift.tolist()])
+        return outlines
+
+    def _path(self, number: int) -> str:
+        return self._folder + str(self.levels[number]["path"]).strip("/")
 
     def _dims(self) -> tuple[str, ...]:
         """Axes of space with other names than x, y and z are those by their order."""
