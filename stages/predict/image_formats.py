@@ -7,6 +7,8 @@ mapped into memory.
 from __future__ import annotations
 
 import colorsys
+import copy
+import itertools
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -113,21 +115,16 @@ def _nifti(raster: Raster, tiles: Tiles, path: Path) -> None:
 
 
 def _ome_zarr(raster: Raster, tiles: Tiles, path: Path) -> None:
-    """One level, with the axes, the scale and the translation of the level that was read."""
+    """With the axes of the source, and its levels from the one that was read to the coarsest."""
     import zarr
 
     header, sizes = raster.header("ome_zarr"), raster.sizes
     described = dict(zip(header.get("dims", ()), header.get("axes", ()), strict=True))
-    scales = dict(zip(described, header.get("scale", ()), strict=True)) or raster.placement.spacing
-    shifts = dict(zip(described, header.get("translation", ()), strict=True))
     dims = [dim for dim in _OME_AXES if dim in {*described, "y", "x"} or sizes.get(dim, 1) > 1]
     named = [described.get(dim) or dict(zip(("name", "type"), _OME_AXES[dim], strict=True)) for dim in dims]
-    transforms = [
-        {"type": "scale", "scale": [float(scales.get(dim, 1)) for dim in dims]},
-        {"type": "translation", "translation": [float(shifts.get(dim, 0)) for dim in dims]},
-    ]
-    level = {"path": "0", "coordinateTransformations": transforms}
-    attrs: dict[str, Any] = {"multiscales": [{"name": raster.name, "axes": named, "datasets": [level]}]}
+    levels = _pyramid(raster, dims)
+    datasets = [{"path": str(n), "coordinateTransformations": level.transforms} for n, level in enumerate(levels)]
+    attrs: dict[str, Any] = {"multiscales": [{"name": raster.name, "axes": named, "datasets": datasets}]}
     if raster.classes:
         colours = [{"label-value": int(own), "rgba": _rgba(own)} for own in raster.classes if own != raster.missing]
         attrs["image-label"] = {"colors": colours}
@@ -139,12 +136,73 @@ def _ome_zarr(raster: Raster, tiles: Tiles, path: Path) -> None:
         for part in (attrs["multiscales"][0], attrs.get("image-label", {})):
             part["version"] = "0.4"
         group = zarr.create_group(path, zarr_format=2, attributes=attrs)
-    shape = tuple(sizes.get(dim, 1) for dim in dims)
-    chunks = tuple(min(_CHUNK.get(dim, 1), length) for dim, length in zip(dims, shape, strict=True))
-    array = group.create_array("0", shape=shape, chunks=chunks, dtype=raster.dtype, fill_value=raster.missing, **layout)
+    layout |= {"dtype": raster.dtype, "fill_value": raster.missing}
+    arrays = []
+    for number, level in enumerate(levels):
+        chunks = tuple(min(_CHUNK.get(dim, 1), length) for dim, length in zip(dims, level.shape, strict=True))
+        arrays.append(group.create_array(str(number), shape=tuple(level.shape), chunks=chunks, **layout))
     for box, values in tiles:
         parts = dict(zip(sizes, box, strict=True))
-        array[tuple(parts.get(dim, slice(None)) for dim in dims)] = _arranged(values, list(sizes), dims)
+        arrays[0][tuple(parts.get(dim, slice(None)) for dim in dims)] = _arranged(values, list(sizes), dims)
+    for number in range(1, len(levels)):
+        _thin_out(arrays[number - 1], levels[number].nearest_in(levels[number - 1]), arrays[number])
+
+
+@dataclass(frozen=True)
+class _Level:
+    """One level of a pyramid. Along each axis, the centre of the cell `i` lies at `shift + i * scale`."""
+
+    shape: list[int]
+    scale: list[float]
+    shift: list[float]
+
+    @property
+    def transforms(self) -> list[dict[str, Any]]:
+        return [{"type": "scale", "scale": self.scale}, {"type": "translation", "translation": self.shift}]
+
+    def nearest_in(self, finer: _Level) -> list[NDArray[np.int64]]:
+        """Along each axis, the cell of a finer level that is nearest to each of its own. Of two, it is the first."""
+        cells = []
+        for axis, length in enumerate(self.shape):
+            centres = self.shift[axis] + np.arange(length) * self.scale[axis]
+            places = (centres - finer.shift[axis]) / finer.scale[axis]
+            nearest = np.ceil(places.round(6) - 0.5).astype(np.int64)
+            cells.append(nearest.clip(0, finer.shape[axis] - 1))
+        return cells
+
+
+def _pyramid(raster: Raster, dims: Sequence[str]) -> list[_Level]:
+    header = raster.header("ome_zarr")
+
+    def by_dim(values: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(header.get("dims", ()), values, strict=True))
+
+    scales = by_dim(header.get("scale", ())) or raster.placement.spacing
+    shifts = by_dim(header.get("translation", ()))
+    finest = _Level(
+        [raster.sizes.get(dim, 1) for dim in dims],
+        [float(scales.get(dim, 1)) for dim in dims],
+        [float(shifts.get(dim, 0)) for dim in dims],
+    )
+    levels = [finest]
+    for outline in header.get("coarser", ()):
+        lengths, scales, shifts = map(by_dim, outline)
+        level = copy.deepcopy(finest)
+        for axis, dim in enumerate(dims):
+            if dim in ("z", "y", "x"):
+                level.shape[axis], level.shift[axis] = lengths[dim], shifts[dim]
+                is_stated = scales[dim] != finest.scale[axis]  # versions before 0.4 give no level a scale
+                level.scale[axis] = scales[dim] if is_stated else finest.scale[axis] * finest.shape[axis] / lengths[dim]
+        levels.append(level)
+    return levels
+
+
+def _thin_out(finer: Any, cells: Sequence[NDArray[np.int64]], coarser: Any) -> None:
+    """Fill one zarr array, chunk by chunk, with some cells of another. Classes cannot be averaged."""
+    starts = [range(0, length, step) for length, step in zip(coarser.shape, coarser.chunks, strict=True)]
+    for corner in itertools.product(*starts):
+        box = tuple(slice(start, start + step) for start, step in zip(corner, coarser.chunks, strict=True))
+        coarser[box] = finer.oindex[tuple(along[part] for along, part in zip(cells, box, strict=True))]
 
 
 def _tiff(raster: Raster, tiles: Tiles, path: Path) -> None:

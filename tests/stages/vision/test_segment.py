@@ -17,7 +17,7 @@ import torch
 import xarray as xr
 import zarr
 from helpers import ROOT, cli, shared, write
-from images import UTM, geotiff, nifti
+from images import UTM, geotiff, nifti, ome_zarr
 from learners import FROZEN, assert_weights, weights
 from sklearn.metrics import f1_score, jaccard_score
 
@@ -320,6 +320,20 @@ def test_ome_zarr_masks_lie_on_the_level_that_was_read(tmp_path, version):
     assert {type(spec).__name__ for spec in node.specs} == {"Multiscales", "Label"}
     assert (node.metadata["axes"], node.metadata["coordinateTransformations"]) == (axes, [transforms])
     np.testing.assert_array_equal(node.data[0], nearest(image)[None])
+
+
+@pytest.mark.parametrize("version", ["0.3", "0.5"])
+def test_ome_zarr_masks_have_the_coarser_levels_of_their_source(tmp_path, version):
+    image, mask = scene((4, 48, 32))
+    images, masks = ([values[:, ::step, ::step] for step in (1, 2, 4, 8)] for values in (image, mask))
+    url = ome_zarr(tmp_path / "a.zarr", images, "zyx", version, labels={"cells": {"levels": masks, "axes": "zyx"}})
+    model = frozen(Fetch(url=url, format={"use": "ome_zarr", "level": 1}))
+    group = zarr.open_group(f"{run(Predict(input=model, split=None), cache=tmp_path / 'c').url}/files/cells/a.ome.zarr")
+    levels = group.attrs.get("ome", group.attrs)["multiscales"][0]["datasets"]
+    first = 2 if version == "0.5" else 1  # the older version states no scale
+    for level, step in zip(levels, (1, 2, 4), strict=True):
+        assert level["coordinateTransformations"][0]["scale"] == [1, first * step, first * step]
+        np.testing.assert_array_equal(group[level["path"]][...], nearest(images[1])[:, ::step, ::step])
 
 
 def test_pictures_get_masks_as_png_or_in_a_format_of_choice(tmp_path):
