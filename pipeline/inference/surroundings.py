@@ -16,7 +16,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pipeline.arrays.boxes import Ints
 from pipeline.arrays.extents import Whole
@@ -78,7 +78,8 @@ class Surroundings:
     def _as_row(self, kept: Mapping[str, slice], name: str, tensor: Tensor) -> Tensor:
         """The part of a tensor that is `kept`, padded to the shape of a row."""
         axes = self._geometry.axes.get(name, [])
-        part = tensor[..., *(kept.get(axis, slice(None)) for axis in axes)]
+        box: list[Any] = [kept.get(axis, slice(None)) for axis in axes]
+        part = tensor[..., *box]
         shape = list(part.shape)
         for dim, axis in enumerate(axes, start=-len(axes)):
             shape[dim] = self._geometry.grid.get(axis, shape[dim])

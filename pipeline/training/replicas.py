@@ -51,7 +51,7 @@ class Replicas:
 
     def backward(self, loss: Tensor, sums: Sequence[Scalar]) -> list[Scalar]:
         """Take a step's last backward pass, which averages the ranks' gradients. Returns `sums` over all ranks."""
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         return list(sums)
 
     def total(self, number: Scalar) -> Scalar:

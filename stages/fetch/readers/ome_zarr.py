@@ -120,7 +120,7 @@ class _Pyramid:
             raise DataError(f"its labels are named '{name}', as an axis is", hint=_WITHOUT_LABELS)
         return replace(mask, info=replace(mask.info, attrs={quantities.KIND: "class"}))
 
-    def _coarser(self, number: int) -> list[list[list[float]]]:
+    def _coarser(self, number: int) -> list[Any]:
         """The shape, the scale and the translation of each level after one, so that a mask can have the same."""
         outlines = []
         for later in range(number + 1, len(self.levels)):
