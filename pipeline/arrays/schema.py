@@ -43,6 +43,12 @@ def as_ranges(rows: Rows) -> Sequence[range]:
     return [part for part in ([rows] if isinstance(rows, range) else rows) if len(part)]
 
 
+def row_numbers(rows: Rows) -> Ints:
+    """The number of each of the rows, in their order."""
+    parts = [np.arange(part.start, part.stop, part.step) for part in as_ranges(rows)]
+    return np.concatenate(parts) if parts else np.zeros(0, np.int64)
+
+
 def runs(mask: NDArray[np.bool_]) -> Ranges:
     """The stretches in which a mask is true."""
     return Ranges(np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2))

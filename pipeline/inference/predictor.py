@@ -15,7 +15,7 @@ from pipeline.arrays import extents
 from pipeline.arrays.boxes import Box, BoxReader, Fetched, Ints
 from pipeline.arrays.groups import ArrayGroup
 from pipeline.arrays.sampling import Sampling
-from pipeline.arrays.schema import Index, Rows, Schema, as_ranges
+from pipeline.arrays.schema import Index, Rows, Schema, row_numbers
 from pipeline.conventions import forecasts, times
 from pipeline.graph.chain import Chain
 from pipeline.inference.bands import Bands
@@ -81,7 +81,7 @@ class Predictor:
             if (geometry := Geometry.of(step.spec)) and geometry.along:
                 self._beyond = Bands(module, task, step, schema.index, partial(self._batch, steps=None))
             else:
-                rows = None if among is None else np.concatenate(as_ranges(among))
+                rows = None if among is None else row_numbers(among)
                 wholes = extents.wholes_of(extents.still_true(schema.index.coords, schema.template.sizes), rows)
                 self._beyond = Surroundings(module, task, step, wholes, self._box)
 

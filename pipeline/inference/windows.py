@@ -13,7 +13,7 @@ from pipeline.arrays.boxes import Ints
 from pipeline.arrays.extents import Whole
 from pipeline.arrays.groups import ArrayGroup
 from pipeline.arrays.sampling import Sampling
-from pipeline.arrays.schema import Rows, Schema, as_ranges
+from pipeline.arrays.schema import Rows, Schema, row_numbers
 from pipeline.arrays.timeline import Timeline
 from pipeline.conventions import times
 from pipeline.conventions.axes import TIME
@@ -46,7 +46,7 @@ class Windows:
 
     def starts(self, rows: Rows, complete: bool) -> tuple[Ints, Ints | None]:
         """The rows, and any steps within each, at which samples start. A `complete` one has data at its leads."""
-        chosen = np.concatenate([np.arange(part.start, part.stop) for part in as_ranges(rows)] or [np.zeros(0, int)])
+        chosen = row_numbers(rows)
         span = self.sampling.span if complete else max(self.sampling.seen, default=0) + 1
         places = chosen
         if self.sampling.frames:

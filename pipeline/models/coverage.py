@@ -9,7 +9,7 @@ import xarray as xr
 
 from pipeline.arrays.groups import ArrayGroup
 from pipeline.arrays.sampling import Sampling
-from pipeline.arrays.schema import Rows, Schema, as_ranges
+from pipeline.arrays.schema import Rows, Schema, row_numbers
 from pipeline.models.task import Task
 
 _FIRST_LOOK = 64
@@ -26,7 +26,7 @@ def never_known(task: Task, schema: Schema, group: ArrayGroup, rows: Rows) -> di
     """
     if not task.has_fixed_points:
         return {}
-    everything = np.concatenate([np.arange(part.start, part.stop) for part in as_ranges(rows)])
+    everything = row_numbers(rows)
     spread = np.unique(everything[np.linspace(0, len(everything) - 1, _FIRST_LOOK).astype(int)])
     windowed = bool(Sampling.of(task.inference_sampling(schema)).frames)
     stepped = {schema.axis, *([schema.window_axis] if windowed else [])}

@@ -19,7 +19,7 @@ from pydantic import (
 
 from pipeline import limits
 from pipeline.arrays.sampling import Sampling
-from pipeline.arrays.schema import Index, Rows, Schema
+from pipeline.arrays.schema import Index, Rows, Schema, row_numbers
 from pipeline.batch_sizes import check_batch_size, check_plain
 from pipeline.errors import ConfigError
 from pipeline.events import Listener, Tabulated
@@ -258,8 +258,7 @@ class Training(Trained):
 
     def _population(self, schema: Schema) -> Population:
         """The training rows, as far as they are known without reading them."""
-        parts = schema.index.rows_of(self.splits(schema.index)[0])
-        rows = np.concatenate([np.arange(part.start, part.stop) for part in parts])
+        rows = row_numbers(schema.index.rows_of(self.splits(schema.index)[0]))
         labels = {name: label.values for name, label in schema.index.coords.items()}
         return Population(rows, self.batch_size, self.seed, labels.get)
 
