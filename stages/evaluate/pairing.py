@@ -85,7 +85,8 @@ def units_differ(a: Mapping[Any, Any], b: Mapping[Any, Any]) -> bool:
 
 def points_along(dim: Any, stored: xr.DataArray, wanted: xr.DataArray) -> Ints | None:
     """Where the points of `wanted` lie in `stored`, or None if it lacks some. Without labels, they go by place."""
-    if dim in stored.coords and dim in wanted.coords:
+    # Equal labels go by place too, since one may occur twice, as an element's name does among atoms.
+    if dim in stored.coords and dim in wanted.coords and not stored[dim].variable.equals(wanted[dim].variable):
         return matching_points(stored[dim], wanted[dim].values)
     return np.arange(stored.sizes[dim]) if stored.sizes[dim] == wanted.sizes[dim] else None
 

@@ -355,6 +355,13 @@ def test_climatology_is_summed_in_bounded_memory_and_shared(cache, monkeypatch):
     assert again.stages["climatology"].open().month.values.tolist() == [1] * 4 + [2] * 4 + [-1]
 
 
+def test_points_that_share_a_name_keep_their_places(cache):
+    data = weather(4)
+    data = xr.concat([data, data + 50], xr.Variable("site", ["oslo", "oslo"])).transpose("time", ...)
+    found = run(Evaluate(input=data, data=data, split=None, baselines=["air"]), cache=cache).metrics
+    assert found["air/rmse"] == found["air/air/rmse"] == 0
+
+
 def test_a_climatology_is_matched_by_names_along_an_axis_too(cache):
     data = weather(8)
     data = xr.concat([data, data + 50], xr.Variable("band", ["red", "blue"])).transpose("time", ...)
