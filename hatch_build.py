@@ -14,6 +14,13 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 CORE = Path(__file__).parent / "pipeline/core"
 MODULE = "_compiled.abi3.so"
+BLOSC2 = "blosc2>=4.18,<4.19; sys_platform in 'linux darwin' and platform_machine in 'x86_64 aarch64 arm64'"
+"""Its wheels hold c-blosc2, which the core links. Where there is no such wheel, the core is left out."""
+
+
+def run_compiler(*arguments: str | Path) -> None:
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    subprocess.run([*compiler, "-isystem", sysconfig.get_path("include"), *arguments], check=True)
 
 
 def compile_core(target: Path, flags: Sequence[str] = ()) -> None:
@@ -26,20 +33,27 @@ def compile_core(target: Path, flags: Sequence[str] = ()) -> None:
         linking = ["-bundle", "-undefined", "dynamic_lookup", "-Wl,-exported_symbol,_PyInit__compiled"]
     else:
         linking = ["-shared", "-Wl,--exclude-libs,ALL", "-Wl,-z,noexecstack", "-ldl", "-lm"]
-    command = [
-        *shlex.split(os.environ.get("CC") or "cc"),
+    run_compiler(
         *["-std=gnu11", "-O3", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden", "-pthread", "-Wall", "-Wextra"],
-        *["-isystem", sysconfig.get_path("include"), "-isystem", blosc / "include"],
+        *["-isystem", blosc / "include"],
         *flags,
         *sorted(CORE.glob("*.c")),
         blosc / "lib/libblosc2.a",
         *linking,
         *["-o", target],
-    ]
-    subprocess.run(command, check=True)
+    )
 
 
 class CoreHook(BuildHookInterface):
+    def dependencies(self) -> list[str]:
+        """Without a compiler blosc2 is of no use, and on a new Python its own dependencies cannot even be installed."""
+        try:
+            run_compiler("-fsyntax-only", "-include", "Python.h", "-x", "c", os.devnull)
+        except (OSError, subprocess.CalledProcessError) as error:
+            self.app.display_warning(f"there is no C compiler, or Python's headers are missing: {error}")
+            return []
+        return [BLOSC2]
+
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         (CORE / MODULE).unlink(missing_ok=True)  # a process that has loaded it keeps the old file
         try:

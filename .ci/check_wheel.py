@@ -25,6 +25,10 @@ ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = {"pipeline": "pipeline", "stages": "stages", "catalogs": "chunkline_catalogs"}
 DEVELOPERS_EXTRAS = {"bench", "dev"}
 
+NOTICES = "THIRD-PARTY-NOTICES.txt"
+LINKED = ["c-blosc2", "FastLZ", "bitshuffle", "LZ4", "zstd", "divsufsort", "xxHash", "zlib-ng", "zfp"]
+"""What blosc2's libblosc2.a is made of, as `ar t` shows. The package has the notice of none but the first."""
+
 IMPORT_EVERYTHING = """
 import importlib, importlib.metadata, pkgutil, sys
 import pipeline, pipeline.core._compiled, stages
@@ -100,6 +104,15 @@ def check_files(wheel: zipfile.ZipFile) -> None:
     require(
         found == expected, f"the wheel lacks {sorted(expected - found)} and has too many: {sorted(found - expected)}"
     )
+
+
+def check_notices(about: metadata.Distribution) -> None:
+    """The licences of what the core links ask that their text goes with every copy."""
+    notices = about.read_text(f"licenses/{NOTICES}") or ""
+    lacking = [library for library in LINKED if f"= {library} =" not in notices]
+    require(not lacking, f"the wheel lacks the licences of {lacking}, which belong in {NOTICES}")
+    blosc2 = "blosc2 " + metadata.version("blosc2").rpartition(".")[0]
+    require(f"{blosc2}," in notices, f"{NOTICES} is not of {blosc2}: see whether that links further libraries")
 
 
 def check_imports(wheel: zipfile.ZipFile, requirements: list[Requirement], extras: set[str]) -> None:
@@ -183,6 +196,7 @@ def main(path: Path) -> None:
         home, folder = Path(scratch, "venv"), Path(scratch, "work")
         folder.mkdir()
         check_files(wheel)
+        check_notices(about)
         check_imports(wheel, requirements, extras)
         install(path, requirements, home)
         check_use(home, folder, extras)
