@@ -7,6 +7,7 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
+from urllib.parse import urlsplit
 
 from pipeline.errors import PipelineError, StorageError
 from pipeline.storage import urls
@@ -138,6 +139,12 @@ def _reply(error: Exception) -> tuple[str, int]:
     return "", 0
 
 
+def _endpoint(error: Exception) -> str:
+    """The server that botocore tried, which shows when the user's `endpoint_url` was not applied."""
+    tried = urlsplit(getattr(error, "kwargs", {}).get("endpoint_url", ""))
+    return f"the endpoint {tried.scheme}://{tried.netloc.rpartition('@')[2]}" if tried.netloc else "the endpoint"
+
+
 def _may_pass(error: Exception) -> bool:
     code, status = _reply(error)
     if code in _BUSY_CODES or code in _THROTTLING_CODES or status in BUSY_STATUS:
@@ -200,8 +207,16 @@ def explain(action: str, url: str, error: Exception) -> Exception:
         return fault(f"access was denied ({code or status})", hint)
     if status == 501 and action == "write":
         return fault(f"the server does not implement the request ({code or status})", NEEDS_CONDITIONAL_WRITES)
+    if str(error).startswith("Invalid endpoint"):
+        return fault("the endpoint is not a URL", "write the endpoint_url as http://HOST:PORT or https://HOST:PORT")
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        variable = "AWS_CA_BUNDLE" if urls.is_s3(url) else "SSL_CERT_FILE"
+        hint = f"if your own authority has signed it, set {variable} to that authority's certificate file"
+        return fault(f"{_endpoint(error)} has a certificate that cannot be verified", hint)
+    if "SSLError" in kinds:
+        return fault(f"{_endpoint(error)} makes no secure connection", "if it has no TLS, write http:// for https://")
     if kinds & _UNREACHABLE:
-        return fault("the endpoint does not answer", "check the endpoint_url under `storage`, and the network")
+        return fault(f"{_endpoint(error)} does not answer", "check the endpoint_url under `storage`, and the network")
     if kinds & _STALLED:
         return fault("the endpoint has stopped answering", "check the network, and run again: finished work is kept")
     if _may_pass(error):

@@ -153,6 +153,18 @@ def test_a_wrong_address_and_wrong_credentials_are_not_waited_for(server, clock)
     assert clock.now < 30
 
 
+def test_a_mistaken_endpoint_is_named_with_its_remedy(server, secure_server, clock):
+    plain, dead = server.options["endpoint_url"], f"http://127.0.0.1:{free_port()}"
+    for endpoint, message in {
+        dead: f"the endpoint {dead} does not answer",
+        plain.removeprefix("http://"): "as http://HOST:PORT",
+        plain.replace("http", "https"): "write http:// for https://",
+        secure_server.options["endpoint_url"]: "set AWS_CA_BUNDLE",
+    }.items():
+        with pytest.raises(StorageError, match=message):
+            Storage({"s3://b": {**server.options, "endpoint_url": endpoint}}).read("s3://b/k")
+
+
 def test_an_upload_to_a_frozen_server_ends(monkeypatch):
     """The kernel accepts the connection and nobody reads it. By its size alone, the upload would be given 400 s."""
     monkeypatch.setattr(s3, "STALL_SECONDS", 0.2)
