@@ -131,13 +131,18 @@ def scored(sums: Sums, metrics: Sequence[Metric], asked: bool, confidence: Confi
     if len(units) < 2:
         hint = "score more samples, or name a `group` that has several values among them"
         raise ConfigError("an interval needs at least two initial times, rows or groups", hint=hint, field="confidence")
-    series = (own for name in sums.units for own in ledger.series(name, MODEL, metrics))
-    bootstrap = Bootstrap(len(units), confidence, longest_memory(series) if ledger.in_sequence else None)
+
+    @functools.cache
+    def bootstrap_of(who: str) -> Bootstrap:
+        """A baseline's errors may last much longer than the model's, as those of a climatology do."""
+        series = (own for name in sums.units for own in ledger.series(name, who, metrics))
+        return Bootstrap(len(units), confidence, longest_memory(series) if ledger.in_sequence else None)
 
     def intervals(result: Scored, cells: Sequence[Cell]) -> Scores:
         pages = [Page(result.variable, metrics.index(result.metric), cell) for cell in cells]
         if not all(page in ledger.rows for page in pages):
             return {}
+        bootstrap = bootstrap_of(cells[0].who)
         resampled = ledger.scores(result.metric, pages, units, bootstrap.sample_and_counts)
         ends = {name: bootstrap.interval(values[0], values[1:]) for name, values in resampled.items()}
         return {name + end: float(own[i]) for name, own in ends.items() for i, end in enumerate(ENDS)}

@@ -35,6 +35,16 @@ def test_independent_units_get_students_interval_and_p_value():
     assert bootstrap.p_value(values.mean(), resampled) == pytest.approx(expected.pvalue, rel=0.1)
 
 
+def test_a_baseline_whose_errors_last_longer_than_the_models_gets_a_wider_interval(cache):
+    data, offsets = weather(200), np.array([2.0, -1, 0, 3, -2])
+    data["air"] = data.air.copy(data=np.random.default_rng(0).normal(280, size=data.air.shape).astype("float32"))
+    drifting = data.copy(data={"air": data.air.values + offsets.repeat(40)[:, None, None]})
+    fields = {"metrics": ["bias"], "baselines": [Select(input=drifting)], "confidence": True}
+    found = run(Evaluate(input=frozen(data), split=None, **fields), cache=cache).metrics
+    # Its errors are five independent values, however many initial times there are.
+    assert found["select/air/bias_high"] - found["select/air/bias"] > 1.5 * scipy.stats.sem(offsets)
+
+
 def weighted_rmse(error):
     return float(np.sqrt((error**2).weighted(np.cos(np.deg2rad(error.lat))).mean()))
 
