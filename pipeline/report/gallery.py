@@ -11,7 +11,7 @@ from pipeline.report import charts, rasters
 from pipeline.report.markup import Content, Markup, left_out, note, number, table, tag
 
 _COLUMNS = 3  # of figures, on a wide screen; sections with fewer stand side by side
-_NARROW = 52  # characters across one column
+_NARROW = 42  # characters across one column
 _MOST_COLUMNS = 40  # of a table
 
 

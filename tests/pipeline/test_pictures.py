@@ -20,6 +20,12 @@ def points_of(path):
     return np.array(re.findall(r"-?[\d.]+", path.get("d").replace("h0", "")), float).reshape(-1, 2)
 
 
+def test_a_table_that_one_column_would_cut_off_takes_the_whole_row():
+    columns, row = ["sample", "mean", "class 1", "class 2"], ["hippocampus_089", 0.79384, 0.75743, 0.83025]
+    assert drawn(p.Table(title="", columns=columns, rows=[row])).get("class") == "wide"
+    assert drawn(p.Table(title="", columns=columns[:2], rows=[row[:2]])).get("class") is None
+
+
 def test_large_pictures_are_bounded_and_keep_their_spikes():
     y = np.sin(np.arange(100_000) / 999)
     y[[777, 54_321]] = 50, -60
