@@ -109,6 +109,8 @@ def _read(source: bytes, file: Path, overrides: Mapping[str, Any], problems: lis
     for key in root.entries:
         if key not in variables.SECTIONS and not key.startswith("x-"):
             hint = suggest(key, variables.SECTIONS, "sections") + "; a name that starts with x- is free for anchors"
+            if isinstance(entry := root.entries[key], Table) and "use" in entry.entries:
+                hint = "it looks like a stage, so indent it under `stages`"
             problems.append(ConfigError(f"a catalog has no section '{key}'", hint=hint, at=root.lines[key]))
     substitution = variables.Substitution(_section(root, "vars").entries, problems)
     stages = _section(root, "stages")

@@ -118,8 +118,7 @@ def pairs(texts: Sequence[str], option: str = "--set") -> dict[str, str]:
 def planned_targets(plan: Plan) -> list[Node]:
     for item in plan.deferred:
         if any(item.stage is stage for stage in plan.graph.targets):
-            hint = f"store it with: pipeline run CATALOG '{item.name}'"
-            raise PipelineError(f"'{item.name}' has no current result ({item.reason})", hint=hint)
+            raise _no_result(item.name, item.reason)
     return plan.targets
 
 
@@ -138,6 +137,10 @@ def require_stored(node: Node, plan: Plan) -> Record:
         hint = "a `write` stage copies it to a file or a zarr group of your choice"
         raise PipelineError(f"'{node.name}' is read in place, and so is stored nowhere", hint=hint)
     if not node.manifest:
-        hint = f"store it with: pipeline run CATALOG '{node.name}'"
-        raise PipelineError(f"'{node.name}' has no current result ({plan.results[node].reason})", hint=hint)
+        raise _no_result(node.name, plan.results[node].reason)
     return node.manifest
+
+
+def _no_result(name: str, reason: str | None) -> PipelineError:
+    hint = f"if it has run, give the same --set and --cache as then; else store it with: pipeline run CATALOG '{name}'"
+    return PipelineError(f"'{name}' has no current result ({reason})", hint=hint)

@@ -264,6 +264,11 @@ def test_limits(tmp_path, text, limit):
         Catalog.load(write(tmp_path / "c.yaml", text))
 
 
+def test_a_stage_that_was_pasted_without_its_indent(tmp_path):
+    with pytest.raises(ValueError, match="indent it under `stages`"):
+        Catalog.load(write(tmp_path / "c.yaml", SAVED + "scaled: {use: normalize, input: raw}"))
+
+
 def test_set_beats_a_sweep_and_unused_storage_needs_no_variables(tmp_path):
     text = """
         storage: {s3://b: {endpoint_url: "${env:NEVER_SET}"}}

@@ -102,6 +102,7 @@ def test_ls_and_path(catalog):
     write_files(catalog.parent, 1, first=2)
     stale = cli("path", catalog, "raw")
     assert (stale.status, stale.out, "1 new source file" in stale.err) == (1, "", True)
+    assert "the same --set" in stale.err
     new = cli("run", catalog, "raw", "--json").stages["raw"]["url"]
     listed = {entry["url"]: entry for entry in json.loads(cli("ls", catalog, "--json").out)["results"]}
     assert [(listed[url]["state"], listed[url]["rows"]) for url in (old, new)] == [("stored", 16), ("current", 24)]
