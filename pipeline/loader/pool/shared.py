@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import ctypes
 import fcntl
 import hashlib
 import math
@@ -26,6 +27,7 @@ from numpy.typing import NDArray
 _LINKS = "/dev/shm"
 _JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID")
 _TRIES = 3
+_CLOSE_ON_EXEC = 1
 _made: collections.Counter[tuple[str, int]] = collections.Counter()
 
 
@@ -86,7 +88,7 @@ class SharedSlots:
     @classmethod
     def _create(cls, name: str, link: str, size: int, count: int) -> SharedSlots | None:
         """None if another process was first."""
-        descriptor = os.memfd_create(name)
+        descriptor = _memory_file(name)
         os.ftruncate(descriptor, size)
         slots, target = cls(descriptor, count), f"/proc/{os.getpid()}/fd/{descriptor}"
         try:
@@ -106,6 +108,15 @@ class SharedSlots:
                     return cls(os.open(target, os.O_RDWR), count)
             os.unlink(link)
         return None
+
+
+def _memory_file(name: str) -> int:
+    """Conda's Pythons are built for an old C library, and so have no `os.memfd_create`."""
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    descriptor: int = create(name.encode(), _CLOSE_ON_EXEC) if create else -1
+    if descriptor < 0:
+        raise OSError("this system makes no files in memory")
+    return descriptor
 
 
 def _unlink(link: str, target: str, maker: int) -> None:

@@ -51,6 +51,7 @@ def descriptors_of(process, name):
 
 
 def test_what_one_rank_has_decoded_the_others_do_not_read(cache, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as in conda's Pythons
     url = numbered(cache)
     first, second = (ShardedDataset(url, batch_size=12, rank=rank, world_size=2) for rank in range(2))
     alone = torch.cat([batch["u"] for batch in ShardedDataset(url, batch_size=12)]).view(50, 2, 6, -1)
