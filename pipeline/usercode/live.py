@@ -21,7 +21,8 @@ from pipeline.arrays import serial
 from pipeline.usercode import files, imported, owners, syntax
 from pipeline.usercode.owners import is_users_own
 
-_BOOKKEEPING = ("_abc_", "model_config", "model_post_init", "model_fields", "model_computed_fields")
+_BOOKKEEPING = ("__annotate", "_abc_", "model_config", "model_post_init", "model_fields", "model_computed_fields")
+"""Members that are no code. Python 3.14's `__annotate_func__` refers to the whole class, its caches included."""
 
 
 def digest(target: Any) -> str:
