@@ -134,11 +134,19 @@ def _check_whole(tiff: Any, image: Any, size: int) -> None:
 
 def _reader(tiff: Any, image: Any, source: ranges.Bytes) -> Callable[[Box], NDArray[Any]]:
     import zarr
+    from zarr.storage import WrapperStore
+
+    class InParts(WrapperStore[Any]):
+        """Newer zarrs ask for some rows of a tile, where tifffile gives only whole ones."""
+
+        async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+            whole = await super().get(key, prototype)
+            return whole if whole is None or byte_range is None else whole[byte_range.start : byte_range.end]
 
     if image.dataoffset is not None:  # it lies uncompressed in one piece, which may be one strip of any size
         place = ranges.Strided.packed(image.dataoffset, np.dtype(image.dtype).newbyteorder(tiff.byteorder), image.shape)
         return lambda box: place.read(source, box)
-    return lambda box: np.asarray(zarr.open_array(image.aszarr(level=0), mode="r")[box])
+    return lambda box: np.asarray(zarr.open_array(InParts(image.aszarr(level=0)), mode="r")[box])
 
 
 def _spacing(tiff: Any, pixels: ElementTree.Element | None) -> tuple[dict[str, float], str]:
