@@ -15,10 +15,11 @@ import functools
 import importlib.metadata
 import sys
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 from pipeline.errors import ConfigError
-from pipeline.usercode import live, modules, owners
+from pipeline.usercode import live, modules, namesakes, owners
 from pipeline.usercode.files import Identity, hash_definition
 
 
@@ -31,11 +32,15 @@ def identify(target: Any) -> Identity:
     package = target.__module__.partition(".")[0]
     if path is not None and owners.is_builtin(path):
         return {"version": str(getattr(target, "version", 1))}
+    home = namesakes.home_of(target)
     if isinstance(vars(target).get("version"), int):
-        return {package: str(target.version)}
+        return {home: str(target.version)}
     if package.startswith(modules.PREFIX):  # it lies in a catalog's folder, and was named by its file
-        package = target.__module__.split(".")[1]
-    return {package: _package_version(package, path)}
+        home = package = target.__module__.split(".")[1]
+    identity = {home: _package_version(package, path)}
+    if isinstance(target, FunctionType) and "." in target.__qualname__:  # it lies in a class, or a function made it
+        identity[target.__qualname__] = live.digest(target)
+    return identity
 
 
 def snapshot(target: Any) -> None:

@@ -7,8 +7,10 @@ import dis
 import functools
 import hashlib
 import inspect
+import io
 import pickle
 import textwrap
+import warnings
 from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -18,7 +20,7 @@ import xarray as xr
 from pydantic import BaseModel
 
 from pipeline.arrays import serial
-from pipeline.usercode import files, imported, owners, syntax
+from pipeline.usercode import files, imported, namesakes, owners, syntax
 from pipeline.usercode.owners import is_users_own
 
 _BOOKKEEPING = ("__annotate", "_abc_", "model_config", "model_post_init", "model_fields", "model_computed_fields")
@@ -86,7 +88,9 @@ class _Walk:
 
     def _definition(self, target: Any) -> Any:
         if not is_users_own(target):
-            return [target.__module__.partition(".")[0], target.__qualname__]
+            name = [namesakes.home_of(target), target.__qualname__]
+            cells = target.__closure__ if _is_made_by_a_library(target) else None
+            return [*name, self.describe(tuple(map(_contents, cells)))] if cells else name
         if target is not self._root and (hashed := files.hash_definition(target)):
             return hashed.identity
         if isinstance(target, type):
@@ -118,10 +122,49 @@ class _Walk:
             return self.describe(value.__wrapped__)
         if hasattr(value, "__dict__") and (is_users_own(type(value)) or hasattr(value, "state_dict")):
             return self.describe((type(value), vars(value)))
+        return self._pickled(value)
+
+    def _pickled(self, value: Any) -> str:
+        """The digest of a library's object, which may hold functions and classes of the user's."""
+        stream = io.BytesIO()
         try:
-            return hashlib.sha256(pickle.dumps(value, protocol=4)).hexdigest()
-        except (pickle.PicklingError, TypeError, AttributeError):  # a lock, a file, a connection
-            return type(value).__qualname__
+            _Pickler(stream, self).dump(value)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:  # a lock, a file, a connection
+            kind = type(value)
+            holds_no_value = kind.__module__ in ("_thread", "threading") or inspect.isdatadescriptor(value)
+            if not holds_no_value:
+                warnings.warn(
+                    f"your code uses a {kind.__module__}.{kind.__qualname__} that cannot be part of a key ({error}), "
+                    "so a change to it reruns nothing; make it inside your code, from fields of the stage",
+                    stacklevel=1,
+                )
+            return kind.__qualname__
+        return hashlib.sha256(stream.getvalue()).hexdigest()
+
+
+class _Pickler(pickle.Pickler):
+    """Pickle writes a function or a class as its name. This writes its digest where the name does not tell its code."""
+
+    def __init__(self, stream: io.BytesIO, walk: _Walk) -> None:
+        super().__init__(stream, protocol=4)
+        self._walk = walk
+
+    def persistent_id(self, value: Any) -> str | None:
+        if not isinstance(value, type | FunctionType):
+            return None
+        is_yet_to_be_described = is_users_own(value) and id(value) not in self._walk.seen
+        has_no_name = "<" in value.__qualname__  # `<lambda>` or `<locals>`
+        return serial.digest(self._walk.describe(value)) if is_yet_to_be_described or has_no_name else None
+
+
+def _is_made_by_a_library(target: Any) -> bool:
+    """Whether it is a function that an installed one has returned. All of those have one name."""
+    path = owners.defined_in(target)
+    return (
+        isinstance(target, FunctionType)
+        and "<locals>" in target.__qualname__
+        and not (path and owners.is_builtin(path))
+    )
 
 
 def _is_written(member: Any) -> bool:

@@ -1,9 +1,15 @@
 """Whatever can change a result is in its key, and nothing that is left out of the key changes it."""
 
+import functools
 import sys
+import types
+from collections.abc import Callable
 
 import numpy as np
 import pytest
+import scipy.ndimage
+import scipy.signal
+import torch
 import xarray as xr
 from helpers import weather, write
 from learners import Net, assert_weights, crash_at, log, training, weights
@@ -11,6 +17,7 @@ from pydantic import BaseModel
 
 from pipeline import ConfigError, DataStage, StageError, Transform, load_model, plan, run
 from pipeline.usercode.files import hash_file
+from pipeline.usercode.identity import identify
 
 
 class Times(BaseModel):
@@ -165,3 +172,52 @@ def test_a_dataset_counts_by_its_coordinates_and_attributes_too(cache, onto):
         grid = xr.Dataset(coords={"lon": data.lon.values[[place]]}, attrs=attrs)
         expected = data.air.values[..., [place]] * attrs.get("scale", 1)
         np.testing.assert_array_equal(run(onto(data, grid), cache=cache).open().air, expected)
+
+
+class Smooth(Transform):
+    how: Callable
+
+    def apply(self, data):
+        return data * float(self.how(np.arange(1.0, 4), np.ones(3))[0])
+
+
+def smooth_closed_over(input, how):
+    return Transform.from_function(lambda rows: rows * float(how(np.arange(1.0, 4), np.ones(3))[0]), input=input)
+
+
+@pytest.mark.parametrize("smooth", [Smooth, smooth_closed_over])
+def test_installed_functions_of_one_name_are_told_apart(cache, smooth):
+    data = weather(4)
+    for how, first in ((scipy.signal.convolve, 1), (scipy.ndimage.convolve, 4)):
+        np.testing.assert_allclose(run(smooth(input=data, how=how), cache=cache).open().air, data.air * first)
+
+
+def test_an_installed_name_that_has_one_foremost_meaning_keeps_its_released_identity():
+    for target in (torch.optim.Adam, torch.nn.Linear, torch.nn.Module, torch.nn.functional.mse_loss, torch.Tensor):
+        assert list(identify(target)) == ["torch"]
+    assert identify(torch.ao.nn.quantized.Linear) != identify(torch.nn.Linear)
+
+
+@pytest.mark.parametrize("smooth", [Smooth, smooth_closed_over])
+def test_functions_that_a_library_makes_count_by_what_they_were_made_from(cache, smooth):
+    either = functools.partial(
+        torch._jit_internal.boolean_dispatch, "flag", 2, False, module_name="torch", func_name="f"
+    )
+    made = [either(if_true=how, if_false=how) for how in (lambda a, b: a + b, lambda a, b: a - b)]
+    first, second = (list(plan(smooth(input=weather(4), how=how), cache=cache).values())[-1].key for how in made)
+    assert first != second
+
+
+def through(holder):
+    return Transform.from_function(lambda rows: holder.step(rows), input=weather(4))
+
+
+def test_users_code_inside_a_librarys_object_counts(cache):
+    for factor in (2, 3):
+        holder = types.SimpleNamespace(step=lambda rows, factor=factor: rows * factor)
+        np.testing.assert_allclose(run(through(holder), cache=cache).open().air, weather(4).air * factor)
+
+
+def test_an_object_that_cannot_be_in_the_key_is_named(cache):
+    with pytest.warns(UserWarning, match="types.SimpleNamespace.*reruns nothing"):
+        plan(through(types.SimpleNamespace(step=abs, numbers=(n for n in range(3)))), cache=cache)
