@@ -22,11 +22,9 @@ SECTIONS = ("vars", "storage", "compute", "cache", "stages")
 
 def override(root: Table, settings: Mapping[str, Any], problems: list[ConfigError]) -> Table:
     """Apply `--set`: each key is a var, or a dotted path such as `stages.model.epochs`."""
-    for key, given in settings.items():
-        at = Location(f"--set {key}")
-        path = key.split(".")
-        if len(path) == 1 or path[0] not in SECTIONS:
-            path = ["vars", key]
+    paths = {key: _path_of(key) for key in settings}
+    for key in sorted(settings, key=lambda key: paths[key][0] != "vars"):  # the others may lead through a var
+        at, path = Location(f"--set {key}"), paths[key]
         section = root.entries.get(path[0])
         known = section.entries if isinstance(section, Table) else {}
         try:
@@ -36,15 +34,42 @@ def override(root: Table, settings: Mapping[str, Any], problems: list[ConfigErro
                 if isinstance(stages, Table) and key.partition(".")[0] in stages.entries and "." in key:
                     hint = f"write --set stages.{key}=..."
                 raise ConfigError(f"the catalog has no {path[0][:-1]} '{path[1]}'", hint=hint, at=at)
-            value = setting(given, at, problems)
+            value = setting(settings[key], at, problems)
+            root = _written_out(root, path[:-1])
             root = cast("Table", trees.assign(_over_sweep(root, path, value), path, value))
         except ConfigError as error:
             problems.append(error)
     return root
 
 
+def _path_of(key: str) -> list[str]:
+    path = key.split(".")
+    return path if len(path) > 1 and path[0] in SECTIONS else ["vars", key]
+
+
+def _written_out(root: Table, path: list[str]) -> Table:
+    """The catalog in which each `${var}` along a path is replaced by the list or mapping that it stands for."""
+    section = root.entries.get("vars")
+    variables = section.entries if isinstance(section, Table) else {}
+    tree: Tree | None = root
+    for depth, key in enumerate(path, 1):
+        if isinstance(tree, Items):
+            written = tree.items[int(key)] if key.isdigit() and int(key) < len(tree.items) else None
+        else:
+            written = tree.entries.get(key) if isinstance(tree, Table) else None
+        tree = written
+        for _ in variables:  # one var may name another, and even itself
+            if not (isinstance(tree, Scalar) and (reference := _REFERENCE.fullmatch(tree.text))):
+                break
+            tree = variables.get(reference[1].strip())
+        if isinstance(written, Scalar) and isinstance(tree, Table | Items):
+            root = cast("Table", trees.assign(root, path[:depth], tree))
+    return root
+
+
 def _over_sweep(root: Table, path: list[str], value: Tree) -> Tree:
     """A sweep must not overwrite a field that is set. It is no longer swept, or is set last in each swept value."""
+    root = _written_out(root, [*path[:2], "sweep"])
     sweep: Tree | None = root
     for key in (*path[:2], "sweep"):
         sweep = sweep.entries.get(key) if isinstance(sweep, Table) else None

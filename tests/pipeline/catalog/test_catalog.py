@@ -280,6 +280,18 @@ def test_set_beats_a_sweep_and_unused_storage_needs_no_variables(tmp_path):
         Catalog.load(path, {"stages.raw.url": "s3://b/a.nc"})
 
 
+def test_set_beats_a_sweep_that_a_var_holds(tmp_path):
+    text = """
+        vars: {grid: {partition_rows: [1, 2]}, same: "${grid}", part: {level: 500, lat: 10}}
+        stages: {raw: {use: fetch, url: a.nc, select: "${part}", sweep: "${same}"}}
+    """
+    path, settings = write(tmp_path / "c.yaml", text), {"stages.raw.partition_rows": 5, "stages.raw.select.level": 850}
+    (only,) = Catalog.load(path, settings).select("raw")
+    assert (only.partition_rows, only.select) == (5, {"level": "850", "lat": "10"})
+    variants = Catalog.load(path, {**settings, "grid": "{partition_rows: [3], gaps: [allow, refuse]}"}).select("raw")
+    assert [(stage.partition_rows, stage.gaps) for stage in variants] == [(5, "allow"), (5, "refuse")]
+
+
 def test_set_reaches_into_each_value_of_a_sweep(tmp_path):
     path = write(tmp_path / "c.yaml", TRAIN.replace("steps: 2", "steps: 2\n        sweep: {optimizer: [adamw, sgd]}"))
     variants = Catalog.load(path, {"stages.model.optimizer.lr": 0.25}).select("model")
