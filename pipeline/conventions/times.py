@@ -210,21 +210,31 @@ def as_numbers(labels: NDArray[Any]) -> NDArray[Any] | None:
     return labels if labels.dtype.kind in "iuf" else None
 
 
-def continued(last: NDArray[Any], step: float, count: int) -> NDArray[Any]:
-    """The `count` labels that follow the one in `last`. `step` is in the units of `as_numbers`."""
-    counts = np.arange(1, count + 1)
+def continued(labels: NDArray[Any], place: int, step: float, count: int) -> NDArray[Any]:
+    """The `count` labels that would follow the one at `place`. `step` is in the units of `as_numbers`."""
+    last, counts = labels[place : place + 1], np.arange(1, count + 1)
     if last.dtype.kind == "m":
         return np.asarray(last + np.timedelta64(round(step), "us") * counts)
     if not is_time(last):
         return np.asarray(last + (step if last.dtype.kind == "f" else round(step)) * counts)
     ticks, calendar = to_ticks(last)
     months = step / _MONTH
-    if months < 0.9 or abs(months / round(months) - 1) >= 0.1:
+    if months < 0.9 or abs(months / round(months) - 1) >= 0.1 or _ignore_the_calendar(labels, step):
         ticks = ticks + round(step) * counts
     else:  # months and years differ in length, so they are counted on the calendar
         date = cftime_from_ticks(ticks, calendar)[0]
         ticks = to_ticks(np.array([_months_later(date, i * round(months)) for i in counts.tolist()]))[0]
     return ticks.astype("M8[us]") if last.dtype.kind == "M" else cftime_from_ticks(ticks, calendar)
+
+
+def _ignore_the_calendar(dates: NDArray[Any], step: float) -> bool:
+    """Whether dates are always exactly `step` apart, and so drift through the months, as every 30th day does."""
+    ticks, calendar = to_ticks(dates)
+    steps = np.diff(ticks)[~breaks(ticks, step)]
+    if not steps.size or (steps != round(step)).any():
+        return False
+    days = cftime_from_ticks(ticks, calendar)
+    return len({date.day for date in days}) > 1 and any(date.day != date.daysinmonth for date in days)
 
 
 def _months_later(date: Any, months: int) -> Any:

@@ -213,7 +213,7 @@ def _labels(saved: Rebuilt) -> dict[str, xr.Variable]:
     if schema.time_axis != parts.axis or not parts.time_step:
         return {"row_number": xr.Variable(parts.axis, np.arange(2))}
     span = Sampling.of(saved.task.inference_sampling(schema)).span
-    labels = np.concatenate([first, times.continued(first, parts.time_step, span)])
+    labels = np.concatenate([first, times.continued(first, 0, parts.time_step, span)])
     return {parts.axis: xr.Variable(parts.axis, labels, attrs)}
 
 

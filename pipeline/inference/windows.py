@@ -67,7 +67,7 @@ class Windows:
         labels, beyond = known[nearest], places + frame - nearest
         for last in np.unique(nearest[beyond > 0]).tolist():
             continuing = (nearest == last) & (beyond > 0)
-            following = times.continued(known[last : last + 1], self._label_step, int(beyond[continuing].max()))
+            following = times.continued(known, last, self._label_step, int(beyond[continuing].max()))
             labels[continuing] = following[beyond[continuing] - 1]
         return np.asarray(labels)
 

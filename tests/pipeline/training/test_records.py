@@ -186,6 +186,14 @@ def test_loaded_model_on_trajectories_months_and_tables(cache):
     assert float((error**2).mean()) ** 0.5 == pytest.approx(result.metrics["y/rmse"], rel=1e-5)
 
 
+@pytest.mark.parametrize("step", ["28D", "30D", "365D", "ME"])
+def test_a_forecast_continues_days_as_days_and_months_as_months(cache, step):
+    dates = xr.date_range("2019-03-10", periods=6, freq=step)
+    data = weather(5).assign_coords(time=dates[:-1])
+    model = run(Train(input=data, task="forecast", model={"use": "unet", "width": 4, "depth": 1}, steps=1), cache=cache)
+    np.testing.assert_array_equal(load_model(model.url)(data).time, dates[1:])
+
+
 def test_class_that_cannot_be_imported_is_asked_for(cache):
     class Local(torch.nn.Linear):
         def __init__(self):
