@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+HOLE = 2.5
+"""A step that is this many times as long as those beside it is a hole."""
 
 
 def unwrapped(longitudes: NDArray[Any]) -> Floats:
@@ -28,7 +30,7 @@ def pieces(longitudes: NDArray[Any]) -> tuple[list[tuple[Floats, NDArray[np.intp
     points = longitudes[columns].astype(np.float64) % 360
     points = np.where(points > 360 - 1e-6, 0, points)
     steps = np.diff(points, append=points[0] + 360)
-    holes = steps > 2.5 * np.maximum(np.roll(steps, 1), np.roll(steps, -1))
+    holes = steps > HOLE * np.maximum(np.roll(steps, 1), np.roll(steps, -1))
     widest = int(steps.argmax())
     # Between the two ends of the stored axis, a step need be only a little longer than the others.
     if len(steps) < 2 or (_is_seam(columns, widest) and steps[widest] >= 1.5 * np.delete(steps, widest).max()):

@@ -10,6 +10,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from pipeline import ConfigError, axes, grids
+from stages.coordinates import globe
 
 Interpolation = Literal["nearest", "bilinear"]
 _HALF_AND_A_LITTLE = 0.525
@@ -70,24 +71,40 @@ def _nearest(
         if lat.ndim == 1:  # a list of cells has no neighbours but the nearest
             sides = [np.sqrt(2) * np.partition(np.linalg.norm(flat - flat[point], axis=1), 1)[1]] * 2
         else:
-            at = np.array(np.unravel_index(point, lat.shape))
-            beside = [at + step * (1 if at[i] == 0 else -1) for i, step in enumerate(np.eye(lat.ndim, dtype=int))]
-            sides = [np.linalg.norm(grid[tuple(own % lat.shape)] - flat[point]) for own in beside]
+            at: tuple[Any, ...] = np.unravel_index(point, lat.shape)
+            sides = [_side(grid[(*at[:i], slice(None), *at[i + 1 :])], int(at[i])) for i in range(lat.ndim)]
         is_inside = np.linalg.norm(station - flat[point]) <= _HALF_AND_A_LITTLE * np.linalg.norm(sides)
         weights.append(1.0 if is_inside else np.nan)
     return np.array(points)[:, None], np.array(weights)[:, None]
 
 
+def _side(line: NDArray[Any], place: int) -> float:
+    """The distance from a point on a line of the grid to a neighbour that does not lie across a hole."""
+    beside = [line[other] for other in (place - 1, place + 1) if 0 <= other < len(line)]
+    distances = [float(np.linalg.norm(other - line[place])) for other in beside] or [0.0]
+    return distances[-1] if distances[0] > globe.HOLE * distances[-1] else distances[0]
+
+
 def _bilinear(
     lat: NDArray[Any], lon: NDArray[Any], their_lat: NDArray[Any], their_lon: NDArray[Any]
 ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-    east = np.unwrap(lon.astype(np.float64), period=360)
     rows, up = _between(lat.astype(np.float64), their_lat)
-    around = np.append(east, east.min() + 360) if axes.closes_circle(lon) else east
-    columns, across = _between(around, (their_lon - east.min()) % 360 + east.min())
-    columns = np.where(columns == len(lon), east.argmin(), columns)
+    columns, across = _around(lon, their_lon % 360)
     points = rows[:, :, None] * len(lon) + columns[:, None]
     return points.reshape(-1, 4), (up[:, :, None] * across[:, None]).reshape(-1, 4)
+
+
+def _around(lon: NDArray[Any], wanted: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """The two columns around each wanted longitude, and their weights. In a hole of the grid there are none."""
+    columns, weights = np.zeros((len(wanted), 2), np.int64), np.full((len(wanted), 2), np.nan)
+    stretches, is_global = globe.pieces(lon)
+    for east, stored in stretches:
+        if is_global:
+            east, stored = np.append(east, east[0] + 360), np.append(stored, stored[0])
+        steps, shares = _between(east, np.where(wanted < east[0], wanted + 360, wanted))
+        inside = ~np.isnan(shares).any(axis=1)
+        columns[inside], weights[inside] = stored[steps[inside]], shares[inside]
+    return columns, weights
 
 
 def _between(labels: NDArray[Any], wanted: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.float64]]:

@@ -189,6 +189,18 @@ def test_a_grid_is_scored_at_stations(cache, method):
     assert found["air/bias"] == pytest.approx(float(expected), abs=1e-4)
 
 
+@pytest.mark.parametrize("method", ["nearest", "bilinear"])
+def test_a_station_in_a_hole_of_the_grid_is_not_scored(cache, method):
+    lon, time = np.r_[0:101:10, 260:351:10].astype(float), weather(2).time
+    values = np.broadcast_to((lon + 180) % 360 - 180, (2, 2, len(lon)))
+    grid = xr.Dataset({"air": (("time", "lat", "lon"), values)}, {"time": time, "lat": [0.0, 10], "lon": lon})
+    places = {"lat": ("station", [0.0] * 4), "lon": ("station", [100.0, 210.0, 260.0, -4.0])}
+    seen = xr.Dataset({"air": (("time", "station"), np.zeros((2, 4)))}, {"time": time, **places})
+    with pytest.warns(UserWarning, match="1 of 4 stations lie outside"):
+        found = run(Evaluate(input=grid, data=seen, metrics=["bias"], interpolation=method), cache=cache).metrics
+    assert found["air/bias"] == pytest.approx(-4 / 3 if method == "bilinear" else 0, abs=1e-4)
+
+
 def test_radar_against_gauges(cache):
     folder = shared("data/stations/openmrg")
     radar = Resample(input=Fetch(url=folder / "openmrg_rad_8d.nc", select={"time": "2015-07-26"}), every="1h")
