@@ -13,6 +13,7 @@ from pydantic import PositiveInt, model_validator
 
 from pipeline import ConfigError, Context, DataError, Index, Transform, axes, moments, quantities, times
 from stages.arguments.variables import check_variables
+from stages.coordinates.indexes import find_time_axis, rows_are_times, time_axis
 from stages.coordinates.matching import comparable
 
 Summary = dict[str, NDArray[np.float64]]
@@ -66,8 +67,8 @@ class Fill(Transform):
 
     def output_template(self, context: Context) -> xr.Dataset:
         template = context.templates["input"]
-        if self.method and axes.TIME not in template.dims:
-            raise ConfigError("the data has no axis 'time'", hint="fill with a `value`", field="method")
+        if self.method:
+            find_time_axis(context.indexes["input"], template, "method")
         for name in self._chosen(template):
             if self.value == "mean" and (kind := quantities.kind_of(template[name].attrs)) != "measurement":
                 message = f"fill: '{name}' is a {kind}, which has no plain mean, so it stays missing"
@@ -75,12 +76,12 @@ class Fill(Transform):
         return self.bound(context).apply(template)
 
     def apply(self, data: xr.Dataset) -> xr.Dataset:
-        changed = {}
+        changed, time = {}, time_axis(data, self.sample_axis)
         for name in self._chosen(data):
             variable = data.variables[name]
             values, holes = variable.values, np.isnan(variable.values)
-            if holes.any() and self.method and axes.TIME in variable.dims:
-                values = self._from_neighbours(variable, data)
+            if holes.any() and self.method and time in variable.dims:
+                values = self._from_neighbours(variable, data, time)
             if holes.any() and (filler := self._filler(name, variable)) is not None:
                 values = np.where(np.isnan(values), filler, values).astype(variable.dtype)
             changed[name] = variable.copy(data=values)
@@ -100,7 +101,7 @@ class Fill(Transform):
         return [str(name) for name in self.variables or data.data_vars if data[name].dtype.kind == "f"]
 
     def halo_stops(self, index: Index) -> NDArray[np.int64]:
-        if self.method and index.axis == axes.TIME:
+        if self.method and rows_are_times(index):
             return index.seams
         # No value comes from another row, so only those seams count that released keys were made with.
         kept = {axes.SPLIT, axes.TIME} if index.axis == axes.TIME else {axes.SPLIT}
@@ -108,14 +109,14 @@ class Fill(Transform):
 
     def identify_rows(self, rows: range, context: Context) -> Any:
         index = context.indexes["input"]
-        along_rows = self.method and index.axis == axes.TIME and axes.TIME in index.coords
+        along_rows = self.method and rows_are_times(index) and index.axis in index.coords
         return [super().identify_rows(rows, context), _step(index) if along_rows else None]
 
-    def _from_neighbours(self, variable: xr.Variable, data: xr.Dataset) -> NDArray[Any]:
-        values, axis, kind = variable.values, variable.get_axis_num(axes.TIME), quantities.kind_of(variable.attrs)
-        when = comparable(data[axes.TIME].values)[0]
-        along_rows = self.sample_axis == axes.TIME  # then the halo has stopped at every seam already
-        seams = np.zeros(0) if along_rows else Index.of(data, axes.TIME).seams
+    def _from_neighbours(self, variable: xr.Variable, data: xr.Dataset, time: str) -> NDArray[Any]:
+        values, axis, kind = variable.values, variable.get_axis_num(time), quantities.kind_of(variable.attrs)
+        when = comparable(data[time].values)[0]
+        along_rows = self.sample_axis == time  # then the halo has stopped at every seam already
+        seams = np.zeros(0) if along_rows else Index.of(data, time).seams
         stretch = np.searchsorted(seams, np.arange(len(when)), "right")
         series = np.moveaxis(values, axis, 0)
         rows, *rest = np.nonzero(np.isnan(series))
@@ -153,4 +154,4 @@ def _only(index: Index, names: frozenset[str]) -> Index:
 
 @functools.lru_cache(maxsize=8)
 def _step(index: Index) -> float:
-    return times.usual_step(comparable(index.coords[axes.TIME].values)[0])
+    return times.usual_step(comparable(index.coords[index.axis].values)[0])

@@ -31,7 +31,7 @@ from pipeline import (
 )
 from stages.arguments.variables import check_variables
 from stages.coordinates import matching
-from stages.coordinates.indexes import PERIOD_LENGTH, known_variables, with_known
+from stages.coordinates.indexes import PERIOD_LENGTH, find_time_axis, known_variables, rows_are_times, with_known
 from stages.coordinates.periods import SECONDS, singular, without_stamp
 
 How = Literal["mean", "sum", "min", "max", "first", "last", "mode"]
@@ -93,23 +93,21 @@ class Resample(DataStage):
 
     def output_index(self, context: Context) -> Index:
         index = context.indexes["input"]
-        if index.axis != axes.TIME:  # time lies inside each row
+        if not rows_are_times(index):  # time lies inside each row
             return index
         bins, coords = self._rows(context), {}
-        if axes.TIME in index.coords:
-            coords[axes.TIME] = xr.Variable(axes.TIME, bins.labels, self._attrs(index.coords[axes.TIME]))
+        if index.axis in index.coords:
+            coords[index.axis] = xr.Variable(index.axis, bins.labels, self._attrs(index.coords[index.axis]))
         if axes.SPLIT in index.coords:  # a period that lies in two splits is in neither
             splits = index.coords[axes.SPLIT].values
             changes = np.concatenate([[0], np.cumsum(splits[1:] != splits[:-1])])
             starts, stops = bins.starts.min(axis=0), bins.stops.max(axis=0)
             whole = changes[starts] == changes[stops - 1]
-            coords[axes.SPLIT] = xr.Variable(axes.TIME, np.where(whole, splits[starts], ""))
+            coords[axes.SPLIT] = xr.Variable(index.axis, np.where(whole, splits[starts], ""))
         return with_known(replace(index, size=len(bins.labels), coords=coords), {})
 
     def output_template(self, context: Context) -> xr.Dataset:
         template = context.templates["input"]
-        if axes.TIME not in template.dims:
-            raise ConfigError("the data has no axis 'time'", hint="`rename` the axis that is time", field="input")
         check_variables(self._by_variable, template, "how")
         for name, how in self._by_variable.items():
             if how in ("mean", "sum") and quantities.is_code(template[name].attrs):
@@ -119,35 +117,36 @@ class Resample(DataStage):
         return self.compute(range(0), {"input": template}, context)
 
     def rows_needed(self, rows: range, context: Context) -> Mapping[str, Rows]:
-        if context.indexes["input"].axis != axes.TIME:
+        if not rows_are_times(context.indexes["input"]):
             return {"input": rows}
         return {"input": self._rows(context).span(rows)}
 
     def identify_rows(self, rows: range, context: Context) -> Any:
-        if context.indexes["input"].axis != axes.TIME:
+        if not rows_are_times(context.indexes["input"]):
             return self.partial
         lengths = self._lengths(rows, context)
         return None if lengths is None else serial.digest(lengths)
 
     def compute(self, rows: range, inputs: Mapping[str, xr.Dataset], context: Context) -> xr.Dataset:
         data, lengths, coords = inputs["input"], None, {}
-        if context.indexes["input"].axis == axes.TIME:
+        time = find_time_axis(context.indexes["input"], data, "input")
+        if rows_are_times(context.indexes["input"]):
             bins, own = self._rows(context), slice(rows.start, rows.stop)
             first = bins.starts[:, rows.start].min()
             starts, stops = bins.starts[:, own] - first, bins.stops[:, own] - first
             lengths = self._lengths(rows, context)
         else:
-            bins = self._bins(data[axes.TIME].variable, report=not rows)
+            bins = self._bins(data[time].variable, report=not rows)
             starts, stops = bins.starts, bins.stops
-            if axes.TIME in data.coords:
-                coords[axes.TIME] = (axes.TIME, bins.labels, self._attrs(data.variables[axes.TIME]))
+            if time in data.coords:
+                coords[time] = (time, bins.labels, self._attrs(data.variables[time]))
         reduced = {}
         for name, variable in data.data_vars.variables.items():
-            if axes.TIME in variable.dims:
+            if time in variable.dims:
                 at_end = int(variable.attrs.get(times.STAMP) == "end")
-                values = _reduce(variable, starts[at_end], stops[at_end], self._how(str(name), variable), lengths)
+                values = _reduce(variable, time, starts[at_end], stops[at_end], self._how(str(name), variable), lengths)
                 reduced[name] = xr.Variable(variable.dims, values, without_stamp(variable.attrs))
-        return data.drop_dims(axes.TIME).assign(reduced).assign_coords(coords)
+        return data.drop_dims(time).assign(reduced).assign_coords(coords)
 
     @property
     def _by_variable(self) -> Mapping[str, How]:
@@ -182,7 +181,7 @@ class Resample(DataStage):
         found: dict[str, _Bins] = context.survey
         if not found:
             index = context.indexes["input"]
-            time = index.coords.get(axes.TIME, xr.Variable(axes.TIME, np.arange(index.size)))
+            time = index.coords.get(index.axis, xr.Variable(index.axis, np.arange(index.size)))
             found["bins"] = self._bins(time, report=True)
         return found["bins"]
 
@@ -275,9 +274,14 @@ def _ends_of_periods(
 
 
 def _reduce(
-    variable: xr.Variable, starts: NDArray[np.int64], stops: NDArray[np.int64], how: How, lengths: NDArray[Any] | None
+    variable: xr.Variable,
+    time: str,
+    starts: NDArray[np.int64],
+    stops: NDArray[np.int64],
+    how: How,
+    lengths: NDArray[Any] | None,
 ) -> NDArray[Any]:
-    axis = variable.get_axis_num(axes.TIME)
+    axis = variable.get_axis_num(time)
     values, summed = np.moveaxis(variable.values, axis, 0), how in ("mean", "sum")
     dtype = np.result_type(values.dtype, np.float32) if summed else values.dtype
     out = np.empty((len(starts), *values.shape[1:]), dtype)

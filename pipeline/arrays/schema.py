@@ -221,13 +221,16 @@ class Schema:
         return {str(name): label for name, label in self.template.coords.variables.items() if label.dims == (dim,)}
 
     def with_roles(self, declared: Mapping[str, axes.AxisRole]) -> Schema:
-        """The schema in which some axes have these roles. One that has its role already is left as it is."""
+        """The schema in which some axes have these roles. One that has its role already is left as it is.
+
+        A window axis that is not called `time` is always marked, since only then does it count as time.
+        """
         index, template = self.index, self.template
         for dim, role in declared.items():
             if dim not in template.dims:
                 hint = suggest(dim, list(map(str, template.dims)), "axes")
                 raise ConfigError(f"there is no axis '{dim}'", hint=hint, field=f"roles.{dim}")
-            if self.roles.get(dim) == role:
+            if self.roles.get(dim) == role and (role != "window" or dim == axes.TIME):
                 continue
             if dim != self.axis:
                 template = template.assign_coords({dim: axes.declare(template[dim].variable, role)})

@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline import ConfigError, Index, suggest, times
+from pipeline import ConfigError, Index, axes, suggest, times
 
 PERIOD_LENGTH = "period_seconds"
 """The known value that says how long a period each row covers, where a source's bounds give unequal ones."""
@@ -115,3 +115,29 @@ def consecutive(rows: NDArray[np.int64]) -> list[range]:
     """Rows in their order, as runs of consecutive ones."""
     runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
     return [range(int(run[0]), int(run[-1]) + 1) for run in runs if run.size]
+
+
+def rows_are_times(index: Index) -> bool:
+    """Whether the sample axis is called `time`, or is declared the window axis."""
+    labels = index.coords.get(index.axis)
+    return index.axis == axes.TIME or (labels is not None and labels.attrs.get(axes.ROLE) == "window")
+
+
+def time_axis(data: xr.Dataset, rows: str) -> str:
+    """The axis that `fill` and `resample` go along. It is `time`, which the data may lack, or the declared window axis.
+
+    Where there are both, `time` is taken unless the rows are the declared ones.
+    """
+    declared = [str(dim) for dim in data.dims if dim in data.variables and data[dim].attrs.get(axes.ROLE) == "window"]
+    if rows in declared:
+        return rows
+    return declared[0] if declared and axes.TIME not in data.dims else axes.TIME
+
+
+def find_time_axis(index: Index, template: xr.Dataset, field: str) -> str:
+    """The same for a stage's input, which must have that axis."""
+    time = index.axis if rows_are_times(index) else time_axis(template, index.axis)
+    if time not in template.dims:
+        hint = "`rename` the axis that is time, or declare it on fetch, as in `roles: {step: window}`"
+        raise ConfigError("the data has no axis 'time'", hint=hint, field=field)
+    return time

@@ -380,3 +380,13 @@ def test_fill_never_draws_on_another_split(tmp_path, cache, fields, expected):
     found = output(cache, Fill(input=parts, mask=True, **fields))
     np.testing.assert_allclose(found.v, expected)
     np.testing.assert_array_equal(found.v_missing, np.isnan(values))
+
+
+@pytest.mark.parametrize("along", ["step", "run"])
+def test_fill_and_resample_follow_a_declared_window_axis(tmp_path, cache, along):
+    whole = xr.DataArray(np.arange(48.0).reshape(2, 8, 3), {"step": np.arange(8) * 0.5}, ("run", "step", "x"))
+    whole.where(~whole.step.isin([1.0, 2.0])).to_dataset(name="u").to_netcdf(tmp_path / "flow.nc")
+    raw = Fetch(url=tmp_path / "flow.nc", along=along, roles={"step": "window"}, partition_rows=1)
+    found = run(Resample(input=Fill(input=raw, method="linear"), every="2 steps"), cache=cache).open()
+    np.testing.assert_allclose(found.u.transpose(*whole.dims), whole.coarsen(step=2).mean())
+    assert found.step.values.tolist() == [0, 1, 2, 3] and found.step.attrs["axis_role"] == "window"
