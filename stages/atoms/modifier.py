@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Self
-
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
-from pydantic import model_validator
 
 from pipeline import ConfigError, Context, Trained
 from stages.atoms.charges import Charges
@@ -27,12 +24,10 @@ class DipoleCharge(ModelTransform, Charges):
     model: Trained
     """A stage that trained a `deep_dipole`."""
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def check_model(self) -> None:
         if not isinstance(self.model.training.model, DeepDipole):
             hint = "name a train stage whose model is `deep_dipole`"
             raise ConfigError("the model gives no dipoles", hint=hint, field="model")
-        return self
 
     def output_template(self, context: Context) -> xr.Dataset:
         data = context.templates["input"]

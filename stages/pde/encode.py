@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
-from pydantic import model_validator
 
 from pipeline import (
     ConfigError,
@@ -54,17 +53,16 @@ class Encode(ModelTransform):
     batch_size: Annotated[limits.Samples, Role.OPERATIONAL] = 16
     """Frames that pass through the network at a time."""
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def check_model(self) -> None:
         if not isinstance(task := self.model.training.task, Autoencode):
             message = f"the model was trained for {type(task).__name__}, and is no autoencoder"
             raise ConfigError(message, hint="name a train stage whose task is `autoencode`", field="model")
         if task.frames and not isinstance(self.model.training.model, Autoencoder):
             message = "the model was trained on clips, and may mix their frames; `encode` takes one frame at a time"
             raise ConfigError(message, hint="train it without `frames`", field="model")
-        return self
 
     def inputs(self) -> Mapping[str, Stage]:
+        self.check_model()
         training = self.model.training
         prepared = replay(training.input, self.input, any_resolution=training.model.takes_any_resolution)
         return {"input": prepared, "model": self.model}

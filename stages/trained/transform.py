@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
-from pydantic import PrivateAttr
+from pydantic import PrivateAttr, model_validator
 
-from pipeline import ConfigError, Context, ModelFolder, Surveyor, Trained, Transform
+from pipeline import ConfigError, Context, ModelFolder, Stage, Surveyor, Trained, Transform
 
 T = TypeVar("T")
 _BUILDING = threading.RLock()
@@ -29,6 +29,20 @@ class ModelTransform(Transform):
 
     _folder: ModelFolder | None = PrivateAttr(default=None)
     _loaded: _Loaded = PrivateAttr(default_factory=_Loaded)
+
+    def check_model(self) -> None:
+        """Refuse a model of the wrong kind."""
+
+    @model_validator(mode="after")
+    def _check_known_model(self) -> Self:
+        if not self.model.reads_when_planned:
+            self.check_model()
+        return self
+
+    def inputs(self) -> Mapping[str, Stage]:
+        if self.model.reads_when_planned:  # a catalog may name a model that it has yet to publish
+            self.check_model()
+        return super().inputs()
 
     def survey(self, surveyor: Surveyor) -> _Loaded:
         return _Loaded()  # the context outlives a partition, which the bound stage does not

@@ -10,7 +10,7 @@ import xarray as xr
 from helpers import cli, weather, write
 from learners import frozen
 
-from pipeline import ConfigError, load_model, plan, run
+from pipeline import Catalog, ConfigError, load_model, plan, run
 from stages import Derive, Evaluate, LoadModel, Merge, Normalize, Predict, Prune, Regrid, Split, Train
 
 NET = """
@@ -120,3 +120,20 @@ def test_a_loaded_model_is_read_only_when_planned_and_fine_tuned_only_for_a_give
     with pytest.raises(ConfigError, match="length of the fine-tuning is not given"):
         run(Prune(**pruning), cache=cache)
     assert run(Prune(**pruning, steps=2), cache=cache).metrics["sparsity"] == pytest.approx(0.5, abs=0.01)
+
+
+@pytest.mark.parametrize("use", ["encode", "dipole_charge"])
+def test_a_catalog_may_apply_a_model_that_is_yet_to_be_published(tmp_path, use):
+    more = ", model_charge_map: [-8], sys_charge_map: [6, 1]" if use == "dipole_charge" else ""
+    text = f"""
+        stages:
+          raw: {{use: fetch, url: air.nc}}
+          old: {{use: load_model, url: published}}
+          applied: {{use: {use}, input: raw, model: old{more}}}
+          model: {{use: train, input: applied, task: forecast, model: unet, steps: 1}}
+          scores: {{use: evaluate, input: model}}
+    """
+    catalog = Catalog.load(write(tmp_path / "c.yaml", text))
+    weather(4).to_netcdf(tmp_path / "air.nc")
+    with pytest.raises(ConfigError, match="holds no trained model"):
+        plan(catalog["applied"])
