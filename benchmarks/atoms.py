@@ -128,7 +128,7 @@ def our_steps(water: Path, cores: int, cache: str) -> list[float]:
     return [(b - a) / STRETCH for a, b in itertools.pairwise(marks)]
 
 
-def peer_step(water: Path, cores: int, peer: Path, backend: str, steps: int) -> float | None:
+def peer_step(water: Path, cores: int, peer: Path, backend: str, steps: int) -> float:
     """Seconds, by its own log. Its first stretch, in which it compiles, is left out."""
     flag, variables = BACKENDS[backend]
     threads = ("OMP_NUM_THREADS", "DP_INTRA_OP_PARALLELISM_THREADS", "DP_INTER_OP_PARALLELISM_THREADS")
@@ -141,8 +141,8 @@ def peer_step(water: Path, cores: int, peer: Path, backend: str, steps: int) -> 
                 command, cwd=folder, env=environment, capture_output=True, text=True, check=True
             ).stderr
         except (OSError, subprocess.CalledProcessError) as error:
-            print(f"deepmd-kit on {backend} cannot run: {getattr(error, 'stderr', error)}"[-2000:], file=sys.stderr)
-            return None
+            cause = str(getattr(error, "stderr", error))[-2000:]
+            sys.exit(f"deepmd-kit on {backend} cannot run: {cause}\ncheck --peer, or leave it out of --backends")
     stretches = re.findall(r"atch +(\d+): total wall time = ([\d.]+) s", log)
     return statistics.median(float(seconds) for step, seconds in stretches if int(step) > STRETCH) / STRETCH
 
@@ -155,8 +155,8 @@ def measure_step(water: Path, cores: int, options: argparse.Namespace, cache: st
         found = f"{ours * 1e3:.0f} ({first:.0f}, {last:.0f})"
         print(f"| A step on {cores} core(s), ms: mean of {STEPS:,} (of the first and last tenth) | {found} | |")
         for name in options.backends:
-            if seconds := peer_step(water, cores, options.peer.absolute(), name, options.peer_steps):
-                print(f"| ... over deepmd-kit's {seconds * 1e3:.0f} ms ({name}) | {ours / seconds:.2f} | at most 0.3 |")
+            seconds = peer_step(water, cores, options.peer.absolute(), name, options.peer_steps)
+            print(f"| ... over deepmd-kit's {seconds * 1e3:.0f} ms ({name}) | {ours / seconds:.2f} | at most 0.3 |")
 
 
 def measure_accuracy(water: Path, cache: str) -> None:
@@ -205,7 +205,7 @@ def main() -> None:
     add_places(parser)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--cores", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=list(BACKENDS))
+    parser.add_argument("--backends", nargs="*", choices=BACKENDS, default=list(BACKENDS))
     parser.add_argument("--peer-steps", type=int, default=100, help="its steps all cost the same, so fewer will do")
     parser.add_argument("--cache", help="keeps the trained models; by default a temporary one")
     parser.add_argument("--curve", action="store_true", help="instead, train for 10,000 steps")
