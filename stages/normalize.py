@@ -134,7 +134,8 @@ class Normalize(Transform):
             return read_text(surveyor.storage, self.statistics_file) if self.statistics_file else None
         found: dict[str, dict[str, xr.DataArray]] = {}
         for key, url in self.statistics_file.items():
-            for name, array in read_whole(surveyor.storage, url).data_vars.items():
+            # A file often inherits the valid range of the data, and a spread need not lie within that.
+            for name, array in read_whole(surveyor.storage, url, with_ranges=key != "std").data_vars.items():
                 found.setdefault(str(name), {})[key] = array
         return found
 

@@ -80,5 +80,6 @@ def pick(array: xr.DataArray, like: xr.DataArray, title: str) -> xr.DataArray:
             raise ConfigError(f"{title} has no figure for {dim} {show(absent)}", field=FILE)
         array = array.isel({dim: places})
     if not np.isfinite(array.values).all():
-        raise ConfigError(f"{title} is not finite everywhere", field=FILE)
+        hint = "a figure is missing if it equals its file's fill value, or lies outside its valid range"
+        raise ConfigError(f"{title} is not finite everywhere", hint=hint, field=FILE)
     return array

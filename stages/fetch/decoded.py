@@ -191,7 +191,7 @@ class DecodedFile:
     def read_plain(self, name: str) -> NDArray[Any]:
         """All of a helper, such as bounds, in its own unit."""
         array = self._arrays[name]
-        return Packing.of(array.info.dtype, _without_range(array.info.attrs)).decode(array.read_all().copy())
+        return Packing.of(array.info.dtype, without_range(array.info.attrs)).decode(array.read_all().copy())
 
     def read_coordinate(self, name: str) -> tuple[NDArray[Any], str | None]:
         """A coordinate's values, and their calendar if they are dates, which come as ticks."""
@@ -203,7 +203,7 @@ class DecodedFile:
             return _labels(name, raw), None
         if raw.dtype.kind == "M":
             return times.to_ticks(raw)
-        attrs = _without_range(info.attrs)
+        attrs = without_range(info.attrs)
         decoder = Packing.of(info.dtype, attrs)
         values = decoder.decode(raw.copy())
         if (decoder.scale, decoder.offset) == (1, 0) and values.dtype.kind == "f" and not np.isnan(values).any():
@@ -268,7 +268,7 @@ class DecodedFile:
     def _find_packing(self, name: str) -> Packing:
         attrs, declared = dict(self.info(name).attrs), self.choices.fill_value
         if name in self.coords and name not in self.variables:
-            attrs = _without_range(attrs)
+            attrs = without_range(attrs)
         if declared is not None and not isinstance(declared, str):
             attrs["missing_value"] = [*np.ravel(attrs.get("missing_value", [])).tolist(), *np.ravel(declared)]
         try:
@@ -407,7 +407,7 @@ class DecodedFile:
                     self._ends[name] = array.at(axis), array.at(axis, array.info.shape[axis] - 1)
 
 
-def _without_range(attrs: Mapping[str, Any]) -> dict[str, Any]:
+def without_range(attrs: Mapping[str, Any]) -> dict[str, Any]:
     """A valid range on a coordinate is documentation, and often contradicts it: -180..180 on 0..360."""
     return {key: value for key, value in attrs.items() if not key.startswith("valid_")}
 

@@ -109,6 +109,24 @@ def test_a_file_that_does_not_fit_is_refused_by_the_plan(levels, tmp_path, cache
         plan(Normalize(input=levels[0], statistics_file=file), cache=cache)
 
 
+@pytest.mark.parametrize(("mean", "attrs"), [(9.969209968386869e36, {}), (-999.0, {"valid_min": 0.0})])
+def test_a_figure_that_its_file_marks_as_missing_is_refused(levels, tmp_path, cache, mean, attrs):
+    files = {key: tmp_path / f"{key}.nc" for key in ("mean", "std")}
+    xr.Dataset({"t": ((), mean, attrs)}).to_netcdf(files["mean"])
+    xr.Dataset({"t": 10.0}).to_netcdf(files["std"])
+    with pytest.raises(ConfigError, match="`mean` of 't' is not finite"):
+        plan(Normalize(input=levels[0], statistics_file=files), cache=cache)
+
+
+def test_packed_figures_are_unpacked_and_a_spread_need_not_lie_in_the_valid_range(levels, tmp_path, cache):
+    files = {key: tmp_path / f"{key}.nc" for key in ("mean", "std")}
+    attrs = {"scale_factor": 0.5, "add_offset": 200.0, "valid_range": [185.5, 331.5]}
+    for key, stored in {"mean": 200, "std": -380}.items():
+        xr.Dataset({"t": ((), np.int16(stored), attrs)}).to_netcdf(files[key])
+    metrics = run(Normalize(input=levels[0], statistics_file=files), cache=cache).metrics
+    assert [value for name, value in metrics.items() if name.endswith(("mean", "std"))][:2] == [300, 10]
+
+
 def test_an_edited_file_takes_effect_and_a_model_carries_its_own(levels, tmp_path, cache):
     parts, data = levels
     stage = Normalize(input=parts, statistics_file=write(tmp_path / "s.yaml", "t: {mean: 1, std: 2}"))
