@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from pipeline.catalog.importer import Imported as Imported
     from pipeline.catalog.importer import Importer as Importer
     from pipeline.conventions import axes as axes
+    from pipeline.conventions import forecasts as forecasts
     from pipeline.conventions import grids as grids
     from pipeline.conventions import packing as packing
     from pipeline.conventions import quantities as quantities
@@ -110,6 +111,7 @@ if TYPE_CHECKING:
     from pipeline.storage import urls as urls
     from pipeline.storage.access import Entry as Entry
     from pipeline.storage.access import Storage as Storage
+    from pipeline.training import tuning as tuning
     from pipeline.training.figures import Figures as Figures
     from pipeline.training.tracking import Run as Run
     from pipeline.training.tracking import Tracker as Tracker

@@ -6,6 +6,9 @@ from typing import Any
 
 from pipeline.conventions.axes import FLOAT64, Attrs
 
+INITIAL, LEAD = "init_time", "lead"
+MEMBERS_SUFFIX, PROBABILITY_SUFFIX = "_members", "_probability"
+"""An ensemble's members lie beside their mean, and the probabilities beside a class, under its name with these."""
 TIME_NAMES = ("forecast_reference_time", "forecast_period", "time")
 MEMBER_NAME = "realization"
 UNTRUE = (FLOAT64, "actual_range", "valid_range", "valid_min", "valid_max", "least_significant_digit", "precision")

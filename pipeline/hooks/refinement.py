@@ -19,7 +19,7 @@ from pipeline.hooks.evaluator import Evaluator
 from pipeline.models.folder import ModelFolder
 from pipeline.models.parts import Optimizer, Scheduler
 from pipeline.ranks.launch import launch
-from pipeline.training import records
+from pipeline.training import records, tuning
 from pipeline.training.settings import Checkpointing
 from pipeline.training.training import Trained, Training
 
@@ -111,6 +111,10 @@ def _refine(stage: Refinement, context: JobContext, world: World) -> Outcome:
     training = _tuning(stage)
     torch.manual_seed(training.seed)
     module, spec = ModelFolder(context.storage, context.folders["input"]).restore(training.model)
+    # LoRA's adapters have been merged, so a pattern that named only those matches nothing now.
+    parameters = tuning.parameters_of(module)
+    frozen = [pattern for pattern in training.freeze or () if any(tuning.matches(n, pattern) for n in parameters)]
+    tuning.freeze(module, frozen)
     folder = ModelFolder(context.storage, context.folder)
     shapes = {name: tensor.shape for name, tensor in module.state_dict().items()}
     evaluator = LoopEvaluator(training, spec, context, world)

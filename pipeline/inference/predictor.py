@@ -17,6 +17,7 @@ from pipeline.arrays.groups import ArrayGroup
 from pipeline.arrays.sampling import Sampling
 from pipeline.arrays.schema import Index, Rows, Schema, row_numbers
 from pipeline.conventions import forecasts, times
+from pipeline.conventions.forecasts import INITIAL, LEAD
 from pipeline.graph.chain import Chain
 from pipeline.inference.bands import Bands
 from pipeline.inference.labelling import CLASS, MEMBER, SAMPLE, Labeller
@@ -28,7 +29,6 @@ from pipeline.models.task import Prediction, Step, Task
 if TYPE_CHECKING:
     import torch
 
-INITIAL, LEAD = "init_time", "lead"
 Read = Callable[[str, Ints, Ints | None], NDArray[Any]]
 """Gives a variable at some rows, or at pairs of a row and a step within it."""
 Truth = Callable[[Labeller, Prediction, Sequence[str]], Mapping[str, xr.DataArray]]
@@ -240,12 +240,14 @@ def _outputs(
         numbered = partial(_class_numbers, prediction.classes[name], prediction.background is not None, attrs)
         outputs = {name: numbered(array)}
         if CLASS in array.dims:
-            outputs[f"{name}_probability"] = values.assign_attrs(long_name=f"probability of {name}", units="1")
+            outputs[name + forecasts.PROBABILITY_SUFFIX] = values.assign_attrs(
+                long_name=f"probability of {name}", units="1"
+            )
         return outputs if truth is None else {**outputs, f"{name}_truth": numbered(truth)}
     outputs = {name: values.assign_attrs(attrs)}
     if prediction.members:
         members = xr.Variable(MEMBER, np.arange(array.sizes[MEMBER]), forecasts.member())
-        outputs[f"{name}_members"] = outputs[name].assign_coords({MEMBER: members})
+        outputs[name + forecasts.MEMBERS_SUFFIX] = outputs[name].assign_coords({MEMBER: members})
         mean = array.mean(MEMBER, skipna=False, keep_attrs=False).astype(dtype)
         methods = f"{attrs.get('cell_methods', '')} realization: mean".strip()
         outputs[name] = mean.assign_coords(array.isel({MEMBER: 0}).coords).assign_attrs(attrs, cell_methods=methods)

@@ -159,7 +159,7 @@ def grouped(module: torch.nn.Module, given: list[Any], groups: Groups) -> list[d
     for group in given if given and isinstance(given[0], dict) else [{"params": given}]:
         members: dict[tuple[str, ...], list[Tensor]] = {}
         for parameter in group["params"]:
-            patterns = tuple(pattern for pattern in groups if _matches(names.get(id(parameter), ""), pattern))
+            patterns = tuple(pattern for pattern in groups if matches(names.get(id(parameter), ""), pattern))
             members.setdefault(patterns, []).append(parameter)
         for patterns in sorted(members, key=bool):
             changes = {key: value for pattern in patterns for key, value in groups[pattern].items()}
@@ -176,14 +176,14 @@ def parameters_of(module: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
 def matching(patterns: Iterable[str], names: Collection[str], field: str, kind: str = "names") -> list[str]:
     """The names that any pattern matches. A pattern that matches none is surely a mistake."""
     for pattern in patterns:
-        if not any(_matches(name, pattern) for name in names):
+        if not any(matches(name, pattern) for name in names):
             layers = {name.rpartition(".")[0] or name for name in names} if kind == "names" else names
             hint = suggest(pattern, sorted(layers), f"model's {kind}")
             raise ConfigError(f"'{pattern}' matches none of the model's {kind}", hint=hint, field=field)
-    return [name for name in names if any(_matches(name, pattern) for pattern in patterns)]
+    return [name for name in names if any(matches(name, pattern) for pattern in patterns)]
 
 
-def _matches(name: str, pattern: str) -> bool:
+def matches(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
 
 

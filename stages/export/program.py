@@ -30,6 +30,7 @@ from pipeline import (
     Task,
     Training,
     axes,
+    forecasts,
     restore_model,
     times,
 )
@@ -151,9 +152,11 @@ class _Program(torch.nn.Module):
                 values = values.clamp(*prediction.bounds[name]) if name in prediction.bounds else values
             if name in prediction.classes:
                 numbers = [i if isinstance(own, str) else own for i, own in enumerate(prediction.classes[name])]
-                found |= {name: torch.tensor(numbers)[values.argmax(1)], f"{name}_probability": values}
+                found |= {name: torch.tensor(numbers)[values.argmax(1)], name + forecasts.PROBABILITY_SUFFIX: values}
+            elif prediction.members:
+                found |= {name: values.mean(1), name + forecasts.MEMBERS_SUFFIX: values}
             else:
-                found |= {name: values.mean(1), f"{name}_members": values} if prediction.members else {name: values}
+                found[name] = values
         return found
 
 

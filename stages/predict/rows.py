@@ -11,9 +11,21 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from pipeline import Context, DataStage, Index, Job, Schema, Storage, Surveyor, ZarrGroup, axes, open_store, times
+from pipeline import (
+    Context,
+    DataStage,
+    Index,
+    Job,
+    Schema,
+    Storage,
+    Surveyor,
+    ZarrGroup,
+    axes,
+    forecasts,
+    open_store,
+    times,
+)
 
-INITIAL, LEAD = "init_time", "lead"
 DIGEST_BYTES = 16
 
 
@@ -29,12 +41,13 @@ def read_digests(storage: Storage, url: str) -> NDArray[np.void] | None:
 
 def with_valid_time(data: xr.Dataset) -> xr.Dataset:
     """A stage's rows hold only numbers, so forecasts travel without their valid times."""
-    if not {INITIAL, LEAD} <= set(data.coords) or axes.TIME in data.variables or data[LEAD].dtype.kind != "m":
+    is_forecast = {forecasts.INITIAL, forecasts.LEAD} <= set(data.coords)
+    if not is_forecast or axes.TIME in data.variables or data[forecasts.LEAD].dtype.kind != "m":
         return data
-    lead = data[LEAD].variable
-    if data[INITIAL].dtype.kind == "O":  # another calendar's dates add only Python's durations
+    lead = data[forecasts.LEAD].variable
+    if data[forecasts.INITIAL].dtype.kind == "O":  # another calendar's dates add only Python's durations
         lead = xr.Variable(lead.dims, lead.values.astype("m8[us]").astype(object))
-    valid = data[INITIAL].variable.to_base_variable() + lead.to_base_variable()
+    valid = data[forecasts.INITIAL].variable.to_base_variable() + lead.to_base_variable()
     valid.attrs = {"long_name": "valid time", "standard_name": "time"}
     return data.assign_coords({axes.TIME: valid})
 

@@ -36,11 +36,12 @@ from pipeline import (
     __version__,
     events,
     extents,
+    forecasts,
 )
 from stages.coordinates.matching import show
 from stages.predict.earlier import Earlier, row_digests
 from stages.predict.known import continued, spliced
-from stages.predict.rows import INITIAL, LEAD, digests_url
+from stages.predict.rows import digests_url
 from stages.trained.job import Inference, Truth
 from stages.trained.stores import Ints
 
@@ -249,7 +250,7 @@ class _Partitions:
 
     @classmethod
     def of(cls, blank: xr.Dataset, grid: tuple[int, ...]) -> _Partitions:
-        count, leads = math.prod(grid), blank.sizes[LEAD] if INITIAL in blank.dims else 0
+        count, leads = math.prod(grid), blank.sizes[forecasts.LEAD] if forecasts.INITIAL in blank.dims else 0
         sizes = [array.nbytes // count for array in blank.values()]
         share = 1 << (-(-count // _FEWEST_PARTITIONS) - 1).bit_length()  # a power of two, which a new day seldom moves
         most = min(_PARTITION_BYTES // max(sum(sizes), 1), share)
@@ -324,7 +325,7 @@ def _write_partition(
 
     try:
         if (before >= 0).all():
-            for first_lead in range(0, blank.sizes[LEAD] if partitions.leads else 1, held):
+            for first_lead in range(0, blank.sizes[forecasts.LEAD] if partitions.leads else 1, held):
                 copy(first_lead)
                 flush(first_lead)
             return

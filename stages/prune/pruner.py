@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fnmatch
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from pipeline import ConfigError, Evaluator, PipelineError, TensorHook, suggest
+from pipeline import ConfigError, Evaluator, PipelineError, TensorHook, suggest, tuning
 
 
 class Pruner:
@@ -107,12 +106,8 @@ def choose(model: torch.nn.Module, include: Sequence[str], exclude: Sequence[str
     def matching(patterns: Sequence[str], field: str) -> set[str]:
         found: set[str] = set()
         for pattern in patterns:
-            # A module's name stands for all below it.
-            own = [n for n in parameters if any(fnmatch.fnmatchcase(n, p) for p in (pattern, f"{pattern}.*"))]
-            if not own:
-                hint = suggest(pattern, parameters, "parameters")
-                raise ConfigError(f"no parameter matches '{pattern}'", hint=hint, field=field)
-            # Its biases and scales are meant only where they are named in full.
+            own = tuning.matching([pattern], parameters, field, "parameters")
+            # A layer's biases and scales are meant only where they are named in full.
             found |= {n for n in own if field == "exclude" or n == pattern or _is_matrix(n, parameters[n])}
         return found
 

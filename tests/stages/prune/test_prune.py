@@ -188,7 +188,15 @@ def test_pruner_over_a_function_with_complex_and_equal_weights():
 
     assert list(Pruner(evaluator, include=["ties", "token"]).counts()) == ["token", "ties.weight"]
     assert list(Pruner(evaluator, exclude=["t*"]).counts()) == ["spectral"]
-    with pytest.raises(ConfigError, match=r"no parameter matches 'spectrl'\n.*did you mean 'spectral'"):
+    with pytest.raises(
+        ConfigError, match=r"'spectrl' matches none of the model's parameters\n.*did you mean 'spectral'"
+    ):
         Pruner(evaluator, exclude=["spectrl"])
     with pytest.warns(UserWarning, match="'spectral' has no weight left"):
         pruner.cut({"spectral": torch.zeros(4, 5), "ties.weight": torch.ones(4, 5)}, 0.7, "global")
+
+
+def test_layers_that_the_training_froze_stay_as_they_are(home):
+    result = run(Prune(input=dense(freeze=["first", "middle"], epochs=1), sparsity=0.5), cache=home)
+    before, after = weights(result.stages["train"]), weights(result)
+    assert {name for name in before if not np.array_equal(before[name], after[name])} == {"last.weight", "last.bias"}
