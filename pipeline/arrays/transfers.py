@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from pipeline import core
 from pipeline.core import tables
-from pipeline.core.tables import Layout, Run, Target
+from pipeline.core.tables import Layout, Run, Seats, Target
 from pipeline.errors import DataError
 
 _CODES = {dtype: code for code, dtype in enumerate(tables.TYPES)} | {np.dtype(bool): tables.TYPES.index(np.dtype("u1"))}
@@ -51,7 +51,7 @@ class Transfer:
     """Every combination of the steps of its runs. A view of an array rewrites it for the array beneath."""
 
     axes: Sequence[Sequence[Run]]
-    out: NDArray[Any]
+    out: NDArray[Any] | Seats
     arithmetic: Arithmetic | None = None
     variable: str = ""
     """Which is meant, where one provider serves several."""

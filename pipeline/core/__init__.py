@@ -5,7 +5,7 @@ import importlib
 import warnings
 from types import ModuleType
 
-_VERSION = 2  # as in module.c; both are raised when the functions' arguments change
+_VERSION = 3  # as in module.c; both are raised when the functions' arguments change
 
 
 @functools.cache

@@ -14,10 +14,11 @@
 #define TILE 1024 /* values converted at a time, which stay in the first-level cache */
 
 #if defined(__x86_64__)
+#define WITH_AVX2 __attribute__((target("avx2")))
 static bool has_avx2;
 
 /* `to` and `length` are multiples of 32. */
-__attribute__((target("avx2"))) static void stream(char *to, const char *from, size_t length, uintptr_t ahead) {
+WITH_AVX2 static void stream(char *to, const char *from, size_t length, uintptr_t ahead) {
 #pragma GCC unroll 4
     for (size_t done = 0; done < length; done += 32) {
         if (ahead && done % 64 == 0) __builtin_prefetch((const void *)((uintptr_t)from + ahead + done));
@@ -180,7 +181,7 @@ INLINE void pack(char *to, const Values *values, int64_t from, int64_t step, int
         if (c->out == F2) {                                                                                      \
             int too_large = 0;                                                                                   \
             EACH too_large |= (fabsf((float)values[i]) >= 65520.0f) & (fabsf((float)values[i]) < INFINITY);      \
-            *c->overflowed |= too_large;                                                                         \
+            if (too_large) *c->faults |= OVERFLOWED;                                                             \
         }                                                                                                        \
         switch (c->out) {                                                                                        \
             STORE(I4, int32_t, AS_IT_IS);                                                                        \
@@ -217,71 +218,77 @@ INLINE void move_by_tiles(const Conversion *c, const Values *values, Line line, 
 }
 
 #if defined(__x86_64__)
-/* Shuffled floats that are at most masked and standardized are most of all data. They go from their planes to memory in
- * one loop, so that the arithmetic is done while the stores drain. Each line starts and ends at a multiple of 32 bytes. */
-__attribute__((target("avx2"), noinline)) static void stream_floats(const Conversion *c, const Values *values, Line line, Line along) {
-    const char *first = values->planes[0], *second = values->planes[1], *third = values->planes[2], *fourth = values->planes[3];
+#define EIGHT(plane) _mm_loadl_epi64((const void *)(planes[plane] + at))
+
+/* Eight items of a type that a float holds exactly, from their planes. */
+WITH_AVX2 INLINE __m256 load_eight(Type stored, const char *const *planes, int64_t at) {
+    if (stored == U1) return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(EIGHT(0)));
+    __m128i low = _mm_unpacklo_epi8(EIGHT(0), EIGHT(1));
+    if (stored == U2) return _mm256_cvtepi32_ps(_mm256_cvtepu16_epi32(low));
+    if (stored == I2) return _mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(low));
+    __m128i high = _mm_unpacklo_epi8(EIGHT(2), EIGHT(3));
+    return (__m256)_mm256_set_m128i(_mm_unpackhi_epi16(low, high), _mm_unpacklo_epi16(low, high));
+}
+
+typedef struct {
+    bool masks, standardizes;
+    float marker, other_marker, coarse, fine, spread;
+} Steps;
+
+WITH_AVX2 INLINE __m256 converted(__m256 floats, const Steps *steps) {
+    if (steps->masks)
+        floats = _mm256_blendv_ps(floats, _mm256_set1_ps(NAN), (__m256)((floats == steps->marker) | (floats == steps->other_marker)));
+    if (steps->standardizes) floats = (floats - steps->coarse - steps->fine) / steps->spread;
+    return floats;
+}
+
+/* A line has eight values or more. Where it starts or ends between two vectors, some of them are written twice. */
+WITH_AVX2 INLINE void move_eights(Type stored, const Conversion *c, const Values *values, Line line, Line along, bool bypass_cache) {
+    const char *planes[4] = {values->planes[0], values->planes[1], values->planes[2], values->planes[3]};
     bool converts = c->work != BYTES;
-    float marker = c->marker_count ? (float)c->markers[0] : NAN, other = c->marker_count > 1 ? (float)c->markers[1] : NAN;
+    Steps steps = {.masks = converts && c->marker_count, .standardizes = converts && c->figures};
+    if (steps.masks) steps.marker = (float)c->markers[0], steps.other_marker = (float)c->markers[c->marker_count - 1];
     for (int64_t i = 0; i < along.count; i++) {
-        const float *row = converts && c->figures ? (const float *)c->figures + 3 * (line.figure + i * along.figure_step) : NULL;
-        float coarse = row ? row[0] : 0, fine = row ? row[1] : 0, spread = row ? row[2] : 1;
-        float *to = (float *)(line.to + i * along.to_step);
-        for (int64_t at = line.from + i * along.from_step, end = at + line.count; at < end; at += 8, to += 8) {
-#define INTERLEAVE(one, next) _mm_unpacklo_epi8(_mm_loadl_epi64((const void *)(one + at)), _mm_loadl_epi64((const void *)(next + at)))
-            __m128i low = INTERLEAVE(first, second), high = INTERLEAVE(third, fourth);
-            __m256 floats = (__m256)_mm256_set_m128i(_mm_unpackhi_epi16(low, high), _mm_unpacklo_epi16(low, high));
-            if (converts) floats = _mm256_blendv_ps(floats, _mm256_set1_ps(NAN), (__m256)((floats == marker) | (floats == other)));
-            if (row) floats = (floats - coarse - fine) / spread;
-            _mm256_stream_ps(to, floats);
+        if (steps.standardizes) {
+            const float *row = (const float *)c->figures + 3 * (line.figure + i * along.figure_step);
+            steps.coarse = row[0], steps.fine = row[1], steps.spread = row[2];
         }
+        char *to = line.to + i * along.to_step;
+        int64_t from = line.from + i * along.from_step, done = 0, last = line.count - 8;
+#define FLOATS(at) converted(load_eight(stored, planes, from + (at)), &steps)
+        if (bypass_cache && (uintptr_t)to % 4 == 0) {
+            if ((done = (-(uintptr_t)to & 31) / 4)) _mm256_storeu_ps((void *)to, FLOATS(0));
+            for (; done <= last; done += 8) _mm256_stream_ps((void *)(to + 4 * done), FLOATS(done));
+        } else {
+            for (; done <= last; done += 8) _mm256_storeu_ps((void *)(to + 4 * done), FLOATS(done));
+        }
+        if (done < line.count) _mm256_storeu_ps((void *)(to + 4 * last), FLOATS(last));
     }
 }
 
-INLINE bool are_plain_floats(const Conversion *c, const Values *values, Line line) {
-    bool only_standardizes = c->stored == F4 && c->work == F4 && c->out == F4 && c->marker_count <= 2 && c->scale == 1 &&
-                             c->offset == 0 && !line.figure_step;
-    bool are_dense = c->stored_size == 4 && values->step == 1 && line.from_step == 1 && line.to_step == 4;
-    return are_dense && (c->work == BYTES || only_standardizes);
-}
-
-INLINE Line after(Line line, int64_t count) {
-    line.from += count, line.to += 4 * count, line.count -= count;
-    return line;
-}
-
-/* Moves a line as far as its last multiple of 32 bytes, and returns the rest. */
-INLINE Line stream_line(const Conversion *c, const Values *values, Line line) {
-    Line head = line;
-    head.count = (-(uintptr_t)line.to & 31) / 4;
-    if ((uintptr_t)line.to % 4 || line.count < head.count + 8) return line;
-    if (head.count) move_by_tiles(c, values, head, false);
-    Line middle = line = after(line, head.count);
-    middle.count -= middle.count % 8;
-    stream_floats(c, values, middle, (Line){.count = 1});
-    return after(line, middle.count);
+/* Most of all data are shuffled, and become floats that are at most masked and standardized. They go from their planes to
+ * memory in one loop, so that the arithmetic is done while the stores drain. Returns whether these lines are such. */
+WITH_AVX2 __attribute__((noinline)) static bool move_to_floats(const Conversion *c, const Values *values, Line line, Line along,
+                                                               bool bypass_cache) {
+    bool only_standardizes = c->work == F4 && c->out == F4 && c->marker_count <= 2 && c->scale == 1 && c->offset == 0 && !line.figure_step;
+    switch (c->work == BYTES ? F4 : only_standardizes ? c->stored : BYTES) {
+        case F4: move_eights(F4, c, values, line, along, bypass_cache); return true;
+        case U2: move_eights(U2, c, values, line, along, bypass_cache); return true;
+        case I2: move_eights(I2, c, values, line, along, bypass_cache); return true;
+        case U1: move_eights(U1, c, values, line, along, bypass_cache); return true;
+        default: return false;
+    }
 }
 #endif
 
 /* A line for each step of `along`. */
 INLINE void move(const Conversion *c, const Values *values, Line line, const Line *along, bool bypass_cache) {
     bool is_copy = c->work == BYTES && line.to_step == c->out_size && (values->are_in_order || !bypass_cache);
-#if defined(__x86_64__)
-    bool streams = bypass_cache && has_avx2 && are_plain_floats(c, values, line);
-    if (streams && ((uintptr_t)line.to | along->to_step | 4 * line.count) % 32 == 0) {
-        stream_floats(c, values, line, *along);
-        return;
-    }
-#endif
     for (int64_t i = 0; i < along->count; i++) {
         Line next = line;
         next.from += i * along->from_step;
         next.to += i * along->to_step;
         next.figure += i * along->figure_step;
-#if defined(__x86_64__)
-        if (streams) next = stream_line(c, values, next);
-        if (!next.count) continue;
-#endif
         if (is_copy) pack(next.to, values, next.from, next.from_step, next.count, c->out_size, bypass_cache);
         else move_by_tiles(c, values, next, bypass_cache);
     }
@@ -294,9 +301,9 @@ static void move_portably(const Conversion *c, const Values *values, Line line, 
 void (*convert_lines)(const Conversion *, const Values *, Line, const Line *, bool) = move_portably;
 
 #if defined(__x86_64__)
-__attribute__((target("avx2"))) static void move_with_avx2(const Conversion *c, const Values *values, Line line,
-                                                           const Line *along, bool bypass_cache) {
-    move(c, values, line, along, bypass_cache);
+WITH_AVX2 static void move_with_avx2(const Conversion *c, const Values *values, Line line, const Line *along, bool bypass_cache) {
+    bool are_dense = values->step == 1 && line.from_step == 1 && c->out_size == 4 && line.to_step == 4 && line.count >= 8;
+    if (!are_dense || !move_to_floats(c, values, line, *along, bypass_cache)) move(c, values, line, along, bypass_cache);
 }
 #endif
 

@@ -1,4 +1,6 @@
 /* Finding the lines to move: from a decoded span to the runs' places, and from a pool to a batch. */
+#include <stdlib.h>
+
 #include "core.h"
 
 #define LONG_STRETCH 1024 /* bytes; shorter ones are slower when they bypass the caches */
@@ -29,31 +31,67 @@ static void move_lines(const Part *part, const Line *axes, int axis, Line line, 
     }
 }
 
-/* One run of every axis makes a box. Axes that continue one another on all sides are moved as one. */
-static void move_box(const Part *part, int64_t from, int64_t to, int64_t figure) {
+/* One run of every axis. Both lists begin with the innermost. */
+typedef struct {
+    Line inside[MOST_AXES]; /* the axes that step through one array, or through one seated sample */
+    Line across[MOST_AXES]; /* those that step from one seated sample to another; their `to_step` counts samples */
+    int inside_count, across_count;
+} Box;
+
+static void move_inside(const Part *part, const Box *box, int64_t from, char *to, int64_t figure) {
     const Target *target = part->target;
-    const Conversion *conversion = &target->conversion;
-    Line axes[MOST_AXES]; /* the innermost first */
-    int count = 0;
-    for (int axis = part->layout->axis_count - 1; axis >= 0; axis--) {
-        const Line *outer = &part->taken[axis];
-        if (outer->count == 1) continue;
-        Line *inner = &axes[count ? count - 1 : 0];
-        if (count && outer->from_step == inner->count * inner->from_step &&
-            outer->to_step == inner->count * inner->to_step && outer->figure_step == inner->count * inner->figure_step)
-            inner->count *= outer->count;
-        else
-            axes[count++] = *outer;
-    }
-    while (count < 2) axes[count++] = (Line){.count = 1, .from_step = 1, .to_step = conversion->out_size};
+    const Line *axes = box->inside;
     Line line = axes[0];
     line.from = from;
-    line.to = target->out + to;
+    line.to = to;
     line.figure = figure;
-    int64_t line_bytes = line.count * conversion->out_size, stretch = line_bytes;
-    bool lines_join = axes[1].to_step == line_bytes && ((uintptr_t)line.to | line_bytes) % 32 == 0;
+    int64_t line_bytes = line.count * target->conversion.out_size, stretch = line_bytes;
+    bool lines_join = axes[1].to_step == line_bytes && ((uintptr_t)to | line_bytes) % 32 == 0;
     if (lines_join) stretch *= axes[1].count;
-    move_lines(part, axes, count - 1, line, target->out_is_large && stretch >= LONG_STRETCH);
+    move_lines(part, axes, box->inside_count - 1, line, target->out_is_large && stretch >= LONG_STRETCH);
+}
+
+/* `to` is counted from the start of the sample. */
+static void move_across(const Part *part, const Box *box, int axis, int64_t from, int64_t sample, int64_t to, int64_t figure) {
+    if (axis >= 0) {
+        const Line *along = &box->across[axis];
+        for (int64_t i = 0; i < along->count; i++)
+            move_across(part, box, axis - 1, from + i * along->from_step, sample + i * along->to_step, to,
+                        figure + i * along->figure_step);
+        return;
+    }
+    const Seats *seats = &part->target->seats;
+    int64_t seat = seats->seats[sample], home = seat >> 32, place = seat & UINT32_MAX;
+    if (seat < 0) return;
+    if (home >= seats->home_count || place >= seats->places || !seats->homes[home])
+        *part->target->conversion.faults |= HOMELESS;
+    else
+        move_inside(part, box, from, (char *)seats->homes[home] + place * seats->sample_bytes + to, figure);
+}
+
+/* Axes that continue one another on all sides are moved as one. */
+static void move_box(const Part *part, int64_t from, int64_t to, int64_t figure) {
+    const Target *target = part->target;
+    int64_t sample_bytes = target->seats.sample_bytes;
+    Box box;
+    box.inside_count = box.across_count = 0;
+    for (int axis = part->layout->axis_count - 1; axis >= 0; axis--) {
+        Line outer = part->taken[axis], *inner = &box.inside[box.inside_count ? box.inside_count - 1 : 0];
+        if (outer.count == 1) continue;
+        if (!target->out && llabs(outer.to_step) >= sample_bytes) {
+            outer.to_step /= sample_bytes;
+            box.across[box.across_count++] = outer;
+        } else if (box.inside_count && outer.from_step == inner->count * inner->from_step &&
+                   outer.to_step == inner->count * inner->to_step && outer.figure_step == inner->count * inner->figure_step) {
+            inner->count *= outer.count;
+        } else {
+            box.inside[box.inside_count++] = outer;
+        }
+    }
+    while (box.inside_count < 2)
+        box.inside[box.inside_count++] = (Line){.count = 1, .from_step = 1, .to_step = target->conversion.out_size};
+    if (target->out) move_inside(part, &box, from, target->out + to, figure);
+    else move_across(part, &box, box.across_count - 1, from, to / sample_bytes, to % sample_bytes, figure);
 }
 
 static bool take_runs(Part *part, int axis, int64_t from, int64_t to, int64_t figure) {

@@ -48,8 +48,16 @@ typedef struct {
     const double *markers;
     int64_t marker_count;
     const char *figures; /* rows of three numbers of the type `work`, or NULL */
-    bool *overflowed;    /* set if a finite value became an infinite float16 */
+    int *faults;         /* where they are noted */
 } Conversion;
+
+enum { OVERFLOWED = 1 /* a finite value became an infinite float16 */, HOMELESS = 2 /* a seat lies in no home */ };
+
+/* Samples that each lie somewhere else. */
+typedef struct {
+    const int64_t *seats, *homes;
+    int64_t home_count, places, sample_bytes;
+} Seats;
 
 /* Which values are wanted, and where. */
 typedef struct {
@@ -57,6 +65,7 @@ typedef struct {
     const Run *runs[MOST_AXES];
     Conversion conversion;
     char *out;
+    Seats seats; /* instead of `out`, if that is NULL */
     bool out_is_large;
     int64_t first_chunk, last_chunk; /* it wants nothing of a chunk with a number outside these */
     int64_t first_byte, last_byte;   /* nor, of any chunk, a byte outside these */

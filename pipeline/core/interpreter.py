@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import math
 import os
@@ -17,7 +18,7 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from pipeline.core import tables
-from pipeline.core.tables import Copy, Job, Layout, Run, Target
+from pipeline.core.tables import Copy, Job, Layout, Run, Seats, Target
 
 
 def select(job: Job) -> bytes:
@@ -143,13 +144,32 @@ def _clipped(runs: Sequence[Run], low: int, length: int) -> Iterator[Run]:
 
 
 def _move(box: NDArray[Any], runs: Sequence[Run], target: Target) -> None:
-    out = target.out.view(f"V{target.out.itemsize}")
+    out, item = target.out, np.dtype(f"V{target.out.itemsize}")
     values = box[tuple(slice(run.start, run.start + run.count * run.step, run.step) for run in runs)]
     if target.work != tables.BYTES:
         steps = [run.figure + run.figure_step * np.arange(run.count if run.figure_step else 1) for run in runs]
-        values = _converted(values, sum(np.ix_(*steps)), target).view(out.dtype)
-    strides = sum(run.out for run in runs), *(run.out_step for run in runs)
-    as_strided(out, (2, *values.shape), strides)[1] = values
+        values = _converted(values, sum(np.ix_(*steps)), target).view(item)
+    start, steps = sum(run.out for run in runs), [run.out_step for run in runs]
+    if not isinstance(out, Seats):
+        _write(out.ctypes.data + start, steps, values)
+        return
+    across = [axis for axis, step in enumerate(steps) if step % out.sample_bytes == 0]
+    inside = [step for step in steps if step % out.sample_bytes]
+    values = np.moveaxis(values, across, range(len(across)))
+    for index in np.ndindex(values.shape[: len(across)]):
+        sample, at = divmod(
+            start + sum(i * steps[axis] for i, axis in zip(index, across, strict=True)), out.sample_bytes
+        )
+        home, place = divmod(int(out.seats[sample]), 1 << 32)
+        if home >= 0 and not out.homes[home]:
+            raise IndexError("the plan does not fit the memory that it was given")
+        if home >= 0:
+            _write(int(out.homes[home]) + place * out.sample_bytes + at, inside, values[(*index, ...)])
+
+
+def _write(address: int, steps: Sequence[int], values: NDArray[Any]) -> None:
+    first = np.frombuffer((ctypes.c_char * values.itemsize).from_address(address), values.dtype)
+    as_strided(first, values.shape, steps)[...] = values
 
 
 @np.errstate(all="ignore")

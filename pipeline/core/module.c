@@ -38,8 +38,9 @@ static bool conversion_is_sound(const Conversion *c) {
 
 static bool is_aligned(const Py_buffer *table) { return !table->len || (uintptr_t)table->buf % 8 == 0; }
 
-/* Finds each axis's runs. The places that they reach are sums of one term an axis, so their extremes are too. */
-static bool runs_are_sound(Target *target, int axis_count, const Py_buffer *runs, const Py_buffer *out, int64_t figure_rows) {
+/* Finds each axis's runs, which may reach the bytes `begin:end` of the target's memory. The places that they reach are
+ * sums of one term an axis, so their extremes are too. */
+static bool runs_are_sound(Target *target, int axis_count, const Py_buffer *runs, int64_t begin, int64_t end, int64_t figure_rows) {
     if (runs->len < 8 * axis_count) return false;
     int64_t left = (runs->len - 8 * axis_count) / sizeof(Run), out_low = 0, out_high = 0, figure_low = 0, figure_high = 0;
     target->run_counts = runs->buf;
@@ -57,11 +58,21 @@ static bool runs_are_sound(Target *target, int axis_count, const Py_buffer *runs
                 return false;
         out_low += low, out_high += high, figure_low += first, figure_high += last;
     }
-    int64_t begin = 0, end = out->itemsize;
-    for (int axis = 0; axis < out->ndim; axis++)
-        *(out->strides[axis] < 0 ? &begin : &end) += out->strides[axis] * (out->shape[axis] - 1);
     bool has_figures = !target->conversion.figures || (figure_low >= 0 && figure_high < figure_rows);
-    return has_figures && out->len && begin <= out_low && out_high + target->conversion.out_size <= end;
+    return has_figures && begin <= out_low && out_high + target->conversion.out_size <= end;
+}
+
+/* Whether each run either steps over whole samples or stays inside one, with all the other axes. */
+static bool runs_keep_to_samples(const Target *target, int axis_count) {
+    int64_t sample_bytes = target->seats.sample_bytes, reached = target->conversion.out_size;
+    for (int axis = 0; axis < axis_count; axis++) {
+        int64_t low = 0, high = 0;
+        for (const Run *run = target->runs[axis]; run < target->runs[axis] + target->run_counts[axis]; run++)
+            reach(run->out % sample_bytes, run->out_step % sample_bytes ? run->out_step : 0, run->count, &low, &high);
+        if (low < 0) return false;
+        reached += high;
+    }
+    return reached <= sample_bytes;
 }
 
 static int64_t clamp(int64_t value, int64_t low, int64_t high) { return value < low ? low : value > high ? high : value; }
@@ -109,7 +120,27 @@ static void release(Py_buffer *buffers, Py_ssize_t count) {
     for (Py_ssize_t i = 0; i < count; i++) PyBuffer_Release(&buffers[i]);
 }
 
-enum { RUNS, OUT, MARKERS, FIGURES, BUFFERS_A_TARGET };
+enum { RUNS, OUT, HOMES, MARKERS, FIGURES, BUFFERS_A_TARGET };
+
+/* Both find the bytes `begin:end` that runs may reach, and return false with an exception set. */
+static bool parse_array(PyObject *given, Target *target, Py_buffer *held, int64_t *begin, int64_t *end) {
+    Py_buffer *out = &held[OUT];
+    if (PyObject_GetBuffer(given, out, PyBUF_STRIDES | PyBUF_WRITABLE)) return false;
+    target->out = out->buf, target->out_is_large = out->len > LARGE_BYTES;
+    *end = target->conversion.out_size = out->itemsize;
+    for (int axis = 0; axis < out->ndim; axis++) *(out->strides[axis] < 0 ? begin : end) += out->strides[axis] * (out->shape[axis] - 1);
+    return out->len || refuse();
+}
+
+static bool parse_seats(PyObject *given, Target *target, Py_buffer *held, int64_t *end) {
+    long long places, sample_bytes, item_size;
+    PyObject *type;
+    if (!PyArg_Parse(given, "(y*y*LLLO)", &held[OUT], &held[HOMES], &places, &sample_bytes, &item_size, &type)) return false;
+    target->seats = (Seats){held[OUT].buf, held[HOMES].buf, held[HOMES].len / 8, places, sample_bytes};
+    target->out_is_large = true, target->conversion.out_size = item_size;
+    *end = held[OUT].len / 8;
+    return (is_aligned(&held[OUT]) && is_aligned(&held[HOMES]) && sample_bytes > 0 && multiply(end, sample_bytes)) || refuse();
+}
 
 /* Returns false with an exception set. The caller releases `held` either way. */
 static bool parse_target(PyObject *given, const Layout *layout, Target *target, Py_buffer *held) {
@@ -117,17 +148,18 @@ static bool parse_target(PyObject *given, const Layout *layout, Target *target, 
     PyObject *out;
     int stored, work, out_type;
     if (!PyArg_Parse(given, "(y*Oiiiddy*y*)", &held[RUNS], &out, &stored, &work, &out_type, &c->scale, &c->offset,
-                     &held[MARKERS], &held[FIGURES]) ||
-        PyObject_GetBuffer(out, &held[OUT], PyBUF_STRIDES | PyBUF_WRITABLE))
+                     &held[MARKERS], &held[FIGURES]))
         return false;
+    int64_t begin = 0, end = 0;
+    if (PyTuple_Check(out) ? !parse_seats(out, target, held, &end) : !parse_array(out, target, held, &begin, &end)) return false;
     c->stored = stored, c->work = work, c->out = out_type;
-    c->stored_size = layout->item_size, c->out_size = held[OUT].itemsize;
+    c->stored_size = layout->item_size;
     c->markers = held[MARKERS].buf, c->marker_count = held[MARKERS].len / sizeof(double);
     c->figures = held[FIGURES].len ? held[FIGURES].buf : NULL;
-    target->out = held[OUT].buf, target->out_is_large = held[OUT].len > LARGE_BYTES;
     int64_t figure_rows = held[FIGURES].len / (c->work == F4 ? 12 : 24);
     if (!is_aligned(&held[RUNS]) || !is_aligned(&held[MARKERS]) || !is_aligned(&held[FIGURES]) || !conversion_is_sound(c) ||
-        !runs_are_sound(target, layout->axis_count, &held[RUNS], &held[OUT], figure_rows))
+        !runs_are_sound(target, layout->axis_count, &held[RUNS], begin, end, figure_rows) ||
+        (!target->out && !runs_keep_to_samples(target, layout->axis_count)))
         return refuse();
     bound_target(target, layout);
     return true;
@@ -198,12 +230,13 @@ static PyObject *module_select(PyObject *Py_UNUSED(module), PyObject *given) {
 static PyObject *decode_jobs(Job *jobs, Py_ssize_t count) {
     Workspace *workspace = workspace_take();
     if (!workspace) return PyErr_NoMemory();
-    bool is_brief = count == 1 && jobs->source.bytes && jobs->span_count == 1 && jobs->spans->size < BRIEF_BYTES, overflowed = false;
+    bool is_brief = count == 1 && jobs->source.bytes && jobs->span_count == 1 && jobs->spans->size < BRIEF_BYTES;
+    int faults = 0;
     PyThreadState *thread = is_brief ? NULL : PyEval_SaveThread();
     const char *problem = NULL;
     const Span *span = NULL;
     for (Job *job = jobs; job < jobs + count && !problem; job++) {
-        for (int64_t t = 0; t < job->wish.target_count; t++) job->wish.targets[t].conversion.overflowed = &overflowed;
+        for (int64_t t = 0; t < job->wish.target_count; t++) job->wish.targets[t].conversion.faults = &faults;
         for (span = job->spans; span < job->spans + job->span_count; span++)
             if (is_wanted(&job->wish, span) && (problem = decode(workspace, &job->wish, &job->source, span))) break;
     }
@@ -214,7 +247,8 @@ static PyObject *decode_jobs(Job *jobs, Py_ssize_t count) {
     errno = cause;
     if (problem == SYSTEM_ERROR) return PyErr_SetFromErrno(PyExc_OSError);
     if (problem) return Py_BuildValue("(Ls)", (long long)span->offset, problem);
-    return overflowed ? PyErr_Format(PyExc_OverflowError, "a value is too large for float16") : Py_NewRef(Py_None);
+    if (faults & HOMELESS) return refuse();
+    return faults & OVERFLOWED ? PyErr_Format(PyExc_OverflowError, "a value is too large for float16") : Py_NewRef(Py_None);
 }
 
 static PyObject *module_decode(PyObject *Py_UNUSED(module), PyObject *given) {
@@ -306,6 +340,6 @@ PyMODINIT_FUNC PyInit__compiled(void) {
     convert_prepare();
     decode_prepare();
     PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddIntConstant(module, "VERSION", 2)) Py_CLEAR(module); /* as in __init__.py */
+    if (module && PyModule_AddIntConstant(module, "VERSION", 3)) Py_CLEAR(module); /* as in __init__.py */
     return module;
 }

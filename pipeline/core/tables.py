@@ -64,6 +64,23 @@ class Layout(NamedTuple):
     """One item."""
 
 
+class Seats(NamedTuple):
+    """Stands for an array of samples, each of which lies somewhere else: in its seat in a batch that is still to come.
+
+    Runs address the samples as if they lay end to end. A run either stays inside one, or steps over whole ones.
+    """
+
+    seats: NDArray[np.int64]
+    """For each sample, 2**32 times the number of its home, plus its place there. A negative one is not wanted."""
+    homes: NDArray[np.int64]
+    """The address of each home, which the caller keeps alive; or 0. It may be filled in after the plan is made."""
+    places: int
+    """The samples that a home has room for."""
+    sample_bytes: int
+    itemsize: int
+    dtype: np.dtype[Any]
+
+
 class Target(NamedTuple):
     """Unless `work` is `BYTES`, each value is converted to that type, and then:
 
@@ -74,7 +91,7 @@ class Target(NamedTuple):
 
     runs: bytes
     """The number of runs of each axis, and then all the runs."""
-    out: NDArray[Any]
+    out: NDArray[Any] | Seats
     stored: int
     work: int
     out_type: int

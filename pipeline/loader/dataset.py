@@ -17,7 +17,6 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from pipeline.arrays.boxes import Ints
 from pipeline.arrays.groups import ArrayGroup
 from pipeline.arrays.sampling import Sampling, whole
 from pipeline.batch_sizes import BatchSize, check_batch_size, check_plain
@@ -29,9 +28,11 @@ from pipeline.loader.opening import open_group
 from pipeline.loader.order.by_row import blocks_of
 from pipeline.loader.order.lanes import Order, ResidentOrder, SequentialOrder, shuffled
 from pipeline.loader.order.samples import find_samples
-from pipeline.loader.order.schedule import Bundle, schedule
+from pipeline.loader.order.schedule import Bundle
 from pipeline.loader.pool.assembly import Assembler, place_entries, uploader
+from pipeline.loader.pool.holding import Holding
 from pipeline.loader.pool.rolling import Copy, Pool
+from pipeline.loader.pool.seating import Seating, can_seat
 from pipeline.loader.pool.shared import shared_name
 from pipeline.loader.pool.slots import Slots
 from pipeline.loader.variables import GROUP, Variables
@@ -60,10 +61,8 @@ _FLOATS: dict[str, np.dtype[Any]] = {"float32": np.dtype("f4"), "float16": np.dt
 class _Workspace:
     process: int
     share: int
-    slots: Slots
+    holding: Holding
     assembler: Assembler
-    kept: set[int] | None
-    """Where the data fit in the buffer, the pieces that have been decoded."""
 
 
 class ShardedDataset(Mixable):
@@ -244,13 +243,13 @@ class ShardedDataset(Mixable):
         self._idle = [
             space
             for space in self._idle
-            if space.process == os.getpid() and space.share >= share and space.slots.count >= needed
+            if space.process == os.getpid() and space.share >= share and space.holding.count >= needed
         ]
         space = self._idle.pop() if self._idle else self._workspace(share, needed, in_worker)
         start = uploader(self._device)
 
-        def assemble(where: Ints, bundle: Bundle) -> tuple[list[Copy], Callable[[], list[Callable[[], Batch]]]]:
-            copies, gathered = space.assembler.assemble(space.slots, where, bundle)
+        def assemble(bundle: Bundle) -> tuple[list[Copy], Callable[[], list[Callable[[], Batch]]]]:
+            copies, gathered = space.assembler.assemble(space.holding, bundle)
 
             def finish() -> list[Callable[[], Batch]]:
                 batches = gathered()
@@ -261,17 +260,15 @@ class ShardedDataset(Mixable):
 
             return copies, finish
 
-        # Half the spare slots may go to the later steps of a bundle; the rest keep reading ahead.
-        spare = order.piece_count if self._blocks.resident else (space.slots.count - needed) // 2
-        bundles = schedule(order, steps, lanes, space.assembler.longest, spare)
         readers = self._copiers if local else self._remote_readers
         threads = readers if local else readers + self._copiers  # a remote reader mostly waits
-        pool = Pool(space.slots, bundles, order.piece_count, assemble, space.kept, threads, readers)
+        pool = Pool(space.holding.plan(order, steps, lanes), assemble, self._blocks.resident, threads, readers)
         try:
             with contextlib.closing(pool.batches()) as started:
                 yield from map(operator.call, started)
         finally:
             if pool.finished:
+                space.holding.end_pass()
                 self._idle = [space]
 
     @property
@@ -317,9 +314,12 @@ class ShardedDataset(Mixable):
         assembler = Assembler(
             self._variables, self._samples, self._held, self._crop_order, share, self._copiers, pinned
         )
+        room = self._variables, blocks, count, assembler.recyclers, assembler.longest
+        # Seating would make the whole pool page-locked, and torch rounds such memory up to powers of two.
+        if can_seat(self._variables, blocks) and not pinned:
+            return _Workspace(os.getpid(), share, Seating(*room), assembler)
         is_shared = blocks.resident and (self.world_size > 1 or in_worker)
-        slots = Slots(self._variables, blocks, count, self._shared_as if is_shared else None)
-        return _Workspace(os.getpid(), share, slots, assembler, set() if blocks.resident else None)
+        return _Workspace(os.getpid(), share, Slots(*room, self._shared_as if is_shared else None), assembler)
 
     def _stagger(self, staggered: bool) -> None:
         self._blocks.stagger(staggered and self.shuffle)

@@ -36,6 +36,8 @@ class Located:
     offset: Ints
     origin: Ints
     """Shape (samples, crop axes)."""
+    nth_crop: Ints
+    """Of the same shape: each one's place in its block's `lattice`."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +141,17 @@ class Blocks:
         return together if self.resident else min(together, apart)
 
     @property
+    def windows_overlap(self) -> bool:
+        """Whether a block has several windows of one series, which may share frames."""
+        return bool(self.samples.sampling.frames) and self._starts_held > 1
+
+    @property
+    def lattice(self) -> tuple[int, ...] | None:
+        """Along each crop axis, the most origins that a block has; None unless its crops are their combinations."""
+        crop = self.samples.crop
+        return (*[1] * (len(crop) - 1), self._group) if crop else ()
+
+    @property
     def slot_bytes(self) -> int:
         return self._bytes(self.extents)
 
@@ -151,7 +164,8 @@ class Blocks:
         """Sample `number` of each block. `key` stands for the seed and the epoch."""
         if not self.samples.crop and not self.samples.inside:
             row = self._rows.positions[self._rows.bounds[block] + number]
-            return Located(row, np.zeros_like(row), np.empty((len(row), 0), np.int64))
+            uncropped = np.empty((len(row), 0), np.int64)
+            return Located(row, np.zeros_like(row), uncropped, uncropped)
         row_cell, offset_cell, band, group = np.unravel_index(block, self._radix)
         rest, column = np.divmod(number, self._columns[group])
         nth_row, nth_offset = np.divmod(rest, self._offsets.counts[offset_cell])
@@ -159,7 +173,9 @@ class Blocks:
         offset = self._offsets.positions[self._offsets.bounds[offset_cell] + nth_offset]
         crop = self.samples.crop
         origin = np.empty((len(block), len(crop)), np.int64)
+        nth_crop = np.zeros_like(origin)
         if crop:
+            nth_crop[:, -1] = column
             # A streamed block reads one band, so its windows share it; kept in memory, each has its own.
             key = mix(key, row, offset, band) if self.resident else mix(key, row_cell, offset_cell, band)
             strata = np.unravel_index(band, self.samples.bands) if crop[:-1] else ()
@@ -172,7 +188,7 @@ class Blocks:
             else:
                 shift = below(key, last.length if last.wraps else last.length % last.size + 1)
                 origin[:, -1] = (shift + column * last.size) % last.length
-        return Located(row, offset, origin)
+        return Located(row, offset, origin, nth_crop)
 
     def boxes(self, block: Ints, start: Ints, stop: Ints, key: Keys) -> dict[str, tuple[Ints, Ints]]:
         """By axis, the start and stop of what samples `start:stop` of each block need.

@@ -59,19 +59,24 @@ class RowBlocks(Blocks):
     def blocks_per_cell(self) -> int:
         return 1
 
+    @property
+    def lattice(self) -> tuple[int, ...] | None:
+        return tuple(self._patch.tolist()) if self._in_patches else None
+
     def locate(self, block: Ints, number: Ints, key: Keys) -> Located:
         samples = self.samples
         patch, number = (block, number) if self._in_patches else (self._firsts[block] + number, np.zeros_like(number))
         nth_row, window, first, shape = self._describe(patch)
         row, origins, strata = samples.starts[nth_row], samples.origins[nth_row], samples.strata[nth_row]
         key = mix(key, row, patch - self._edges[nth_row])
-        origin = np.empty_like(origins)
+        origin, nth_crop = np.empty_like(origins), np.empty_like(origins)
         for i in reversed(range(len(samples.crop))):
-            number, nth = np.divmod(number, shape[:, i])
-            origin[:, i] = ((first[:, i] + nth) * origins[:, i] + below(mix(key, i), origins[:, i])) // strata[:, i]
+            number, nth_crop[:, i] = np.divmod(number, shape[:, i])
+            share = first[:, i] + nth_crop[:, i]
+            origin[:, i] = (share * origins[:, i] + below(mix(key, i), origins[:, i])) // strata[:, i]
         if self._places:
             self._favour(self._places, row, samples.extents[nth_row], key, origin)
-        return Located(row, samples.offsets[window], origin)
+        return Located(row, samples.offsets[window], origin, nth_crop)
 
     def _describe(self, patch: Ints) -> tuple[Ints, Ints, Ints, Ints]:
         """For some patches: the row's place among `starts`, the window, and by axis the first share and how many."""

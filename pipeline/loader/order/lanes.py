@@ -58,6 +58,11 @@ class Order(ABC):
         """The most pieces that these lanes need at once, unless all are kept."""
         return len(lanes)
 
+    @property
+    def longest_use(self) -> int:
+        """The most steps from the first use of a piece to its last, unless all are kept."""
+        return 0
+
 
 class ResidentOrder(Order):
     """For data that fit in the buffer: a full shuffle, or none. Pieces are the same in every epoch."""
@@ -120,6 +125,10 @@ class SequentialOrder(Order):
         self._bounds = _bounds(blocks.counts)
         self._cuts = np.union1d(self._bounds, np.arange(0, self.size, share or self.size))
         self.piece_count = len(self._cuts) - 1
+
+    @property
+    def longest_use(self) -> int:
+        return int(((self._cuts[1:] - 1) // self.batch_size - self._cuts[:-1] // self.batch_size).max())
 
     def draw(self, steps: Ints, lanes: Ints) -> tuple[Ints, Located]:
         position = steps * self.batch_size + lanes
@@ -210,6 +219,10 @@ class BlockShuffle(Order):
         numbers = np.arange(self.piece_count)
         opened, closed = np.sort(self._step(numbers, self._firsts)), np.sort(self._step(numbers, self._ends - 1))
         return int((numbers + 1 - np.searchsorted(closed, opened)).max(initial=1))
+
+    @property
+    def longest_use(self) -> int:
+        return int(((self._ends - 1) // self._width - self._firsts // self._width).max(initial=0)) * self._tracks
 
     def _step(self, numbers: Ints, turns: Ints) -> Ints:
         return np.asarray(turns // self._width * self._tracks + self._track[numbers] % self._tracks)

@@ -14,14 +14,13 @@ import torch
 from numpy.typing import NDArray
 
 from pipeline import core, devices
-from pipeline.arrays.boxes import Ints
 from pipeline.loader.epochs import Batch
 from pipeline.loader.order.samples import Samples
 from pipeline.loader.order.schedule import Bundle
 from pipeline.loader.pool.columns import Held
+from pipeline.loader.pool.holding import Holding
 from pipeline.loader.pool.memory import Recycler
 from pipeline.loader.pool.rolling import BUNDLES_AHEAD
-from pipeline.loader.pool.slots import Slots
 from pipeline.loader.variables import Variables
 
 _BUNDLE_BYTES = 8_000_000
@@ -46,32 +45,32 @@ class Assembler:
         entries = {v.name: (samples.shape_of(v), v.delivered) for v in (*variables.pooled, *variables.held)}
         size = share * sum(math.prod(shape) * dtype.itemsize for shape, dtype in entries.values())
         self.longest = min(max(_BUNDLE_BYTES // size, 1), _LONGEST_BUNDLE)
-        """How many batches are worth gathering at once."""
+        """How many batches are worth making at once."""
         self._parts = max(min(size // _BYTES_A_THREAD, math.ceil(threads / BUNDLES_AHEAD), share), 1)
         entries |= {name: (shape, np.dtype(np.int64)) for name, shape in place_entries(samples).items()}
-        self._recyclers = {
+        self.recyclers = {
             name: Recycler((self.longest * share, *shape), dtype, pinned) for name, (shape, dtype) in entries.items()
         }
+        self._other_recyclers = list(self.recyclers.values())[len(variables.pooled) :]
 
-    def assemble(
-        self, slots: Slots, where: Ints, bundle: Bundle
-    ) -> tuple[list[Callable[[], None]], Callable[[], list[Batch]]]:
-        """The copies that make a bundle, and what gives its batches after them. `where` is each sample's slot."""
-        count = len(where)
-        arrays = {name: recycler.take(count) for name, recycler in self._recyclers.items()}
+    def assemble(self, holding: Holding, bundle: Bundle) -> tuple[list[Callable[[], None]], Callable[[], list[Batch]]]:
+        """The copies that make a bundle, which may run together, and what gives its batches after them."""
+        count = len(bundle.row)
+        pooled, copies = holding.take(bundle)
+        others = [recycler.take(count) for recycler in self._other_recyclers]
+        arrays = dict(zip(self.recyclers, pooled + others, strict=True))
         arrays["index"][:] = bundle.row
         if self._inside:
             arrays["offset"][:] = bundle.offset
         if self._origin_columns:
             arrays["origin"][:] = bundle.origin[:, self._origin_columns]
 
-        copies = [column.copy(where, bundle, arrays[name]) for name, column in slots.columns.items()]
         copies += [held.copy(bundle, arrays[name]) for name, held in self._held.items()]
-        edges = [count * nth // self._parts for nth in range(self._parts + 1)]
+        edges = [count * nth // self._parts for nth in range(self._parts + 1)] if copies else []
         gather = functools.partial(core.engine().gather, tuple(copies))
 
         def batches() -> list[Batch]:
-            tensors = [recycler.tensors(arrays[name], bundle.edges) for name, recycler in self._recyclers.items()]
+            tensors = [recycler.tensors(arrays[name], bundle.edges) for name, recycler in self.recyclers.items()]
             return [dict(zip(arrays, batch, strict=True)) for batch in zip(*tensors, strict=True)]
 
         return [functools.partial(gather, *part) for part in itertools.pairwise(edges)], batches

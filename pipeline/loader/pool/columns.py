@@ -3,32 +3,22 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.arrays.boxes import Ints
 from pipeline.arrays.transfers import Transfer
 from pipeline.core import tables
 from pipeline.core.tables import Copy, Run
 from pipeline.loader.order.blocks import Blocks
 from pipeline.loader.order.samples import Samples
 from pipeline.loader.order.schedule import Bundle
+from pipeline.loader.pool.memory import aligned
 from pipeline.loader.variables import Variable
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
-_CACHE_LINE = 64
-
-
-def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """An empty array that starts at a line of the processor's cache, so that the core writes whole lines."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE
-    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 class Column:
@@ -70,10 +60,10 @@ class Column:
                 axes[axis] = self._runs(dim, box[dim], size, stride, 0 if axis else out)
         return Transfer(axes, self._array)
 
-    def copy(self, slots: Ints, bundle: Bundle, out: NDArray[Any]) -> Copy:
-        """What gathers a bundle's samples, which lie in these slots."""
+    def copy(self, bundle: Bundle, out: NDArray[Any]) -> Copy:
+        """What gathers a bundle's samples."""
         crop = bundle.within[self._apart.dim] // self._apart.size if self._apart else None
-        return Copy(self._array, self._shape, [slots, crop, *map(bundle.within.get, self._moving)], out)
+        return Copy(self._array, self._shape, [bundle.slots, crop, *map(bundle.within.get, self._moving)], out)
 
     def _runs(self, dim: str, wanted: slice, size: int, stride: int, base: int) -> list[Run]:
         first, last = wanted.start, wanted.stop
@@ -85,13 +75,20 @@ class Column:
             stretches = [(first + away, count + more, base + at * stride) for away, count, at in self._segments]
         else:
             stretches = [(first, last - first, base)]
-        runs = []
-        for start, count, out in stretches:  # each may run past the end of a periodic axis
-            head = min(size - start % size, count)
-            runs.append(Run(start % size, head, 1, out, stride))
-            if head < count:
-                runs.append(Run(0, count - head, 1, out + head * stride, stride))
-        return runs
+        return wrapped(stretches, size, stride)
+
+
+def wrapped(stretches: Sequence[tuple[int, int, int]], length: int, stride: int) -> list[Run]:
+    """The runs of stretches that may pass the end of a periodic axis. Each is a start, a count and a destination."""
+    runs = []
+    for start, count, out in stretches:
+        start %= length
+        if start + count <= length:
+            runs.append(Run(start, count, 1, out, stride))
+        else:
+            head = length - start
+            runs += Run(start, head, 1, out, stride), Run(0, count - head, 1, out + head * stride, stride)
+    return runs
 
 
 class Held:

@@ -13,11 +13,19 @@ import torch
 from numpy.typing import NDArray
 
 from pipeline.core.tables import BFLOAT16
-from pipeline.loader.pool.columns import aligned
 
 _KEPT_BYTES = 16_000_000
 _SMALL = 1 << 16  # malloc recycles these by itself
 _FEWEST_KEPT, _MOST_KEPT = 5, 32
+_CACHE_LINE = 64
+
+
+def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """An empty array that starts at a line of the processor's cache, so that the core writes whole lines."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 class Recycler:
@@ -27,9 +35,15 @@ class Recycler:
         self._shape, self._pinned, self._is_bfloat16 = shape, pinned, dtype == BFLOAT16
         self._dtype = np.dtype(np.int16) if self._is_bfloat16 else dtype
         self._size = size = math.prod(shape) * dtype.itemsize
-        kept = max(_FEWEST_KEPT, min(_MOST_KEPT, _KEPT_BYTES // max(size, 1)))
-        self._lent: deque[tuple[weakref.ref[NDArray[Any]], memoryview]] = deque(maxlen=kept)
-        """The latest first. Finalizers would do too, but so many of them set off the collector's full passes."""
+        self.room = shape[0]
+        """The most samples that an array holds."""
+        self._kept = max(_FEWEST_KEPT, min(_MOST_KEPT, _KEPT_BYTES // max(size, 1)))
+        self._lent: deque[tuple[weakref.ref[NDArray[Any]], memoryview]] = deque(maxlen=self._kept)
+        """The oldest first. Finalizers would do too, but so many of them set off the collector's full passes."""
+
+    def expect(self, count: int) -> None:
+        """So many arrays will be in use at once, beside those on their way to the consumer."""
+        self._lent = deque(self._lent, maxlen=self._kept + count)
 
     def take(self, count: int) -> NDArray[Any]:
         """Room for `count` samples."""
@@ -40,7 +54,7 @@ class Recycler:
             return np.empty((count, *self._shape[1:]), self._dtype)
         memory = self._free_memory()
         owner = np.frombuffer(memory, self._dtype)  # every view holds this very object until it is freed
-        self._lent.appendleft((weakref.ref(owner), memory))
+        self._lent.append((weakref.ref(owner), memory))
         return owner.reshape(self._shape)[:count]
 
     def _free_memory(self) -> memoryview:

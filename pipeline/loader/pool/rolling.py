@@ -1,8 +1,8 @@
-"""The rolling pool: pieces are decoded into slots ahead of the batches that are gathered from them.
+"""The rolling pool: threads decode pieces ahead of the batches that need them.
 
-Each piece takes the slot whose last piece expires first. That follows from the schedule alone, so reads are planned
-many at a time, well before their slots are free. Python runs several times faster that way than it does in short bursts
-between the core's calls, each of which empties the processor's caches.
+When each piece's memory is free follows from the schedule alone, so reads are planned many at a time, well before they
+can run. Python is several times faster that way than it is in short bursts between the core's calls, each of which
+empties the processor's caches.
 """
 
 from __future__ import annotations
@@ -17,33 +17,27 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-import numpy as np
-
-from pipeline.arrays.boxes import Ints, Read, at_once
+from pipeline.arrays.boxes import Read, at_once
 from pipeline.loader.order.schedule import Bundle
-from pipeline.loader.pool.slots import Slots
+from pipeline.loader.pool.holding import START, Load
 from pipeline.loader.pool.threads import Results, Threads, WorkItem
 
 Batch = TypeVar("Batch")
 Copy = Callable[[], None]
-Assemble = Callable[[Ints, Bundle], tuple[Sequence[Copy], Callable[[], list[Batch]]]]
-"""From each sample's slot: the copies that make a bundle, which may run together, and what then gives its batches."""
+Assemble = Callable[[Bundle], tuple[Sequence[Copy], Callable[[], list[Batch]]]]
+"""The copies that make a bundle, which may run together, and what then gives its batches."""
 
 BUNDLES_AHEAD = 2
 _PLANNED_BUNDLES = 1024
 _PLANNED_RESIDENT_BUNDLES = 16
 _PLANNED_AT_ONCE = 24  # reads, or bundles
-_START = -1
-"""The step after which an empty slot is free."""
 
 
 @dataclass(slots=True)
 class _Pending:
     """A bundle on its way to the consumer."""
 
-    bundle: Bundle
-    slots: Ints = field(init=False)
-    """Each sample's."""
+    bundle: Bundle = field(init=False)
     unfinished: int = 0
     """The reads of its new pieces, and later its copies."""
     batches: Callable[[], list[Any]] = list
@@ -51,7 +45,7 @@ class _Pending:
 
 @dataclass(slots=True)
 class _Load:
-    """A piece on its way into a slot, which holds another until the step `free_after` is gathered."""
+    """A piece on its way into memory that holds others until the step `free_after` is gathered."""
 
     turn: int
     free_after: int
@@ -63,7 +57,7 @@ _Plan = tuple[list[tuple[_Load, Sequence[Read]]], list[_Pending]]
 
 
 class _Vacancy:
-    """What a read waits for, if it was begun before its slot was free."""
+    """What a read waits for, if it was begun before its memory was free."""
 
     def __init__(self) -> None:
         # Unlike an Event, it may be opened by the garbage collector in a thread that is waiting for it.
@@ -77,62 +71,42 @@ class _Vacancy:
         self.open()
 
 
-def _plans(slots: Slots, schedule: Iterator[list[Bundle]], pieces: int, kept: set[int] | None) -> Iterator[_Plan]:
-    slot_of = np.zeros(pieces, np.int64)
-    expiries = [(_START, slot) for slot in range(slots.count)]  # a heap
-    turns, read_count = itertools.count(), 0
+def _in_lots(plan: Iterator[Load | Bundle]) -> Iterator[_Plan]:
+    turns, read_count, pending = itertools.count(), 0, _Pending()
     loads: list[tuple[_Load, Sequence[Read]]] = []
     complete: list[_Pending] = []
-    for bundle in itertools.chain.from_iterable(schedule):
-        pending = _Pending(bundle)
-        for piece in bundle.new:
-            free_after, slot = _START, piece.number
-            if kept is None:
-                free_after, slot = heapq.heapreplace(expiries, (piece.last_step, expiries[0][1]))
-            slot_of[piece.number] = slot
-            if kept is None or slot not in kept:
-                reads = slots.reads(slot, piece.box)
-                loads.append((_Load(next(turns), free_after, pending), reads))
-                read_count += len(reads)
-            if read_count >= _PLANNED_AT_ONCE:
-                yield loads, complete
-                loads, complete, read_count = [], [], 0
-        pending.slots = slot_of[bundle.piece]
-        complete.append(pending)
-        if len(complete) >= _PLANNED_AT_ONCE:
+    for item in plan:
+        if isinstance(item, Bundle):
+            pending.bundle = item
+            complete.append(pending)
+            pending = _Pending()
+        else:
+            loads.append((_Load(next(turns), item.free_after, pending), item.reads))
+            read_count += len(item.reads)
+        if max(read_count, len(complete)) >= _PLANNED_AT_ONCE:
             yield loads, complete
             loads, complete, read_count = [], [], 0
     yield loads, complete
 
 
 class Pool(Generic[Batch]):
-    """One pass over a schedule. Any of its threads does any work: planning, reading a piece, or gathering.
+    """One pass. Any of its threads does any work: planning, reading a piece, or gathering.
 
-    With `kept`, a piece's slot is its number and it is never evicted: the set says which are there
-    already, and outlives the pass. At most `readers` of the `threads` read at once.
-
-    Where there are more threads than readers, reads are taken to wait for a network. Then, while the consumer
-    goes without, pieces are asked for even before their slots are free.
+    At most `readers` of the `threads` read at once. Where there are more threads than readers, reads are taken to wait
+    for a network. Then, while the consumer goes without, pieces are asked for even before their memory is free.
     """
 
     def __init__(
-        self,
-        slots: Slots,
-        schedule: Iterator[list[Bundle]],
-        pieces: int,
-        assemble: Assemble[Batch],
-        kept: set[int] | None,
-        threads: int,
-        readers: int,
+        self, plan: Iterator[Load | Bundle], assemble: Assemble[Batch], is_resident: bool, threads: int, readers: int
     ) -> None:
-        self._plans, self._assemble, self._kept = _plans(slots, schedule, pieces, kept), assemble, kept
-        self._horizon = _PLANNED_BUNDLES if kept is None else _PLANNED_RESIDENT_BUNDLES
+        self._plans, self._assemble = _in_lots(plan), assemble
+        self._horizon = _PLANNED_RESIDENT_BUNDLES if is_resident else _PLANNED_BUNDLES
         self._results: Results[list[Batch] | None] = Results()
         self._threads = threads
         self._may_plan, self._all_planned = True, False
         self._planned: deque[_Pending] = deque()
         self._reads: list[tuple[int, int, Read, _Load]] = []
-        """A heap. The pieces that are needed first are read first, since later ones may be waiting for their slots."""
+        """A heap. The pieces that are needed first are read first, since later ones may be waiting for memory."""
         self._tickets = itertools.count()
         self._idle_readers, self._asks_early = readers, threads > readers
         self._vacancies: dict[int, _Vacancy] = {}
@@ -140,9 +114,9 @@ class Pool(Generic[Batch]):
         self._room = BUNDLES_AHEAD
         self._copies: deque[WorkItem] = deque()
         self._gathering: deque[_Pending] = deque()
-        self._gathered = _START
+        self._gathered = START
         self.finished = False
-        """Whether every thread has let go of the slots."""
+        """Whether every thread has let go of the pool's memory."""
 
     def batches(self) -> Generator[Batch, None, None]:
         """Each step's batch. Closing the generator ends every thread."""
@@ -164,16 +138,17 @@ class Pool(Generic[Batch]):
             for vacancy in list(self._vacancies.values()):  # what is gathered from now on reaches nobody
                 vacancy.open()
             # The garbage collector may get here in any thread, even in one that a reader is waiting for.
-            self.finished = threading.current_thread() is consumer
-            threads.close(wait=self.finished)
-            if self.finished:  # these refer to the pool, which would keep its slots until the collector next runs
-                self._copies.clear()
+            may_wait = threading.current_thread() is consumer
+            threads.close(wait=may_wait)
+            if may_wait:
+                self._copies.clear()  # they refer to the pool, which would then wait for the garbage collector
+                self.finished = True
 
     def _next_item(self) -> WorkItem | None:
         if self._may_plan and len(self._reads) < _PLANNED_AT_ONCE and len(self._planned) < self._horizon:
             self._may_plan = False
             return WorkItem(partial(next, self._plans, None), self._was_planned)
-        if self._room and self._planned and not self._planned[0].unfinished:
+        while self._room and self._planned and not self._planned[0].unfinished and not self._copies:
             self._gather(self._planned.popleft())
         if self._copies:
             return self._copies.popleft()
@@ -209,20 +184,20 @@ class Pool(Generic[Batch]):
         load.needed_by.unfinished -= 1
 
     def _gather(self, pending: _Pending) -> None:
-        if self._kept is not None:
-            self._kept.update(piece.number for piece in pending.bundle.new)
         self._room -= 1
-        copies, pending.batches = self._assemble(pending.slots, pending.bundle)
+        copies, pending.batches = self._assemble(pending.bundle)
         pending.unfinished = len(copies)
         self._gathering.append(pending)
         self._copies += [WorkItem(copy, partial(self._was_copied, pending)) for copy in copies]
+        if not copies:
+            self._hand_over()
 
     def _was_copied(self, pending: _Pending, _: None) -> None:
         pending.unfinished -= 1
         self._hand_over()
 
     def _hand_over(self) -> None:
-        """Give the consumer what is finished, in order. That frees the slots of the pieces that end there."""
+        """Give the consumer what is finished, in order. That frees the memory of the pieces that end there."""
         while self._gathering and not self._gathering[0].unfinished:
             finished = self._gathering.popleft()
             batches, finished.batches = finished.batches(), list  # an idle thread may still refer to `finished`

@@ -1,63 +1,97 @@
-"""The pool's memory: equal slots that pieces are decoded into, and batches gathered from."""
+"""Equal slots that pieces are decoded into, and batches gathered from.
+
+Each piece takes the slot whose last piece expires first. Where the data fit in the buffer, a piece's slot is its
+number, and it stays there for all later passes.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import heapq
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
-from pipeline.arrays.boxes import BoxReader, Errand, Read, Wait, in_one_thread
-from pipeline.arrays.views import Kept
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.arrays.boxes import Ints, Read, Wait
+from pipeline.arrays.transfers import Transfer
+from pipeline.core.tables import Copy
 from pipeline.loader.order.blocks import Blocks
-from pipeline.loader.pool.columns import Column, aligned
+from pipeline.loader.order.lanes import Order
+from pipeline.loader.order.schedule import Bundle, Piece, Stretch, schedule
+from pipeline.loader.pool.columns import Column
+from pipeline.loader.pool.holding import START, Holding, Load
+from pipeline.loader.pool.memory import Recycler, aligned
 from pipeline.loader.pool.shared import SharedSlots
-from pipeline.loader.variables import Variable, Variables
-
-_NARROW_SHARE = 0.1  # of the pool, that narrow variables may add to it
-_ONE_THREAD_BYTES = 1 << 24  # a larger piece is shared between threads, even from a disk
+from pipeline.loader.variables import Variables
 
 
-class Slots:
-    """With `shared_as`, they are those of every process of this machine that gives the same name."""
-
-    def __init__(self, variables: Variables, blocks: Blocks, count: int, shared_as: str | None = None) -> None:
-        self.count = count
+class Slots(Holding):
+    def __init__(
+        self,
+        variables: Variables,
+        blocks: Blocks,
+        count: int,
+        recyclers: Mapping[str, Recycler],
+        longest: int,
+        shared_as: str | None,
+    ) -> None:
+        """With `shared_as`, they are those of every process of this machine that gives the same name."""
+        super().__init__(variables, blocks, count, recyclers, longest)
         self._shared = None
         if shared_as:
             self._shared = SharedSlots.join(shared_as, count, blocks.slot_bytes, len(variables.pooled))
         allocate = self._shared.allocate if self._shared else aligned
-        self.columns = {variable.name: Column(variable, blocks, count, allocate) for variable in variables.pooled}
-        self._readers = [self._reader(variables, variable, blocks) for variable in variables.pooled]
-        self._in_one_go = not variables.is_remote and blocks.slot_bytes <= _ONE_THREAD_BYTES
-        self._plans_early = not self._shared
+        self._columns = [Column(variable, blocks, count, allocate) for variable in variables.pooled]
+        self._filled = np.zeros(count, bool)
+        """Those that hold their piece for good."""
 
-    def reads(self, slot: int, box: Mapping[str, slice]) -> Sequence[Read]:
-        """The first of the reads that make a slot hold a piece's box. They may be kept long before they run."""
-        if self._plans_early:
-            errand = self._errand(slot, box)
-            if not errand.afterwards:
-                return self._reads_of(errand)
-            self._plans_early = False  # such an errand holds memory for its values
-        return [partial(self._plan_late, slot, box)]
+    def plan(self, order: Order, steps: range, lanes: range) -> Iterator[Load | Bundle]:
+        # Half the spare slots may go to the later steps of a bundle; the rest keep reading ahead.
+        spare = None if self.blocks.resident else (self.count - order.open_pieces(lanes)) // 2
+        expiries = [(START, slot) for slot in range(self.count)]  # a heap
+        slot_of_piece = np.empty(0, np.int64)
+        for stretch in schedule(order, steps, lanes, self._longest):
+            claims = [self._claim(piece, expiries) for piece in stretch.new]
+            slot_of_piece = stretch.carried_on(slot_of_piece, np.array([slot for _, slot in claims], np.int64))
+            slots, within = slot_of_piece[stretch.piece], self._within(stretch)
+            for bundle in stretch.bundles(self._longest, spare):
+                for number in bundle.new:
+                    free_after, slot = claims[number]
+                    if not self._filled[slot]:
+                        yield Load(free_after, self._reads_into(slot, stretch.new[number].box))
+                bundle.slots = slots[bundle.part]
+                bundle.within = {dim: start[bundle.part] for dim, start in within.items()}
+                yield bundle
 
-    def _plan_late(self, slot: int, box: Mapping[str, slice], wait: Wait) -> Sequence[Read]:
-        if self._shared:
-            self._shared.fill_once(slot, lambda: self._errand(slot, box).run(wait))
-            return ()
-        return self._reads_of(self._errand(slot, box))
+    def take(self, bundle: Bundle) -> tuple[list[NDArray[Any]], list[Copy]]:
+        if self.blocks.resident and bundle.new:
+            self._filled[bundle.slots] = True
+        arrays = [recycler.take(len(bundle.row)) for recycler in self._recyclers]
+        return arrays, [column.copy(bundle, out) for column, out in zip(self._columns, arrays, strict=True)]
 
-    def _reads_of(self, errand: Errand) -> Sequence[Read]:
-        return [partial(in_one_thread, errand.reads())] if self._in_one_go else errand.reads()
+    def _claim(self, piece: Piece, expiries: list[tuple[int, int]]) -> tuple[int, int]:
+        """The step after which the piece's slot is free, and that slot."""
+        if self.blocks.resident:
+            return START, piece.number
+        return heapq.heapreplace(expiries, (piece.last_step, expiries[0][1]))
 
-    def _errand(self, slot: int, box: Mapping[str, slice]) -> Errand:
-        errand = Errand()
-        for reader, column in zip(self._readers, self.columns.values(), strict=True):
-            reader.ask(column.transfer(slot, box), errand)
-        return errand
+    def _within(self, stretch: Stretch) -> dict[str, Ints]:
+        """By axis, where each sample starts in its piece's box."""
+        samples, drawn = self.blocks.samples, stretch.samples
+        places = {samples.window_axis: drawn.offset, samples.axis: drawn.row}
+        within = {dim: place - stretch.corners[dim][stretch.piece] for dim, place in places.items()}
+        for i, axis in enumerate(samples.crop):
+            corner = stretch.corners[axis.dim][stretch.piece] if axis.dim in stretch.corners else 0
+            within[axis.dim] = (drawn.origin[:, i] - corner) % axis.length
+        return within
 
-    def _reader(self, variables: Variables, variable: Variable, blocks: Blocks) -> BoxReader:
-        reader, samples = variables.reader(variable), blocks.samples
-        spare_bytes = self.count * blocks.slot_bytes * _NARROW_SHARE / len(variables.pooled)
-        if blocks.resident or variable.bytes_of({samples.axis: len(samples.rows)}) > spare_bytes:
-            return reader
-        shape = tuple(variable.sizes.values())
-        return Kept(reader, variable.delivered, shape, samples.rows, variable.chunks[samples.axis])
+    def _reads_into(self, slot: int, box: Mapping[str, slice]) -> Sequence[Read]:
+        transfers = [column.transfer(slot, box) for column in self._columns]
+        return [partial(self._fill_shared, slot, transfers)] if self._shared else self._reads(transfers)
+
+    def _fill_shared(self, slot: int, transfers: list[Transfer], wait: Wait) -> Sequence[Read]:
+        assert self._shared
+        self._shared.fill_once(slot, lambda: self._errand(transfers).run(wait))
+        return ()

@@ -445,7 +445,7 @@ def test_the_buffer_goes_with_its_dataset_without_the_garbage_collector(stores, 
     gc.disable()
     try:
         list(itertools.islice(data, taken))
-        slots = weakref.ref(data._idle[0].slots)
+        slots = weakref.ref(data._idle[0].holding)
         del data
         assert slots() is None
     finally:
