@@ -1,4 +1,4 @@
-"""Feeds the compiled core damaged chunks, damaged stores and unsound plans, under AddressSanitizer.
+"""Feeds the compiled core damaged chunks, stores and replies, and unsound plans, under AddressSanitizer.
 
 Damage must be reported or pass harmlessly. The sanitizer ends the run at the first access outside the memory given.
 """
@@ -7,9 +7,11 @@ import argparse
 import contextlib
 import importlib.util
 import os
+import socketserver
 import subprocess
 import sys
 import tempfile
+import threading
 from collections import Counter
 from pathlib import Path
 
@@ -45,7 +47,7 @@ def unsound(table, rng):
 
 def fuzz_plan(engine, seed, rng, outcomes):
     import numpy as np
-    from plans import random_gathering, random_plan
+    from plans import random_gathering, random_plan, seated
 
     plan = random_plan(seed, wants_all=seed % 2)
     target, layout = plan.transfer.target(plan.values.dtype), plan.layout
@@ -58,7 +60,9 @@ def fuzz_plan(engine, seed, rng, outcomes):
             outcomes["chunks reported" if plan.run(engine, stored) else "chunks decoded"] += 1
     pool, shape, origins, out = random_gathering(seed)[0]
     far = [None if along is None else np.frombuffer(unsound(along, rng), np.int64) for along in origins]
+    seats, _homes, _ = seated(plan, seed) if plan.transfer.out.flags.c_contiguous else (target, None, None)
     for call in (
+        lambda: engine.decode((*sound[:4], (seats._replace(runs=unsound(seats.runs, rng)),))),
         lambda: engine.decode(sound, (plan.stored, 0, unsound(plan.spans, rng), layout, (target,))),
         lambda: engine.decode((*sound[:3], layout._replace(axes=unsound(layout.axes, rng)), (target,))),
         lambda: engine.decode((*sound[:4], (target._replace(runs=unsound(target.runs, rng)),)), sound),
@@ -70,6 +74,48 @@ def fuzz_plan(engine, seed, rng, outcomes):
             outcomes["plans run"] += 1
         except (IndexError, OverflowError):
             outcomes["plans refused"] += 1
+
+
+@contextlib.contextmanager
+def replying():
+    """A server on loopback that answers every request with the bytes in its `reply`, and hangs up."""
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            with contextlib.suppress(OSError):
+                self.request.recv(65536)
+                self.request.sendall(self.server.reply)
+
+    with socketserver.TCPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def fuzz_reply(server, seed, rng, outcomes):
+    """Its status, its range, its length and its body may each be wrong, and so may the spans that are sought in it."""
+    import numpy as np
+    from plans import random_plan
+
+    from pipeline import Storage
+    from pipeline.storage import web
+
+    plan = random_plan(seed, wants_all=True)
+    body = damaged(plan.stored, rng) if rng.random() < 0.3 else plan.stored
+    numbers = np.array([0, len(body) - 1, len(body), len(body)])
+    first, last, size, length = np.frombuffer(unsound(numbers, rng), np.int64) if rng.random() < 0.5 else numbers
+    named_range = f"Content-Range: bytes {first}-{last}/{size}\r\n" if rng.random() < 0.8 else ""
+    status = rng.choice([206, 206, 206, 200, 404])
+    server.reply = f"HTTP/1.1 {status} \r\n{named_range}Content-Length: {length}\r\n\r\n".encode() + body
+    spans = plan.spans[plan.spans[:, 1] > 0]
+    spans = spans[spans[:, 0].argsort()].tobytes()
+    spans = unsound(spans, rng) if spans and rng.random() < 0.2 else spans
+    url, client = f"http://127.0.0.1:{server.server_address[1]}/", web.Client(Storage())
+    whole = client.request(url, 0, rng.choice([None, len(plan.stored)]))
+    job = whole, 0, spans, plan.layout, (plan.transfer.target(plan.values.dtype),)
+    with contextlib.suppress(IndexError):
+        for reply in web.download((job, client.request(url, *[(-9, None), (5, 50)][seed % 2]))):
+            outcomes["replies refused" if reply.outcome else "replies taken"] += 1
 
 
 def sound_stores(folder):
@@ -107,12 +153,13 @@ def fuzz(library, cases, first_seed):
     spec = importlib.util.spec_from_file_location("pipeline.core._compiled", library)
     engine = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     outcomes = Counter()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, replying() as server:
         files = sound_stores(folder)
         for seed in range(first_seed, first_seed + cases):
             rng = np.random.default_rng(seed)
             fuzz_plan(engine, seed, rng, outcomes)
             fuzz_store(folder, files, rng, outcomes)
+            fuzz_reply(server, seed, rng, outcomes)
     print("no crash:", ", ".join(f"{count:,} {name}" for name, count in sorted(outcomes.items())))
 
 
@@ -129,7 +176,7 @@ def main():
 
     print(f"fuzzing with --cases {options.cases} --seed {options.seed}", flush=True)
     runtime = subprocess.check_output([os.environ.get("CC", "cc"), "-print-file-name=libasan.so"], text=True).strip()
-    settings = {"LD_PRELOAD": runtime, "PYTHONMALLOC": "malloc", "ASAN_OPTIONS": "detect_leaks=0"}
+    settings = {"LD_PRELOAD": runtime, "PYTHONMALLOC": "malloc", "ASAN_OPTIONS": "detect_leaks=0", "no_proxy": "*"}
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, MODULE)
         compile_core(library, ["-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"])

@@ -20,7 +20,8 @@ from numpy.typing import NDArray
 
 from pipeline import core
 from pipeline.arrays.transfers import Transfer, core_casts, covering
-from pipeline.core.tables import Job
+from pipeline.core.tables import Job, Reply
+from pipeline.storage import web
 
 Ints = NDArray[np.int64]
 Box = tuple[slice, ...]
@@ -28,6 +29,10 @@ Box = tuple[slice, ...]
 Wait = Callable[[], object]
 """Returns once a read may write to its memory. The request is made before that, which hides its latency."""
 
+REQUEST_BYTES = 1 << 23
+"""More is quicker over several connections, or on several cores."""
+HELD_BYTES = 1 << 21
+"""What a thread may hold of its replies, unless one chunk is larger."""
 _REQUESTS = 16
 _JOBS_A_CALL = 8  # each holds a file open
 _ENDLESS = 1 << 60
@@ -50,6 +55,10 @@ class OneJob:
     def job(self) -> Job:
         raise NotImplementedError
 
+    def is_settled(self) -> bool:
+        """Asked after a call that did not fail. If it is not, it too is called by itself."""
+        return True
+
     def __call__(self, wait: Wait) -> Sequence[Read]:
         job = self.job()
         wait()
@@ -69,11 +78,56 @@ def in_one_thread(reads: Sequence[Read], wait: Wait) -> Sequence[Read]:
             has_failed = core.engine().decode(*[read.job() for read in some])
         except (OSError, ValueError, OverflowError):
             has_failed = True
-        if has_failed:
-            pending += some
+        pending += [read for read in some if has_failed or not read.is_settled()]
     for read in pending:  # it grows meanwhile
         pending += read(wait)
     return ()
+
+
+class Download:
+    """A read that is a single request, whose reply the core decodes as it arrives. Several can share a call."""
+
+    __slots__ = ()
+    size: int
+    """The bytes that it asks for."""
+    held: int
+    """The most of them that are in memory at once."""
+
+    def job(self) -> Job | None:
+        """None if the request cannot be made now."""
+        raise NotImplementedError
+
+    def settle(self, reply: Reply | None, wait: Wait) -> Sequence[Read]:
+        """Returns whatever is left to do."""
+        raise NotImplementedError
+
+    def __call__(self, wait: Wait) -> Sequence[Read]:
+        return _download([self], wait)
+
+
+def _download(reads: Sequence[Download], wait: Wait) -> Sequence[Read]:
+    jobs = [read.job() for read in reads]
+    replies = iter(web.download(tuple(filter(None, jobs)), None if wait is at_once else wait))
+    further: list[Read] = []
+    for read, job in zip(reads, jobs, strict=True):
+        further += read.settle(next(replies) if job else None, wait)
+    return further
+
+
+def _in_few_calls(reads: list[Read]) -> list[Read]:
+    """Small downloads share calls. So a few threads have many requests under way, and take the GIL less often."""
+    calls: list[list[Download]] = []
+    others, size, held, most = list[Read](), 0, 0, web.requests_a_call()
+    for read in reads:
+        if not isinstance(read, Download):
+            others.append(read)
+            continue
+        size, held = size + read.size, held + read.held
+        if not calls or len(calls[-1]) == most or size > REQUEST_BYTES or held > HELD_BYTES:
+            calls.append([])
+            size, held = read.size, read.held
+        calls[-1].append(read)
+    return [*(functools.partial(_download, call) for call in calls), *others]
 
 
 @dataclass(frozen=True)
@@ -158,6 +212,8 @@ class Errand:
 
     def reads(self) -> Sequence[Read]:
         reads = [read for provider, transfers in self.transfers.items() for read in provider.reads(transfers)]
+        if self.is_remote:
+            reads = _in_few_calls(reads)
         return _followed(reads, self._finish) if self.afterwards else reads
 
     def cost(self) -> Cost:

@@ -1,7 +1,7 @@
 /* The compiled core. tables.py describes the tables that it takes, and interpreter.py does the same work in numpy.
  *
- * module.c checks a plan against the memory that it names. After that only stored bytes are in doubt, and decode.c
- * checks those. Nothing outside module.c touches Python.
+ * jobs.c checks a plan against the memory that it names. After that only stored bytes and replies are in doubt, and
+ * decode.c and download.c check those. Only jobs.c and module.c touch Python.
  */
 #ifndef CHUNKLINE_CORE_H
 #define CHUNKLINE_CORE_H
@@ -131,6 +131,57 @@ extern const char *const SYSTEM_ERROR;
 void decode_prepare(void);
 Workspace *workspace_take(void);
 void workspace_return(Workspace *workspace);
+bool is_possible(const Span *span);
 const char *decode(Workspace *workspace, const Wish *wish, const Source *source, const Span *span);
+const char *decode_file(Workspace *workspace, const Wish *wish, const char *path, Span span, int64_t *changed_at);
+
+/* download.c */
+#define MOST_DOWNLOADS 8
+typedef struct Session Session;
+typedef struct Download Download;
+typedef enum { COMPLETE, UNDECODED, ARRIVING, OTHER_BYTES, REFUSED, UNANSWERED } State; /* as in tables.py */
+
+/* What downloads need of their caller. Once one of its functions has failed, they end. */
+typedef struct Host {
+    bool (*wait)(struct Host *host); /* until the targets may be written */
+    char *(*allocate)(struct Host *host, Download *download, int64_t length);
+    void (*check_signals)(struct Host *host);
+    Workspace *workspace;
+    bool has_failed, has_news;
+} Host;
+
+struct Download {
+    int64_t start, stop; /* as asked for, and from the reply on, as they lie in the object */
+    const Wish *wish;    /* NULL to keep the bytes, in `body` */
+    const Span *spans;   /* those that are still to come, in ascending order */
+    int64_t span_count;
+
+    State state;
+    long status;
+    int error;
+    int64_t size, skipped; /* of the object; and how many bytes came before `start` */
+    int64_t at;            /* the next byte to arrive */
+    char *body, refusal[1024];
+
+    Host *host;
+    void *easy, *headers;
+    bool is_whole;
+    Span span; /* that is arriving; it has no length between two */
+    char *span_bytes;
+    int64_t span_room;
+};
+
+const char *download_prepare(const char *path);
+Session *session_take(void);
+void session_return(Session *session);
+void sessions_close(void);
+bool download_open(Download *download, Session *session, int number);
+bool download_set_number(Download *download, int option, long value);
+bool download_set_text(Download *download, int option, const char *value);
+bool download_add_header(Download *download, const char *line);
+void download_all(Session *session, Download *downloads, int count, Host *host, double patience);
+const char *download_header(const Download *download, const char *name);
+const char *download_error(const Download *download);
+void download_close(Download *download);
 
 #endif

@@ -1,7 +1,9 @@
 /* From a span's stored bytes to its values, which are then scattered. No length or offset in those bytes is trusted. */
 #include <blosc2.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "core.h"
@@ -48,7 +50,7 @@ struct Workspace {
     Workspace *next;
 };
 
-/* A stack, guarded by the GIL. There are only as many as ever decode at once, however many threads wait for S3. */
+/* A stack, guarded by the GIL. There are only as many as there have been calls at once. */
 static Workspace *idle;
 
 void decode_prepare(void) { blosc2_init(); }
@@ -226,6 +228,9 @@ static const char *decode_deflate(const char *in, int64_t length, char *out, int
     return is_whole ? NULL : UNREADABLE;
 }
 
+/* No codec grows its input by more than this, so a damaged index cannot ask for much memory. */
+bool is_possible(const Span *span) { return span->length >= 1 && span->length <= 2 * span->size + 65536; }
+
 /* Returns what is wrong with the span, or NULL once its values are where they are wanted. */
 const char *decode(Workspace *workspace, const Wish *wish, const Source *source, const Span *span) {
     const Layout *layout = &wish->layout;
@@ -238,8 +243,7 @@ const char *decode(Workspace *workspace, const Wish *wish, const Source *source,
         return NULL;
     }
 
-    /* No codec grows its input by more than this, so a damaged index cannot ask for much memory. */
-    if (length < 1 || length > 2 * size + 65536) return "a chunk has an impossible length";
+    if (!is_possible(span)) return "a chunk has an impossible length";
     if (span->offset < source->base || span->offset - source->base > source->length - length) return CUT_SHORT;
     const char *stored, *problem = NULL;
     if (source->bytes) {
@@ -269,5 +273,27 @@ const char *decode(Workspace *workspace, const Wish *wish, const Source *source,
         default: problem = UNREADABLE;
     }
     if (!problem) deliver(wish, span, values_in(codec == RAW ? stored : decoded, size, layout->item_size, layout->flags & SHUFFLED));
+    return problem;
+}
+
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#endif
+
+/* A span that is all of a file. `changed_at` gets the file's time in nanoseconds, unless it is missing. */
+const char *decode_file(Workspace *workspace, const Wish *wish, const char *path, Span span, int64_t *changed_at) {
+    Source source = {.descriptor = open(path, O_RDONLY | O_CLOEXEC), .length = INT64_MAX};
+    if (source.descriptor < 0) return errno == ENOENT ? NULL : SYSTEM_ERROR;
+    struct stat status;
+    const char *problem = fstat(source.descriptor, &status) ? SYSTEM_ERROR : NULL;
+    if (!problem) {
+        span.offset = 0, span.length = status.st_size;
+        problem = decode(workspace, wish, &source, &span);
+    }
+    if (!problem && fstat(source.descriptor, &status)) problem = SYSTEM_ERROR; /* again, to see a change meanwhile */
+    if (!problem) *changed_at = (int64_t)((uint64_t)status.st_mtim.tv_sec * 1000000000 + status.st_mtim.tv_nsec);
+    int cause = errno;
+    close(source.descriptor);
+    errno = cause;
     return problem;
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import itertools
 import math
@@ -18,7 +19,7 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from pipeline.core import tables
-from pipeline.core.tables import Copy, Job, Layout, Run, Seats, Target
+from pipeline.core.tables import Copy, File, Job, Layout, Run, Seats, Target
 
 
 def select(job: Job) -> bytes:
@@ -32,6 +33,10 @@ def decode(*jobs: Job) -> tuple[int, str] | None:
     """Decode those spans into the targets. Returns the offset of the first damaged one, and what is wrong with it."""
     for source, base, spans, layout, targets in jobs:
         rows = np.frombuffer(spans, np.int64).reshape(-1, 6)
+        if isinstance(source, File):
+            if problem := _decode_file(source, rows, layout, targets):
+                return problem
+            continue
         for number, moves in _wanted(rows, layout, targets):
             try:
                 values = np.frombuffer(_decoded(source, base, rows[number].tolist(), layout), f"V{len(layout.fill)}")
@@ -39,6 +44,17 @@ def decode(*jobs: Job) -> tuple[int, str] | None:
                 return int(rows[number, tables.OFFSET]), str(error)
             for first, shape, runs, target in moves:
                 _move(values[first : first + math.prod(shape)].reshape(shape), runs, target)
+    return None
+
+
+def _decode_file(
+    file: File, spans: NDArray[np.int64], layout: Layout, targets: tuple[Target, ...]
+) -> tuple[int, str] | None:
+    with contextlib.suppress(FileNotFoundError), open(file.path, "rb") as opened:
+        whole = tables.table([0, os.fstat(opened.fileno()).st_size, *spans[0, tables.CHUNK :]])
+        if problem := decode((opened.fileno(), 0, whole, layout, targets)):
+            return problem
+        file.changed_at[0] = os.fstat(opened.fileno()).st_mtime_ns
     return None
 
 

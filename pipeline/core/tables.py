@@ -15,6 +15,7 @@ target wants anything of is not read, so a plan may simply have all the spans of
 
 from __future__ import annotations
 
+import array
 import struct
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -103,10 +104,58 @@ class Target(NamedTuple):
     """Of the type `work`."""
 
 
+class File(NamedTuple):
+    """As a job's source, a file that is all one span, whatever offset and length that is given."""
+
+    path: bytes
+    changed_at: array.array[int]
+    """Gets the file's time in nanoseconds, once it is decoded. If the file is missing, nothing happens."""
+
+
+class Request(NamedTuple):
+    """For `download`, which only the compiled core has. That takes up to `MOST_DOWNLOADS` requests or jobs at once.
+
+    Given alone, its bytes are returned. As a job's source, each span is decoded as it arrives, after one call of `wait`
+    unless that is None. The spans must ascend; if the request is for a whole object, that is all one span.
+    """
+
+    options: tuple[tuple[int, int | bytes | None], ...]
+    """libcurl's, with the address. All requests must set the same ones, since connections are used again."""
+    headers: tuple[bytes, ...]
+    start: int
+    """If it is negative, the object's last bytes are meant."""
+    stop: int
+    """-1 for the object's end."""
+
+
+MOST_DOWNLOADS = 8
+COMPLETE, UNDECODED, BROKEN_OFF, OTHER_BYTES, REFUSED, UNANSWERED = range(6)
+"""How a request can end."""
+
+
+class Reply(NamedTuple):
+    outcome: int
+    status: int
+    error: int
+    """libcurl's."""
+    error_text: bytes
+    version: bytes
+    """The header ETag, or else Last-Modified."""
+    region: bytes
+    """The bucket's, where a refusal names it."""
+    body: bytes
+    """The wanted bytes, unless they were decoded; or the start of a refusal."""
+    start: int
+    size: int
+    """Of the whole object."""
+    skipped: int
+    """How many bytes arrived before the wanted ones."""
+
+
 Job = tuple[Any, int, Any, Layout, tuple[Target, ...]]
 """The plan for one object: its source, `base`, spans, layout and targets.
 
-The source is a descriptor, or the bytes of the object from its byte `base`.
+The source is a descriptor, a `File`, a `Request`, or the bytes of the object from its byte `base`.
 """
 
 

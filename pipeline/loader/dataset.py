@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
+from pipeline.arrays.boxes import HELD_BYTES
 from pipeline.arrays.groups import ArrayGroup
 from pipeline.arrays.sampling import Sampling, whole
 from pipeline.batch_sizes import BatchSize, check_batch_size, check_plain
@@ -53,7 +54,6 @@ _FEWEST_SPARE_SLOTS = 3
 _NOTABLE_WASTE = 3
 _SAMPLED_STEPS_AHEAD = 64
 _DISK_THREADS, _REMOTE_THREADS = 8, 24
-_SMALL_REPLY = 1 << 21
 _FLOATS: dict[str, np.dtype[Any]] = {"float32": np.dtype("f4"), "float16": np.dtype("f2"), "bfloat16": BFLOAT16}
 
 
@@ -284,7 +284,7 @@ class ShardedDataset(Mixable):
     @property
     def _remote_readers(self) -> int:
         """Fewer where chunks must be downloaded whole, so that their replies take about a quarter of the buffer."""
-        if self._threads or self._variables.reply_bytes <= _SMALL_REPLY:
+        if self._threads or self._variables.reply_bytes <= HELD_BYTES:
             return self._threads or _REMOTE_THREADS
         affordable = self._buffer // self.world_size // 4 // self._variables.reply_bytes
         return min(max(affordable, self._copiers), _REMOTE_THREADS)

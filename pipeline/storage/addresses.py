@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import threading
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +14,7 @@ from pipeline.storage.access import Storage
 from pipeline.storage.failures import attempt
 
 _SIGNED_SECONDS = 240  # a session of S3 Express lasts five minutes
-_KEPT_SIGNATURES = 4096
+_TOKEN_SECONDS = 5  # a token is renewed a few minutes before it ends
 _REGION = re.compile(rb"<Region>([\w-]+)</Region>")
 _PAYER = "x-amz-request-payer"
 
@@ -24,7 +24,6 @@ class Addresses:
         self._storage = storage
         self._regions: dict[str, str] = {}
         self._signers: dict[str, Any] = {}
-        self._signed: dict[str, tuple[float, str, Mapping[str, str]]] = {}
         self._lock = threading.Lock()
 
     def serves(self, url: str) -> bool:
@@ -38,17 +37,17 @@ class Addresses:
         given = {*options, *options.get("client_kwargs", {})} - {"headers", "client_kwargs"}
         return bool(given) or "@" in url.split("/")[2]
 
-    def of(self, url: str) -> tuple[str, Mapping[str, str]]:
+    def of(self, url: str) -> tuple[str, Mapping[str, str], float]:
+        """Those of an object, and for how many seconds they may be used."""
         if urls.is_s3(url):
-            expiry, address, signed_headers = self._signed.get(url, (0.0, "", {}))
-            return (address, signed_headers) if time.monotonic() < expiry else self._sign(url)
+            return *self._sign(url), _SIGNED_SECONDS
         if urls.scheme(url).startswith("http"):
             options = self._storage.options(url)
-            return url, {**options.get("client_kwargs", {}).get("headers", {}), **options.get("headers", {})}
+            return url, {**options.get("client_kwargs", {}).get("headers", {}), **options.get("headers", {})}, math.inf
         system, path = self._storage.filesystem(url)
         headers: dict[str, str] = {}
         attempt("read", url, lambda: system.credentials.apply(headers))
-        return system.url(path), headers
+        return system.url(path), headers, _TOKEN_SECONDS
 
     def connection(self, url: str) -> tuple[bool | str, Mapping[str, str]]:
         """Whether to verify certificates, or the file of authorities to do it with; and the proxies, by scheme."""
@@ -61,17 +60,17 @@ class Addresses:
         verify = os.environ.get("AWS_CA_BUNDLE", True) if verify is None else verify
         return verify and str(get_cert_path(verify)), options.get("config_kwargs", {}).get("proxies") or {}
 
-    def learn_from_refusal(self, url: str, status: int, headers: Mapping[str, str], body: bytes) -> bool:
+    def learn_from_refusal(self, url: str, status: int, named_region: bytes, body: bytes) -> bool:
         """Whether a new signature may help: the bucket lies in another region, or the credentials were renewed."""
         if not urls.is_s3(url) or status not in (301, 307, 400, 403):
             return False
-        named = _REGION.search(body)
-        region, bucket = headers.get("x-amz-bucket-region") or (named and named[1].decode()), url.split("/")[2]
+        in_body = _REGION.search(body)
+        region = (named_region or (in_body[1] if in_body else b"")).decode("latin-1")
+        bucket = url.split("/")[2]
         with self._lock:
             if region and region != self._regions.get(bucket):
                 self._regions[bucket] = region
                 self._signers.pop(bucket, None)
-            self._signed.clear()
         return True
 
     def _sign(self, url: str) -> tuple[str, Mapping[str, str]]:
@@ -84,7 +83,4 @@ class Addresses:
             signer = self._signers[bucket]
         address = attempt("read", url, lambda: signer.sign(url, expiration=4 * _SIGNED_SECONDS, **signer.req_kw))
         headers = {_PAYER: "requester"} if signer.req_kw and f"{_PAYER}=" not in address else {}
-        if len(self._signed) >= _KEPT_SIGNATURES:
-            self._signed.clear()
-        self._signed[url] = time.monotonic() + _SIGNED_SECONDS, address, headers
         return address, headers

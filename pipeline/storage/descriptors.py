@@ -44,13 +44,13 @@ def keep_open(owner: object, path: str) -> OpenFile:
     # Another thread may add an owner meanwhile, which iterating over the table itself would not survive.
     owners = [reference() for reference in _kept.keyrefs()]
     holdings = [_kept[holder] for holder in owners if holder is not None]
-    if sum(map(len, holdings)) >= _budget():
+    if sum(map(len, holdings)) >= budget():
         max(holdings, key=len).clear()
     file = files_of(owner)[path] = OpenFile(os.open(path, os.O_RDONLY))
     return file
 
 
-def _budget() -> int:
+def budget() -> int:
     """Most of the process's limit is left to sockets, to torch and to the user."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return _MOST if limit == resource.RLIM_INFINITY else min(limit // 3, _MOST)

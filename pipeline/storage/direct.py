@@ -1,4 +1,4 @@
-"""Ranges of objects, as the core wants them: a local file's descriptor, or a reply's bytes as they arrive."""
+"""Ranges of objects, as the core wants them: a local file's descriptor, or a reply's bytes."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import glob
 import itertools
 import os
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,6 +45,10 @@ class RangeReader:
     def is_remote(self, url: str) -> bool:
         return not urls.is_local(url)
 
+    def is_file(self, url: str) -> bool:
+        """Whether the core may open the objects below a URL by itself."""
+        return urls.is_local(url)
+
     def read(self, url: str, start: int | None = None, stop: int | None = None) -> bytes:
         """As `Storage.read`: for metadata, and whatever else is not read often."""
         return self.storage.read(url, start, stop)
@@ -79,9 +83,8 @@ class RangeReader:
             file = self.open(url)
             first, last, _ = slice(start, stop).indices(size := os.fstat(file.data).st_size)
             return Part(os.pread(file.data, max(last - first, 0), first), first, size, file.version)
-        with self._client.get(url, start, stop) as reply:
-            if reply and (data := reply.take(reply.start, reply.stop)) is not None:
-                return Part(data, reply.start, reply.size, reply.version)
+        if reply := self._client.get(url, start, stop):
+            return Part(reply.body, reply.start, reply.size, web.version_of(reply))
         entry = self.storage.stat(url)
         if not entry.size:  # a web server need not tell it
             whole = self.storage.read(url)
@@ -89,19 +92,15 @@ class RangeReader:
         first, last, _ = slice(start, stop).indices(entry.size)
         return Part(self.storage.read(url, first, last) if first < last else b"", first, entry.size, entry.version)
 
-    def parts(self, url: str, groups: Sequence[Extents], have_checksums: bool) -> Generator[Part | OpenFile]:
-        """For each group of extents, what holds them. One request brings them all, and any gaps between them."""
+    def part_holding(self, url: str, extents: Extents, have_checksums: bool) -> Part | OpenFile:
+        """What holds some extents. One request brings them all, and any gaps between them."""
         if urls.is_local(url):
-            yield from [self.open(url)] * len(groups)
-            return
-        ranges = [(int(group[0, 0]), int(group[-1, 0] + group[-1, 1])) for group in groups]
-        with self._client.get(url, ranges[0][0], ranges[-1][1]) as reply:
-            while ranges and reply and (data := reply.take(*ranges[0])) is not None:
-                yield Part(data, ranges.pop(0)[0], reply.size, reply.version)
-                del data  # before the next arrives
-        for start, stop in ranges:
-            rest, entry = self.storage.read(url, start, stop), self.storage.stat(url)
-            yield Part(rest, start, entry.size, entry.version)
+            return self.open(url)
+        return self.part(url, int(extents[0, 0]), int(extents[-1, 0] + extents[-1, 1]))
+
+    def client_for(self, url: str) -> web.Client | None:
+        """The client through which the core may request the objects below a URL by itself, if it may."""
+        return self._client if self._client.serves(url) else None
 
     def open(self, path: str) -> OpenFile:
         if (file := self._files.get(path)) is None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 
 from pipeline.storage import urls
 from pipeline.storage.access import Entry, Storage
@@ -65,23 +65,23 @@ class Mirror(RangeReader):
             if self._quota.take(len(data)):
                 _write(f"{self._place(url)[0]}.{start}.{stop}", [(data + seal_of(data), 0)])
 
-    def parts(self, url: str, groups: Sequence[Extents], have_checksums: bool) -> Generator[Part | OpenFile]:
+    def part_holding(self, url: str, extents: Extents, have_checksums: bool) -> Part | OpenFile:
         if urls.is_local(url):
-            yield from super().parts(url, groups, have_checksums)
-            return
+            return self.open(url)
         path, entry = self._place(url)
-        missing = list(groups)
+        start, stop = int(extents[0, 0]), int(extents[-1, 0] + extents[-1, 1])
         with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
             self._quota.touch(path)
-            while missing and (data := _recall(file.fileno(), missing[0], have_checksums)) is not None:
-                yield Part(data, int(missing.pop(0)[0, 0]), entry.size, entry.version)
-        if not missing:
-            return
-        for part, extents in zip(super().parts(url, missing, have_checksums), missing, strict=True):
-            with contextlib.suppress(OSError):
-                if part.version == entry.version and self._quota.take(len(part.data) + 4 * len(extents), len(extents)):
-                    _keep(path, part, extents, have_checksums)
-            yield part
+            if (data := _recall(file.fileno(), extents, have_checksums)) is not None:
+                return Part(data, start, entry.size, entry.version)
+        part = super().part(url, start, stop)
+        with contextlib.suppress(OSError):
+            if part.version == entry.version and self._quota.take(len(part.data) + 4 * len(extents), len(extents)):
+                _keep(path, part, extents, have_checksums)
+        return part
+
+    def client_for(self, url: str) -> None:
+        """Every reply must pass through here, to be kept."""
 
     def _place(self, url: str) -> tuple[str, Entry]:
         if url not in self._known:
@@ -112,7 +112,7 @@ def _recall(descriptor: int, extents: Extents, have_checksums: bool) -> bytearra
     return data
 
 
-def _keep(path: str, part: Part | OpenFile, extents: Extents, have_checksums: bool) -> None:
+def _keep(path: str, part: Part, extents: Extents, have_checksums: bool) -> None:
     pieces = []
     for offset, length in extents[:, :2].tolist():
         data = bytes(part.data[offset - part.start : offset - part.start + length])

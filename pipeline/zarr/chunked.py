@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import functools
 import itertools
 import math
 import operator
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pipeline import core
-from pipeline.arrays.boxes import Cost, OneJob, Provider, Read, Wait, at_once
+from pipeline.arrays.boxes import HELD_BYTES, REQUEST_BYTES, Cost, Download, OneJob, Provider, Read, Wait, at_once
 from pipeline.arrays.transfers import Transfer, cells, too_large
 from pipeline.core import tables
-from pipeline.core.tables import Job, Layout, Target
-from pipeline.storage import urls
+from pipeline.core.tables import File, Job, Layout, Reply, Target
+from pipeline.storage import urls, web
 from pipeline.storage.descriptors import OpenFile
 from pipeline.storage.direct import Part, RangeReader
 from pipeline.storage.failures import explain
@@ -31,13 +33,12 @@ from pipeline.zarr.marks import damaged
 from pipeline.zarr.versions import Versions, box_of
 
 _GAP_BYTES = 1 << 19  # are downloaded sooner than another request is made
-_REQUEST_BYTES = 1 << 23  # more is quicker over several connections, or on several cores
-_GROUP_BYTES = 1 << 20  # of a reply, that are held and decoded at once
 _KEPT_TABLE_BYTES = 32_000_000
 _OBJECT_BYTES = 1000
 _SAMPLED_OBJECTS = 4
 _MANY_TARGETS = 32
 _INDEX = -1
+_MISSING = -(2**63)
 
 Place = tuple[int, ...]
 """An object's number along each axis."""
@@ -75,9 +76,53 @@ class _PlainVisit(_Visit, OneJob):
     __slots__ = ()
 
     def job(self) -> Job:
-        array, stored = self.array, self.object
-        spans = array._table(stored, _INDEX, array._index)
-        return array._reader.open(stored.url), 0, spans, stored.layout, self.targets
+        stored = self.object
+        spans = self.array._table(stored, _INDEX, self.array._index)
+        return self.array._reader.open(stored.url), 0, spans, stored.layout, self.targets
+
+
+class _FileVisit(_Visit, OneJob):
+    """To another tool's file that is one chunk. The core opens it, and notes its version."""
+
+    __slots__ = ("_changed_at",)
+
+    def job(self) -> Job:
+        self._changed_at = array.array("q", [_MISSING])
+        file = File(os.fsencode(self.object.url), self._changed_at)
+        return file, 0, self.array._whole_span, self.object.layout, self.targets
+
+    def is_settled(self) -> bool:
+        if self._changed_at[0] == _MISSING:
+            return False
+        assert self.array._versions
+        self.array._versions.check(self.object.url, str(self._changed_at[0]))
+        return True
+
+
+class _Range(NamedTuple):
+    """What one request brings: some spans, and the gaps between them."""
+
+    spans: Spans
+    start: int
+    stop: int
+    longest: int
+    """Of the spans."""
+
+
+class _Download(Download):
+    __slots__ = ("client", "held", "size", "visit", "wanted")
+
+    def __init__(self, visit: _Visit, client: web.Client, wanted: _Range) -> None:
+        self.visit, self.client, self.wanted = visit, client, wanted
+        self.size, self.held = wanted.stop - wanted.start, wanted.longest
+
+    def job(self) -> Job | None:
+        stored, (spans, start, stop, _) = self.visit.object, self.wanted
+        request = self.client.request(stored.url, start, None if self.visit.array._is_read_whole else stop)
+        return request and (request, 0, spans, stored.layout, self.visit.targets)
+
+    def settle(self, reply: Reply | None, wait: Wait) -> Sequence[Read]:
+        return self.visit.array._step(self.visit.array._settle, self.visit, self, reply, wait)
 
 
 class ChunkedArray(Provider):
@@ -95,10 +140,19 @@ class ChunkedArray(Provider):
         self.is_remote = reader.is_remote(url)
         self._turn = reader.decoding if self.is_remote else contextlib.nullcontext()
         self._has_blocks = frames.has_blocks(encoding)
-        self.reply_bytes = _GROUP_BYTES if self._has_blocks else max(encoding.chunk_bytes, _GROUP_BYTES)
         self._has_checksums = bool(encoding.flags & tables.CHECKSUM)
-        is_ours_on_a_disk = urls.is_local(url) and not (self.is_remote or versions)
-        self._visit_type = _PlainVisit if is_ours_on_a_disk and encoding.index_at and not self._has_blocks else _Visit
+        self._is_read_whole = encoding.index_at is None and not self._has_blocks
+        self._whole_span = np.array([[0, encoding.chunk_bytes, 0, encoding.codec, 0, encoding.chunk_bytes]], np.int64)
+        self.reply_bytes = HELD_BYTES if self._has_blocks else max(encoding.chunk_bytes, HELD_BYTES)
+        # Large chunks are downloaded first and decoded in turns, since each takes its size again for that.
+        self._client = reader.client_for(url) if self.is_remote and self.reply_bytes == HELD_BYTES else None
+        self._request_bytes = REQUEST_BYTES if self._client or not self.is_remote else HELD_BYTES
+        self._visit_type = _Visit
+        if reader.is_file(url) and not self._has_blocks:
+            if versions and self._is_read_whole:
+                self._visit_type = _FileVisit
+            elif not versions and encoding.index_at:
+                self._visit_type = _PlainVisit
         lengths = map(operator.mul, encoding.chunk, encoding.grid)
         self._cut_axes = [(axis, n) for axis, n in enumerate(lengths) if n < shape[encoding.order[axis]]]
         """Those with several objects, each with an object's length."""
@@ -106,7 +160,22 @@ class ChunkedArray(Provider):
         self._kept_bytes = 0
 
     def reads(self, transfers: Sequence[Transfer]) -> list[Read]:
-        return [*self._visits(transfers)]
+        visits = self._visits(transfers)
+        if not self._client:
+            return [*visits]
+        return [read for visit in visits for read in self._downloads(visit, self._client) or [visit]]
+
+    def _downloads(self, visit: _Visit, client: web.Client) -> list[Read] | None:
+        """Those of a visit, if they can be told without a request for a table."""
+        if self._is_read_whole:
+            size = self.encoding.chunk_bytes
+            return [_Download(visit, client, _Range(self._whole_span, 0, size, size))]
+        if self._has_blocks and self.encoding.index_at:
+            return None
+        if (known := visit.object.tables.get(0 if self._has_blocks else _INDEX)) is None:
+            return None
+        spans = _wanted(visit, known)
+        return self._reads_of(visit, spans) if len(spans) and spans[0, tables.OFFSET] >= 0 else None
 
     def cost(self, transfers: Sequence[Transfer]) -> Cost:
         """From the tables of a few objects, which stand for all."""
@@ -213,22 +282,20 @@ class ChunkedArray(Provider):
     def _read_spans(self, visit: _Visit, spans: Spans, wait: Wait) -> Sequence[Read]:
         """If one request brings them, it is made at once."""
         if visit.costs is not None:
-            for request in _requests(spans):
-                size = request[-1][-1, :2].sum() - request[0][0, tables.OFFSET]
-                visit.costs.append(Cost(int(size), 1, sum(int(group[:, tables.SIZE].sum()) for group in request)))
+            for wanted in _requests(spans, self._request_bytes):
+                visit.costs.append(Cost(wanted.stop - wanted.start, 1, int(wanted.spans[:, tables.SIZE].sum())))
             return ()
-        requests = list(_requests(spans) if self.is_remote else _shares(spans))
-        if len(requests) == 1:
-            return self._request(visit, requests[0], wait)
-        return [functools.partial(self._step, self._request, visit, groups) for groups in requests]
+        reads = self._reads_of(visit, spans)
+        return reads[0](wait) if len(reads) == 1 else reads
 
-    def _request(self, visit: _Visit, groups: Sequence[Spans], wait: Wait) -> Sequence[Read]:
-        with contextlib.closing(self._reader.parts(visit.object.url, groups, self._has_checksums)) as parts:
-            for spans in groups:
-                self._place(visit, next(parts), spans, wait)
-        return ()
+    def _reads_of(self, visit: _Visit, spans: Spans) -> list[Read]:
+        if self._client:
+            return [_Download(visit, self._client, wanted) for wanted in _requests(spans, self._request_bytes)]
+        lots = (wanted.spans for wanted in _requests(spans, self._request_bytes)) if self.is_remote else _shares(spans)
+        return [functools.partial(self._step, self._read_lot, visit, lot) for lot in lots]
 
-    def _place(self, visit: _Visit, part: Part | OpenFile, spans: Spans, wait: Wait) -> None:
+    def _read_lot(self, visit: _Visit, spans: Spans, wait: Wait) -> Sequence[Read]:
+        part = self._reader.part_holding(visit.object.url, spans, self._has_checksums)
         wait()
         try:
             with self._turn:
@@ -236,6 +303,18 @@ class ChunkedArray(Provider):
         finally:  # a change is the likelier cause of any damage
             if self._versions:
                 self._versions.check(visit.object.url, part.version)
+        return ()
+
+    def _settle(self, visit: _Visit, download: _Download, reply: Reply | None, wait: Wait) -> Sequence[Read]:
+        """What went wrong in the core is tried again step by step, which either works or tells why it cannot."""
+        url = visit.object.url
+        if reply and download.client.accepts(url, reply):
+            if self._versions:
+                self._versions.check(url, web.version_of(reply))
+            return ()
+        if self._is_read_whole:
+            return [visit]
+        return [functools.partial(self._step, self._read_lot, visit, download.wanted.spans)]
 
     def _fill(self, visit: _Visit, spans: Spans, wait: Wait) -> Sequence[Read]:
         """Chunks that are absent."""
@@ -297,27 +376,22 @@ def _decode(visit: _Visit, part: Part | OpenFile, spans: Spans) -> None:
         raise ValueError(f"at byte {offset}, {cause}" if offset >= 0 else "it lacks a chunk")
 
 
-def _shares(spans: Spans) -> Iterator[list[Spans]]:
+def _shares(spans: Spans) -> Iterator[Spans]:
     """Spans on a disk, in amounts that are each worth a thread."""
     if len(spans):
-        count = max(2 * _REQUEST_BYTES // int(spans[0, tables.SIZE]), 1)
-        yield from ([spans[start : start + count]] for start in range(0, len(spans), count))
+        count = max(2 * REQUEST_BYTES // int(spans[0, tables.SIZE]), 1)
+        yield from (spans[start : start + count] for start in range(0, len(spans), count))
 
 
-def _requests(spans: Spans) -> Iterator[list[Spans]]:
-    """Remote spans as the requests that bring them. Each is a list of groups, which are decoded as they arrive."""
-    groups: list[Spans] = []
-    first = request_start = group_start = end = 0
+def _requests(spans: Spans, most_bytes: int) -> Iterator[_Range]:
+    """Remote spans as the requests that bring them."""
+    first = start = end = longest = 0
     for number, (offset, length) in enumerate(spans[:, :2].tolist()):
-        is_apart = not 0 <= offset - end <= _GAP_BYTES or offset + length - request_start > _REQUEST_BYTES
-        if number and (is_apart or offset + length - group_start > _GROUP_BYTES):
-            groups.append(spans[first:number])
-            first, group_start = number, offset
-            if is_apart:
-                yield groups
-                groups = []
-        if not number or is_apart:
-            request_start = group_start = offset
-        end = offset + length
+        if number and (not 0 <= offset - end <= _GAP_BYTES or offset + length - start > most_bytes):
+            yield _Range(spans[first:number], start, end, longest)
+            first, longest = number, 0
+        if number == first:
+            start = offset
+        end, longest = offset + length, max(longest, length)
     if len(spans):
-        yield [*groups, spans[first:]]
+        yield _Range(spans[first:], start, end, longest)

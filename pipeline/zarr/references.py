@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -158,17 +158,22 @@ class _Redirected(RangeReader):
             raise _too_short(chunk)
         return Part(part.data, first, size, _version(chunk, part.version))
 
-    def parts(self, url: str, groups: Sequence[Extents], have_checksums: bool) -> Generator[Part | OpenFile]:
+    def part_holding(self, url: str, extents: Extents, have_checksums: bool) -> Part | OpenFile:
         chunk = self._find(url)
         if isinstance(chunk, bytes):
-            yield from [self.part(url, 0, None)] * len(groups)
-            return
-        size, shifted = self._size(chunk), [group[:, :2] + (chunk.offset, 0) for group in groups]
-        if any(group[-1].sum() > chunk.offset + size for group in shifted):
+            return self.part(url, 0, None)
+        size, shifted = self._size(chunk), extents[:, :2] + (chunk.offset, 0)
+        if shifted[-1].sum() > chunk.offset + size:
             raise ValueError("a chunk is cut short")
-        with _needing(chunk.url), contextlib.closing(self._targets.parts(chunk.url, shifted, have_checksums)) as parts:
-            for part in parts:
-                yield Part(part.data, part.start - chunk.offset, size, _version(chunk, part.version))
+        with _needing(chunk.url):
+            part = self._targets.part_holding(chunk.url, shifted, have_checksums)
+        return Part(part.data, part.start - chunk.offset, size, _version(chunk, part.version))
+
+    def client_for(self, url: str) -> None:
+        """The objects are not where their URLs say."""
+
+    def is_file(self, url: str) -> bool:
+        return False
 
     def _key(self, url: str) -> str:
         return url[len(self._references.url) :].strip("/")

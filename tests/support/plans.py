@@ -139,3 +139,17 @@ def random_gathering(seed):
     return Copy(pool, tables.table(shape), origins, np.zeros((count + 1, *values.shape), pool.dtype)), np.stack(
         expected
     )
+
+
+def seated(plan, seed):
+    """Its target, with the first axis as samples in random seats. Then the homes, and the seats."""
+    rng, target = np.random.default_rng(seed), plan.transfer.target(plan.values.dtype)
+    out = plan.transfer.out
+    assert out.flags.c_contiguous
+    homes = [np.zeros((len(out), *out.shape[1:]), out.dtype) for _ in range(3)]
+    places = [divmod(int(seat), len(out)) for seat in rng.permutation(3 * len(out))[: len(out)]]
+    places = [place if rng.random() < 0.8 else None for place in places]
+    seats = np.array([(place[0] << 32) + place[1] if place else -1 for place in places])
+    addresses = np.array([home.ctypes.data for home in homes])
+    described = len(out), out.nbytes // len(out), out.itemsize, out.dtype
+    return target._replace(out=tables.Seats(seats, addresses, *described)), homes, places

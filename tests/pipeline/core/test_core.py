@@ -1,5 +1,6 @@
 """The compiled core and the interpreter, against each other and against numpy and torch."""
 
+import array
 import sys
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import torch
 from helpers import weather
 from numcodecs import blosc
-from plans import random_gathering, random_plan
+from plans import random_gathering, random_plan, seated
 
 from pipeline import ShardedDataset, core, run
 from pipeline.arrays.transfers import Arithmetic, Transfer
@@ -83,6 +84,56 @@ def test_a_large_array_is_standardized_to_numpys_bits():
     values[:, ::1001] = values[:, 5::997] = np.nan
     coarse, fine, spread = figures.T[..., None]
     np.testing.assert_array_equal(out, (values - coarse - fine) / spread)
+
+
+@ENGINES
+def test_samples_reach_their_seats_and_nothing_else(engine):
+    plans = [plan for plan in map(random_plan, range(100)) if plan.transfer.out.flags.c_contiguous]
+    assert len(plans) > 30
+    for seed, plan in enumerate(plans):
+        assert plan.run(_compiled) is None
+        target, homes, places = seated(plan, seed)
+        expected = [home.copy() for home in homes]
+        for sample, place in zip(plan.transfer.out, places, strict=True):
+            if place:
+                expected[place[0]][place[1]] = sample
+        assert engine.decode((plan.stored, 0, plan.spans, plan.layout, (target,))) is None
+        np.testing.assert_array_equal(as_float64(np.stack(homes)), as_float64(np.stack(expected)))
+        if any(places):
+            target.out.homes[:] = 0
+            with pytest.raises(IndexError, match="does not fit"):
+                engine.decode((plan.stored, 0, plan.spans, plan.layout, (target,)))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "u2", "f4"])
+@pytest.mark.parametrize("rows", [3, 30_000])
+def test_short_shuffled_lines_are_standardized_to_numpys_bits(dtype, rows):
+    """So many rows make an array that is written past the caches."""
+    values = np.random.default_rng(0).integers(0, 2**16, (rows, 40)).astype(dtype)
+    frame = blosc.compress(values & 0xFF0F if dtype == "u2" else values, b"lz4", 5, blosc.SHUFFLE)
+    values = np.frombuffer(blosc.decompress(frame), dtype).reshape(values.shape)
+    layout = tables.Layout(tables.table([rows, 1, 0, 40, 1, 0]), 0, bytes(values.itemsize))
+    spans = tables.table([0, len(frame), 0, tables.BLOSC, 0, values.nbytes])
+    figures, marker = np.float32([[100, 1e-6, 7]]), float(values[1, 3])
+    for width in (7, 8, 9, 23, 37):
+        out = np.zeros((rows, width), "f4")
+        transfer = Transfer.of([slice(0, rows), slice(2, 2 + width)], out)
+        transfer.arithmetic = Arithmetic(out.dtype, (marker,), figures=figures)
+        assert _compiled.decode((frame, 0, spans, layout, (transfer.target(values.dtype),))) is None
+        wanted = np.where(values == marker, np.float32("nan"), values.astype("f4"))[:, 2 : 2 + width]
+        np.testing.assert_array_equal(out, (wanted - figures[0, 0] - figures[0, 1]) / figures[0, 2])
+
+
+@ENGINES
+def test_a_file_is_read_whole_and_its_time_is_noted(engine, tmp_path):
+    values, out, changed_at = np.arange(50, dtype="f4"), np.zeros(50, "f4"), array.array("q", [-1])
+    file = tables.File(bytes(tmp_path / "chunk"), changed_at)
+    layout, span = tables.Layout(tables.table([50, 1, 0]), 0, bytes(4)), tables.table([0, 1, 0, tables.BLOSC, 0, 200])
+    job = file, 0, span, layout, (Transfer.of([slice(0, 50)], out).target(out.dtype),)
+    assert engine.decode(job) is None and changed_at[0] == -1
+    (tmp_path / "chunk").write_bytes(blosc.compress(values, b"lz4", 5, blosc.SHUFFLE))
+    assert engine.decode(job) is None and changed_at[0] == (tmp_path / "chunk").stat().st_mtime_ns
+    np.testing.assert_array_equal(out, values)
 
 
 @ENGINES

@@ -21,7 +21,9 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from pipeline import ConfigError, DataError, ShardedDataset, Storage, core, run, units
+from pipeline.core import tables
 from pipeline.loader.pool import rolling as pool
+from pipeline.storage import web
 from pipeline.storage.direct import RangeReader
 from stages import Fetch, Split
 
@@ -169,7 +171,8 @@ def test_s3_is_read_directly_and_falls_back_on_s3fs(stores, bucket, monkeypatch)
     monkeypatch.setattr(Storage, "read", recording)
     assert_true_values(ShardedDataset(url, storage=bucket.storage, **STREAMED))
     assert not ranged
-    monkeypatch.setattr("urllib3.HTTPResponse.read", lambda *_, **__: b"cut short")
+    download = web.download
+    monkeypatch.setattr(web, "download", lambda *a: [own._replace(outcome=tables.BROKEN_OFF) for own in download(*a)])
     monkeypatch.setattr("pipeline.storage.web.PAUSE_SECONDS", 0)  # what ends sooner is taken for an outage
     with pytest.warns(UserWarning, match="its replies break off.*go through fsspec"):
         assert_true_values(ShardedDataset(url, storage=bucket.storage, **STREAMED))
@@ -199,8 +202,10 @@ def test_disk_cache_spares_later_epochs_the_download(stores, bucket, tmp_path, o
 
 
 def test_a_full_disk_cache_drops_old_copies_and_keeps_its_own(stores, bucket, tmp_path, monkeypatch):
-    sizes, parts = [], RangeReader.parts
-    monkeypatch.setattr(RangeReader, "parts", lambda *a: sizes.extend(g[:, 1].sum() for g in a[2]) or parts(*a))
+    sizes, download = [], web.download
+    monkeypatch.setattr(
+        web, "download", lambda wanted: sizes.append(wanted[0].stop - wanted[0].start) or download(wanted)
+    )
     url, limit = bucket.upload(Path(stores["none"])), FIELD.nbytes // 2
     old, other = tmp_path / "00" / ("0" * 30), tmp_path / "00" / "notes.txt"
     old.parent.mkdir()
@@ -383,8 +388,10 @@ def test_crops_from_s3_take_one_request_a_row(tmp_path, bucket, monkeypatch, row
     data = xr.Dataset({"v": (("time", "lat", "lon"), FIELD[:12])}, {"lon": np.arange(256) * 360 / 256})
     data.to_netcdf(tmp_path / "a.nc")
     url = bucket.upload(Path(run(Fetch(url=tmp_path / "a.nc", partition_rows=rows), cache=tmp_path).url))
-    requests, parts = [], RangeReader.parts
-    monkeypatch.setattr(RangeReader, "parts", lambda *arguments: requests.append(1) or parts(*arguments))
+    requests, request = [], web.Client.request  # those for an index start from the end
+    monkeypatch.setattr(
+        web.Client, "request", lambda *a: requests.extend([1] * (a[2] >= 0 and "/v/" in a[1])) or request(*a)
+    )
     crops = ShardedDataset(url, storage=bucket.storage, window=2, crop={"lat": 200, "lon": 256}, buffer=1, batch_size=2)
     for batch in crops:
         for values, row, (y, x) in zip(batch["v"], batch["index"].tolist(), batch["origin"].tolist(), strict=True):
@@ -402,12 +409,12 @@ def test_a_buffer_too_small_for_its_crops_names_one_that_is_not(stores, bytes_re
 
 @pytest.mark.parametrize("crop", [None, {"lat": 100, "lon": 128}])
 def test_a_slow_store_is_asked_before_slots_are_free(stores, bucket, monkeypatch, crop, loader_threads):
-    url, parts = bucket.upload(Path(stores["lz4"])), RangeReader.parts
+    url, download = bucket.upload(Path(stores["lz4"])), web.download
     arguments = {"window": 2, "crop": crop, "batch_size": 2, "buffer": 1}
     waits, wait = [], pool._Vacancy.wait
     monkeypatch.setattr(pool._Vacancy, "wait", lambda self: waits.append(self) or wait(self))
     expected = list(itertools.islice(ShardedDataset(stores["lz4"], **arguments), 60))
-    monkeypatch.setattr(RangeReader, "parts", lambda *given: time.sleep(0.02) or parts(*given))
+    monkeypatch.setattr(web, "download", lambda *given: time.sleep(0.02) or download(*given))
     found = list(itertools.islice(ShardedDataset(url, storage=bucket.storage, **arguments), 60))
     assert waits
     assert all(torch.equal(a["v"], b["v"]) for a, b in zip(found, expected, strict=True))
@@ -453,7 +460,7 @@ def test_the_buffer_goes_with_its_dataset_without_the_garbage_collector(stores, 
 
 
 def test_large_rows_come_from_s3_along_another_axis(tmp_path, bucket, monkeypatch):
-    monkeypatch.setattr("pipeline.zarr.chunked._REQUEST_BYTES", 1)
+    monkeypatch.setattr("pipeline.zarr.chunked.REQUEST_BYTES", 1)
     values = FIELD[:3, :5, :4]
     xr.Dataset({"v": (("time", "lat", "lon"), values)}).to_netcdf(tmp_path / "a.nc")
     url = bucket.upload(Path(run(Fetch(url=tmp_path / "a.nc"), cache=tmp_path).url))

@@ -244,7 +244,7 @@ def test_direct_reads_trust_a_private_authority(secure_server):
 def test_signatures_for_aws_name_the_buckets_own_host(monkeypatch):
     """Signing sends nothing."""
     monkeypatch.setattr(s3, "_AWS_DOMAINS", (".localhost",))
-    address, _ = Addresses(Storage({"s3://": {"endpoint_url": "https://s3.region.localhost"}})).of("s3://bucket/k")
+    address, *_ = Addresses(Storage({"s3://": {"endpoint_url": "https://s3.region.localhost"}})).of("s3://bucket/k")
     assert address.startswith("https://bucket.s3.region.localhost/k?")
 
 
