@@ -34,7 +34,7 @@ REQUEST_BYTES = 1 << 23
 HELD_BYTES = 1 << 21
 """What a thread may hold of its replies, unless one chunk is larger."""
 _REQUESTS = 16
-_JOBS_A_CALL = 8  # each holds a file open
+_JOBS_A_CALL = 12  # each may hold a file open
 _ENDLESS = 1 << 60
 
 

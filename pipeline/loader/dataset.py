@@ -262,7 +262,7 @@ class ShardedDataset(Mixable):
 
         readers = self._copiers if local else self._remote_readers
         threads = readers if local else readers + self._copiers  # a remote reader mostly waits
-        pool = Pool(space.holding.plan(order, steps, lanes), assemble, self._blocks.resident, threads, readers)
+        pool = Pool(space.holding, space.holding.plan(order, steps, lanes), assemble, threads, readers)
         try:
             with contextlib.closing(pool.batches()) as started:
                 yield from map(operator.call, started)

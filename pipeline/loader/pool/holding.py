@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from pipeline.arrays.boxes import BoxReader, Errand, Read, Wait, in_one_thread
+from pipeline.arrays.boxes import BoxReader, Errand, Read, Wait
 from pipeline.arrays.transfers import Transfer
 from pipeline.arrays.views import Kept
 from pipeline.core.tables import Copy
@@ -46,7 +46,8 @@ class Holding(ABC):
         self.count, self.blocks, self._longest = count, blocks, longest
         self._recyclers = [recyclers[variable.name] for variable in variables.pooled]
         self._readers = [self._reader(variables, variable) for variable in variables.pooled]
-        self._in_one_go = not variables.is_remote and blocks.slot_bytes <= _ONE_THREAD_BYTES
+        self.pieces_a_thread = 0 if variables.is_remote else _ONE_THREAD_BYTES // max(blocks.slot_bytes, 1)
+        """How many whole pieces one thread may read in one go. With none, each piece is shared between threads."""
         self._plans_early = True
 
     @abstractmethod
@@ -66,15 +67,12 @@ class Holding(ABC):
         if self._plans_early:
             errand = self._errand(transfers)
             if not errand.afterwards:
-                return self._reads_of(errand)
+                return errand.reads()
             self._plans_early = False  # such an errand holds memory for its values
         return [partial(self._plan_late, transfers)]
 
     def _plan_late(self, transfers: list[Transfer], _: Wait) -> Sequence[Read]:
-        return self._reads_of(self._errand(transfers))
-
-    def _reads_of(self, errand: Errand) -> Sequence[Read]:
-        return [partial(in_one_thread, errand.reads())] if self._in_one_go else errand.reads()
+        return self._errand(transfers).reads()
 
     def _errand(self, transfers: list[Transfer]) -> Errand:
         errand = Errand()

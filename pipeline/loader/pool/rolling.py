@@ -7,7 +7,7 @@ empties the processor's caches.
 
 from __future__ import annotations
 
-import heapq
+import bisect
 import itertools
 import queue
 import threading
@@ -17,9 +17,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from pipeline.arrays.boxes import Read, at_once
+from pipeline.arrays.boxes import Read, at_once, in_one_thread
 from pipeline.loader.order.schedule import Bundle
-from pipeline.loader.pool.holding import START, Load
+from pipeline.loader.pool.holding import START, Holding, Load
 from pipeline.loader.pool.threads import Results, Threads, WorkItem
 
 Batch = TypeVar("Batch")
@@ -71,7 +71,7 @@ class _Vacancy:
         self.open()
 
 
-def _in_lots(plan: Iterator[Load | Bundle]) -> Iterator[_Plan]:
+def _in_lots(plan: Iterator[Load | Bundle], counts_pieces: bool) -> Iterator[_Plan]:
     turns, read_count, pending = itertools.count(), 0, _Pending()
     loads: list[tuple[_Load, Sequence[Read]]] = []
     complete: list[_Pending] = []
@@ -82,7 +82,7 @@ def _in_lots(plan: Iterator[Load | Bundle]) -> Iterator[_Plan]:
             pending = _Pending()
         else:
             loads.append((_Load(next(turns), item.free_after, pending), item.reads))
-            read_count += len(item.reads)
+            read_count += 1 if counts_pieces else len(item.reads)
         if max(read_count, len(complete)) >= _PLANNED_AT_ONCE:
             yield loads, complete
             loads, complete, read_count = [], [], 0
@@ -97,16 +97,17 @@ class Pool(Generic[Batch]):
     """
 
     def __init__(
-        self, plan: Iterator[Load | Bundle], assemble: Assemble[Batch], is_resident: bool, threads: int, readers: int
+        self, holding: Holding, plan: Iterator[Load | Bundle], assemble: Assemble[Batch], threads: int, readers: int
     ) -> None:
-        self._plans, self._assemble = _in_lots(plan), assemble
-        self._horizon = _PLANNED_RESIDENT_BUNDLES if is_resident else _PLANNED_BUNDLES
+        self._plans, self._assemble = _in_lots(plan, holding.pieces_a_thread > 0), assemble
+        self._horizon = _PLANNED_RESIDENT_BUNDLES if holding.blocks.resident else _PLANNED_BUNDLES
+        self._pieces_a_thread = holding.pieces_a_thread
         self._results: Results[list[Batch] | None] = Results()
         self._threads = threads
         self._may_plan, self._all_planned = True, False
         self._planned: deque[_Pending] = deque()
-        self._reads: list[tuple[int, int, Read, _Load]] = []
-        """A heap. The pieces that are needed first are read first, since later ones may be waiting for memory."""
+        self._reads: list[tuple[int, int, Sequence[Read], _Load]] = []
+        """Sorted. The pieces that are needed first are read first, since later ones may be waiting for memory."""
         self._tickets = itertools.count()
         self._idle_readers, self._asks_early = readers, threads > readers
         self._vacancies: dict[int, _Vacancy] = {}
@@ -155,15 +156,31 @@ class Pool(Generic[Batch]):
         return self._next_read() if self._reads and self._idle_readers else None
 
     def _next_read(self) -> WorkItem | None:
-        _, _, read, load = self._reads[0]
+        _, _, reads, load = self._reads[0]
         is_free = load.free_after <= self._gathered
         starved = self._room == BUNDLES_AHEAD  # a slow consumer would only leave connections to time out
         if not is_free and not (self._asks_early and starved):
             return None
-        wait = at_once if is_free else self._vacancies.setdefault(load.free_after, _Vacancy()).wait
-        heapq.heappop(self._reads)
         self._idle_readers -= 1
-        return WorkItem(partial(read, wait), partial(self._was_read, load))
+        if self._pieces_a_thread:
+            return self._next_pieces()
+        wait = at_once if is_free else self._vacancies.setdefault(load.free_after, _Vacancy()).wait
+        del self._reads[0]
+        return WorkItem(partial(reads[0], wait), partial(self._was_read, [load]))
+
+    def _next_pieces(self) -> WorkItem:
+        """Several for one thread, if that leaves as many for each of the others. It then takes the GIL less often."""
+        free = 0
+        for entry in self._reads[: self._pieces_a_thread * self._threads]:
+            if entry[3].free_after > self._gathered:
+                break
+            free += 1
+        reads, loads = list[Read](), list[_Load]()
+        for _ in range(max(free // self._threads, 1)):
+            _, _, own, load = self._reads.pop(0)
+            reads += own
+            loads.append(load)
+        return WorkItem(partial(in_one_thread, reads, at_once), partial(self._was_read, loads))
 
     def _was_planned(self, plan: _Plan | None) -> None:
         self._may_plan, self._all_planned = plan is not None, plan is None
@@ -174,14 +191,16 @@ class Pool(Generic[Batch]):
         self._hand_over()
 
     def _add_reads(self, load: _Load, reads: Sequence[Read]) -> None:
-        load.needed_by.unfinished += len(reads)
-        for read in reads:
-            heapq.heappush(self._reads, (load.turn, next(self._tickets), read, load))
+        for lot in [reads] if self._pieces_a_thread else zip(reads):
+            load.needed_by.unfinished += 1
+            bisect.insort(self._reads, (load.turn, next(self._tickets), lot, load))
 
-    def _was_read(self, load: _Load, further: Sequence[Read]) -> None:
+    def _was_read(self, loads: list[_Load], further: Sequence[Read]) -> None:
         self._idle_readers += 1
-        self._add_reads(load, further)
-        load.needed_by.unfinished -= 1
+        if further:
+            self._add_reads(loads[0], further)
+        for load in loads:
+            load.needed_by.unfinished -= 1
 
     def _gather(self, pending: _Pending) -> None:
         self._room -= 1

@@ -289,6 +289,7 @@ def test_the_plan_says_what_an_epoch_reads(tmp_path, cache, monkeypatch, chunks,
     weather(400, lat=32, lon=32).to_zarr(tmp_path / "a.zarr", encoding={"air": {"chunks": chunks}})
     raw = Fetch(url=tmp_path / "a.zarr", in_place=True)
     details = plan(training(raw, buffer=1_500_000), cache=cache)["train"].details
+    monkeypatch.setattr(RangeReader, "is_file", lambda *_: False)  # or the core would open them, unseen
     data, sizes, part = ShardedDataset(raw, cache=cache, window=3, batch_size=4, buffer=1_500_000), [], RangeReader.part
     monkeypatch.setattr(RangeReader, "part", lambda *given: sizes.append((found := part(*given)).size) or found)
     list(data)
@@ -301,8 +302,8 @@ def test_a_copy_too_fetches_only_the_blocks_of_its_levels(tmp_path, cache, monke
     values = np.random.default_rng(0).normal(size=(1, 13, 360, 360)).round(2).astype("float32")
     data = xr.Dataset({"v": (("time", "level", "y", "x"), values)}, {"level": np.arange(13)})
     data.to_zarr(tmp_path / "a.zarr", zarr_format=2, encoding={"v": {"chunks": values.shape}})
-    sizes, parts = [], RangeReader.parts
-    monkeypatch.setattr(RangeReader, "parts", lambda *a: sizes.extend(g[:, 1].sum() for g in a[2]) or parts(*a))
+    sizes, part = [], RangeReader.part_holding
+    monkeypatch.setattr(RangeReader, "part_holding", lambda *a: sizes.append(a[2][:, 1].sum()) or part(*a))
     result = run(Fetch(url=tmp_path / "a.zarr", select={"level": [0, 12]}), cache=cache, scheduler="threads")
     assert 0 < sum(sizes) < 0.3 * (tmp_path / "a.zarr/v/0.0.0.0").stat().st_size
     np.testing.assert_array_equal(result.open().v, values[:, [0, 12]])

@@ -19,7 +19,7 @@ import xarray as xr
 from helpers import free_port, weather
 
 from pipeline import ConfigError, ShardedDataset, Storage, StorageError, ZarrGroup, run
-from pipeline.storage import failures, s3
+from pipeline.storage import failures, s3, web
 from pipeline.storage.addresses import Addresses
 from pipeline.storage.direct import RangeReader
 from stages import Normalize
@@ -239,6 +239,14 @@ def test_uploads_over_https_have_no_trailing_checksum(secure_server):
 def test_direct_reads_trust_a_private_authority(secure_server):
     assert bytes(RangeReader(Storage(secure_server.storage)).part("s3://b/k", 1, 3).data) == b"12"
     assert ["X-Amz-Signature" in request.query for request in secure_server.requests] == [True]
+
+
+def test_direct_reads_refuse_an_unknown_authority(secure_server):
+    del secure_server.options["client_kwargs"]
+    client = web.Client(Storage(secure_server.storage))
+    with pytest.warns(UserWarning, match="direct reads of s3://b/k fail .*certificate"):
+        assert [client.get("s3://b/k", 1, 3) for _ in range(3)] == [None] * 3
+    assert not secure_server.requests
 
 
 def test_signatures_for_aws_name_the_buckets_own_host(monkeypatch):

@@ -70,8 +70,8 @@ def test_the_core_reads_what_zarr_writes(tmp_path, dtype, settings):
 @pytest.mark.parametrize("compiled", [True, False])
 def test_only_the_blocks_of_wanted_levels_are_read(tmp_path, monkeypatch, settings, compiled):
     write(tmp_path, LEVELS, chunks=(1, 13, 180, 241), **settings)
-    sizes, parts = [], RangeReader.parts
-    monkeypatch.setattr(RangeReader, "parts", lambda *a: sizes.extend(g[:, 1].sum() for g in a[2]) or parts(*a))
+    sizes, part = [], RangeReader.part_holding
+    monkeypatch.setattr(RangeReader, "part_holding", lambda *a: sizes.append(a[2][:, 1].sum()) or part(*a))
     if not compiled:
         monkeypatch.setattr(core, "engine", lambda: interpreter)
     group = ZarrGroup(Storage(), str(tmp_path))
