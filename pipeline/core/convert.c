@@ -242,6 +242,19 @@ WITH_AVX2 INLINE __m256 converted(__m256 floats, const Steps *steps) {
     return floats;
 }
 
+/* The unpacking instructions keep to the halves of a vector, so the halves are put in order afterwards. */
+WITH_AVX2 INLINE void stream_thirty_two(char *to, const char *const *planes, int64_t at, const Steps *steps) {
+    __m256i bytes[4], floats[4];
+    for (int k = 0; k < 4; k++) bytes[k] = _mm256_loadu_si256((const void *)(planes[k] + at));
+    __m256i low = _mm256_unpacklo_epi8(bytes[0], bytes[1]), high = _mm256_unpacklo_epi8(bytes[2], bytes[3]);
+    floats[0] = _mm256_unpacklo_epi16(low, high), floats[1] = _mm256_unpackhi_epi16(low, high);
+    low = _mm256_unpackhi_epi8(bytes[0], bytes[1]), high = _mm256_unpackhi_epi8(bytes[2], bytes[3]);
+    floats[2] = _mm256_unpacklo_epi16(low, high), floats[3] = _mm256_unpackhi_epi16(low, high);
+#define STREAM(nth, first, halves) \
+    _mm256_stream_ps((void *)(to + 32 * nth), converted((__m256)_mm256_permute2x128_si256(floats[first], floats[first + 1], halves), steps))
+    STREAM(0, 0, 0x20), STREAM(1, 2, 0x20), STREAM(2, 0, 0x31), STREAM(3, 2, 0x31);
+}
+
 /* A line has eight values or more. Where it starts or ends between two vectors, some of them are written twice. */
 WITH_AVX2 INLINE void move_eights(Type stored, const Conversion *c, const Values *values, Line line, Line along, bool bypass_cache) {
     const char *planes[4] = {values->planes[0], values->planes[1], values->planes[2], values->planes[3]};
@@ -258,6 +271,7 @@ WITH_AVX2 INLINE void move_eights(Type stored, const Conversion *c, const Values
 #define FLOATS(at) converted(load_eight(stored, planes, from + (at)), &steps)
         if (bypass_cache && (uintptr_t)to % 4 == 0) {
             if ((done = (-(uintptr_t)to & 31) / 4)) _mm256_storeu_ps((void *)to, FLOATS(0));
+            for (; stored == F4 && done + 24 <= last; done += 32) stream_thirty_two(to + 4 * done, planes, from + done, &steps);
             for (; done <= last; done += 8) _mm256_stream_ps((void *)(to + 4 * done), FLOATS(done));
         } else {
             for (; done <= last; done += 8) _mm256_storeu_ps((void *)(to + 4 * done), FLOATS(done));

@@ -6,10 +6,9 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 
@@ -19,7 +18,7 @@ from pipeline.loader.order.samples import Samples
 from pipeline.loader.order.schedule import Bundle
 from pipeline.loader.pool.columns import Held
 from pipeline.loader.pool.holding import Holding
-from pipeline.loader.pool.memory import Recycler
+from pipeline.loader.pool.memory import Recycler, cut
 from pipeline.loader.pool.rolling import BUNDLES_AHEAD
 from pipeline.loader.variables import Variables
 
@@ -39,41 +38,44 @@ class Assembler:
         threads: int,
         pinned: bool,
     ) -> None:
-        self._inside = samples.inside
         self._held = {v.name: Held(v, samples, held[v.name]) for v in variables.held}
-        self._origin_columns = [[axis.dim for axis in samples.crop].index(dim) for dim in crop_order]
+        dims = [axis.dim for axis in samples.crop]
+        self._origin_columns = None if dims == list(crop_order) else [dims.index(dim) for dim in crop_order]
         entries = {v.name: (samples.shape_of(v), v.delivered) for v in (*variables.pooled, *variables.held)}
         size = share * sum(math.prod(shape) * dtype.itemsize for shape, dtype in entries.values())
         self.longest = min(max(_BUNDLE_BYTES // size, 1), _LONGEST_BUNDLE)
         """How many batches are worth making at once."""
         self._parts = max(min(size // _BYTES_A_THREAD, math.ceil(threads / BUNDLES_AHEAD), share), 1)
-        entries |= {name: (shape, np.dtype(np.int64)) for name, shape in place_entries(samples).items()}
         self.recyclers = {
             name: Recycler((self.longest * share, *shape), dtype, pinned) for name, (shape, dtype) in entries.items()
         }
-        self._other_recyclers = list(self.recyclers.values())[len(variables.pooled) :]
+        self._held_recyclers = [self.recyclers[name] for name in self._held]
+        self._place_names, self._pinned = list(place_entries(samples)), pinned
 
     def assemble(self, holding: Holding, bundle: Bundle) -> tuple[list[Callable[[], None]], Callable[[], list[Batch]]]:
         """The copies that make a bundle, which may run together, and what gives its batches after them."""
         count = len(bundle.row)
         pooled, copies = holding.take(bundle)
-        others = [recycler.take(count) for recycler in self._other_recyclers]
+        others = [recycler.take(count) for recycler in self._held_recyclers]
         arrays = dict(zip(self.recyclers, pooled + others, strict=True))
-        arrays["index"][:] = bundle.row
-        if self._inside:
-            arrays["offset"][:] = bundle.offset
-        if self._origin_columns:
-            arrays["origin"][:] = bundle.origin[:, self._origin_columns]
-
         copies += [held.copy(bundle, arrays[name]) for name, held in self._held.items()]
         edges = [count * nth // self._parts for nth in range(self._parts + 1)] if copies else []
         gather = functools.partial(core.engine().gather, tuple(copies))
 
         def batches() -> list[Batch]:
             tensors = [recycler.tensors(arrays[name], bundle.edges) for name, recycler in self.recyclers.items()]
-            return [dict(zip(arrays, batch, strict=True)) for batch in zip(*tensors, strict=True)]
+            tensors += self._places(bundle)
+            names = [*arrays, *self._place_names]
+            return [dict(zip(names, batch, strict=True)) for batch in zip(*tensors, strict=True)]
 
         return [functools.partial(gather, *part) for part in itertools.pairwise(edges)], batches
+
+    def _places(self, bundle: Bundle) -> list[Iterable[torch.Tensor]]:
+        """Each of `place_entries`, batch by batch."""
+        origin = bundle.origin if self._origin_columns is None else bundle.origin.take(self._origin_columns, axis=1)
+        places = {"index": bundle.row, "offset": bundle.offset, "origin": origin}
+        tensors = [cut(places[name], bundle.edges) for name in self._place_names]
+        return [map(torch.Tensor.pin_memory, own) for own in tensors] if self._pinned else tensors
 
 
 def place_entries(samples: Samples) -> dict[str, tuple[int, ...]]:

@@ -70,10 +70,14 @@ class Recycler:
         return aligned((self._size,), np.dtype(np.uint8)).data
 
     def tensors(self, array: NDArray[Any], edges: Sequence[int]) -> Iterable[torch.Tensor]:
-        """What `take` gave, cut into batches, uncopied. Saving or sending an unpinned one takes no others along."""
-        parts = map(slice, edges, edges[1:])
-        if isinstance(array.base, torch.Tensor):
-            tensors = map(array.base.__getitem__, parts)
-        else:
-            tensors = map(torch.from_numpy, map(array.__getitem__, parts))
+        """What `take` gave, cut into batches."""
+        tensors = cut(array, edges)
         return [tensor.view(torch.bfloat16) for tensor in tensors] if self._is_bfloat16 else tensors
+
+
+def cut(array: NDArray[Any], edges: Sequence[int]) -> Iterable[torch.Tensor]:
+    """An array as batches, uncopied. Saving or sending an unpinned one takes no others along."""
+    parts = map(slice, edges, edges[1:])
+    if isinstance(array.base, torch.Tensor):
+        return map(array.base.__getitem__, parts)
+    return map(torch.from_numpy, map(array.__getitem__, parts))

@@ -112,7 +112,8 @@ class Pool(Generic[Batch]):
         self._idle_readers, self._asks_early = readers, threads > readers
         self._vacancies: dict[int, _Vacancy] = {}
         """By the step that they wait for."""
-        self._room = BUNDLES_AHEAD
+        self._room = BUNDLES_AHEAD - 1
+        """For more bundles than are made or being made. The consumer adds one whenever it is ready for the next."""
         self._copies: deque[WorkItem] = deque()
         self._gathering: deque[_Pending] = deque()
         self._gathered = START
@@ -124,12 +125,9 @@ class Pool(Generic[Batch]):
         # A reader's error goes to the consumer at once, rather than when its step comes.
         threads, consumer = Threads(self._threads, self._next_item, self._results), threading.current_thread()
         try:
-            with threads.lock:
-                threads.dispatch()
+            threads.after(self._make_room)
             while (result := self._results.get()) is not None:
-                with threads.lock:
-                    self._room += 1
-                    threads.dispatch()
+                threads.after(self._make_room)
                 result.reverse()
                 while result and not threads.stopped:
                     yield result.pop()
@@ -144,6 +142,9 @@ class Pool(Generic[Batch]):
             if may_wait:
                 self._copies.clear()  # they refer to the pool, which would then wait for the garbage collector
                 self.finished = True
+
+    def _make_room(self) -> None:
+        self._room += 1
 
     def _next_item(self) -> WorkItem | None:
         if self._may_plan and len(self._reads) < _PLANNED_AT_ONCE and len(self._planned) < self._horizon:

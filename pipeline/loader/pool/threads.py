@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import queue
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -23,15 +22,28 @@ class WorkItem(NamedTuple):
     """Called with what `run` returned, under the lock of the `Threads`."""
 
 
-class Results(Generic[Result]):
-    """A queue for one consumer, which is woken through a pipe.
+class _Bell:
+    """Wakes threads through a pipe.
 
     A woken thread often takes the core of the one that woke it. With `queue` that one would still hold the GIL.
     """
 
     def __init__(self) -> None:
+        self._ear, self._clapper = map(OpenFile, os.pipe())
+
+    def ring(self, times: int = 1) -> None:
+        os.write(self._clapper, bytes(times))
+
+    def wait(self) -> None:
+        os.read(self._ear, 1)
+
+
+class Results(Generic[Result]):
+    """A queue for one consumer."""
+
+    def __init__(self) -> None:
         self._items: deque[Result | BaseException] = deque()
-        self._ear, self._bell = map(OpenFile, os.pipe())
+        self._bell = _Bell()
         self._is_awaited = False
 
     def put(self, item: Result | BaseException) -> None:
@@ -40,21 +52,21 @@ class Results(Generic[Result]):
     def announce(self) -> None:
         if self._items and self._is_awaited:
             self._is_awaited = False
-            os.write(self._bell, b".")
+            self._bell.ring()
 
     def get(self) -> Result:
         """Raises what was put, if that is an error."""
         while not self._items:
             self._is_awaited = True
             if not self._items:
-                os.read(self._ear, 4096)
+                self._bell.wait()
         if isinstance(item := self._items.popleft(), BaseException):
             raise item
         return item
 
 
 class Threads:
-    """Up to `threads` threads, started as they are needed. `next_item` is called under `lock`, and may have none.
+    """Up to `threads` threads, started as they are needed. `next_item` is called under a lock, and may have none.
 
     Unlike in an executor, no thread coordinates: whichever finishes an item works out what that has made possible.
     On a few cores that matters, since waking a thread costs as much as decoding a chunk.
@@ -63,51 +75,71 @@ class Threads:
     def __init__(self, threads: int, next_item: Callable[[], WorkItem | None], results: Results[Any]) -> None:
         """`results` is announced after each item, and gets the error of one that fails."""
         self._most, self._next_item, self._results = threads, next_item, results
-        self.lock = threading.Lock()
+        self._lock = threading.Lock()
         self.stopped = False
-        self._threads: list[tuple[threading.Thread, queue.SimpleQueue[WorkItem | None]]] = []
-        self._idle: list[queue.SimpleQueue[WorkItem | None]] = []  # a stack: the last to work has the warmest memory
+        self._threads: list[threading.Thread] = []
+        self._idle = 0
+        self._handed_out: deque[WorkItem] = deque()
+        self._bell = _Bell()  # it rings once for each of those
 
-    def dispatch(self) -> None:
-        """Hand out all the items that there are threads for. Hold `lock`."""
-        while not self.stopped and (self._idle or len(self._threads) < self._most) and (item := self._next_item()):
-            (self._idle.pop() if self._idle else self._start_thread()).put(item)
+    def after(self, change: Callable[[], object]) -> None:
+        """Make a change under the lock, and hand out the items that it makes possible."""
+        with self._lock:
+            change()
+            count = self._hand_out()
+        if count:
+            self._bell.ring(count)
 
     def close(self, wait: bool) -> None:
         """Begin no more items. Each thread ends after the one that it has."""
         self.stopped = True
         if wait:
-            with self.lock:  # a thread may be half started
+            with self._lock:  # a thread may be half started
                 pass
-        for _, inbox in self._threads:
-            inbox.put(None)
+        self._bell.ring(self._most)
         if wait:
-            for thread, _ in self._threads:
+            for thread in self._threads:
                 thread.join()
+            self._handed_out.clear()
 
-    def _start_thread(self) -> queue.SimpleQueue[WorkItem | None]:
-        inbox: queue.SimpleQueue[WorkItem | None] = queue.SimpleQueue()
+    def _hand_out(self) -> int:
+        """All the items that there are threads for. Returns their number."""
+        count = 0
+        while not self.stopped and (self._idle or len(self._threads) < self._most) and (item := self._next_item()):
+            if not self._idle:
+                self._start_thread()
+            self._idle -= 1
+            self._handed_out.append(item)
+            count += 1
+        return count
+
+    def _start_thread(self) -> None:
         work = outages.briefly(lambda: self.stopped)(self._work)  # or Ctrl-C would wait for an outage to end
-        thread = threading.Thread(target=work, args=(inbox,), name=_NAME, daemon=True)
+        thread = threading.Thread(target=work, name=_NAME, daemon=True)
         thread.start()
-        self._threads.append((thread, inbox))
-        if self.stopped:
-            inbox.put(None)
-        return inbox
+        self._threads.append(thread)
+        self._idle += 1
 
-    def _work(self, inbox: queue.SimpleQueue[WorkItem | None]) -> None:
+    def _work(self) -> None:
         try:
-            while item := inbox.get():
+            while not self.stopped:
+                self._bell.wait()
+                item = None if self.stopped else self._handed_out.popleft()
                 while item and not self.stopped:
-                    result = item.run()
-                    with self.lock:
-                        item.done(result)
-                        if item := self._next_item():
-                            self.dispatch()
-                        else:
-                            self._idle.append(inbox)
-                    self._results.announce()
+                    item = self._finish(item, item.run())
         except BaseException as error:
             self._results.put(error)
             self.stopped = True
             self._results.announce()
+
+    def _finish(self, item: WorkItem, result: Any) -> WorkItem | None:
+        """Returns this thread's next item."""
+        with self._lock:
+            item.done(result)
+            following = self._next_item()
+            count = self._hand_out() if following else 0
+            self._idle += following is None
+        if count:
+            self._bell.ring(count)
+        self._results.announce()
+        return following
