@@ -57,7 +57,7 @@ def choices(name: str, workload: Workload, remote: bool) -> list[list[Settings]]
         shares = [0.2, 0.1] if workload.levels and not huge else [0.4, 0.7]  # whole chunks queue for its transform
         return _each(layout=_LAYOUTS_FOR_POOLS.get(workload.source, []), share=shares, inflight=inflight)
     if name == "beluga" and workload.source in ("windows", "real", "1.5deg", "0.25deg"):  # whole fields along time
-        ahead = [2, 1, 4] if huge else [8, 4, 16] if workload.in_place else [64, 128] if remote else [8, 32]
+        ahead = [2, 1, 4] if huge else [8, 4, 16] if workload.in_place else [16, 32, 64, 128] if remote else [8, 32]
         unsharded = [layout for layout in layouts if "-in-" not in layout]  # it reads a shard whole
         return _each(layout=unsharded, mode=["fetch_decode", "concurrent"], ahead=ahead)
     if name in ("zarrs", "newest-zarr"):

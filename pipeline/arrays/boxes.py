@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from pipeline import core
 from pipeline.arrays.transfers import Transfer, core_casts, covering
-from pipeline.core.tables import Job, Reply
+from pipeline.core.tables import MOST_DOWNLOADS, Job, Reply
 from pipeline.storage import web
 
 Ints = NDArray[np.int64]
@@ -117,13 +117,13 @@ def _download(reads: Sequence[Download], wait: Wait) -> Sequence[Read]:
 def _in_few_calls(reads: list[Read]) -> list[Read]:
     """Small downloads share calls. So a few threads have many requests under way, and take the GIL less often."""
     calls: list[list[Download]] = []
-    others, size, held, most = list[Read](), 0, 0, web.requests_a_call()
+    others, size, held = list[Read](), 0, 0
     for read in reads:
         if not isinstance(read, Download):
             others.append(read)
             continue
         size, held = size + read.size, held + read.held
-        if not calls or len(calls[-1]) == most or size > REQUEST_BYTES or held > HELD_BYTES:
+        if not calls or len(calls[-1]) == MOST_DOWNLOADS or size > REQUEST_BYTES or held > HELD_BYTES:
             calls.append([])
             size, held = read.size, read.held
         calls[-1].append(read)

@@ -85,8 +85,8 @@ class Transfer:
             raise too_large(f"an array whose largest magnitude is {np.nanmax(np.abs(values)):g}") from error
         assert problem is None, problem
 
-    def through_memory(self, dtype: np.dtype[Any]) -> tuple[Transfer, Transfer]:
-        """As two: one that packs the wanted values side by side in new memory, and one from there to their places."""
+    def through_memory(self, dtype: np.dtype[Any]) -> tuple[Transfer, NDArray[Any], Transfer]:
+        """As one that packs the wanted values side by side in new memory, that memory, and one from there on."""
         memory = np.empty([sum(run.count for run in runs) for runs in self.axes], dtype)
         there: list[list[Run]] = []
         onward: list[list[Run]] = []
@@ -94,7 +94,7 @@ class Transfer:
             placed = list(zip(itertools.accumulate((run.count for run in runs), initial=0), runs, strict=False))
             there.append([Run(run.start, run.count, run.step, at * stride, stride) for at, run in placed])
             onward.append([run._replace(start=at, step=1) for at, run in placed])
-        return Transfer(there, memory), Transfer(onward, self.out, self.arithmetic)
+        return Transfer(there, memory), memory, Transfer(onward, self.out, self.arithmetic)
 
 
 def in_memory(values: NDArray[Any], corner: Sequence[int]) -> tuple[Any, int, Any, Layout]:

@@ -176,9 +176,9 @@ class Mapped(BoxReader):
         self._array, self._function, self.dtype = array, function, dtype
 
     def ask(self, transfer: Transfer, errand: Errand) -> None:
-        there, onward = transfer.through_memory(self._array.dtype)
+        there, memory, onward = transfer.through_memory(self._array.dtype)
         self._array.ask(there, errand)
-        errand.afterwards.append(functools.partial(self._finish, there.out, onward))
+        errand.afterwards.append(functools.partial(self._finish, memory, onward))
 
     def _finish(self, values: NDArray[Any], onward: Transfer) -> None:
         onward.fill_from(self._function(values).astype(self.dtype, copy=False), [0] * values.ndim)

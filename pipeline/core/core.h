@@ -139,7 +139,8 @@ const char *decode_file(Workspace *workspace, const Wish *wish, const char *path
 #define MOST_DOWNLOADS 8
 typedef struct Session Session;
 typedef struct Download Download;
-typedef enum { COMPLETE, UNDECODED, ARRIVING, OTHER_BYTES, REFUSED, UNANSWERED } State; /* as in tables.py */
+/* Numbered as the outcomes in tables.py: a request that ends while its body is ARRIVING has broken off. */
+typedef enum { COMPLETE, UNDECODED, ARRIVING, OTHER_BYTES, REFUSED, UNANSWERED } State;
 
 /* What downloads need of their caller. Once one of its functions has failed, they end. */
 typedef struct Host {
@@ -172,13 +173,13 @@ struct Download {
 };
 
 const char *download_prepare(const char *path);
-Session *session_take(void);
+Session *session_take(long descriptors);
 void session_return(Session *session);
 void sessions_close(void);
 bool download_open(Download *download, Session *session, int number);
-bool download_set_number(Download *download, int option, long value);
-bool download_set_text(Download *download, int option, const char *value);
-bool download_add_header(Download *download, const char *line);
+void download_set_number(Download *download, int option, long value);
+void download_set_text(Download *download, int option, const char *value);
+void download_add_header(Download *download, const char *line);
 void download_all(Session *session, Download *downloads, int count, Host *host, double patience);
 const char *download_header(const Download *download, const char *name);
 const char *download_error(const Download *download);

@@ -12,7 +12,7 @@
 #include "core.h"
 
 /* pycurl ships without libcurl's headers. These numbers and layouts are part of its stable interface. */
-enum { WRITEDATA = 10001, RANGE = 10007, HTTPHEADER = 10023, WRITEFUNCTION = 20011, MAXCONNECTS = 6 };
+enum { WRITEDATA = 10001, RANGE = 10007, HTTPHEADER = 10023, WRITEFUNCTION = 20011, MAXCONNECTS = 6, MAX_TOTAL_CONNECTIONS = 13 };
 enum { RESPONSE_CODE = 0x200002, PLAIN_HEADERS = 1, LAST_REQUEST = -1, TIMED_OUT = 28, OUT_OF_MEMORY = 27 };
 typedef struct {
     char *name, *value;
@@ -44,6 +44,7 @@ typedef struct {
 FUNCTIONS(DECLARE)
 
 #define POLL_MILLISECONDS 200
+#define OWN_DESCRIPTORS 3 /* that libcurl keeps for a session, beside its connections */
 
 /* Its connections stay open between calls. */
 struct Session {
@@ -53,6 +54,7 @@ struct Session {
 
 /* A stack, guarded by the GIL. A forked process forgets its parent's, since even closing them would write to them. */
 static Session *idle;
+static long session_count; /* idle or not */
 static pid_t owner;
 static bool is_loaded;
 
@@ -67,19 +69,24 @@ const char *download_prepare(const char *path) {
 }
 
 static void forget_after_fork(void) {
-    if (owner != getpid()) idle = NULL, owner = getpid();
+    if (owner != getpid()) idle = NULL, session_count = 0, owner = getpid();
 }
 
-Session *session_take(void) {
+/* All sessions share so many descriptors. Requests for which that leaves no connection wait for one. */
+Session *session_take(long descriptors) {
     forget_after_fork();
     Session *session = idle;
     if (session) {
         idle = session->next;
-        return session;
+    } else {
+        if (!is_loaded || !(session = calloc(1, sizeof *session))) return NULL;
+        if (!(session->multi = multi_init())) return free(session), NULL;
+        session_count++;
     }
-    if (!is_loaded || !(session = calloc(1, sizeof *session))) return NULL;
-    if (!(session->multi = multi_init())) return free(session), NULL;
-    multi_setopt(session->multi, MAXCONNECTS, (long)MOST_DOWNLOADS);
+    long connections = descriptors / session_count - OWN_DESCRIPTORS;
+    connections = connections < 1 ? 1 : connections > MOST_DOWNLOADS ? MOST_DOWNLOADS : connections;
+    multi_setopt(session->multi, MAXCONNECTS, connections);
+    multi_setopt(session->multi, MAX_TOTAL_CONNECTIONS, connections);
     return session;
 }
 
@@ -88,26 +95,32 @@ void session_return(Session *session) { session->next = idle, idle = session; }
 void sessions_close(void) {
     forget_after_fork();
     while (idle) {
-        Session *session = session_take();
+        Session *session = idle;
+        idle = session->next, session_count--;
         for (int i = 0; i < MOST_DOWNLOADS; i++) easy_cleanup(session->easies[i]);
         multi_cleanup(session->multi);
         free(session);
     }
 }
 
-/* These return false where libcurl refuses. */
 bool download_open(Download *download, Session *session, int number) {
     if (!session->easies[number]) session->easies[number] = easy_init();
     return (download->easy = session->easies[number]);
 }
 
-bool download_set_number(Download *download, int option, long value) { return !easy_setopt(download->easy, option, value); }
+/* Where libcurl refuses one of these, the request fails with its error. */
+void download_set_number(Download *d, int option, long value) {
+    if (!d->error) d->error = easy_setopt(d->easy, option, value);
+}
 
-bool download_set_text(Download *download, int option, const char *value) { return !easy_setopt(download->easy, option, value); }
+void download_set_text(Download *d, int option, const char *value) {
+    if (!d->error) d->error = easy_setopt(d->easy, option, value);
+}
 
-bool download_add_header(Download *download, const char *line) {
-    void *longer = slist_append(download->headers, line);
-    return longer && (download->headers = longer);
+void download_add_header(Download *d, const char *line) {
+    void *longer = slist_append(d->headers, line);
+    if (longer) d->headers = longer;
+    else d->error = OUT_OF_MEMORY;
 }
 
 void download_close(Download *download) {
@@ -213,8 +226,8 @@ static void send_request(Session *session, Download *d) {
     easy_setopt(d->easy, WRITEFUNCTION, receive);
     easy_setopt(d->easy, WRITEDATA, d);
     easy_setopt(d->easy, HTTPHEADER, d->headers);
-    bool is_sent = !easy_setopt(d->easy, RANGE, range) && !multi_add_handle(session->multi, d->easy);
-    d->error = is_sent ? TIMED_OUT : OUT_OF_MEMORY; /* unless it ends otherwise */
+    download_set_text(d, RANGE, range);
+    if (!d->error) d->error = multi_add_handle(session->multi, d->easy) ? OUT_OF_MEMORY : TIMED_OUT; /* unless it ends otherwise */
 }
 
 static void note_ends(Session *session, Download *downloads, int count) {

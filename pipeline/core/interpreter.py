@@ -163,8 +163,8 @@ def _move(box: NDArray[Any], runs: Sequence[Run], target: Target) -> None:
     out, item = target.out, np.dtype(f"V{target.out.itemsize}")
     values = box[tuple(slice(run.start, run.start + run.count * run.step, run.step) for run in runs)]
     if target.work != tables.BYTES:
-        steps = [run.figure + run.figure_step * np.arange(run.count if run.figure_step else 1) for run in runs]
-        values = _converted(values, sum(np.ix_(*steps)), target).view(item)
+        rows = [run.figure + run.figure_step * np.arange(run.count if run.figure_step else 1) for run in runs]
+        values = _converted(values, sum(np.ix_(*rows)), target).view(item)
     start, steps = sum(run.out for run in runs), [run.out_step for run in runs]
     if not isinstance(out, Seats):
         _write(out.ctypes.data + start, steps, values)
@@ -184,7 +184,7 @@ def _move(box: NDArray[Any], runs: Sequence[Run], target: Target) -> None:
 
 
 def _write(address: int, steps: Sequence[int], values: NDArray[Any]) -> None:
-    first = np.frombuffer((ctypes.c_char * values.itemsize).from_address(address), values.dtype)
+    first = np.frombuffer(memoryview((ctypes.c_char * values.itemsize).from_address(address)), values.dtype)
     as_strided(first, values.shape, steps)[...] = values
 
 

@@ -113,12 +113,12 @@ static void check_signals(Host *host) {
 }
 
 /* libcurl numbers the options that take a number below 10,000, and those that take text below 20,000. */
-static bool set_option(Download *download, PyObject *given) {
+static void set_option(Download *download, PyObject *given) {
     PyObject *number = PyTuple_GetItem(given, 0), *value = number ? PyTuple_GetItem(given, 1) : NULL;
     int option = value ? (int)PyLong_AsLong(number) : -1;
-    if (option < 0 || option >= 20000) return false;
-    if (option < 10000) return download_set_number(download, option, PyLong_AsLong(value));
-    return download_set_text(download, option, value == Py_None ? NULL : PyBytes_AsString(value));
+    if (option < 0 || option >= 20000) refuse();
+    else if (option < 10000) download_set_number(download, option, PyLong_AsLong(value));
+    else download_set_text(download, option, value == Py_None ? NULL : PyBytes_AsString(value));
 }
 
 /* Returns false with an exception set. */
@@ -127,15 +127,12 @@ static bool parse_request(PyObject *given, Download *download) {
     long long start, stop;
     if (!PyArg_Parse(given, "(O!O!LL)", &PyTuple_Type, &options, &PyTuple_Type, &headers, &start, &stop)) return false;
     download->start = start, download->stop = stop, download->state = UNANSWERED;
-    bool is_set = true;
-    for (Py_ssize_t i = 0; is_set && i < PyTuple_Size(options); i++)
-        is_set = set_option(download, PyTuple_GetItem(options, i)) && !PyErr_Occurred();
-    for (Py_ssize_t i = 0; is_set && i < PyTuple_Size(headers); i++) {
+    for (Py_ssize_t i = 0; !PyErr_Occurred() && i < PyTuple_Size(options); i++) set_option(download, PyTuple_GetItem(options, i));
+    for (Py_ssize_t i = 0; !PyErr_Occurred() && i < PyTuple_Size(headers); i++) {
         const char *line = PyBytes_AsString(PyTuple_GetItem(headers, i));
-        is_set = line && download_add_header(download, line);
+        if (line) download_add_header(download, line);
     }
-    if (!is_set && !PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, "libcurl refuses an option of the request");
-    return is_set;
+    return !PyErr_Occurred();
 }
 
 /* A request alone has four fields, and a job five. */
@@ -180,11 +177,12 @@ static PyObject *run_downloads(Call *call, Session *session, int count, double p
 static PyObject *module_download(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *wanted, *wait, *replies = NULL;
     double patience;
-    if (!PyArg_ParseTuple(arguments, "O!Od", &PyTuple_Type, &wanted, &wait, &patience)) return NULL;
+    long descriptors;
+    if (!PyArg_ParseTuple(arguments, "O!Odl", &PyTuple_Type, &wanted, &wait, &patience, &descriptors)) return NULL;
     if (PyTuple_Size(wanted) > MOST_DOWNLOADS) return refuse();
     int count = (int)PyTuple_Size(wanted), parsed = 0;
     Call *call = PyMem_Calloc(1, sizeof *call);
-    Session *session = call ? session_take() : NULL;
+    Session *session = call ? session_take(descriptors) : NULL;
     if (!session) return PyMem_Free(call), PyErr_Format(PyExc_OSError, "libcurl cannot be started");
     call->host = (Host){.wait = wait_once, .allocate = allocate_body, .check_signals = check_signals};
     call->wait = wait;
@@ -242,7 +240,7 @@ static PyMethodDef methods[] = {
     {"select", module_select, METH_O, "As `select` in interpreter.py."},
     {"gather", module_gather, METH_VARARGS, "As `gather` in interpreter.py."},
     {"use_libcurl", module_use_libcurl, METH_O, "Take libcurl from the library at a path, or from those that it needs."},
-    {"download", module_download, METH_VARARGS, "Make a tuple of requests, given `wait` and a patience; see `Request`."},
+    {"download", module_download, METH_VARARGS, "Make a tuple of requests, given `wait`, seconds of patience and a budget of descriptors; see `Request`."},
     {"hang_up", module_hang_up, METH_NOARGS, "Close the connections that lie idle."},
     {NULL, NULL, 0, NULL},
 };

@@ -96,7 +96,14 @@ class RangeReader:
         """What holds some extents. One request brings them all, and any gaps between them."""
         if urls.is_local(url):
             return self.open(url)
-        return self.part(url, int(extents[0, 0]), int(extents[-1, 0] + extents[-1, 1]))
+        return self._download(url, int(extents[0, 0]), int(extents[-1, 0] + extents[-1, 1]))
+
+    def _download(self, url: str, start: int, stop: int) -> Part:
+        if reply := self._client.get(url, start, stop):
+            return Part(reply.body, reply.start, reply.size, web.version_of(reply))
+        data = self.storage.read(url, start, stop)
+        entry = self.storage.stat(url)  # afterwards, to see a change meanwhile
+        return Part(data, start, entry.size, entry.version)
 
     def client_for(self, url: str) -> web.Client | None:
         """The client through which the core may request the objects below a URL by itself, if it may."""

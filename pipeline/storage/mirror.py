@@ -74,7 +74,7 @@ class Mirror(RangeReader):
             self._quota.touch(path)
             if (data := _recall(file.fileno(), extents, have_checksums)) is not None:
                 return Part(data, start, entry.size, entry.version)
-        part = super().part(url, start, stop)
+        part = self._download(url, start, stop)
         with contextlib.suppress(OSError):
             if part.version == entry.version and self._quota.take(len(part.data) + 4 * len(extents), len(extents)):
                 _keep(path, part, extents, have_checksums)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import os
+import queue
 import ssl
 import threading
 import time
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 PAUSE_SECONDS = 30.0
 """How long requests are left to `Storage` after several have failed in a row."""
 _MOST_FAILURES = 3
-_MOST_THREADS = 32
+_FEWEST_DESCRIPTORS = 5  # of a call: libcurl's own, and two connections
 _KEPT_ROUTES = 4096
 _SKIPPED_BYTES = 1 << 20
 _RECEIVED_BYTES = 1 << 18  # at a time
@@ -54,15 +55,44 @@ class _Route(NamedTuple):
     server: Server
 
 
+class _Turns:
+    """Each call of the core holds a few descriptors, so a process makes only so many at once.
+
+    Calls that must wait before they write have turns of their own, so that they never hold up what they wait for.
+    """
+
+    def __init__(self) -> None:
+        self.descriptors = descriptors.budget()
+        self.early: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.prompt: queue.SimpleQueue[None] = queue.SimpleQueue()
+        for _ in range(max(self.descriptors // _FEWEST_DESCRIPTORS // 2, 1)):
+            self.early.put(None)
+            self.prompt.put(None)
+
+
+_turns = functools.cache(_Turns)
+os.register_at_fork(after_in_child=_turns.cache_clear)
+
+
 def download(wanted: tuple[Request | Job, ...], wait: Callable[[], object] | None = None) -> list[Reply]:
     """Make some requests side by side, as `Request` describes."""
-    return list(map(Reply._make, core.engine().download(wanted, wait, CONNECT_SECONDS))) if wanted else []
-
-
-@functools.cache
-def requests_a_call() -> int:
-    """Each has a connection of its own, which stays open."""
-    return min(max(descriptors.budget() // _MOST_THREADS, 1), tables.MOST_DOWNLOADS)
+    if not wanted:
+        return []
+    turns = _turns()
+    kind = turns.prompt
+    if wait:
+        try:
+            turns.early.get_nowait()
+            kind = turns.early
+        except queue.Empty:
+            wait()
+    if kind is turns.prompt:
+        kind.get()
+        wait = None
+    try:
+        return list(map(Reply._make, core.engine().download(wanted, wait, CONNECT_SECONDS, turns.descriptors)))
+    finally:
+        kind.put(None)
 
 
 def version_of(reply: Reply) -> str:
@@ -170,14 +200,14 @@ class Client:
         verify, proxies = self._addresses.connection(url)
         if not proxies and not urllib.request.proxy_bypass(parts.netloc):
             proxies = urllib.request.getproxies()
-        usual = ssl.get_default_verify_paths()
-        authorities = os.fsencode(verify if isinstance(verify, str) else usual.cafile or usual.capath or "")
-        is_folder = os.path.isdir(authorities)
+        file, folder, *_ = ssl.get_default_verify_paths()
+        if isinstance(verify, str):
+            file, folder = (None, verify) if os.path.isdir(verify) else (verify, None)
         options: dict[int, int | bytes | None] = {
             pycurl.SSL_VERIFYPEER: 1 if verify else 0,
             pycurl.SSL_VERIFYHOST: 2 if verify else 0,
-            pycurl.CAINFO: None if is_folder else authorities or None,
-            pycurl.CAPATH: authorities if is_folder else None,
+            pycurl.CAINFO: file and os.fsencode(file),
+            pycurl.CAPATH: folder and os.fsencode(folder),
             pycurl.PROXY: proxies.get(parts.scheme, "").encode(),
             pycurl.NOPROXY: b"",  # or libcurl would read the environment too, by rules of its own
             pycurl.FOLLOWLOCATION: not urls.is_s3(url),  # a signature holds for one address

@@ -143,10 +143,10 @@ class ChunkedArray(Provider):
         self._has_checksums = bool(encoding.flags & tables.CHECKSUM)
         self._is_read_whole = encoding.index_at is None and not self._has_blocks
         self._whole_span = np.array([[0, encoding.chunk_bytes, 0, encoding.codec, 0, encoding.chunk_bytes]], np.int64)
-        self.reply_bytes = HELD_BYTES if self._has_blocks else max(encoding.chunk_bytes, HELD_BYTES)
+        has_small_spans = self._has_blocks or encoding.chunk_bytes <= HELD_BYTES
+        self.reply_bytes = HELD_BYTES if has_small_spans else encoding.chunk_bytes
         # Large chunks are downloaded first and decoded in turns, since each takes its size again for that.
-        self._client = reader.client_for(url) if self.is_remote and self.reply_bytes == HELD_BYTES else None
-        self._request_bytes = REQUEST_BYTES if self._client or not self.is_remote else HELD_BYTES
+        self._client = reader.client_for(url) if self.is_remote and has_small_spans else None
         self._visit_type = _Visit
         if reader.is_file(url) and not self._has_blocks:
             if versions and self._is_read_whole:
@@ -282,7 +282,7 @@ class ChunkedArray(Provider):
     def _read_spans(self, visit: _Visit, spans: Spans, wait: Wait) -> Sequence[Read]:
         """If one request brings them, it is made at once."""
         if visit.costs is not None:
-            for wanted in _requests(spans, self._request_bytes):
+            for wanted in _requests(spans, HELD_BYTES if self.is_remote and not self._client else REQUEST_BYTES):
                 visit.costs.append(Cost(wanted.stop - wanted.start, 1, int(wanted.spans[:, tables.SIZE].sum())))
             return ()
         reads = self._reads_of(visit, spans)
@@ -290,8 +290,12 @@ class ChunkedArray(Provider):
 
     def _reads_of(self, visit: _Visit, spans: Spans) -> list[Read]:
         if self._client:
-            return [_Download(visit, self._client, wanted) for wanted in _requests(spans, self._request_bytes)]
-        lots = (wanted.spans for wanted in _requests(spans, self._request_bytes)) if self.is_remote else _shares(spans)
+            return [_Download(visit, self._client, wanted) for wanted in _requests(spans, REQUEST_BYTES)]
+        return self._step_by_step(visit, spans)
+
+    def _step_by_step(self, visit: _Visit, spans: Spans) -> list[Read]:
+        """Reads that each get some bytes, and then have them decoded."""
+        lots = (wanted.spans for wanted in _requests(spans, HELD_BYTES)) if self.is_remote else _shares(spans)
         return [functools.partial(self._step, self._read_lot, visit, lot) for lot in lots]
 
     def _read_lot(self, visit: _Visit, spans: Spans, wait: Wait) -> Sequence[Read]:
@@ -314,7 +318,7 @@ class ChunkedArray(Provider):
             return ()
         if self._is_read_whole:
             return [visit]
-        return [functools.partial(self._step, self._read_lot, visit, download.wanted.spans)]
+        return self._step_by_step(visit, download.wanted.spans)
 
     def _fill(self, visit: _Visit, spans: Spans, wait: Wait) -> Sequence[Read]:
         """Chunks that are absent."""

@@ -63,7 +63,7 @@ class Recycler:
         return owner.reshape(self._shape)[:count]
 
     def _free_memory(self) -> memoryview:
-        for place, (owner, memory) in enumerate(self._lent):
+        for place, (owner, memory) in zip(range(self._kept), self._lent, strict=False):
             if owner() is None:
                 del self._lent[place]
                 return memory

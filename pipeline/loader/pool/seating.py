@@ -32,14 +32,17 @@ from pipeline.loader.pool.memory import Recycler
 from pipeline.loader.variables import Variable, Variables
 
 _SMALLEST_SAMPLE = 512  # bytes, for each variable; smaller ones are gathered sooner than their seats are found
+_MOST_GROWTH = 1.05
 _UNWANTED = -1
 
 
 def can_seat(variables: Variables, blocks: Blocks) -> bool:
     if blocks.resident or blocks.windows_overlap or blocks.lattice is None:
         return False
-    sizes = [math.prod(blocks.samples.shape_of(v)) * v.delivered.itemsize for v in variables.pooled]
-    return min(sizes) > 0 and sum(sizes) >= _SMALLEST_SAMPLE * len(sizes)
+    sizes = [math.prod(blocks.samples.shape_of(v)) * v.dtype.itemsize for v in variables.pooled]
+    # A slot holds once what its crops share, such as a variable that lacks their axes.
+    shares_much = int(blocks.counts.max()) * sum(sizes) > _MOST_GROWTH * blocks.slot_bytes
+    return not shares_much and min(sizes) > 0 and sum(sizes) >= _SMALLEST_SAMPLE * len(sizes)
 
 
 class Seating(Holding):
@@ -76,6 +79,7 @@ class Seating(Holding):
                 yield item
                 continue
             piece, seats, origins = item
+            # The piece's last bundle gets its home when the one that is a whole ring earlier has been made.
             last_bundle = (min(piece.last_step, steps[-1]) - steps.start) // bundle_steps
             free_after = steps.start + (last_bundle - ring + 1) * bundle_steps - 1 if last_bundle >= ring else START
             columns = zip(self._columns, homes, strict=True)
@@ -136,7 +140,8 @@ class Seating(Holding):
         first_bundle = steps.index(stretch.steps[0]) // self._longest
         homes = (first_bundle + np.arange(len(starts))) % self._addresses.shape[1]
         sizes = np.diff(starts, append=stretch.edges[-1])
-        return np.repeat((homes << 32) - starts, sizes) + np.arange(stretch.edges[-1])
+        seats: Ints = np.repeat((homes << 32) - starts, sizes) + np.arange(stretch.edges[-1])
+        return seats
 
 
 class _Column:

@@ -124,7 +124,7 @@ class Threads:
         try:
             while not self.stopped:
                 self._bell.wait()
-                item = None if self.stopped else self._handed_out.popleft()
+                item: WorkItem | None = None if self.stopped else self._handed_out.popleft()
                 while item and not self.stopped:
                     item = self._finish(item, item.run())
         except BaseException as error:

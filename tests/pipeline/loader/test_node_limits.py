@@ -1,6 +1,7 @@
 """What a machine's processes hold together: one copy of data that fit in the buffer, and few open files each."""
 
 import glob
+import json
 import os
 import subprocess
 import sys
@@ -88,3 +89,23 @@ def test_seventeen_variables_need_few_open_files(tmp_path, cache, codec, rows, w
     assert done.stdout == f"{rows}\n", done.stderr
     stored = run(Fetch(url=tmp_path / "many.nc", partition_rows=1, codec=codec), cache=cache)
     assert stored.status == "cached"
+
+
+FEW_SOCKETS = """
+import json, resource, sys, psutil
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+from pipeline import ShardedDataset
+sets = [ShardedDataset(sys.argv[1], storage=json.loads(sys.argv[2]), buffer=1, batch_size=4) for _ in range(6)]
+print(max(psutil.Process().num_fds() for _ in ShardedDataset.mix(sets, [1] * 6)))
+"""
+
+
+@pytest.mark.slow
+def test_a_mixture_of_remote_datasets_leaves_descriptors_to_others(tmp_path, bucket):
+    values = np.random.default_rng(0).random((48, 256), "float32")
+    data = xr.Dataset({f"v{i}": (("sample", "x"), values) for i in range(8)})
+    data.chunk(sample=12).to_zarr(tmp_path / "a.zarr", zarr_format=2)
+    command = [sys.executable, "-c", FEW_SOCKETS, bucket.upload(tmp_path / "a.zarr"), json.dumps(bucket.storage)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and "fsspec" not in done.stderr, done.stderr
+    assert int(done.stdout) < 200

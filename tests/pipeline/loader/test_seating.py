@@ -70,3 +70,11 @@ def test_a_batch_that_is_kept_stays_as_it_is_in_later_passes(store):
         assert sum(len(batch["index"]) for batch in data) == len(FIELD)
     for batch in kept:
         np.testing.assert_array_equal(batch["field"], FIELD[batch["index"]])
+
+
+def test_what_crops_share_is_not_held_once_for_each(tmp_path):
+    arrays = {"x": (("time", "lat", "lon"), FIELD[:, 0]), "code": (("time", "n"), FIELD[:, 1].reshape(90, -1))}
+    xr.Dataset(arrays).to_zarr(tmp_path, zarr_format=2)
+    data = ShardedDataset(tmp_path, crop={"lat": 20, "lon": 8}, batch_size=4, buffer="1.5MB")
+    assert sum(len(batch["index"]) for batch in data) == data.samples
+    assert not data._blocks.resident and not isinstance(data._idle[0].holding, Seating)
