@@ -202,12 +202,12 @@ class Client:
             proxies = urllib.request.getproxies()
         file, folder, *_ = ssl.get_default_verify_paths()
         if isinstance(verify, str):
-            file, folder = (None, verify) if os.path.isdir(verify) else (verify, None)
+            file, folder = ("", verify) if os.path.isdir(verify) else (verify, "")
         options: dict[int, int | bytes | None] = {
             pycurl.SSL_VERIFYPEER: 1 if verify else 0,
             pycurl.SSL_VERIFYHOST: 2 if verify else 0,
-            pycurl.CAINFO: file and os.fsencode(file),
-            pycurl.CAPATH: folder and os.fsencode(folder),
+            pycurl.CAINFO: os.fsencode(file) if file else None,
+            pycurl.CAPATH: os.fsencode(folder) if folder else None,
             pycurl.PROXY: proxies.get(parts.scheme, "").encode(),
             pycurl.NOPROXY: b"",  # or libcurl would read the environment too, by rules of its own
             pycurl.FOLLOWLOCATION: not urls.is_s3(url),  # a signature holds for one address
