@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import math
+import mmap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -15,10 +18,21 @@ from pipeline.core.tables import Copy, Run
 from pipeline.loader.order.blocks import Blocks
 from pipeline.loader.order.samples import Samples
 from pipeline.loader.order.schedule import Bundle
-from pipeline.loader.pool.memory import aligned
 from pipeline.loader.variables import Variable
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
+
+
+def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """An empty array that starts at a page, so that the core writes whole lines of the processor's cache.
+
+    It has large pages where Linux gives them, since a pool is written all over. numpy's would stop short at both ends.
+    """
+    count = math.prod(shape)
+    memory = mmap.mmap(-1, max(count * dtype.itemsize, 1), mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, dtype, count).reshape(shape)
 
 
 class Column:

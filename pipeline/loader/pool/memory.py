@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import mmap
 import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -15,22 +13,11 @@ import torch
 from numpy.typing import NDArray
 
 from pipeline.core.tables import BFLOAT16
+from pipeline.loader.pool.columns import aligned
 
 _KEPT_BYTES = 16_000_000
 _SMALL = 1 << 16  # malloc recycles these by itself
 _FEWEST_KEPT, _MOST_KEPT = 5, 32
-
-
-def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """An empty array that starts at a page, so that the core writes whole lines of the processor's cache.
-
-    It has large pages where Linux gives them, since a pool is written all over. numpy's would stop short at both ends.
-    """
-    count = math.prod(shape)
-    memory = mmap.mmap(-1, max(count * dtype.itemsize, 1), mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, dtype, count).reshape(shape)
 
 
 class Recycler:

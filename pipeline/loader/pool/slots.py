@@ -20,9 +20,9 @@ from pipeline.core.tables import Copy
 from pipeline.loader.order.blocks import Blocks
 from pipeline.loader.order.lanes import Order
 from pipeline.loader.order.schedule import Bundle, Piece, Stretch, schedule
-from pipeline.loader.pool.columns import Column
+from pipeline.loader.pool.columns import Column, aligned
 from pipeline.loader.pool.holding import START, Holding, Load
-from pipeline.loader.pool.memory import Recycler, aligned
+from pipeline.loader.pool.memory import Recycler
 from pipeline.loader.pool.shared import SharedSlots
 from pipeline.loader.variables import Variables
 
