@@ -7,7 +7,6 @@ import datetime
 import functools
 import glob
 import os
-import re
 import stat
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -263,10 +262,13 @@ class Storage:
                 found = []
         elif urls.is_local(pattern):
             found = attempt("list", pattern, lambda: _glob_local(pattern))
+        elif urls.is_s3(pattern) and not glob.has_magic(pattern.split("/")[2]):
+            from pipeline.storage.s3_patterns import matches
+
+            found = [_entry(url, info) for url, info in matches(self._call_s3, pattern).items()]
         else:
             system, path = self.filesystem(pattern)
-            search = _glob_whole_folder if urls.is_s3(pattern) and s3.is_express(pattern) else _glob_remote
-            listed = self.attempt("list", pattern, lambda: search(system, path))
+            listed = self.attempt("list", pattern, lambda: system.glob(path, detail=True))
             found = [_entry(_sibling(pattern, path, name), info) for name, info in listed.items()]
         if not found and urls.is_s3(pattern):
             # A listing hides a missing bucket and bad credentials; a read names them.
@@ -362,22 +364,6 @@ def _scan_local(root: str, literal: bool) -> Iterator[Entry]:
     while pending:
         folder = pending.pop()
         yield from attempt("list", folder, functools.partial(look, folder))
-
-
-def _glob_remote(system: Any, path: str) -> Mapping[str, Any]:
-    return cast("Mapping[str, Any]", system.glob(path, detail=True))
-
-
-def _glob_whole_folder(system: Any, path: str) -> Mapping[str, Any]:
-    """fsspec has the server pick the names that begin as the first wildcard's does. Here they are picked afterwards."""
-    from fsspec.utils import glob_translate
-
-    names = path.split("/")
-    first = next(number for number, name in enumerate(names) if glob.has_magic(name))
-    if names[first] != "**":
-        names[first] = "*"
-    wanted = re.compile(glob_translate(path))
-    return {name: info for name, info in _glob_remote(system, "/".join(names)).items() if wanted.match(name)}
 
 
 def _glob_local(pattern: str) -> list[Entry]:

@@ -103,10 +103,10 @@ def put(system: Any, options: Mapping[str, Any], url: str, data: bytes, mode: st
         upload.cancel()
 
 
-def pages(call: Call, folder: str, delimiter: str = "") -> Iterator[Mapping[str, Any]]:
-    """A folder's listing. Each page is retried by itself: of thousands, some will fail."""
+def pages(call: Call, folder: str, delimiter: str = "", start: str = "") -> Iterator[Mapping[str, Any]]:
+    """A folder's listing, of the names that begin with `start`. Each page is retried by itself."""
     bucket, key = _split(folder)
-    query = {"Bucket": bucket, "Prefix": key and f"{key.rstrip('/')}/", "Delimiter": delimiter}
+    query = {"Bucket": bucket, "Prefix": (key and f"{key.rstrip('/')}/") + start, "Delimiter": delimiter}
     while True:
         yield (page := call("list", folder, "list_objects_v2", **query))
         if not page.get("IsTruncated"):

@@ -32,7 +32,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         address = urllib.parse.urlsplit(self.path)
-        self.key, self.query = address.path, dict(urllib.parse.parse_qsl(address.query))
+        self.key, self.query = address.path, dict(urllib.parse.parse_qsl(address.query, keep_blank_values=True))
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append(self)
         status, body = self.server.answer(self) or self.stored()
@@ -234,6 +234,15 @@ def test_uploads_over_https_have_no_trailing_checksum(secure_server):
     secure_server.answer = lambda request: "X-Amz-Trailer" in request.headers and error(403, "SignatureDoesNotMatch")
     Storage(secure_server.storage).write("s3://b/new", b"plain")
     assert secure_server.objects["/b/new"] == b"plain"
+
+
+def test_a_folder_whose_listing_fails_is_not_taken_for_an_empty_one(server):
+    refusals = [error(503, "SlowDown")]
+    server.answer = lambda _: refusals.pop() if refusals else None
+    assert [entry.url for entry in Storage(server.storage).glob("s3://b/*")] == ["s3://b/k"]
+    server.answer = lambda request: error(403, "AccessDenied") if "list-type" in request.query else None
+    with pytest.raises(StorageError, match="cannot list s3://b"):
+        Storage(server.storage).glob("s3://b/*")
 
 
 def test_direct_reads_trust_a_private_authority(secure_server):
