@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import collections
-import contextlib
 import itertools
 import multiprocessing
 import os
@@ -17,7 +16,7 @@ import re
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -40,11 +39,12 @@ from pipeline.arrays import moments
 from pipeline.cache import collect, contents
 from pipeline.cache.cache import Cache
 from pipeline.cache.store import GROUP, Store
+from pipeline.core.tables import Request
 from pipeline.execution.needs import needs_of
 from pipeline.execution.node import DataNode
 from pipeline.execution.plan import Plan, make_plan
 from pipeline.execution.schedulers import make_executor
-from pipeline.storage.web import Client
+from pipeline.storage import web
 from pipeline.zarr.chunking import Chunking, partitions
 from stages import Fetch, Normalize, Split
 
@@ -328,16 +328,17 @@ def _lay_out(stage: Any, folder: str) -> Figures:
 
 def _rank(source: Any, options: Mapping[str, Any]) -> Figures:
     """Some steps of an epoch. Each row is asked for by its own URL, and answered with the first row's object."""
-    sign, get, sizes = S3FileSystem.sign, Client.get, list[int]()
+    sign, download, sizes = S3FileSystem.sign, web.download, list[int]()
 
     def first_row(system: S3FileSystem, url: str, **settings: Any) -> Any:
         return sign(system, re.sub(r"(?<=/c/)\d+(?=/)|(?<=/)\d+(?=\.0\.0)", "0", url), **settings)
 
-    @contextlib.contextmanager
-    def counted(client: Client, url: str, start: int, stop: int | None) -> Iterator[Any]:
-        with get(client, url, start, stop) as reply:
-            sizes.append(reply.stop - reply.start)
-            yield reply
+    def counted(wanted: Any, wait: Any = None) -> Any:
+        replies = download(wanted, wait)
+        for item, reply in zip(wanted, replies, strict=True):
+            request = item if isinstance(item, Request) else item[0]
+            sizes.append((reply.size if request.stop < 0 else min(request.stop, reply.size)) - reply.start)
+        return replies
 
     def take(steps: range) -> Any:
         started = time.process_time()
@@ -346,7 +347,7 @@ def _rank(source: Any, options: Mapping[str, Any]) -> Figures:
         return np.array([1e3 * (time.process_time() - started), len(sizes), sum(sizes) / 1e6])
 
     started = time.process_time()
-    with mock.patch.object(S3FileSystem, "sign", first_row), mock.patch.object(Client, "get", counted):
+    with mock.patch.object(S3FileSystem, "sign", first_row), mock.patch.object(web, "download", counted):
         data = ShardedDataset(source, split="train", batch_size=RANKS, rank=0, world_size=RANKS, **options)
         with mock.patch.object(data, "_order", return_value=data._order(0)):
             figures = {"CPU ms to plan": 1e3 * (time.process_time() - started), "steps an epoch": len(data)}
