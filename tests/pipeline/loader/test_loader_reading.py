@@ -131,14 +131,18 @@ def test_uncompressed_stores_give_the_same_batches(stores):
     assert indices(data) == indices(ShardedDataset(stores["lz4"], **STREAMED))
 
 
-def test_memory_is_recycled_only_once_every_view_is_gone(stores, monkeypatch):
+@pytest.mark.parametrize("seated", [False, True])
+def test_memory_is_recycled_only_once_every_view_is_gone(stores, monkeypatch, seated):
+    """Seated, the pool is made of batches too: its 51 rows fill 26 of these 80."""
+    monkeypatch.setattr("pipeline.loader.dataset.can_seat", lambda *_: seated)
     monkeypatch.setattr("pipeline.loader.pool.assembly._LONGEST_BUNDLE", 1)  # so that a view holds one batch
     kept, addresses = [], set()
-    for step, batch in enumerate(ShardedDataset(stores["lz4"], **STREAMED)):
+    data = ShardedDataset(stores["lz4"], **STREAMED | ({"batch_size": 2} if seated else {}))
+    for step, batch in enumerate(data):
         addresses.add(batch["v"].data_ptr())
-        if step % 5 == 0:
+        if step % (len(data) // 4) == 0:
             kept.append((batch["v"][1, 2].numpy(), int(batch["index"][1])))
-    assert len(addresses) < 12
+    assert len(addresses) < 12 + 26 * seated
     for line, row in kept:
         np.testing.assert_array_equal(line, FIELD[row, 2])
 
@@ -300,6 +304,13 @@ def test_missing_coordinate_is_damage_too(tmp_path):
         ShardedDataset(url, window=2)
 
 
+@pytest.fixture
+def one_piece_a_thread(monkeypatch):
+    """Then a read that is held up holds up no other."""
+    monkeypatch.setattr("pipeline.loader.pool.holding._ONE_THREAD_BYTES", FIELD[0].nbytes)
+
+
+@pytest.mark.usefixtures("one_piece_a_thread")
 def test_error_in_a_read_ahead_does_not_wait_for_its_step(stores, monkeypatch):
     failed, calls, opening = threading.Event(), itertools.count(), RangeReader.open
 
@@ -421,6 +432,7 @@ def test_a_slow_store_is_asked_before_slots_are_free(stores, bucket, monkeypatch
     assert not loader_threads()
 
 
+@pytest.mark.usefixtures("one_piece_a_thread")
 def test_an_iterator_may_be_collected_in_a_thread_that_its_readers_wait_for(stores, monkeypatch, loader_threads):
     waiting, served = threading.Event(), threading.Event()
     calls, opening = itertools.count(), RangeReader.open
