@@ -43,7 +43,10 @@ class Worker:
     def open(self, workload: dict[str, Any], location: list[Any], settings: dict[str, Any]) -> None:
         fields = {key: tuple(value) if isinstance(value, list) else value for key, value in workload.items()}
         self._workload = Workload(**fields)
-        self._serve = self._contender.open(self._workload, Location(*location), **settings)
+        at = Location(*location)
+        if at.endpoint:  # zarr-beluga prefers this variable to its own option, and the one inherited is MinIO's
+            os.environ["AWS_ENDPOINT_URL"] = at.endpoint
+        self._serve = self._contender.open(self._workload, at, **settings)
 
     def warm_up(self, seconds: float) -> None:
         """Workers start, connections open, and pools and caches fill."""
