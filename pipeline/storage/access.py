@@ -15,13 +15,15 @@ from typing import Any, BinaryIO, TypeVar, cast
 
 from pipeline import secrets
 from pipeline.errors import ConfigError, StorageError
-from pipeline.storage import local, s3, urls
+from pipeline.storage import listing, local, s3, urls
 from pipeline.storage.failures import CONNECT_SECONDS, STALL_SECONDS, attempt
 from pipeline.storage.outages import Outages, Server
 from pipeline.storage.quota import DiskCache
 
 Options = Mapping[str, Mapping[str, Any]]
 T = TypeVar("T")
+
+_GOOGLE = ("gs", "gcs")
 
 
 @dataclass(frozen=True)
@@ -95,20 +97,9 @@ class Storage:
 
     def filesystem(self, url: str) -> tuple[Any, str]:
         """The fsspec file system for a URL, and the URL's path in it."""
-        import fsspec
-
-        options = self.options(url)
-        if not urls.is_s3(url):
-            try:
-                if urls.is_web(url):
-                    options = _web_options(options)
-                elif urls.scheme(url) in ("gs", "gcs"):  # a remembered listing would hide new and changed objects
-                    options = {**options, "use_listings_cache": False}
-                return cast("tuple[Any, str]", fsspec.core.url_to_fs(url, **options))
-            except (ImportError, ValueError) as error:
-                hint = "pip install 'chunkline[gcs]'" if "gcsfs" in str(error) else None
-                raise ConfigError(f"cannot open {urls.redact(url)}: {error}", hint=hint) from error
-        return self._s3(url), url.partition("://")[2]
+        if urls.is_s3(url):
+            return self._s3(url), url.partition("://")[2]
+        return _connect(url, self.options(url))
 
     def read(self, url: str, start: int | None = None, stop: int | None = None) -> bytes:
         """An object, or bytes `start:stop` of it. A negative `start` counts from the end."""
@@ -227,13 +218,13 @@ class Storage:
         if urls.is_local(folder):
             yield from _scan_local(folder, literal)
             return
-        system, path = self.filesystem(folder)
         if urls.is_s3(folder):
             bucket = "/".join(folder.split("/")[:3])
             for page in s3.pages(self._call_s3, folder):
                 files = (item for item in page.get("Contents", ()) if not item["Key"].endswith("/"))
                 yield from (_entry(f"{bucket}/{item['Key']}", {**item, "size": item["Size"]}) for item in files)
         else:
+            system, path = self._for_listing(folder, listing.refuse)
             listed = self.attempt("list", folder, lambda: system.find(path, detail=True))
             entries = (_entry(_sibling(folder, path, name), info) for name, info in listed.items())
             yield from (entry for entry in entries if not entry.is_folder)
@@ -261,19 +252,27 @@ class Storage:
             except FileNotFoundError:
                 found = []
         elif urls.is_local(pattern):
-            found = attempt("list", pattern, lambda: _glob_local(pattern))
+            found = attempt("list", pattern, lambda: list(map(_stat_local, listing.local_matches(pattern))))
         elif urls.is_s3(pattern) and not glob.has_magic(pattern.split("/")[2]):
             from pipeline.storage.s3_patterns import matches
 
             found = [_entry(url, info) for url, info in matches(self._call_s3, pattern).items()]
         else:
-            system, path = self.filesystem(pattern)
+            system, path = self._for_listing(pattern, listing.pass_forbidden)
             listed = self.attempt("list", pattern, lambda: system.glob(path, detail=True))
             found = [_entry(_sibling(pattern, path, name), info) for name, info in listed.items()]
         if not found and urls.is_s3(pattern):
             # A listing hides a missing bucket and bad credentials; a read names them.
             self.read_if_present("/".join([*pattern.split("/")[:3], ".chunkline-probe"]))
         return sorted(found, key=lambda entry: urls.natural_key(entry.url))
+
+    def _for_listing(self, url: str, handler: listing.Handler) -> tuple[Any, str]:
+        """As `filesystem`, but `handler` is told of each folder that cannot be listed."""
+        if urls.is_s3(url) or urls.scheme(url) in _GOOGLE:  # these list all that lies below a folder at once
+            return self.filesystem(url)
+        system, path = _connect(url, {**self.options(url), "skip_instance_cache": True})  # others' must not change
+        listing.report_to(handler, system)
+        return system, path
 
     def _prefix(self, url: str) -> str:
         return max((prefix for prefix in self._options if urls.contains(prefix, url)), key=len, default="")
@@ -303,6 +302,21 @@ class Storage:
         except FileExistsError:
             return False
         return True
+
+
+def _connect(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+    """The file system and the path of a URL that is not on S3."""
+    import fsspec
+
+    try:
+        if urls.is_web(url):
+            options = _web_options(options)
+        elif urls.scheme(url) in _GOOGLE:  # a remembered listing would hide new and changed objects
+            options = {**options, "use_listings_cache": False}
+        return cast("tuple[Any, str]", fsspec.core.url_to_fs(url, **options))
+    except (ImportError, ValueError) as error:
+        hint = "pip install 'chunkline[gcs]'" if "gcsfs" in str(error) else None
+        raise ConfigError(f"cannot open {urls.redact(url)}: {error}", hint=hint) from error
 
 
 def _web_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -364,11 +378,3 @@ def _scan_local(root: str, literal: bool) -> Iterator[Entry]:
     while pending:
         folder = pending.pop()
         yield from attempt("list", folder, functools.partial(look, folder))
-
-
-def _glob_local(pattern: str) -> list[Entry]:
-    root = pattern  # the folders that exist are taken literally, brackets and all
-    while not os.path.isdir(root):
-        root = os.path.dirname(root)
-    names = glob.glob(os.path.relpath(pattern, root), root_dir=root, recursive=True)
-    return [_stat_local(os.path.join(root, name).rstrip("/")) for name in names]

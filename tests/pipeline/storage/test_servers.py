@@ -5,8 +5,10 @@ import datetime
 import http.server
 import ipaddress
 import json
+import os
 import socket
 import ssl
+import struct
 import threading
 import time
 import urllib.parse
@@ -243,6 +245,23 @@ def test_a_folder_whose_listing_fails_is_not_taken_for_an_empty_one(server):
     server.answer = lambda request: error(403, "AccessDenied") if "list-type" in request.query else None
     with pytest.raises(StorageError, match="cannot list s3://b"):
         Storage(server.storage).glob("s3://b/*")
+
+
+def test_a_web_folder_whose_connection_breaks_is_listed_again(server):
+    links = {"": ["2020/", "2021/"], "/2020": ["a.nc"], "/2021": ["a.nc"]}
+    resets = [struct.pack("ii", 1, 0)] * 3  # a socket that lingers for no time is reset when it is closed
+
+    def answer(request):
+        folder = request.key.removeprefix("/top").rstrip("/")
+        if folder == "/2021" and resets:
+            request.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, resets.pop())
+            os.close(request.connection.detach())
+        return 200, "".join(f'<a href="{link}">' for link in links[folder]).encode()
+
+    server.answer, server.handle_error = answer, lambda *_: None
+    found = Storage().glob(f"{server.address}/top/*/a.nc")
+    assert [entry.url for entry in found] == [f"{server.address}/top/{year}/a.nc" for year in (2020, 2021)]
+    assert not resets
 
 
 def test_direct_reads_trust_a_private_authority(secure_server):
