@@ -224,7 +224,7 @@ class Storage:
                 files = (item for item in page.get("Contents", ()) if not item["Key"].endswith("/"))
                 yield from (_entry(f"{bucket}/{item['Key']}", {**item, "size": item["Size"]}) for item in files)
         else:
-            system, path = self._for_listing(folder, listing.refuse)
+            system, path = self._for_listing(folder, listing.raise_unless_absent)
             listed = self.attempt("list", folder, lambda: system.find(path, detail=True))
             entries = (_entry(_sibling(folder, path, name), info) for name, info in listed.items())
             yield from (entry for entry in entries if not entry.is_folder)
@@ -258,7 +258,7 @@ class Storage:
 
             found = [_entry(url, info) for url, info in matches(self._call_s3, pattern).items()]
         else:
-            system, path = self._for_listing(pattern, listing.pass_forbidden)
+            system, path = self._for_listing(pattern, listing.warn_if_forbidden)
             listed = self.attempt("list", pattern, lambda: system.glob(path, detail=True))
             found = [_entry(_sibling(pattern, path, name), info) for name, info in listed.items()]
         if not found and urls.is_s3(pattern):
@@ -270,7 +270,8 @@ class Storage:
         """As `filesystem`, but `handler` is told of each folder that cannot be listed."""
         if urls.is_s3(url) or urls.scheme(url) in _GOOGLE:  # these list all that lies below a folder at once
             return self.filesystem(url)
-        system, path = _connect(url, {**self.options(url), "skip_instance_cache": True})  # others' must not change
+        # fsspec shares its instances with the user's code, so the handler goes on a new one.
+        system, path = _connect(url, {**self.options(url), "skip_instance_cache": True})
         listing.report_to(handler, system)
         return system, path
 

@@ -5,6 +5,7 @@ Python's `glob` and fsspec's `walk` both take a folder that they cannot list for
 
 from __future__ import annotations
 
+import errno
 import fnmatch
 import functools
 import glob
@@ -17,18 +18,18 @@ Handler = Callable[[OSError], None]
 """It is told why a folder could not be listed, and may raise."""
 
 
-def refuse(error: OSError) -> None:
-    """Only a folder that is not there holds nothing."""
+def raise_unless_absent(error: OSError) -> None:
+    """A folder that does not exist counts as empty. Any other failure is raised."""
     if not isinstance(error, FileNotFoundError | NotADirectoryError):
         raise error
 
 
-def pass_forbidden(error: OSError) -> None:
+def warn_if_forbidden(error: OSError) -> None:
     """A pattern may sweep over folders that are not the user's, such as `lost+found`. Those get a warning."""
     if isinstance(error, PermissionError):
         warnings.warn(f"a folder cannot be searched, so any files in it are left out: {error}", stacklevel=1)
     else:
-        refuse(error)
+        raise_unless_absent(error)
 
 
 def report_to(handler: Handler, system: Any) -> None:
@@ -59,7 +60,10 @@ def _matches_in(folder: str, name: str, with_files: bool) -> list[str]:
         with os.scandir(folder) as listing:
             visible = [item for item in listing if name.startswith(".") or not item.name.startswith(".")]
     except OSError as error:
-        pass_forbidden(error)
+        # A link that points to itself holds nothing. One that leads back to a parent would repeat files.
+        leads_nowhere = error.errno == errno.ELOOP and not os.path.exists(os.path.realpath(folder))
+        if not leads_nowhere:
+            warn_if_forbidden(error)
         return []
     items = [item for item in visible if with_files or _may_be_folder(item)]
     if name != "**":

@@ -74,6 +74,13 @@ def test_a_forbidden_folder_is_named(pattern):
     assert [entry.url for entry in found] == [f"{root}/2020/a.nc"]
 
 
+@pytest.mark.parametrize("pattern", ["*/*.nc", "*/a.nc", "**/*.nc"])
+def test_a_link_that_points_to_itself_holds_nothing(tmp_path, pattern):
+    Storage().write(f"{tmp_path}/x/a.nc", b"")
+    (tmp_path / "data").symlink_to("data")
+    assert [entry.url for entry in Storage().glob(f"{tmp_path}/{pattern}")] == [f"{tmp_path}/x/a.nc"]
+
+
 def test_a_link_that_leads_back_does_not_repeat_files(tmp_path):
     Storage().write(f"{tmp_path}/x/a.nc", b"")
     (tmp_path / "x/again").symlink_to(tmp_path)
