@@ -10,12 +10,12 @@ import os
 import stat
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, BinaryIO, TypeVar, cast
 
 from pipeline import secrets
 from pipeline.errors import ConfigError, StorageError
-from pipeline.storage import listing, local, s3, urls
+from pipeline.storage import listing, local, s3, urls, zips
 from pipeline.storage.failures import CONNECT_SECONDS, STALL_SECONDS, attempt
 from pipeline.storage.outages import Outages, Server
 from pipeline.storage.quota import DiskCache
@@ -54,11 +54,14 @@ class Storage:
                     hint=f'write {{"s3://bucket": {{"{prefix}": ...}}}}',
                 )
             self._options[urls.absolute(prefix)] = dict(values)
+            if (behind := _behind_caches(prefix)) and urls.scheme(behind) in values:  # fsspec nests these by link
+                self._options.setdefault(behind, dict(values[urls.scheme(behind)]))
             secrets.register(values)
         self.disk_cache: DiskCache | None = options.disk_cache if isinstance(options, Storage) else None
         """Where the chunks of remote arrays are kept once they are read."""
         self._outages: Outages = options._outages if isinstance(options, Storage) else Outages()
         self._systems: dict[tuple[int, str, bool], Any] = {}
+        self._zips = zips.OpenZips()
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -97,9 +100,12 @@ class Storage:
 
     def filesystem(self, url: str) -> tuple[Any, str]:
         """The fsspec file system for a URL, and the URL's path in it."""
+        url = _behind_caches(url) or url
         if urls.is_s3(url):
             return self._s3(url), url.partition("://")[2]
-        return _connect(url, self.options(url))
+        if (archive := zips.archive_of(url)) and not self.options(url):  # options of its own are for fsspec to open it
+            return self._zips.get(archive, self.stat(archive), self.open), zips.member_of(url)
+        return _connect(url, self._chain_options(url))
 
     def read(self, url: str, start: int | None = None, stop: int | None = None) -> bytes:
         """An object, or bytes `start:stop` of it. A negative `start` counts from the end."""
@@ -171,6 +177,8 @@ class Storage:
     def stat(self, url: str) -> Entry:
         if urls.is_local(url):
             return attempt("read", url, lambda: _stat_local(url))
+        if behind := _behind_caches(url):
+            return _spelt_like(url, self.stat(behind))
         system, path = self.filesystem(url)
         return _entry(url, self.attempt("read", url, lambda: system.info(path)))
 
@@ -217,8 +225,9 @@ class Storage:
         """
         if urls.is_local(folder):
             yield from _scan_local(folder, literal)
-            return
-        if urls.is_s3(folder):
+        elif behind := _behind_caches(folder):
+            yield from (_spelt_like(folder, entry) for entry in self.scan(behind))
+        elif urls.is_s3(folder):
             bucket = "/".join(folder.split("/")[:3])
             for page in s3.pages(self._call_s3, folder):
                 files = (item for item in page.get("Contents", ()) if not item["Key"].endswith("/"))
@@ -245,6 +254,8 @@ class Storage:
 
     def glob(self, pattern: str) -> list[Entry]:
         """The files and folders that match, in natural order. A name that exists is not a pattern."""
+        if behind := _behind_caches(pattern):
+            return [_spelt_like(pattern, entry) for entry in self.glob(behind)]
         plain = not glob.has_magic(urls.redact(pattern))
         if plain or (urls.is_local(pattern) and os.path.exists(pattern)):
             try:
@@ -268,12 +279,20 @@ class Storage:
 
     def _for_listing(self, url: str, handler: listing.Handler) -> tuple[Any, str]:
         """As `filesystem`, but `handler` is told of each folder that cannot be listed."""
-        if urls.is_s3(url) or urls.scheme(url) in _GOOGLE:  # these list all that lies below a folder at once
-            return self.filesystem(url)
+        if urls.is_s3(url) or urls.scheme(url) in _GOOGLE or zips.archive_of(url):
+            return self.filesystem(url)  # these list all that lies below a folder at once
         # fsspec shares its instances with the user's code, so the handler goes on a new one.
-        system, path = _connect(url, {**self.options(url), "skip_instance_cache": True})
+        system, path = _connect(url, {**self._chain_options(url), "skip_instance_cache": True})
         listing.report_to(handler, system)
         return system, path
+
+    def _chain_options(self, url: str) -> Mapping[str, Any]:
+        """As `options`, and in a chain such as `tar://a.nc::s3://b/all.tar` also those of the last link."""
+        options, last = self.options(url), url.rpartition("::")[2]
+        if last == url or not (of_last := self.options(last)):
+            return options
+        scheme = urls.scheme(last)
+        return {**options, scheme: {**of_last, **options.get(scheme, {})}}
 
     def _prefix(self, url: str) -> str:
         return max((prefix for prefix in self._options if urls.contains(prefix, url)), key=len, default="")
@@ -314,7 +333,7 @@ def _connect(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
             options = _web_options(options)
         elif urls.scheme(url) in _GOOGLE:  # a remembered listing would hide new and changed objects
             options = {**options, "use_listings_cache": False}
-        return cast("tuple[Any, str]", fsspec.core.url_to_fs(url, **options))
+        return cast("tuple[Any, str]", fsspec.core.url_to_fs(urls.without_caches(url), **options))
     except (ImportError, ValueError) as error:
         hint = "pip install 'chunkline[gcs]'" if "gcsfs" in str(error) else None
         raise ConfigError(f"cannot open {urls.redact(url)}: {error}", hint=hint) from error
@@ -328,13 +347,24 @@ def _web_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return {**options, "client_kwargs": {"timeout": timeout, **options.get("client_kwargs", {})}}
 
 
+def _behind_caches(url: str) -> str | None:
+    """The plain URL that stands in for one such as `simplecache::s3://b/a.nc`. An archive's has none."""
+    behind = urls.without_caches(url)
+    return None if behind == url or "::" in behind else urls.absolute(behind)
+
+
+def _spelt_like(url: str, entry: Entry) -> Entry:
+    """An entry from behind the caches of a URL, with those before it again."""
+    return replace(entry, url=urls.split_chain(url)[0] + entry.url)
+
+
 def _sibling(url: str, path: str, name: str) -> str:
     """The URL of `name`, given that `url` has the path `path` in the same file system."""
     if "://" in name:
         return name
-    if "::" in url:
-        head, _, rest = url.partition("::")
-        return f"{urls.scheme(head)}://{name}::{rest}"
+    caches, inner, archive = urls.split_chain(url)
+    if archive:
+        return f"{caches}{urls.scheme(inner)}://{name}{archive}"
     return url[: len(url) - len(path.lstrip("/"))] + name.lstrip("/")
 
 

@@ -54,7 +54,7 @@ class RangeReader:
         return self.storage.read(url, start, stop)
 
     def can_list(self, url: str) -> bool:
-        return urls.scheme(url) not in ("http", "https")
+        return urls.can_be_listed(url)
 
     def scan(self, folder: str) -> Iterator[Entry]:
         """As `Storage.scan`. A subclass whose objects are not where their URLs say overrides this and `names`."""
@@ -69,9 +69,9 @@ class RangeReader:
 
     def names(self, folder: str) -> list[str]:
         """Those of the objects and folders directly in a folder."""
-        path, chained, rest = folder.partition("::")
-        pattern = f"{glob.escape(path).removesuffix('/')}/*{chained}{rest}"
-        return [entry.url.partition("::")[0].rpartition("/")[2] for entry in self.storage.glob(pattern)]
+        caches, path, archive = urls.split_chain(folder)
+        found = self.storage.glob(urls.join(caches + glob.escape(path) + archive, "*"))
+        return [urls.split_chain(entry.url)[1].rpartition("/")[2] for entry in found]
 
     def listed_version(self, url: str) -> str | None:
         """The version that a listing gives an object now; None if it is gone."""

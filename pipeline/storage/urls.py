@@ -8,6 +8,8 @@ import re
 from pathlib import Path
 
 _REMOTE = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
+_CACHE = r"(?:simplecache|filecache|blockcache|cached)(?:://)?::"
+_CHAIN = re.compile(rf"((?:{_CACHE})*)(.*?)(::.*|)", re.DOTALL)
 
 # The parts of a query that authorise a request (S3, Google, Azure, CloudFront, API keys), and change with each signing.
 _CREDENTIAL = re.compile(
@@ -33,6 +35,11 @@ def is_web(url: str) -> bool:
     return scheme(url) in ("http", "https")
 
 
+def can_be_listed(url: str) -> bool:
+    """A web server has no listings, and a cache before it adds none."""
+    return not is_web(split_chain(url)[1])
+
+
 def is_hub_model(url: str) -> bool:
     """Whether it names a model on the Hugging Face hub, which has versions of its own and is no folder to list."""
     return url.startswith("hf://") and not url.startswith(("hf://datasets/", "hf://spaces/", "hf://buckets/"))
@@ -43,7 +50,50 @@ def absolute(url: str | os.PathLike[str], base: str | Path = ".") -> str:
     text = os.fspath(url).removeprefix("file://")
     if is_local(text):
         return os.path.abspath(os.path.join(base, os.path.expanduser(text)))
+    caches, path, archive = split_chain(text)
+    if caches:
+        return caches + absolute(path + archive, base)
     return text if text.endswith("://") else text.rstrip("/")
+
+
+def _is_chain(url: str) -> bool:
+    """The name of a file or an object may hold `::` too."""
+    return "::" in url and not (is_local(url) or is_s3(url))
+
+
+def split_chain(url: str) -> tuple[str, str, str]:
+    """The caches before the link that has a URL's path, that link, and the archive that it lies in.
+
+    `simplecache::zip://a.nc::s3://b/all.zip` gives `simplecache::`, `zip://a.nc` and `::s3://b/all.zip`.
+    """
+    if not _is_chain(url) or not (parts := _CHAIN.fullmatch(url)):
+        return "", url, ""
+    caches, path, archive = parts.groups()
+    if archive and "://" not in path:  # `zip::all.zip` is the archive's top folder
+        path += "://"
+    return caches, path, archive
+
+
+def without_caches(url: str) -> str:
+    """fsspec's caches miss changes to the source, and let one thread read what another has half written.
+
+    So they are passed over, but before a web server: one that refuses range requests can be read in no other way.
+    """
+    if not _is_chain(url) or is_web(url.rpartition("::")[2]):
+        return url
+    return re.sub(rf"(?:^|(?<=::)){_CACHE}", "", url)
+
+
+def join(folder: str, name: str) -> str:
+    """The URL of something below a folder, which may lie in an archive."""
+    caches, path, archive = split_chain(folder)
+    slash = "/" if name and not path.endswith("/") else ""
+    return f"{caches}{path}{slash}{name}{archive}"
+
+
+def below(folder: str, url: str) -> str:
+    """The name that `join` would add to a folder to give a URL."""
+    return split_chain(url)[1][len(split_chain(folder)[1]) :].removeprefix("/")
 
 
 def contains(folder: str, url: str) -> bool:

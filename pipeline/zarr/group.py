@@ -98,18 +98,18 @@ class ZarrGroup(ArrayGroup):
 
     def objects_of(self, name: str) -> Iterator[tuple[str, Entry]]:
         """Every object below an array, with its key."""
-        folder = f"{self.url}/{name}"
-        return ((entry.url[len(folder) + 1 :], entry) for entry in self._reader.scan(folder))
+        folder = urls.join(self.url, name)
+        return ((urls.below(folder, entry.url), entry) for entry in self._reader.scan(folder))
 
     def objects_in_keys(self, name: str) -> Iterator[tuple[str, Entry, str]]:
         """As `objects_of`, each with the version that stands for it in a stage's key."""
-        folder = f"{self.url}/{name}"
-        return ((entry.url[len(folder) + 1 :], entry, own) for entry, own in self._reader.scan_for_keys(folder))
+        folder = urls.join(self.url, name)
+        return ((urls.below(folder, entry.url), entry, own) for entry, own in self._reader.scan_for_keys(folder))
 
     def versions(self, name: str) -> Versions:
         """What holds the objects of another tool's array to the versions that they had when they were first read."""
         if name not in self._versions:
-            new = Versions(f"{self.url}/{name}", self._arrays[name].shape, self._object_shape(name))
+            new = Versions(urls.join(self.url, name), self._arrays[name].shape, self._object_shape(name))
             self._versions.setdefault(name, new)
         return self._versions[name]
 
@@ -128,7 +128,7 @@ class ZarrGroup(ArrayGroup):
         versions = self.versions(name)
         along = [[step // versions.object_shape[a]] if a == axis else range(n) for a, n in enumerate(versions.counts)]
         keys = map(array.metadata.encode_chunk_key, itertools.product(*along))
-        return any(self._reader.listed_version(f"{self.url}/{name}/{key}") is not None for key in keys)
+        return any(self._reader.listed_version(urls.join(self.url, f"{name}/{key}")) is not None for key in keys)
 
     def reader(self, name: str) -> BoxReader:
         if name not in self._readers:
@@ -140,10 +140,10 @@ class ZarrGroup(ArrayGroup):
         return None if isinstance(reader := self.reader(name), Fetched) else reader
 
     def _open_reader(self, name: str) -> BoxReader:
-        info, url = self.arrays[name], f"{self.url}/{name}"  # describing an array refuses the pickle codec
+        info, url = self.arrays[name], urls.join(self.url, name)  # describing an array refuses the pickle codec
         try:
             if "::" in url:
-                raise Unsupported("an archive")
+                raise Unsupported("a chained URL")
             versions = None if self.ours else self.versions(name)
             encoding = Encoding.of(self.metadata(name), info.dtype, self._arrays[name].fill_value)
         except Unsupported as unsupported:
@@ -165,7 +165,7 @@ class ZarrGroup(ArrayGroup):
             raise
         except Exception as error:  # each codec has its own
             rows = ", ".join(f"{part.start}:{part.stop}" for part in box)
-            raise damaged(f"{self.url}/{name}", f"within [{rows}], {error}", self.ours) from error
+            raise damaged(urls.join(self.url, name), f"within [{rows}], {error}", self.ours) from error
 
     def _describe(self, name: str, array: zarr.Array[Any]) -> ArrayInfo:
         attrs: dict[str, Any] = dict(array.attrs)
@@ -240,7 +240,11 @@ class _Described(Mapping[str, ArrayInfo]):
 
 def _is_ours(reader: RangeReader, url: str, group: zarr.Group) -> bool:
     seal = group.attrs.get(SEAL_ATTR)
-    return bool(seal) and group.metadata.zarr_format == 3 and seal_holds(str(seal), reader.read(f"{url}/zarr.json"))
+    return (
+        bool(seal)
+        and group.metadata.zarr_format == 3
+        and seal_holds(str(seal), reader.read(urls.join(url, "zarr.json")))
+    )
 
 
 def _open(reader: RangeReader, url: str) -> tuple[zarr.Group, bool]:
@@ -262,7 +266,7 @@ def _open(reader: RangeReader, url: str) -> tuple[zarr.Group, bool]:
     try:
         return attempt("read", url, request)
     except (FileNotFoundError, PipelineError) as error:
-        if not any(reader.storage.read_if_present(f"{url}/{name}") for name in ("zarr.json", ".zgroup")):
+        if not any(reader.storage.read_if_present(urls.join(url, name)) for name in ("zarr.json", ".zgroup")):
             raise DataError(
                 f"there is no zarr group at {urls.redact(url)}",
                 hint="give the folder that holds zarr.json or .zgroup; other formats become one by run(Fetch(url=...))",

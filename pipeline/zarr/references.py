@@ -69,7 +69,7 @@ class ReferencedGroup(ZarrGroup):
 
     def __init__(self, storage: Storage, references: References, path: str = "") -> None:
         self._references, self._path = references, path.strip("/")
-        url = f"{references.url}/{self._path}".removesuffix("/")
+        url = urls.join(references.url, self._path)
         folders = [key.rpartition("/")[0] for key in references.metadata if key.endswith(("zarr.json", ".zgroup"))]
         if self._path not in folders:
             hint = "correct `group` in `format` on fetch" if self._path else None
@@ -117,10 +117,10 @@ class _Redirected(RangeReader):
             list(pool.map(self._entry, sorted(_mutable_targets(chunks) - self._entries.keys())))
         for key, chunk in chunks.items():
             if isinstance(chunk, bytes):
-                yield Entry(f"{folder}/{key}", len(chunk), _digest(chunk))
+                yield Entry(urls.join(folder, key), len(chunk), _digest(chunk))
             else:
                 version = "" if chunk.is_immutable else self._entry(chunk.url).version
-                yield Entry(f"{folder}/{key}", self._size(chunk), _version(chunk, version))
+                yield Entry(urls.join(folder, key), self._size(chunk), _version(chunk, version))
 
     def scan_for_keys(self, folder: str) -> Iterator[tuple[Entry, str]]:
         chunks = self._chunks_of(self._key(folder))
@@ -176,7 +176,7 @@ class _Redirected(RangeReader):
         return False
 
     def _key(self, url: str) -> str:
-        return url[len(self._references.url) :].strip("/")
+        return urls.below(self._references.url, url).strip("/")
 
     def _chunks_of(self, path: str) -> Mapping[str, Reference | bytes]:
         if path not in self._chunks:

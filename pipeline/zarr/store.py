@@ -50,7 +50,7 @@ class ReadOnlyStore(Store):
             start, stop = byte_range.start, byte_range.end
         elif byte_range is not None:
             start = byte_range.offset if isinstance(byte_range, OffsetByteRequest) else -byte_range.suffix
-        url = _join(self._url, key)
+        url = urls.join(self._url, key)
         in_thread = asyncio.to_thread if urls.is_local(url) else _blocking
         versions = self.versions.get(key.partition("/")[0])
         try:
@@ -75,7 +75,7 @@ class ReadOnlyStore(Store):
         return await asyncio.gather(*(self.get(key, prototype, byte_range) for key, byte_range in key_ranges))
 
     async def exists(self, key: str) -> bool:
-        return bool(await _blocking(self._reader.storage.exists, _join(self._url, key)))
+        return bool(await _blocking(self._reader.storage.exists, urls.join(self._url, key)))
 
     async def set(self, key: str, value: Buffer) -> None:
         self._check_writable()
@@ -87,11 +87,11 @@ class ReadOnlyStore(Store):
         return self.list_prefix("")
 
     async def list_prefix(self, prefix: str) -> AsyncIterator[str]:
-        for entry in await _blocking(self._reader.storage.walk, _join(self._url, prefix)):
-            yield _path(entry.url)[len(_path(self._url)) :].lstrip("/")
+        for entry in await _blocking(self._reader.storage.walk, urls.join(self._url, prefix.rstrip("/"))):
+            yield urls.below(self._url, entry.url)
 
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:
-        for name in await _blocking(self._reader.names, _join(self._url, prefix)):
+        for name in await _blocking(self._reader.names, urls.join(self._url, prefix.rstrip("/"))):
             yield name
 
 
@@ -108,16 +108,6 @@ def _refuse_uneven_chunks(url: str, metadata: bytes) -> None:
                 f"{place} has chunks of differing sizes (a rectilinear grid), which cannot be read",
                 hint="write it again with chunks of one size, as with xarray's `data.chunk(time=100).to_zarr(...)`",
             )
-
-
-def _path(url: str) -> str:
-    return url.partition("::")[0]
-
-
-def _join(url: str, key: str) -> str:
-    """In a chained URL such as `zip://a.zarr::s3://b/all.zip`, the path is the first link's."""
-    path = _path(url)
-    return (path if path.endswith("/") or not key else path + "/") + key.rstrip("/") + url[len(path) :]
 
 
 def _reopen(storage: Any, url: str, was_written: Callable[[str], bool] | None) -> ReadOnlyStore:

@@ -85,7 +85,7 @@ class Versions:
             self.on_absent(box_of(place, self.object_shape))
 
     def _place(self, url: str) -> tuple[int, ...] | None:
-        return place_of(url[len(self._url) + 1 :], len(self.counts))
+        return place_of(urls.below(self._url, url), len(self.counts))
 
     def _differs_from_listing(self, url: str, place: tuple[int, ...], found: int) -> bool:
         if self._listing is None or not _lies_in(place, self._listing.marks):

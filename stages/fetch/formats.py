@@ -126,7 +126,7 @@ def _unknown(head: bytes, url: str) -> DataError:
     if head[:1] == b"\x80" and head[1:2] in b"\x02\x03\x04\x05":
         return DataError("it is a pickle, which can run any code", hint="where you trust it, save it with np.savez")
     if head.startswith(b"PK\x03\x04"):
-        return DataError("it is a zip file", hint=f"unpack it, or write zip://*::{urls.redact(url)}")
+        return DataError("it is a zip file", hint=f"unpack it, or write zip://::{urls.redact(url)}")
     hint = (
         f'if it should be of a known format, {_UNKNOWN_HINT}; to add a reader, see "Your own format" in docs/sources.md'
     )

@@ -9,7 +9,7 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from pipeline import ConfigError, DataError, Entry, Storage, urls
@@ -17,7 +17,7 @@ from pipeline import ConfigError, DataError, Entry, Storage, urls
 SPLIT_ORDER = ("train", "val", "test")
 ICECHUNK = "ICE\N{ICE CUBE}CHUNK".encode()
 """The first bytes of each file of an Icechunk repository."""
-_ZARR_MARKERS = ("/zarr.json", "/.zgroup")
+_ZARR_MARKERS = ("zarr.json", ".zgroup")
 _OTHER_MARKERS = {
     "repo": ("icechunk", ICECHUNK),
     "refs/branch.main/ref.json": ("icechunk", b'"snapshot"'),
@@ -41,7 +41,7 @@ _SPLITS |= {"test": "test", "testing": "test", "t10k": "test"}
 
 def match(storage: Storage, pattern: str) -> list[Entry]:
     may_be_store = not glob.has_magic(pattern) and pattern.endswith(_STORE_ENDINGS)
-    if urls.is_web(pattern) and may_be_store and _is_store(storage, pattern):
+    if not urls.can_be_listed(pattern) and may_be_store and _is_store(storage, pattern):
         return [Entry(pattern, 0, "", is_folder=True)]  # a web server need not admit to having folders
     if entries := storage.glob(pattern):
         return entries
@@ -62,20 +62,29 @@ def expand(storage: Storage, found: Sequence[Entry]) -> list[Entry]:
 
 def _data_in(storage: Storage, folder: str) -> list[Entry]:
     below = storage.walk(folder)
-    stores = {e.url.rpartition("/")[0] for e in below if e.url.endswith(_ZARR_MARKERS)}
-    marked = {e.url.removesuffix(f"/{m}") for e in below for m in _OTHER_MARKERS if e.url.endswith(f"/{m}")}
-    stores |= {url for url in marked - stores if other_store(storage, url)}
-    found = [*below, *(Entry(url, 0, "", is_folder=True) for url in stores)]
-    found = [entry for entry in found if not _lies_in(entry.url, stores)]
-    data = [entry for entry in found if not _NOT_DATA.search(f"/{entry.url[len(folder) :]}")]
+    caches, root, archive = urls.split_chain(folder)
+    found = {urls.split_chain(entry.url)[1]: entry for entry in below}
+    stores = _marked(found, _ZARR_MARKERS)
+    stores |= {
+        path for path in _marked(found, _OTHER_MARKERS) - stores if other_store(storage, caches + path + archive)
+    }
+    found |= {path: Entry(caches + path + archive, 0, "", is_folder=True) for path in stores}
+    outermost = [path for path in found if not _lies_in(path, stores)]
+    data = [found[path] for path in outermost if not _NOT_DATA.search(f"/{path[len(root) :]}")]
     if not data:
         raise DataError(f"the folder {urls.redact(folder)} holds no data", field="url")
     return sorted(data, key=lambda entry: urls.natural_key(entry.url))
 
 
+def _marked(paths: Collection[str], markers: Iterable[str]) -> set[str]:
+    """The folders that hold one of the markers."""
+    endings = [f"/{marker}" for marker in markers]
+    return {path.removesuffix(ending) for ending in endings for path in paths if path.endswith(ending)}
+
+
 def path_of(url: str) -> str:
-    """A URL without its secrets, and without the archive that it may lie in."""
-    return urls.redact(url).partition("::")[0]
+    """A URL without its secrets, its caches, and the archive that it may lie in."""
+    return urls.split_chain(urls.redact(url))[1]
 
 
 def file_name(url: str) -> str:
@@ -84,13 +93,13 @@ def file_name(url: str) -> str:
 
 def beside(url: str, path: str) -> str:
     """The URL of a path that starts in a file's folder, which may lie in an archive."""
-    if urls.is_local(url):
-        return os.path.normpath(os.path.join(os.path.dirname(url), path))
-    inner, chained, archive = url.partition("::")
+    caches, inner, archive = urls.split_chain(url)
+    if urls.is_local(inner):
+        return caches + os.path.normpath(os.path.join(os.path.dirname(inner), path))
     scheme, _, rest = inner.partition("://")
-    place, mark, query = rest.partition("?") if urls.is_web(url) else (rest, "", "")
+    place, mark, query = rest.partition("?") if urls.is_web(inner) else (rest, "", "")
     place = posixpath.normpath(posixpath.join(posixpath.dirname(place), path))
-    return f"{scheme}://{place}{mark}{query}{chained}{archive}"
+    return f"{caches}{scheme}://{place}{mark}{query}{archive}"
 
 
 def stem(name: str) -> str:
@@ -139,7 +148,7 @@ def naming(entry: Entry) -> Iterator[None]:
 def other_store(storage: Storage, url: str) -> str | None:
     """The format of a folder that stands for a zarr group, though it is none."""
     for marker, (form, sign) in _OTHER_MARKERS.items():
-        path = f"{url}/{marker}"
+        path = urls.join(url, marker)
         is_file = os.path.isfile(path) if urls.is_local(url) else storage.exists(path)
         # `repo` may be any file of a user's, and of any size.
         with contextlib.suppress(FileNotFoundError):
@@ -153,16 +162,16 @@ def _is_store(storage: Storage, url: str) -> bool:
 
 
 def is_zarr(storage: Storage, url: str) -> bool:
-    return any(storage.read_if_present(url + marker) for marker in _ZARR_MARKERS)
+    return any(storage.read_if_present(urls.join(url, marker)) for marker in _ZARR_MARKERS)
 
 
 def zarr_attrs(storage: Storage, url: str) -> dict[str, Any]:
     """Those of a zarr group, without opening it; none if there is no such group. Damage raises ValueError."""
-    if text := storage.read_if_present(f"{url}/zarr.json"):
+    if text := storage.read_if_present(urls.join(url, "zarr.json")):
         document = json.loads(text)
         attrs = document.get("attributes", {}) if isinstance(document, dict) else None
     else:
-        attrs = json.loads(storage.read_if_present(f"{url}/.zattrs") or "{}")
+        attrs = json.loads(storage.read_if_present(urls.join(url, ".zattrs")) or "{}")
     if not isinstance(attrs, dict):
         raise ValueError("its attributes are no mapping")
     return attrs

@@ -45,9 +45,9 @@ class OmeZarr(ImageReader):
                 raise DataError(f"it has {len(pyramid.levels)} levels, so no level {self.level}", field="format")
             image = pyramid.level(self.level)
             levels = {UNNAMED: image}
-            masks = _attributes(storage, f"{url}/labels").get("labels", ()) if self.labels else ()
+            masks = _attributes(storage, urls.join(url, "labels")).get("labels", ()) if self.labels else ()
             for name in masks:
-                own = _Pyramid(_attributes(storage, f"{url}/labels/{name}"), f"labels/{name}/", group)
+                own = _Pyramid(_attributes(storage, urls.join(url, f"labels/{name}")), f"labels/{name}/", group)
                 levels[name] = own.mask_of(image, name, url)
             names = np.array([str(own.get("label") or "") for own in attrs.get("omero", {}).get("channels", ())])
         if pyramid.version < "0.4" and _is_nested_unsaid(group, image.path, pyramid.version):
@@ -204,9 +204,9 @@ def _image_in(storage: Storage, url: str) -> str:
         raise DataError("it is a plate of many images", hint=hint)
     if _SERIES not in attrs:
         raise DataError("it has no `multiscales`, so it is no OME-Zarr image", hint="leave out `format`")
-    if _attributes(storage, f"{url}/1"):
+    if _attributes(storage, urls.join(url, "1")):
         raise DataError("it is a series of several images", hint=f"write `url: {name}/0`, or {name}/[0-9]* for all")
-    return f"{url}/0"
+    return urls.join(url, "0")
 
 
 def _attributes(storage: Storage, url: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pipeline import ArrayInfo, Entry, ReferencedGroup, References, Storage, ZarrGroup, urls
 from stages.fetch.readers import anemoi
 from stages.sources.chunked import ChunkedStore
-from stages.sources.files import is_zarr
+from stages.sources.files import is_zarr, path_of
 from stages.sources.reader import POINTERS, Contents, Reader
 
 
@@ -32,11 +32,11 @@ class Zarr(Reader):
 
 
 def _groups_below(storage: Storage, url: str) -> list[str]:
-    if urls.is_web(url):  # it cannot be listed
+    if not urls.can_be_listed(url):
         return []
-    markers = [entry.url for name in (".zgroup", "zarr.json") for entry in storage.glob(f"{url}/*/{name}")]
-    groups = [own for own in markers if own.endswith(".zgroup") or b'"group"' in storage.read(own)]
-    return sorted(own.split("/")[-2] for own in groups)
+    groups = storage.glob(urls.join(url, "*/.zgroup"))
+    groups += [node for node in storage.glob(urls.join(url, "*/zarr.json")) if b'"group"' in storage.read(node.url)]
+    return sorted(path_of(group.url).split("/")[-2] for group in groups)
 
 
 def referenced(storage: Storage, references: References, path: str) -> Contents:
@@ -65,10 +65,11 @@ def _doubts(group: ZarrGroup) -> list[str]:
 def _inherited(storage: Storage, group: ZarrGroup) -> dict[str, ZarrGroup]:
     """The coordinates that a group within a store takes from its parents, each with the parent that has it."""
     found: dict[str, ZarrGroup] = {}
-    url = group.url
-    while ".zarr/" in url or (urls.is_local(url) and not group.ours):
-        url = url.rpartition("/")[0]
-        if not url or not is_zarr(storage, url):
+    caches, path, archive = urls.split_chain(group.url)
+    while ".zarr/" in path or (urls.is_local(path) and not group.ours):
+        path = path.rpartition("/")[0]
+        url = caches + path + archive
+        if not path or not is_zarr(storage, url):
             break
         parent = ZarrGroup(storage, url)
         sizes = {dim: n for info in group.arrays.values() for dim, n in zip(info.dims, info.shape, strict=True)}

@@ -1,0 +1,156 @@
+"""fsspec's chained URLs: files and zarr groups in archives, and behind its caches."""
+
+import errno
+import shutil
+import tarfile
+import zipfile
+
+import numpy as np
+import pytest
+import xarray as xr
+from fsspec import AbstractFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
+from fsspec.implementations.zip import ZipFileSystem
+from helpers import weather, write_files
+from images import ome_zarr
+
+from pipeline import DataError, ShardedDataset, Storage, StorageError, run
+from stages import Fetch
+
+URLS = [
+    "simplecache::{}/all.nc",
+    "simplecache::{}/files/*.nc",
+    "filecache::{}/files",
+    "blockcache::{}/stores",
+    "simplecache://::{}/stores/a.zarr",
+    "zip://*.nc::{}/files.zip",
+    "zip://*.nc::simplecache::{}/files.zip",
+    "simplecache::zip://*.nc::{}/files.zip",
+    "zip::{}/files.zip",
+    "tar://files/*.nc::{}/files.tar",
+    "zip://a.zarr::{}/stores.zip",
+    "zip://::{}/stores.zip",
+    "zip://::{}/version_2.zip",
+]
+
+
+def zipped(folder):
+    return shutil.make_archive(str(folder), "zip", folder)
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    root = tmp_path_factory.mktemp("chained") / "data"
+    (root / "files").mkdir(parents=True)
+    write_files(root / "files", 2)
+    weather(16).to_netcdf(root / "all.nc")
+    weather(16).to_zarr(root / "stores/a.zarr", consolidated=False)
+    weather(16).to_zarr(root / "version_2", zarr_format=2)
+    for name in ("files", "stores", "version_2"):
+        zipped(root / name)
+    with tarfile.open(root / "files.tar", "w") as archive:
+        archive.add(root / "files", "files")
+    return root
+
+
+def fetched(url, cache, storage=None, **fields):
+    return run(Fetch(url=url, **fields), cache=cache, storage=storage).open().load()
+
+
+def test_every_chain_gives_the_data_from_a_disk(sources, cache):
+    for url in URLS:
+        xr.testing.assert_equal(fetched(url.format(sources), cache, partition_rows=5), weather(16))
+
+
+def test_every_chain_reaches_a_bucket_with_its_options(sources, cache, bucket):
+    root = bucket.upload(sources)
+    for url in URLS:
+        xr.testing.assert_equal(fetched(url.format(root), cache, bucket.storage, partition_rows=5), weather(16))
+
+
+@pytest.mark.parametrize(
+    ("prefix", "url"),
+    [
+        ("simplecache::s3://", "simplecache::{}/all.nc"),
+        ("simplecache::zip://", "simplecache::zip://*.nc::{}/files.zip"),
+    ],
+)
+def test_options_may_be_nested_by_link_as_fsspec_has_them(sources, cache, bucket, tmp_path, prefix, url):
+    storage = {prefix: {"s3": bucket.options, "cache_storage": str(tmp_path / "copies")}}
+    xr.testing.assert_equal(fetched(url.format(bucket.upload(sources)), cache, storage), weather(16))
+
+
+def test_a_cache_never_serves_the_earlier_content_of_a_file(tmp_path, cache, bucket):
+    for data in (weather(), weather() + 1):
+        data.to_netcdf(tmp_path / "a.nc")
+        url = f"simplecache::{bucket.upload(tmp_path / 'a.nc')}"
+        xr.testing.assert_equal(fetched(url, cache, bucket.storage), data)
+
+
+def test_two_colons_in_the_names_of_objects_make_no_chain(tmp_path, cache, bucket):
+    (tmp_path / "runs").mkdir()
+    for number in range(2):
+        weather(8, 8 * number).to_netcdf(tmp_path / f"runs/air::{number}.nc")
+    xr.testing.assert_equal(fetched(str(tmp_path / "runs"), cache), weather(16))
+    storage = Storage(bucket.storage)
+    for path in (tmp_path / "runs").iterdir():
+        storage.write(f"{bucket.url}/runs/{path.name}", path.read_bytes())
+    xr.testing.assert_equal(fetched(f"{bucket.url}/runs", cache, bucket.storage), weather(16))
+
+
+def test_a_changed_store_in_an_archive_is_fetched_again(tmp_path, cache):
+    for data in (weather(), weather() + 1):
+        data.to_zarr(tmp_path / "a.zarr", mode="w", zarr_format=2)
+        xr.testing.assert_equal(fetched(f"zip://::{zipped(tmp_path / 'a.zarr')}", cache), data)
+
+
+def test_a_sharded_store_in_an_archive_is_read_in_place(tmp_path, cache):
+    data = weather(16)
+    sizes = data.air.shape[1:]
+    data.to_zarr(
+        tmp_path / "a.zarr", encoding={"air": {"chunks": (2, *sizes), "shards": (8, *sizes)}}, consolidated=False
+    )
+    stage = Fetch(url=f"zip://::{zipped(tmp_path / 'a.zarr')}", in_place=True)
+    with pytest.warns(UserWarning, match="zarr-python decodes it"):
+        batches = [batch["air"] for batch in ShardedDataset(stage, cache=cache, batch_size=4, shuffle=False)]
+    np.testing.assert_array_equal(np.concatenate(batches), data.air)
+
+
+def test_an_archive_is_opened_once_for_each_version(tmp_path, monkeypatch):
+    storage, openings, works = Storage(), [], ZipFileSystem.__init__
+    monkeypatch.setattr(ZipFileSystem, "__init__", lambda *given: openings.append(works(*given)))
+    for text in (b"first", b"the second"):
+        with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+            archive.writestr("a", text)
+        assert [storage.read(f"zip://a::{tmp_path}/all.zip") for _ in range(3)] == [text] * 3
+    assert len(openings) == 2
+
+
+def test_an_archive_that_is_cut_short_is_named(sources, tmp_path, cache):
+    (tmp_path / "cut.zip").write_bytes((sources / "files.zip").read_bytes()[:-100])
+    with pytest.raises(DataError, match=r"cut.zip is not a whole zip file"):
+        fetched(f"zip://*.nc::{tmp_path}/cut.zip", cache)
+
+
+def test_an_ome_zarr_in_an_archive_keeps_its_labels(tmp_path, cache):
+    values = np.arange(48, dtype="u2").reshape(6, 8)
+    ome_zarr(tmp_path / "set/a.zarr", [values], "yx", labels={"cells": {"levels": [values % 3], "axes": "yx"}})
+    data = fetched(f"zip://a.zarr::{zipped(tmp_path / 'set')}", cache)
+    np.testing.assert_array_equal(data.image[0], values)
+    np.testing.assert_array_equal(data.cells[0], values % 3)
+
+
+def test_a_folder_that_cannot_be_listed_is_an_error_behind_a_cache_too(monkeypatch, tmp_path):
+    storage, root, works = Storage(), f"memory:/{tmp_path}", MemoryFileSystem.ls
+    for key in ("2020/a.nc", "2021/a.nc"):
+        storage.write(f"{root}/{key}", b"")
+
+    def ls(system, path, **options):
+        if path.endswith("2021"):
+            raise OSError(errno.EIO, "the disk has failed")
+        return works(system, path, **options)
+
+    monkeypatch.setattr(MemoryFileSystem, "ls", ls)
+    monkeypatch.setattr(MemoryFileSystem, "find", AbstractFileSystem.find)  # a folder at a time, as over SFTP
+    with pytest.raises(StorageError, match="the disk has failed"):
+        storage.glob(f"simplecache::{root}/*/a.nc")
