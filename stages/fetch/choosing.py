@@ -9,13 +9,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from pipeline import DataError, Entry, Storage, ZarrGroup, axes, urls
+from pipeline import ArrayInfo, DataError, Entry, Storage, ZarrGroup, axes, urls
 from stages.fetch import formats
 from stages.fetch.declare import Choices
 from stages.fetch.readers import anemoi, ome_zarr
 from stages.fetch.readers.tables import Table
 from stages.sources.files import naming
 from stages.sources.reader import ImageReader, Reader
+
+_UNNAMED_AXIS = "dim_0"
+_OF_A_LEVEL = re.compile(rf"s?\d+(_dim_\d+)?|{_UNNAMED_AXIS}")
+"""What plain zarr calls a pyramid's arrays, such as `0` or `s0`, and their axes."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +38,8 @@ class Chooser:
             may_differ = len(self.entries) > 1 and not entry.is_folder
             return self._other_format(entry, self.named) if may_differ else ""
         form = self._detect(entry)
-        if form == "anemoi" and anemoi.DATA in (self.choices.variables or ()):
-            return "zarr"  # its one array is asked for as it is stored
+        if form == "anemoi" and (self.choices.dims or self.choices.names & anemoi.STORED_NAMES):
+            return "zarr"  # its arrays are asked for as they are stored
         if form == "ome_zarr":
             with self._lock:  # remote files are opened on many threads, and one answers for all
                 return "zarr" if self._asks_for_levels() or self._images_are_arrays else form
@@ -59,37 +63,49 @@ class Chooser:
         return form if isinstance(named, ImageReader) and formats.is_other_image(form, named) else ""
 
     def _asks_for_levels(self) -> bool:
-        """Whether fields speak of a pyramid's arrays as they are stored, whose names are such as `0` or `s0`."""
-        names_a_level = any(re.fullmatch(r"s?\d+", name) for name in self.choices.variables or ())
+        """Whether fields speak of a pyramid's arrays as they are stored."""
+        names = self.choices.names
+        names_a_level = "image" not in names and any(map(_OF_A_LEVEL.fullmatch, names))  # a mask may be named `0`
         return bool(self.choices.dims or self.choices.along or names_a_level)
 
     @cached_property
     def _images_are_arrays(self) -> bool:
         """Whether the OME-Zarr images make a dataset as plain zarr. Released catalogs read them so, and still must.
 
-        They do if each has one level whose axes have names, their shapes fit together, and no field speaks of images.
+        They do if their shapes fit together, no field speaks of images, and either each has one level whose axes have
+        names, or `fill_value` is given, which plain zarr needs as soon as an image holds a zero.
         """
         if self.choices.patterns or self.choices.tile:
             return False
+        gives_a_fill = self.choices.fill_value is not None and not self.choices.in_place
         lengths: dict[str, int] = {}
-        levels: dict[str, str] = {}
+        stores: dict[str, str] = {}
         for entry in self.entries:
             if not formats.is_image(form := self._detect(entry)):
                 continue
-            with naming(entry):
-                level = ome_zarr.only_level(self.storage, entry.url) if form == "ome_zarr" else None
-                info = ZarrGroup(self.storage, entry.url).arrays.get(level) if level else None
-            if not level or not info or not info.dims or info.dims[0] == "dim_0":
+            levels = self._levels(entry) if form == "ome_zarr" else {}
+            is_one_named_level = len(levels) == 1 and all(_UNNAMED_AXIS not in info.dims for info in levels.values())
+            if not levels or not (gives_a_fill or is_one_named_level):
                 return False
-            joined_along = None if self.choices.stack else axes.sample_axis([info.dims])
-            for dim, length in zip(info.dims, info.shape, strict=True):
-                if dim != joined_along and lengths.setdefault(dim, length) != length:
-                    return False
-            levels.setdefault(level, entry.url)
+            for level, info in levels.items():
+                joined_along = None if self.choices.stack else axes.sample_axis([info.dims])
+                for dim, length in zip(info.dims, info.shape, strict=True):
+                    scope = f"{entry.url} {dim}" if dim == joined_along else dim  # stores may differ in their rows
+                    if lengths.setdefault(scope, length) != length:
+                        return False
+                stores.setdefault(level, entry.url)
         wanted = self.choices.variables or self.choices.kinds
-        if wanted and levels.keys().isdisjoint(wanted):
+        if (wanted and stores.keys().isdisjoint(wanted)) or "image" in self.choices.names - stores.keys():
             return False
-        first = urls.redact(next(iter(levels.values())))
+        first = urls.redact(next(iter(stores.values())))
         advice = "add `format: ome_zarr` to read such stores as images, or `format: zarr` to keep it so"
-        warnings.warn(f"{first} has one level, and is read as arrays; {advice}", stacklevel=1)
+        warnings.warn(f"{first} is read as plain arrays, as earlier releases read it; {advice}", stacklevel=1)
         return True
+
+    def _levels(self, entry: Entry) -> dict[str, ArrayInfo]:
+        """The arrays that plain zarr would give for an image's levels; none unless it gives them all."""
+        with naming(entry):
+            names = ome_zarr.level_paths(self.storage, entry.url)
+            arrays = ZarrGroup(self.storage, entry.url).arrays
+            are_plain = all("/" not in name and name in arrays and arrays[name].dims for name in names)
+            return {name: arrays[name] for name in names} if are_plain else {}

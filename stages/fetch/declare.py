@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline import ArrayInfo, ConfigError, DataError, View, axes, files, quantities, suggest
+from stages.coordinates import picks
 from stages.fetch.images.canvas import Canvas
 from stages.sources import sizes
 from stages.sources.files import SPLIT_ORDER, file_name, split_in, stem, variable_of
@@ -28,7 +29,7 @@ _SLICED = re.compile(r"(.*?)(?:\[(-?\d*):(-?\d*)\])?")
 
 @dataclass(frozen=True)
 class Choices:
-    """The fields of `fetch` that decide how a single file is read."""
+    """The fields of `fetch` that decide how its files are read."""
 
     variables: Sequence[str] | None
     along: str | None
@@ -44,6 +45,8 @@ class Choices:
     patterns: Mapping[str, str]
     tile: Tile
     float64: Sequence[str]
+    select: Mapping[str, picks.Pick]
+    in_place: bool
     canvas: Canvas | None = None
     """No field: what the images have decided together, once all their headers are known."""
 
@@ -59,6 +62,12 @@ class Choices:
             kinds={flat(name): kind for name, kind in given.kinds.items()},
             weights=given.weights and flat(given.weights),
         )
+
+    @property
+    def names(self) -> set[str]:
+        """The variables and axes that the fields speak of."""
+        fields = (self.variables, self.select, self.coords, self.static, self.attrs, self.units, self.kinds)
+        return {name for field in (*fields, self.float64) for name in field or ()}
 
 
 @dataclass(frozen=True)

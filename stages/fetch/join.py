@@ -63,14 +63,7 @@ class Joined:
     """What has been made of the files together, for `inspect`."""
 
 
-def join(
-    files: Sequence[File],
-    choices: Choices,
-    where: Mapping[str, picks.Pick],
-    overlap: Overlap,
-    allow_gaps: bool,
-    in_place: bool,
-) -> Joined:
+def join(files: Sequence[File], choices: Choices, overlap: Overlap, allow_gaps: bool) -> Joined:
     _check_names(files, choices)
     files = reconcile.with_moving_grids([file for file in files if file.template.data_vars])
     if not files:
@@ -101,7 +94,7 @@ def join(
         grid.template.variables[axes.TIME].attrs |= stamp
 
     along = {axis, "split", *(name for file in filled for name in file.header.labels)}
-    inner = {name: pick for name, pick in where.items() if name not in along}
+    inner = {name: pick for name, pick in choices.select.items() if name not in along}
     template, steps = picks.cut(grid.template, inner, "select", also=along & {axis})
     groups = _group(grid, steps)
     sequences = [
@@ -114,8 +107,8 @@ def join(
     rows = join_rows(sequences, axis, overlap, allow_gaps)
     if stamp and axes.TIME in rows.labels:
         rows.labels[axes.TIME].attrs |= stamp
-    outer = {name: pick for name, pick in where.items() if name in along}
-    rows = _selected(rows, outer, allow_gaps, in_place)
+    outer = {name: pick for name, pick in choices.select.items() if name in along}
+    rows = _selected(rows, outer, allow_gaps, choices.in_place)
 
     template, known = _known(template, rows, list(groups.values()))
     slabs = [[slab for slab in own if slab.name not in known] for own in groups.values()]

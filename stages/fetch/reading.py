@@ -40,7 +40,6 @@ class Reading:
     joined: Joined
     choices: Choices
     reader: Reader | None
-    in_place: bool = False
     warned: Counter[tuple[str, str]] = field(default_factory=Counter)
     _groups: dict[tuple[Any, ...], DecodedFile] = field(default_factory=dict)
 
@@ -153,7 +152,7 @@ class Reading:
         with opened(reader, storage, file.entry, self.choices, file.header.axis) as decoded:
             if decoded.contents.store:
                 self._watch(file, decoded, decoded.contents.store)
-                if self.in_place or len(self._groups) < _MOST_OPEN:
+                if self.choices.in_place or len(self._groups) < _MOST_OPEN:
                     self._groups[key] = decoded
             yield decoded
 
@@ -161,7 +160,7 @@ class Reading:
         """Make it an error to read a chunk that is not the one that was planned with, or a row that has no chunk."""
         for name, listing in file.listings.items():
             store.group.expect(name, listing)
-        if self.in_place:
+        if self.choices.in_place:
             parts = self.parts(range(self.joined.rows.size))
             rows = np.unique(np.concatenate([file_rows for other, _, file_rows in parts if other.entry == file.entry]))
             arrays = store.with_values(decoded.row_axes(file.header.axis, file.template, file.header.labels))

@@ -132,14 +132,14 @@ class Fetch(DataStage):
         choices = Choices.of(self)
         check_patterns(self.patterns)
         files, reader = Scanner(surveyor, choices, self.format, self.immutable).scan(globs)
-        files, canvas = lay_out(files, choices, self.in_place)
+        files, canvas = lay_out(files, choices)
         choices = replace(choices, canvas=canvas)
         if canvas and (cut := sorted(self.select.keys() & canvas.shape.keys())):
             hint = f"cut them with `tile`, and select those by `corner_{cut[0]}`"
             raise ConfigError(f"each image has an axis '{cut[0]}' of its own", hint=hint, field=f"select.{cut[0]}")
         if self.in_place:
             self._check_in_place(files, reader)
-        joined = join(files, choices, self.select, self.overlap, self.gaps == "allow", self.in_place)
+        joined = join(files, choices, self.overlap, self.gaps == "allow")
         template = self._template(joined, choices, reader)
         index = self._index(joined, template)
         # What is passed on must be in the digest, so a file's history is left out of both.
@@ -152,7 +152,7 @@ class Fetch(DataStage):
         if not self.in_place:
             _check_row(files, schema)
             _warn_of_long_chunks(files, schema)
-        return Survey(files, Reading(joined, choices, reader, self.in_place), schema, layout)
+        return Survey(files, Reading(joined, choices, reader), schema, layout)
 
     def _template(self, joined: Joined, choices: Choices, reader: Reader | None) -> xr.Dataset:
         """That of the joined files, with marks on the variables that stay float64 and on those that tasks classify."""

@@ -31,7 +31,7 @@ _BY_CLASS = {"image": "{label}/{name}"}
 _IF_CLASSES = 'if the folders are classes, add `patterns: {image: "{label}/{name}"}`'
 
 
-def lay_out(files: Sequence[File], choices: Choices, in_place: bool) -> tuple[list[File], Canvas | None]:
+def lay_out(files: Sequence[File], choices: Choices) -> tuple[list[File], Canvas | None]:
     """The files with the rows and the templates that their images have on the canvas that they share."""
     chosen = [file for file in files if file.header.placement and file.template.data_vars]
     others = [file for file in files if not (file.header.placement and file.template.data_vars)]
@@ -58,7 +58,7 @@ def lay_out(files: Sequence[File], choices: Choices, in_place: bool) -> tuple[li
     shape = {dim: int(own.max()) for dim, own in lengths.items()}
     is_padded = any(own.min() < own.max() for own in lengths.values())
     canvas = Canvas(most, shape, is_padded, in_colour, choices.float64)
-    chunks = chosen[0].header.image_chunks if in_place else {}
+    chunks = chosen[0].header.image_chunks if choices.in_place else {}
     templates: dict[str, tuple[str, xr.Dataset]] = {}
     laid = []
     for name, group in samples.items():

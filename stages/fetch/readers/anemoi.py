@@ -19,6 +19,8 @@ DATA = "data"
 _DIMS = (axes.TIME, "variable", "ensemble", "cell")
 _COORDINATES = {axes.TIME: "dates", "latitude": "latitudes", "longitude": "longitudes"}
 _STATISTICS = {"mean": "mean", "std": "stdev", "min": "minimum", "max": "maximum"}
+STORED_NAMES = frozenset({DATA, "variable", *_COORDINATES.values(), *_STATISTICS.values()})
+"""The arrays and the axis that a dataset has only when it is read as plain zarr."""
 _KEPT_ATTRS = ("description", "attribution", "licence", "resolution")  # the others record how the store was built
 
 

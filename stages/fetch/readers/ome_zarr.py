@@ -186,12 +186,11 @@ def is_ome(attrs: Mapping[str, Any]) -> bool:
     return is_image or bool(own.keys() & {"plate", _SERIES})
 
 
-def only_level(storage: Storage, url: str) -> str | None:
-    """The name of an image's array, if it has just one level and that lies directly in its group."""
+def level_paths(storage: Storage, url: str) -> list[str]:
+    """Those of the arrays of a group's image, finest first. A collection of images has none."""
     with _parsing():
         pyramids = _attributes(storage, url).get("multiscales") or [{}]
-        paths = [str(level["path"]) for level in pyramids[0].get("datasets", ())]
-    return paths[0] if len(paths) == 1 and "/" not in paths[0] else None
+        return [str(level["path"]) for level in pyramids[0].get("datasets", ())]
 
 
 def _image_in(storage: Storage, url: str) -> str:

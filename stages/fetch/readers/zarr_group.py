@@ -57,8 +57,7 @@ def _doubts(group: ZarrGroup) -> list[str]:
         return []
     return [
         f"it is an Anemoi dataset, whose array 'data' holds {len(names)} variables. `normalize` pools them into one "
-        "mean and deviation, unless `per` names their axis; without `format: zarr` and `variables: [data]`, each "
-        "is a variable of its own"
+        "mean and deviation, unless `per` names their axis; with `format: anemoi`, each is a variable of its own"
     ]
 
 

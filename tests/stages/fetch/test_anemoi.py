@@ -42,7 +42,15 @@ def test_members_keep_their_axis_and_a_field_that_is_wrongly_called_constant_is_
     np.testing.assert_array_equal(found.tp.transpose("time", "ensemble", "cell"), values[:, 2])
 
 
-@pytest.mark.parametrize("fields", [{"variables": ["data"]}, {"format": "zarr", "variables": ["data"]}])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"variables": ["data"]},
+        {"format": "zarr", "variables": ["data"]},
+        {"select": {"variable": [0, 1, 2]}, "fill_value": "none"},
+        {"float64": ["data"], "fill_value": "none"},
+    ],
+)
 def test_the_one_array_can_still_be_read_with_a_warning(cache, tmp_path, fields):
     values = anemoi(tmp_path / "a.zarr")
     with pytest.warns(UserWarning, match="holds 3 variables. `normalize` pools"):

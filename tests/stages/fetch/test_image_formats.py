@@ -327,6 +327,34 @@ def test_one_level_with_named_axes_is_read_as_the_release_read_it(tmp_path, cach
         assert_array_equal(opened(Fetch(url=url, **fields), cache).image[0], parts[0])
 
 
+@pytest.mark.filterwarnings("ignore:.*read as plain arrays")
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"fill_value": "none"},
+        {"fill_value": 0},
+        {"variables": ["0"]},
+        {"select": {"dim_0": [0, 1, 2]}},
+        {"attrs": {"0": {"units": "m"}}},
+    ],
+)
+def test_a_pyramid_is_read_as_the_release_read_it_if_fields_speak_of_its_arrays(tmp_path, cache, fields):
+    values = noise(3, 8, 8) + 1
+    plain = opened(Fetch(url=ome_zarr(tmp_path / "a.zarr", [values, values[:, ::2, ::2]], "cyx"), **fields), cache)
+    assert plain["0"].dims == ("dim_0", "0_dim_1", "0_dim_2")
+    assert_array_equal(plain["0"], values)
+
+
+def test_a_pyramid_is_an_image_if_fields_speak_of_one_or_its_arrays_do_not_fit(tmp_path, cache):
+    values = noise(3, 8, 8) + 1
+    mask = {"0": {"levels": [np.ones((8, 8), "u1")], "axes": "yx"}}
+    url = ome_zarr(tmp_path / "a.zarr", [values, values[:, ::2, ::2]], "cyx", labels=mask)
+    for fields in ({"in_place": True}, {"variables": ["image", "0"]}, {"format": "ome_zarr"}):
+        assert_array_equal(opened(Fetch(url=url, fill_value=0, **fields), cache).image[0], values)
+    url = ome_zarr(tmp_path / "b.zarr", [values[0], values[0, ::2, ::2]], "yx")
+    assert_array_equal(opened(Fetch(url=url, fill_value=0), cache).image[0], values[0])
+
+
 def test_stores_of_one_level_that_cannot_be_joined_as_arrays_are_images(tmp_path, cache):
     one_level(tmp_path / "set/a.zarr", noise(4, 5, 6))
     one_level(tmp_path / "set/b.zarr", values := noise(4, 3, 6))
