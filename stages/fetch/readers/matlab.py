@@ -25,7 +25,8 @@ class Matlab(Reader):
     """Version 7.3, which is HDF5, streams. Older versions, whose arrays are below 2 GB, are loaded whole.
 
     It needs `dims`, and for older versions `chunkline[matlab]`. Cell arrays, sparse matrices, objects and arrays of
-    structures are left out, with a warning.
+    structures are left out, with a warning. scipy, which reads the older versions, can crash on a damaged file that
+    was saved without compression.
     """
 
     @classmethod
