@@ -9,6 +9,7 @@ import glob
 import os
 import stat
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO, TypeVar, cast
@@ -54,14 +55,13 @@ class Storage:
                     hint=f'write {{"s3://bucket": {{"{prefix}": ...}}}}',
                 )
             self._options[urls.absolute(prefix)] = dict(values)
-            if (behind := _behind_caches(prefix)) and urls.scheme(behind) in values:  # fsspec nests these by link
-                self._options.setdefault(behind, dict(values[urls.scheme(behind)]))
             secrets.register(values)
         self.disk_cache: DiskCache | None = options.disk_cache if isinstance(options, Storage) else None
         """Where the chunks of remote arrays are kept once they are read."""
         self._outages: Outages = options._outages if isinstance(options, Storage) else Outages()
         self._systems: dict[tuple[int, str, bool], Any] = {}
         self._zips = zips.OpenZips()
+        self._nested: dict[str, Storage] = {}
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -100,7 +100,8 @@ class Storage:
 
     def filesystem(self, url: str) -> tuple[Any, str]:
         """The fsspec file system for a URL, and the URL's path in it."""
-        url = _behind_caches(url) or url
+        if behind := _behind_caches(url):
+            return self._for_behind(url, behind).filesystem(behind)
         if urls.is_s3(url):
             return self._s3(url), url.partition("://")[2]
         if (archive := zips.archive_of(url)) and not self.options(url):  # options of its own are for fsspec to open it
@@ -178,7 +179,7 @@ class Storage:
         if urls.is_local(url):
             return attempt("read", url, lambda: _stat_local(url))
         if behind := _behind_caches(url):
-            return _spelt_like(url, self.stat(behind))
+            return _spelt_like(url, self._for_behind(url, behind).stat(behind))
         system, path = self.filesystem(url)
         return _entry(url, self.attempt("read", url, lambda: system.info(path)))
 
@@ -226,7 +227,7 @@ class Storage:
         if urls.is_local(folder):
             yield from _scan_local(folder, literal)
         elif behind := _behind_caches(folder):
-            yield from (_spelt_like(folder, entry) for entry in self.scan(behind))
+            yield from (_spelt_like(folder, entry) for entry in self._for_behind(folder, behind).scan(behind))
         elif urls.is_s3(folder):
             bucket = "/".join(folder.split("/")[:3])
             for page in s3.pages(self._call_s3, folder):
@@ -255,7 +256,7 @@ class Storage:
     def glob(self, pattern: str) -> list[Entry]:
         """The files and folders that match, in natural order. A name that exists is not a pattern."""
         if behind := _behind_caches(pattern):
-            return [_spelt_like(pattern, entry) for entry in self.glob(behind)]
+            return [_spelt_like(pattern, entry) for entry in self._for_behind(pattern, behind).glob(behind)]
         plain = not glob.has_magic(urls.redact(pattern))
         if plain or (urls.is_local(pattern) and os.path.exists(pattern)):
             try:
@@ -269,7 +270,10 @@ class Storage:
 
             found = [_entry(url, info) for url, info in matches(self._call_s3, pattern).items()]
         else:
-            system, path = self._for_listing(pattern, listing.warn_if_forbidden)
+            try:
+                system, path = self._for_listing(pattern, listing.warn_if_forbidden)
+            except FileNotFoundError:  # the archive that it would lie in
+                return []
             listed = self.attempt("list", pattern, lambda: system.glob(path, detail=True))
             found = [_entry(_sibling(pattern, path, name), info) for name, info in listed.items()]
         if not found and urls.is_s3(pattern):
@@ -285,6 +289,13 @@ class Storage:
         system, path = _connect(url, {**self._chain_options(url), "skip_instance_cache": True})
         listing.report_to(handler, system)
         return system, path
+
+    def _for_behind(self, url: str, behind: str) -> Storage:
+        """What reaches the place behind a URL's caches. The URL may have options for it, nested as fsspec has them."""
+        scheme = urls.scheme(behind)
+        if (nested := self.options(url).get(scheme)) is None:
+            return self
+        return self._nested.setdefault(self._prefix(url), Storage({f"{scheme}://": nested}))
 
     def _chain_options(self, url: str) -> Mapping[str, Any]:
         """As `options`, and in a chain such as `tar://a.nc::s3://b/all.tar` also those of the last link."""
@@ -328,12 +339,16 @@ def _connect(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
     """The file system and the path of a URL that is not on S3."""
     import fsspec
 
+    url = urls.without_caches(url)
+    if urls.has_caches(url):
+        message = f"the cache in {urls.redact(url)} keeps serving its copy if the file changes"
+        warnings.warn(f"{message}; leave it out, unless the server refuses range requests", stacklevel=1)
     try:
         if urls.is_web(url):
             options = _web_options(options)
         elif urls.scheme(url) in _GOOGLE:  # a remembered listing would hide new and changed objects
             options = {**options, "use_listings_cache": False}
-        return cast("tuple[Any, str]", fsspec.core.url_to_fs(urls.without_caches(url), **options))
+        return cast("tuple[Any, str]", fsspec.core.url_to_fs(url, **options))
     except (ImportError, ValueError) as error:
         hint = "pip install 'chunkline[gcs]'" if "gcsfs" in str(error) else None
         raise ConfigError(f"cannot open {urls.redact(url)}: {error}", hint=hint) from error

@@ -9,6 +9,7 @@ from pathlib import Path
 
 _REMOTE = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
 _CACHE = r"(?:simplecache|filecache|blockcache|cached)(?:://)?::"
+_CACHE_LINK = re.compile(rf"(?:^|(?<=::)){_CACHE}")
 _CHAIN = re.compile(rf"((?:{_CACHE})*)(.*?)(::.*|)", re.DOTALL)
 
 # The parts of a query that authorise a request (S3, Google, Azure, CloudFront, API keys), and change with each signing.
@@ -52,13 +53,13 @@ def absolute(url: str | os.PathLike[str], base: str | Path = ".") -> str:
         return os.path.abspath(os.path.join(base, os.path.expanduser(text)))
     caches, path, archive = split_chain(text)
     if caches:
-        return caches + absolute(path + archive, base)
+        return caches + absolute(path + archive)
     return text if text.endswith("://") else text.rstrip("/")
 
 
 def _is_chain(url: str) -> bool:
     """The name of a file or an object may hold `::` too."""
-    return "::" in url and not (is_local(url) or is_s3(url))
+    return "::" in url and not is_local(url) and scheme(url) not in ("s3", "s3a", "gs", "gcs", "http", "https")
 
 
 def split_chain(url: str) -> tuple[str, str, str]:
@@ -81,7 +82,11 @@ def without_caches(url: str) -> str:
     """
     if not _is_chain(url) or is_web(url.rpartition("::")[2]):
         return url
-    return re.sub(rf"(?:^|(?<=::)){_CACHE}", "", url)
+    return _CACHE_LINK.sub("", url)
+
+
+def has_caches(url: str) -> bool:
+    return _is_chain(url) and bool(_CACHE_LINK.search(url))
 
 
 def join(folder: str, name: str) -> str:

@@ -40,18 +40,16 @@ class OpenZips:
         key = (os.getpid(), url, version)  # a forked process would share the position in the file
         with self._lock:
             if key not in self._systems:
-                self._systems[key] = _opened(url, open_file(url))
+                self._systems[key] = _opened(url, lambda: open_file(url))
             if len(self._systems) > _MOST_OPEN:
                 del self._systems[next(iter(self._systems))]
             return self._systems[key]
 
 
-def _opened(url: str, file: BinaryIO) -> Any:
-    from fsspec.implementations.zip import ZipFileSystem
+def _opened(url: str, open_file: Callable[[], BinaryIO]) -> Any:
+    from pipeline.storage.shared_zip import SharedZip  # fsspec is slow to import
 
     try:
-        system = ZipFileSystem(file)
+        return SharedZip(open_file)
     except zipfile.BadZipFile as error:
         raise DataError(f"{urls.redact(url)} is not a whole zip file: {error}", hint="download it again") from error
-    system.ls("")  # this fills its index, in which a second thread would meanwhile miss members
-    return system

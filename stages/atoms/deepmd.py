@@ -192,6 +192,9 @@ def _types(system: str, words: Callable[[str], Sequence[str]]) -> NDArray[np.int
 
 def _units(storage: Storage, entry: Entry) -> list[Entry]:
     """The systems' folders and HDF5 files in or below a match."""
+    if entry.is_folder and urls.split_chain(entry.url)[2]:
+        message = f"{urls.redact(entry.url)} lies in an archive, where DeePMD's folders cannot be read"
+        raise DataError(message, hint="unpack it", field="url")
     walked = storage.walk(entry.url) if entry.is_folder else []
     below = [file for file in walked if "/." not in file.url[len(entry.url) :]]
     paths = [file.url for file in below]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -38,8 +38,8 @@ class Chooser:
             may_differ = len(self.entries) > 1 and not entry.is_folder
             return self._other_format(entry, self.named) if may_differ else ""
         form = self._detect(entry)
-        if form == "anemoi" and (self.choices.dims or self.choices.names & anemoi.STORED_NAMES):
-            return "zarr"  # its arrays are asked for as they are stored
+        if form == "anemoi" and self._asks_for_anemois_arrays():
+            return "zarr"
         if form == "ome_zarr":
             with self._lock:  # remote files are opened on many threads, and one answers for all
                 return "zarr" if self._asks_for_levels() or self._images_are_arrays else form
@@ -62,10 +62,25 @@ class Chooser:
             return form
         return form if isinstance(named, ImageReader) and formats.is_other_image(form, named) else ""
 
+    def _was_written_for_arrays(self, names: set[str], is_stored: Callable[[str], object]) -> bool:
+        """Whether the fields look like those of a released catalog, which saw every store as plain zarr.
+
+        They do if all their `names` are stored ones. Without any, they do if they give `fill_value`, which plain zarr
+        needs as soon as an array holds a zero.
+        """
+        if self.choices.in_place or self.choices.kinds:  # the release had neither
+            return False
+        return all(map(is_stored, names)) if names else self.choices.fill_value is not None
+
+    def _asks_for_anemois_arrays(self) -> bool:
+        if self.choices.dims or anemoi.DATA in (self.choices.variables or ()):
+            return True
+        return self._was_written_for_arrays(self.choices.names - anemoi.SHARED_AXES, anemoi.STORED_NAMES.__contains__)
+
     def _asks_for_levels(self) -> bool:
-        """Whether fields speak of a pyramid's arrays as they are stored."""
-        names = self.choices.names
-        names_a_level = "image" not in names and any(map(_OF_A_LEVEL.fullmatch, names))  # a mask may be named `0`
+        """Whether fields ask outright for a pyramid's arrays as they are stored."""
+        wanted = self.choices.variables or ()
+        names_a_level = "image" not in wanted and any(map(_OF_A_LEVEL.fullmatch, wanted))  # a mask may be named `0`
         return bool(self.choices.dims or self.choices.along or names_a_level)
 
     @cached_property
@@ -73,11 +88,11 @@ class Chooser:
         """Whether the OME-Zarr images make a dataset as plain zarr. Released catalogs read them so, and still must.
 
         They do if their shapes fit together, no field speaks of images, and either each has one level whose axes have
-        names, or `fill_value` is given, which plain zarr needs as soon as an image holds a zero.
+        names, or the fields were written for arrays.
         """
         if self.choices.patterns or self.choices.tile:
             return False
-        gives_a_fill = self.choices.fill_value is not None and not self.choices.in_place
+        for_arrays = self._was_written_for_arrays(self.choices.names, _OF_A_LEVEL.fullmatch)
         lengths: dict[str, int] = {}
         stores: dict[str, str] = {}
         for entry in self.entries:
@@ -85,7 +100,7 @@ class Chooser:
                 continue
             levels = self._levels(entry) if form == "ome_zarr" else {}
             is_one_named_level = len(levels) == 1 and all(_UNNAMED_AXIS not in info.dims for info in levels.values())
-            if not levels or not (gives_a_fill or is_one_named_level):
+            if not levels or not (for_arrays or is_one_named_level):
                 return False
             for level, info in levels.items():
                 joined_along = None if self.choices.stack else axes.sample_axis([info.dims])
@@ -95,7 +110,7 @@ class Chooser:
                         return False
                 stores.setdefault(level, entry.url)
         wanted = self.choices.variables or self.choices.kinds
-        if (wanted and stores.keys().isdisjoint(wanted)) or "image" in self.choices.names - stores.keys():
+        if wanted and stores.keys().isdisjoint(wanted):
             return False
         first = urls.redact(next(iter(stores.values())))
         advice = "add `format: ome_zarr` to read such stores as images, or `format: zarr` to keep it so"

@@ -66,8 +66,9 @@ class Choices:
     @property
     def names(self) -> set[str]:
         """The variables and axes that the fields speak of."""
-        fields = (self.variables, self.select, self.coords, self.static, self.attrs, self.units, self.kinds)
-        return {name for field in (*fields, self.float64) for name in field or ()}
+        fields = (self.variables, self.select, self.static, self.attrs, self.units, self.float64, self.coords)
+        labels = (text.partition("[")[0].strip() for text in self.coords.values())
+        return {name for field in (*fields, labels, [self.along]) for name in field or () if name}
 
 
 @dataclass(frozen=True)

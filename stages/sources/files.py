@@ -27,7 +27,7 @@ _OTHER_MARKERS = {
 _STORE_ENDINGS = (".zarr", ".icechunk", ".parq", ".parquet")
 _NOT_DATA = re.compile(
     r"""
-    /(\.|__MACOSX|readme)
+    /(\.(?!/)|__MACOSX|readme)
     | /licen[cs]e(?![^./]{2,}.*\.(np[yz]|png|jpe?g|tiff?)$)  # but license_plate/1.png is data
     | \.(md|rst|pdf|html|py|ipynb|sh|log|md5|sha\d*|aux\.xml|ovr)$
     | grib.*\.idx$

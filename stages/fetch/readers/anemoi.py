@@ -21,6 +21,7 @@ _COORDINATES = {axes.TIME: "dates", "latitude": "latitudes", "longitude": "longi
 _STATISTICS = {"mean": "mean", "std": "stdev", "min": "minimum", "max": "maximum"}
 STORED_NAMES = frozenset({DATA, "variable", *_COORDINATES.values(), *_STATISTICS.values()})
 """The arrays and the axis that a dataset has only when it is read as plain zarr."""
+SHARED_AXES = frozenset(_DIMS) - STORED_NAMES
 _KEPT_ATTRS = ("description", "attribution", "licence", "resolution")  # the others record how the store was built
 
 

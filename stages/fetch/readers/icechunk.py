@@ -63,20 +63,20 @@ class Icechunk(Reader):
 
     def _resolve(self, storage: Storage, url: str) -> str:
         kind, name = ("branch", self.branch or "main") if self.tag is None else ("tag", self.tag)
-        if storage.exists(f"{url}/repo"):  # version 2
-            with root_of(storage, f"{url}/repo") as root:
+        if storage.exists(urls.join(url, "repo")):  # version 2
+            with root_of(storage, urls.join(url, "repo")) as root:
                 refs = root.tables(_BRANCHES if kind == "branch" else _TAGS)
                 numbers = {ref.text(_NAME): ref.number(_SNAPSHOT_NUMBER, "I") for ref in refs}
                 if name in numbers:
                     return list(root.tables(_SNAPSHOTS))[numbers[name]].identifier(_ID)
             known = list(numbers)
         else:
-            ref = f"{url}/refs/{kind}.{name}/ref.json"
+            ref = urls.join(url, f"refs/{kind}.{name}/ref.json")
             if (text := storage.read_if_present(ref)) is not None and not storage.exists(f"{ref}.deleted"):
                 if not (found := re.search(rb'"snapshot"\s*:\s*"(\w{20})"', text)):
                     raise damaged(f"{urls.redact(ref)} names no snapshot")
                 return found[1].decode()
-            folders = storage.folders(f"{url}/refs")
+            folders = storage.folders(urls.join(url, "refs"))
             known = [own.partition(".")[2] for own in folders if own.startswith(kind) and own != f"{kind}.{name}"]
         raise ConfigError(f"it has no {kind} '{name}'", hint=suggest(name, known), field="format")
 
@@ -89,7 +89,7 @@ class _Snapshot(References):
         """By path, an array's id, and each of its manifests with the ranges of chunks that it answers for."""
         self._stamps: dict[str, set[tuple[str, int]]] = {}
         """For a file outside the repository, the ETag or the time that was recorded for it."""
-        with root_of(storage, f"{url}/snapshots/{snapshot}") as root:
+        with root_of(storage, urls.join(url, f"snapshots/{snapshot}")) as root:
             for node in root.tables(_NODES):
                 path = node.text(_PATH).strip("/")
                 self.metadata[f"{path}/zarr.json".lstrip("/")] = node.raw(_DOCUMENT) or b""
@@ -104,7 +104,7 @@ class _Snapshot(References):
         for manifest, edges in manifests:
             spelling = json.loads(self.metadata[f"{path}/zarr.json"])["chunk_key_encoding"]
             extents = list(map(range, edges[::2], edges[1::2]))
-            with root_of(self._storage, f"{self.url}/manifests/{manifest}") as root:
+            with root_of(self._storage, urls.join(self.url, f"manifests/{manifest}")) as root:
                 locations = decompressor(root.raw(_DICTIONARY))
                 arrays = [own for own in root.tables(_ARRAYS) if own.identifier(_ID, _NODE_ID_BYTES) == node]
                 for chunk in (chunk for array in arrays for chunk in array.tables(_CHUNKS)):
@@ -118,7 +118,7 @@ class _Snapshot(References):
             return inline
         place = chunk.number(_OFFSET, "Q"), chunk.number(_LENGTH, "Q")
         if name := chunk.identifier(_CHUNK_ID):
-            return Reference(f"{self.url}/chunks/{name}", *place, is_immutable=True)
+            return Reference(urls.join(self.url, f"chunks/{name}"), *place, is_immutable=True)
         packed = chunk.raw(_PACKED_LOCATION)
         location = locations.decompressobj().decompress(packed).decode() if packed else chunk.text(_LOCATION)
         if location.startswith("vcc://"):

@@ -119,7 +119,7 @@ class _Parquet(_Kerchunk):
     """
 
     def __init__(self, storage: Storage, url: str) -> None:
-        super().__init__(url, f"{url}/.zmetadata")
+        super().__init__(url, urls.join(url, ".zmetadata"))
         self._storage = storage
         try:
             document = json.loads(storage.read(self._document))
@@ -136,7 +136,7 @@ class _Parquet(_Kerchunk):
         for first in range(0, math.prod(counts), self._rows):
             numbers = np.arange(first, min(first + self._rows, math.prod(counts)))
             places = np.transpose(np.unravel_index(numbers, counts)).tolist()
-            rows = self._table(f"{self.url}/{path}/refs.{first // self._rows}.parq")
+            rows = self._table(urls.join(self.url, f"{path}/refs.{first // self._rows}.parq"))
             for place, (target, offset, size, raw) in zip(places, rows, strict=False):
                 key = separator.join(map(str, place))
                 if isinstance(raw, bytes):

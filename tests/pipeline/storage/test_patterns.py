@@ -100,7 +100,8 @@ def test_a_failure_deep_in_another_file_system_is_an_error(monkeypatch, tmp_path
 
     monkeypatch.setattr(MemoryFileSystem, "ls", ls)
     monkeypatch.setattr(MemoryFileSystem, "find", AbstractFileSystem.find)  # a folder at a time, as over SFTP
-    for list_all in (lambda: storage.walk(root), lambda: storage.glob(f"{root}/*/*/a.nc")):
-        with pytest.raises(StorageError, match=r"cannot list .*the disk has failed"):
-            list_all()
+    for url in (root, f"simplecache::{root}"):
+        for list_all, asked in ((storage.walk, url), (storage.glob, f"{url}/*/*/a.nc")):
+            with pytest.raises(StorageError, match=r"cannot list .*the disk has failed"):
+                list_all(asked)
     assert len(storage.filesystem(root)[0].glob(f"{root}/*/*/a.nc")) == 1  # fsspec is as it was for everyone else

@@ -48,6 +48,8 @@ def test_members_keep_their_axis_and_a_field_that_is_wrongly_called_constant_is_
         {"variables": ["data"]},
         {"format": "zarr", "variables": ["data"]},
         {"select": {"variable": [0, 1, 2]}, "fill_value": "none"},
+        {"fill_value": "none"},
+        {"fill_value": "none", "coords": {"time": "dates"}, "select": {"ensemble": [0]}},
         {"float64": ["data"], "fill_value": "none"},
     ],
 )

@@ -1,20 +1,18 @@
 """fsspec's chained URLs: files and zarr groups in archives, and behind its caches."""
 
-import errno
 import shutil
 import tarfile
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import xarray as xr
-from fsspec import AbstractFileSystem
-from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.implementations.zip import ZipFileSystem
 from helpers import weather, write_files
 from images import ome_zarr
 
-from pipeline import DataError, ShardedDataset, Storage, StorageError, run
+from pipeline import ConfigError, DataError, ShardedDataset, Storage, run
 from stages import Fetch
 
 URLS = [
@@ -140,17 +138,37 @@ def test_an_ome_zarr_in_an_archive_keeps_its_labels(tmp_path, cache):
     np.testing.assert_array_equal(data.cells[0], values % 3)
 
 
-def test_a_folder_that_cannot_be_listed_is_an_error_behind_a_cache_too(monkeypatch, tmp_path):
-    storage, root, works = Storage(), f"memory:/{tmp_path}", MemoryFileSystem.ls
-    for key in ("2020/a.nc", "2021/a.nc"):
-        storage.write(f"{root}/{key}", b"")
+@pytest.mark.parametrize("rows", [100, 5000])
+def test_threads_that_share_an_archive_get_their_own_bytes(tmp_path, rows):
+    members = np.random.default_rng(0).integers(0, 256, (2, rows, 4000), "u1")
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        for number, values in enumerate(members):
+            archive.writestr(str(number), values.tobytes())
+    storage = Storage()
 
-    def ls(system, path, **options):
-        if path.endswith("2021"):
-            raise OSError(errno.EIO, "the disk has failed")
-        return works(system, path, **options)
+    def is_right(turn):
+        number, row = turn % 2, turn * 37 % rows
+        found = storage.read(f"zip://{number}::{tmp_path}/all.zip", 4000 * row, 4000 * (row + 1))
+        return found == members[number, row].tobytes()
 
-    monkeypatch.setattr(MemoryFileSystem, "ls", ls)
-    monkeypatch.setattr(MemoryFileSystem, "find", AbstractFileSystem.find)  # a folder at a time, as over SFTP
-    with pytest.raises(StorageError, match="the disk has failed"):
-        storage.glob(f"simplecache::{root}/*/a.nc")
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(is_right, range(20_000 // rows * 10)))
+
+
+def test_a_member_whose_name_starts_at_the_current_folder_is_not_hidden(sources, tmp_path, cache):
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        for name in ("air_0.nc", "./air_1.nc"):
+            archive.writestr(name, (sources / "files" / name).read_bytes())
+    xr.testing.assert_equal(fetched(f"zip://::{tmp_path}/all.zip", cache).sortby("time"), weather(16))
+
+
+def test_a_missing_archive_matches_nothing(tmp_path, cache):
+    with pytest.raises(ConfigError, match="nothing matches"):
+        fetched(f"zip://*.nc::{tmp_path}/absent.zip", cache)
+
+
+def test_nested_options_are_for_their_chain_alone(sources, cache, bucket):
+    url = f"simplecache::{bucket.upload(sources)}/all.nc"
+    storage = Storage({"simplecache::s3://": {"s3": bucket.options}, bucket.url: {"secret": "wrong", "key": "wrong"}})
+    xr.testing.assert_equal(fetched(url, cache, storage), weather(16))
+    assert storage.options("s3://other/a.nc") == {}

@@ -351,6 +351,8 @@ def test_a_pyramid_is_an_image_if_fields_speak_of_one_or_its_arrays_do_not_fit(t
     url = ome_zarr(tmp_path / "a.zarr", [values, values[:, ::2, ::2]], "cyx", labels=mask)
     for fields in ({"in_place": True}, {"variables": ["image", "0"]}, {"format": "ome_zarr"}):
         assert_array_equal(opened(Fetch(url=url, fill_value=0, **fields), cache).image[0], values)
+    for fields in ({"kinds": {"0": "class"}}, {"fill_value": 0, "select": {"sample": "a"}}):
+        assert_array_equal(opened(Fetch(url=url, **fields), cache)["0"].squeeze(), np.ones((8, 8)))
     url = ome_zarr(tmp_path / "b.zarr", [values[0], values[0, ::2, ::2]], "yx")
     assert_array_equal(opened(Fetch(url=url, fill_value=0), cache).image[0], values[0])
 
