@@ -1,6 +1,7 @@
 """Many rows, large tables, many classes and long chains, each at a tenth of its size and whole, from the command line.
 
-Time is the processor's, which other work on the machine hardly changes. It counts from what a trivial catalog takes.
+Time is the processor's, which other work on the machine hardly changes. It counts from what the same command takes
+on a trivial catalog.
 """
 
 from __future__ import annotations
@@ -187,6 +188,11 @@ def classes(folder: Path, count: int) -> dict[str, Usage]:
     return used
 
 
+def _every_command(folder: Path, last: str) -> dict[str, Usage]:
+    commands = {"graph": (), "plan": (), "run": (), "show": (last,), "report": (), "gc": ()}
+    return {command: pipeline(folder, command, *options) for command, options in commands.items()}
+
+
 def chain(folder: Path, length: int) -> dict[str, Usage]:
     """Written from its end. A stretch that is fused follows one that is stored."""
     np.save(folder / "x.npy", np.arange(10, dtype=np.float32))
@@ -196,14 +202,13 @@ def chain(folder: Path, length: int) -> dict[str, Usage]:
         stages[f"s{number}"] |= {"cache": True} if number < length // 4 else {}
     write_catalog(folder, dict(reversed(stages.items())))
     last = f"s{length - 1}"
-    commands = {"graph": (), "plan": (), "run": (), "show": (last,), "report": (), "gc": ()}
-    used = {command: pipeline(folder, command, *options) for command, options in commands.items()}
+    used = _every_command(folder, last)
     require(np.array_equal(stored(used["run"], last).x, np.arange(10) + length - 1), "every stage has added its 1")
     return used
 
 
 def _grow(
-    folder: Path, title: str, measure: Callable[[Path, int], dict[str, Usage]], size: int, idle: Usage
+    folder: Path, title: str, measure: Callable[[Path, int], dict[str, Usage]], size: int, idle: dict[str, Usage]
 ) -> tuple[str, list[str]]:
     """Returns all that was measured, and the highest peak of any command at each size."""
     used = []
@@ -215,23 +220,32 @@ def _grow(
             shutil.rmtree(folder)
     lines = []
     for command, small in used[0].items():
-        large = used[1][command]
+        large, start = used[1][command], idle[command].seconds
         lines.append(f"{command} {small} and {large}")
-        allowed = _SLACK * 10 * (max(small.seconds - idle.seconds, 0) + _NOISE_SECONDS)
-        require(large.seconds - idle.seconds <= allowed, f"time grows linearly. {title}: {lines[-1]}")
+        allowed = _SLACK * 10 * (max(small.seconds - start, 0) + _NOISE_SECONDS)
+        require(large.seconds - start <= allowed, f"time grows linearly. {title}: {lines[-1]}")
     peaks = [f"{max(usage.peak for usage in commands.values()) / MB:.0f} MB" for commands in used]
     return f"{title}, at a tenth and whole: {', '.join(lines)}", peaks
 
 
+def _idle(folder: Path) -> dict[str, Usage]:
+    """What each command takes on a trivial catalog. It is a median: an error counts 15-fold in the time allowed."""
+    rounds = []
+    for number in range(3):
+        (own := folder / f"idle_{number}").mkdir()
+        (own / "table.csv").write_text("x,label\n1,a\n2,b\n")
+        write_catalog(own, {"raw": {"use": "fetch", "url": "table.csv"}})
+        rounds.append(_every_command(own, "raw"))
+    return {name: sorted((used[name] for used in rounds), key=lambda usage: usage.seconds)[1] for name in rounds[0]}
+
+
 def main(folder: Path, peaks: Peaks) -> str:
-    (folder / "idle").mkdir()
-    (folder / "idle/table.csv").write_text("x,label\n1,a\n2,b\n")
-    write_catalog(folder / "idle", {"raw": {"use": "fetch", "url": "table.csv"}})
-    idle = pipeline(folder / "idle", "run")
+    trivial = _idle(folder)
+    idle = trivial["run"]
     found = [f"idle: {idle}"]
 
     def grow(title: str, measure: Callable[[Path, int], dict[str, Usage]], size: int) -> None:
-        outcome, own_peaks = _grow(folder / "growing", title, measure, size, idle)
+        outcome, own_peaks = _grow(folder / "growing", title, measure, size, trivial)
         found.append(outcome)
         peaks.append([title, *own_peaks])
 
