@@ -165,16 +165,18 @@ class _Distributed:
                 running[key] = i, future
                 future.add_done_callback(finished.put)
 
+        fetcher = ThreadPoolExecutor(1, thread_name_prefix=_THREAD_NAME)
         try:
             submit(_WAVE)
             while running:
                 first, future = running.pop(_next(finished, cluster).key)
-                for position, value in enumerate(_result(future), first):
+                for position, value in enumerate(_fetch(future, fetcher, cluster), first):
                     done(position, value)
                 if cluster.jobs:
                     cluster.jobs.note_progress()
                 submit(1)
         finally:
+            fetcher.shutdown(wait=False)
             if client.status == "running":
                 client.cancel([*(future for _, future in running.values()), shared])
 
@@ -182,7 +184,8 @@ class _Distributed:
         self._owned.close()
 
 
-def _next(finished: queue.SimpleQueue[Future[Value]], cluster: clusters.Cluster) -> Future[Value]:
+def _next(finished: queue.SimpleQueue[Item], cluster: clusters.Cluster) -> Item:
+    """Wait for an item, and meanwhile replace the jobs that have ended."""
     client, warned = cluster.client, False
     while True:
         if cluster.jobs:
@@ -194,6 +197,15 @@ def _next(finished: queue.SimpleQueue[Future[Value]], cluster: clusters.Cluster)
         if not warned and not client.nthreads():
             warnings.warn("the Dask scheduler has no workers; waiting for one", stacklevel=1)
             warned = True
+
+
+def _fetch(future: Future[Value], fetcher: ThreadPoolExecutor, cluster: clusters.Cluster) -> Value:
+    """A finished value is lost if its worker ends before handing it over. Computing it again may need a new job."""
+    fetched: queue.SimpleQueue[object] = queue.SimpleQueue()
+    fetching = fetcher.submit(_result, future)
+    fetching.add_done_callback(fetched.put)
+    _next(fetched, cluster)
+    return fetching.result()
 
 
 def _result(future: Future[Value]) -> Value:

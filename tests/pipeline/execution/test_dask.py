@@ -177,6 +177,21 @@ def test_a_slurm_job_that_reaches_its_walltime_is_replaced_and_the_last_is_cance
 
 
 @pytest.mark.slow
+def test_a_slurm_job_that_ends_before_it_hands_over_a_value_is_replaced(cluster, monkeypatch):
+    works = schedulers._result
+
+    def end_first(future):
+        if future.key.startswith("rows") and not cluster.ids("ended"):
+            cluster.end(cluster.ids("submitted")[0])
+        return works(future)
+
+    monkeypatch.setattr(schedulers, "_result", end_first)
+    cluster.gate.open()
+    xr.testing.assert_equal(xr.open_zarr(cluster.run().stages["doubled"]["url"]), weather(32) * 2)
+    assert len(cluster.ids("submitted")) == 2
+
+
+@pytest.mark.slow
 def test_slurm_jobs_that_end_at_once_are_not_submitted_for_ever(cluster):
     reply = cluster.run("job_script_prologue: [exit 1]")
     assert (reply.status, len(cluster.ids("submitted"))) == (1, 3)
