@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from pipeline.storage import descriptors
 from pipeline.storage.failures import CONNECT_SECONDS, STALL_SECONDS, is_silence
 
 Call = Callable[..., Any]
@@ -26,7 +27,9 @@ def connect(options: Mapping[str, Any], *, for_copies: bool = False) -> Any:
     """A server may be silent while it copies, so a connection `for_copies` leaves the time limit to each request."""
     import s3fs
 
-    config = {"max_pool_connections": 64, "retries": {"total_max_attempts": 1}, "signature_version": "s3v4"}
+    # Each dataset has a pool, whose idle connections stay open for a while. Several must fit the process's limit.
+    connections = min(max(descriptors.budget() // 8, 1), 64)
+    config = {"max_pool_connections": connections, "retries": {"total_max_attempts": 1}, "signature_version": "s3v4"}
     if _is_other_server(options) and "AWS_REQUEST_CHECKSUM_CALCULATION" not in os.environ:
         # Over HTTPS botocore would send a checksum after the body, which several servers take for a wrong signature.
         config["request_checksum_calculation"] = "when_required"
