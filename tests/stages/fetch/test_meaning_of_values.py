@@ -180,7 +180,7 @@ def test_codes_stay_text(tmp_path, cache):
     [
         ("a.vtu", b'<?xml version="1.0"?>\n<VTKFile type="UnstructuredGrid">', "a VTK file"),
         ("a.vtk", b"# vtk DataFile Version 3.0\nmesh\nASCII\n", "a VTK file"),
-        ("a.mgh.gz", gzip.compress(b"NRRD0004\ntype: float\n"), "an NRRD volume"),
+        ("a.mgh.gz", gzip.compress(b"NRRD0004\ntype: float\n", mtime=0), "an NRRD volume"),
         ("a.parquet", b"PAR1\x15\x04", "a Parquet table"),
         ("a.kml", b'<?xml version="1.0"?><kml></kml>', "XML with the root <kml>"),
     ],
