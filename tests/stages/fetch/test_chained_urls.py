@@ -130,6 +130,48 @@ def test_an_archive_that_is_cut_short_is_named(sources, tmp_path, cache):
         fetched(f"zip://*.nc::{tmp_path}/cut.zip", cache)
 
 
+SPELLINGS = {
+    "backslashes": lambda name: name.replace("/", "\\"),
+    "a leading slash": lambda name: f"/{name}",
+    "a leading dot": lambda name: f"./{name}",
+}
+
+
+def respelt(archive, target, spell, every=1):
+    """A copy of a zip file, in which every so many members have their names spelt otherwise."""
+    with zipfile.ZipFile(archive) as old, zipfile.ZipFile(target, "w") as new:
+        for number, name in enumerate(sorted(old.namelist())):
+            new.writestr(name if number % every else spell(name), old.read(name))
+    return target
+
+
+@pytest.mark.parametrize("every", [1, 2])
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_members_are_found_where_unzip_would_put_them(tmp_path, cache, spelling, every):
+    (tmp_path / "all/runs").mkdir(parents=True)
+    for number in range(4):
+        weather(4, 4 * number).to_netcdf(tmp_path / f"all/runs/{number}.nc")
+    weather(16).chunk(time=2).to_zarr(tmp_path / "all/a.zarr", zarr_format=2)
+    archive = respelt(zipped(tmp_path / "all"), tmp_path / "other.zip", SPELLINGS[spelling], every)
+    for member in ("runs/*.nc", "runs", "a.zarr"):
+        xr.testing.assert_equal(fetched(f"zip://{member}::{archive}", cache), weather(16))
+
+
+@pytest.mark.parametrize("member", ["./runs/a.nc", "./runs/*.nc", "runs\\a.nc"])
+def test_a_member_may_be_named_as_the_archive_spells_it(tmp_path, cache, member):
+    weather().to_netcdf(tmp_path / "a.nc")
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        archive.writestr(member.replace("*", "a"), (tmp_path / "a.nc").read_bytes())
+    xr.testing.assert_equal(fetched(f"zip://{member}::{tmp_path}/all.zip", cache), weather())
+
+
+def test_a_large_member_with_backslashes_is_read(tmp_path):
+    data = np.random.default_rng(0).bytes(20_000_000)
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        archive.writestr("runs\\a", data)
+    assert Storage().read(f"zip://runs/a::{tmp_path}/all.zip", -10) == data[-10:]
+
+
 def test_an_ome_zarr_in_an_archive_keeps_its_labels(tmp_path, cache):
     values = np.arange(48, dtype="u2").reshape(6, 8)
     ome_zarr(tmp_path / "set/a.zarr", [values], "yx", labels={"cells": {"levels": [values % 3], "axes": "yx"}})
