@@ -379,7 +379,7 @@ def _sibling(url: str, path: str, name: str) -> str:
         return name
     caches, inner, archive = urls.split_chain(url)
     if archive:
-        return f"{caches}{urls.scheme(inner)}://{name}{archive}"
+        return urls.join(f"{caches}{urls.scheme(inner)}://{archive}", name)
     return url[: len(url) - len(path.lstrip("/"))] + name.lstrip("/")
 
 

@@ -7,6 +7,8 @@ import os
 import re
 from pathlib import Path
 
+from pipeline.errors import DataError
+
 _REMOTE = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
 _CACHE = r"(?:simplecache|filecache|blockcache|cached)(?:://)?::"
 _CACHE_LINK = re.compile(rf"(?:^|(?<=::)){_CACHE}")
@@ -92,6 +94,11 @@ def has_caches(url: str) -> bool:
 def join(folder: str, name: str) -> str:
     """The URL of something below a folder, which may lie in an archive."""
     caches, path, archive = split_chain(folder)
+    if archive and "::" in name:
+        raise DataError(
+            f"'{name}' in {redact(folder)} cannot be read there, since `::` separates the links of a URL",
+            hint="unpack the archive",
+        )
     slash = "/" if name and not path.endswith("/") else ""
     return f"{caches}{path}{slash}{name}{archive}"
 

@@ -96,6 +96,22 @@ def test_two_colons_in_the_names_of_objects_make_no_chain(tmp_path, cache, bucke
     xr.testing.assert_equal(fetched(f"{bucket.url}/runs", cache, bucket.storage), weather(16))
 
 
+@pytest.mark.parametrize("consolidated", [True, False])
+def test_two_colons_in_the_name_of_a_zipped_variable_are_refused(tmp_path, cache, consolidated):
+    data = weather()
+    data["run::air"] = data.air
+    data.to_zarr(tmp_path / "a.zarr", zarr_format=2, consolidated=consolidated)
+    with pytest.raises(DataError, match=r"(?s)'run::air.* cannot be read there.*unpack the archive"):
+        fetched(f"zip://::{zipped(tmp_path / 'a.zarr')}", cache)
+
+
+def test_two_colons_in_the_name_of_a_zipped_file_are_refused(tmp_path, cache):
+    (tmp_path / "runs").mkdir()
+    weather().to_netcdf(tmp_path / "runs/air::0.nc")
+    with pytest.raises(DataError, match=r"'air::0.nc' in .* cannot be read there"):
+        fetched(f"zip://*.nc::{zipped(tmp_path / 'runs')}", cache)
+
+
 def test_a_changed_store_in_an_archive_is_fetched_again(tmp_path, cache):
     for data in (weather(), weather() + 1):
         data.to_zarr(tmp_path / "a.zarr", mode="w", zarr_format=2)
