@@ -109,8 +109,8 @@ if TYPE_CHECKING:
     from pipeline.ranks.launch import launch as launch
     from pipeline.ranks.world import World as World
     from pipeline.storage import urls as urls
-    from pipeline.storage.access import Entry as Entry
     from pipeline.storage.access import Storage as Storage
+    from pipeline.storage.entries import Entry as Entry
     from pipeline.training import tuning as tuning
     from pipeline.training.figures import Figures as Figures
     from pipeline.training.tracking import Run as Run

@@ -24,7 +24,7 @@ from pipeline.cache.inventory import Inventory, Shards
 from pipeline.cache.store import GROUP
 from pipeline.graph.stage import unswept
 from pipeline.storage import local, s3, urls
-from pipeline.storage.access import Entry
+from pipeline.storage.entries import Entry
 
 _MODEL = "model.json"
 """The file that tells a model's folder from any other job's."""

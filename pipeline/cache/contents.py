@@ -12,7 +12,7 @@ from typing import TypeVar
 from pipeline.cache.cache import Cache, Record
 from pipeline.errors import ConfigError, DataError
 from pipeline.storage import urls
-from pipeline.storage.access import Entry
+from pipeline.storage.entries import Entry
 from pipeline.units import cores
 
 Item = TypeVar("Item")

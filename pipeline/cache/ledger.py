@@ -27,7 +27,7 @@ import xxhash
 
 from pipeline.arrays import serial
 from pipeline.cache.cache import Cache
-from pipeline.storage.access import Entry
+from pipeline.storage.entries import Entry
 
 _TABLES = [f"files/{serial.digest(number)}.json" for number in range(64)]
 _KEPT_SIGNATURES = 3  # a few copies of a file may be in use by turns

@@ -12,7 +12,8 @@ from pipeline.cache.cache import Cache
 from pipeline.cache.ledger import Allowance, Ledger, digest_of
 from pipeline.cache.places import Places, folder_of, rebased
 from pipeline.storage import urls
-from pipeline.storage.access import Entry, Storage
+from pipeline.storage.access import Storage
+from pipeline.storage.entries import Entry
 from pipeline.units import parse_bytes
 
 DIGEST_SIZE = "PIPELINE_DIGEST_SIZE"

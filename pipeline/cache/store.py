@@ -18,9 +18,9 @@ from pipeline.arrays.boxes import whole_box
 from pipeline.arrays.schema import Index, Schema
 from pipeline.cache.cache import Cache, Record, marker_name
 from pipeline.cache.inventory import INVENTORY, Inventory
-from pipeline.storage.access import Entry
 from pipeline.storage.checksums import checksum
 from pipeline.storage.direct import RangeReader
+from pipeline.storage.entries import Entry
 from pipeline.zarr.chunked import ChunkedArray
 from pipeline.zarr.chunking import Chunking
 from pipeline.zarr.shards import ShardFormat

@@ -17,7 +17,7 @@ from pipeline.execution.node import DataNode, JobNode, blaming
 from pipeline.execution.resolver import Resolver
 from pipeline.graph.job import Job, JobContext, Outcome
 from pipeline.ranks.placement import STORAGE_WAIT
-from pipeline.storage.access import Entry
+from pipeline.storage.entries import Entry
 
 _READ_BYTES = 1 << 24
 _EARLIER_RESULTS = 3

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import datetime
 import functools
 import glob
 import os
-import stat
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any, BinaryIO, TypeVar, cast
 
 from pipeline import secrets
 from pipeline.errors import ConfigError, StorageError
 from pipeline.storage import listing, local, s3, urls, zips
+from pipeline.storage.entries import Entry, from_info, scan_local, sibling_url, spelt_like, stat_local
 from pipeline.storage.failures import CONNECT_SECONDS, STALL_SECONDS, attempt
 from pipeline.storage.outages import Outages, Server
 from pipeline.storage.quota import DiskCache
@@ -25,17 +23,6 @@ Options = Mapping[str, Mapping[str, Any]]
 T = TypeVar("T")
 
 _GOOGLE = ("gs", "gcs")
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A file or folder as a listing saw it."""
-
-    url: str
-    size: int
-    version: str
-    """The ETag or modification time: it detects change, and says nothing of content."""
-    is_folder: bool = False
 
 
 class Storage:
@@ -177,11 +164,11 @@ class Storage:
 
     def stat(self, url: str) -> Entry:
         if urls.is_local(url):
-            return attempt("read", url, lambda: _stat_local(url))
+            return attempt("read", url, lambda: stat_local(url))
         if behind := _behind_caches(url):
-            return _spelt_like(url, self._for_behind(url, behind).stat(behind))
+            return spelt_like(url, self._for_behind(url, behind).stat(behind))
         system, path = self.filesystem(url)
-        return _entry(url, self.attempt("read", url, lambda: system.info(path)))
+        return from_info(url, self.attempt("read", url, lambda: system.info(path)))
 
     def listed_version(self, url: str) -> str | None:
         """An object's version as `scan` gives it; a proxy may word a reply's otherwise. None if it is gone."""
@@ -225,18 +212,18 @@ class Storage:
         With `literal`, no symbolic link is followed, and the drafts that a kill left behind are listed too.
         """
         if urls.is_local(folder):
-            yield from _scan_local(folder, literal)
+            yield from scan_local(folder, literal)
         elif behind := _behind_caches(folder):
-            yield from (_spelt_like(folder, entry) for entry in self._for_behind(folder, behind).scan(behind))
+            yield from (spelt_like(folder, entry) for entry in self._for_behind(folder, behind).scan(behind))
         elif urls.is_s3(folder):
             bucket = "/".join(folder.split("/")[:3])
             for page in s3.pages(self._call_s3, folder):
                 files = (item for item in page.get("Contents", ()) if not item["Key"].endswith("/"))
-                yield from (_entry(f"{bucket}/{item['Key']}", {**item, "size": item["Size"]}) for item in files)
+                yield from (from_info(f"{bucket}/{item['Key']}", {**item, "size": item["Size"]}) for item in files)
         else:
             system, path = self._for_listing(folder, listing.raise_unless_absent)
             listed = self.attempt("list", folder, lambda: system.find(path, detail=True))
-            entries = (_entry(_sibling(folder, path, name), info) for name, info in listed.items())
+            entries = (from_info(sibling_url(folder, path, name), info) for name, info in listed.items())
             yield from (entry for entry in entries if not entry.is_folder)
 
     def folders(self, folder: str) -> list[str]:
@@ -256,7 +243,7 @@ class Storage:
     def glob(self, pattern: str) -> list[Entry]:
         """The files and folders that match, in natural order. A name that exists is not a pattern."""
         if behind := _behind_caches(pattern):
-            return [_spelt_like(pattern, entry) for entry in self._for_behind(pattern, behind).glob(behind)]
+            return [spelt_like(pattern, entry) for entry in self._for_behind(pattern, behind).glob(behind)]
         plain = not glob.has_magic(urls.redact(pattern))
         if plain or (urls.is_local(pattern) and os.path.exists(pattern)):
             try:
@@ -264,18 +251,18 @@ class Storage:
             except FileNotFoundError:
                 found = []
         elif urls.is_local(pattern):
-            found = attempt("list", pattern, lambda: list(map(_stat_local, listing.local_matches(pattern))))
+            found = attempt("list", pattern, lambda: list(map(stat_local, listing.local_matches(pattern))))
         elif urls.is_s3(pattern) and not glob.has_magic(pattern.split("/")[2]):
             from pipeline.storage.s3_patterns import matches
 
-            found = [_entry(url, info) for url, info in matches(self._call_s3, pattern).items()]
+            found = [from_info(url, info) for url, info in matches(self._call_s3, pattern).items()]
         else:
             try:
                 system, path = self._for_listing(pattern, listing.warn_if_forbidden)
             except FileNotFoundError:  # the archive that it would lie in
                 return []
             listed = self.attempt("list", pattern, lambda: system.glob(path, detail=True))
-            found = [_entry(_sibling(pattern, path, name), info) for name, info in listed.items()]
+            found = [from_info(sibling_url(pattern, path, name), info) for name, info in listed.items()]
         if not found and urls.is_s3(pattern):
             # A listing hides a missing bucket and bad credentials; a read names them.
             self.read_if_present("/".join([*pattern.split("/")[:3], ".chunkline-probe"]))
@@ -368,59 +355,8 @@ def _behind_caches(url: str) -> str | None:
     return None if behind == url or "::" in behind else urls.absolute(behind)
 
 
-def _spelt_like(url: str, entry: Entry) -> Entry:
-    """An entry from behind the caches of a URL, with those before it again."""
-    return replace(entry, url=urls.split_chain(url)[0] + entry.url)
-
-
-def _sibling(url: str, path: str, name: str) -> str:
-    """The URL of `name`, given that `url` has the path `path` in the same file system."""
-    if "://" in name:
-        return name
-    caches, inner, archive = urls.split_chain(url)
-    if archive:
-        return urls.join(f"{caches}{urls.scheme(inner)}://{archive}", name)
-    return url[: len(url) - len(path.lstrip("/"))] + name.lstrip("/")
-
-
-def version_in(info: Mapping[str, Any]) -> str:
-    """An object's version, from what a listing or a reply's headers say of it."""
-    if isinstance(info.get("created"), float):  # a listing may give as seconds what `info` gives as a date
-        info = {**info, "created": datetime.datetime.fromtimestamp(info["created"], datetime.UTC)}
-    names = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "CRC", "created")
-    return next((str(info[name]).strip('"') for name in names if info.get(name)), "")
-
-
-def _entry(url: str, info: Mapping[str, Any]) -> Entry:
-    return Entry(url.rstrip("/"), int(info.get("size") or 0), version_in(info), info.get("type") == "directory")
-
-
 def _read_local(path: str, start: int | None, stop: int | None) -> bytes:
     with open(path, "rb") as file:
         first, last, _ = slice(start, stop).indices(os.fstat(file.fileno()).st_size)
         file.seek(first)
         return file.read(max(last - first, 0))
-
-
-def _stat_local(path: str) -> Entry:
-    status = os.stat(path)
-    return Entry(path, status.st_size, str(status.st_mtime_ns), stat.S_ISDIR(status.st_mode))
-
-
-def _scan_local(root: str, literal: bool) -> Iterator[Entry]:
-    pending = [root]
-
-    def look(folder: str) -> list[Entry]:
-        found = []
-        with contextlib.suppress(FileNotFoundError), os.scandir(folder) as items:
-            for item in items:
-                with contextlib.suppress(FileNotFoundError):  # deleted since it was listed
-                    if item.is_dir():
-                        pending.extend([] if literal and item.is_symlink() else [item.path])
-                    elif literal or not item.name.endswith(local.PARTIAL):
-                        found.append(_stat_local(item.path))
-        return found
-
-    while pending:
-        folder = pending.pop()
-        yield from attempt("list", folder, functools.partial(look, folder))

@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.storage import descriptors, urls, web
-from pipeline.storage.access import Entry, Storage
+from pipeline.storage.access import Storage
 from pipeline.storage.descriptors import OpenFile
+from pipeline.storage.entries import Entry
 from pipeline.storage.failures import attempt
 from pipeline.units import cores
 

@@ -11,10 +11,11 @@ import os
 from collections.abc import Sequence
 
 from pipeline.storage import urls
-from pipeline.storage.access import Entry, Storage
+from pipeline.storage.access import Storage
 from pipeline.storage.checksums import is_sealed, seal_of
 from pipeline.storage.descriptors import OpenFile
 from pipeline.storage.direct import Extents, Part, RangeReader
+from pipeline.storage.entries import Entry
 from pipeline.storage.quota import DiskCache, Quota
 
 

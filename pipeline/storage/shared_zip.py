@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from fsspec.implementations.zip import ZipFileSystem
 
-from pipeline.storage.zips import unpacked_name
+from pipeline.storage import urls
 
 _LARGE_MEMBER = 1 << 24
 
@@ -36,6 +36,6 @@ def _rename_members(archive: zipfile.ZipFile) -> None:
     """Give each member its unpacked name. Otherwise a pattern would miss it, and a chunk would seem to be absent."""
     for member in archive.filelist:
         is_folder = member.filename.endswith(("/", "\\"))
-        member.filename = unpacked_name(member.filename) + ("/" if is_folder else "")
+        member.filename = urls.unpacked_name(member.filename) + ("/" if is_folder else "")
     archive.filelist = [member for member in archive.filelist if member.filename != "/"]
     archive.NameToInfo = {member.filename: member for member in archive.filelist}

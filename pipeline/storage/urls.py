@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import posixpath
 import re
 from pathlib import Path
 
@@ -106,6 +107,11 @@ def join(folder: str, name: str) -> str:
 def below(folder: str, url: str) -> str:
     """The name that `join` would add to a folder to give a URL."""
     return split_chain(url)[1][len(split_chain(folder)[1]) :].removeprefix("/")
+
+
+def unpacked_name(member: str) -> str:
+    """Where an archive's member is unpacked. Some tools write `./a/b` or `/a/b`, and some write backslashes."""
+    return posixpath.normpath("/" + member.replace("\\", "/")).lstrip("/")
 
 
 def contains(folder: str, url: str) -> bool:

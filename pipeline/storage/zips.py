@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import glob
 import os
-import posixpath
 import threading
 import zipfile
 from collections.abc import Callable, Hashable
@@ -22,7 +21,7 @@ def archive_of(url: str) -> str | None:
     archive = rest.removeprefix("::")
     if urls.scheme(path) != "zip" or not archive or glob.has_magic(urls.redact(archive)):
         return None
-    if member_of(url) != unpacked_name(member_of(url)):  # fsspec finds a member by the archive's own spelling
+    if member_of(url) != urls.unpacked_name(member_of(url)):  # fsspec finds a member by the archive's own spelling
         return None
     return urls.absolute(archive)
 
@@ -30,11 +29,6 @@ def archive_of(url: str) -> str | None:
 def member_of(url: str) -> str:
     """Its path within the zip file."""
     return urls.split_chain(url)[1].removeprefix("zip://").strip("/")
-
-
-def unpacked_name(member: str) -> str:
-    """Where a member would be unpacked. Some tools write `./a/b` or `/a/b`, and some on Windows write backslashes."""
-    return posixpath.normpath("/" + member.replace("\\", "/")).lstrip("/")
 
 
 class OpenZips:

@@ -20,8 +20,9 @@ from pipeline.arrays.views import Rearranged
 from pipeline.core.tables import Run
 from pipeline.errors import DataError, PipelineError
 from pipeline.storage import urls
-from pipeline.storage.access import Entry, Storage
+from pipeline.storage.access import Storage
 from pipeline.storage.direct import RangeReader
+from pipeline.storage.entries import Entry
 from pipeline.storage.failures import attempt
 from pipeline.storage.mirror import range_reader
 from pipeline.storage.outages import OutageWarning

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 from pipeline.errors import DataError
 from pipeline.storage import urls
-from pipeline.storage.access import Entry, Storage
+from pipeline.storage.access import Storage
 from pipeline.storage.descriptors import OpenFile
 from pipeline.storage.direct import Extents, Part, RangeReader
+from pipeline.storage.entries import Entry
 from pipeline.storage.mirror import range_reader
 from pipeline.zarr.group import ZarrGroup
 
