@@ -23,6 +23,10 @@ class SharedZip(ZipFileSystem):  # type: ignore[misc]
         self._open_file, self._turn = open_file, threading.Lock()
         self.ls("")  # this fills the index, in which a second thread would meanwhile miss members
 
+    def glob(self, path: str, **options: Any) -> Any:
+        """A pattern that fits no unpacked name may be meant for the names as they are spelt in the zip file."""
+        return super().glob(path, **options) or ZipFileSystem(self._open_file()).glob(path, **options)
+
     def cat_file(self, path: str, start: int | None = None, end: int | None = None, **options: Any) -> Any:
         if self.size(path) > _LARGE_MEMBER:  # opening the file again costs less than making the others wait
             own = ZipFileSystem(self._open_file())

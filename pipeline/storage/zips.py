@@ -16,12 +16,15 @@ _MOST_OPEN = 16
 
 
 def archive_of(url: str) -> str | None:
-    """The zip file that a URL such as `zip://a.nc::s3://b/all.zip` lies in; None for any other URL."""
+    """The zip file that a URL such as `zip://a.nc::s3://b/all.zip` lies in; None for any other URL.
+
+    It is also None for a member such as `./a.nc`, which is left to fsspec to find by that very spelling.
+    """
     _, path, rest = urls.split_chain(url)
     archive = rest.removeprefix("::")
     if urls.scheme(path) != "zip" or not archive or glob.has_magic(urls.redact(archive)):
         return None
-    if member_of(url) != urls.unpacked_name(member_of(url)):  # fsspec finds a member by the archive's own spelling
+    if member_of(url) != urls.unpacked_name(member_of(url)):
         return None
     return urls.absolute(archive)
 

@@ -181,6 +181,14 @@ def test_a_member_may_be_named_as_the_archive_spells_it(tmp_path, cache, member)
     xr.testing.assert_equal(fetched(f"zip://{member}::{tmp_path}/all.zip", cache), weather())
 
 
+@pytest.mark.parametrize(("pattern", "member"), [("*.nc", "runs\\a.nc"), ("*/runs/*.nc", "./runs/a.nc")])
+def test_a_pattern_that_fits_only_the_archives_spelling_matches_as_in_the_release(tmp_path, cache, pattern, member):
+    weather().to_netcdf(tmp_path / "a.nc")
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        archive.writestr(member, (tmp_path / "a.nc").read_bytes())
+    xr.testing.assert_equal(fetched(f"zip://{pattern}::{tmp_path}/all.zip", cache), weather())
+
+
 def test_a_large_member_with_backslashes_is_read(tmp_path):
     data = np.random.default_rng(0).bytes(20_000_000)
     with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
