@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch  # noqa: F401 - it counts the cores once, as it loads, so that must be before any are pinned
 
 from pipeline import Catalog, Storage, events, run
 from stages.atoms.frames import Configuration
